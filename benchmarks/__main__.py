@@ -8,6 +8,7 @@ import torch
 
 from benchmarks import compilation, cpu, dynamic, gpu, growth, language, overhead, startup, training
 from benchmarks.models import CHECKPOINTS
+from benchmarks.other_models import OTHERS
 
 _models = click.argument("models", nargs=-1, type=click.Choice(list(CHECKPOINTS)))
 _folder = click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
@@ -19,6 +20,8 @@ def main(context: click.Context) -> None:
     if context.invoked_subcommand:
         return
     cpu.run(list(CHECKPOINTS))
+    print()
+    cpu.run_others(list(OTHERS))
     print()
     for part in (startup, overhead, growth, dynamic):
         part.run()
@@ -44,6 +47,12 @@ def main(context: click.Context) -> None:
 @_models
 def cpu_command(models: tuple[str, ...]) -> None:
     cpu.run(models or list(CHECKPOINTS))
+
+
+@main.command("others", help=cpu.run_others.__doc__)
+@click.argument("models", nargs=-1, type=click.Choice(list(OTHERS)))
+def others_command(models: tuple[str, ...]) -> None:
+    cpu.run_others(models or list(OTHERS))
 
 
 for _part in (startup, overhead, growth, dynamic):

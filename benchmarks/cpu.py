@@ -3,14 +3,15 @@
 import os
 import statistics
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
 import torch
 
 import xpuc
-from benchmarks.models import Case, pretrained, relative_error
+from benchmarks.models import Case, pretrained, relative_error, seeded
+from benchmarks.other_models import OTHERS
 from benchmarks.peers import peers_of
 from benchmarks.timing import median_times, print_row
 
@@ -18,11 +19,22 @@ _SIDES = ("Eager", "ONNX Runtime", "OpenVINO", "xpuc")
 
 
 def run(names: Sequence[str]) -> None:
+    _print_table("batch 1", ((name, pretrained(name)) for name in names))
+
+
+def run_others(names: Sequence[str]) -> None:
+    """The same peers on models and shapes that no target names, with seeded weights."""
+    batches = {name: OTHERS[name].batch for name in names}
+    cases = ((name + f", batch {n}" * (n > 1), seeded(name, n)) for name, n in batches.items())
+    _print_table("seeded weights", cases)
+
+
+def _print_table(title: str, cases: Iterable[tuple[str, Case]]) -> None:
     # The CPU device takes every processor that the process may use.
     torch.set_num_threads(len(os.sched_getaffinity(0)))
-    print(f"CPU, fp32, batch 1, {torch.get_num_threads()} threads\n")
+    print(f"CPU, fp32, {title}, {torch.get_num_threads()} threads\n")
     print_row("Model", "Error", *(f"{side}, ms" for side in _SIDES), "Against the fastest", header=True)
-    ratios = [compare(name, pretrained(name)) for name in names]
+    ratios = [compare(name, case) for name, case in cases]
     print_row("geometric mean", "", *[""] * len(_SIDES), f"{statistics.geometric_mean(ratios):.2f}")
 
 

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 import transformers
 
+from benchmarks.other_models import OTHERS
+
 CHECKPOINTS = {
     "resnet-50": "microsoft/resnet-50",
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
@@ -57,8 +59,10 @@ def pretrained(name: str) -> Case:
 
 
 def seeded(name: str, batch: int = 1) -> Case:
-    """ResNet-50, MiniLM or BERT-base, with the same layers and weight names as the pretrained one."""
+    """One of `OTHERS`, or ResNet-50, MiniLM or BERT-base with the pretrained one's layers and names."""
     torch.manual_seed(0)
+    if name in OTHERS:
+        return Case(OTHERS[name].module(), OTHERS[name].inputs(batch))
     if name in _BERTS:
         return Case(
             transformers.BertModel(transformers.BertConfig(**_BERTS[name])).eval(), _inputs(name, batch)
