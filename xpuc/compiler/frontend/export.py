@@ -128,9 +128,10 @@ def _export(
             return torch.export.export(module, positional, named, dynamic_shapes=dynamic_shapes, strict=False)
     except Exception as error:
         site = site_of_exception(error)
+        hint = next((hint for sign, hint in hints.items() if sign in str(error)), _CAPTURE_HINT)
         raise XpucError(
             f"torch.export cannot capture {name}{f' at {site}' if site else ''}: {summary_of(error)}",
-            next((hint for sign, hint in hints.items() if sign in str(error)), _CAPTURE_HINT),
+            error.hint if isinstance(error, XpucError) else hint,
         ) from error
 
 

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from xpuc.compiler.loading.placeholders import with_arrays
+
 _LISTS_OF_ATTRIBUTES = ("_keys", "_flat_weights_names")
 """Of `ParameterDict` and of the recurrent layers, which call `getattr` with what is in them."""
 
@@ -28,8 +30,8 @@ class GuardedUnpickler(pickle._Unpickler):
 
     def load(self) -> Any:
         self._layers: list[tuple[nn.Module, Any]] = []
-        content = super().load()
-        for layer, state in self._layers:
+        content, layers = with_arrays((super().load(), self._layers))
+        for layer, state in layers:
             _restore(layer, state)
         return content
 

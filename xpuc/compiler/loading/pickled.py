@@ -14,13 +14,13 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import IO, Any
 
-import numpy as np
 import torch
 from torch import _weights_only_unpickler as weights_only
 
 from xpuc.compiler.frontend.sources import summary_of
 from xpuc.compiler.loading.guarded import GuardedUnpickler, Overreach, tensor_with_state
 from xpuc.compiler.loading.loaded import cut_short, flags, incompatible, needs_trust
+from xpuc.compiler.loading.placeholders import placeholder_class
 from xpuc.compiler.loading.user_code import Factory
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.wording import list_some
@@ -28,21 +28,10 @@ from xpuc.runtime.wording import list_some
 _MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 _LAYER_PACKAGES = ("torch.nn.modules.", "torch.nn.parallel.data_parallel")
 _FUNCTION_MODULES = {"torch.nn.functional": torch.nn.functional, "torch._C._nn": torch._C._nn}
-_BOOKKEEPING = (
-    *("datetime.", "pathlib.", "torch.optim."),
-    *("numpy.ndarray", "numpy.core.multiarray._reconstruct", "numpy._core.multiarray._reconstruct"),
-    *("torch.torch_version.TorchVersion", "torch.nn.backends.thnn._get_thnn_function_backend"),
-)
-"""What checkpoints keep beside the model. It is skipped, and not built."""
 
 
 class _Skipped:
-    """Takes whatever a pickle does to an object, and keeps only the arguments that it was made from."""
-
-    def __new__(cls, *args: Any, **_: Any) -> "_Skipped":
-        made = super().__new__(cls)
-        made.__dict__["args"] = args
-        return made
+    """Takes whatever a pickle does to an object, so that reading goes on to all the names that need trust."""
 
     def _ignore(self, *_: Any, **__: Any) -> None:
         pass
@@ -50,23 +39,20 @@ class _Skipped:
     __init__ = __setstate__ = __setitem__ = __call__ = append = extend = add = _ignore
 
 
-def _numpy_scalar(dtype: Any, data: bytes) -> Any:
-    return np.frombuffer(data, str(dtype.args[0]))[0].item()
-
-
 _PLAIN: dict[str, Callable[..., Any]] = {
     **{
         f"builtins.{kind.__name__}": kind
         for kind in (bool, dict, float, frozenset, int, list, range, slice, tuple)
     },
-    **{f"numpy.{core}.multiarray.scalar": _numpy_scalar for core in ("core", "_core")},
     "torch.jit._pickle.restore_type_tag": lambda value, _: value,
     **{f"torch.jit._pickle.build_{kind}list": list for kind in ("tensor", "int", "double", "bool")},
     "torch._tensor._rebuild_from_type_v2": tensor_with_state,
     "collections.defaultdict": defaultdict,
     "argparse.Namespace": argparse.Namespace,
     "types.SimpleNamespace": types.SimpleNamespace,
-    "numpy.dtype": _Skipped,
+    "torch.torch_version.TorchVersion": torch.torch_version.TorchVersion,
+    # Pickle's protocol 2 spells the data of an empty array so.
+    "builtins.bytes": lambda: b"",
 }
 
 
@@ -123,10 +109,9 @@ class Reader:
             return own
         if self._trust:
             return None
-        if safe := _safe_global(module, name):
+        if safe := _safe_global(module, name) or placeholder_class(self._name, path):
             return safe
-        if not path.startswith(_BOOKKEEPING):
-            self._wanted[path] = None
+        self._wanted[path] = None
         return _Skipped
 
     def _untrusted(self) -> XpucError:
