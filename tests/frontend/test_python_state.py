@@ -74,9 +74,21 @@ def grows_a_buffer(self, x):
     return self.a.sum(0)
 
 
+def warms_up(self, x):
+    self.count += 1
+    return x if self.count < 5000 else x * 2
+
+
+def echoes(self, x):
+    self.seen.append(x)
+    return x + self.seen[-4] if len(self.seen) >= 4 else x
+
+
 @pytest.mark.parametrize(
     ("step", "x", "name"),
     [
+        (warms_up, X, "count"),
+        (echoes, X, "seen"),
         (counts, X, "count"),
         (grows, X, "past"),
         (grows, torch.tensor([[7]]), "past"),

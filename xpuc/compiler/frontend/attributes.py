@@ -44,6 +44,13 @@ class Attributes:
         ]
         return list(dict.fromkeys(names))
 
+    def advance_counters(self, times: int) -> None:
+        """Moves each integer that has changed on, by that many times its change."""
+        for _, container, items in self._records.values():
+            for key, value in _items(container).items():
+                if type(value) is type(items.get(key)) is int and value != items[key]:
+                    container[key] = value + times * (value - items[key])
+
     def restore(self) -> None:
         for _, container, items in self._records.values():
             if not (keys := _differing(items, _items(container))):

@@ -1,10 +1,11 @@
 """Refusing a model that carries something from one call to the next in a plain attribute.
 
 Export records one call, so each compiled call would start from the attribute's first value. That suits a
-table that is made on first use, and not a counter or a growing cache. Two calls in PyTorch tell which.
+table that is made on first use, and not a counter or a growing cache. A few calls in PyTorch tell which.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,10 @@ from xpuc.compiler.frontend.trials import agree, trying
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.wording import list_some
 
+_MOST_CALLS = 6
+_FAR_AHEAD = 100_000
+"""Counters jump this many calls before the last, to pass a threshold such as the end of a warm-up."""
+
 
 def refuse_python_state(
     module: nn.Module, program: ExportedProgram, states: Sequence[str], forgotten: Forgotten
@@ -27,35 +32,59 @@ def refuse_python_state(
         return
     weights: dict[str, Any] = {**program.state_dict, **program.constants}
     examples: Any = program.example_inputs
-
-    def second_call(first: Any, forgets: bool) -> list[Any]:
-        with trying(module, [weights[name] for name in states if name in weights]):
-            attributes = Attributes(module)
-            buffers = [
-                (layer._buffers, name, dict(layer._buffers)) for layer, name in forgotten.buffers.values()
-            ]
-            _call(module, first)
-            if forgets:
-                attributes.restore()
-                for table, name, before in buffers:
-                    table.pop(name, None)
-                    if name in before:
-                        table[name] = before[name]
-            return _call(module, examples)
+    tensors = [weights[name] for name in states if name in weights]
 
     # Other inputs go first, since attention over a cache of equal keys gives what one key does.
     for first in (pytree.tree_map_only(Tensor, _another, examples), examples):
-        try:
-            compiled, wanted = second_call(first, forgets=True), second_call(first, forgets=False)
-        except Exception:  # The model does not take those inputs, or has no real weights.
+        calls = [first, *[examples] * (_MOST_CALLS - 1)]
+        with trying(module, tensors):
+            wanted = _until_failure(_remembering(module, calls, forgotten))
+        with trying(module, tensors):
+            compiled = _until_failure(_forgetting(module, calls[: len(wanted)], forgotten))
+        if len(compiled) < 2:
             continue
-        if agree(compiled, wanted):
+        if all(map(agree, compiled[1:], wanted[1:])):
             return
         raise XpucError(
-            f"{type(module).__name__} changes {list_some(changed)} in a call, and the next depends on that; "
-            "a compiled model keeps only buffers between calls, each in its first shape and dtype",
+            f"{type(module).__name__} changes {list_some(changed)} in a call, and a later one depends on "
+            "that; a compiled model keeps only buffers between calls, each in its first shape and dtype",
             "give register_buffer a tensor of its full size, or make it an input and a result",
         )
+
+
+def _remembering(module: nn.Module, calls: Sequence[Any], forgotten: Forgotten) -> Iterator[list[Any]]:
+    """The results as PyTorch gives them, until the model has stopped changing."""
+    for number, inputs in enumerate(calls, 1):
+        attributes = Attributes(module)
+        buffers = [(layer, name, layer._buffers.get(name)) for layer, name in forgotten.buffers.values()]
+        yield _call(module, inputs)
+        same_buffers = all(layer._buffers.get(name) is before for layer, name, before in buffers)
+        if number > 1 and same_buffers and not attributes.changed():
+            return
+        if number == len(calls) - 1:
+            attributes.advance_counters(_FAR_AHEAD)
+
+
+def _forgetting(module: nn.Module, calls: Sequence[Any], forgotten: Forgotten) -> Iterator[list[Any]]:
+    """The results as the compiled model would give them."""
+    attributes = Attributes(module)
+    buffers = [(layer._buffers, name, dict(layer._buffers)) for layer, name in forgotten.buffers.values()]
+    for inputs in calls:
+        yield _call(module, inputs)
+        attributes.restore()
+        for table, name, before in buffers:
+            table.pop(name, None)
+            if name in before:
+                table[name] = before[name]
+
+
+def _until_failure(calls: Iterator[list[Any]]) -> list[list[Any]]:
+    """The model may not take those inputs, have no real weights, or fill its cache."""
+    results = []
+    with contextlib.suppress(Exception):
+        for result in calls:
+            results.append(result)
+    return results
 
 
 def _call(module: nn.Module, inputs: Any) -> list[Any]:
