@@ -8,6 +8,7 @@ from xpuc.runtime.artifact import Artifact
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.extras import importing_compiler
 from xpuc.runtime.files import PathLike, as_path
+from xpuc.runtime.tuning import read_tuning
 
 
 def compile_training(
@@ -24,6 +25,8 @@ def compile_training(
     *,
     max_grad_norm: float | None = None,
     data_parallel: bool = False,
+    tunable: bool = False,
+    tuning: PathLike | None = None,
     dump_ir: PathLike | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Artifact:
@@ -39,7 +42,7 @@ def compile_training(
         target: An example of the loss's second argument.
         dynamic_shapes: As for `torch.export.export`, over the inputs and then the target. By default the
             batch varies, and with `{}` nothing does.
-        targets: As for `compile`, and so are `fp64`, `dump_ir` and `progress`.
+        targets: As for `compile`, and so are `fp64`, `tunable`, `tuning`, `dump_ir` and `progress`.
         precision: `fp16` or `bf16` for the operands of matmuls and convolutions. The weights stay
             in float32, and with `fp16` the loss is scaled.
         quantize: Must be `None`.
@@ -49,12 +52,13 @@ def compile_training(
     if quantize is not None:
         raise XpucError("quantized weights cannot be trained", "quantize the trained model with xpuc.compile")
     folder = None if dump_ir is None else as_path(dump_ir)
+    tiles = {} if tuning is None else read_tuning(as_path(tuning))
     with fewer_collections():
         with importing_compiler():
             from xpuc.compiler.options import CompileOptions
             from xpuc.compiler.training import compile_step
 
-        options = CompileOptions(targets, fp64, precision, None, folder, keeps_weights=True)
+        options = CompileOptions(targets, fp64, precision, None, folder, tiles, tunable, keeps_weights=True)
         return compile_step(
             model,
             loss_fn,
