@@ -37,8 +37,13 @@ def test_long_work_is_sliced_within_the_budget_and_covers_each_group_once(kind):
     assert max(cost for *_, cost in found) <= BUDGETS[kind].dispatch * (1 + 10 / 1001)
 
 
-def test_a_processor_has_no_watchdog_but_the_same_limit_on_groups():
-    assert [count for _, count, _ in slices(MOST_GROUPS + 5, 2**60, "cpu")] == [MOST_GROUPS, 5]
+def test_a_slice_stays_within_the_limit_on_groups():
+    assert [count for _, count, _ in slices(MOST_GROUPS + 5, 1, "cpu")] == [MOST_GROUPS, 5]
+
+
+def test_a_slice_has_work_for_every_core_of_a_processor():
+    least = BUDGETS["cpu"].least_groups
+    assert [count for _, count, _ in slices(2 * least + 1, 2**60, "cpu")] == [least, least, 1]
 
 
 def test_what_cannot_be_sliced_stays_whole():

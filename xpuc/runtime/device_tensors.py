@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from xpuc.runtime import interrupts
 from xpuc.runtime.binding import Shape
 from xpuc.runtime.drivers.protocol import DeviceBuffer
 from xpuc.runtime.dtypes import DTYPES, Array, as_bytes, count_bytes
@@ -40,11 +41,13 @@ class DeviceTensor:
 
     def numpy(self) -> Array:
         """A copy in host memory."""
+        return self._lease.shared.take_turn(self._read)
+
+    def _read(self) -> Array:
+        buffer = _buffer_of(self, self._lease, "the tensor")
         array = np.empty(self.shape, self.dtype)
-        with self._lease.shared:
-            buffer = _buffer_of(self, self._lease, "the tensor")
-            if array.size:
-                buffer.read(as_bytes(array))
+        if array.size:
+            buffer.read(as_bytes(array))
         return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -90,7 +93,8 @@ class TensorStore:
 
     def __init__(self, lease: Lease) -> None:
         self._lease = lease
-        self._dropped: deque[tuple[int, DeviceBuffer]] = deque()
+        self._given: dict[weakref.ref[DeviceTensor], tuple[int, DeviceBuffer]] = {}
+        self.dropped: deque[weakref.ref[DeviceTensor]] = deque()
 
     def run(
         self,
@@ -107,30 +111,38 @@ class TensorStore:
             for place, each in given.items()
         }
         kept = {output: given[written] for written, output in signature.mutations if written in given}
-        kept |= self._make(model, {i: plan.outputs[i] for i in plan.residence.outputs if i not in kept})
-
-        executor.copy_in(plan, buffers, [each.nbytes for each in inputs])
-        downloaded = iter(executor.run(plan, [each for each in inputs if isinstance(each, np.ndarray)]))
-        executor.copy_out(plan, {place: tensor._buffer for place, tensor in kept.items()})
+        with interrupts.held():
+            kept |= self._make(model, {i: plan.outputs[i] for i in plan.residence.outputs if i not in kept})
+            executor.copy_in(plan, buffers, [each.nbytes for each in inputs])
+            downloaded = iter(executor.run(plan, [each for each in inputs if isinstance(each, np.ndarray)]))
+            executor.copy_out(plan, {place: tensor._buffer for place, tensor in kept.items()})
         return [kept[place] if place in kept else next(downloaded) for place in range(len(plan.outputs))]
 
     def free_dropped(self) -> None:
-        while self._dropped:
-            self._dropped.pop()[1].close()
+        with interrupts.held():
+            while self.dropped:
+                self._given.pop(self.dropped.pop())[1].close()
 
     def _make(self, model: object, wanted: Mapping[int, tuple[Shape, str]]) -> dict[int, DeviceTensor]:
         """What was dropped and does not suit them is freed."""
-        spare: dict[int, list[DeviceBuffer]] = {}
-        needed = [count_bytes(dtype, shape) for shape, dtype in wanted.values()]
-        while self._dropped:
-            nbytes, buffer = self._dropped.pop()
-            if len(spare.setdefault(nbytes, [])) < needed.count(nbytes):
-                spare[nbytes].append(buffer)
+        needing: dict[int, list[int]] = {}
+        for key, (shape, dtype) in wanted.items():
+            needing.setdefault(count_bytes(dtype, shape), []).append(key)
+        tensors = {}
+
+        def give(nbytes: int, buffer: DeviceBuffer) -> None:
+            key = needing[nbytes].pop()
+            tensors[key] = DeviceTensor(model, self._lease, buffer, *wanted[key])
+            # A callback in Python would swallow a Ctrl-C that struck in it.
+            self._given[weakref.ref(tensors[key], self.dropped.append)] = (nbytes, buffer)
+
+        while self.dropped:
+            nbytes, buffer = self._given.pop(self.dropped.pop())
+            if needing.get(nbytes):
+                give(nbytes, buffer)
             else:
                 buffer.close()
-        tensors = {}
-        for (key, (shape, dtype)), nbytes in zip(wanted.items(), needed, strict=True):
-            buffer = spare[nbytes].pop() if spare.get(nbytes) else self._lease.allocate(max(nbytes, 1))
-            tensors[key] = DeviceTensor(model, self._lease, buffer, shape, dtype)
-            weakref.finalize(tensors[key], self._dropped.append, (nbytes, buffer))
+        for nbytes, keys in needing.items():
+            while keys:
+                give(nbytes, self._lease.allocate(max(nbytes, 1)))
         return tensors

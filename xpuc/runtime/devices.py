@@ -2,15 +2,19 @@
 
 import os
 import re
+import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from xpuc.runtime import drivers, forks
+from xpuc.runtime import drivers, forks, interrupts
 from xpuc.runtime.drivers.protocol import DeviceInfo, TimingDevice
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.intel_gpus import VENDOR_ID
 
 _NAME = re.compile(rf"({'|'.join(drivers.DRIVERS)}|xpu)(?::([0-9]{{1,9}}))?")
+
+_STARTING = {driver: threading.RLock() for driver in drivers.DRIVERS}
+"""A driver starts when its devices are first listed, and must do so once."""
 
 
 @dataclass(frozen=True)
@@ -29,8 +33,9 @@ class Candidate:
 def list_devices(driver: str) -> list[Candidate]:
     """A driver's devices in its own order. When there are none, an `XpucError` says why."""
     forks.check_driver(driver)
-    infos = drivers.load_driver(driver).devices()
-    forks.note_start(driver)
+    with _STARTING[driver], interrupts.held():
+        infos = drivers.load_driver(driver).devices()
+        forks.note_start(driver)
     return [Candidate(f"{driver}:{info.index}", info) for info in infos]
 
 

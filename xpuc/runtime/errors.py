@@ -11,3 +11,12 @@ class XpucError(Exception):
 
     def __str__(self) -> str:
         return f"{self.message}\nhint: {self.hint}" if self.hint else self.message
+
+
+class HostMemoryError(XpucError, MemoryError):
+    """A `MemoryError` in a load or a call, which a program may catch as either."""
+
+    @classmethod
+    def of(cls, error: MemoryError) -> "HostMemoryError":
+        detail = f" ({error})" if str(error) else ""
+        return cls(f"the host is out of memory{detail}", "free some memory or use a smaller batch")

@@ -4,10 +4,11 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from xpuc.runtime import interrupts
 from xpuc.runtime.artifact import Artifact
 from xpuc.runtime.binding import Shape, bind_symbols
 from xpuc.runtime.capacity import describe_buffer
@@ -18,8 +19,10 @@ from xpuc.runtime.drivers.protocol import (
     Device,
     DeviceBuffer,
     Download,
+    HostBytes,
     KernelSource,
     NativeSource,
+    PartlyRun,
     Upload,
 )
 from xpuc.runtime.dtypes import DTYPES, Array, as_bytes, count_bytes
@@ -27,7 +30,7 @@ from xpuc.runtime.errors import XpucError
 from xpuc.runtime.initialization import initialize
 from xpuc.runtime.limits import check_launches, too_large
 from xpuc.runtime.manifest import Kernel, Program, Variant, Weight
-from xpuc.runtime.memory import FAULT_BYTES, fault_error
+from xpuc.runtime.memory import FAULT_BYTES, Memory, fault_error
 from xpuc.runtime.seeds import seeded
 from xpuc.runtime.sizes import evaluate
 from xpuc.runtime.submissions import Submissions, dispatches
@@ -37,6 +40,8 @@ from xpuc.runtime.wording import format_bytes
 RECORDINGS_KEPT = 32
 
 T = TypeVar("T")
+_Transfers: TypeAlias = list[tuple[int, int]]
+"""The index of a buffer, and how many of its bytes."""
 
 
 class Residence(NamedTuple):
@@ -57,10 +62,12 @@ class Plan:
     symbols: dict[str, int]
     outputs: tuple[tuple[Shape, str], ...]
     """The shape and the dtype of each."""
-    downloads: tuple[tuple[Shape, str], ...]
+    downloads: tuple[tuple[Shape, np.dtype[Any]], ...]
     """Those of the outputs that go to the host."""
     residence: Residence
     submissions: Submissions
+    is_fragile: bool
+    """Whether it writes state in one submission and goes on in another."""
 
 
 def kernel_source(kernel: Kernel, modules: Mapping[str, bytes]) -> KernelSource:
@@ -80,7 +87,10 @@ class Executor:
         self._signatures = artifact.manifest.signatures
         self._plans: OrderedDict[tuple[str, tuple[Shape, ...], Residence], Plan] = OrderedDict()
         self._backups: dict[int, DeviceBuffer] = {}
-        self._fault_may_be_set = False
+        self._unchecked: Program | None = None
+        """The program that ran last, until its fault flag has been seen to be clear."""
+        self._torn_by = ""
+        """What has left the state half written. It is set before such work, and cleared after it."""
 
         weights = {weight.name: weight for weight in artifact.manifest.weights}
         self._weights = {i: weights[b.name] for i, b in enumerate(variant.buffers) if b.kind == "weight"}
@@ -89,20 +99,28 @@ class Executor:
 
         sources = [kernel_source(kernel, artifact.modules) for kernel in variant.kernels]
         self.kernels = device.build(sources) if sources else []
-        self.memory = initialize(device, self.kernels, artifact.manifest, variant, self._arrays)
+        self.memory = Memory(device, variant)
+        initialize(self.memory, device, self.kernels, artifact.manifest, variant, arrays)
         for entry, signature in self._signatures.items():
             if not signature.symbols:
                 self.plan(
                     entry, tuple(tuple(evaluate(n, {}) for n in spec.shape) for spec in signature.inputs)
                 )
 
+    @property
+    def is_torn(self) -> bool:
+        """Whether the state is half written, so that only `reset` and `restart` work."""
+        return bool(self._torn_by)
+
     def plan(self, entry: str, shapes: tuple[Shape, ...], residence: Residence = ALL_ON_HOST) -> Plan:
         """Valid until the next is asked for. Shapes that the entry point cannot take are refused here."""
         key = (entry, shapes, residence)
         plan = self._plans.get(key)
         if plan is None:
+            self._settle()
             try:
-                plan = self._plans[key] = self._make_plan(*key)
+                with interrupts.held():
+                    plan = self._plans[key] = self._make_plan(*key)
             except ZeroDivisionError as error:
                 raise XpucError(f"a size in the model divides by zero for the shapes {shapes}") from error
         self._plans.move_to_end(key)
@@ -110,24 +128,55 @@ class Executor:
 
     def run(self, plan: Plan, inputs: Sequence[Array]) -> list[Array]:
         """From the inputs that are on the host to the outputs that go there."""
-        outputs = [np.empty(shape, DTYPES[dtype]) for shape, dtype in plan.downloads]
-        uploads = [as_bytes(array) for array in inputs if array.size]
-        downloads = [as_bytes(array) for array in outputs if array.size]
-        if not plan.program.faults:
-            plan.submissions.run(uploads, downloads)
-            return outputs
-
-        # Cleared before the next call rather than after this one, which an interrupt may cut short.
-        if self._fault_may_be_set:
-            self.memory.clear_fault()
-        self._fault_may_be_set = True
-        fault = np.zeros(1, np.int32)
-        plan.submissions.run(uploads, [*downloads, as_bytes(fault)])
-        if fault[0]:
-            self._restore_state(plan.program)
-            raise fault_error(plan.program.faults, int(fault[0]))
-        self._fault_may_be_set = False
+        if self._unchecked or self._torn_by:
+            self._settle()
+        outputs, uploads, downloads = [], [], []
+        for array in inputs:
+            if array.size:
+                uploads.append(as_bytes(array))
+        for shape, dtype in plan.downloads:
+            outputs.append(array := np.empty(shape, dtype))
+            if array.size:
+                downloads.append(as_bytes(array))
+        program = plan.program
+        if program.faults:
+            fault = np.zeros(1, np.int32)
+            downloads.append(as_bytes(fault))
+            self._unchecked = program
+        try:
+            if plan.is_fragile:
+                self._run_to_the_end(plan, uploads, downloads)
+            else:
+                plan.submissions.run(uploads, downloads)
+        except PartlyRun:
+            self._torn_by = "a call" if program.updates else ""
+            raise
+        if program.faults and fault[0]:
+            self._settle()
+            raise fault_error(program.faults, int(fault[0]))
+        self._unchecked = None
         return outputs
+
+    def _run_to_the_end(self, plan: Plan, uploads: list[HostBytes], downloads: list[HostBytes]) -> None:
+        with interrupts.finishing("the call"):
+            self._torn_by = "a call"
+            plan.submissions.run(uploads, downloads)
+            self._torn_by = ""
+
+    def _settle(self) -> None:
+        """Undo a call that faulted. An interrupt may have kept that call from doing so itself."""
+        if self._torn_by:
+            raise XpucError(
+                f"the model's state is half written, because {self._torn_by} did not finish",
+                "call reset() or load_checkpoint(), or load the model again",
+            )
+        if self._unchecked:
+            if self.memory.read_fault():
+                states = [each.state for each in self._unchecked.updates if each.source != each.state]
+                self._copy([Copy(self._backups[i], self.memory[i], self._state_bytes(i)) for i in states])
+                with interrupts.held():
+                    self.memory.clear_fault()
+            self._unchecked = None
 
     def copy_in(self, plan: Plan, inputs: Mapping[int, DeviceBuffer], nbytes: Sequence[int]) -> None:
         """Before `run`: the inputs that are on the device."""
@@ -140,11 +189,14 @@ class Executor:
         self._copy([Copy(self.memory[places[i]], buffer, nbytes[i]) for i, buffer in outputs.items()])
 
     def _copy(self, copies: Sequence[Copy]) -> None:
-        with closing(Submissions(self._device, (), after=copies)) as submissions:
+        if not copies:
+            return
+        with interrupts.held(), closing(Submissions(self._device, (), after=copies)) as submissions:
             submissions.run()
 
     def read_weight(self, weight: Weight) -> Array:
         """Its current value, in the stored dtype. One that init consumed is read where it was loaded from."""
+        self._settle()
         index = self._places.get(weight.name)
         if index is not None and index in self.memory:
             return self.memory.read(index, weight.dtype, weight.shape)
@@ -153,9 +205,26 @@ class Executor:
     def reset(self, seed: int | None = None) -> None:
         if seed is not None:
             self._arrays = seeded(self._arrays, seed)
-        for index, weight in self._weights.items():
-            if weight.mutable and index in self.memory:
-                self.memory.write(index, as_stored(self._arrays[weight.name], weight))
+        if self._torn_by:
+            self.restart({})
+            return
+        self._settle()
+        with interrupts.finishing("the reset"):
+            self._torn_by = "a reset"
+            for index, weight in self._weights.items():
+                if weight.mutable and index in self.memory:
+                    self.memory.write(index, as_stored(self._arrays[weight.name], weight))
+            self._torn_by = ""
+
+    def restart(self, changed: Mapping[str, Array]) -> None:
+        """As if loaded with these weights. Writing them would not do, since init folds and packs some."""
+        with interrupts.finishing("the loading of the weights"):
+            self._torn_by, self._unchecked = "loading the weights", None
+            self._arrays = {**self._arrays, **changed}
+            self._free_temporaries()
+            self.memory.free_all()
+            initialize(self.memory, self._device, self.kernels, self._manifest, self._variant, self._arrays)
+            self._torn_by = ""
 
     def _make_plan(self, entry: str, shapes: Sequence[Shape], residence: Residence) -> Plan:
         signature, program = self._signatures[entry], self._variant.programs[entry]
@@ -170,26 +239,51 @@ class Executor:
         output_bytes = [count_bytes(dtype, shape) for shape, dtype in outputs]
         uploads = list(zip(program.inputs, input_bytes, strict=True))
         downloads = list(zip(program.outputs, output_bytes, strict=True))
-        self._make_room(program, symbols, uploads + downloads)
+        arenas = self._arena_sizes(program, symbols, uploads + downloads)
         uploads, downloads = _without(uploads, residence.inputs), _without(downloads, residence.outputs)
         if program.faults and self.memory.fault is not None:
             downloads.append((self.memory.fault, FAULT_BYTES))
 
-        submissions = Submissions(
+        def record() -> Submissions:
+            try:
+                self._make_room(arenas)
+                return self._record(program, symbols, uploads, downloads)
+            except XpucError:
+                self._free_temporaries()
+                raise
+
+        has_others = bool(self._plans)
+        try:
+            submissions = record()
+        except XpucError:
+            if not has_others:
+                raise
+            # The memory that it lacked may have been that of other shapes, or the room to grow in.
+            submissions = record()
+        downloaded = tuple((shape, DTYPES[dtype]) for shape, dtype in _without(outputs, residence.outputs))
+        is_fragile = submissions.is_split and any(each.source == each.state for each in program.updates)
+        return Plan(program, symbols, outputs, downloaded, residence, submissions, is_fragile)
+
+    def _record(
+        self, program: Program, symbols: Mapping[str, int], uploads: _Transfers, downloads: _Transfers
+    ) -> Submissions:
+        return Submissions(
             self._device,
             dispatches(program.launches, self.kernels, self.memory, symbols, self._device),
-            before=[Upload(self.memory[index], nbytes) for index, nbytes in uploads],
+            before=[
+                *(Upload(self.memory[index], nbytes) for index, nbytes in uploads),
+                # First, so that the backups are this call's whenever its flag is set, even if it stops there.
+                *(self._backup(u.state) for u in program.updates if program.faults and u.source != u.state),
+            ],
             after=[
                 *(Download(self.memory[index], nbytes) for index, nbytes in downloads),
                 *self._update_commands(program),
             ],
         )
-        downloaded = tuple(_without(outputs, residence.outputs))
-        return Plan(program, symbols, outputs, downloaded, residence, submissions)
 
-    def _make_room(
-        self, program: Program, symbols: Mapping[str, int], transfers: list[tuple[int, int]]
-    ) -> None:
+    def _arena_sizes(
+        self, program: Program, symbols: Mapping[str, int], transfers: _Transfers
+    ) -> dict[int, int]:
         buffers = self._variant.buffers
         sizes = {index: evaluate(buffers[index].nbytes, symbols) for index in program.named_buffers()}
         copies = [(update.source, self._state_bytes(update.state)) for update in program.updates]
@@ -205,12 +299,21 @@ class Executor:
                 f"{name} would take {format_bytes(largest)}, and the device allows {format_bytes(limit)}"
             )
             raise too_large(symbols, problem)
+        return arenas
+
+    def _make_room(self, arenas: Mapping[int, int]) -> None:
         if self.memory.holds(arenas):
             self._forget_plans(keep=RECORDINGS_KEPT - 1)
         else:
             # Recordings name the buffers that are about to be replaced.
             self._forget_plans(keep=0)
             self.memory.grow(arenas)
+
+    def _free_temporaries(self) -> None:
+        self._forget_plans(keep=0)
+        for index, buffer in enumerate(self._variant.buffers):
+            if buffer.kind == "arena":
+                self.memory.free(index)
 
     def _forget_plans(self, keep: int) -> None:
         while len(self._plans) > keep:
@@ -220,23 +323,21 @@ class Executor:
     def _update_commands(self, program: Program) -> Iterator[Command]:
         """Update all state at once, after the outputs are read: either may name a state's old value.
 
-        The old value is set aside where another update needs it, or a fault would have to undo this one.
+        The old value is set aside where another update needs it.
         """
         updates = [update for update in program.updates if update.source != update.state]
         sources = {update.source for update in updates}
-        saved = {update.state for update in updates if program.faults or update.state in sources}
-        for state in sorted(saved):
-            if state not in self._backups:
-                self._backups[state] = self._device.allocate(self.memory.capacities[state])
-            yield Copy(self.memory[state], self._backups[state], self._state_bytes(state))
+        saved = {update.state for update in updates if update.state in sources}
+        yield from map(self._backup, sorted(saved))
         yield Barrier()
         for update in updates:
             source = self._backups[update.source] if update.source in saved else self.memory[update.source]
             yield Copy(source, self.memory[update.state], self._state_bytes(update.state))
 
-    def _restore_state(self, program: Program) -> None:
-        states = [update.state for update in program.updates if update.source != update.state]
-        self._copy([Copy(self._backups[i], self.memory[i], self._state_bytes(i)) for i in states])
+    def _backup(self, state: int) -> Copy:
+        if state not in self._backups:
+            self._backups[state] = self._device.allocate(self.memory.capacities[state])
+        return Copy(self.memory[state], self._backups[state], self._state_bytes(state))
 
     def _state_bytes(self, index: int) -> int:
         weight = self._weights[index]

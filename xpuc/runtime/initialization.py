@@ -7,12 +7,13 @@ just after keeps the device's peak near one copy of the model.
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 
+from xpuc.runtime import interrupts
 from xpuc.runtime.binding import smallest_symbols
 from xpuc.runtime.drivers.protocol import Device, DeviceKernel
 from xpuc.runtime.dtypes import Array
 from xpuc.runtime.limits import check_launches
 from xpuc.runtime.manifest import Launch, Manifest, Variant
-from xpuc.runtime.memory import Memory, fault_error
+from xpuc.runtime.memory import FAULT_BYTES, Memory, fault_error
 from xpuc.runtime.safetensors import release_pages
 from xpuc.runtime.sizes import evaluate
 from xpuc.runtime.submissions import Submissions, dispatches
@@ -23,20 +24,24 @@ CHUNK_BYTES = 32 * 2**20
 
 
 def initialize(
+    memory: Memory,
     device: Device,
     kernels: Sequence[DeviceKernel],
     manifest: Manifest,
     variant: Variant,
     arrays: Mapping[str, Array],
-) -> Memory:
-    """The buffers that entry points name, filled, except for their arenas."""
-    memory = Memory(device, variant)
+) -> None:
+    """Give an empty `memory` the buffers that entry points name, filled, except for their arenas."""
+    if memory.fault is not None:
+        memory.allocate(memory.fault, FAULT_BYTES)
+        memory.clear_fault()
     weights = {weight.name: weight for weight in manifest.weights}
     symbols = smallest_symbols(manifest.signatures)
     sizes = [evaluate(buffer.nbytes, symbols) for buffer in variant.buffers]
 
     def bring(indices: set[int]) -> None:
         for index in sorted(index for index in indices if index not in memory):
+            interrupts.allow()
             memory.allocate(index, sizes[index])
             buffer = variant.buffers[index]
             if buffer.kind == "weight":
@@ -58,13 +63,8 @@ def initialize(
                 memory.free(index)
     bring(lasting)
 
-    if (
-        variant.init.faults
-        and memory.fault is not None
-        and (code := int(memory.read(memory.fault, "int32", ())))
-    ):
+    if variant.init.faults and (code := memory.read_fault()):
         raise fault_error(variant.init.faults, code)
-    return memory
 
 
 def _split(launches: Sequence[Launch], sizes: Sequence[int]) -> Iterator[list[Launch]]:

@@ -1,11 +1,13 @@
 """Several models on one open device. They take turns, and each releases what it made there."""
 
+import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from xpuc.runtime import interrupts
 from xpuc.runtime.drivers.protocol import (
     Command,
     Device,
@@ -15,35 +17,66 @@ from xpuc.runtime.drivers.protocol import (
     KernelSource,
     Recording,
 )
-from xpuc.runtime.errors import XpucError
+from xpuc.runtime.errors import HostMemoryError, XpucError
+from xpuc.runtime.forks import check_opened_here
 
 _Made = TypeVar("_Made", bound=DeviceBuffer | DeviceKernel | Recording)
+_Result = TypeVar("_Result")
 
 
 class SharedDevice:
-    """A `with` block on it is a turn. It closes with the last of its leases."""
+    """It closes with the last of its leases."""
 
     def __init__(self, device: Device) -> None:
         self.device, self.is_open = device, True
         self.leases: set[Lease] = set()
-        self._lock = threading.Lock()
+        # Re-entrant, so that a signal handler or a finalizer that strikes during a turn does not hang.
+        self._lock = threading.RLock()
+        self._in_turn = False
+        self._pid = os.getpid()
         self._abandoned: deque[Lease] = deque()
 
-    def __enter__(self) -> None:
-        self._lock.acquire()
+    def take_turn(self, work: Callable[..., _Result], *arguments: object) -> _Result:
+        """Call `work` with the device to itself.
 
-    def __exit__(self, *_: object) -> None:
+        It is no context manager, because Ctrl-C can strike in one after it has taken the lock.
+        """
+        if self._in_turn:
+            # The thread that has the lock may be in the parent of a fork.
+            check_opened_here(self._pid)
         try:
-            while self._abandoned:
-                self._abandoned.pop().close()
+            with self._lock:
+                if self._in_turn:
+                    raise XpucError(
+                        "the model is used from a signal handler or a finalizer, during another use of it",
+                        "set a flag there, and act on it once the call has returned",
+                    )
+                try:
+                    self._in_turn = True
+                    return work(*arguments)
+                finally:
+                    self._in_turn = False
+        except MemoryError as error:
+            raise HostMemoryError.of(error) from error
         finally:
-            self._lock.release()
+            if self._abandoned:
+                self._close_abandoned()
 
     def abandon(self, lease: "Lease") -> None:
         """Close it now, or when the present turn ends: the garbage collector can strike during one."""
         self._abandoned.append(lease)
-        if self._lock.acquire(blocking=False):
-            self.__exit__()
+        self._close_abandoned()
+
+    def _close_abandoned(self) -> None:
+        with interrupts.held():
+            while self._abandoned and not self._in_turn and self._lock.acquire(blocking=False):
+                self._in_turn = True
+                try:
+                    while self._abandoned:
+                        self._abandoned.pop().close()
+                finally:
+                    self._in_turn = False
+                    self._lock.release()
 
 
 class Lease:
@@ -76,13 +109,14 @@ class Lease:
     def close(self) -> None:
         if not self.is_open:
             return
-        self.shared.leases.remove(self)
-        if self.shared.leases:
-            for each in list(self._made):
-                each.close()
-        else:
-            self.shared.is_open = False
-            self.shared.device.close()
+        with interrupts.held():
+            self.shared.leases.remove(self)
+            if self.shared.leases:
+                for each in list(self._made):
+                    each.close()
+            else:
+                self.shared.is_open = False
+                self.shared.device.close()
 
     def _own(self, made: _Made) -> _Made:
         self._made.add(made)

@@ -1,6 +1,7 @@
 """Loading an artifact onto a device."""
 
 from xpuc.runtime.artifact import Artifact
+from xpuc.runtime.errors import HostMemoryError
 from xpuc.runtime.files import PathLike
 from xpuc.runtime.model import CompiledModel
 from xpuc.runtime.placement import place
@@ -32,4 +33,8 @@ def load_compiled(
     artifact = path if isinstance(path, Artifact) else Artifact.load(path)
     name, shared = (device.device, device._shared) if isinstance(device, CompiledModel) else (device, None)
     kind = TrainingModel if artifact.manifest.training else CompiledModel
-    return kind(place(artifact, name, target, weights, seed), shared)
+    try:
+        placement = place(artifact, name, target, weights, seed)
+    except MemoryError as error:
+        raise HostMemoryError.of(error) from error
+    return kind(placement, shared)

@@ -21,9 +21,6 @@ class Memory:
         self.capacities: dict[int, int] = {}
         kinds = [buffer.kind for buffer in variant.buffers]
         self.fault = kinds.index("fault") if "fault" in kinds else None
-        if self.fault is not None:
-            self.allocate(self.fault, FAULT_BYTES)
-            self.clear_fault()
 
     def __contains__(self, index: int) -> bool:
         return index in self._buffers
@@ -44,6 +41,10 @@ class Memory:
             del self.capacities[index]
             self._buffers.pop(index).close()
 
+    def free_all(self) -> None:
+        for index in list(self._buffers):
+            self.free(index)
+
     def holds(self, sizes: Mapping[int, int]) -> bool:
         return all(index in self and nbytes <= self.capacities[index] for index, nbytes in sizes.items())
 
@@ -62,6 +63,9 @@ class Memory:
         if array.size:
             self[index].read(as_bytes(array))
         return array
+
+    def read_fault(self) -> int:
+        return 0 if self.fault is None else int(self.read(self.fault, "int32", ()))
 
     def clear_fault(self) -> None:
         if self.fault is not None:

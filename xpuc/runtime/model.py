@@ -2,11 +2,12 @@
 
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from operator import attrgetter
+from typing import Any, TypeVar
 
 import numpy as np
 
-from xpuc.runtime import tensors
+from xpuc.runtime import interrupts, tensors
 from xpuc.runtime.arguments import build_tree, flatten_arguments
 from xpuc.runtime.device_tensors import DeviceTensor, TensorStore, residence_of, staying_outputs
 from xpuc.runtime.dtypes import DTYPES, Array
@@ -16,6 +17,10 @@ from xpuc.runtime.leases import Lease, SharedDevice, closed_error
 from xpuc.runtime.manifest import Signature, TensorSpec
 from xpuc.runtime.placement import Placement
 from xpuc.runtime.weights import as_state_dict
+
+_Result = TypeVar("_Result")
+
+_shape_of = attrgetter("shape")
 
 
 class CompiledModel:
@@ -31,15 +36,29 @@ class CompiledModel:
         self._target = variant.target
         self._signatures, self._main = artifact.manifest.signatures, artifact.manifest.main
         self._weights = artifact.manifest.weights
-        self._shared = shared = shared or SharedDevice(candidate.open())
-        with shared:
-            self._lease = lease = Lease(shared)
-            weakref.finalize(self, shared.abandon, lease)
-            self._store = TensorStore(lease)
+        self._dtypes = {
+            entry: [DTYPES[spec.dtype] for spec in signature.inputs]
+            for entry, signature in self._signatures.items()
+        }
+        self._executor: Executor | None = None
+        if shared is not None:
+            self._shared = shared
+            shared.take_turn(self._load, placement)
+            return
+        with interrupts.held():
+            self._shared = SharedDevice(candidate.open())
+            self._shared.take_turn(self._load, placement)
+
+    def _load(self, placement: Placement) -> None:
+        with interrupts.held():
+            self._lease = lease = Lease(self._shared)
             try:
-                self._executor: Executor | None = Executor(lease, artifact, variant, placement.arrays)
+                self._finalizer = weakref.finalize(self, self._shared.abandon, lease)
+                self._store = TensorStore(lease)
+                self._executor = Executor(lease, placement.artifact, placement.variant, placement.arrays)
+                interrupts.allow()
             except BaseException:
-                lease.close()
+                self._release()
                 raise
 
     @property
@@ -86,49 +105,57 @@ class CompiledModel:
     ) -> Any:
         signature = self._signatures[entry]
         values = flatten_arguments(signature, args, kwargs)
-        views = list(map(_view, values, signature.inputs))
-        inputs = list(map(_with_dtype, views, signature.inputs))
+        views = inputs = values
+        for value, dtype in zip(values, self._dtypes[entry], strict=True):
+            if type(value) is not np.ndarray or value.dtype is not dtype:
+                views = list(map(_view, values, signature.inputs))
+                inputs = list(map(_with_dtype, views, self._dtypes[entry], signature.inputs))
+                break
         for written, _ in signature.mutations:
             _check_mutable(signature, written, values[written], views)
 
-        shapes = tuple([each.shape for each in inputs])
-        arrays = [each for each in inputs if isinstance(each, np.ndarray)]
-        outputs: Sequence[Any]
-        with self._shared:
-            executor = self._open_executor()
-            if staying or len(arrays) < len(inputs):
-                plan = executor.plan(entry, shapes, residence_of(signature, inputs, staying))
-                outputs = self._store.run(self, executor, plan, signature, inputs)
-            else:
-                self._store.free_dropped()
-                plan = executor.plan(entry, shapes)
-                outputs = executor.run(plan, arrays)
+        outputs, symbols = self._shared.take_turn(self._run, entry, inputs, staying)
 
         for written, output in signature.mutations:
             if isinstance(view := views[written], np.ndarray):
                 tensors.overwrite(values[written], view, np.asarray(outputs[output]))
-        if any(map(tensors.is_torch, values)):
+        if views is not values and any(map(tensors.is_torch, values)):
             outputs = [tensors.to_torch(each) if isinstance(each, np.ndarray) else each for each in outputs]
-        return build_tree(signature.result, outputs, plan.symbols)
+        return build_tree(signature.result, outputs, symbols)
+
+    def _run(
+        self, entry: str, inputs: list[Any], staying: Collection[int]
+    ) -> tuple[Sequence[Any], dict[str, int]]:
+        executor, shapes = self._open_executor(), tuple(map(_shape_of, inputs))
+        if staying or DeviceTensor in map(type, inputs):
+            signature = self._signatures[entry]
+            plan = executor.plan(entry, shapes, residence_of(signature, inputs, staying))
+            return self._store.run(self, executor, plan, signature, inputs), plan.symbols
+        if self._store.dropped:
+            self._store.free_dropped()
+        plan = executor.plan(entry, shapes)
+        return executor.run(plan, inputs), plan.symbols
 
     def state_dict(self) -> dict[str, Array]:
         """Copies of the parameters and persistent buffers as they are now, under their PyTorch names."""
-        with self._shared:
-            return as_state_dict(self._weights, self._open_executor().read_weight)
+        return self._with_executor(lambda executor: as_state_dict(self._weights, executor.read_weight))
 
     def reset(self, *, seed: int | None = None) -> None:
         """Put the buffers that calls update back as they were at load, and restart the random numbers.
 
         A `seed` takes the place of the one that the model was loaded with.
         """
-        with self._shared:
-            self._open_executor().reset(seed)
+        self._with_executor(lambda executor: executor.reset(seed))
 
     def close(self) -> None:
         """Release the device now, rather than when the model is collected."""
-        with self._shared:
+        self._shared.take_turn(self._release)
+
+    def _release(self) -> None:
+        with interrupts.held():
             self._executor = None
             self._lease.close()
+            self._finalizer.detach()
 
     def __enter__(self) -> "CompiledModel":
         return self
@@ -138,6 +165,9 @@ class CompiledModel:
 
     def __repr__(self) -> str:
         return f"<xpuc.CompiledModel for {self.target} on {self.device}: {self.signature}>"
+
+    def _with_executor(self, work: Callable[[Executor], _Result]) -> _Result:
+        return self._shared.take_turn(lambda: work(self._open_executor()))
 
     def _open_executor(self) -> Executor:
         if self._executor is None or not self._lease.is_open:
@@ -149,9 +179,8 @@ def _view(value: object, spec: TensorSpec) -> Array | DeviceTensor:
     return value if isinstance(value, DeviceTensor) else tensors.to_array(value, spec.name)
 
 
-def _with_dtype(array: Array | DeviceTensor, spec: TensorSpec) -> Array | DeviceTensor:
+def _with_dtype(array: Array | DeviceTensor, dtype: np.dtype[Any], spec: TensorSpec) -> Array | DeviceTensor:
     """`array` in the host's byte order. Nothing else is converted."""
-    dtype = DTYPES[spec.dtype]
     if array.dtype == dtype:
         return array
     if isinstance(array, np.ndarray) and array.dtype.name == spec.dtype:

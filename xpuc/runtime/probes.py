@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from xpuc.runtime import interrupts
 from xpuc.runtime.artifact import Artifact
 from xpuc.runtime.devices import Candidate
 from xpuc.runtime.drivers.protocol import Device
@@ -38,14 +39,16 @@ def find_failure(artifact: Artifact, candidate: Candidate, variant: Variant) -> 
         key = (candidate.info, code)
         with _lock:
             if key not in _verdicts:
-                with closing(candidate.open()) as device:
+                with interrupts.held(), closing(candidate.open()) as device:
                     try:
                         _verdicts[key] = _run(
                             device, artifact, replace(alone, buffers=probe.buffers, trials=()), probe
                         )
                     except XpucError as error:
                         # Not remembered: the cause may pass, as a lack of memory does.
-                        return Failure(f"the {probe.dtype} test does not run: {error.message}")
+                        # A build log follows the first line, and differs from one try to the next.
+                        cause = error.message.partition("\n")[0]
+                        return Failure(f"the {probe.dtype} test does not run: {cause}")
         if _verdicts[key]:
             return _verdicts[key]
     return None

@@ -2,16 +2,20 @@
 
 An operating system resets a GPU that spends too long on one piece of work: Linux's i915 after 0.64 s without
 a chance to preempt, Windows after 2 s. Ordinary calls are far below the bounds here, and are one submission.
+A processor has no watchdog, but work that has been submitted to it cannot be stopped by Ctrl-C.
 """
 
 import math
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from xpuc.runtime import interrupts
 from xpuc.runtime.drivers.protocol import (
     Barrier,
     Command,
     Device,
+    DeviceInfo,
     DeviceKernel,
     Dispatch,
     HostBytes,
@@ -31,14 +35,25 @@ class Budget:
 
     dispatch: float
     submission: float
+    least_groups: int = 1
+    """In a slice of a dispatch."""
 
+
+_CORES = os.cpu_count() or 1
 
 BUDGETS = {
     # A tenth and four tenths of a second at 40 billion a second, a tenth of a small integrated GPU's peak.
     "integrated": Budget(2**32, 2**34),
     "discrete": Budget(2**35, 2**37),
-    "cpu": Budget(math.inf, math.inf),
+    # A quarter of a second at 35 billion a second on each core, in slices that leave no core idle for long.
+    "cpu": Budget(_CORES * 2**33, _CORES * 2**33, least_groups=16 * _CORES),
+    "software": Budget(_CORES * 2**30, _CORES * 2**30, least_groups=16 * _CORES),
 }
+
+
+def _budget_of(info: DeviceInfo) -> Budget:
+    """A processor that imitates a GPU is many times slower than one that runs its own kernels."""
+    return BUDGETS["software" if (info.kind, info.flavour) == ("cpu", "shader") else info.kind]
 
 
 class Submissions:
@@ -51,9 +66,9 @@ class Submissions:
         before: Sequence[Command] = (),
         after: Sequence[Command] = (),
     ) -> None:
-        batches, spent = [[*before, Barrier()]], 0
+        batches, spent, budget = [[*before, Barrier()]], 0, _budget_of(device.info)
         for command, cost in work:
-            if spent and spent + cost > BUDGETS[device.info.kind].submission:
+            if spent and spent + cost > budget.submission:
                 batches.append([])
                 spent = 0
             batches[-1].append(command)
@@ -66,10 +81,15 @@ class Submissions:
         except BaseException:
             self.close()
             raise
+        self.is_split = len(self._recordings) > 1
 
     def run(self, uploads: Sequence[HostBytes] = (), downloads: Sequence[HostBytes] = ()) -> None:
         last = len(self._recordings) - 1
+        if not last:
+            self._recordings[0].run(uploads, downloads)
+            return
         for place, recording in enumerate(self._recordings):
+            interrupts.allow()
             recording.run(() if place else uploads, downloads if place == last else ())
 
     def close(self) -> None:
@@ -86,6 +106,7 @@ def dispatches(
 ) -> Iterator[tuple[Command, int]]:
     """The commands for `launches`, each with its share of the work."""
     symbols = {**symbols, DEVICE_LANES: device.info.vector_lanes}
+    budget = _budget_of(device.info)
     for launch in launches:
         if launch.barrier:
             yield Barrier(), 0
@@ -100,8 +121,8 @@ def dispatches(
         if not launch.sliceable:
             yield Dispatch(kernel, buffers, scalars, (x, y, z)), work
             continue
-        slices = max(work / BUDGETS[device.info.kind].dispatch, 1)
-        step = min(math.ceil(x / math.ceil(slices)), MOST_GROUPS)
+        slices = max(work / budget.dispatch, 1)
+        step = min(max(math.ceil(x / math.ceil(slices)), budget.least_groups), MOST_GROUPS)
         for first in range(0, x, step):
             count = min(step, x - first)
             yield Dispatch(kernel, buffers, (*scalars, first), (count, y, z)), work * count // x

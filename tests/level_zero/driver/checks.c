@@ -1,6 +1,7 @@
 /* Handles that know their kind and their lifetime, and the functions through which tests steer the driver. */
 #include "driver.h"
 
+#include <malloc.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,6 +9,7 @@
 
 static _Atomic int rejections;
 static _Atomic int live_objects;
+static _Atomic size_t retained_bytes;
 static char failing_function[64];
 static _Atomic ze_result_t failure;
 
@@ -42,6 +44,7 @@ ze_result_t destroy_object(void *handle, Kind kind) {
     if (object->parent)
         object->parent->children--;
     live_objects--;
+    retained_bytes += malloc_usable_size(object) + sizeof(size_t);
     return ZE_RESULT_SUCCESS;
 }
 
@@ -60,6 +63,11 @@ EXPORT void test_driver_fail_once(const char *name, ze_result_t result) {
 /* Allocations count as objects. */
 EXPORT int test_driver_live_objects(void) {
     return live_objects;
+}
+
+/* What destroyed objects take of the heap, which is no leak of the client's. */
+EXPORT size_t test_driver_retained_bytes(void) {
+    return retained_bytes;
 }
 
 EXPORT int test_driver_rejections(void) {

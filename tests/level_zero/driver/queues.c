@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 struct _ze_command_queue_handle_t {
     Object object;
@@ -17,6 +18,13 @@ struct _ze_fence_handle_t {
     Object object;
     bool is_signalled;
 };
+
+static _Atomic bool is_stalled;
+
+/* While it is, every wait for a fence runs out, as when the GPU is busy for long. */
+EXPORT void test_driver_stall(bool stalled) {
+    is_stalled = stalled;
+}
 
 static ze_result_t run_copy(ze_device_handle_t device, const Command *command) {
     size_t size = command->copy.size;
@@ -184,6 +192,11 @@ static ze_result_t destroy_fence(ze_fence_handle_t fence) {
 
 static ze_result_t wait_for_fence(ze_fence_handle_t fence, uint64_t timeout) {
     REQUIRE_LIVE(fence, FENCE);
+    if (is_stalled) {
+        REQUIRE(timeout <= 1000000000, UNSUPPORTED_FEATURE, "a wait that Ctrl-C could not end");
+        usleep(timeout / 1000);
+        return ZE_RESULT_NOT_READY;
+    }
     if (queue_of(fence)->pending_fence == fence)
         TRY(drain(queue_of(fence)));
     TRY(ordered_failure("zeFenceHostSynchronize"));

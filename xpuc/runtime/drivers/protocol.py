@@ -13,6 +13,7 @@ from typing import Literal, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from xpuc.runtime.errors import XpucError
 from xpuc.runtime.targets import Feature, Flavour, MatrixShape
 
 PUSH_CONSTANT_BYTES = 128
@@ -138,9 +139,17 @@ Command: TypeAlias = Dispatch | Upload | Download | Copy | Barrier
 """No command is empty: every byte count and group count is above zero."""
 
 
+class PartlyRun(XpucError):
+    """A recording failed after some of its commands may have run, on a device that can still be used."""
+
+
 class Recording(Protocol):
     def run(self, uploads: Sequence[HostBytes], downloads: Sequence[HostBytes]) -> None:
-        """Replay the commands as one submission, and wait. They see all that the device did before."""
+        """Replay the commands as one submission, and wait. They see all that the device did before.
+
+        After an interrupt at any point, or an error other than `PartlyRun`, all of them run or none does.
+        They may still be running then, but touch neither `uploads` nor `downloads`.
+        """
 
     def close(self) -> None: ...
 

@@ -28,6 +28,9 @@ class Decoder:
 
     def logits_after(self, tokens: Sequence[int]) -> Array:
         with self._lock:
+            if self._model._with_executor(lambda executor: executor.is_torn):
+                self._cached.clear()
+                self._model.reset()
             # The last token runs even if it is cached, since its logits are not kept.
             del self._cached[_shared_length(self._cached, tokens[:-1]) :]
             for start in range(len(self._cached), len(tokens), _CHUNK):

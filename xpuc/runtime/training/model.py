@@ -1,7 +1,7 @@
 """A training step on a device."""
 
+import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,14 +9,15 @@ import numpy as np
 from xpuc.runtime.dtypes import DTYPES, Array
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.files import PathLike, as_path
-from xpuc.runtime.leases import Lease, SharedDevice
-from xpuc.runtime.manifest import EVALUATE, GRADIENTS, LEARNING_RATE, LOSS_SCALE, STEP, UPDATE
+from xpuc.runtime.leases import SharedDevice
+from xpuc.runtime.manifest import EVALUATE, GRADIENTS, LEARNING_RATE, LOSS_SCALE, STEP, UPDATE, Weight
 from xpuc.runtime.model import CompiledModel
 from xpuc.runtime.placement import Placement
 from xpuc.runtime.schema import ManifestError
 from xpuc.runtime.seeds import RANDOM_STATE, initial_state
 from xpuc.runtime.training.checkpoints import read_checkpoint, saved_weights, write_checkpoint
 from xpuc.runtime.training.rates import learning_rates
+from xpuc.runtime.wording import count
 
 Rates: TypeAlias = float | Sequence[float] | None
 
@@ -33,8 +34,11 @@ class TrainingModel(CompiledModel):
         if not (manifest.training and manifest.training.learning_rates and updating and updating.inputs):
             raise ManifestError("the artifact is damaged: it is for training, but has no step")
         self._training, self._rate_dtype = manifest.training, DTYPES[updating.inputs[-1].dtype]
-        self._placement = placement
         self._saved = saved_weights(manifest)
+        self._arguments = [
+            key for key in manifest.signatures[manifest.main].arguments.keys if key != LEARNING_RATE
+        ]
+        self._both_halves = threading.RLock()
         super().__init__(placement, shared)
 
     def __call__(self, /, *args: Any, lr: Rates = None, **kwargs: Any) -> Any:
@@ -43,11 +47,18 @@ class TrainingModel(CompiledModel):
         `lr` holds for this call alone. It is a list with a rate for each parameter group, or the first
         group's rate, to which the others keep their proportion.
         """
+        if len(args) > len(self._arguments):
+            raise XpucError(
+                f"the step takes {count(len(self._arguments), 'argument')} by position "
+                f"({', '.join(map(str, self._arguments))}), but got {len(args)}",
+                "pass a learning rate by name, as in step(x, y, lr=1e-3)",
+            )
         rates = self._rates(lr)
         if STEP in self._signatures:
             return self._call(STEP, args, {**kwargs, LEARNING_RATE: rates})
-        loss, gradients, buffers = self.gradients(*args, **kwargs)
-        self.update(gradients, buffers, lr=lr)
+        with self._both_halves:
+            loss, gradients, buffers = self.gradients(*args, **kwargs)
+            self.update(gradients, buffers, lr=lr)
         return loss
 
     def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -69,16 +80,11 @@ class TrainingModel(CompiledModel):
     def loss_scale(self) -> float:
         """The present factor of the loss. It is 1 unless the precision is fp16."""
         scale = [weight for weight in self._saved if weight.name == LOSS_SCALE]
-        with self._shared:
-            return float(self._open_executor().read_weight(scale[0])) if scale else 1.0
+        return float(self._read(scale)[LOSS_SCALE]) if scale else 1.0
 
     def save_checkpoint(self, path: PathLike) -> None:
         """Write all that the next step depends on. A file at `path` stays whole until the new one is."""
-        path = as_path(path)
-        with self._shared:
-            executor = self._open_executor()
-            arrays = {weight.name: executor.read_weight(weight) for weight in self._saved}
-        write_checkpoint(path, self._training.optimizer, arrays)
+        write_checkpoint(as_path(path), self._training.optimizer, self._read(self._saved))
 
     def load_checkpoint(self, path: PathLike) -> None:
         """Go on from a checkpoint, which `reset` then returns to. One that is refused changes nothing."""
@@ -89,20 +95,10 @@ class TrainingModel(CompiledModel):
         arrays = read_checkpoint(as_path(path), self._training.optimizer, self._saved)
         if RANDOM_STATE.name in arrays:
             arrays[RANDOM_STATE.name] = arrays[RANDOM_STATE.name] + initial_state(stream)
-        self._load_again(replace(self._placement, arrays={**self._placement.arrays, **arrays}))
+        self._with_executor(lambda executor: executor.restart(arrays))
 
-    def _load_again(self, placement: Placement) -> None:
-        """Writing the state would not do, since frozen weights are folded and packed at load."""
-        with self._shared:
-            self._open_executor()
-            keeping_open = Lease(self._shared)
-        try:
-            self.close()
-            super().__init__(placement, self._shared)
-            self._placement = placement
-        finally:
-            with self._shared:
-                keeping_open.close()
+    def _read(self, weights: Sequence[Weight]) -> dict[str, Array]:
+        return self._with_executor(lambda executor: {w.name: executor.read_weight(w) for w in weights})
 
     def _rates(self, lr: Rates) -> Array:
         return np.array(learning_rates(self._training.learning_rates, lr), self._rate_dtype)

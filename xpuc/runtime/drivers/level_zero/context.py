@@ -4,13 +4,17 @@ from ctypes import c_void_p
 from functools import partial
 from typing import Any
 
+from xpuc.runtime import interrupts
 from xpuc.runtime.drivers.level_zero import abi
 from xpuc.runtime.drivers.level_zero.discovery import Gpu
 from xpuc.runtime.drivers.level_zero.loader import DEVICE_LOST, Loader, failure
 from xpuc.runtime.drivers.native import Resource
+from xpuc.runtime.drivers.protocol import PartlyRun
 from xpuc.runtime.errors import XpucError
 
 _FOREVER = 2**64 - 1
+# Python handles Ctrl-C only between native calls.
+_WAIT_NANOSECONDS = 100_000_000
 
 
 class Holder(Resource):
@@ -36,6 +40,7 @@ class Context(Holder):
         super().__init__(loader, None)
         self.gpu = gpu
         self._lost: tuple[str, int] | None = None
+        self._busy = False
         queue = abi.ze_command_queue_desc_t(
             ordinal=gpu.queue_group, mode=abi.ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS
         )
@@ -52,27 +57,40 @@ class Context(Holder):
             raise failure(*self._lost)
 
     def execute(self, command_list: int) -> None:
-        """Submit a closed list and wait, so that the device is idle between any two calls.
+        """Submit a closed list and wait.
 
         Of the ways to wait, a fence is the one that the specification says leaves host memory coherent.
         """
+        self.drain()
         self.check_open()
-        try:
-            self._call("zeFenceReset", self._fence)
-            self._call(
-                "zeCommandQueueExecuteCommandLists", self._queue, 1, c_void_p(command_list), self._fence
-            )
-            self._call("zeFenceHostSynchronize", self._fence, _FOREVER)
-        except BaseException:
-            # After Ctrl-C the list may still be running, in memory that the caller is about to free.
-            if not self._lost:
-                self.loader.attempt("zeCommandQueueSynchronize", self._queue, _FOREVER)
-            raise
+        self._check("zeFenceReset", self.loader.attempt("zeFenceReset", self._fence))
+        self._busy = True
+        submit = "zeCommandQueueExecuteCommandLists"
+        self._check(submit, self.loader.attempt(submit, self._queue, 1, c_void_p(command_list), self._fence))
+        wait = "zeFenceHostSynchronize"
+        while (result := self.loader.attempt(wait, self._fence, _WAIT_NANOSECONDS)) == abi.Result.NOT_READY:
+            interrupts.allow()
+        if result and result not in DEVICE_LOST:
+            error = failure(wait, result)
+            raise PartlyRun(error.message, error.hint)
+        self._check(wait, result)
+        self._busy = False
 
-    def _call(self, function: str, *arguments: Any) -> None:
-        if result := self.loader.attempt(function, *arguments):
+    def drain(self) -> None:
+        """Outwait a submission that an exception cut short. Call it before touching what one may use.
+
+        It never fails, so that a lost device can be closed; the next submission reports the loss.
+        """
+        if self._busy:
+            wait = "zeCommandQueueSynchronize"
+            if (result := self.loader.attempt(wait, self._queue, _FOREVER)) in DEVICE_LOST:
+                self._lost = self._lost or (wait, result)
+            self._busy = False
+
+    def _check(self, function: str, result: int) -> None:
+        if result:
             if result in DEVICE_LOST:
-                self._lost = (function, result)
+                self._lost, self._busy = (function, result), False
             raise failure(function, result)
 
 
@@ -82,3 +100,7 @@ class Child(Holder):
     def __init__(self, context: Context, owner: Resource | None = None) -> None:
         super().__init__(context.loader, owner or context)
         self.context = context
+
+    def _release(self) -> None:
+        self.context.drain()
+        super()._release()

@@ -91,6 +91,7 @@ class LevelZeroBuffer(Child):
 
     def _check_transfer(self, host: HostBytes) -> None:
         self.check_open()
+        self.context.drain()
         self.context.check_open()
         check_fits(host.nbytes, self.nbytes)
 

@@ -44,6 +44,7 @@ class LevelZeroRecording(Child):
         self.check_open()
         check_transfers(uploads, self._upload_sizes)
         check_transfers(downloads, self._download_sizes)
+        self.context.drain()
         for staging, data in zip(self._uploads, uploads, strict=True):
             copy_bytes(staging.bytes, data)
         self._list.execute()
@@ -109,6 +110,7 @@ class LevelZeroRecording(Child):
 class LevelZeroTimedRecording(LevelZeroRecording):
     def run(self, uploads: Sequence[HostBytes], downloads: Sequence[HostBytes]) -> None:
         self.check_open()
+        self.context.drain()
         for event in self._events:
             self.loader.call("zeEventHostReset", event)
         super().run(uploads, downloads)

@@ -5,7 +5,7 @@ from ctypes import POINTER, byref, c_char_p, c_int32, c_size_t, c_uint32, c_uint
 from enum import IntEnum
 from typing import Any
 
-from xpuc.runtime.drivers.native import declare
+from xpuc.runtime.drivers.native import DEVICE_LOST_HINT, declare
 from xpuc.runtime.errors import XpucError
 
 CL_TRUE = 1
@@ -68,7 +68,14 @@ class Status(IntEnum):
     CL_PLATFORM_NOT_FOUND_KHR = -1001
 
 
-_OUT_OF_MEMORY = (Status.CL_MEM_OBJECT_ALLOCATION_FAILURE, Status.CL_OUT_OF_HOST_MEMORY)
+_FREE_MEMORY = "free some memory or use a smaller batch"
+_HINTS: dict[int, str] = {
+    Status.CL_MEM_OBJECT_ALLOCATION_FAILURE: _FREE_MEMORY,
+    Status.CL_OUT_OF_HOST_MEMORY: _FREE_MEMORY,
+    # OpenCL has no code for a lost device, and GPU drivers give this one.
+    Status.CL_OUT_OF_RESOURCES: f"{_FREE_MEMORY}; if the device was reset, load the model again",
+    Status.CL_DEVICE_NOT_AVAILABLE: DEVICE_LOST_HINT,
+}
 
 _P = c_void_p
 _STATUS_OUT = POINTER(c_int32)
@@ -115,11 +122,13 @@ RELEASES = {
 
 
 def check(status: int, function: str) -> None:
-    if status == Status.CL_SUCCESS:
-        return
+    if status != Status.CL_SUCCESS:
+        raise failure(status, function)
+
+
+def failure(status: int, function: str) -> XpucError:
     name = next((known.name for known in Status if known == status), f"error {status}")
-    hint = "free some memory or use a smaller batch" if status in _OUT_OF_MEMORY else None
-    raise XpucError(f"OpenCL's {function} failed with {name}", hint)
+    return XpucError(f"OpenCL's {function} failed with {name}", _HINTS.get(status))
 
 
 class Api:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from ctypes import byref, c_int32, c_size_t, c_uint64, c_void_p, sizeof
 from functools import partial
+from operator import length_hint
 
 from xpuc.runtime.drivers.native import (
     Resource,
@@ -26,6 +27,7 @@ from xpuc.runtime.drivers.protocol import (
     Download,
     HostBytes,
     KernelSource,
+    PartlyRun,
     Recording,
     TimedRecording,
     Upload,
@@ -122,6 +124,7 @@ class OpenCLRecording(Resource):
         self._download_addresses: list[c_void_p] = []
         with self.closing_on_error():
             self._queue = self._choose_queue()
+            self._finish = partial(device.api.functions["clFinish"], self._queue)
             for command in commands:
                 self._add(command)
 
@@ -133,13 +136,20 @@ class OpenCLRecording(Resource):
             address.value = address_of(host)
         for address, host in zip(self._download_addresses, downloads, strict=True):
             address.value = address_of(host)
+        calls = iter(self._calls)
         try:
-            for call in self._calls:
-                if status := call():
-                    cl.check(status, call.func.__name__)
+            # The loop is in C, where Ctrl-C cannot strike between two commands. It ends at the first error.
+            status = next(filter(None, map(partial.__call__, calls)), 0)
         finally:
             # Also after an error or an interrupt: the queue holds addresses in the caller's arrays.
-            self._device.api.call("clFinish", self._queue)
+            outcome = self._finish()
+        if status:
+            place = len(self._calls) - length_hint(calls) - 1
+            error = cl.failure(status, self._calls[place].func.__name__)
+            raise PartlyRun(error.message, error.hint) if place else error
+        if outcome:
+            error = cl.failure(outcome, "clFinish")
+            raise PartlyRun(error.message, error.hint)
 
     def _choose_queue(self) -> c_void_p:
         return self._device.queue

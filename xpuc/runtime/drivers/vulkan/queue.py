@@ -8,6 +8,7 @@ import time
 from ctypes import byref, c_void_p
 from functools import partial
 
+from xpuc.runtime import interrupts
 from xpuc.runtime.drivers.native import Resource
 from xpuc.runtime.drivers.vulkan import api as vk
 from xpuc.runtime.drivers.vulkan import structs
@@ -43,6 +44,7 @@ class Queue(Resource):
         self.pool = context.create(self, "vkCreateCommandPool", byref(request))
         self._fence = context.create(self, "vkCreateFence", byref(structs.VkFenceCreateInfo()))
         self._busy = False
+        self._lost_in = ""
         # A software device needs the core that polling would take.
         self._poll_seconds = 0.0 if context.adapter.kind == "cpu" else _POLL_SECONDS
         api, device, fences = context.api, context.handle, byref(self._fence)
@@ -52,15 +54,29 @@ class Queue(Resource):
         self._reset = partial(api["vkResetFences"], device, 1, fences)
 
     def execute(self, submission: c_void_p) -> None:
+        if self._lost_in:
+            vk.check(vk.Result.VK_ERROR_DEVICE_LOST, self._lost_in)
         self._busy = True
-        vk.check(self._submit(submission, self._fence), "vkQueueSubmit")
+        if result := self._submit(submission, self._fence):
+            self._check(result, "vkQueueSubmit")
         deadline = time.perf_counter() + self._poll_seconds
         result = self._poll()
+        while result > 0 and time.perf_counter() < deadline:
+            result = self._poll()
         while result > 0:
-            result = self._poll() if time.perf_counter() < deadline else self._sleep()
-        vk.check(result, "vkWaitForFences")
-        vk.check(self._reset(), "vkResetFences")
+            interrupts.allow()
+            result = self._sleep()
+        if result:
+            self._check(result, "vkWaitForFences")
+        if result := self._reset():
+            self._check(result, "vkResetFences")
         self._busy = False
+
+    def _check(self, result: int, function: str) -> None:
+        """A lost device may go on answering with success, while its memory holds anything."""
+        if result == vk.Result.VK_ERROR_DEVICE_LOST:
+            self._lost_in = function
+        vk.check(result, function)
 
     def drain(self) -> None:
         """Outwait a submission that an exception cut short. Call it before touching what one may use.
@@ -68,7 +84,8 @@ class Queue(Resource):
         It never fails, so that a lost device can be closed; the next submission reports the loss.
         """
         if self._busy:
-            self.context.api["vkQueueWaitIdle"](self._handle)
+            if self.context.api["vkQueueWaitIdle"](self._handle) == vk.Result.VK_ERROR_DEVICE_LOST:
+                self._lost_in = self._lost_in or "vkQueueWaitIdle"
             self._reset()
             self._busy = False
 
