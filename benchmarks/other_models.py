@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers as hf
@@ -79,6 +79,13 @@ def _classifier(kind: str, **settings: Any) -> Callable[[], nn.Module]:
     return build
 
 
+def _efficientnet() -> nn.Module:
+    module: Any = _classifier("efficientnet", **_B0)()
+    # Its own is a window far larger than the image, which gives the same mean but which OpenVINO refuses.
+    module.efficientnet.pooler = nn.AdaptiveAvgPool2d(1)
+    return cast(nn.Module, module)
+
+
 def _distilbert() -> nn.Module:
     return hf.DistilBertModel(hf.DistilBertConfig())
 
@@ -94,7 +101,7 @@ _SMALL = {"hidden_size": 384, "num_attention_heads": 6}
 
 OTHERS = {
     "mobilenet-v2": Other(_classifier("mobilenet_v2"), side=224),
-    "efficientnet-b0": Other(_classifier("efficientnet", **_B0), side=224),
+    "efficientnet-b0": Other(_efficientnet, side=224),
     "regnet-y-400mf": Other(_classifier("regnet", **_Y_400MF), side=224),
     "resnet-18": Other(_classifier("resnet", **_BASIC), side=224, batch=8),
     "convnext-tiny": Other(_classifier("convnext", layer_scale_init_value=0.5), side=224),
