@@ -1,4 +1,4 @@
-"""`python -m benchmarks.zoo` prints the table of docs/models.md, and fails if any model does."""
+"""`python -m benchmarks.zoo` prints its table in docs/verification.md, and fails if any model does."""
 
 import json
 import os

@@ -1,5 +1,6 @@
 """Tiny language models with seeded weights, and the check that all of them must pass."""
 
+import tokenizers
 import torch
 import transformers
 
@@ -8,6 +9,11 @@ from xpuc.runtime.language.decoder import Decoder
 
 CONTEXT = 80
 """More than one step of the attention window, and no multiple of it."""
+
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}\n{{ m.role }}: {{ m.content }}\n{% endfor %}\n"
+    "{% if add_generation_prompt %}me:{% endif %}"
+)
 
 _SHARED = {
     "hidden_size": 32,
@@ -52,6 +58,18 @@ def build(family, **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **_SHARED | FAMILIES.get(family, {}) | changes)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def byte_tokenizer():
+    """A token for each byte."""
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(letters)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["<s>", "</s>"])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
 
 
 @torch.no_grad()

@@ -5,12 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tokenizers
 import torch
-import transformers
 
 import xpuc
-from tests.language.families import CONTEXT, assert_same_logits, build
+from tests.language.families import CONTEXT, assert_same_logits, build, byte_tokenizer
 from tests.support.eager import TARGETS, assert_valid
 from xpuc.runtime.language import decoder
 from xpuc.runtime.language.chat import render_conversation
@@ -19,23 +17,11 @@ from xpuc.runtime.language.text import Tokenizer
 from xpuc.runtime.manifest import TOKENIZER, Language
 
 PROMPT = "Grüße, 世界"
-TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}\n{{ m.role }}: {{ m.content }}\n{% endfor %}\n"
-    "{% if add_generation_prompt %}me:{% endif %}"
-)
 
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    """A token for each byte."""
-    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(letters)}, []))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens(["<s>", "</s>"])
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
-    )
+    return byte_tokenizer()
 
 
 @pytest.fixture(scope="module")
