@@ -10,8 +10,9 @@ import sys
 from pathlib import Path
 
 from xpuc.runtime.errors import XpucError
+from xpuc.runtime.extras import install_hint
 
-INSTALL_HINT = 'install xpuc with the extra `cpu`: `pip install ".[cpu]"` in its checkout'
+INSTALL_HINT = install_hint("cpu")
 
 _LIBRARY = "intelocl64.dll" if sys.platform == "win32" else "libintelocl.so"
 _FOLDER = "Library/bin" if sys.platform == "win32" else "lib"
@@ -40,6 +41,9 @@ def load_cpu_runtime() -> ctypes.CDLL:
         raise XpucError("Intel's CPU runtime for OpenCL is not installed", INSTALL_HINT)
     try:
         _turn_off_faulty_pass(path)
+        if sys.platform == "win32":
+            # The runtime loads TBB and its compiler later, from its own folder.
+            os.add_dll_directory(str(path.parent))
         return ctypes.CDLL(str(path))
     except (OSError, ValueError) as error:
         raise XpucError(f"cannot load {path} ({error})", INSTALL_HINT) from None
