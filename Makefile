@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint bench zoo conformance training simulate tools
+.PHONY: demo test test-slow check-installs lint bench zoo conformance training simulate tools
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -12,6 +12,9 @@ test: $(VENV)/.installed tools
 
 test-slow: $(VENV)/.installed tools
 	$(BIN)/pytest --numprocesses 2 -m slow
+
+check-installs: $(VENV)/.installed tools
+	VENV=$(VENV) .ci/check-installs
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
