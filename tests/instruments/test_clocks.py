@@ -3,12 +3,13 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from tests.drivers.conformance import from_device, launch
+from tests.drivers.conformance import from_device, launch, to_device
 from tests.support.eager import _validate
 from tests.support.level_zero import require_test_driver
 from tests.support.vulkan import require_vulkan
 from xpuc.runtime.devices import named_devices
 from xpuc.runtime.drivers.native import spans_of
+from xpuc.runtime.instruments.copy_kernel import GROUP_BYTES, copy_kernel
 from xpuc.runtime.instruments.peak_kernel import FACTOR, STEPS, peak_kernel
 
 
@@ -26,6 +27,20 @@ def test_the_peak_kernel_does_the_work_that_it_claims(name):
         for _ in range(rounds * STEPS):
             values = values * FACTOR + 1
         np.testing.assert_allclose(from_device(sums, items, np.float32), values.sum(1), rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["cpu", "level_zero", "vulkan"])
+def test_the_copy_kernel_moves_the_bytes_that_it_claims(name):
+    require_test_driver()
+    require_vulkan()
+    with closing(named_devices(name)[0].open()) as device:
+        kernel, copied = copy_kernel(device.info, 3), 3 * GROUP_BYTES // 4
+        _validate(name, kernel.spirv, device.info.flavour)
+        values = np.arange(1, 2 * copied + 1, dtype=np.float32)
+        source, destination = to_device(device, values), to_device(device, np.zeros_like(values))
+        launch(device, kernel, [source, destination], [], (3, 1, 1))
+        values[copied:] = 0
+        np.testing.assert_array_equal(from_device(destination, values.size, np.float32), values)
 
 
 def test_a_counter_may_wrap():

@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from xpuc.runtime.drivers.protocol import Barrier, Command, Copy, Device, Dispatch
+from xpuc.runtime.instruments.copy_kernel import GROUP_BYTES, copy_kernel
 from xpuc.runtime.instruments.peak_kernel import peak_kernel
 
 _SECONDS = 0.02
@@ -24,7 +25,7 @@ class Ceilings:
     gflops: float
     """Of float32 multiply-adds in registers, each counted as two operations."""
     gbps: float
-    """Of a device copy, counting what it reads and what it writes."""
+    """Of a kernel's copy or the driver's, whichever is faster, counting what it reads and what it writes."""
 
 
 def measure_ceilings(device: Device) -> Ceilings:
@@ -43,18 +44,22 @@ def _compute(device: Device) -> float:
 
 
 def _bandwidth(device: Device) -> float:
+    """A GPU's driver may copy with an engine far slower than the memory, and a CPU's with one core."""
     info = device.info
-    nbytes = min(_COPY_BYTES[info.kind], info.max_allocation, info.memory // 8)
-    with closing(device.allocate(nbytes)) as first, closing(device.allocate(nbytes)) as second:
+    groups = min(_COPY_BYTES[info.kind], info.max_allocation, info.memory // 8) // GROUP_BYTES
+    nbytes = groups * GROUP_BYTES
+    [kernel] = device.build([copy_kernel(info, groups)])
+    with closing(kernel), closing(device.allocate(nbytes)) as one, closing(device.allocate(nbytes)) as other:
         # Both ways, since reading memory that was never written may read one page over and over.
-        there_and_back: list[Command] = [
-            Copy(first, second, nbytes),
-            Barrier(),
-            Copy(second, first, nbytes),
-            Barrier(),
-        ]
-        rate = _best_rate(device, lambda rounds: (there_and_back * rounds)[:-1], _MOST_COPIES)
-    return rate * 4 * nbytes / 1e9
+        ways = ((one, other), (other, one))
+        by_kernel = _copy_rate(device, *(Dispatch(kernel, way, (), (groups, 1, 1)) for way in ways))
+        by_driver = _copy_rate(device, *(Copy(*way, nbytes) for way in ways))
+    return max(by_kernel, by_driver) * 4 * nbytes / 1e9
+
+
+def _copy_rate(device: Device, there: Command, back: Command) -> float:
+    commands = [there, Barrier(), back, Barrier()]
+    return _best_rate(device, lambda rounds: (commands * rounds)[:-1], _MOST_COPIES)
 
 
 def _best_rate(device: Device, commands: Callable[[int], Sequence[Command]], most: int) -> float:
