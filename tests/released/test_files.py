@@ -4,11 +4,11 @@ import json
 import os
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
 
+from tests.support.archives import members_of
 from tests.support.level_zero import require_test_driver
 from tests.support.vulkan import require_vulkan
 from xpuc import Artifact
@@ -49,8 +49,3 @@ def test_saving_its_artifacts_again_loses_nothing(release, tmp_path):
 def test_its_tuning_file_is_read(release):
     tiles = json.loads((release / "tuning.json").read_text())["tiles"]
     assert tiles and read_tuning(release / "tuning.json") == tiles
-
-
-def members_of(path):
-    with zipfile.ZipFile(path) as archive:
-        return {name: archive.read(name) for name in archive.namelist()}

@@ -27,6 +27,7 @@ from tests.runtime.models import (
     vector,
     with_variants,
 )
+from tests.support.archives import rewrite, set_in_manifest
 from xpuc import Artifact, XpucError, load_compiled
 from xpuc.runtime import manifest
 from xpuc.runtime.manifest import Tree, Weight
@@ -39,28 +40,6 @@ X = np.arange(4, dtype="f4")
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "modèle 1.xpu"
-
-
-def rewrite(path, edit):
-    """Apply `edit` to the dict of the archive's members."""
-    with zipfile.ZipFile(path) as archive:
-        members = {name: archive.read(name) for name in archive.namelist()}
-    edit(members)
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, content in members.items():
-            archive.writestr(name, content)
-
-
-def set_in_manifest(path, place, value):
-    def edit(members):
-        node = document = json.loads(members["manifest.json"])
-        *parents, last = [int(key) if key.isdigit() else key for key in place.split(".")]
-        for key in parents:
-            node = node[key]
-        node[last] = value
-        members["manifest.json"] = json.dumps(document)
-
-    rewrite(path, edit)
 
 
 def constants():

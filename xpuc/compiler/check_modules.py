@@ -6,7 +6,7 @@ runtime judges a variant by its manifest, so that must not claim less than the m
 
 from collections.abc import Iterator, Mapping
 
-from xpuc.compiler.declarations import Declarations, Op
+from xpuc.runtime.declarations import Declarations, Op
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.manifest import Kernel, Variant
 from xpuc.runtime.targets import Flavour, Target
@@ -126,8 +126,8 @@ def _check_memory(module: Declarations, kernel: Kernel, target: Target) -> Itera
     elif module.local_memory > kernel.local_memory:
         yield f"{local}, and the variant states {kernel.local_memory}"
     limit = target.max_argument_bytes
-    if limit is not None and module.argument_bytes > limit:
-        yield f"takes {module.argument_bytes} bytes of arguments, and the limit is {limit}"
+    if limit is not None and (nbytes := sum(module.arguments)) > limit:
+        yield f"takes {nbytes} bytes of arguments, and the limit is {limit}"
 
 
 def _check_imports(module: Declarations, variant: Variant, target: Target) -> Iterator[str]:

@@ -1,67 +1,116 @@
 """The zip container of an artifact. docs/artifact-format.md describes it."""
 
-import json
+import os
+import stat
 import struct
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from xpuc.runtime import safetensors
+from xpuc.runtime.checksums import check_checksums, spell, with_checksums
+from xpuc.runtime.crc import computing_crc
+from xpuc.runtime.documents import check_length, check_limits, parse_document
 from xpuc.runtime.dtypes import Array
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.files import reading
 from xpuc.runtime.later_variants import NEWER_XPUC, describe_skipped, set_aside
 from xpuc.runtime.manifest import FORMAT_VERSION, TOKENIZER, Manifest
+from xpuc.runtime.members import DAMAGE, LOCAL_HEADER, Members, check_expansion
 from xpuc.runtime.schema import decode_manifest, encode
 
 _MANIFEST = "manifest.json"
 _WEIGHTS = "weights.safetensors"
 
-# From PKWARE's APPNOTE.TXT. A local header (4.3.7) ends in the lengths of the name and the extra fields.
-_LOCAL_HEADER = struct.Struct("<26xHH")
 _ZIP64_FIELD_BYTES = 20
 # The extra field that Android's zipalign pads with: its id, its length, the alignment, then zeros.
 _PADDING_FIELD = struct.Struct("<HHH")
 _PADDING_ID = 0xD935
 
-_DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, RuntimeError, ValueError, OverflowError)
+
+class Contents(NamedTuple):
+    manifest: Manifest
+    modules: dict[str, bytes]
+    weights: dict[str, Array]
+    skipped: dict[str, str]
+    """By target, why a variant is not in `manifest`."""
 
 
 def write_archive(
     file: IO[bytes], manifest: Manifest, modules: Mapping[str, bytes], weights: Mapping[str, Array]
 ) -> None:
-    document = {"format_version": FORMAT_VERSION, **encode(manifest)}
+    crcs = {name: zlib.crc32(module) for name, module in modules.items()}
+    crcs[_WEIGHTS] = reduce(lambda crc, piece: zlib.crc32(piece, crc), safetensors.serialize(weights), 0)
+    text = spell(with_checksums({"format_version": FORMAT_VERSION, **encode(manifest)}, crcs))
     with zipfile.ZipFile(file, "w") as archive:
-        text = json.dumps(document, separators=(",", ":"), sort_keys=True, allow_nan=False)
         archive.writestr(_member(_MANIFEST), text, zipfile.ZIP_DEFLATED)
         for name in sorted(modules):
             archive.writestr(_member(name), modules[name], zipfile.ZIP_DEFLATED)
+        try:
+            check_limits(text, "its manifest")
+            check_expansion(archive.infolist())
+        except ValueError as error:
+            raise XpucError(
+                f"the artifact could not be loaded again: {error}", "compile for fewer targets, or in parts"
+            ) from None
         with archive.open(_aligned_member(_WEIGHTS, file.tell()), "w", force_zip64=True) as member:
             safetensors.write_tensors(member, weights)
+        if crcs[_WEIGHTS] != archive.getinfo(_WEIGHTS).CRC:
+            raise XpucError("the model's weights changed while they were being saved", "save when it is idle")
 
 
-def read_archive(path: Path) -> tuple[Manifest, dict[str, bytes], dict[str, Array], dict[str, str]]:
-    """The manifest, the modules, the weights inside, and why any variant was skipped."""
+@contextmanager
+def reading_archive(path: Path) -> Iterator[Contents]:
+    """The contents are to be trusted only after the block, which runs while their checksums are computed.
+
+    A `ValueError` in the block is reported as damage to the file.
+    """
     with reading(path) as file:
-        start = file.read(_LOCAL_HEADER.size + len(_MANIFEST))
+        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            raise XpucError(f"cannot read {path}: it is not a regular file", "copy it to one first")
+        start = file.read(LOCAL_HEADER.size + len(_MANIFEST))
+        starts_like_one = start.startswith(b"PK") and start.endswith(_MANIFEST.encode())
         try:
-            with zipfile.ZipFile(file) as archive:
-                manifest, skipped = _read_manifest(archive, path)
-                kernels = (kernel for variant in manifest.variants for kernel in variant.every_kernel)
-                names = {name for kernel in kernels for name in kernel.members()}
-                names |= {TOKENIZER} if manifest.language else set()
-                modules = {name: archive.read(_find(archive, name)) for name in sorted(names)}
-                return manifest, modules, _map_weights(file, _find(archive, _WEIGHTS)), skipped
-        except _DAMAGE as error:
-            if not zipfile.is_zipfile(file):
-                cut_off = start.endswith(_MANIFEST.encode())
-                raise (damaged(path, "it is cut off") if cut_off else _foreign(path)) from error
-            raise damaged(path, error) from error
+            archive = zipfile.ZipFile(file)
+        except DAMAGE as error:
+            problem = "it is cut off, or its list of members is broken"
+            raise (_damaged(path, problem) if starts_like_one else _foreign(path)) from error
+        if _MANIFEST not in archive.namelist():
+            raise _damaged(path, f"it has no member {_MANIFEST}") if starts_like_one else _foreign(path)
+        try:
+            with archive, _verifying(Members(archive, file), file, path) as contents:
+                yield contents
+        except DAMAGE as error:
+            raise _damaged(path, str(error) or "a member is cut off") from error
 
 
-def damaged(path: Path, problem: object) -> XpucError:
+@contextmanager
+def _verifying(members: Members, file: IO[bytes], path: Path) -> Iterator[Contents]:
+    document, skipped = _read_document(members, path)
+    mapping, (start, size) = safetensors.map_file(file), members.locate(_WEIGHTS)
+    with computing_crc(mapping, start, size) as crc_of_weights:
+        manifest = decode_manifest(document)
+        kernels = (kernel for variant in manifest.variants for kernel in variant.every_kernel)
+        names = {name for kernel in kernels for name in kernel.members()}
+        names |= {TOKENIZER} if manifest.language else set()
+        if taken := names & {_MANIFEST, _WEIGHTS}:
+            raise ValueError(f"{min(taken)} is not a module")
+        modules = members.read(sorted(names))
+        try:
+            weights = safetensors.view_tensors(mapping, start, size).tensors
+        except ValueError as error:
+            raise ValueError(f"in {_WEIGHTS}, {error}") from error
+        yield Contents(manifest, modules, weights, skipped)
+        check_checksums(document, manifest, {name: members.find(name).CRC for name in (*modules, _WEIGHTS)})
+        if crc_of_weights() != members.find(_WEIGHTS).CRC:
+            raise ValueError(f"{_WEIGHTS} has changed since it was saved")
+
+
+def _damaged(path: Path, problem: object) -> XpucError:
     return XpucError(f"{path} is damaged: {problem}", "copy it again, or compile the model again")
 
 
@@ -81,34 +130,16 @@ def _member(name: str) -> zipfile.ZipInfo:
 
 def _aligned_member(name: str, offset: int) -> zipfile.ZipInfo:
     info = _member(name)
-    start = offset + _LOCAL_HEADER.size + len(name) + _PADDING_FIELD.size + _ZIP64_FIELD_BYTES
+    start = offset + LOCAL_HEADER.size + len(name) + _PADDING_FIELD.size + _ZIP64_FIELD_BYTES
     padding = -start % safetensors.ALIGNMENT
     info.extra = _PADDING_FIELD.pack(_PADDING_ID, 2 + padding, safetensors.ALIGNMENT) + bytes(padding)
     return info
 
 
-def _find(archive: zipfile.ZipFile, name: str) -> zipfile.ZipInfo:
-    try:
-        info = archive.getinfo(name)
-    except KeyError:
-        raise ValueError(f"it has no member {name}") from None
-    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or info.header_offset < 0:
-        raise ValueError(f"the header of {name} is malformed")
-    return info
-
-
-def _read_manifest(archive: zipfile.ZipFile, path: Path) -> tuple[Manifest, dict[str, str]]:
-    document, skipped = set_aside(_read_document(archive, path))
-    if skipped and not document["variants"]:
-        lines = [f"{path} has no variant that this xpuc can read", *describe_skipped(skipped)]
-        raise XpucError("\n".join(lines), NEWER_XPUC)
-    return decode_manifest(document), skipped
-
-
-def _read_document(archive: zipfile.ZipFile, path: Path) -> Any:
-    if _MANIFEST not in archive.namelist():
-        raise _foreign(path)
-    document = json.loads(archive.read(_find(archive, _MANIFEST)))
+def _read_document(members: Members, path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """The manifest's JSON without the variants that are skipped, and why each is."""
+    check_length(members.find(_MANIFEST).file_size, _MANIFEST)
+    document = parse_document(members.read([_MANIFEST])[_MANIFEST], _MANIFEST)
     version = document.get("format_version") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
         raise _foreign(path)
@@ -117,12 +148,8 @@ def _read_document(archive: zipfile.ZipFile, path: Path) -> Any:
             f"{path} has format version {version}, and this xpuc reads up to {FORMAT_VERSION}",
             NEWER_XPUC,
         )
-    return document
-
-
-def _map_weights(file: IO[bytes], info: zipfile.ZipInfo) -> dict[str, Array]:
-    if info.compress_type != zipfile.ZIP_STORED:
-        raise ValueError(f"{_WEIGHTS} is compressed, so it cannot be mapped")
-    file.seek(info.header_offset)
-    lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
-    return safetensors.map_tensors(file, file.tell() + sum(lengths), info.file_size).tensors
+    document, skipped = set_aside(document)
+    if skipped and not document["variants"]:
+        lines = [f"{path} has no variant that this xpuc can read", *describe_skipped(skipped)]
+        raise XpucError("\n".join(lines), NEWER_XPUC)
+    return document, skipped

@@ -3,10 +3,8 @@
 import os
 import re
 import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from tokenize import TokenError
 
 import numpy as np
 
@@ -54,7 +52,9 @@ def read_arrays(path: Path) -> Array | dict[str, Array]:
             if isinstance(content, np.ndarray):
                 return _restore_dtype(content)
             return {name: _restore_dtype(content[name]) for name in content.files}
-        except (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error) as error:
+        except MemoryError as error:
+            raise XpucError(f"{path} is damaged, or too large for the host's memory: {error}") from error
+        except Exception as error:  # NumPy lets through whatever zipfile, zlib and Python's parser raise.
             raise XpucError(
                 f"{path} is not a whole .npy or .npz file of numbers",
                 "write it with numpy.save, numpy.savez or safetensors",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from xpuc.runtime.archive import damaged, read_archive, write_archive
+from xpuc.runtime.archive import reading_archive, write_archive
 from xpuc.runtime.dtypes import DTYPES, Array, as_bytes
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.files import PathLike, as_path, replacing
@@ -48,18 +48,14 @@ class Artifact:
 
     @classmethod
     def load(cls, path: PathLike) -> "Artifact":
-        """Read and check a saved artifact, without a device. The weights are mapped, not read."""
+        """Read and check a saved artifact, without a device. The weights inside are checked and mapped."""
         path = as_path(path)
-        manifest, modules, weights, skipped = read_archive(path)
-        try:
-            weights |= {
-                weight.name: _zeros(weight) for weight in manifest.weights if weight.name in manifest.zeros
-            }
+        with reading_archive(path) as (manifest, modules, weights, skipped):
+            zeros = set(manifest.zeros)
+            weights |= {weight.name: _zeros(weight) for weight in manifest.weights if weight.name in zeros}
             external = any(weight.name not in weights for weight in manifest.weights)
             weights_file = weights_beside(path).absolute() if external else None
             return cls(manifest, modules, weights, weights_file, skipped)
-        except (ManifestError, RecursionError) as error:
-            raise damaged(path, error) from error
 
     def save(self, path: PathLike, *, external_weights: bool = False) -> None:
         """Write the artifact. If that fails, a file already at `path` stays as it was.
@@ -93,6 +89,8 @@ class Artifact:
 
 def _zeros(weight: Weight) -> Array:
     """A view of one element, so that nothing of its size is allocated until a device has room for it."""
+    if weight.persistent or not weight.mutable:
+        raise ManifestError(f"the weight {weight.name!r} is left out, and is not state")
     try:
         return np.broadcast_to(np.zeros((), DTYPES[weight.dtype]), weight.shape)
     except (KeyError, ValueError):

@@ -7,13 +7,13 @@ from xpuc.runtime.errors import XpucError
 from xpuc.runtime.manifest import Launch
 from xpuc.runtime.sizes import DEVICE_LANES, evaluate
 
-_INT32 = range(-(2**31), 2**31)
+INT32 = range(-(2**31), 2**31)
 
 
 def check_launches(launches: Iterable[Launch], symbols: Mapping[str, int]) -> None:
     for launch in launches:
         for size in launch.scalars + launch.groups:
-            if size != DEVICE_LANES and (value := evaluate(size, symbols)) not in _INT32:
+            if size != DEVICE_LANES and (value := evaluate(size, symbols)) not in INT32:
                 raise too_large(symbols, f"a kernel would have to count to {value}, which is past int32")
 
 

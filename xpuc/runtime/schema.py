@@ -7,10 +7,12 @@ format. A reader skips the fields that it does not know.
 import math
 import numbers
 import reprlib
+from collections.abc import Callable, Iterable
 from dataclasses import MISSING, fields, is_dataclass
-from functools import cache
+from functools import cache, partial
+from itertools import cycle
 from types import UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, TypeAlias, Union, cast, get_args, get_origin
 
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.manifest import Manifest, Tree
@@ -18,7 +20,11 @@ from xpuc.runtime.sizes import OPERATORS, Size
 
 _BINARY_OPERATORS = ("//", "%")
 _NON_FINITE = ("inf", "-inf", "nan")
-_fields_of = cache(fields)
+_INT64 = range(-(2**63), 2**63)
+_SYMBOL_BITS, _MOST_BITS = 32, 960
+"""Whatever its symbols are, a size stays quick to compute and within the range of a float."""
+
+_Decoder: TypeAlias = Callable[[Any], Any]
 
 
 class ManifestError(XpucError, ValueError):
@@ -41,71 +47,134 @@ def encode(value: Any) -> Any:
 
 
 def decode_manifest(data: Any) -> Manifest:
-    manifest: Manifest = _decode(Manifest, data, "manifest")
+    try:
+        manifest: Manifest = _decoder(Manifest)(data)
+    except _Misfit as misfit:
+        raise ManifestError(f"manifest{misfit.place} {misfit}") from None
     return manifest
 
 
-def _decode(hint: Any, data: Any, where: str) -> Any:
-    # Most values are plain, and every load decodes tens of thousands.
-    if type(data) is hint:
-        return data
+class _Misfit(Exception):
+    place = ""
+    """It grows on the way out, so that a sound manifest does not pay for it."""
+
+
+def _unexpected(data: Any) -> _Misfit:
+    return _Misfit(f"cannot be {reprlib.repr(data)}")
+
+
+@cache
+def _decoder(hint: Any) -> _Decoder:
+    """Each type is looked into once, since every load decodes tens of thousands of values."""
     # The two recursive types are annotated as strings.
     if hint == Size:
-        return _decode_size(data, where)
+        return _decode_size
     if hint == "Tree":
-        return _decode_object(Tree, data, where)
-    if isinstance(hint, type) and is_dataclass(hint):
-        return _decode_object(hint, data, where)
+        return lambda data: _decoder(Tree)(data)
+    if is_dataclass(hint):
+        members = [(field.name, _decoder(cast(Any, field.type))) for field in fields(hint)]
+        required = [field.name for field in fields(hint) if field.default is MISSING]
+        return partial(_decode_object, hint, members, required)
 
     origin, arguments = get_origin(hint), get_args(hint)
     if origin in (Union, UnionType):
-        return _decode_union(arguments, data, where)
-    if origin is tuple and isinstance(data, list):
-        hints = arguments[:1] * len(data) if arguments[-1] is ... else arguments
-        if len(hints) == len(data):
-            return tuple(_decode(hints[i], item, f"{where}[{i}]") for i, item in enumerate(data))
-    if origin is dict and isinstance(data, dict):
-        return {key: _decode(arguments[1], item, f"{where}.{key}") for key, item in data.items()}
-    if origin is Literal and data in arguments:
+        return partial(_decode_union, arguments, list(map(_decoder, arguments)))
+    if origin is tuple:
+        return partial(
+            _decode_tuple, [_decoder(each) for each in arguments if each is not ...], ... in arguments
+        )
+    if origin is dict:
+        return partial(_decode_dict, _decoder(arguments[1]))
+    if origin is Literal:
+        return partial(_decode_literal, arguments)
+    return partial(_decode_plain, hint)
+
+
+def _decode_plain(kind: type, data: Any) -> Any:
+    if type(data) is kind and (kind is not int or data in _INT64):
         return data
-    if hint is float and isinstance(data, dict) and data.get("float") in _NON_FINITE:
+    if kind is float and isinstance(data, dict) and data.get("float") in _NON_FINITE:
         return float(data["float"])
-    raise _unexpected(data, where)
+    raise _unexpected(data)
 
 
-def _decode_object(kind: Any, data: Any, where: str) -> Any:
-    if not isinstance(data, dict):
-        raise _unexpected(data, where)
-    values = {}
-    for field in _fields_of(kind):
-        if field.name in data:
-            values[field.name] = _decode(field.type, data[field.name], f"{where}.{field.name}")
-        elif field.default is MISSING:
-            raise ManifestError(f"{where} has no {field.name!r}")
-    return kind(**values)
+def _decode_literal(choices: tuple[Any, ...], data: Any) -> Any:
+    if type(data) is not type(choices[0]) or data not in choices:
+        raise _unexpected(data)
+    return data
 
 
-def _decode_union(hints: tuple[Any, ...], data: Any, where: str) -> Any:
-    for hint in hints:
-        try:
-            return _decode(hint, data, where)
-        except ManifestError:
-            continue
-    raise _unexpected(data, where)
-
-
-def _decode_size(data: Any, where: str) -> Size:
-    if type(data) is int or type(data) is str:
+def _decode_union(hints: tuple[Any, ...], decoders: list[_Decoder], data: Any) -> Any:
+    """A plain value is taken as it is: a model's constant may be any integer."""
+    if type(data) in hints:
         return data
-    if not isinstance(data, list) or len(data) < 2:
-        raise _unexpected(data, where)
-    operator, *operands = data
-    if not isinstance(operator, str) or operator not in OPERATORS:
-        raise _unexpected(data, where)
-    if operator in _BINARY_OPERATORS and len(operands) != 2:
-        raise _unexpected(data, where)
-    return (operator, *(_decode_size(operand, where) for operand in operands))
+    for decode in decoders:
+        try:
+            return decode(data)
+        except _Misfit:
+            continue
+    raise _unexpected(data)
 
 
-def _unexpected(data: Any, where: str) -> ManifestError:
-    return ManifestError(f"{where} cannot be {reprlib.repr(data)}")
+def _decode_tuple(decoders: list[_Decoder], any_length: bool, data: Any) -> Any:
+    if not isinstance(data, list) or not (any_length or len(data) == len(decoders)):
+        raise _unexpected(data)
+    items = []
+    try:
+        for decode, item in zip(cycle(decoders), data):
+            items.append(decode(item))
+    except _Misfit as misfit:
+        misfit.place = f"[{len(items)}]{misfit.place}"
+        raise
+    return tuple(items)
+
+
+def _decode_dict(decode: _Decoder, data: Any) -> Any:
+    if not isinstance(data, dict):
+        raise _unexpected(data)
+    return _decode_members(((key, decode) for key in data), data)
+
+
+def _decode_object(kind: type, members: list[tuple[str, _Decoder]], required: list[str], data: Any) -> Any:
+    if not isinstance(data, dict):
+        raise _unexpected(data)
+    for name in required:
+        if name not in data:
+            raise _Misfit(f"has no {name!r}")
+    return kind(**_decode_members(members, data))
+
+
+def _decode_members(members: Iterable[tuple[str, _Decoder]], data: dict[str, Any]) -> dict[str, Any]:
+    values = {}
+    for name, decode in members:
+        try:
+            if name in data:
+                values[name] = decode(data[name])
+        except _Misfit as misfit:
+            misfit.place = f".{name}{misfit.place}"
+            raise
+    return values
+
+
+def _decode_size(data: Any) -> Size:
+    return _size_and_bits(data)[0]
+
+
+def _size_and_bits(data: Any) -> tuple[Size, float]:
+    """With a bound on the bits of its value."""
+    if type(data) is str:
+        return data, _SYMBOL_BITS
+    if type(data) is int:
+        size: Size = data
+        bits: float = data.bit_length()
+    else:
+        operator, *operands = data if isinstance(data, list) and len(data) > 1 else [None]
+        is_known = isinstance(operator, str) and operator in OPERATORS
+        if not is_known or (operator in _BINARY_OPERATORS and len(operands) != 2):
+            raise _unexpected(data)
+        sizes, widths = zip(*map(_size_and_bits, operands), strict=True)
+        size = (str(operator), *sizes)
+        bits = sum(widths) if operator == "*" else max(widths) + (operator == "+") * math.log2(len(widths))
+    if bits > _MOST_BITS:
+        raise _Misfit(f"could exceed 2**{_MOST_BITS}")
+    return size, bits

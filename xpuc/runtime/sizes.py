@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
+from xpuc.runtime.errors import XpucError
+
 Size: TypeAlias = "int | str | tuple[Size, ...]"
 
 DEVICE_LANES = "device.lanes"
@@ -23,13 +25,21 @@ OPERATORS: dict[str, Callable[[Sequence[int]], int]] = {
 }
 
 
+class _DivisionByZeroError(XpucError, ZeroDivisionError):
+    """For users where nothing catches it, and for callers that can say more."""
+
+
 def evaluate(size: Size, symbols: Mapping[str, int]) -> int:
     if isinstance(size, int):
         return size
     if isinstance(size, str):
         return symbols[size]
     operator, *operands = size
-    return OPERATORS[str(operator)]([evaluate(operand, symbols) for operand in operands])
+    values = [evaluate(operand, symbols) for operand in operands]
+    try:
+        return OPERATORS[str(operator)](values)
+    except ZeroDivisionError:
+        raise _DivisionByZeroError(f"the model's size {format_size(size)} divides by zero") from None
 
 
 def symbols_in(size: Size) -> set[str]:

@@ -1,18 +1,34 @@
 """Checks that a manifest agrees with itself, so that the rest of the runtime can follow its indices."""
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
 
 from xpuc.runtime.binding import find_sources, smallest_symbols
 from xpuc.runtime.dtypes import DTYPES, count_bytes
-from xpuc.runtime.manifest import MAIN, Buffer, Manifest, Probe, Program, Signature, Tree, Variant, Weight
+from xpuc.runtime.kernel_validation import validate_kernels
+from xpuc.runtime.limits import INT32
+from xpuc.runtime.manifest import (
+    MAIN,
+    Buffer,
+    Launch,
+    Manifest,
+    Probe,
+    Program,
+    Signature,
+    TensorSpec,
+    Tree,
+    Variant,
+    Weight,
+)
 from xpuc.runtime.quantization import stored_shapes
 from xpuc.runtime.schema import ManifestError
 from xpuc.runtime.sizes import DEVICE_LANES, Size, evaluate, symbols_in
 
-ELF_MAGIC = b"\x7fELF"
-_SPIRV_MAGIC = b"\x03\x02\x23\x07"
 _LARGEST_PROBE = 1024
+_MOST_AXES = 64
+_MOST_PADDING = 2**16
+"""By which a group of quantized elements may be longer than its axis."""
 
 
 def validate(manifest: Manifest, modules: Mapping[str, bytes]) -> None:
@@ -22,12 +38,22 @@ def validate(manifest: Manifest, modules: Mapping[str, bytes]) -> None:
     _require_distinct([weight.name for weight in manifest.weights], "weights")
     for weight in manifest.weights:
         _require_dtypes(weight.name, weight.dtype, weight.model_dtype)
-        _require(min(weight.shape, default=0) >= 0, f"{weight.name!r} has a negative extent")
-    _validate_quantization({weight.name: weight for weight in manifest.weights})
+        _require_shape(weight.name, weight.shape)
+    weights = {weight.name: weight for weight in manifest.weights}
+    _validate_quantization(weights)
+    _validate_purpose(manifest)
     for signature in manifest.signatures.values():
         _validate_signature(signature)
     for variant in manifest.variants:
-        _validate_variant(variant, manifest, modules)
+        _validate_variant(variant, manifest.signatures, weights)
+    validate_kernels(manifest.variants, modules)
+
+
+def _validate_purpose(manifest: Manifest) -> None:
+    if manifest.language:
+        _require(manifest.language.context_length > 0, "the context holds no token")
+    for rate in manifest.training.learning_rates if manifest.training else ():
+        _require(0 <= rate < math.inf, f"a learning rate is {rate}")
 
 
 def _validate_quantization(weights: Mapping[str, Weight]) -> None:
@@ -35,6 +61,7 @@ def _validate_quantization(weights: Mapping[str, Weight]) -> None:
         if form := weight.quantization:
             is_sound = 0 <= form.axis < len(form.shape) and min(form.group, *form.shape) > 0
             _require(is_sound and form.group % 2 == 0, f"{name!r} has bad groups")
+            _require(form.group <= form.shape[form.axis] + _MOST_PADDING, f"{name!r} has too long groups")
             _require(form.scales in weights, f"{name!r} has no scales")
             fits = (weight.shape, weights[form.scales].shape) == stored_shapes(form)
             _require(fits and weight.dtype == "int8", f"{name!r} is not stored as its quantization says")
@@ -43,8 +70,13 @@ def _validate_quantization(weights: Mapping[str, Weight]) -> None:
 def _validate_signature(signature: Signature) -> None:
     symbols = find_sources(signature)
     _require(symbols.keys() <= {symbol.name for symbol in signature.symbols}, "a symbol has no bounds")
+    _require_distinct([symbol.name for symbol in signature.symbols], "symbols")
+    for symbol in signature.symbols:
+        is_sound = abs(symbol.lower) < 2**32 and (symbol.upper is None or symbol.lower <= symbol.upper)
+        _require(is_sound and symbol.name != DEVICE_LANES, f"{symbol.name!r} has a bad range")
     for spec in signature.inputs + signature.outputs:
         _require_dtypes(spec.name, spec.dtype)
+        _require_shape(spec.name, spec.shape)
         _require_bound(spec.shape, symbols, f"the shape of {spec.name!r}")
     for check in signature.checks:
         _require_bound((check.left, check.right), symbols, "a check")
@@ -62,26 +94,29 @@ def _validate_signature(signature: Signature) -> None:
     for written, value in signature.mutations:
         _require_indices((written,), signature.inputs, "input")
         _require_indices((value,), signature.outputs, "output")
+        old, new = signature.inputs[written], signature.outputs[value]
+        pairs = zip(old.shape, new.shape, strict=False)
+        differ = any(a != b for a, b in pairs if isinstance(a, int) and isinstance(b, int))
+        _require(
+            len(old.shape) == len(new.shape) and not differ, f"{old.name!r} is given a value of another shape"
+        )
 
 
 def _walk(tree: Tree) -> Iterator[Tree]:
     if tree.kind == "dict":
         _require(len(set(tree.keys)) == len(tree.keys) == len(tree.children), "a dict lacks one key a child")
+    _require(tree.kind in ("tuple", "list", "dict") or not tree.children, f"a {tree.kind} has children")
     yield tree
     for child in tree.children:
         yield from _walk(child)
 
 
-def _validate_variant(variant: Variant, manifest: Manifest, modules: Mapping[str, bytes]) -> None:
-    for kernel in variant.every_kernel:
-        spirv = modules.get(kernel.module, b"")
-        _require(spirv[:4] == _SPIRV_MAGIC and len(spirv) % 4 == 0, f"{kernel.module} is not a SPIR-V module")
-        _require(kernel.group_size > 0 and kernel.local_memory >= 0, f"{kernel.entry!r} has a bad work-group")
-        if native := kernel.native:
-            _require(modules.get(native.member, b"")[:4] == ELF_MAGIC, f"{native.member} is not a binary")
-
-    weights = {weight.name: weight for weight in manifest.weights}
-    smallest = smallest_symbols(manifest.signatures)
+def _validate_variant(
+    variant: Variant, signatures: Mapping[str, Signature], weights: Mapping[str, Weight]
+) -> None:
+    smallest = smallest_symbols(signatures)
+    for trial in variant.trials:
+        _require_groups(trial.groups)
     _require_bound((size for trial in variant.trials for size in trial.groups), smallest, "a trial")
     for buffer in variant.buffers:
         _validate_buffer(buffer, weights, smallest)
@@ -90,28 +125,25 @@ def _validate_variant(variant: Variant, manifest: Manifest, modules: Mapping[str
     init = variant.init
     _require(not (init.inputs or init.outputs or init.updates), "init has inputs, outputs or updates")
     _validate_program(init, variant, ())
-    _require(variant.programs.keys() == manifest.signatures.keys(), "the programs and signatures differ")
+    _require(variant.programs.keys() == signatures.keys(), "the programs and signatures differ")
     for name, program in variant.programs.items():
-        _validate_entry_point(program, manifest.signatures[name], variant, weights)
+        _validate_entry_point(program, signatures[name], variant, weights)
+    derived = {
+        index for index, buffer in enumerate(variant.buffers) if buffer.kind == "derived" and buffer.nbytes
+    }
+    read = {index for program in variant.programs.values() for index in program.named_buffers()}
+    _require(derived & read <= init.named_buffers(), "init does not fill every derived buffer")
     for probe in variant.probes:
-        _validate_probe(probe, variant, manifest, modules)
+        _validate_probe(probe, variant)
 
 
-def _validate_probe(probe: Probe, variant: Variant, manifest: Manifest, modules: Mapping[str, bytes]) -> None:
+def _validate_probe(probe: Probe, variant: Variant) -> None:
     sizes = (probe.rows, probe.columns, probe.depth)
     _require(all(0 < size <= _LARGEST_PROBE for size in sizes), "a probe has a bad size")
-    _validate_variant(
-        replace(
-            variant,
-            buffers=probe.buffers,
-            init=probe.init,
-            programs={MAIN: probe.program},
-            probes=(),
-            trials=(),
-        ),
-        replace(manifest, signatures={MAIN: probe.signature}, weights=(probe.weight,)),
-        modules,
+    alone = replace(
+        variant, buffers=probe.buffers, init=probe.init, programs={MAIN: probe.program}, probes=(), trials=()
     )
+    _validate_variant(alone, {MAIN: probe.signature}, {probe.weight.name: probe.weight})
 
 
 def _validate_buffer(buffer: Buffer, weights: Mapping[str, Weight], smallest: Mapping[str, int]) -> None:
@@ -120,6 +152,7 @@ def _validate_buffer(buffer: Buffer, weights: Mapping[str, Weight], smallest: Ma
         nbytes = evaluate(buffer.nbytes, smallest)
     except ZeroDivisionError:
         raise ManifestError("a buffer's size divides by zero") from None
+    _require(nbytes >= 0 or not isinstance(buffer.nbytes, int), f"a buffer has {nbytes} bytes")
     if buffer.kind == "weight":
         _require(buffer.name in weights, f"a buffer holds the unknown weight {buffer.name!r}")
         weight = weights[buffer.name]
@@ -130,11 +163,18 @@ def _validate_program(program: Program, variant: Variant, symbols: Collection[st
     _require_indices(program.named_buffers(), variant.buffers, "buffer")
     for launch in program.launches:
         _require_indices((launch.kernel,), variant.kernels, "kernel")
-        scalars = [scalar for scalar in launch.scalars if scalar != DEVICE_LANES]
-        costs = (launch.work, launch.flops, launch.nbytes)
-        _require_bound((*scalars, *launch.groups, *costs), symbols, "a launch")
+        _validate_launch(launch, symbols)
     has_fault_buffer = any(buffer.kind == "fault" for buffer in variant.buffers)
     _require(has_fault_buffer or not program.faults, "there are faults but no fault buffer")
+
+
+def _validate_launch(launch: Launch, symbols: Collection[str]) -> None:
+    """What depends on the symbols is checked when a call gives them values."""
+    scalars = [scalar for scalar in launch.scalars if scalar != DEVICE_LANES]
+    _require_bound((*scalars, *launch.groups, launch.work, launch.flops, launch.nbytes), symbols, "a launch")
+    _require_groups(launch.groups)
+    for scalar in scalars:
+        _require(not isinstance(scalar, int) or scalar in INT32, f"the scalar {scalar} is past int32")
 
 
 def _validate_entry_point(
@@ -146,10 +186,36 @@ def _validate_entry_point(
     _require(len(program.inputs) == len(signature.inputs), "a program's inputs are not its signature's")
     _require(len(program.outputs) == len(signature.outputs), "a program's outputs are not its signature's")
     _require(all(variant.buffers[i].kind == "arena" for i in program.inputs), "an input is not in an arena")
+    _require(
+        all(variant.buffers[i].kind != "fault" for i in program.outputs), "an output is the fault buffer"
+    )
+    places = zip(signature.inputs + signature.outputs, program.inputs + program.outputs, strict=True)
+    for spec, index in places:
+        _require_room(spec, variant, index)
     _require_distinct([update.state for update in program.updates], "updates")
     for update in program.updates:
         state = variant.buffers[update.state]
         _require(state.kind == "weight" and weights[state.name].mutable, "an update writes what is not state")
+        _require_room(weights[state.name], variant, update.source)
+
+
+def _require_room(tensor: TensorSpec | Weight, variant: Variant, index: int) -> None:
+    room, extents = variant.buffers[index].nbytes, [n for n in tensor.shape if isinstance(n, int)]
+    if isinstance(room, int) and len(extents) == len(tensor.shape):
+        nbytes = count_bytes(tensor.dtype, extents)
+        _require(nbytes <= room, f"{nbytes} bytes do not fit buffer {index}")
+
+
+def _require_groups(groups: Iterable[Size]) -> None:
+    for count in groups:
+        _require(not isinstance(count, int) or 0 <= count < INT32.stop, f"a launch has {count} groups")
+
+
+def _require_shape(name: str, shape: Collection[Size]) -> None:
+    _require(len(shape) <= _MOST_AXES, f"{name!r} has {len(shape)} axes")
+    extents = [extent for extent in shape if isinstance(extent, int)]
+    _require(min(extents, default=0) >= 0, f"{name!r} has a negative extent")
+    _require(math.prod(filter(None, extents)) < 2**59, f"{name!r} has too many elements")
 
 
 def _require(condition: bool, problem: str) -> None:
@@ -173,5 +239,5 @@ def _require_indices(indices: Iterable[int], items: Sized, what: str) -> None:
 
 def _require_bound(sizes: Iterable[Size], symbols: Collection[str], what: str) -> None:
     for size in sizes:
-        for name in symbols_in(size):
+        for name in () if isinstance(size, int) else symbols_in(size):
             _require(name in symbols, f"{what} depends on {name!r}, which no input sets for it")

@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,7 +15,7 @@ from xpuc.runtime.errors import XpucError
 from xpuc.runtime.files import PathLike, as_path
 from xpuc.runtime.manifest import Weight
 from xpuc.runtime.quantization import dequantize, quantize
-from xpuc.runtime.safetensors import find_mapping, read_tensors
+from xpuc.runtime.safetensors import Contents, find_mapping, read_tensors, release_pages
 from xpuc.runtime.tensors import to_array
 from xpuc.runtime.wording import count, list_some
 
@@ -22,6 +23,8 @@ Checkpoint: TypeAlias = PathLike | Mapping[str, Any]
 
 DIGEST_KEY = "xpuc.weights_digest"
 """In the metadata of an artifact's external weights."""
+CHECKPOINT_DIGEST_KEY = "xpuc.checkpoint_digest"
+"""In that of a training step's checkpoint."""
 
 
 def match_weights(
@@ -113,7 +116,20 @@ def digest_of(arrays: Mapping[str, Array]) -> str:
         array = arrays[name]
         digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
         digest.update(as_bytes(array).data)
+        release_pages(array)
     return digest.hexdigest()
+
+
+def read_weights(path: Path) -> Contents:
+    """A safetensors file. If xpuc wrote it, it is held to the digest that it carries."""
+    tensors, metadata = contents = read_tensors(path)
+    marks = {metadata[key] for key in (DIGEST_KEY, CHECKPOINT_DIGEST_KEY) if key in metadata}
+    if marks and marks != {digest_of(tensors)}:
+        raise XpucError(
+            f"{path} is damaged: its tensors have changed since it was saved",
+            "copy it again; if they were changed on purpose, save them without xpuc's metadata",
+        )
+    return contents
 
 
 def snapshot_state(weights: Sequence[Weight], arrays: Mapping[str, Array]) -> dict[str, Array]:
@@ -134,7 +150,7 @@ def _open(checkpoint: Checkpoint, digest: str | None) -> tuple[Mapping[str, Any]
     if isinstance(checkpoint, Mapping):
         return checkpoint, "the given weights"
     if isinstance(checkpoint, str | os.PathLike):
-        tensors, metadata = read_tensors(as_path(checkpoint))
+        tensors, metadata = read_weights(as_path(checkpoint))
         if digest is not None and metadata.get(DIGEST_KEY, digest) != digest:
             raise XpucError(
                 f"{checkpoint} holds other weights than those that the artifact was saved with",

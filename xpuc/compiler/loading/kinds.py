@@ -53,7 +53,7 @@ def recognize(path: Path) -> Kind:
         start = file.read(256)
         if starts_safetensors(start):
             try:
-                map_tensors(file, 0, path.stat().st_size)
+                map_tensors(file)
             except ValueError:
                 raise cut_short(path) from None
             return Kind.SAFETENSORS

@@ -24,8 +24,8 @@ from xpuc.compiler.loading.torchscript import load_torchscript
 from xpuc.compiler.loading.user_code import find_factory, importing_from
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.files import PathLike, as_path, hub_name, reading
-from xpuc.runtime.safetensors import read_tensors
 from xpuc.runtime.tensors import to_torch
+from xpuc.runtime.weights import read_weights
 
 
 def load_model(given: PathLike, factory: object = None, trust: bool = False, float32: bool = False) -> Loaded:
@@ -82,7 +82,7 @@ def _load_file(path: Path, given_factory: object, trust: bool) -> Loaded:
     with importing_from(*folders):
         factory = None if given_factory is None else find_factory(given_factory)
         if kind is Kind.SAFETENSORS:
-            content = {name: to_torch(array.copy()) for name, array in read_tensors(path).tensors.items()}
+            content = {name: to_torch(array.copy()) for name, array in read_weights(path).tensors.items()}
         else:
             with reading(path) as file:
                 content = Reader(path, trust, factory).read(file)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -36,6 +37,7 @@ _TIMES = re.compile(
 )
 _RANGE = re.compile(r"(?:(?P<name>[A-Za-z_]\w*)[:=])?(?P<lower>\d*)\.\.(?P<upper>\d*)", re.ASCII)
 _FILE = re.compile(r".*(\.(npy|npz|safetensors|pt|pth|png|jpe?g)|/.*)", re.IGNORECASE)
+_LONGEST, _MOST_AXES = 4096, 64
 _HINT = "write it as 1x3x224x224, ids=1x128:int64 or x=batch:1..32,3,224,224, or name an .npy or .npz file"
 
 
@@ -68,9 +70,13 @@ def _parse(text: str) -> list[Input]:
     if os.path.isfile(rest) or _FILE.fullmatch(rest):
         arrays = read_named_arrays(as_path(rest), name)
         return [Input(key, array.shape, _dtype_of(array, rest), array) for key, array in arrays]
+    if len(text) > _LONGEST:
+        raise XpucError(f"cannot read the input {reprlib.repr(text)}: it is too long for a shape", _HINT)
     try:
-        shape, dtype = _split_dtype(rest.strip())
-        return [Input(name and name.strip(), tuple(map(_extent, _split_extents(shape))), dtype)]
+        shape, dtype = _split_dtype(" ".join(rest.split()))
+        if len(extents := _split_extents(shape)) > _MOST_AXES:
+            raise ValueError(f"it has {len(extents)} axes, and a tensor can have {_MOST_AXES}")
+        return [Input(name and name.strip(), tuple(map(_extent, extents)), dtype)]
     except ValueError as error:
         raise XpucError(f"cannot read the input {text!r}: {error}", _HINT) from None
 
@@ -102,7 +108,7 @@ def _split_extents(text: str) -> list[str]:
 
 def _extent(text: str) -> int | Range:
     if text.isdecimal():
-        return int(text)
+        return _number(text)
     if text.lower() in ("?", "-1", "none"):
         return Range()
     if text.isascii() and text.isidentifier():
@@ -110,12 +116,18 @@ def _extent(text: str) -> int | Range:
     match = _RANGE.fullmatch(text)
     if not match:
         raise ValueError(f"{text!r} is not a size, a name or a range")
-    lower, upper = (int(bound) if bound else None for bound in (match["lower"], match["upper"]))
+    lower, upper = (_number(bound) if bound else None for bound in (match["lower"], match["upper"]))
     if 0 in (lower, upper):
         raise ValueError(f"{text!r} includes 0, and a range starts at 1 or above")
     if upper is not None and upper < (lower or 1):
         raise ValueError(f"the range {text!r} is empty")
     return upper if upper is not None and upper == (lower or 1) else Range(match["name"], lower, upper)
+
+
+def _number(digits: str) -> int:
+    if (number := int(digits)) >= 2**63:
+        raise ValueError(f"{digits} is too large for a size")
+    return number
 
 
 def _with_shared_bounds(inputs: list[Input]) -> list[Input]:

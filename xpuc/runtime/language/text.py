@@ -1,6 +1,7 @@
 """Between text and tokens."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.extras import importing_generation
@@ -12,13 +13,8 @@ class Tokenizer:
     def __init__(self, saved: bytes) -> None:
         with importing_generation():
             import tokenizers
-        try:
+        with _reporting(f"tokenizers {tokenizers.__version__} cannot read the artifact's tokenizer"):
             self._tokenizer = tokenizers.Tokenizer.from_buffer(saved)
-        except Exception as error:  # The library raises no narrower type.
-            raise XpucError(
-                f"tokenizers {tokenizers.__version__} cannot read the artifact's tokenizer: {error}",
-                "upgrade tokenizers, or compile the model again",
-            ) from error
         # A tokenizer remembers both from its last use, and would cut a long prompt without a word.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
@@ -30,7 +26,8 @@ class Tokenizer:
             raise XpucError(
                 f"the prompt is not valid Unicode at character {error.start}", "convert it to UTF-8"
             ) from None
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        with _reporting("the artifact's tokenizer fails on the prompt"):
+            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def stream(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
         """The text that `tokens` add to `prompt`, in pieces of whole characters.
@@ -49,6 +46,20 @@ class Tokenizer:
             yield piece
 
     def _added_text(self, shown: list[int], pending: list[int]) -> str:
-        before, after = self._tokenizer.decode(shown), self._tokenizer.decode(shown + pending)
-        # With byte fallback, one stray byte turns the valid ones before it into replacement characters too.
-        return str(after[len(before) :] if after.startswith(before) else self._tokenizer.decode(pending))
+        with _reporting("the artifact's tokenizer fails on the model's tokens"):
+            before, after = self._tokenizer.decode(shown), self._tokenizer.decode(shown + pending)
+            # With byte fallback, a stray byte makes replacement characters of the valid ones before it too.
+            return str(after[len(before) :] if after.startswith(before) else self._tokenizer.decode(pending))
+
+
+@contextmanager
+def _reporting(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        # The library raises no narrower type than Exception, and a panic in its Rust is not even that.
+        if isinstance(error, Exception) or type(error).__name__ == "PanicException":
+            raise XpucError(
+                f"{problem}: {error}", "upgrade tokenizers, or compile the model again"
+            ) from error
+        raise

@@ -1,12 +1,14 @@
 """What a SPIR-V module declares ahead of its code. The numbers are those of the SPIR-V specification."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from xpuc.runtime.targets import Flavour
+
 _HEADER_WORDS = 5
-_WORKGROUP = 4
+_FLAVOURS: dict[int, Flavour] = {5: "shader", 6: "kernel"}
+_WORKGROUP, _PUSH_CONSTANT = 4, 9
 _LOCAL_SIZE, _SUBGROUP_SIZE = 17, 35
 _LINKAGE_ATTRIBUTES, _IMPORT = 41, 1
 
@@ -29,11 +31,17 @@ class Op(IntEnum):
     DECORATE = 71
 
 
+_TYPES = range(Op.BOOL, Op.FUNCTION_TYPE + 1)
+_OF_INTEREST = frozenset(map(int, (*Op, *_TYPES)))
+
+
 @dataclass
 class Declarations:
-    """Of a valid module with one entry point."""
+    """Of a module with one entry point. Reading a malformed one may raise `LookupError` or `ValueError`."""
 
     version: tuple[int, int]
+    entry: str | None = None
+    flavour: Flavour | None = None
     capabilities: set[int] = field(default_factory=set)
     types: dict[int, tuple[int, ...]] = field(default_factory=dict)
     """By id, the opcode and the operands after the id."""
@@ -42,21 +50,25 @@ class Declarations:
     group_size: int | None = None
     subgroup_size: int | None = None
     local_memory: int = 0
-    argument_bytes: int = 0
+    arguments: tuple[int, ...] = ()
+    """The bytes of each of the entry point's parameters, or of a shader's push constants."""
     _constants: dict[int, int] = field(default_factory=dict)
+    _sizes: dict[int, int] = field(default_factory=dict)
 
     @classmethod
     def read(cls, spirv: bytes) -> "Declarations":
         module, entry, linked = cls((spirv[6], spirv[5])), 0, {}
         for opcode, operands in _instructions(spirv):
             match opcode, *operands:
-                case Op.ENTRY_POINT, _, function, *_:
-                    entry = function
+                case Op.CONSTANT, _, result, low_word, *_:
+                    module._constants[result] = low_word
+                case Op.ENTRY_POINT, model, function, *name:
+                    entry, module.entry, module.flavour = function, _text(name), _FLAVOURS.get(model)
                 case Op.DECORATE, target, decoration, *name, linkage if decoration == _LINKAGE_ATTRIBUTES:
                     if linkage == _IMPORT:
                         linked[target] = _text(name)
                 case Op.FUNCTION, _, function, _, signature if function == entry:
-                    module.argument_bytes = sum(map(module._size, module.types[signature][2:]))
+                    module.arguments += module._sizes_of(module.types[signature][2:])
                     # Every declaration comes before the first function that has a body.
                     break
                 case Op.FUNCTION, _, function, *_ if function in linked:
@@ -65,33 +77,42 @@ class Declarations:
                     module._declare(opcode, operands)
         return module
 
+    @property
+    def scalar_types(self) -> set[str]:
+        """Such as `int8` and `float32`."""
+        kinds: dict[int, str] = {Op.INT: "int", Op.FLOAT: "float"}
+        return {f"{kinds[each[0]]}{each[1]}" for each in self.types.values() if each[0] in kinds}
+
     def _declare(self, opcode: int, operands: list[int]) -> None:
         match opcode, *operands:
+            case _ if opcode in _TYPES:
+                self.types[operands[0]] = (opcode, *operands[1:])
+                self._sizes[operands[0]] = min(self._size(opcode, operands[1:]), 2**64)
             case Op.CAPABILITY, capability:
                 self.capabilities.add(capability)
-            case Op.EXECUTION_MODE, _, mode, *extents if mode == _LOCAL_SIZE:
-                self.group_size = math.prod(extents)
+            case Op.EXECUTION_MODE, _, mode, x, y, z if mode == _LOCAL_SIZE:
+                self.group_size = x * y * z
             case Op.EXECUTION_MODE, _, mode, size if mode == _SUBGROUP_SIZE:
                 self.subgroup_size = size
-            case Op.CONSTANT, _, result, low_word, *_:
-                self._constants[result] = low_word
             case Op.VARIABLE, pointer, _, storage, *_ if storage == _WORKGROUP:
-                self.local_memory += self._size(self.types[pointer][2])
-            case _ if Op.BOOL <= opcode <= Op.FUNCTION_TYPE:
-                self.types[operands[0]] = (opcode, *operands[1:])
+                self.local_memory += self._sizes[self.types[pointer][2]]
+            case Op.VARIABLE, pointer, _, storage, *_ if storage == _PUSH_CONSTANT:
+                self.arguments = self._sizes_of(self.types[self.types[pointer][2]][1:])
 
-    def _size(self, type_id: int) -> int:
-        opcode, *operands = self.types[type_id]
+    def _sizes_of(self, type_ids: Iterable[int]) -> tuple[int, ...]:
+        return tuple(self._sizes.get(type_id, 1) for type_id in type_ids)
+
+    def _size(self, opcode: int, operands: list[int]) -> int:
         match opcode:
             case Op.INT | Op.FLOAT:
                 return operands[0] // 8
             case Op.VECTOR:
                 # A vector of three takes the room of four.
-                return self._size(operands[0]) * (operands[1] + (operands[1] == 3))
+                return self._sizes[operands[0]] * (operands[1] + (operands[1] == 3))
             case Op.ARRAY:
-                return self._size(operands[0]) * self._constants[operands[1]]
+                return self._sizes.get(operands[0], 1) * self._constants[operands[1]]
             case Op.STRUCT:
-                return sum(map(self._size, operands))
+                return sum(self._sizes_of(operands))
             case Op.POINTER:
                 return 8
         return 1
@@ -101,9 +122,10 @@ def _instructions(spirv: bytes) -> Iterator[tuple[int, list[int]]]:
     words, position = memoryview(spirv).cast("I"), _HEADER_WORDS
     while position < len(words):
         length, opcode = divmod(words[position], 1 << 16)
-        yield opcode, words[position + 1 : position + length].tolist()
-        position += max(length, 1)
+        if opcode in _OF_INTEREST:
+            yield opcode, words[position + 1 : position + length].tolist()
+        position += length or 1
 
 
 def _text(words: list[int]) -> str:
-    return b"".join(word.to_bytes(4, "little") for word in words).rstrip(b"\0").decode()
+    return b"".join(word.to_bytes(4, "little") for word in words).partition(b"\0")[0].decode()
