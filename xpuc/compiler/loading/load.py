@@ -23,6 +23,7 @@ from xpuc.compiler.loading.spellings import Input
 from xpuc.compiler.loading.torchscript import load_torchscript
 from xpuc.compiler.loading.user_code import find_factory, importing_from
 from xpuc.runtime.errors import XpucError
+from xpuc.runtime.extras import importing_hub
 from xpuc.runtime.files import PathLike, as_path, hub_name, reading
 from xpuc.runtime.tensors import to_torch
 from xpuc.runtime.weights import read_weights
@@ -97,13 +98,8 @@ def _load_pretrained(place: Path | str, trust: bool, float32: bool) -> Loaded:
             f"{place} is a directory with no config.json",
             "give a model file, or a folder from save_pretrained",
         )
-    try:
+    with importing_hub():
         from xpuc.compiler.loading.hugging_face import load_pretrained
-    except ModuleNotFoundError as error:
-        raise XpucError(
-            f"a Hugging Face model needs {error.name}, which is not installed",
-            'install xpuc with the extra `hub`: `pip install ".[hub]"` in its checkout',
-        ) from error
     return load_pretrained(place, trust, float32)
 
 
