@@ -13,7 +13,7 @@ from xpuc.compiler.probes import PROBE_DTYPES, PROBE_SHAPE
 from xpuc.passes.dispatches import Dispatch
 from xpuc.passes.expr import is_nonnegative, to_size
 from xpuc.passes.functions import INIT, Function, callee_of, programs
-from xpuc.passes.ops import data_of, element_bytes
+from xpuc.passes.ops import data_of, element_bytes, is_tensor
 from xpuc.passes.origin import Refusal, origins_of, refusal_error
 from xpuc.passes.shapes import Shapes
 from xpuc.runtime.manifest import MAIN, Buffer, Kernel, Launch, Probe, Program, Trial, Update, Variant
@@ -169,6 +169,7 @@ class VariantBuilder:
             op for op in dispatch.function.operations if op.name not in ("arith.constant", "tensor.empty")
         ]
         operators = dict.fromkeys(origin.operator for op in computing for origin in origins_of(op))
+        sizes = [to_size(dispatch.nbytes(result)) for result in dispatch.results]
         return Launch(
             number,
             tuple(buffers),
@@ -180,6 +181,8 @@ class VariantBuilder:
             sliceable=True,
             flops=to_size(flops_of(dispatch)),
             nbytes=to_size(bytes_of(dispatch)),
+            sources=_sources(computing, dispatch.shapes),
+            writes=tuple(zip(buffers[len(dispatch.arguments) :], sizes, strict=False)),
         )
 
     def _kernel(self, dispatch: Dispatch) -> tuple[int, Generated] | None:
@@ -226,6 +229,20 @@ class VariantBuilder:
             kernel = self._add_module(f"{name}_trial_{number}", generated) if number else described
             groups = (to_size(generated.binary.groups), 1, 1)
             self._trials.append(Trial(described.module, choice.problem, tile, kernel, groups))
+
+
+def _sources(ops: list[ir.Operation], shapes: Shapes) -> tuple[str, ...]:
+    """Equal fills are one op, with the line of the first. So a fill counts only where it is all there is."""
+
+    def is_fill(op: ir.Operation) -> bool:
+        if op.name != "linalg.generic":
+            return False
+        generic = shapes.generic(op)
+        reads = (generic.reads(place) and is_tensor(each) for place, each in enumerate(generic.operands))
+        return not any(reads) and all(step.name == "arith.constant" for step in generic.steps)
+
+    origins = [origin for op in [op for op in ops if not is_fill(op)] or ops for origin in origins_of(op)]
+    return tuple(dict.fromkeys(origin.site for origin in origins if origin.site))
 
 
 def _fault_message(op: ir.Operation) -> str:

@@ -224,6 +224,10 @@ class Launch:
     """For people: the floating-point operations that the model asks of it."""
     nbytes: Size = 0
     """For people: what it must read and write of its buffers, counting each element once."""
+    sources: tuple[str, ...] = ()
+    """For people: the lines of the model that went into it, such as `model.py:41 in Head.forward`."""
+    writes: tuple[tuple[int, Size], ...] = ()
+    """For people: the buffer of each of its results, and how many bytes of it the result takes."""
 
 
 @dataclass(frozen=True)
