@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parents[2]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 
 _BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
-_NOT_CODE = ("text", "py", "json", "dockerfile")
+_NOT_CODE = ("text", "json", "dockerfile")
 _SYSTEM_TOOLS = (".", "sudo", "apt-get", "micromamba", "docker", "export")
 
 
