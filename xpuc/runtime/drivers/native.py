@@ -4,8 +4,8 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from xpuc.runtime.drivers.protocol import DeviceInfo, HostBytes, KernelSource
 from xpuc.runtime.drivers.spirv import check_source
+from xpuc.runtime.drivers.workers import run_together
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.forks import check_opened_here
 
@@ -65,8 +66,8 @@ def copy_bytes(destination: HostBytes, source: HostBytes) -> None:
     if pieces < 2:
         destination[:] = source
         return
-    with ThreadPoolExecutor(min(pieces, os.cpu_count() or 1)) as pool:
-        list(pool.map(np.copyto, np.array_split(destination, pieces), np.array_split(source, pieces)))
+    pairs = zip(np.array_split(destination, pieces), np.array_split(source, pieces), strict=True)
+    run_together(partial(np.copyto, *pair) for pair in pairs)
 
 
 def check_fits(nbytes: int, capacity: int) -> None:
@@ -174,21 +175,19 @@ def build_all(
     for source in sources:
         with _naming(source):
             check_source(source, info)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        futures = [pool.submit(build, source) for source in sources]
-        try:
-            return [_built(future, source) for future, source in zip(futures, sources, strict=True)]
-        except BaseException:
-            pool.shutdown(cancel_futures=True)
-            for future in futures:
-                if not future.cancelled() and future.exception() is None:
-                    future.result().close()
-            raise
+    built: dict[int, R] = {}
 
+    def build_one(place: int) -> None:
+        with _naming(sources[place]):
+            built[place] = build(sources[place])
 
-def _built(future: Future[R], source: KernelSource) -> R:
-    with _naming(source):
-        return future.result()
+    try:
+        run_together(partial(build_one, place) for place in range(len(sources)))
+    except BaseException:
+        for each in built.values():
+            each.close()
+        raise
+    return [built[place] for place in range(len(sources))]
 
 
 @contextmanager
