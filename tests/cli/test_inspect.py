@@ -76,3 +76,19 @@ def test_a_program_can_be_inspected_without_its_weights(cli):
     affine().save("model.xpu", external_weights=True)
     Path("model.xpu.safetensors").unlink()
     assert "model.xpu.safetensors" in cli("inspect model.xpu").stdout
+
+
+def test_the_json_keeps_what_the_first_release_printed(cli):
+    """Keys may be added, at any depth."""
+
+    def keeps(new, old):
+        if isinstance(old, dict):
+            return all(key in new and keeps(new[key], item) for key, item in old.items())
+        if isinstance(old, list):
+            return len(new) == len(old) and all(map(keeps, new, old))
+        return new == old
+
+    here = Path(__file__).parent
+    released = here.parent / "released" / "0.1.0"
+    for name, printed in json.loads((here / "inspected_by_0.1.0.json").read_text()).items():
+        assert keeps(json.loads(cli(["inspect", str(released / name), "--json"]).stdout), printed), name
