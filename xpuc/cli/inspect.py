@@ -1,28 +1,63 @@
 """`xpuc inspect`"""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
-from xpuc.cli.common import FILE, Command
-from xpuc.cli.summary import format_kernels, format_summary, summarize
-from xpuc.runtime.artifact import Artifact
+from xpuc.cli.common import FILE, Command, check_output
+from xpuc.cli.measuring import parse_size
+from xpuc.cli.page.document import render_page
+from xpuc.cli.page.measurements import read_profile
+from xpuc.cli.summary import describe_origin, format_kernels, format_summary, summarize
+from xpuc.runtime.artifact import Artifact, weights_beside
+from xpuc.runtime.errors import XpucError
+from xpuc.runtime.files import replacing
+from xpuc.runtime.wording import format_bytes, printable
 
 
 @click.command("inspect", cls=Command)
-@click.argument("artifact", type=FILE)
+@click.argument("path", metavar="ARTIFACT", type=FILE)
 @click.option("--json", "as_json", is_flag=True, help="Print the same as JSON.")
-def inspect_command(artifact: Path, as_json: bool) -> None:
+@click.option("--html", "page", type=FILE, help="Write a page with the memory plan and the source lines.")
+@click.option("--profile", type=FILE, help="Add what `xpuc profile --json` printed to the page.")
+@click.option(
+    "--size", "sizes", multiple=True, metavar="NAME=N", help="Set a dynamic dimension for the page."
+)
+def inspect_command(
+    path: Path, as_json: bool, page: Path | None, profile: Path | None, sizes: Sequence[str]
+) -> None:
     """Show the signature, variants, memory and kernels of ARTIFACT."""
-    summary = summarize(Artifact.load(artifact))
+    if page is None and (profile or sizes):
+        raise click.UsageError(f"{'--profile' if profile else '--size'} needs --html FILE")
+    artifact = Artifact.load(path)
+    if page is not None:
+        nbytes = _write_page(artifact, path, page, profile, dict(map(parse_size, sizes)))
+        click.echo(f"wrote {printable(str(page))}, {format_bytes(nbytes)}", err=as_json)
     if as_json:
-        click.echo(json.dumps(summary, indent=2))
-        return
-    tools = ", ".join(f"{name} {version}" for name, version in summary["tools"].items())
-    options = ", ".join(f"{name}={value}" for name, value in summary["options"].items() if value is not None)
-    click.echo(f"made by    {tools}")
-    click.echo(f"options    {options or 'none'}")
+        click.echo(json.dumps(summarize(artifact), indent=2))
+    elif page is None:
+        _print_text(summarize(artifact))
+
+
+def _print_text(summary: dict[str, Any]) -> None:
+    for name, text in describe_origin(summary).items():
+        click.echo(f"{name:11}{printable(text)}")
     click.echo(format_summary(summary))
     for variant in summary["variants"]:
         click.echo(f"\n{format_kernels(variant)}")
+
+
+def _write_page(
+    artifact: Artifact, path: Path, page: Path, profile: Path | None, sizes: dict[str, int]
+) -> int:
+    check_output(page, filter(None, [path, weights_beside(path), profile]))
+    try:
+        measured = read_profile(profile, artifact.manifest) if profile else None
+        text = render_page(artifact, path.name, sizes, measured)
+    except ZeroDivisionError:
+        raise XpucError("the model divides by zero at these sizes", "choose others with --size") from None
+    with replacing(page) as file:
+        return file.write(text.encode())

@@ -35,7 +35,7 @@ def measuring_options(command: Callable[..., None]) -> Callable[..., None]:
 def read_request(inputs: Sequence[str], sizes: Sequence[str], **others: Any) -> Request:
     files = map(split_name, inputs)
     arrays = [each for name, file in files for each in read_named_arrays(Path(file), name)]
-    return Request(inputs=arrays, sizes=dict(map(_parse_size, sizes)), **others)
+    return Request(inputs=arrays, sizes=dict(map(parse_size, sizes)), **others)
 
 
 def heading(report: dict[str, Any]) -> list[tuple[str, str]]:
@@ -50,7 +50,7 @@ def format_time(microseconds: float) -> str:
     return f"{microseconds:.1f} us" if microseconds < 1000 else f"{microseconds / 1000:.2f} ms"
 
 
-def _parse_size(text: str) -> tuple[str, int]:
+def parse_size(text: str) -> tuple[str, int]:
     name, _, number = text.rpartition("=")
     if not (name and number.isdecimal()):
         raise XpucError(f"cannot read the size {text!r}", "write it like --size batch=8")

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, TypeAlias
 
 from xpuc.cli.common import format_table
 from xpuc.runtime.artifact import Artifact
@@ -10,7 +10,9 @@ from xpuc.runtime.dtypes import count_bytes
 from xpuc.runtime.manifest import FORMAT_VERSION, Manifest, TensorSpec, Variant
 from xpuc.runtime.schema import encode
 from xpuc.runtime.sizes import evaluate, format_size
-from xpuc.runtime.wording import count, format_bytes
+from xpuc.runtime.wording import count, format_bytes, printable
+
+_Site: TypeAlias = tuple[str, tuple[str, ...]]
 
 
 def summarize(artifact: Artifact) -> dict[str, Any]:
@@ -39,13 +41,23 @@ def summarize(artifact: Artifact) -> dict[str, Any]:
     }
 
 
-def format_summary(summary: dict[str, Any]) -> str:
+def describe_origin(summary: dict[str, Any]) -> dict[str, str]:
+    tools = ", ".join(f"{name} {version}" for name, version in summary["tools"].items())
+    options = ", ".join(f"{name}={value}" for name, value in summary["options"].items() if value is not None)
+    return {"made by": tools, "options": options or "none"}
+
+
+def describe_weights(summary: dict[str, Any]) -> str:
     weights = summary["weights"]
     line = f"{count(weights['count'], 'tensor')}, {format_bytes(weights['bytes'])}"
     line += f", {len(weights['mutable'])} mutable" if weights["mutable"] else ""
     line += "".join(f", {n} as {kind}" for kind, n in sorted(Counter(weights["quantized"].values()).items()))
     line += ", none quantized" if summary["options"].get("quantize") and not weights["quantized"] else ""
-    line += f", in {weights['file']}" if weights["file"] else ""
+    return line + (f", in {weights['file']}" if weights["file"] else "")
+
+
+def format_summary(summary: dict[str, Any]) -> str:
+    summary = _printable(summary)
     rows: list[list[object]] = [
         ["target", "launches", "kernels", "weights on device", "temporaries", "needs"]
     ]
@@ -54,18 +66,25 @@ def format_summary(summary: dict[str, Any]) -> str:
         temporaries = format_bytes(memory["arena_bytes"]) + ("" if memory["bounded"] else " or more")
         counts = [variant["launches"], len(variant["kernels"])]
         rows.append(
-            [variant["target"], *counts, format_bytes(memory["weight_bytes"]), temporaries, _needs(variant)]
+            [
+                variant["target"],
+                *counts,
+                format_bytes(memory["weight_bytes"]),
+                temporaries,
+                describe_needs(variant),
+            ]
         )
     entries = [f"{name}{signature}" for name, signature in summary["entries"].items()]
     signatures = "\n           ".join(entries) if len(entries) > 1 else summary["signature"]
-    text = f"signature  {signatures}\nweights    {line}\n\n{format_table(rows)}"
-    remarks = [f"{each['target']}: {remark}" for each in summary["variants"] for remark in _remarks(each)]
+    text = f"signature  {signatures}\nweights    {describe_weights(summary)}\n\n{format_table(rows)}"
+    remarks = [f"{each['target']}: {line}" for each in summary["variants"] for line in variant_remarks(each)]
     remarks += [f"{target}: skipped, as it {reason}" for target, reason in summary["skipped"].items()]
     sections = [text, _format_fp64(summary["variants"]), "\n".join(remarks)]
     return "\n\n".join(filter(None, sections))
 
 
 def format_kernels(variant: dict[str, Any]) -> str:
+    variant = _printable(variant)
     native_columns = ["SIMD", "spills"] if any(kernel["native"] for kernel in variant["kernels"]) else []
     rows: list[list[object]] = [
         ["kernel", "launches", "group", "local memory", *native_columns, "schedule", "operators"]
@@ -80,18 +99,35 @@ def format_kernels(variant: dict[str, Any]) -> str:
     return f"{variant['target']}\n{format_table(rows, indent='  ')}"
 
 
+def _printable(value: Any) -> Any:
+    """Names are the model's, and must not steer the terminal."""
+    if isinstance(value, dict):
+        return {printable(key): _printable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_printable(item) for item in value]
+    return printable(value) if isinstance(value, str) else value
+
+
 def _format_fp64(variants: list[dict[str, Any]]) -> str:
-    sites: dict[tuple[str, str], dict[str, list[str]]] = {}
+    rows: list[list[object]] = [["float64 at", "treatment", "operators"]]
+    for (source, operators), treatments in gather_fp64_sites(variants).items():
+        done = "; ".join(f"{how} on {', '.join(targets)}" for how, targets in treatments.items())
+        rows.append([source, done, ", ".join(operators)])
+    return "\n".join(filter(None, [format_table(rows), slow_emulation(variants)])) if rows[1:] else ""
+
+
+def gather_fp64_sites(variants: list[dict[str, Any]]) -> dict[_Site, dict[str, list[str]]]:
+    """For each line and its operators, the targets by their treatment of it."""
+    sites: dict[_Site, dict[str, list[str]]] = {}
     for variant in variants:
         for site in variant["fp64_sites"]:
-            treatments = sites.setdefault((site["source"], ", ".join(site["operators"])), {})
+            treatments = sites.setdefault((site["source"] or "an unknown line", tuple(site["operators"])), {})
             treatments.setdefault(site["treatment"], []).append(variant["target"])
-    if not sites:
-        return ""
-    rows: list[list[object]] = [["float64 at", "treatment", "operators"]]
-    for (source, operators), treatments in sites.items():
-        done = "; ".join(f"{how} on {', '.join(targets)}" for how, targets in treatments.items())
-        rows.append([source or "an unknown line", done, operators])
+    return sites
+
+
+def slow_emulation(variants: list[dict[str, Any]]) -> str:
+    """A warning and a hint, or nothing."""
     slow = [
         f"{each['target']} ({percent}%)" for each in variants if (percent := each["emulation_percent"]) > 50
     ]
@@ -99,17 +135,17 @@ def _format_fp64(variants: list[dict[str, Any]]) -> str:
         f"warning: emulated float64 is estimated to take most of a call's time on {', '.join(slow)}\n"
         "hint: use float32 where it is enough, or trade accuracy for speed with --fp64 demote"
     )
-    return f"{format_table(rows)}\n{warning}" if slow else format_table(rows)
+    return warning if slow else ""
 
 
-def _remarks(variant: dict[str, Any]) -> list[str]:
+def variant_remarks(variant: dict[str, Any]) -> list[str]:
     natives = [kernel["native"] for kernel in variant["kernels"] if kernel["native"]]
     spilling = sum(native["spill_bytes"] > 0 for native in natives)
     built = f"native binaries for {count(len(natives), 'kernel')}, {spilling or 'none'} with spills"
     return [built, *variant["notes"]] if natives else list(variant["notes"])
 
 
-def _needs(variant: dict[str, Any]) -> str:
+def describe_needs(variant: dict[str, Any]) -> str:
     needs = [f"{variant['flavour'].title()} SPIR-V", *variant["features"]]
     if variant["subgroup_size"]:
         needs.append(f"sub-groups of {variant['subgroup_size']}")

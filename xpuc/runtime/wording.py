@@ -1,6 +1,15 @@
 """Small pieces of messages for people."""
 
+import re
 from collections.abc import Iterable
+
+# Controls, line separators, overrides of the writing direction, and surrogates, which UTF-8 cannot hold.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """With Python's escapes for the characters that a terminal or a browser would act on, or drop."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def count(number: int, noun: str, plural: str | None = None) -> str:
