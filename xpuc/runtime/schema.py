@@ -74,7 +74,7 @@ def _decoder(hint: Any) -> _Decoder:
     if is_dataclass(hint):
         members = [(field.name, _decoder(cast(Any, field.type))) for field in fields(hint)]
         required = [field.name for field in fields(hint) if field.default is MISSING]
-        return partial(_decode_object, hint, members, required)
+        return partial(_decode_object, cast(type, hint), members, required)
 
     origin, arguments = get_origin(hint), get_args(hint)
     if origin in (Union, UnionType):
