@@ -145,7 +145,7 @@ def _native(native: Native) -> Content:
     ]
 
 
-def _launch_row(view: View, step: int, writes: Sequence[str]) -> list[Content]:
+def _launch_row(view: View, step: int, writes: Sequence[Content]) -> list[Content]:
     launch = view.program.launches[step]
     return [
         step,
@@ -167,17 +167,20 @@ def _costs(view: View, steps: Sequence[int]) -> list[Content]:
     ]
 
 
-def _writes(view: View) -> list[list[str]]:
+def _writes(view: View) -> list[list[Content]]:
     """For each launch, where its results go and how long they stay."""
     lifetimes = view.plan.lifetimes if view.signature else []
     lasts = {(each.first, each.buffer): each.last for each in lifetimes}
 
-    def describe(step: int, index: int, nbytes: int) -> str:
+    def describe(step: int, index: int, nbytes: int) -> Content:
         buffer, last = view.variant.buffers[index], lasts.get((step, index))
         place = f"{format_bytes(nbytes)} to {buffer.name or f'buffer {index}'}"
         if last is None:
             return place
-        return f"{place}, until {'the end' if last == len(view.program.launches) else last}"
+        return [
+            place,
+            aside("until the end" if last == len(view.program.launches) else f"until launch {last}"),
+        ]
 
     return [
         [describe(step, index, view.measure(nbytes)) for index, nbytes in launch.writes]
