@@ -66,6 +66,10 @@ def test_bombs_are_refused_under_a_cap_on_memory_and_time(tmp_path):
         zipped(tmp_path / "digits", MANIFEST, with_work(b"9" * 10**6)): "is not valid JSON",
         zipped(tmp_path / "power", MANIFEST, with_work(b'["*"' + b",99999" * 10**5 + b"]")): "could exceed",
     }
+    # Each symbol follows from the next, and none has bounds.
+    chain = [["+", f"s{n}", f"s{n + 1}"] for n in range(20_000)] + ["s20000"]
+    chained = SOUND[MANIFEST].replace(b'"shape":[3]', b'"shape":' + json.dumps(chain).encode(), 1)
+    cases[zipped(tmp_path / "chain", MANIFEST, chained)] = "a symbol has no bounds"
     header = b'{"a":' + deep + b"}"
     with zipfile.ZipFile(tmp_path / "header", "w") as archive:
         for name, content in (

@@ -1,6 +1,7 @@
 """What a variant says about the user's float64: what became of each site, and what emulation costs."""
 
 from dataclasses import replace
+from pathlib import PurePath
 
 from torch_mlir import ir
 
@@ -21,10 +22,10 @@ _CONVERSIONS = ("arith.extf", "arith.truncf")
 
 
 def users_fp64(imported: ir.Module) -> list[Origin]:
-    """The calls that the user made in float64, in the order of their lines."""
+    """The calls that the user made in float64, in the order of their lines, wherever their files lie."""
     locations = dict.fromkeys(op.location for op in walk(imported.operation))
     origins = dict.fromkeys(each for location in locations for each in origins_of(location) if each.user_f64)
-    return sorted(origins, key=lambda origin: (origin.file, origin.line))
+    return sorted(origins, key=lambda origin: (PurePath(origin.file).name, origin.line))
 
 
 def report_fp64(

@@ -1,6 +1,7 @@
 """From the shapes of a call's inputs to the values of the signature's symbols."""
 
 import operator
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -31,14 +32,20 @@ def find_sources(signature: Signature) -> dict[str, Source]:
     for extent, source in extents:
         if isinstance(extent, str):
             sources.setdefault(extent, source)
-    while True:
-        solved = len(sources)
-        for extent, source in extents:
-            unknown = symbols_in(extent) - sources.keys()
-            if len(unknown) == 1 and _degree(extent, name := unknown.pop()) == 1:
-                sources[name] = source
-        if len(sources) == solved:
-            return sources
+    unknowns = [{name for name in symbols_in(extent) if name not in sources} for extent, _ in extents]
+    places = defaultdict(list)
+    for place, unknown in enumerate(unknowns):
+        for name in unknown:
+            places[name].append(place)
+    solvable = [place for place, unknown in enumerate(unknowns) if len(unknown) == 1]
+    for place in solvable:  # It grows as symbols are solved.
+        extent, source = extents[place]
+        if unknowns[place] and _degree(extent, name := min(unknowns[place])) == 1:
+            sources[name] = source
+            for other in places[name]:
+                unknowns[other].remove(name)
+            solvable += [other for other in places[name] if len(unknowns[other]) == 1]
+    return sources
 
 
 def smallest_symbols(signatures: Mapping[str, Signature]) -> dict[str, int]:

@@ -172,6 +172,8 @@ def _validate_launch(launch: Launch, symbols: Collection[str]) -> None:
     """What depends on the symbols is checked when a call gives them values."""
     scalars = [scalar for scalar in launch.scalars if scalar != DEVICE_LANES]
     _require_bound((*scalars, *launch.groups, launch.work, launch.flops, launch.nbytes), symbols, "a launch")
+    _require_bound((nbytes for _, nbytes in launch.writes), symbols, "a launch's result")
+    _require({index for index, _ in launch.writes} <= set(launch.buffers), "a launch's result has no buffer")
     _require_groups(launch.groups)
     for scalar in scalars:
         _require(not isinstance(scalar, int) or scalar in INT32, f"the scalar {scalar} is past int32")
