@@ -9,7 +9,7 @@ from xpuc.cli.common import FILE, Command, format_table
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.extras import importing_compiler
 from xpuc.runtime.files import reading
-from xpuc.runtime.targets import find_target
+from xpuc.runtime.tuning import read_tuning
 
 
 @click.command("opt", cls=Command)
@@ -21,20 +21,38 @@ from xpuc.runtime.targets import find_target
     metavar="NAME",
     help="A pass to run, or 'NAME{OPTION=VALUE ...}'. May be repeated.",
 )
-@click.option("--target", default="intel-gpu", metavar="NAME", show_default=True, help="The passes' profile.")
-def opt_command(file: Path | None, passes: tuple[str, ...], target: str) -> None:
+@click.option("--target", default="intel-gpu", metavar="NAME", show_default=True, help="The stages' profile.")
+@click.option("--lower", is_flag=True, help="First lower the torch dialect to linalg, as the front end does.")
+@click.option("--generate", is_flag=True, help="Last generate code, and print the kernels.")
+@click.option(
+    "--fp64", default="auto", metavar="MODE", help="With emulate or demote, the profile has no float64."
+)
+@click.option("--tuning", type=FILE, help="With --generate, use the tiles that this file names.")
+@click.option("--tunable", is_flag=True, help="With --generate, make the kernels that `xpuc tune` times too.")
+def opt_command(
+    file: Path | None,
+    passes: tuple[str, ...],
+    target: str,
+    lower: bool,
+    generate: bool,
+    fp64: str,
+    tuning: Path | None,
+    tunable: bool,
+) -> None:
     """Run passes on the MLIR in FILE and print the result.
 
     FILE may be - for standard input. With no FILE, list the passes and their options' defaults.
     """
-    profile = find_target(target)
     with importing_compiler():
+        from xpuc.compiler.by_hand import run_stages
+        from xpuc.compiler.options import CompileOptions
         from xpuc.passes.options import format_defaults
-        from xpuc.passes.registry import PASSES, run_passes
+        from xpuc.passes.registry import PASSES
 
+    options = CompileOptions([target], fp64, tuning=read_tuning(tuning) if tuning else {}, tunable=tunable)
     if file is not None:
-        click.echo(run_passes(_read_text(file), passes, profile).rstrip("\n"))
-    elif passes:
+        click.echo(run_stages(_read_text(file), options, passes, lower=lower, generate=generate).rstrip("\n"))
+    elif passes or lower or generate:
         raise XpucError("no file to run the passes on", "name one, or - for standard input")
     else:
         rows = [(name + format_defaults(kind), _describe(kind)) for name, kind in PASSES.items()]

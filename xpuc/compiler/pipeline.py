@@ -1,9 +1,8 @@
 """The stages from a model to an artifact, in their order."""
 
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
 
 from torch_mlir import ir
@@ -12,12 +11,15 @@ from xpuc.compiler.check_modules import check_modules
 from xpuc.compiler.codegen.cache import KernelCache
 from xpuc.compiler.codegen.schedules.contraction_xmx import xmx_width
 from xpuc.compiler.dumps import Dumps
+from xpuc.compiler.failures import internal_error, reporting
 from xpuc.compiler.fp64_report import report_fp64, users_fp64
 from xpuc.compiler.frontend import Source, import_entries
 from xpuc.compiler.native import NativeBuilder
 from xpuc.compiler.options import PRECISIONS, QUANTIZATIONS, CompileOptions
 from xpuc.compiler.probes import matrix_elements, probe_module
+from xpuc.compiler.recursion import deep_recursion
 from xpuc.compiler.stored_weights import mark_constants, stored_weights
+from xpuc.compiler.trails import Trail, reproduce_generation
 from xpuc.compiler.variants import VariantBuilder
 from xpuc.passes.base import Pass
 from xpuc.passes.eliminate_fp64 import EliminateFp64
@@ -37,7 +39,8 @@ from xpuc.passes.resolve_shapes import ResolveShapes, checks_of
 from xpuc.passes.split_reductions import SplitReductions
 from xpuc.passes.widen_halves import WidenHalves
 from xpuc.runtime.artifact import Artifact
-from xpuc.runtime.manifest import Manifest
+from xpuc.runtime.errors import XpucError
+from xpuc.runtime.manifest import Manifest, Variant
 from xpuc.runtime.targets import Target
 from xpuc.version import __version__
 
@@ -89,17 +92,16 @@ def compile_model(
     dumps.stage("imported", imported.module)
 
     report("optimize")
-    with _deep_recursion(), NativeBuilder() as natives:
+    with deep_recursion(), NativeBuilder() as natives:
         planned = _plan_targets(imported.module, options, dumps)
         variants, modules, fp64_calls = [], {}, users_fp64(imported.module)
         cache = KernelCache(options.tuning, keep_text=options.dump_ir is not None)
         for target, plan in planned.items():
             report(f"generate {target.name}")
             builder = VariantBuilder(target, cache, dumps.kernel_writer(target), options.tunable)
-            variant = builder.build(plan.module, plan.probes)
+            variant = _generate(builder, plan, options)
             variants.append(report_fp64(variant, fp64_calls, plan.module, target, options.fp64))
             modules.update(builder.modules)
-            check_modules(variants[-1], modules, target)
             natives.start(target, variants[-1], modules)
         variants = natives.finish(variants, report)
 
@@ -121,22 +123,45 @@ def compile_model(
     return Artifact(manifest, modules | natives.binaries, values)
 
 
+def kernel_texts(planned: ir.Module, target: Target, options: CompileOptions) -> dict[str, str]:
+    """Code generation alone: each kernel in the `spirv` dialect, by name."""
+    texts: dict[str, str] = {}
+    cache = KernelCache(options.tuning, keep_text=True)
+    builder = VariantBuilder(target, cache, texts.__setitem__, options.tunable)
+    elements = matrix_elements(planned) if xmx_width(target) else []
+    probes = {element: _plan_probe(element, target, planned.context) for element in elements}
+    check_modules(builder.build(planned, probes), builder.modules, target)
+    return texts
+
+
+def _generate(builder: VariantBuilder, plan: _Planned, options: CompileOptions) -> Variant:
+    stage = f"code generation for {builder.target.name}"
+    reproducer = partial(reproduce_generation, plan.module, builder.target, options)
+    with reporting(stage, reproducer):
+        variant = builder.build(plan.module, plan.probes)
+        try:
+            check_modules(variant, builder.modules, builder.target)
+        except XpucError as error:
+            raise internal_error(stage, error.message, reproducer) from error
+    return variant
+
+
 def _plan_targets(imported: ir.Module, options: CompileOptions, dumps: Dumps) -> dict[Target, _Planned]:
-    source = imported.operation.get_asm(enable_debug_info=True)
-    alike: dict[str, tuple[ir.Module, list[Target]]] = {}
+    start = Trail(imported.operation.get_asm(enable_debug_info=True), options)
+    alike: dict[str, tuple[ir.Module, Trail, list[Target]]] = {}
     for target in options.profiles:
-        module = ir.Module.parse(source, imported.context)
-        _run(legalizing_passes(target, options), module, target, dumps)
+        module = ir.Module.parse(start.source, imported.context)
+        trail = _run(legalizing_passes(target, options), module, start, target, dumps)
         text = module.operation.get_asm(assume_verified=True)
-        alike.setdefault(text, (module, []))[1].append(target)
+        alike.setdefault(text, (module, trail, []))[2].append(target)
     planned: dict[Target, _Planned] = {}
-    for module, targets in alike.values():
-        _run(optimizing_passes(options), module, targets[0], dumps)
-        planned |= _place(module, targets, dumps)
+    for module, trail, targets in alike.values():
+        trail = _run(optimizing_passes(options), module, trail, targets[0], dumps)
+        planned |= _place(module, trail, targets, dumps)
     return {target: planned[target] for target in options.profiles}
 
 
-def _place(fused: ir.Module, targets: Sequence[Target], dumps: Dumps) -> dict[Target, _Planned]:
+def _place(fused: ir.Module, trail: Trail, targets: Sequence[Target], dumps: Dumps) -> dict[Target, _Planned]:
     elements = matrix_elements(fused) if any(map(xmx_width, targets)) else []
     widths = {target: xmx_width(target) if elements else 0 for target in targets}
     source = fused.operation.get_asm(enable_debug_info=True) if len(set(widths.values())) > 1 else None
@@ -144,7 +169,7 @@ def _place(fused: ir.Module, targets: Sequence[Target], dumps: Dumps) -> dict[Ta
     for target, width in widths.items():
         if width not in by_width:
             module = ir.Module.parse(source, fused.context) if by_width else fused
-            _run(placing_passes(width), module, target, dumps)
+            _run(placing_passes(width), module, trail, target, dumps)
             probes = {element: _plan_probe(element, target, fused.context) for element in elements if width}
             by_width[width] = _Planned(module, probes)
     return {target: by_width[width] for target, width in widths.items()}
@@ -153,22 +178,12 @@ def _place(fused: ir.Module, targets: Sequence[Target], dumps: Dumps) -> dict[Ta
 def _plan_probe(element: str, target: Target, context: ir.Context) -> ir.Module:
     module, options = probe_module(element, context), CompileOptions()
     passes = legalizing_passes(target, options) + optimizing_passes(options)
-    _run(passes + placing_passes(xmx_width(target)), module, target, Dumps(None))
+    _run(passes + placing_passes(xmx_width(target)), module, Trail(str(module), options), target, Dumps(None))
     return module
 
 
-def _run(passes: Sequence[Pass], module: ir.Module, target: Target, dumps: Dumps) -> None:
+def _run(passes: Sequence[Pass], module: ir.Module, trail: Trail, target: Target, dumps: Dumps) -> Trail:
     for each in passes:
-        each.run(module)
+        trail = trail.run(each, module, target)
         dumps.stage(f"{target.name}-{each.name}", module)
-
-
-@contextmanager
-def _deep_recursion() -> Iterator[None]:
-    """An element is computed by recursion through every op that is fused into it."""
-    limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(max(limit, 20_000))
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(limit)
+    return trail

@@ -1,7 +1,8 @@
 """From a traced graph to linalg on tensors, and finding the nodes to blame when that fails."""
 
 import operator
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -36,20 +37,32 @@ class LoweringError(Exception):
 
 
 def lower(graph: fx.Graph, symbols: Symbols, context: ir.Context | None = None) -> ir.Module:
-    try:
+    with _as_lowering_error():
         module = import_graph(graph, symbols, context or new_context())
+    lower_imported(module)
+    return module
+
+
+def lower_imported(module: ir.Module) -> None:
+    """From the torch dialect, in place."""
+    with _as_lowering_error():
         module.operation.verify()
         run_upstream(module, *_PIPELINE)
         module.operation.verify()
+    if leftovers := _leftovers(module):
+        raise LoweringError(f"{leftovers[0].name} remains", [o for op in leftovers for o in origins_of(op)])
+
+
+@contextmanager
+def _as_lowering_error() -> Iterator[None]:
+    try:
+        yield
     except ir.MLIRError as error:
         origins = [origin for note in error.error_diagnostics for origin in origins_of(note.location)]
         raise LoweringError(str(error), origins) from None
     except Exception as error:
         # The importer reports what it lacks with assertions, KeyError and whatever else comes.
         raise LoweringError(repr(error), []) from error
-    if leftovers := _leftovers(module):
-        raise LoweringError(f"{leftovers[0].name} remains", [o for op in leftovers for o in origins_of(op)])
-    return module
 
 
 def _leftovers(module: ir.Module) -> list[ir.Operation]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy.typing as npt
@@ -9,12 +10,14 @@ import torch
 from torch.export import ExportedProgram
 from torch_mlir import ir
 
+from xpuc.compiler.failures import Reproducer, internal_error, reporting
 from xpuc.compiler.frontend.assignments import recording_assignments
 from xpuc.compiler.frontend.decompositions import decomposition_table, fallback_for
 from xpuc.compiler.frontend.direct import LOWERINGS
 from xpuc.compiler.frontend.export import Model, exported_program, quiet, sizes_with_lower_bounds
 from xpuc.compiler.frontend.lower import LoweringError, failing_nodes, lower
 from xpuc.compiler.frontend.python_state import refuse_python_state
+from xpuc.compiler.frontend.reproducers import reproduce_import, reproduce_lowering
 from xpuc.compiler.frontend.signature import describe_signature
 from xpuc.compiler.frontend.size_one import refusing_size_one
 from xpuc.compiler.frontend.symbols import Symbols
@@ -86,7 +89,8 @@ def _decompose_and_lower(
     fallbacks: dict[Any, Callable[..., Any]] = {}
     while True:
         report("decompose")
-        traced = trace(program, weights.owners, decomposition_table(kept=LOWERINGS) | fallbacks)
+        with reporting("decomposing", partial(reproduce_import, program)):
+            traced = trace(program, weights.owners, decomposition_table(kept=LOWERINGS) | fallbacks)
         report("import")
         symbols = Symbols(program)
         failure = None
@@ -101,15 +105,15 @@ def _decompose_and_lower(
         further = {target: rule for target in untried if (rule := fallback_for(target))}
         if not further:
             refusals = traced.refusals + [Refusal(node.meta["origin"]) for node in failing]
-            raise _refuse(refusals, failure) from failure
+            raise _refuse(refusals, failure, partial(reproduce_lowering, program, traced.graph)) from failure
         fallbacks |= further
 
 
-def _refuse(refusals: list[Refusal], failure: LoweringError | None) -> XpucError:
+def _refuse(refusals: list[Refusal], failure: LoweringError | None, reproducer: Reproducer) -> XpucError:
     if not refusals and failure:
         refusals = [Refusal(origin) for origin in failure.origins]
     if not refusals:
-        return XpucError("the model cannot be lowered to linalg", "report this, with the output of --debug")
+        return internal_error("lowering to linalg", str(failure), reproducer)
     return refusal_error(sorted(refusals, key=lambda refusal: refusal.origin.call))
 
 

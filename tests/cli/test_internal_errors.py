@@ -1,0 +1,130 @@
+"""A fault is put into a stage. The command in the error must bring that stage the same input again."""
+
+import shlex
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import xpuc
+from xpuc.compiler import pipeline
+from xpuc.compiler.codegen import cache
+from xpuc.compiler.frontend import lower, model
+from xpuc.passes.registry import PASSES
+from xpuc.runtime.tuning import write_tuning
+
+
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).double().exp()
+
+
+@pytest.fixture(scope="module")
+def program():
+    return torch.export.export(Net(32, 8), (torch.ones(8, 32),))
+
+
+@pytest.fixture(autouse=True)
+def _awkward_folder(tmp_path, monkeypatch):
+    folder = tmp_path / "it's a $folder"
+    folder.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+
+
+@pytest.fixture
+def repeated(cli, program):
+    """Compiles, runs the command that the error gives, and returns the command's words."""
+
+    def repeat(stage, problem="KeyError: 'planted'", **options):
+        with pytest.raises(xpuc.XpucError, match=f"^internal error in {stage}: .*{problem}") as raised:
+            xpuc.compile(program, **{"targets": ["cpu"], **options})
+        name, *words = shlex.split(raised.value.hint.splitlines()[-1])
+        assert name == "xpuc" and Path(words[1]).is_file()
+        assert problem in cli(words, status=1).stderr
+        return words
+
+    return repeat
+
+
+def plant(monkeypatch, owner, name, describe=lambda *_: None):
+    """Gives a list of what the stage got each time."""
+    seen = []
+
+    def fail(*arguments, **_):
+        seen.append(describe(*arguments))
+        raise KeyError("planted")
+
+    monkeypatch.setattr(owner, name, fail)
+    return seen
+
+
+@pytest.mark.parametrize("name", PASSES)
+def test_any_pass(repeated, monkeypatch, name):
+    seen = plant(monkeypatch, PASSES[name], "apply", lambda each, module: (each, str(module)))
+    target = "dg2" if name == "layouts" else "cpu"
+    words = repeated(f"the pass {name}", targets=[target], fp64="demote", precision="fp16", quantize="int4")
+    assert seen[-1] == seen[0] and words.count("--pass") == 1
+
+
+def test_a_pass_that_needs_the_others_to_fail_gets_them_all(repeated, monkeypatch):
+    modules = []
+    normalize, fuse = PASSES["normalize"].apply, PASSES["fuse"].apply
+
+    def fail_after_normalize(each, module):
+        return {}["planted"] if any(module is other for other in modules) else fuse(each, module)
+
+    monkeypatch.setattr(PASSES["normalize"], "apply", lambda *a: (modules.append(a[1]), normalize(*a)))
+    monkeypatch.setattr(PASSES["fuse"], "apply", fail_after_normalize)
+    assert "normalize" in repeated("the pass fuse")
+
+
+@pytest.mark.parametrize("target", ["cpu", "dg2"])
+def test_code_generation(repeated, monkeypatch, tmp_path, target):
+    write_tuning(tmp_path / "tiles", {"problem": {target: "tile"}})
+
+    def describe(dispatch, profile, prefer):
+        return str(dispatch.function.op), profile.name, profile.fp64, prefer("problem")
+
+    seen = plant(monkeypatch, cache, "generate", describe)
+    repeated(f"code generation for {target}", targets=[target], fp64="emulate", tuning=tmp_path / "tiles")
+    assert seen[1] == seen[0] and seen[0][1:] == (target, False, "tile")
+
+
+def test_a_kernel_beyond_the_profile(repeated, monkeypatch):
+    def refuse(*_):
+        raise xpuc.XpucError("beyond its profile")
+
+    monkeypatch.setattr(pipeline, "check_modules", refuse)
+    repeated("code generation for cpu", "beyond its profile", tunable=True)
+
+
+def test_decomposing(repeated, monkeypatch):
+    plant(monkeypatch, model, "trace")
+    assert repeated("decomposing")[0] == "compile"
+
+
+@pytest.mark.parametrize(("step", "command"), [("run_upstream", "opt"), ("import_graph", "compile")])
+def test_lowering_with_no_operator_to_blame(repeated, monkeypatch, step, command):
+    plant(monkeypatch, lower, step)
+    if step == "import_graph":
+        plant(monkeypatch, xpuc.compiler.frontend.reproducers, step)
+    monkeypatch.setattr(model, "failing_nodes", lambda *_: [])
+    assert repeated("lowering to linalg", "planted")[0] == command
+
+
+def test_a_disk_that_takes_no_files_does_not_hide_the_fault(program, monkeypatch):
+    plant(monkeypatch, PASSES["fuse"], "apply")
+    monkeypatch.setattr(tempfile, "tempdir", "absent")
+    with pytest.raises(xpuc.XpucError, match="planted'\nIts input could not be saved"):
+        xpuc.compile(program, targets=["cpu"])
+
+
+def test_generate_gives_the_kernels_of_the_dump(cli, program):
+    xpuc.compile(program, targets=["cpu"], dump_ir="ir")
+    [planned], kernels = Path("ir").glob("*plan-memory.mlir"), sorted(Path("ir/cpu").iterdir())
+    printed = cli(f"opt {planned} --target cpu --generate").stdout
+    assert kernels and all(f"// {each.stem}\n{each.read_text()}".strip() in printed for each in kernels)
+    assert "finished kernel" in cli(f"opt {kernels[0]}", status=1).stderr
+    [fused] = Path("ir").glob("*fuse.mlir")
+    assert "plan-memory first" in cli(f"opt {fused} --generate", status=1).stderr
