@@ -45,6 +45,24 @@ def test_an_entry_under_the_name_of_another_is_a_miss(empty_cache):
     assert (CacheEntry("a").read(), CacheEntry("b").read()) == (None, None)
 
 
+@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, lambda path: os.symlink(path, path)])
+def test_anything_else_in_place_of_an_entry_is_a_miss(empty_cache, make):
+    entry = CacheEntry("a")
+    entry.write(b"binary")
+    [path] = files_in(empty_cache)
+    path.unlink()
+    make(path)
+    assert entry.read() is None
+    entry.write(b"binary")
+    assert entry.read() == (None if path.is_dir() else b"binary")
+
+
+def test_an_entry_larger_than_memory_is_not_read(empty_cache):
+    CacheEntry("a").write(b"binary")
+    os.truncate(files_in(empty_cache)[0], 2**38)
+    assert CacheEntry("a").read() is None
+
+
 def test_a_file_in_place_of_the_folder_is_left_alone(empty_cache):
     empty_cache.write_text("mine")
     CacheEntry("a").write(b"binary")

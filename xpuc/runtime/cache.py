@@ -50,6 +50,9 @@ class CacheEntry:
         if self._path is None:
             return None
         try:
+            # Opening a pipe would hang, and a file past the limit is no entry.
+            if not self._path.is_file() or self._path.stat().st_size > _LIMIT // _SHELVES:
+                return None
             with self._path.open("rb") as file:
                 checksum, content = file.read(_CHECKSUM_BYTES), file.read()
         except OSError:

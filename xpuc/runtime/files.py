@@ -1,12 +1,15 @@
 """Reading and writing files, with errors for people."""
 
+import errno
+import hashlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
+from xpuc.runtime import interrupts
 from xpuc.runtime.errors import XpucError
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -41,14 +44,68 @@ def reading(path: Path) -> Iterator[BinaryIO]:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once the block has finished, and otherwise disappears."""
     with _temporary_beside(path) as (temporary, destination):
-        with temporary.open("wb") as file:
+        with _writing(temporary, destination) as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        with suppress(OSError):
-            shutil.copymode(destination, temporary)
         temporary.replace(destination)
     _sync_folder(destination.parent)
+
+
+def replace_pair(
+    path: Path,
+    write: Callable[[BinaryIO], None],
+    companion: Path,
+    write_companion: Callable[[BinaryIO], None],
+    mark: str,
+) -> None:
+    """Replace a file together with the one that it names by `mark`, such as a digest of that one's content.
+
+    No system renames two files at once. So the new companion waits beside the old under a name that follows
+    from `mark`, where `find_companion` looks first, and the pair is whole wherever the process is killed.
+    """
+    with _temporary_beside(path) as (temporary, destination):
+        with _writing(temporary, destination) as file:
+            write(file)
+        with _temporary_beside(companion) as (draft, place):
+            with _writing(draft, place) as file:
+                write_companion(file)
+            with interrupts.held():
+                waiting = draft.replace(place.with_name(_waiting_name(place, _short_hash(mark))))
+                _sync_folder(place.parent)
+                temporary.replace(destination)
+                _sync_folder(destination.parent)
+                waiting.replace(place)
+                _sync_folder(place.parent)
+    with suppress(OSError):
+        for left_by_a_kill in place.parent.glob(_waiting_name(place, "*")):
+            left_by_a_kill.unlink()
+
+
+def find_companion(companion: Path, mark: str) -> Path:
+    """Where `replace_pair` has put it."""
+    place = Path(os.path.realpath(companion))
+    waiting = place.parent / _waiting_name(place, _short_hash(mark))
+    return waiting if os.path.isfile(waiting) else companion
+
+
+def _waiting_name(place: Path, version: str) -> str:
+    return f".xpuc-{_short_hash(place.name)}-{version}.new"
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(ascii(text).encode()).hexdigest()[:16]
+
+
+@contextmanager
+def _writing(temporary: Path, destination: Path) -> Iterator[BinaryIO]:
+    with temporary.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+        # NumPy writes an array through C's own buffer, and does not say when the last of it is refused.
+        if os.fstat(file.fileno()).st_size < file.tell():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    with suppress(OSError):
+        shutil.copymode(destination, temporary)
 
 
 def check_readable(path: Path) -> None:
