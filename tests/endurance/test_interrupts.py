@@ -109,11 +109,11 @@ def test_a_reset_and_reading_the_state(run):
 
 
 @pytest.mark.parametrize("joins", [False, True])
-def test_a_load_and_a_close_leave_nothing(ledger, run, joins):
+def test_a_load_and_a_close_leave_nothing(small, run, joins):
     threads, loaded = threading.active_count(), []
 
     def work():
-        loaded.append(xpuc.load_compiled(ledger, run if joins else run.device))
+        loaded.append(xpuc.load_compiled(small, run if joins else run.device))
         loaded[0].close()
 
     def check():

@@ -78,6 +78,11 @@ def test_the_variance_of_one_sample_is_refused_as_in_eager(step):
     assert step.evaluate(X[:1]).shape == (1, 3)
 
 
+def test_a_rate_given_by_position_is_explained(step):
+    with pytest.raises(xpuc.XpucError, match=r"takes 2 arguments by position .* got 3\nhint: .*lr=1e-3"):
+        step(X, Y, 1e-3)
+
+
 def test_resuming_continues_bit_for_bit(artifact, step, tmp_path):
     losses(step, 3)
     step(X * np.float32(np.inf), Y)
