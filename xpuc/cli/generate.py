@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from xpuc.cli.common import FILE, Command
+from xpuc.cli.common import FILE, Command, loading_options
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.language.model import MAX_NEW_TOKENS, load_language_model
 
@@ -23,9 +23,7 @@ from xpuc.runtime.language.model import MAX_NEW_TOKENS, load_language_model
 )
 @click.option("--top-p", default=1.0, metavar="P", help="Sample from the likeliest tokens that add up to P.")
 @click.option("--seed", type=int, metavar="N", help="Make sampling repeatable.")
-@click.option("--device", metavar="NAME", help="level_zero[:N], xpu[:N], vulkan[:N], opencl[:N] or cpu.")
-@click.option("--target", metavar="NAME", help="Run this variant instead of the best for the device.")
-@click.option("--weights", type=FILE, help="Use the weights in this safetensors file.")
+@loading_options
 def generate_command(
     path: Path,
     prompt: str,

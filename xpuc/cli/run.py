@@ -8,12 +8,13 @@ import click
 import numpy as np
 
 from xpuc.cli.common import FILE, Command, check_output, format_table, loading_options
-from xpuc.runtime.arguments import build_tree, miscounted_inputs, name_inputs
+from xpuc.runtime.arguments import miscounted_inputs, name_inputs
 from xpuc.runtime.arrays import read_named_arrays, split_name, write_arrays
 from xpuc.runtime.artifact import Artifact
 from xpuc.runtime.dtypes import Array
 from xpuc.runtime.load import load_compiled
 from xpuc.runtime.manifest import Signature
+from xpuc.runtime.sample_inputs import call_with, default_inputs
 
 _VALUES_SHOWN = 6
 
@@ -23,27 +24,31 @@ _VALUES_SHOWN = 6
 @click.argument("inputs", nargs=-1, metavar="[NAME=]INPUT...")
 @click.option("-o", "--output", type=FILE, help="Write the results to this .npz file (or .npy, for one).")
 @click.option("--seed", type=int, metavar="N", help="Fix the random numbers that the model draws.")
+@click.option("--entry", metavar="NAME", help="Call this entry point instead of the main one.")
 @loading_options
 def run_command(
     path: Path,
     inputs: tuple[str, ...],
     output: Path | None,
     seed: int | None,
+    entry: str | None,
     device: str | None,
     target: str | None,
     weights: Path | None,
 ) -> None:
     """Run ARTIFACT once, on inputs from .npy, .npz or safetensors files."""
     artifact = Artifact.load(path)
-    signature = artifact.manifest.signatures[artifact.manifest.main]
     files = [(name, Path(file)) for name, file in map(split_name, inputs)]
-    arrays = _arrange(signature, [entry for name, file in files for entry in read_named_arrays(file, name)])
+    given = [each for name, file in files for each in read_named_arrays(file, name)]
     if output is not None:
         sources = [path, weights, artifact.weights_file, *(file for _, file in files)]
         check_output(output, filter(None, sources))
 
     with load_compiled(artifact, device, target, weights, seed=seed) as model:
-        result = model(**build_tree(signature.arguments, arrays, {}))
+        entry = artifact.manifest.main if entry is None else entry
+        call, signature = model.entry(entry), model.entries[entry]
+        arrays = _arrange(signature, given, default_inputs(artifact.manifest, entry))
+        result = call_with(call, signature, arrays)
     mutated = [(signature.inputs[index].name, arrays[index]) for index, _ in signature.mutations]
     results: dict[str, Array] = {}
     for name, array in [*_name_results(result), *mutated]:
@@ -56,10 +61,12 @@ def run_command(
     click.echo(format_table([_describe(name, array) for name, array in results.items()]))
 
 
-def _arrange(signature: Signature, given: Sequence[tuple[str | None, Array]]) -> list[Array]:
-    named = name_inputs(signature, given)
+def _arrange(
+    signature: Signature, given: Sequence[tuple[str | None, Array]], defaults: dict[str, Array]
+) -> list[Array]:
+    named = defaults | name_inputs(signature, given)
     if len(named) < len(signature.inputs):
-        raise miscounted_inputs(signature, len(named))
+        raise miscounted_inputs(signature, len(given))
     return [named[spec.name] for spec in signature.inputs]
 
 

@@ -39,10 +39,7 @@ def sample_inputs(
     """
     entry = manifest.main if entry is None else entry
     call, signature = model.entry(entry), manifest.signatures[entry]
-    given = dict(given or {})
-    if manifest.training and entry in (STEP, UPDATE):
-        dtype = DTYPES[signature.inputs[-1].dtype]
-        given.setdefault(LEARNING_RATE, np.array(manifest.training.learning_rates, dtype))
+    given = {**default_inputs(manifest, entry), **(given or {})}
     shapes = sample_shapes(signature, sizes or {}, given)
 
     def drawn(place: int, integers: range) -> Array:
@@ -76,6 +73,14 @@ def sample_inputs(
                 break
     model.reset()
     return arrays
+
+
+def default_inputs(manifest: Manifest, entry: str) -> dict[str, Array]:
+    """The learning rates that a training step was compiled with."""
+    if not (manifest.training and entry in (STEP, UPDATE)):
+        return {}
+    dtype = DTYPES[manifest.signatures[entry].inputs[-1].dtype]
+    return {LEARNING_RATE: np.array(manifest.training.learning_rates, dtype)}
 
 
 def call_with(call: Callable[..., Any], signature: Signature, arrays: Sequence[Any]) -> Any:
