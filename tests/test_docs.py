@@ -158,6 +158,12 @@ def test_fp64(run_page):
     assert shown.replace("rope.py", "fp64.md") in run_page("fp64.md")
 
 
+def test_debugging(run_page):
+    (shown,) = [text for language, text in blocks(PAGES["debugging.md"]) if language == "text"]
+    printed = run_page("debugging.md").replace("debugging.md", "net.py")
+    assert [line for line in shown.splitlines() if "main_" not in line and line not in printed] == []
+
+
 def test_xmx(run_page, monkeypatch):
     monkeypatch.setattr(options, "DEFAULT_TARGETS", ("bmg",))
     export_linear()

@@ -47,12 +47,12 @@ def run_examples(page):
             exec(compile(code, page.name, "exec"), namespace)
         elif language == "sh":
             for line in code.replace("\\\n", " ").splitlines():
-                _run_command(shlex.split(line, comments=True))
+                _run_command(shlex.split(line, comments=True), status=int(line.endswith("# exits with 1")))
         else:
             assert language in _NOT_CODE, f"mark this block as python, sh or text:\n{code}"
 
 
-def _run_command(words):
+def _run_command(words, status):
     """Commands that install software or take minutes are not run, but what they name must exist."""
     while words and re.match(r"[A-Z_]+=", words[0]):
         words = words[1:]
@@ -62,7 +62,7 @@ def _run_command(words):
         case ["xpuc", *arguments]:
             arguments = [name for word in arguments for name in (glob.glob(word) if "*" in word else [word])]
             result = CliRunner().invoke(main, arguments, catch_exceptions=False)
-            assert result.exit_code == 0, f"{shlex.join(words)}\n{result.output}"
+            assert result.exit_code == status, f"{shlex.join(words)}\n{result.output}"
             print(result.stdout)
         case ["make", goal, *_]:
             assert f"\n{goal}:" in (ROOT / "Makefile").read_text()

@@ -13,6 +13,7 @@ from xpuc.cli.profile import profile_command
 from xpuc.cli.run import run_command
 from xpuc.cli.targets import targets_command
 from xpuc.cli.tune import tune_command
+from xpuc.cli.verify import verify_command
 from xpuc.version import __version__
 
 
@@ -22,6 +23,7 @@ from xpuc.version import __version__
         run_command,
         generate_command,
         inspect_command,
+        verify_command,
         bench_command,
         profile_command,
         tune_command,

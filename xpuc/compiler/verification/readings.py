@@ -1,0 +1,87 @@
+"""The ways in which a kernel's result may hold one of eager's values. The manifest does not say which."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from xpuc.compiler.verification.differences import Difference, Tolerance, compare, is_float, mismatches
+from xpuc.compiler.verification.intermediates import Value
+from xpuc.runtime.binding import Shape
+from xpuc.runtime.drivers.protocol import HostBytes
+from xpuc.runtime.dtypes import DTYPES, Array, is_bfloat16
+
+_SAMPLES = 64
+
+
+@dataclass(frozen=True)
+class Reader:
+    tolerance: Tolerance
+    narrow: str
+    """The float type that kernels may store, besides float32 and a value's own."""
+
+    def fits(self, data: HostBytes, value: Value) -> bool:
+        return bool(self._dtypes(data, value.array))
+
+    def holds(self, data: HostBytes, value: Value) -> bool:
+        """A few elements rule out most readings."""
+        for actual, expected in self._readings(data, value.array):
+            parts: Any = (_sample(expected.shape), ...)
+            if not any(
+                mismatches(actual[at], expected[at], self.tolerance, value.scale).any() for at in parts
+            ):
+                return True
+        return False
+
+    def holds_in_any_order(self, data: HostBytes, value: Value) -> bool:
+        def ordered(array: Array) -> Array:
+            return np.sort(array.astype(np.float32) if is_bfloat16(array.dtype) else array, axis=None)
+
+        return any(
+            not mismatches(ordered(data.view(dtype)), ordered(value.array), self.tolerance, value.scale).any()
+            for dtype in self._dtypes(data, value.array)
+        )
+
+    def distance(self, data: HostBytes, value: Value) -> Difference:
+        """Of the reading that is nearest to a value that fits."""
+        actual, expected = min(self._readings(data, value.array), key=_rough_distance)
+        return compare(actual, expected, self.tolerance)
+
+    def _dtypes(self, data: HostBytes, expected: Array) -> list[np.dtype[Any]]:
+        others = (DTYPES["float32"], DTYPES[self.narrow]) if is_float(expected) else ()
+        dtypes = dict.fromkeys((expected.dtype, *others))
+        return [dtype for dtype in dtypes if dtype.itemsize * expected.size == data.size]
+
+    def _readings(self, data: HostBytes, expected: Array) -> Iterator[tuple[Array, Array]]:
+        """Pairs of one shape."""
+        dtypes = self._dtypes(data, expected)
+        for stored in _layouts(np.atleast_1d(expected.squeeze())):
+            for dtype in dtypes:
+                yield data.view(dtype).reshape(stored.shape), stored
+
+
+def _layouts(array: Array) -> Iterator[Array]:
+    """Row-major, or with one axis innermost: an image's channels, or those within each of its groups."""
+    yield array
+    for axis in range(array.ndim - 1):
+        yield np.moveaxis(array, axis, -1)
+    for axis in range(2) if array.ndim > 2 else ():
+        before, channels, after = array.shape[:axis], array.shape[axis], array.shape[axis + 1 :]
+        for groups in range(2, channels // 2 + 1):
+            if channels % groups == 0:
+                yield np.moveaxis(array.reshape(*before, groups, -1, *after), axis + 1, -1)
+
+
+def _rough_distance(reading: tuple[Array, Array]) -> float:
+    with np.errstate(all="ignore"):
+        actual, expected = (each[_sample(each.shape)].astype(np.float64) for each in reading)
+        ratios = np.abs(actual - expected) / (np.abs(actual) + np.abs(expected))
+    return float(np.where(actual == expected, 0, np.nan_to_num(ratios, nan=1)).mean())
+
+
+@functools.lru_cache(maxsize=256)
+def _sample(shape: Shape) -> tuple[Array, ...]:
+    return np.unravel_index(np.random.default_rng(0).integers(math.prod(shape), size=_SAMPLES), shape)
