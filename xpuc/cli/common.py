@@ -9,6 +9,7 @@ import click
 
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.files import check_writable
+from xpuc.runtime.wording import printable
 
 # The commands open files themselves, so that every failure reads alike.
 FILE = click.Path(path_type=Path, readable=False)
@@ -34,7 +35,7 @@ class Command(click.Command):
             report = "the host is out of memory"
         except Exception as error:
             report = f"xpuc failed with {type(error).__name__}: {error}\nhint: --debug shows where"
-        click.echo(f"error: {report}", err=True)
+        click.echo("\n".join(map(printable, f"error: {report}".split("\n"))), err=True)
         ctx.exit(1)
 
 
@@ -56,7 +57,7 @@ def check_output(output: Path, inputs: Iterable[Path]) -> None:
     for path in inputs:
         with suppress(OSError):
             if output.samefile(path):
-                raise XpucError(f"the output would overwrite the input {path}", "name another with -o")
+                raise XpucError(f"the output would overwrite the input {path}", "give it another name")
     check_writable(output)
 
 
