@@ -15,6 +15,7 @@ from xpuc.cli.summary import describe_origin, format_kernels, format_summary, su
 from xpuc.runtime.artifact import Artifact, weights_beside
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.files import replacing
+from xpuc.runtime.weights import read_weights
 from xpuc.runtime.wording import format_bytes, printable
 
 
@@ -33,6 +34,8 @@ def inspect_command(
     if page is None and (profile or sizes):
         raise click.UsageError(f"{'--profile' if profile else '--size'} needs --html FILE")
     artifact = Artifact.load(path)
+    if artifact.weights_file and artifact.weights_file.exists():
+        read_weights(artifact.weights_file)  # It refuses a damaged file.
     if page is not None:
         nbytes = _write_page(artifact, path, page, profile, dict(map(parse_size, sizes)))
         click.echo(f"wrote {printable(str(page))}, {format_bytes(nbytes)}", err=as_json)

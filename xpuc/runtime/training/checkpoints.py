@@ -8,15 +8,11 @@ from xpuc.runtime.errors import XpucError
 from xpuc.runtime.files import replacing
 from xpuc.runtime.manifest import Manifest, Weight
 from xpuc.runtime.safetensors import read_tensors, write_tensors
-from xpuc.runtime.weights import digest_of, match_weights
+from xpuc.runtime.weights import CHECKPOINT_DIGEST_KEY, digest_of, match_weights
 from xpuc.runtime.wording import list_some
 
 _VERSION = "1"
-_VERSION_KEY, _OPTIMIZER_KEY, _DIGEST_KEY = (
-    "xpuc.checkpoint_version",
-    "xpuc.optimizer",
-    "xpuc.checkpoint_digest",
-)
+_VERSION_KEY, _OPTIMIZER_KEY = "xpuc.checkpoint_version", "xpuc.optimizer"
 _WEIGHTS_ONLY = "to start from its weights alone, pass it to load_compiled as weights="
 
 
@@ -25,7 +21,7 @@ def saved_weights(manifest: Manifest) -> list[Weight]:
 
 
 def write_checkpoint(path: Path, optimizer: str, arrays: Mapping[str, Array]) -> None:
-    metadata = {_VERSION_KEY: _VERSION, _OPTIMIZER_KEY: optimizer, _DIGEST_KEY: digest_of(arrays)}
+    metadata = {_VERSION_KEY: _VERSION, _OPTIMIZER_KEY: optimizer, CHECKPOINT_DIGEST_KEY: digest_of(arrays)}
     with replacing(path) as file:
         write_tensors(file, arrays, metadata)
 
@@ -39,7 +35,7 @@ def read_checkpoint(path: Path, optimizer: str, wanted: list[Weight]) -> dict[st
             f"{path} is a checkpoint of format {metadata[_VERSION_KEY]}, and this xpuc reads {_VERSION}",
             "install the version of xpuc that wrote it",
         )
-    if metadata.get(_DIGEST_KEY) != digest_of(arrays):
+    if metadata.get(CHECKPOINT_DIGEST_KEY) != digest_of(arrays):
         raise XpucError(f"{path} is damaged: its tensors have changed since it was saved", "copy it again")
     if metadata.get(_OPTIMIZER_KEY) != optimizer:
         raise XpucError(
