@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow check-installs lint bench zoo conformance training simulate tools
+.PHONY: demo test test-slow check-installs lint bench zoo conformance fuzz training simulate tools
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -38,6 +38,11 @@ build/zoo/.installed: benchmarks/zoo/requirements.txt
 conformance: $(VENV)/.installed
 	$(BIN)/python -m tests.conformance --jobs 2 $(OPTIONS)
 	$(BIN)/pytest tests/operators/sweep_numerics.py
+
+# The readers of files and of --input, on new spoiled examples each time.
+EXAMPLES ?= 2000
+fuzz: $(VENV)/.installed
+	FUZZ_EXAMPLES=$(EXAMPLES) $(BIN)/pytest tests/fuzz
 
 # Training whole networks. PARTS="digits or resnet18" runs some of them.
 training: $(VENV)/.installed
