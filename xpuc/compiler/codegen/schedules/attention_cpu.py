@@ -8,8 +8,7 @@ from xpuc.compiler.codegen.evaluator import Evaluator
 from xpuc.compiler.codegen.kernel import Kernel
 from xpuc.compiler.codegen.memory import Memory, private_memory
 from xpuc.compiler.codegen.schedules.attention import LOWEST, Heads, larger, weight
-from xpuc.compiler.codegen.schedules.contraction_cpu import REGISTER_LANES
-from xpuc.compiler.codegen.schedules.rows_cpu import chunk
+from xpuc.compiler.codegen.schedules.vectors_cpu import REGISTER_LANES, chunk
 from xpuc.compiler.codegen.types import F32
 from xpuc.compiler.codegen.values import Value
 from xpuc.passes.expr import Expr, ceil_div

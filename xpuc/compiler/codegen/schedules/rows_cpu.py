@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from xpuc.compiler.codegen.evaluator import Evaluator
 from xpuc.compiler.codegen.kernel import Kernel
 from xpuc.compiler.codegen.schedules.rows import BLOCK_STEPS, Row, Visit, Walk
-from xpuc.compiler.codegen.schedules.space import Place, Space, divides
-from xpuc.passes.expr import Expr, ceil_div, minimum
+from xpuc.compiler.codegen.schedules.space import Place, Space
+from xpuc.compiler.codegen.schedules.vectors_cpu import chunk
+from xpuc.compiler.codegen.schedules.windows_cpu import Windows, emit_cpu_windows
+from xpuc.passes.expr import Expr, ceil_div
 
 _ITEM_ELEMENTS = 4096
 """Enough work to hide the cost of starting a work-item, and little enough to keep every core busy."""
@@ -14,6 +16,8 @@ _ITEM_ELEMENTS = 4096
 
 def emit_cpu_rows(kernel: Kernel, evaluator: Evaluator) -> str:
     k, walk = kernel.k, Walk.of(evaluator.dispatch)
+    if windows := Windows.of(evaluator.dispatch, walk):
+        return emit_cpu_windows(kernel, evaluator, windows)
     outer, inner = (
         (walk.rows, Space(walk.rows.dispatch, ())) if walk.along_row else walk.rows.split(walk.offsets)
     )
@@ -33,11 +37,6 @@ def emit_cpu_rows(kernel: Kernel, evaluator: Evaluator) -> str:
             place = outer.at(first_line + line) | inner.at(first + start + k.lane(width))
             _CpuRow(evaluator, place, lanes if walk.along_row else width, walk).emit()
     return f"{'reduction' if walk.steps.dims else 'elementwise'}, width {lanes}"
-
-
-def chunk(size: Expr, start: Expr, length: int) -> Expr:
-    """How many of `length` elements from `start`, a multiple of `length`, lie below `size`."""
-    return Expr.of(length) if divides(length, size) else minimum(size - start, length)
 
 
 def _lanes(run: Expr, widest: int) -> int:

@@ -1,0 +1,193 @@
+"""Convolutions with few channels on a CPU, such as a network's first, or one in many groups.
+
+Packing a row for each result would copy every pixel once for each tap, in pieces shorter than a vector. Here
+a work-item copies its patch of the padded image once, and multiplies straight from that.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from xpuc.compiler.codegen.builder import KernelBuilder
+from xpuc.compiler.codegen.kernel import Kernel
+from xpuc.compiler.codegen.memory import private_memory
+from xpuc.compiler.codegen.schedules.vectors_cpu import (
+    LANES,
+    PAIR,
+    VECTOR,
+    RegisterTile,
+    chunk,
+    is_too_coarse,
+    panels_in_registers,
+    share,
+    staggered,
+    strip_for,
+    strips_of_rows,
+    vectors,
+    widest_in,
+)
+from xpuc.compiler.codegen.schedules.windows import Convolution
+from xpuc.compiler.codegen.values import Value
+from xpuc.passes.expr import Expr, ceil_div, delinearize, linearize, product
+from xpuc.runtime.targets import Target
+
+_MOST_DEPTH = 768
+"""It is summed in one go, so this bounds the rounding error."""
+_MOST_PIXELS, _MOST_LINES, _MOST_COLUMNS = 128, 8, 128
+_LARGEST_PATCH = 2**15
+_MOST_UNROLLED = 7
+
+
+@dataclass(frozen=True)
+class PatchTile:
+    pixels: tuple[int, ...]
+    """Results along each axis."""
+    columns: int
+    strip: int
+
+    def __str__(self) -> str:
+        return f"{'x'.join(map(str, self.pixels))} pixels by {self.columns}, {self.strip} rows in registers"
+
+    @staticmethod
+    def ranked(convolution: Convolution, target: Target) -> list["PatchTile"]:
+        """None if the channels fill whole vectors, or the windows lie too far apart."""
+        contraction, axes = convolution.contraction, convolution.axes
+        channels, depth = convolution.channels.size.constant, contraction.depth.size.constant
+        if not (channels and depth and channels % LANES and channels < depth <= _MOST_DEPTH):
+            return []
+        if contraction.panel != LANES or not contraction.is_stored:
+            return []
+        *heights, width = (max(extent.typical, 1) for extent in convolution.pixels)
+        strip, columns = strip_for(width), max(contraction.columns.size.typical, 1)
+        columns_each = share(columns, -(-columns // _MOST_COLUMNS), PAIR)
+        others = (contraction.batch.size * convolution.images.size).typical * -(-columns // columns_each)
+        lines = [share(each, -(-each // _MOST_LINES), 1) for each in heights[-1:]]
+        pixels = [1] * len(heights[:-1]) + lines + [share(width, -(-width // _MOST_PIXELS), strip)]
+
+        def patch() -> int:
+            return channels * math.prod(axis.reach(count) for axis, count in zip(axes, pixels, strict=True))
+
+        def items() -> int:
+            return others * math.prod(
+                -(-n // each) for n, each in zip([*heights, width], pixels, strict=True)
+            )
+
+        while lines and pixels[-2] > 1 and (patch() > _LARGEST_PATCH or is_too_coarse(items(), target)):
+            pixels[-2] -= 1
+        while pixels[-1] > strip and patch() > _LARGEST_PATCH:
+            pixels[-1] = share(pixels[-1], 2, strip)
+        fits = patch() <= min(_LARGEST_PATCH, math.prod(pixels) * depth)
+        return [PatchTile(tuple(pixels), columns_each, strip)] if fits else []
+
+    def emit(self, kernel: Kernel, convolution: Convolution) -> None:
+        contraction = convolution.contraction
+        blocks = (
+            convolution.images.size,
+            *map(ceil_div, convolution.pixels, self.pixels),
+            contraction.batch.size,
+            ceil_div(contraction.columns.size, self.columns),
+        )
+        k, place = kernel.k, delinearize(kernel.grid(product(blocks))[0], blocks)
+        image, *corner, batch, across = (
+            k.bind(k.index(at), n - 1) for at, n in zip(place, blocks, strict=True)
+        )
+        corner = [at * count for at, count in zip(corner, self.pixels, strict=True)]
+        _Block(convolution, self, (batch, image), corner, across * self.columns).emit()
+
+
+@contextmanager
+def _loops(k: KernelBuilder, counts: Sequence[Expr | int]) -> Iterator[list[Expr]]:
+    with ExitStack() as stack:
+        yield [stack.enter_context(k.loop(count)) for count in counts]
+
+
+class _Block:
+    def __init__(
+        self,
+        convolution: Convolution,
+        tile: PatchTile,
+        image: tuple[Expr, Expr],
+        corner: list[Expr],
+        column: Expr,
+    ) -> None:
+        contraction = convolution.contraction
+        self.convolution, self.tile, self.k = convolution, tile, contraction.evaluator.k
+        self.outer = contraction.batch.at(image[0]) | convolution.images.at(image[1])
+        self.corner, self.column = corner, column
+        self.counts = list(map(chunk, convolution.pixels, corner, tile.pixels))
+        self.columns = chunk(contraction.columns.size, column, tile.columns)
+        self.channels = convolution.channels.size
+        self.along_channels = convolution.is_channels_last and widest_in(self.channels) > 1
+        """Whether the patch is copied in vectors of channels, rather than of pixels."""
+        self.reach = [axis.reach(count) for axis, count in zip(convolution.axes, tile.pixels, strict=True)]
+        if not self.along_channels:
+            self.reach[-1] = share(self.reach[-1], 1, LANES)
+        self.patch = private_memory(self.k, VECTOR, self.channels.offset * math.prod(self.reach))
+        self.sums = private_memory(self.k, VECTOR, tile.pixels[-1] * staggered(tile.columns))
+
+    def emit(self) -> None:
+        k = self.k
+        self._copy()
+        with _loops(k, self.counts[:-1]) as line:
+            with k.loop(ceil_div(self.columns, PAIR)) as pair:
+                panels = ceil_div(chunk(self.columns, pair * PAIR, PAIR), LANES)
+                for together in panels_in_registers(k, panels):
+                    self._multiply(line, [pair * PAIR + panel * LANES for panel in together])
+            with k.loop(self.counts[-1]) as x:
+                pixels = [first + at for first, at in zip(self.corner, [*line, x], strict=True)]
+                for start, width in vectors(k, self.columns, self.convolution.contraction.columns.size):
+                    own = start + k.lane(width)
+                    total = self.sums.load(x * staggered(self.tile.columns) + own)
+                    self.convolution.write(total, self.outer, pixels, self.column + own)
+
+    def _offset(self, place: Sequence[Expr], channel: Expr) -> Expr:
+        shape = list(map(Expr.of, self.reach))
+        if self.along_channels:
+            return linearize([*place, channel], [*shape, self.channels])
+        return linearize([channel, *place], [self.channels, *shape])
+
+    def _copy(self) -> None:
+        k, axes = self.k, self.convolution.axes
+
+        def copy(place: Sequence[Expr], channel: Expr) -> None:
+            positions = [
+                first * axis.stride + at for first, axis, at in zip(self.corner, axes, place, strict=True)
+            ]
+            self.patch.store(
+                self._offset(place, channel), self.convolution.image(self.outer, positions, channel)
+            )
+
+        if self.along_channels:
+            with _loops(k, self.reach) as place:
+                for start, width in vectors(k, self.channels, self.channels):
+                    copy(place, start + k.lane(width))
+        else:
+            # A gather works out its lanes' places once, for all the lines.
+            with _loops(k, [self.reach[-1] // LANES, self.channels, *self.reach[:-1]]) as (x, channel, *line):
+                copy([*line, x * LANES + k.lane(LANES)], channel)
+
+    def _multiply(self, line: Sequence[Expr], panels: Sequence[Expr]) -> None:
+        k, axes = self.k, self.convolution.axes
+        unrolled = max(count for count in range(1, _MOST_UNROLLED + 1) if axes[-1].taps % count == 0)
+        counts: list[Expr | int] = [
+            *(axis.taps for axis in axes[:-1]),
+            axes[-1].taps // unrolled,
+            self.channels,
+        ]
+        for pixels in strips_of_rows(k, self.counts[-1], self.tile.strip, 0):
+            registers = RegisterTile(k, pixels, panels)
+            with _loops(k, counts) as (*taps, run, channel):
+
+                def left(x: Expr, tap: Expr) -> Value:
+                    parts = zip(axes, [*line, x], [*taps, tap], strict=True)
+                    place = [axis.stride * pixel + axis.dilation * each for axis, pixel, each in parts]
+                    return self.patch.load(self._offset(place, channel))
+
+                def right(panel: Expr, tap: Expr) -> Value:
+                    column = self.column + panel + k.lane(LANES)
+                    return self.convolution.filter(self.outer, column, [*taps, tap], channel)
+
+                registers.add([run * unrolled + each for each in range(unrolled)], left, right)
+            for (x, panel), total in registers.totals.items():
+                self.sums.store(x * staggered(self.tile.columns) + panel + k.lane(LANES), total.get())
