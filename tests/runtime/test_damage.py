@@ -155,7 +155,7 @@ def test_the_checksums_may_cover_fields_from_a_later_version(saved):
         ("dynamic", f"{KERNEL}.module", "weights.safetensors", "is not a module"),
         ("dynamic", f"{KERNEL}.group_size", 3, "and the manifest says 3"),
         ("dynamic", f"{KERNEL}.subgroup_size", 8, "has sub-groups of None"),
-        ("dynamic", "variants.1.features", [], "uses int64, which its variant does not state"),
+        ("float64", "variants.0.features", [], "uses float64, which its variant does not state"),
         ("dynamic", "signatures.main.symbols.0.lower", 9, "has a bad range"),
         ("dynamic", "signatures.main.outputs.0.shape", [1] * 65, "has 65 axes"),
         ("dynamic", "signatures.main.outputs.0.shape", [0, 2**62], "too many elements"),

@@ -6,14 +6,14 @@ runtime judges a variant by its manifest, so that must not claim less than the m
 
 from collections.abc import Iterator, Mapping
 
-from xpuc.runtime.declarations import Declarations, Op
+from xpuc.runtime.declarations import FLOAT64, Declarations, Op
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.manifest import Kernel, Variant
 from xpuc.runtime.targets import Flavour, Target
 
 _NEWEST_VERSION: dict[Flavour, tuple[int, int]] = {"kernel": (1, 2), "shader": (1, 5)}
 
-_FLOAT64, _COOPERATIVE_MATRIX = 10, 6022
+_COOPERATIVE_MATRIX = 6022
 _SCALARS = {"Float16": 9, "Int64": 11, "Int16": 22, "Int8": 39}
 _CAPABILITIES: dict[Flavour, dict[str, int]] = {
     "kernel": {
@@ -73,11 +73,11 @@ def _check_capabilities(module: Declarations, target: Target) -> Iterator[str]:
         yield "is SPIR-V {}.{}, and the limit is {}.{}".format(*module.version, *newest)
     allowed = set(_CAPABILITIES[target.flavour].values())
     if target.fp64:
-        allowed.add(_FLOAT64)
+        allowed.add(FLOAT64)
     if target.matrix and target.flavour == "shader":
         allowed.add(_COOPERATIVE_MATRIX)
     for capability in sorted(module.capabilities - allowed):
-        yield f"declares the capability {'Float64' if capability == _FLOAT64 else capability}"
+        yield f"declares the capability {'Float64' if capability == FLOAT64 else capability}"
 
 
 def _check_types(module: Declarations, variant: Variant, target: Target) -> Iterator[str]:

@@ -6,6 +6,9 @@ from enum import IntEnum
 
 from xpuc.runtime.targets import Flavour
 
+FLOAT64 = 10
+"""The capability."""
+
 _HEADER_WORDS = 5
 _FLAVOURS: dict[int, Flavour] = {5: "shader", 6: "kernel"}
 _WORKGROUP, _PUSH_CONSTANT = 4, 9
@@ -76,12 +79,6 @@ class Declarations:
                 case _:
                     module._declare(opcode, operands)
         return module
-
-    @property
-    def scalar_types(self) -> set[str]:
-        """Such as `int8` and `float32`."""
-        kinds: dict[int, str] = {Op.INT: "int", Op.FLOAT: "float"}
-        return {f"{kinds[each[0]]}{each[1]}" for each in self.types.values() if each[0] in kinds}
 
     def _declare(self, opcode: int, operands: list[int]) -> None:
         match opcode, *operands:

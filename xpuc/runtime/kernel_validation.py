@@ -1,19 +1,16 @@
 """Checks that a variant describes its kernels as their SPIR-V does. A driver takes both on trust."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import get_args
 
-from xpuc.runtime.declarations import Declarations
+from xpuc.runtime.declarations import FLOAT64, Declarations
 from xpuc.runtime.drivers.protocol import PUSH_CONSTANT_BYTES
 from xpuc.runtime.manifest import Kernel, Variant
 from xpuc.runtime.schema import ManifestError
-from xpuc.runtime.targets import Feature
 
 ELF_MAGIC = b"\x7fELF"
 _SPIRV_MAGIC = b"\x03\x02\x23\x07"
 _SPIRV_HEADER_BYTES = 20
 _ADDRESS_BYTES, _SCALAR_BYTES = 8, 4
-_FEATURES = frozenset(get_args(Feature))
 
 
 def validate_kernels(variants: Sequence[Variant], modules: Mapping[str, bytes]) -> None:
@@ -66,7 +63,7 @@ def _check_description(kernel: Kernel, modules: Mapping[str, bytes]) -> Iterator
     if not kernel.entry.isascii() or (kernel.native and not kernel.native.entry.isascii()):
         yield "has a bad name"
     if kernel.native and modules.get(kernel.native.member, b"")[:4] != ELF_MAGIC:
-        yield f"has its native code in {kernel.native.member}, which is not a binary"
+        yield f"has native code, but {kernel.native.member} is not a binary"
 
 
 def _check_module(module: Declarations, kernel: Kernel, variant: Variant) -> Iterator[str]:
@@ -79,8 +76,9 @@ def _check_module(module: Declarations, kernel: Kernel, variant: Variant) -> Ite
         yield f"has sub-groups of {module.subgroup_size}, and the manifest says {kernel.subgroup_size}"
     if module.local_memory > kernel.local_memory:
         yield f"takes more than the {kernel.local_memory} bytes of local memory that the manifest says"
-    if unstated := (module.scalar_types & _FEATURES).difference(variant.features):
-        yield f"uses {min(unstated)}, which its variant does not state"
+    # A driver for a GPU without float64 may end the process on it.
+    if FLOAT64 in module.capabilities and "float64" not in variant.features:
+        yield "uses float64, which its variant does not state"
     if module.imports and variant.matrix is None:
         yield "uses a matrix unit, which its variant does not state"
 
