@@ -1,10 +1,10 @@
 """`torch.compile(model, backend="xpuc")` in a loop that is otherwise PyTorch's."""
 
 import copy
+import re
 from importlib.metadata import EntryPoint
 
 import pytest
-import tomllib
 import torch
 from torch import nn
 from torch.nn import functional
@@ -67,8 +67,9 @@ def assert_same_gradients(function, run, *inputs):
 
 
 def test_the_entry_point():
-    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
-    assert EntryPoint("xpuc", declared["torch_dynamo_backends"]["xpuc"], "").load() is compile_graph
+    section = r'\[project.entry-points.torch_dynamo_backends]\nxpuc = "(.*)"'
+    (declared,) = re.findall(section, (ROOT / "pyproject.toml").read_text())
+    assert EntryPoint("xpuc", declared, "").load() is compile_graph
 
 
 def test_a_convolutional_network_with_any_batch(compilations):
