@@ -76,6 +76,7 @@ EXTENTS = (
 @example(texts=["1" + " " * 100_000 + "x"])
 @example(texts=["1x" * 65 + "1"])
 @example(texts=[f"n:{2**64}..,3"])
+@example(texts=["\ud800.npy"])
 def test_any_text(tmp_path, monkeypatch, texts):
     monkeypatch.chdir(tmp_path)
     with suppress(XpucError):

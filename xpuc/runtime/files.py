@@ -18,7 +18,11 @@ PathLike: TypeAlias = str | os.PathLike[str]
 def as_path(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise XpucError(f"expected the path of a file, not {type(path).__name__}")
-    if "\0" in str(path):
+    try:
+        is_valid = b"\0" not in os.fsencode(path)
+    except UnicodeEncodeError:
+        is_valid = False
+    if not is_valid:
         raise XpucError(f"{path!r} is not a valid path")
     return Path(path)
 
