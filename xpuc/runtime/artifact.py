@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from xpuc.runtime.archive import reading_archive, write_archive
 from xpuc.runtime.dtypes import DTYPES, Array, as_bytes
 from xpuc.runtime.errors import XpucError
-from xpuc.runtime.files import PathLike, as_path, replacing
+from xpuc.runtime.files import PathLike, as_path, find_companion, replace_pair, replacing
 from xpuc.runtime.later_variants import describe_skipped
 from xpuc.runtime.manifest import Manifest, Weight
 from xpuc.runtime.safetensors import write_tensors
@@ -78,13 +79,13 @@ class Artifact:
                 (outside if external_weights and weight.persistent else inside)[weight.name] = array
         digest = digest_of(outside) if outside else ""
         manifest = replace(self.manifest, weights_digest=digest, zeros=tuple(zeros))
-        with replacing(path) as file:
-            write_archive(file, manifest, self.modules, inside)
-            if outside:
-                # Nested, so that neither file is replaced before both are written.
-                file.flush()
-                with replacing(weights_beside(path)) as weights_file:
-                    write_tensors(weights_file, outside, {DIGEST_KEY: manifest.weights_digest})
+        write = partial(write_archive, manifest=manifest, modules=self.modules, weights=inside)
+        if outside:
+            write_weights = partial(write_tensors, tensors=outside, metadata={DIGEST_KEY: digest})
+            replace_pair(path, write, weights_beside(path), write_weights, digest)
+        else:
+            with replacing(path) as file:
+                write(file)
 
 
 def _zeros(weight: Weight) -> Array:
@@ -109,6 +110,7 @@ def gather_weights(artifact: Artifact, checkpoint: Checkpoint | None = None) -> 
         checkpoint, digest = artifact.weights_file, artifact.manifest.weights_digest
         if checkpoint is None:
             return dict(artifact.weights)
+        checkpoint = find_companion(checkpoint, digest)
         if not checkpoint.exists():
             raise XpucError(
                 f"the artifact was saved without its weights, and {checkpoint} does not exist",
