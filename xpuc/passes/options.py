@@ -14,6 +14,7 @@ _CHOICES = {
     "keep": ("f16", "bf16", "f32"),
     "xmx-width": ("0", "8", "16"),
     "bits": ("4", "8"),
+    "keeps-weights": ("False", "True"),
 }
 _LEAST = {"block": 2, "chunk": 2, "xmx-width": 0}
 _MOST = 2**31 - 1
@@ -67,6 +68,8 @@ def _read_value(name: str, option: str, text: str, annotation: object) -> int | 
     problem = f"the option {option} of {name} cannot be {text!r}"
     if option in _CHOICES and text not in _CHOICES[option]:
         raise XpucError(problem, f"choose from {', '.join(_CHOICES[option])}")
+    if annotation is bool:
+        return text == "True"
     if annotation is not int:
         return text
     least = _LEAST.get(option, 1)
