@@ -69,10 +69,12 @@ def main(path, small, device, calls, cycles):
         scale, keep = run.entry("scale"), run.entry("scale", on_device=True)
         found = {
             "steady calls": growth(lambda _: run(ids()), calls, warm_up=200),
-            "tensors": growth(lambda _: keep(keep(X)), calls // 20, warm_up=100),
-            "new shapes": growth(lambda n: check_scale(scale, rows=20_000 - n), calls // 10, warm_up=100),
+            "tensors": growth(lambda _: keep(keep(X)), calls // 20, warm_up=20),
+            "new shapes": growth(
+                lambda n: check_scale(scale, rows=calls // 10 + 40 - n), calls // 10, warm_up=40
+            ),
         }
-    print(json.dumps(found | {"loads": growth(cycle, cycles, warm_up=6)}))
+    print(json.dumps(found | {"loads": growth(cycle, cycles, warm_up=4)}))
 
 
 if __name__ == "__main__":

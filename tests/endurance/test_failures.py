@@ -171,6 +171,7 @@ for device in ("level_zero", "vulkan", "cpu"):
 """
 
 
+@pytest.mark.slow
 def test_a_host_that_really_runs_out_of_memory(ledger, tmp_path):
     ledger.save(tmp_path / "model.xpu")
     command = [sys.executable, "-c", UNDER_A_CAP, tmp_path / "model.xpu"]

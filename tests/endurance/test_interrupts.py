@@ -122,7 +122,7 @@ def test_a_load_and_a_close_leave_nothing(small, run, joins):
         assert threading.active_count() == threads
 
     sweep(lambda: (check(), work()), check, most=8)
-    gc.collect()
+    gc.collect(0)
     assert run._shared.leases == {run._lease}
     goes_on(run)
 

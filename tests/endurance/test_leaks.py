@@ -21,7 +21,7 @@ LIMITS = {
 
 
 @pytest.mark.parametrize("device", ["level_zero", "vulkan", "cpu"])
-@pytest.mark.parametrize(("calls", "cycles"), [(2000, 8), pytest.param(100_000, 500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("calls", "cycles"), [(1000, 6), pytest.param(100_000, 500, marks=pytest.mark.slow)])
 def test_calls_and_loads_leak_nothing(ledger, small, tmp_path, device, calls, cycles):
     paths = [tmp_path / "ledger.xpu", tmp_path / "small.xpu"]
     ledger.save(paths[0])

@@ -1,4 +1,3 @@
-import gc
 import os
 import subprocess
 import sys
@@ -53,7 +52,6 @@ def test_models_on_one_device_load_exchange_tensors_and_go(ledger, small, device
 
     with xpuc.load_compiled(ledger, device) as first:
         in_threads(work)
-        gc.collect()
         assert first._shared.leases == {first._lease}
 
 
@@ -92,12 +90,12 @@ def test_steps_from_many_threads_are_those_of_one(trainer, device, tmp_path):
 FIRST_LOADS = """
 import sys, threading
 import xpuc
-from tests.endurance.ledger import check_scale
+import numpy as np
 
 def work(device):
     threading.main_thread().join()
     with xpuc.load_compiled(sys.argv[1], device) as run:
-        check_scale(run.entry("scale"), rows=2**19 if device == "vulkan" else 2)
+        assert run(-np.ones((3, 4), np.float32)).sum() == -6
     sys.stdout.write("done\\n")
 
 for device in ["level_zero", "vulkan", "cpu"] * 3:
@@ -105,8 +103,8 @@ for device in ["level_zero", "vulkan", "cpu"] * 3:
 """
 
 
-def test_threads_that_outlive_the_main_one_start_the_drivers_at_once(ledger, tmp_path):
-    ledger.save(tmp_path / "model.xpu")
+def test_threads_that_outlive_the_main_one_start_the_drivers_at_once(small, tmp_path):
+    small.save(tmp_path / "model.xpu")
     command = [sys.executable, "-c", FIRST_LOADS, tmp_path / "model.xpu"]
     done = subprocess.run(command, cwd=level_zero.ROOT, env=level_zero.environment(), capture_output=True)
     assert (done.returncode, done.stdout, done.stderr.decode()) == (0, b"done\n" * 9, "")

@@ -1,8 +1,7 @@
 """A variant on an open device: each entry point is recorded once for a set of input shapes, then replayed."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -13,13 +12,10 @@ from xpuc.runtime.artifact import Artifact
 from xpuc.runtime.binding import Shape, bind_symbols
 from xpuc.runtime.capacity import describe_buffer
 from xpuc.runtime.drivers.protocol import (
-    Barrier,
-    Command,
     Copy,
     Device,
     DeviceBuffer,
     Download,
-    HostBytes,
     KernelSource,
     NativeSource,
     PartlyRun,
@@ -33,7 +29,8 @@ from xpuc.runtime.manifest import Kernel, Program, Variant, Weight
 from xpuc.runtime.memory import FAULT_BYTES, Memory, fault_error
 from xpuc.runtime.seeds import seeded
 from xpuc.runtime.sizes import evaluate
-from xpuc.runtime.submissions import Submissions, dispatches
+from xpuc.runtime.state import State
+from xpuc.runtime.submissions import Submissions, dispatches, run_copies
 from xpuc.runtime.weights import as_stored
 from xpuc.runtime.wording import format_bytes
 
@@ -86,11 +83,6 @@ class Executor:
         self._manifest, self._variant = artifact.manifest, variant
         self._signatures = artifact.manifest.signatures
         self._plans: OrderedDict[tuple[str, tuple[Shape, ...], Residence], Plan] = OrderedDict()
-        self._backups: dict[int, DeviceBuffer] = {}
-        self._unchecked: Program | None = None
-        """The program that ran last, until its fault flag has been seen to be clear."""
-        self._torn_by = ""
-        """What has left the state half written. It is set before such work, and cleared after it."""
 
         weights = {weight.name: weight for weight in artifact.manifest.weights}
         self._weights = {i: weights[b.name] for i, b in enumerate(variant.buffers) if b.kind == "weight"}
@@ -100,6 +92,7 @@ class Executor:
         sources = [kernel_source(kernel, artifact.modules) for kernel in variant.kernels]
         self.kernels = device.build(sources) if sources else []
         self.memory = Memory(device, variant)
+        self.state = State(device, self.memory, self._weights)
         initialize(self.memory, device, self.kernels, artifact.manifest, variant, arrays)
         for entry, signature in self._signatures.items():
             if not signature.symbols:
@@ -107,17 +100,12 @@ class Executor:
                     entry, tuple(tuple(evaluate(n, {}) for n in spec.shape) for spec in signature.inputs)
                 )
 
-    @property
-    def is_torn(self) -> bool:
-        """Whether the state is half written, so that only `reset` and `restart` work."""
-        return bool(self._torn_by)
-
     def plan(self, entry: str, shapes: tuple[Shape, ...], residence: Residence = ALL_ON_HOST) -> Plan:
         """Valid until the next is asked for. Shapes that the entry point cannot take are refused here."""
         key = (entry, shapes, residence)
         plan = self._plans.get(key)
         if plan is None:
-            self._settle()
+            self.state.settle()
             try:
                 with interrupts.held():
                     plan = self._plans[key] = self._make_plan(*key)
@@ -128,8 +116,9 @@ class Executor:
 
     def run(self, plan: Plan, inputs: Sequence[Array]) -> list[Array]:
         """From the inputs that are on the host to the outputs that go there."""
-        if self._unchecked or self._torn_by:
-            self._settle()
+        program, state = plan.program, self.state
+        if state.unchecked or state.torn_by:
+            state.settle()
         outputs, uploads, downloads = [], [], []
         for array in inputs:
             if array.size:
@@ -138,65 +127,42 @@ class Executor:
             outputs.append(array := np.empty(shape, dtype))
             if array.size:
                 downloads.append(as_bytes(array))
-        program = plan.program
         if program.faults:
             fault = np.zeros(1, np.int32)
             downloads.append(as_bytes(fault))
-            self._unchecked = program
+            state.unchecked = program
         try:
             if plan.is_fragile:
-                self._run_to_the_end(plan, uploads, downloads)
+                with state.writing("a call"):
+                    plan.submissions.run(uploads, downloads)
             else:
                 plan.submissions.run(uploads, downloads)
         except PartlyRun:
-            self._torn_by = "a call" if program.updates else ""
+            state.torn_by = "a call" if program.updates else ""
             raise
         if program.faults and fault[0]:
-            self._settle()
+            state.settle()
             raise fault_error(program.faults, int(fault[0]))
-        self._unchecked = None
+        state.unchecked = None
         return outputs
-
-    def _run_to_the_end(self, plan: Plan, uploads: list[HostBytes], downloads: list[HostBytes]) -> None:
-        with interrupts.finishing("the call"):
-            self._torn_by = "a call"
-            plan.submissions.run(uploads, downloads)
-            self._torn_by = ""
-
-    def _settle(self) -> None:
-        """Undo a call that faulted. An interrupt may have kept that call from doing so itself."""
-        if self._torn_by:
-            raise XpucError(
-                f"the model's state is half written, because {self._torn_by} did not finish",
-                "call reset() or load_checkpoint(), or load the model again",
-            )
-        if self._unchecked:
-            if self.memory.read_fault():
-                states = [each.state for each in self._unchecked.updates if each.source != each.state]
-                self._copy([Copy(self._backups[i], self.memory[i], self._state_bytes(i)) for i in states])
-                with interrupts.held():
-                    self.memory.clear_fault()
-            self._unchecked = None
 
     def copy_in(self, plan: Plan, inputs: Mapping[int, DeviceBuffer], nbytes: Sequence[int]) -> None:
         """Before `run`: the inputs that are on the device."""
         places = plan.program.inputs
-        self._copy([Copy(buffer, self.memory[places[i]], nbytes[i]) for i, buffer in inputs.items()])
+        run_copies(
+            self._device, [Copy(buffer, self.memory[places[i]], nbytes[i]) for i, buffer in inputs.items()]
+        )
 
     def copy_out(self, plan: Plan, outputs: Mapping[int, DeviceBuffer]) -> None:
         """After `run`: the outputs that stay."""
         places, nbytes = plan.program.outputs, [count_bytes(dtype, shape) for shape, dtype in plan.outputs]
-        self._copy([Copy(self.memory[places[i]], buffer, nbytes[i]) for i, buffer in outputs.items()])
-
-    def _copy(self, copies: Sequence[Copy]) -> None:
-        if not copies:
-            return
-        with interrupts.held(), closing(Submissions(self._device, (), after=copies)) as submissions:
-            submissions.run()
+        run_copies(
+            self._device, [Copy(self.memory[places[i]], buffer, nbytes[i]) for i, buffer in outputs.items()]
+        )
 
     def read_weight(self, weight: Weight) -> Array:
         """Its current value, in the stored dtype. One that init consumed is read where it was loaded from."""
-        self._settle()
+        self.state.settle()
         index = self._places.get(weight.name)
         if index is not None and index in self.memory:
             return self.memory.read(index, weight.dtype, weight.shape)
@@ -205,26 +171,23 @@ class Executor:
     def reset(self, seed: int | None = None) -> None:
         if seed is not None:
             self._arrays = seeded(self._arrays, seed)
-        if self._torn_by:
+        if self.state.torn_by:
             self.restart({})
             return
-        self._settle()
-        with interrupts.finishing("the reset"):
-            self._torn_by = "a reset"
+        self.state.settle()
+        with self.state.writing("a reset"):
             for index, weight in self._weights.items():
                 if weight.mutable and index in self.memory:
                     self.memory.write(index, as_stored(self._arrays[weight.name], weight))
-            self._torn_by = ""
 
     def restart(self, changed: Mapping[str, Array]) -> None:
         """As if loaded with these weights. Writing them would not do, since init folds and packs some."""
-        with interrupts.finishing("the loading of the weights"):
-            self._torn_by, self._unchecked = "loading the weights", None
+        with self.state.writing("loading the weights"):
+            self.state.unchecked = None
             self._arrays = {**self._arrays, **changed}
             self._free_temporaries()
             self.memory.free_all()
             initialize(self.memory, self._device, self.kernels, self._manifest, self._variant, self._arrays)
-            self._torn_by = ""
 
     def _make_plan(self, entry: str, shapes: Sequence[Shape], residence: Residence) -> Plan:
         signature, program = self._signatures[entry], self._variant.programs[entry]
@@ -272,12 +235,11 @@ class Executor:
             dispatches(program.launches, self.kernels, self.memory, symbols, self._device),
             before=[
                 *(Upload(self.memory[index], nbytes) for index, nbytes in uploads),
-                # First, so that the backups are this call's whenever its flag is set, even if it stops there.
-                *(self._backup(u.state) for u in program.updates if program.faults and u.source != u.state),
+                *self.state.before(program),
             ],
             after=[
                 *(Download(self.memory[index], nbytes) for index, nbytes in downloads),
-                *self._update_commands(program),
+                *self.state.after(program),
             ],
         )
 
@@ -286,7 +248,7 @@ class Executor:
     ) -> dict[int, int]:
         buffers = self._variant.buffers
         sizes = {index: evaluate(buffers[index].nbytes, symbols) for index in program.named_buffers()}
-        copies = [(update.source, self._state_bytes(update.state)) for update in program.updates]
+        copies = [(update.source, self.state.nbytes(update.state)) for update in program.updates]
         for index, nbytes in transfers + copies:
             if nbytes > max(sizes[index], 0):
                 raise XpucError(f"the artifact is damaged: {nbytes} bytes do not fit buffer {index}")
@@ -319,29 +281,6 @@ class Executor:
         while len(self._plans) > keep:
             _, plan = self._plans.popitem(last=False)
             plan.submissions.close()
-
-    def _update_commands(self, program: Program) -> Iterator[Command]:
-        """Update all state at once, after the outputs are read: either may name a state's old value.
-
-        The old value is set aside where another update needs it.
-        """
-        updates = [update for update in program.updates if update.source != update.state]
-        sources = {update.source for update in updates}
-        saved = {update.state for update in updates if update.state in sources}
-        yield from map(self._backup, sorted(saved))
-        yield Barrier()
-        for update in updates:
-            source = self._backups[update.source] if update.source in saved else self.memory[update.source]
-            yield Copy(source, self.memory[update.state], self._state_bytes(update.state))
-
-    def _backup(self, state: int) -> Copy:
-        if state not in self._backups:
-            self._backups[state] = self._device.allocate(self.memory.capacities[state])
-        return Copy(self.memory[state], self._backups[state], self._state_bytes(state))
-
-    def _state_bytes(self, index: int) -> int:
-        weight = self._weights[index]
-        return count_bytes(weight.dtype, weight.shape)
 
 
 def _without(items: Sequence[T], places: Sequence[int]) -> list[T]:

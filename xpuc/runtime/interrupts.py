@@ -2,10 +2,12 @@
 
 Python runs a signal's handler between almost any two steps of the main thread, and a handler may raise. Code
 that makes or releases native objects cannot be right at every such step, so it runs inside `held`, and calls
-`allow` where an error of the driver could come as well. A call with known shapes needs neither, which
-matters because a hold costs as much as such a call.
+`allow` where an error of the driver could come as well. A call with known shapes needs neither, and
+so makes no system call for them.
 """
 
+# The wrappers in `signal` try to make an enum of each handler, which would be most of a hold's cost.
+import _signal  # type: ignore[import-not-found]
 import logging
 import os
 import signal
@@ -33,15 +35,15 @@ class _Hold:
 
     def install(self) -> None:
         for number in _SIGNALS:
-            if callable(handler := signal.getsignal(number)):
+            if callable(handler := _signal.getsignal(number)):
                 self.handlers[number] = handler
-                signal.signal(number, self)
+                _signal.signal(number, self)
 
     def remove(self) -> None:
         for number, handler in reversed(self.handlers.items()):
             # A handler that has run may have put another in its place.
-            if signal.getsignal(number) is self:
-                signal.signal(number, handler)
+            if _signal.getsignal(number) is self:
+                _signal.signal(number, handler)
 
     def deliver(self) -> None:
         caught, self.caught = self.caught, []

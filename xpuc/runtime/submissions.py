@@ -8,12 +8,14 @@ A processor has no watchdog, but work that has been submitted to it cannot be st
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 from xpuc.runtime import interrupts
 from xpuc.runtime.drivers.protocol import (
     Barrier,
     Command,
+    Copy,
     Device,
     DeviceInfo,
     DeviceKernel,
@@ -47,7 +49,7 @@ BUDGETS = {
     "discrete": Budget(2**35, 2**37),
     # A quarter of a second at 35 billion a second on each core, in slices that leave no core idle for long.
     "cpu": Budget(_CORES * 2**33, _CORES * 2**33, least_groups=16 * _CORES),
-    "software": Budget(_CORES * 2**30, _CORES * 2**30, least_groups=16 * _CORES),
+    "software": Budget(_CORES * 2**28, _CORES * 2**28, least_groups=4 * _CORES),
 }
 
 
@@ -95,6 +97,13 @@ class Submissions:
     def close(self) -> None:
         for recording in self._recordings:
             recording.close()
+
+
+def run_copies(device: Device, copies: Sequence[Copy]) -> None:
+    """It makes a recording, so the caller holds interrupts."""
+    if copies:
+        with closing(Submissions(device, (), after=copies)) as submissions:
+            submissions.run()
 
 
 def dispatches(

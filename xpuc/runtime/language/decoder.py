@@ -28,7 +28,7 @@ class Decoder:
 
     def logits_after(self, tokens: Sequence[int]) -> Array:
         with self._lock:
-            if self._model._with_executor(lambda executor: executor.is_torn):
+            if self._model._with_executor(lambda executor: executor.state.torn_by):
                 self._cached.clear()
                 self._model.reset()
             # The last token runs even if it is cached, since its logits are not kept.
