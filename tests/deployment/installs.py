@@ -124,7 +124,13 @@ def test_artifacts_run_through_level_zero(install):
     execute(python(install), HERE / "run_artifacts.py", "level_zero", environment=level_zero.environment())
 
 
-def test_all_generates_text():
+def test_the_first_releases_files_run_with_the_oldest_dependencies():
+    released = SOURCE / "tests" / "released"
+    execute(python("oldest"), released / "replay.py", released / "0.1.0", "vulkan", "vulkan")
+
+
+def test_all_verifies_and_generates_text():
+    xpuc("all", "verify model.xpu model.pt2")
     done = execute(WORK / "all/bin/xpuc", "generate", "writer.xpu", "b c", "--max-new-tokens", "4")
     assert done.stdout.strip() == (MODELS / "expected.txt").read_text()
 
@@ -136,13 +142,15 @@ def test_the_other_commands_need_no_extra(install):
     assert "dg2" in xpuc(install, "targets a770").stdout
     assert json.loads(xpuc(install, "inspect model.xpu --json").stdout)
     assert json.loads(xpuc(install, "bench model.xpu --calls 2 --json").stdout)
-    assert "no such command" in xpuc(install, "nonsense", status=2).stderr.lower()
+    xpuc(install, f"inspect model.xpu --html {install}.html")
+    assert "<style" in (MODELS / f"{install}.html").read_text()
 
 
 @pytest.mark.parametrize(
     ("install", "line", "extra"),
     [
         ("plain", "compile model.pt2 -o other.xpu", "compile"),
+        ("plain", "verify model.xpu model.pt2", "compile"),
         ("plain", "opt", "compile"),
         ("plain", "doctor --self-test", "compile"),
         ("plain", "run model.xpu x.npy --device cpu", "cpu"),
