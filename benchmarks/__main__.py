@@ -90,6 +90,18 @@ def gpu_prepare_command(folder: Path) -> None:
     gpu.prepare(folder)
 
 
+@main.command("gpu-tune-prepare", help="Write the programs whose best tiles are shipped to FOLDER.")
+@_folder
+def gpu_tune_prepare_command(folder: Path) -> None:
+    gpu.prepare(folder, gpu.TUNED, tunable=True)
+
+
+@main.command("gpu-tune", help="Tune the programs in FOLDER, and write tuning.json there.")
+@_folder
+def gpu_tune_command(folder: Path) -> None:
+    gpu.tune_all(folder)
+
+
 @main.command("gpu", help="Time the programs in FOLDER against eager PyTorch on CUDA.")
 @_folder
 def gpu_command(folder: Path) -> None:

@@ -15,22 +15,23 @@ from torch import Tensor
 
 import xpuc
 from benchmarks.models import Case, relative_error, seeded
+from benchmarks.other_models import OTHERS
 from benchmarks.timing import median_times, print_row
 from xpuc.runtime.drivers.protocol import Barrier, Copy
 from xpuc.runtime.dtypes import as_bytes
+from xpuc.runtime.instruments.subject import Request
+from xpuc.runtime.instruments.tune import tune
 from xpuc.runtime.submissions import Submissions, dispatches
+from xpuc.runtime.tuning import Tuning, merged, write_tuning
 
 TARGET = "vulkan-nvidia"
+_TARGETED = (("resnet-50", 1), ("minilm", 1), ("bert-base", 1), ("resnet-50", 32), ("bert-base", 32))
 MODELS = {
     f"{name}-{batch}": (name, batch)
-    for name, batch in (
-        ("resnet-50", 1),
-        ("minilm", 1),
-        ("bert-base", 1),
-        ("resnet-50", 32),
-        ("bert-base", 32),
-    )
+    for name, batch in (*_TARGETED, *((name, other.batch) for name, other in OTHERS.items()))
 }
+TUNED = [*list(MODELS)[: len(_TARGETED)], "matmul"]
+"""The others show what the cost model does by itself."""
 KERNELS: dict[str, tuple[Callable[..., Tensor], list[tuple[int, int]]]] = {
     "matmul": (torch.mm, [(4096, 4096)] * 2),
     "elementwise": (lambda x: torch.sigmoid(x * 1.5 + 0.25) * x, [(32768, 4096)]),
@@ -69,22 +70,38 @@ def prepare(folder: Path, names: Sequence[str] = (*MODELS, *KERNELS), **options:
 def run(folder: Path) -> None:
     print(f"{torch.cuda.get_device_name()}, fp16, PyTorch {torch.__version__}\n")
     torch.backends.cudnn.benchmark = True
-    print_row("Work", "Timed", "Error", "PyTorch, ms", "xpuc, ms", "Speed-up", header=True)
+    print_row("Work", "Timed", "Error (PyTorch's)", "PyTorch, ms", "xpuc, ms", "Speed-up", header=True)
     for name in (*MODELS, *KERNELS):
         if (path := folder / f"{name}.xpu").exists():
             with torch.inference_mode():
                 (_time_model if name in MODELS else _time_kernel)(name, path)
 
 
+def tune_all(folder: Path) -> None:
+    """Write the best tiles of the programs in `folder`, which are tunable, to tuning.json there."""
+    tiles: Tuning = {}
+    for name in (*MODELS, *KERNELS):
+        if (path := folder / f"{name}.xpu").exists():
+            case = seeded(*MODELS[name]) if name in MODELS else None
+            given = {"weights": case.module.state_dict(), "inputs": list(case.arrays.items())} if case else {}
+            timings = tune(Request(path, "vulkan", **given))
+            tiles = merged({each.problem: {each.target: each.best} for each in timings}, tiles)
+    write_tuning(folder / "tuning.json", tiles)
+
+
 def _time_model(name: str, path: Path) -> None:
     case = seeded(*MODELS[name])
     with xpuc.load_compiled(path, "vulkan", weights=case.module.state_dict()) as model:
         error = relative_error(model(**case.arrays), case.eager())
-        assert error < 1e-2, f"{name} is off by {error:.1e}"
         whole, graph = _as_cuda_graph(case)
-        _report(name, "host to host", error, median_times([whole, partial(model, **case.arrays)], 3, 30))
+        theirs = relative_error(whole(), case.eager())
+        assert theirs < 1e-1, f"PyTorch's {name} is off by {theirs:.1e}"
+        # Some seeded networks amplify fp16's rounding past 1e-2 in PyTorch too.
+        assert error < max(1e-2, theirs), f"{name} is off by {error:.1e}, and PyTorch's by {theirs:.1e}"
+        errors = f"{error:.1e} ({theirs:.1e})"
+        _report(name, "host to host", errors, median_times([whole, partial(model, **case.arrays)], 3, 30))
         with _launches_alone(model, [case.arrays[spec.name] for spec in model.signature.inputs], 1) as ours:
-            _report(name, "on the device", error, median_times([partial(_replay, graph), ours], 3, 30))
+            _report(name, "on the device", errors, median_times([partial(_replay, graph), ours], 3, 30))
 
 
 def _time_kernel(name: str, path: Path) -> None:
@@ -100,12 +117,12 @@ def _time_kernel(name: str, path: Path) -> None:
         assert error < 1e-2, f"{name} is off by {error:.1e}"
         with _launches_alone(model, arrays, _REPLAYS) as ours:
             times = median_times([partial(_replay, graph), ours], 3, 10)
-    _report(name, "on the device", error, [each / _REPLAYS for each in times])
+    _report(name, "on the device", f"{error:.1e}", [each / _REPLAYS for each in times])
 
 
-def _report(name: str, timed: str, error: float, times: Sequence[float]) -> None:
+def _report(name: str, timed: str, error: str, times: Sequence[float]) -> None:
     theirs, ours = times
-    print_row(name, timed, f"{error:.1e}", f"{theirs:.3f}", f"{ours:.3f}", f"{theirs / ours:.2f}")
+    print_row(name, timed, error, f"{theirs:.3f}", f"{ours:.3f}", f"{theirs / ours:.2f}")
 
 
 @contextmanager
@@ -154,8 +171,10 @@ def _as_cuda_graph(case: Case) -> tuple[Callable[[], Mapping[str, np.ndarray]], 
     def forward() -> dict[str, Tensor]:
         narrow = {name: each.half() if each.is_floating_point() else each for name, each in inputs.items()}
         if "attention_mask" in narrow:
-            # From a mask of two axes, transformers would read on the host whether it can be left out.
-            narrow["attention_mask"] = narrow["attention_mask"].bool()[:, None, None]
+            # From a mask of two axes, transformers would make the full one with the host's help.
+            mask = narrow["attention_mask"].bool()[:, None, None]
+            is_added = module.config._attn_implementation == "eager"
+            narrow["attention_mask"] = (~mask).half() * torch.finfo(torch.half).min if is_added else mask
         return {name: each.float() for name, each in module(**narrow).items()}
 
     graph, outputs = _capture(forward)
@@ -171,5 +190,4 @@ def _as_cuda_graph(case: Case) -> tuple[Callable[[], Mapping[str, np.ndarray]], 
         torch.cuda.synchronize()
         return {name: each.numpy().copy() for name, each in results.items()}
 
-    assert relative_error(call(), case.eager()) < 1e-2
     return call, graph

@@ -1,19 +1,18 @@
 """Every tile and every way of multiplying, on sizes that fill no tile."""
 
 import dataclasses
-import subprocess
-import sys
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from tests.support import vulkan
 from tests.support.eager import assert_matches_eager, assert_same, compile_checked
+from xpuc.compiler.codegen.cache import SHIPPED_TUNING
 from xpuc.compiler.codegen.schedules import contraction_gpu, gpu_tiles
 from xpuc.runtime.drivers.opencl import driver as opencl
 from xpuc.runtime.sizes import evaluate
+from xpuc.runtime.tuning import read_tuning
 
 
 class Products(nn.Module):
@@ -65,26 +64,36 @@ def test_cooperative_matrix_tile_is_valid(tile, monkeypatch):
     assert schedules(artifact).count(f"contraction {tile}, matrix unit") == 4
 
 
-def test_cooperative_matrices_give_the_product(tmp_path):
+@pytest.mark.parametrize(
+    "tile",
+    [
+        gpu_tiles.GpuTile(32, 32, 32, 1, 16, 16),
+        gpu_tiles.GpuTile(48, 16, 32, 2, 8, 16, down=2, ahead=3, pages=2),
+    ],
+    ids=str,
+)
+def test_cooperative_matrices_give_the_product(tile, monkeypatch, tmp_path):
+    monkeypatch.setattr(contraction_gpu, "ranked_tiles", lambda contraction, target: [tile])
     model, inputs = example()
-    np.savez(tmp_path / "inputs.npz", *(each.numpy() for each in inputs))
     artifact = compile_checked(model, *inputs, targets=["vulkan-lavapipe"], precision="fp16")
     assert sum("matrix unit" in schedule for schedule in schedules(artifact)) == 4
-    artifact.save(tmp_path / "model.xpu")
-    with vulkan.validated():
-        command = [
-            sys.executable,
-            "-m",
-            "xpuc",
-            "run",
-            "model.xpu",
-            "inputs.npz",
-            "--device=vulkan",
-            "-oout.npz",
-        ]
-        subprocess.run(command, cwd=tmp_path, env=vulkan.matrix_lavapipe_environment(), check=True)
     with torch.no_grad():
-        assert_same(tuple(np.load(tmp_path / "out.npz").values()), model(*inputs), tolerance=4e-3)
+        assert_same(vulkan.run_with_matrices(artifact, inputs, tmp_path), model(*inputs), tolerance=4e-3)
+
+
+def test_products_that_share_the_device_get_larger_tiles():
+    def groups(count):
+        layers = nn.ModuleList(nn.Linear(512, 512) for _ in range(count))
+        layers.forward = lambda x: [layer(x) for layer in layers]
+        artifact = compile_checked(layers, torch.randn(256, 512), targets=["vulkan-nvidia"], precision="fp16")
+        return artifact.manifest.variants[0].programs["main"].launches[-1].groups[0]
+
+    assert groups(4) < groups(1)
+
+
+def test_every_shipped_tile_exists():
+    tiles = {tile for targets in read_tuning(SHIPPED_TUNING).values() for tile in targets.values()}
+    assert {tile for tile in tiles if "keys" not in tile} <= set(map(str, gpu_tiles.MATRIX_TILES))
 
 
 def test_dynamic_sizes_on_every_side():

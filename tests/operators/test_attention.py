@@ -8,7 +8,8 @@ import torch
 from torch.export import Dim
 from torch.nn.functional import scaled_dot_product_attention as attend
 
-from tests.support.eager import TARGETS, assert_matches_eager, compile_checked
+from tests.support import vulkan
+from tests.support.eager import TARGETS, assert_matches_eager, assert_same, compile_checked
 from xpuc.runtime.sizes import evaluate
 
 
@@ -75,3 +76,11 @@ def test_memory_is_linear_in_the_length():
         sum(evaluate(each.nbytes, {"length": n}) for each in variant.buffers) for n in (1000, 10_000)
     )
     assert long <= 10 * short
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(32, 32), (70, 20)])
+def test_cooperative_matrices(depth, columns, tmp_path):
+    inputs = *operands(21, 150, depth, columns), torch.rand(21, 150) < 0.7
+    artifact = compile_checked(attend, *inputs, targets=["vulkan-lavapipe"], precision="fp16")
+    assert artifact.manifest.variants[0].kernels[-1].schedule.endswith("matrix unit")
+    assert_same(vulkan.run_with_matrices(artifact, inputs, tmp_path), (attend(*inputs),), tolerance=4e-3)

@@ -4,10 +4,14 @@ import contextlib
 import functools
 import os
 import re
+import subprocess
+import sys
 import tempfile
 import threading
 from pathlib import Path
 from unittest import mock
+
+import numpy as np
 
 from tests.support.tools import require
 from xpuc.runtime.drivers.vulkan import VulkanDriver, driver
@@ -124,3 +128,13 @@ def _collect(path):
         finally:
             pipe.write(b"\n" + _END)
             reader.join()
+
+
+def run_with_matrices(artifact, inputs, folder):
+    """The outputs on the lavapipe that has cooperative matrices, which takes a process of its own."""
+    artifact.save(folder / "model.xpu")
+    np.savez(folder / "inputs.npz", *(each.numpy() for each in inputs))
+    command = [sys.executable, "-m", "xpuc", "run", "model.xpu", "inputs.npz", "--device=vulkan", "-oout.npz"]
+    with validated():
+        subprocess.run(command, cwd=folder, env=matrix_lavapipe_environment(), check=True)
+    return tuple(np.load(folder / "out.npz").values())

@@ -25,7 +25,7 @@ def tune_command(as_json: bool, output: Path | None, **options: Any) -> None:
     output = output or request.path.with_suffix(".tuning.json")
     known = read_tuning(output) if output.exists() else {}
     check_writable(output)
-    timings = list(tune(request))
+    timings = tune(request)
     write_tuning(output, merged(known, {each.problem: {each.target: each.best} for each in timings}))
     if as_json:
         click.echo(json.dumps(list(map(asdict, timings)), indent=2))

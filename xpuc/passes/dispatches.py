@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -115,6 +116,11 @@ class Dispatch:
         """Whether it does nothing once an assert has failed, because it writes over state."""
         return "xpuc.stops_after_fault" in self.function.op.attributes
 
+    @property
+    def alongside(self) -> int:
+        """How many contractions of its size share the device at once, as a query's, key's and value's do."""
+        return int(data_of(self.function.op, "xpuc.alongside", 1))
+
     @cached_property
     def roles(self) -> Roles | None:
         """Set if its one reduction is a contraction."""
@@ -157,14 +163,13 @@ class Dispatch:
     def stores(self) -> list[Access]:
         return [self._access(result, self.index_of(result, self.loops)) for result in self.results]
 
+    def reads_of(self, roots: Iterable[ir.Operation], loops: Index) -> list[Read]:
+        return [read for root in roots for read in root_reads(root, self.position(root, loops), self.shapes)]
+
     def loads(self, wanted: list[Read] | None = None) -> list[Access]:
         """What it loads for `wanted`, or for all of its roots. The largest tensor comes first."""
         if wanted is None:
-            wanted = [
-                read
-                for root in self.roots
-                for read in root_reads(root, self.position(root, self.loops), self.shapes)
-            ]
+            wanted = self.reads_of(self.roots, self.loops)
         roots = set(self.roots)
         leaves = trace(wanted, lambda value: producer(value) in roots, self.shapes)
         found = [self._access(read.source, read.index) for read in leaves if _is_buffer(read.source)]

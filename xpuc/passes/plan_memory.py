@@ -1,5 +1,6 @@
 """Give every temporary a buffer, reusing those whose contents are dead, and place the barriers."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -71,6 +72,14 @@ def _waves(
     return waves
 
 
+def _count_alongside(wave: list[Dispatch]) -> None:
+    contractions = [dispatch for dispatch in wave if dispatch.roles]
+    counts = Counter(dispatch.extents for dispatch in contractions)
+    for dispatch in contractions:
+        if counts[dispatch.extents] > 1:
+            dispatch.function.op.attributes["xpuc.alongside"] = to_attribute(counts[dispatch.extents])
+
+
 def _plan(program: Function, shapes: Shapes) -> None:
     def nbytes(tensor: ir.Value, notes: Notes) -> Expr:
         return Layout.of(tensor, notes).count(shapes.of(tensor)) * element_bytes(tensor)
@@ -90,6 +99,7 @@ def _plan(program: Function, shapes: Shapes) -> None:
         value: number for number, wave in enumerate(waves) for call in wave for value in call.operands
     }
     for number, wave in enumerate(waves):
+        _count_alongside([calls[call] for call in wave])
         for call in wave:
             function = calls[call].function
             for result, notes in zip(call.results, function.result_notes, strict=True):

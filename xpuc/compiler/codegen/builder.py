@@ -17,7 +17,7 @@ from torch_mlir import ir
 
 from xpuc.compiler.codegen.types import BOOL, I32, Type, TypeTable
 from xpuc.compiler.codegen.values import Value
-from xpuc.passes.expr import ZERO, Atom, Expr, is_nonnegative, maximum, variable
+from xpuc.passes.expr import ZERO, Atom, Expr, Index, is_nonnegative, maximum, variable
 from xpuc.runtime.targets import Target
 
 T = TypeVar("T")
@@ -159,6 +159,9 @@ class KernelBuilder:
             return ZERO
         numbers = self.constant(tuple(range(lanes)), I32.with_lanes(lanes))
         return self.define(variable(f"%lane{lanes}", 0, lanes - 1), numbers)
+
+    def can_compute(self, index: Index) -> bool:
+        return all(each in self._variables for at in index for each in at.variables)
 
     def lanes_of(self, index: Expr | Atom) -> int:
         return max((self._variables[each].type.lanes for each in index.variables), default=1)

@@ -2,41 +2,46 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import cast
 
 from xpuc.compiler.codegen.generate import Generated, generate
 from xpuc.passes.dispatches import Dispatch
 from xpuc.runtime.targets import Target
-from xpuc.runtime.tuning import Tuning
+from xpuc.runtime.tuning import Tuning, merged, read_tuning
 
+SHIPPED_TUNING = Path(__file__).with_name("tuning.json")
 _USEFUL_LOCAL_MEMORY = 64 * 2**10
 """A larger work-group would have a core to itself. Hiding the rest lets GPUs with more share kernels."""
 
 
 class KernelCache:
-    """A kernel depends on its dispatch's text, and on those fields of the profile that generating it read."""
+    """A kernel depends on its dispatch's text, its tuning, and the fields of the profile that it read."""
 
     def __init__(self, tuning: Tuning, *, keep_text: bool = False) -> None:
-        self._tuning, self._keep_text = tuning, keep_text
-        self._known: dict[str, list[tuple[dict[str, object], Generated]]] = defaultdict(list)
+        self._tuning, self._keep_text = merged(read_tuning(SHIPPED_TUNING), tuning), keep_text
+        self._known: dict[str, list[tuple[dict[str, object], str | None, Generated]]] = defaultdict(list)
 
     def find(self, text: str, target: Target) -> Generated | None:
         profile = _as_schedules_see(target)
-        for fields, generated in self._known[text]:
-            if all(getattr(profile, name) == value for name, value in fields.items()):
+        for fields, preferred, generated in self._known[text]:
+            is_tuned_alike = preferred == self._preferred(generated, target)
+            if is_tuned_alike and all(getattr(profile, name) == value for name, value in fields.items()):
                 return generated
         return None
 
     def generate(self, text: str, dispatch: Dispatch, target: Target) -> Generated:
-        watched = _Watched(_as_schedules_see(target))
-        profile = cast(Target, watched)
-
-        def prefer(problem: str) -> str | None:
-            return self._tuning[problem].get(profile.name) if problem in self._tuning else None
-
-        generated = generate(dispatch, profile, prefer, keep_text=self._keep_text)
-        self._known[text].append((watched.fields_read, generated))
+        watched, prefer = _Watched(_as_schedules_see(target)), partial(self._tile, target)
+        generated = generate(dispatch, cast(Target, watched), prefer, keep_text=self._keep_text)
+        self._known[text].append((watched.fields_read, self._preferred(generated, target), generated))
         return generated
+
+    def _tile(self, target: Target, problem: str) -> str | None:
+        return self._tuning.get(problem, {}).get(target.name)
+
+    def _preferred(self, generated: Generated, target: Target) -> str | None:
+        return self._tile(target, generated.choice.problem) if generated.choice else None
 
 
 def generate_with(tile: str, dispatch: Dispatch, target: Target) -> Generated:

@@ -22,7 +22,7 @@ from xpuc.passes.generics import Generic
 from xpuc.passes.ops import data_of, is_tensor, producer
 from xpuc.passes.scatters import Scatter
 from xpuc.passes.shapes import LARGEST_INDEX
-from xpuc.passes.views import confine, reads
+from xpuc.passes.views import Read, confine, reads
 
 Scalar: TypeAlias = Value | Expr
 """Arithmetic on loop indices stays symbolic while it can, so that a lookup can load whole vectors."""
@@ -71,6 +71,15 @@ class Evaluator:
 
     def operand(self, generic: Generic, place: int, loops: Index) -> Value:
         return self.element(generic.operands[place], generic.index(place, loops))
+
+    def prefetch(self, wanted: list[Read]) -> None:
+        """Start the loads that `wanted` will need, as far as no data steers them.
+
+        A driver moves no load above a barrier or a store, and each would then wait for memory by itself.
+        """
+        for load in self.dispatch.loads(wanted):
+            if ZERO not in self.shapes.of(load.tensor) and self.k.can_compute(load.index):
+                self.element(load.tensor, load.index)
 
     def store(self, results: Sequence[ir.Value], loops: Index, condition: Value | None = None) -> None:
         """Write the elements of `results` that belong to one step of the domain.

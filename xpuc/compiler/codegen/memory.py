@@ -2,6 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import TypeAlias
 
 from torch_mlir import ir
 
@@ -122,6 +124,21 @@ class AddressMemory(Memory):
         super().__init__(k, element)
         self._address = address
 
+    def _load(self, offset: Expr, lanes: int) -> Value:
+        """A shader's vector has four halves at most, and NVIDIA's driver does not join two such loads.
+
+        So where both may be wanted, they are loaded as words. A driver drops the words that nothing uses.
+        """
+        if (self.stored.nbytes, lanes) != (2, 4) or (offset - offset.offset).content % 8:
+            return super()._load(offset, lanes)
+        start, half = (offset - offset.offset % 8) // 2, offset.offset % 8 // 2
+        both = self.k.once((self, "words", start), lambda: self._words.load(start + self.k.lane(4)))
+        return both.shuffle([half, half + 1]).reinterpret(self.stored.element)
+
+    @cached_property
+    def _words(self) -> Memory:
+        return AddressMemory(self.k, "i32", self._address)
+
     def access(self, offset: Expr, lanes: int) -> dict[str, ir.Attribute]:
         """All the alignment that is known, since a driver needs it to join neighbouring accesses."""
         alignment = math.gcd(offset.content * self.stored.nbytes, 16)
@@ -147,6 +164,10 @@ class LocalMemory(Memory):
         self._array = k.declare_global(k.types.pointer(self._vector, "Workgroup", vectors), "Workgroup")
         k.local_memory += vectors * self._vector.nbytes
 
+    def pitch(self, elements: int) -> int:
+        """A stride as a cooperative matrix takes it: in the array's own vectors."""
+        return elements // self._vector.lanes
+
     def _takes_vector(self, start: Expr, lanes: int) -> bool:
         return lanes == self._vector.lanes and start.content % lanes == 0
 
@@ -159,6 +180,37 @@ class LocalMemory(Memory):
         path = [offset // width] if lanes == width else [offset // width, offset % width]
         pointer = k.types.pointer(self.stored.with_lanes(lanes), "Workgroup")
         return k.op("AccessChain", pointer, self._array, *(k.index(step).handle for step in path)).result
+
+
+class Overlay(Memory):
+    """Floats in pairs of words of local memory, from the word `first`. Several overlays may share them."""
+
+    def __init__(self, words: LocalMemory, element: str, first: int = 0) -> None:
+        super().__init__(words.k, element)
+        self._words, self._first = words, first
+
+    def pointer(self, offset: Expr, lanes: int) -> ir.Value:
+        return self._words.pointer(self._word(offset), 2)
+
+    def pitch(self, elements: int) -> int:
+        return self._words.pitch(elements * self.stored.nbytes // 4)
+
+    def _word(self, offset: Expr) -> Expr:
+        return offset * self.stored.nbytes // 4 + self._first
+
+    def _load(self, offset: Expr, lanes: int) -> Value:
+        count, start = lanes * self.stored.nbytes // 4, self._word(offset)
+        width = min(count, 2)
+        parts = [self._words.load(start + at + self.k.lane(width)) for at in range(0, count, width)]
+        return vector([part.lane(lane) for part in parts for lane in range(width)]).reinterpret(self.element)
+
+    def _store(self, offset: Expr, value: Value) -> None:
+        words = value.reinterpret("i32")
+        for at in range(0, words.type.lanes, 2):
+            self._words.store(self._word(offset) + at + self.k.lane(2), words.shuffle([at, at + 1]))
+
+
+SharedMemory: TypeAlias = LocalMemory | Overlay
 
 
 def private_memory(k: KernelBuilder, type: Type, count: int) -> Memory:

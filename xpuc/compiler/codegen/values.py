@@ -180,6 +180,11 @@ class Value:
             return Value(self.k, self.handle, type)
         return self.k.value("Bitcast", type, self)
 
+    def reinterpret(self, element: str) -> Value:
+        """The same bits as elements of another width. The first of two narrow ones is the low half."""
+        type = Type(element, self.type.nbytes // Type(element).nbytes)
+        return self.bitcast(element) if type.lanes == self.type.lanes else self.k.value("Bitcast", type, self)
+
     def to(self, element: str, *, unsigned: bool = False) -> Value:
         """Convert by value. `unsigned` describes the integer side; a bool is 0 or 1."""
         source, target = self.type, self.type.with_element(element)

@@ -1,22 +1,27 @@
 """Timing the tiles that a tunable artifact offers for each of its contractions."""
 
+import statistics
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import closing
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
-from xpuc.runtime.drivers.protocol import Device, DeviceKernel
+from xpuc.runtime.drivers.protocol import DeviceKernel, Upload
+from xpuc.runtime.dtypes import as_bytes
 from xpuc.runtime.errors import XpucError
-from xpuc.runtime.executor import Executor, kernel_source
+from xpuc.runtime.executor import kernel_source
+from xpuc.runtime.instruments.bench import warm_up
 from xpuc.runtime.instruments.subject import Request, Subject
-from xpuc.runtime.manifest import Launch, Trial
+from xpuc.runtime.manifest import Trial
+from xpuc.runtime.sizes import evaluate
 from xpuc.runtime.submissions import Submissions, dispatches
 
-_SAMPLE_SECONDS = 0.003
-"""A launch is repeated for about this long in one submission, which then hides the submission's own cost."""
-_MOST_REPEATS = 200
-_SAMPLES = 3
-_WARM_UP_SECONDS = 0.1
+_FEWEST_SAMPLES = 3
+_SAMPLING_SECONDS = 0.5
+_WARM_UP_SECONDS = 0.5
+"""A GPU lowers its clock while the host builds kernels, and takes a while to raise it again."""
 
 
 @dataclass(frozen=True)
@@ -31,68 +36,89 @@ class Timing:
         return min(self.seconds, key=self.seconds.__getitem__)
 
 
-def tune(request: Request) -> Iterator[Timing]:
-    with closing(Subject(request, timed=False)) as subject:
+def tune(request: Request) -> list[Timing]:
+    with closing(Subject(request, timed=True)) as subject:
         if not subject.variant.trials:
             raise XpucError(
                 f"{request.path} offers no tiles to choose from for {subject.variant.target}",
-                "compile it with --tunable; only matmuls and convolutions have tiles",
+                "compile it with --tunable; only matmuls, convolutions and attention have tiles",
             )
-        yield from _time_trials(subject)
+        offered = _trials_by_problem(subject)
+        seconds = _time_trials(subject, offered)
+    return [
+        Timing(problem, subject.variant.target, {trial.tile: seconds[trial] for trial in trials})
+        for problem, trials in offered.items()
+    ]
 
 
-def _time_trials(subject: Subject) -> Iterator[Timing]:
-    """Step through a call, so that each kernel is timed on real operands."""
-    device, variant, executor = subject.device, subject.variant, subject.model._open_executor()
-    waiting: dict[str, list[Trial]] = {}
+def _trials_by_problem(subject: Subject) -> dict[str, list[Trial]]:
+    """Those of the kernels that the call launches."""
+    variant, offered = subject.variant, defaultdict(list)
+    launched = {
+        variant.kernels[launch.kernel].module
+        for launch in variant.programs[subject.entry].launches
+        if all(evaluate(size, subject.symbols) > 0 for size in launch.groups)
+    }
     for trial in variant.trials:
-        waiting.setdefault(trial.instead_of, []).append(trial)
-    plan = executor.plan(subject.entry, tuple(array.shape for array in subject.arrays))
-    bench = _Bench(device, executor, plan.symbols)
-    for index, array in zip(plan.program.inputs, subject.arrays, strict=True):
-        executor.memory.write(index, array)
-    for launch in plan.program.launches:
-        if trials := waiting.pop(variant.kernels[launch.kernel].module, None):
-            kernels = device.build(
-                [kernel_source(trial.kernel, subject.artifact.modules) for trial in trials]
-            )
-            bench.warm_up(launch, executor.kernels[launch.kernel])
-            seconds = {
-                trial.tile: bench.time(replace(launch, groups=trial.groups), kernel)
-                for trial, kernel in zip(trials, kernels, strict=True)
-            }
-            for kernel in kernels:
-                kernel.close()
-            yield Timing(trials[0].problem, variant.target, seconds)
-        bench.run(launch, executor.kernels[launch.kernel], repeats=1, samples=1)
+        if trial.instead_of in launched:
+            offered[trial.problem].append(trial)
+    return offered
 
 
-@dataclass(frozen=True)
-class _Bench:
-    device: Device
-    executor: Executor
-    symbols: Mapping[str, int]
+def _time_trials(subject: Subject, offered: Mapping[str, list[Trial]]) -> dict[Trial, float]:
+    """Within whole calls, so that a tile meets the caches as it will in use. The calls take turns."""
+    trials = [trial for each in offered.values() for trial in each]
+    sources = [kernel_source(trial.kernel, subject.artifact.modules) for trial in trials]
+    kernels = dict(zip(trials, subject.device.build(sources), strict=True))
+    samples: dict[Trial, list[float]] = defaultdict(list)
+    warm_up(subject, _WARM_UP_SECONDS)
+    with ExitStack() as stack:
+        calls = [
+            stack.enter_context(closing(_Call(subject, {trial: kernels[trial] for trial in column if trial})))
+            for column in zip_longest(*offered.values())
+        ]
+        laps, deadline = 0, time.perf_counter() + _SAMPLING_SECONDS
+        while laps < _FEWEST_SAMPLES or time.perf_counter() < deadline:
+            laps += 1
+            for call in calls:
+                for trial, seconds in call.time().items():
+                    samples[trial].append(seconds)
+    return {trial: statistics.median_low(each) for trial, each in samples.items()}
 
-    def warm_up(self, launch: Launch, kernel: DeviceKernel) -> None:
-        """A GPU lowers its clock while the host builds kernels, and takes a while to raise it again."""
-        deadline = time.perf_counter() + _WARM_UP_SECONDS
-        while time.perf_counter() < deadline:
-            self.time(launch, kernel)
 
-    def time(self, launch: Launch, kernel: DeviceKernel) -> float:
-        repeats = 1
-        for _ in range(2):
-            repeats = min(int(_SAMPLE_SECONDS / self.run(launch, kernel, repeats, 2)) + 1, _MOST_REPEATS)
-        return self.run(launch, kernel, repeats, _SAMPLES)
+class _Call:
+    """A call in which some trials stand in for the compiler's own kernels, at most one for each."""
 
-    def run(self, launch: Launch, kernel: DeviceKernel, repeats: int, samples: int) -> float:
-        """The least time that one launch took."""
-        launches = [replace(launch, kernel=0, barrier=True)] * repeats
-        work = dispatches(launches, [kernel], self.executor.memory, self.symbols, self.device)
-        times = []
-        with closing(Submissions(self.device, work)) as submissions:
-            for _ in range(samples):
-                start = time.perf_counter()
-                submissions.run()
-                times.append(time.perf_counter() - start)
-        return min(times) / repeats
+    def __init__(self, subject: Subject, trials: Mapping[Trial, DeviceKernel]) -> None:
+        self._device, self._trials = subject.device, trials
+        executor, modules = subject.model._open_executor(), [each.module for each in subject.variant.kernels]
+        plan = executor.plan(subject.entry, tuple(array.shape for array in subject.arrays))
+        standing = {modules.index(trial.instead_of): trial for trial in trials}
+        kernels = [
+            trials[standing[place]] if place in standing else own
+            for place, own in enumerate(executor.kernels)
+        ]
+        launches = [
+            replace(launch, groups=standing[launch.kernel].groups) if launch.kernel in standing else launch
+            for launch in plan.program.launches
+        ]
+        self._launches = Counter(standing.get(launch.kernel) for launch in launches)
+        inputs = [pair for pair in zip(plan.program.inputs, subject.arrays, strict=True) if pair[1].nbytes]
+        self._inputs = [as_bytes(array) for _, array in inputs]
+        self._submissions = Submissions(
+            self._device,
+            dispatches(launches, kernels, executor.memory, plan.symbols, self._device),
+            [Upload(executor.memory[index], array.nbytes) for index, array in inputs],
+        )
+
+    def time(self) -> dict[Trial, float]:
+        """The seconds of each trial's average launch."""
+        self._device.forget_spans()
+        self._submissions.run(self._inputs)
+        spent: dict[int, float] = defaultdict(float)
+        for span in self._device.spans():
+            spent[id(span.dispatch.kernel)] += (span.end - span.start) / 1e9
+        return {trial: spent[id(kernel)] / self._launches[trial] for trial, kernel in self._trials.items()}
+
+    def close(self) -> None:
+        self._submissions.close()

@@ -38,8 +38,18 @@ def erf(x: Value) -> Value:
 def _saturating_ratio(x: Value, top: Sequence[float], bottom: Sequence[float], limit: float) -> Value:
     """An odd function that never passes 1, and is exactly 1 beyond `limit`: GELU multiplies what is left."""
     size, square = abs(x), x * x
-    ratio = size * polynomial(square, top) / polynomial(square, bottom)
+    ratio = _quotient(size * polynomial(square, top), polynomial(square, bottom))
     return copy_sign((size > limit).select(1, at_most(ratio, 1)), x)
+
+
+def _quotient(top: Value, bottom: Value) -> Value:
+    """For a divisor from 1 up. NVIDIA's division branches for rare cases, so its lanes cannot overlap."""
+    if top.k.target.flavour != "shader":
+        return top / bottom
+    root = bottom.apply("GL.InverseSqrt")
+    inverse = root * root
+    rough = top * inverse
+    return rough.fma(-bottom, top).fma(inverse, rough)
 
 
 def erfc(x: Value) -> Value:

@@ -16,7 +16,7 @@ from xpuc.compiler.codegen.values import Value
 from xpuc.passes.dispatches import Dispatch
 from xpuc.passes.expr import Expr, Index, minimum
 from xpuc.passes.ops import element_of
-from xpuc.passes.views import confine
+from xpuc.passes.views import Read, confine
 
 LOWEST = float(np.finfo(np.float32).min)
 """Where the largest score starts. From -inf, a block that is all masked would give NaN."""
@@ -54,17 +54,19 @@ class Heads:
     def score(self, product: Value, head: Expr, row: Expr, key: Expr) -> Value:
         """From the product of a query and a key. Either may lie past the end; such a key scores -inf."""
         score = product if self.op.scale == 1 else product * self.op.scale
-        inside, conditions = confine(key, self.keys)
-        if self.op.bias is not None:
-            score += self.evaluator.element(
-                self.op.bias, self._index(head, confine(row, self.rows)[0], inside)
-            )
-        seen = self.k.holds([*conditions, *[row - key] * self.op.is_causal])
+        for read in self.bias_reads(head, row, key):
+            score += self.evaluator.element(read.source, read.index)
+        seen = self.k.holds([*confine(key, self.keys)[1], *[row - key] * self.op.is_causal])
         return seen.select(score, -math.inf) if seen else score
+
+    def bias_reads(self, head: Expr, row: Expr, key: Expr) -> list[Read]:
+        """One, or none without a bias."""
+        index = self._index(head, confine(row, self.rows)[0], confine(key, self.keys)[0])
+        return [] if self.op.bias is None else [Read(self.op.bias, index)]
 
     def write(self, head: Expr, row: Expr, column: Expr, total: Value, weights: Value) -> None:
         """The epilogue, from a weighted sum of values and the sum of the weights."""
-        self.evaluator.totals[self.op.op.result] = weights.equals(0).select(0, total / weights)
+        self.evaluator.totals[self.op.op.result] = weights.equals(0).select(0, total * (1 / weights))
         self.evaluator.store(self.evaluator.dispatch.results, self._index(head, row, column))
 
     def _index(self, head: Expr, *within: Expr) -> Index:

@@ -5,21 +5,21 @@ from operator import add
 
 from xpuc.compiler.codegen.builder import Variable
 from xpuc.compiler.codegen.evaluator import Evaluator
+from xpuc.compiler.codegen.functions.exponential import exp2
+from xpuc.compiler.codegen.functions.series import LN2
 from xpuc.compiler.codegen.kernel import Kernel
 from xpuc.compiler.codegen.memory import LocalMemory
 from xpuc.compiler.codegen.schedules.attention import LOWEST, Heads, larger, weight
-from xpuc.compiler.codegen.schedules.gpu_tiles import PADDING_BYTES, GpuTile
+from xpuc.compiler.codegen.schedules.attention_tiles import AttentionTile, problem_of, ranked_attention_tiles
+from xpuc.compiler.codegen.schedules.gpu_tiles import GpuTile
 from xpuc.compiler.codegen.schedules.multipliers import MatrixMultiplier, Multiplier, VectorMultiplier
 from xpuc.compiler.codegen.schedules.space import divides
 from xpuc.compiler.codegen.schedules.staging import LANES, LocalTile, Operand, Stage
-from xpuc.compiler.codegen.types import F32, Type
+from xpuc.compiler.codegen.types import F32
 from xpuc.compiler.codegen.values import Value
-from xpuc.passes.expr import ZERO, Expr, ceil_div, delinearize
-from xpuc.runtime.targets import Target
+from xpuc.passes.expr import ZERO, Expr, ceil_div, delinearize, minimum
 
-_ROWS = 32
 _VECTOR = F32.with_lanes(LANES)
-_MOST_LOCAL_MEMORY = 40 * 2**10
 
 
 def emit_gpu_attention(kernel: Kernel, evaluator: Evaluator) -> str:
@@ -28,117 +28,134 @@ def emit_gpu_attention(kernel: Kernel, evaluator: Evaluator) -> str:
     k.uses_matrices = (
         target.flavour == "shader" and target.matrix is not None and {*heads.elements} == {"f16"}
     )
-    tile = _choose_tile(heads, target, matrices=k.uses_matrices)
+    tile = kernel.choose(problem_of(heads), ranked_attention_tiles(heads, target, matrices=k.uses_matrices))
     threads = tile.workers * (target.subgroup_size or 1 if k.uses_matrices else 1)
-    tiles = [heads.batch.size, ceil_div(heads.rows, _ROWS), Expr.of(-(-heads.columns // tile.columns))]
+    tiles = [heads.batch.size, ceil_div(heads.rows, tile.rows), Expr.of(-(-heads.columns // tile.columns))]
     group, thread = kernel.grid(tiles[0] * tiles[1] * tiles[2], threads)
     head, row, column = delinearize(group, tiles)
-    _Group(heads, tile, thread, threads, (head, row * _ROWS, column * tile.columns)).emit()
-    return f"attention, {_ROWS} rows by {tile.columns} keys" + ", matrix unit" * k.uses_matrices
+    _Group(heads, tile, thread, threads, (head, row * tile.rows, column * tile.columns)).emit()
+    return f"attention, {tile}" + ", matrix unit" * k.uses_matrices
 
 
-def _choose_tile(heads: Heads, target: Target, *, matrices: bool) -> GpuTile:
-    """Its columns count a block's keys in the first product, and the values' columns in the second."""
-    patch = (target.matrix[0], 2 * target.matrix[1]) if matrices and target.matrix else (LANES, LANES)
-    size = max(Type(element).nbytes for element in heads.elements)
-    for width, depth in ((64, 64), (64, 32), (32, 64)):
-        staged = (_ROWS + width) * (depth * size + PADDING_BYTES) + width * (width * size + PADDING_BYTES)
-        scores = _ROWS * (2 * (width * 4 + PADDING_BYTES) + width)
-        is_filled = heads.columns > width // 2 and heads.depth > depth // 2
-        if is_filled and staged + scores <= min(target.local_memory, _MOST_LOCAL_MEMORY):
-            return GpuTile(_ROWS, width, depth, 1, *patch)
-    return GpuTile(_ROWS, 32, 32, 1, *patch)
+def _rough_weight(score: Value, peak: Value) -> Value:
+    """Within 2e-6 wherever it counts, for a weight that is about to be rounded to fp16."""
+    return exp2((score - peak) * (1 / LN2))
 
 
 class _Group:
     """Between the products each row is shared by a few work-items, which keep its sums in registers."""
 
     def __init__(
-        self, heads: Heads, tile: GpuTile, thread: Expr, threads: int, corner: tuple[Expr, Expr, Expr]
+        self, heads: Heads, tile: AttentionTile, thread: Expr, threads: int, corner: tuple[Expr, Expr, Expr]
     ) -> None:
         self.heads, self.tile, self.k = heads, tile, heads.k
         self.head, self.first_row, self.first_column = corner
-        k, width, depth, (query, key, value) = self.k, tile.columns, Expr.of(heads.depth), heads.elements
-        operands = (
-            Operand(query, True, heads.rows, depth, partial(heads.query, self.head)),
-            Operand(key, True, heads.keys, depth, partial(heads.key, self.head)),
-            Operand(value, False, Expr.of(heads.columns), heads.keys, self._value),
-        )
+        k, depth, (query, key, value) = self.k, Expr.of(heads.depth), heads.elements
+        keys = LocalTile(k, key, tile.keys, tile.depth, along_depth=True)
+        reused = keys.memory if tile.shares_memory(heads.elements) else None
+        staged = {
+            Operand(query, True, heads.rows, depth, partial(heads.query, self.head)): LocalTile(
+                k, query, tile.rows, tile.depth, along_depth=True
+            ),
+            Operand(key, True, heads.keys, depth, partial(heads.key, self.head)): keys,
+            Operand(value, False, Expr.of(heads.columns), heads.keys, self._value): LocalTile(
+                k, value, tile.columns, tile.keys, along_depth=False, memory=reused
+            ),
+        }
         self.queries, self.keys, self.values = (
-            Stage(k, operand, *shape, thread, threads)
-            for operand, shape in zip(
-                operands, ((_ROWS, tile.depth), (width, tile.depth), (width, width)), strict=True
-            )
+            Stage(local, operand, thread, threads) for operand, local in staged.items()
         )
-        self.weights = LocalTile(k, "f16" if k.uses_matrices else "f32", _ROWS, width, along_depth=True)
-        self.products = LocalTile(k, "f32", _ROWS, width, along_depth=True)
+        self.weights = LocalTile(
+            k, "f16" if k.uses_matrices else "f32", tile.rows, tile.keys, along_depth=True
+        )
+        self.products = LocalTile(k, "f32", tile.rows, tile.keys, along_depth=True)
 
-        worker = k.bind(k.builtin("SubgroupId", None), tile.workers - 1) if k.uses_matrices else thread
-        per_row = width // tile.patch_columns
-        self.patch = (worker // per_row * tile.patch_rows, worker % per_row * tile.patch_columns)
-        self.parts = threads // _ROWS
+        self.worker = k.bind(k.builtin("SubgroupId", None), tile.workers - 1) if k.uses_matrices else thread
+        self.parts = threads // tile.rows
         self.row, self.part = thread // self.parts, thread % self.parts
-        self.starts = [(turn + self.part) * LANES for turn in range(0, width // LANES, self.parts)]
-        """Of this work-item's vectors in its row."""
         self.exchange = LocalMemory(k, F32, threads)
 
     def _value(self, column: Expr, key: Expr) -> Value:
         return self.heads.value(self.head, key, column)
 
+    def _starts(self, width: int) -> list[Expr]:
+        """Of this work-item's vectors in a row of this width. Spare work-items repeat some."""
+        vectors = width // LANES
+        return [(turn + self.part) % vectors * LANES for turn in range(0, vectors, self.parts)]
+
     def emit(self) -> None:
-        k, heads, width = self.k, self.heads, self.tile.columns
+        k, heads, tile = self.k, self.heads, self.tile
         peak, weights = Variable(k.constant(LOWEST, F32)), Variable(k.constant(0, _VECTOR))
-        totals = [Variable(k.constant(0, _VECTOR)) for _ in self.starts]
-        if heads.depth <= self.tile.depth:
-            self._stage(self.queries, self.first_row, ZERO)
-        with k.loop(ceil_div(heads.keys_seen(self.first_row + _ROWS), width)) as number:
-            scores, before = self._scores(number * width), peak.get()
+        totals = [Variable(k.constant(0, _VECTOR)) for _ in self._starts(tile.columns)]
+        weigh = _rough_weight if k.uses_matrices else weight
+        blocks = ceil_div(heads.keys_seen(self.first_row + tile.rows), tile.keys)
+        self.keys.fetch(ZERO, ZERO)
+        self.queries.fetch(self.first_row, ZERO)
+        if heads.depth <= tile.depth:
+            self.queries.publish()
+        with k.loop(blocks) as number:
+            scores, before = self._scores(number, blocks), peak.get()
             peak.set(reduce(larger, self._share(reduce(larger, scores, before.spread(LANES)).fold(larger))))
-            shrink, added = weight(before, peak.get()), [weight(score, peak.get()) for score in scores]
+            shrink, added = weight(before, peak.get()), [weigh(score, peak.get()) for score in scores]
             weights.set(weights.get().fma(shrink, reduce(add, added)))
             for total, values in zip(totals, self._weighted_values(added), strict=True):
                 total.set(total.get().fma(shrink, values))
         self._write([total.get() for total in totals], reduce(add, self._share(weights.get().fold(add))))
 
-    def _scores(self, first: Expr) -> list[Value]:
-        """This work-item's, for the block of keys from `first`. The block's values are staged meanwhile."""
-        k, depth, multiplier = self.k, self.tile.depth, self._multiplier(self.queries, self.keys)
-        rounds = -(-self.heads.depth // depth)
+    def _scores(self, block: Expr, blocks: Expr) -> list[Value]:
+        """This work-item's. The block's values are staged meanwhile, and the next keys set out."""
+        k, heads, tile = self.k, self.heads, self.tile
+        first, row, rounds = block * tile.keys, self.first_row + self.row, -(-heads.depth // tile.depth)
+        keys = [first + start + k.lane(LANES) for start in self._starts(tile.keys)]
+        self.values.fetch(self.first_column, first)
+        heads.evaluator.prefetch([read for key in keys for read in heads.bias_reads(self.head, row, key)])
+        multiplier = self._multiplier(self.queries.tile, self.keys.tile, tile.scoring)
         with k.loop(rounds) as number:
             if rounds > 1:
-                self._stage(self.queries, self.first_row, number * depth)
-            self._stage(self.keys, first, number * depth)
+                self.queries.publish()
+            self.keys.publish()
             k.barrier()
-            multiplier.accumulate(*self.patch, ZERO, depth)
+            if blocks * rounds != 1:
+                following = minimum(block * rounds + number + 1, blocks * rounds - 1)
+                self.keys.fetch(following // rounds * tile.keys, following % rounds * tile.depth)
+                if rounds > 1:
+                    self.queries.fetch(self.first_row, following % rounds * tile.depth)
+            self._accumulate(multiplier, tile.scoring)
             if rounds > 1:
                 k.barrier()
-        self._stage(self.values, self.first_column, first)
-        return [
-            self.heads.score(product, self.head, self.first_row + self.row, first + start + k.lane(LANES))
-            for start, product in zip(self.starts, self._own_products(multiplier), strict=True)
-        ]
+        products = self._own_products(multiplier, tile.scoring)
+        self.values.publish()
+        return [heads.score(each, self.head, row, key) for key, each in zip(keys, products, strict=True)]
 
     def _weighted_values(self, weights: list[Value]) -> list[Value]:
-        for start, each in zip(self.starts, weights, strict=True):
+        for start, each in zip(self._starts(self.tile.keys), weights, strict=True):
             self.weights.memory.store(self.weights.offset(self.row, start + self.k.lane(LANES)), each)
         self.k.barrier()
-        multiplier = self._multiplier(self.weights, self.values)
-        multiplier.accumulate(*self.patch, ZERO, self.tile.columns)
-        return self._own_products(multiplier)
+        multiplier = self._multiplier(self.weights, self.values.tile, self.tile.weighing)
+        self._accumulate(multiplier, self.tile.weighing)
+        return self._own_products(multiplier, self.tile.weighing)
 
-    def _stage(self, stage: Stage, along: Expr, depth: Expr) -> None:
-        stage.fetch(along, depth)
-        stage.publish()
+    def _multiplier(self, left: LocalTile, right: LocalTile, tile: GpuTile) -> Multiplier:
+        return (MatrixMultiplier if self.k.uses_matrices else VectorMultiplier)(left, right, tile)
 
-    def _multiplier(self, left: LocalTile, right: LocalTile) -> Multiplier:
-        return (MatrixMultiplier if self.k.uses_matrices else VectorMultiplier)(left, right, self.tile)
+    def _accumulate(self, multiplier: Multiplier, tile: GpuTile) -> None:
+        piece, row, column = tile.patch_of(self.worker)
+        multiplier.accumulate(row, column, piece * tile.share, tile.share)
 
-    def _own_products(self, multiplier: Multiplier) -> list[Value]:
+    def _own_products(self, multiplier: Multiplier, tile: GpuTile) -> list[Value]:
         """Hand the products over, from the workers' patches to the rows' work-items."""
-        products, lanes = self.products, self.k.lane(LANES)
-        multiplier.spill(products.memory, products.offset(*self.patch), products.stride)
+        products, lanes, (piece, row, column) = self.products, self.k.lane(LANES), tile.patch_of(self.worker)
+        multiplier.spill(
+            products.memory, products.offset(row, piece * tile.columns + column), products.stride
+        )
         self.k.barrier()
-        return [products.memory.load(products.offset(self.row, start + lanes)) for start in self.starts]
+        pieces = range(0, tile.split * tile.columns, tile.columns)
+        return [
+            reduce(
+                add, (products.memory.load(products.offset(self.row, at + start + lanes)) for at in pieces)
+            )
+            for start in self._starts(tile.columns)
+        ]
 
     def _share(self, own: Value) -> list[Value]:
         """What each work-item of this row has."""
@@ -149,9 +166,10 @@ class _Group:
     def _write(self, totals: list[Value], weights: Value) -> None:
         k, heads, row = self.k, self.heads, self.first_row + self.row
         lanes = LANES if divides(LANES, Expr.of(heads.columns)) else 1
-        for start, total in zip(self.starts, totals, strict=True):
+        is_own = self.tile.columns // LANES - 1 - self.part
+        for start, total in zip(self._starts(self.tile.columns), totals, strict=True):
             for lane in range(0, LANES, lanes):
                 column = self.first_column + start + lane
-                with k.when(k.holds([heads.rows - 1 - row, heads.columns - 1 - column])):
+                with k.when(k.holds([is_own, heads.rows - 1 - row, heads.columns - 1 - column])):
                     part = total if lanes == LANES else total.lane(lane)
                     heads.write(self.head, row, column + k.lane(lanes), part, weights)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from xpuc.compiler.codegen.evaluator import Evaluator, Step
-from xpuc.compiler.codegen.schedules.space import Space, loops_at
+from xpuc.compiler.codegen.schedules.space import Space, likely_sizes, loops_at, spell_sizes
 from xpuc.compiler.codegen.values import Value
 from xpuc.passes.dispatches import Dispatch
 from xpuc.passes.expr import ZERO, Expr, Index, ceil_div, variable
@@ -14,8 +14,6 @@ from xpuc.passes.quantize import expansion_behind
 from xpuc.passes.views import Read
 
 T = TypeVar("T")
-
-_LIKELY_LENGTHS = (16, 128, 1024)
 
 
 class Contraction:
@@ -48,14 +46,12 @@ class Contraction:
 
     def likely_sizes(self) -> list[tuple[int, ...]]:
         """The batch, rows, columns and depth to tune for: one set, or three that span the dynamic ranges."""
-        sizes = [space.size for space in (self.batch, self.rows, self.columns, self.depth)]
-        return list(dict.fromkeys(tuple(_near(size, length) for size in sizes) for length in _LIKELY_LENGTHS))
+        return likely_sizes([space.size for space in (self.batch, self.rows, self.columns, self.depth)])
 
     @property
     def problem(self) -> str:
         """What a tuned tile is filed under: all that sets one contraction's speed apart from another's."""
-        spaces = (self.batch, self.rows, self.columns, self.depth)
-        sizes = "x".join(f"{each.size.typical}{'?' * (each.size.constant is None)}" for each in spaces)
+        sizes = spell_sizes([space.size for space in (self.batch, self.rows, self.columns, self.depth)])
         ways = "".join("d" if self.runs_along_depth(operand) else "s" for operand in range(2))
         return f"{'*'.join(self.elements)} {sizes} {ways}" + " windowed" * (len(self.depth.dims) > 1)
 
@@ -107,16 +103,6 @@ def steadiest_first(tiles: Sequence[T], costs: Sequence[Callable[[T], float]]) -
     ratios = [[each / min(row) for each in row] for row in table]
     order = sorted(range(len(tiles)), key=lambda place: max(row[place] for row in ratios))
     return [tiles[place] for place in order]
-
-
-def _near(size: Expr, length: int) -> int:
-    """With its widest-ranging symbol at `length`. Any other, such as a batch, stays small."""
-    ranked = sorted(size.variables, key=lambda symbol: (symbol.interval[1], symbol.name))
-    wanted = {symbol: length if symbol is ranked[-1] else 1 for symbol in ranked}
-    values = {
-        each: Expr.of(int(min(max(n, each.interval[0]), each.interval[1]))) for each, n in wanted.items()
-    }
-    return max(size.substitute(values).offset, 1)
 
 
 def add_run(total: Value, lefts: Sequence[Value], rights: Sequence[Value], scale: Value | None) -> Value:

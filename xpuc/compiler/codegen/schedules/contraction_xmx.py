@@ -10,11 +10,11 @@ from torch_mlir import ir
 from xpuc.compiler.codegen.builder import Variable
 from xpuc.compiler.codegen.evaluator import Evaluator
 from xpuc.compiler.codegen.kernel import Kernel
-from xpuc.compiler.codegen.memory import LocalMemory, PointerMemory
+from xpuc.compiler.codegen.memory import PointerMemory, SharedMemory
 from xpuc.compiler.codegen.schedules.contraction import Contraction
 from xpuc.compiler.codegen.schedules.space import divides
 from xpuc.compiler.codegen.schedules.tile_sums import Corner, TileSums
-from xpuc.compiler.codegen.schedules.xmx_subgroup import BlockMemory, Subgroup, reinterpret
+from xpuc.compiler.codegen.schedules.xmx_subgroup import BlockMemory, Subgroup
 from xpuc.compiler.codegen.schedules.xmx_tiles import XmxTile, ranked_xmx_tiles, windows_of
 from xpuc.compiler.codegen.types import F32
 from xpuc.compiler.codegen.values import Value, vector
@@ -95,7 +95,7 @@ def _select(condition: Value | None, yes: Value, no: Value) -> Value:
     yes, no = yes.align(no)
     if condition.type.lanes > 1 or yes.type.bits != 16 or yes.type.lanes == 1:
         return condition.select(yes, no)
-    return reinterpret(condition.select(reinterpret(yes, "i32"), reinterpret(no, "i32")), yes.type.element)
+    return condition.select(yes.reinterpret("i32"), no.reinterpret("i32")).reinterpret(yes.type.element)
 
 
 def _whole_rounds(contraction: Contraction, subgroup: Subgroup, tile: XmxTile, piece: Expr) -> Iterator[Expr]:
@@ -155,11 +155,11 @@ class _Patch:
         lane = self.k.lane(steps * per_word)
         depth = first + lane // per_word * MATRIX_DEPTH + self.subgroup.item * per_word + lane % per_word
         elements = self._load(0, row, depth, ragged).spread(steps * per_word)
-        return reinterpret(elements, f"i{16 * per_word}")
+        return elements.reinterpret(f"i{16 * per_word}")
 
     def _column(self, column: Expr, first: Expr, ragged: bool) -> Value:
         elements = self._load(1, column, first + self.k.lane(MATRIX_DEPTH), ragged)
-        return reinterpret(elements.spread(MATRIX_DEPTH), "i32")
+        return elements.spread(MATRIX_DEPTH).reinterpret("i32")
 
     def _load(self, operand: int, along: Expr, depth: Expr, ragged: bool) -> Value:
         """Past the end of the depth both operands are zero, since a zero would not cancel a NaN."""
@@ -170,7 +170,7 @@ class _Patch:
         value = self.contraction.load(operand, self.batch, along, depth)
         return exists.select(value, 0) if exists else value
 
-    def spill(self, sums: LocalMemory, start: Expr, stride: int) -> None:
+    def spill(self, sums: SharedMemory, start: Expr, stride: int) -> None:
         # From this work-item's first element on, every offset is a constant.
         own = PointerMemory(self.k, "f32", sums.pointer(start + self.subgroup.item, 1), "Workgroup")
         for (down, across), total in self.totals.items():

@@ -6,21 +6,21 @@ from typing import Protocol, TypeVar
 from torch_mlir import ir
 
 from xpuc.compiler.codegen.builder import Variable, enum
-from xpuc.compiler.codegen.memory import LocalMemory
+from xpuc.compiler.codegen.memory import SharedMemory
 from xpuc.compiler.codegen.schedules.gpu_tiles import GpuTile
 from xpuc.compiler.codegen.schedules.staging import LANES, LocalTile
 from xpuc.compiler.codegen.types import F32
 from xpuc.compiler.codegen.values import Value, vector
-from xpuc.passes.expr import Expr
+from xpuc.passes.expr import ZERO, Expr
 
 T = TypeVar("T")
 
 
 class Multiplier(Protocol):
-    def accumulate(self, row: Expr, column: Expr, first: Expr, depth: int) -> None:
+    def accumulate(self, row: Expr, column: Expr, first: Expr, depth: int, page: Expr = ZERO) -> None:
         """Add the products over `depth` steps from `first` to each patch at `row` and `column`."""
 
-    def spill(self, sums: LocalMemory, start: Expr, stride: int, section: tuple[int, int] = (0, 0)) -> None:
+    def spill(self, sums: SharedMemory, start: Expr, stride: int, section: tuple[int, int] = (0, 0)) -> None:
         """Write the patch in one section to local memory, where its first element is at `start`."""
 
 
@@ -63,12 +63,12 @@ class VectorMultiplier:
             for column in self.columns
         }
 
-    def accumulate(self, row: Expr, column: Expr, first: Expr, depth: int) -> None:
+    def accumulate(self, row: Expr, column: Expr, first: Expr, depth: int, page: Expr = ZERO) -> None:
         sums = {place: total.get() for place, total in self.totals.items()}
         for start in range(0, depth, LANES):
-            rights = {n: self._square(self.right, column + n, first + start) for n in self.columns}
+            rights = {n: self._square(self.right, column + n, first + start, page) for n in self.columns}
             for m in self.rows:
-                for step, left in enumerate(self._square(self.left, row + m, first + start)):
+                for step, left in enumerate(self._square(self.left, row + m, first + start, page)):
                     for each in range(LANES):
                         factor = left.lane(each).spread(LANES)
                         for n, right in rights.items():
@@ -76,19 +76,19 @@ class VectorMultiplier:
         for place, total in self.totals.items():
             total.set(sums[place])
 
-    def _square(self, stage: LocalTile, along: Expr, depth: Expr) -> list[Value]:
+    def _square(self, stage: LocalTile, along: Expr, depth: Expr, page: Expr) -> list[Value]:
         """For each of four steps of the depth, a vector along the side."""
         lanes = self.k.lane(LANES)
         places = [
             (along + n, depth + lanes) if stage.along_depth else (along + lanes, depth + n)
             for n in range(LANES)
         ]
-        lines = [stage.memory.load(stage.offset(*place)).to("f32") for place in places]
+        lines = [stage.memory.load(stage.offset(*place, page)).to("f32") for place in places]
         return (
             [vector([line.lane(n) for line in lines]) for n in range(LANES)] if stage.along_depth else lines
         )
 
-    def spill(self, sums: LocalMemory, start: Expr, stride: int, section: tuple[int, int] = (0, 0)) -> None:
+    def spill(self, sums: SharedMemory, start: Expr, stride: int, section: tuple[int, int] = (0, 0)) -> None:
         for (row, _), total in _within(self.tile, section, self.totals).items():
             sums.store(start + row * stride + self.k.lane(LANES), total.get())
 
@@ -111,15 +111,17 @@ class MatrixMultiplier:
         for total in self.totals.values():
             k.op("Store", None, total, zero)
 
-    def accumulate(self, row: Expr, column: Expr, first: Expr, depth: int) -> None:
+    def accumulate(self, row: Expr, column: Expr, first: Expr, depth: int, page: Expr = ZERO) -> None:
         k = self.k
         left_type, right_type = (
             _matrix(self.m, self.depth, "f16", "MatrixA"),
             _matrix(self.depth, self.n, "f16", "MatrixB"),
         )
         for step in range(0, depth, self.depth):
-            lefts = {n: self._load(self.left, left_type, row + n, first + step) for n in self.rows}
-            rights = {n: self._load(self.right, right_type, column + n, first + step) for n in self.columns}
+            lefts = {n: self._load(self.left, left_type, row + n, first + step, page) for n in self.rows}
+            rights = {
+                n: self._load(self.right, right_type, column + n, first + step, page) for n in self.columns
+            }
             for (m, n), total in self.totals.items():
                 so_far = k.op("Load", self.type, total).result
                 k.op(
@@ -129,13 +131,13 @@ class MatrixMultiplier:
                     k.op("KHR.CooperativeMatrixMulAdd", self.type, lefts[m], rights[n], so_far).result,
                 )
 
-    def _load(self, stage: LocalTile, type: ir.Type, along: Expr, depth: Expr) -> ir.Value:
-        pointer = stage.memory.pointer(stage.offset(along, depth), LANES)
+    def _load(self, stage: LocalTile, type: ir.Type, along: Expr, depth: Expr, page: Expr) -> ir.Value:
+        pointer = stage.memory.pointer(stage.offset(along, depth, page), LANES)
         row_major = stage.along_depth == (stage is self.left)
-        stride = self.k.index(stage.stride // LANES).handle
+        stride = self.k.index(stage.memory.pitch(stage.stride)).handle
         return self.k.op("KHR.CooperativeMatrixLoad", type, pointer, stride, **_operands(row_major)).result
 
-    def spill(self, sums: LocalMemory, start: Expr, stride: int, section: tuple[int, int] = (0, 0)) -> None:
+    def spill(self, sums: SharedMemory, start: Expr, stride: int, section: tuple[int, int] = (0, 0)) -> None:
         k = self.k
         for (row, column), total in _within(self.tile, section, self.totals).items():
             pointer = sums.pointer(start + row * stride + column, LANES)
@@ -145,7 +147,7 @@ class MatrixMultiplier:
                 None,
                 pointer,
                 matrix,
-                k.index(stride // LANES).handle,
+                k.index(sums.pitch(stride)).handle,
                 **_operands(True),
             )
 

@@ -22,6 +22,8 @@ _UNROLLED_STEPS = 4
 _FAN_IN = 16
 _MANY_GROUPS = 64
 """For each compute unit. From there on, a few vectors to a work-item still fill the device."""
+_FEW_GROUPS = 8
+"""Up to this many a unit, work-items have registers to spare and little to hide their waits behind."""
 _BYTES_IN_FLIGHT = 32
 
 
@@ -44,7 +46,9 @@ class RowTile:
         if not walk.along_row:
             # Neighbouring work-items take neighbouring rows, so rows are split only to fill the device.
             # Long ones keep it busy for long enough that several work-groups to a unit pay.
-            wanted = target.compute_units * _GROUP_SIZE * (16 if steps > _GROUP_SIZE else 1)
+            wanted = (
+                target.compute_units * _GROUP_SIZE * (16 if steps > _GROUP_SIZE else 8 if steps > 16 else 1)
+            )
             idle = next_power_of_two(wanted // max(rows, 1)) // 2
             parts = max(min(parts, idle, _GROUP_SIZE // min(next_power_of_two(rows), 16 // lanes, 8)), 1)
             if parts > 1 and reductions * 2 * _GROUP_SIZE * lanes * 8 > target.local_memory:
@@ -73,7 +77,10 @@ def emit_gpu_rows(kernel: Kernel, evaluator: Evaluator) -> str:
     row = group * tile.rows + slot
     exists = k.below(row, rows)
     place = walk.rows.at(minimum(row, rows - 1) * row_lanes + k.lane(row_lanes))
-    _GpuRow(evaluator, place, walk, tile, slot, part).emit(both(exists, k.below(part, 1)), exists)
+    own = _GpuRow(evaluator, place, walk, tile, slot, part)
+    if rows.typical <= _FEW_GROUPS * tile.rows * k.target.compute_units:
+        own.prefetch()
+    own.emit(both(exists, k.below(part, 1)), exists)
 
     if not walk.steps.dims:
         return f"elementwise, width {tile.lanes}"
@@ -109,6 +116,13 @@ class _GpuRow(Row):
         self.space, self.tile, self.slot, self.part = walk.steps, tile, slot, part
         self.width = tile.lanes if walk.along_row else 1
         self.steps = walk.steps.size // self.width
+
+    def prefetch(self) -> None:
+        """Start the loads of every sweep at once, if the sweeps are unrolled."""
+        turns = ceil_div(self.steps, self.tile.parts).constant
+        for turn in range(turns) if turns and turns <= _UNROLLED_STEPS and self.tile.parts > 1 else ():
+            loops = loops_at(self.dispatch, self.place, self._visit(Expr.of(turn)).place)
+            self.evaluator.prefetch(self.dispatch.reads_of(self.dispatch.roots, loops))
 
     def sweep(self) -> Iterator[Iterator[Visit]]:
         turns = ceil_div(self.steps, self.tile.parts)

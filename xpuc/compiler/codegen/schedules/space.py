@@ -12,6 +12,8 @@ from xpuc.passes.expr import ZERO, Expr, Index, delinearize, product, variable
 Place: TypeAlias = dict[int, Expr]
 """The values of some of the domain's loops."""
 
+_LIKELY_LENGTHS = (16, 128, 1024)
+
 
 @dataclass(frozen=True)
 class Space:
@@ -55,6 +57,25 @@ def loops_at(dispatch: Dispatch, *places: Mapping[int, Expr]) -> Index:
     """All the domain's loops. Those that no place sets are zero."""
     merged = {dim: at for place in places for dim, at in place.items()}
     return tuple(merged.get(dim, ZERO) for dim in range(len(dispatch.extents)))
+
+
+def likely_sizes(sizes: Sequence[Expr]) -> list[tuple[int, ...]]:
+    """The values of `sizes` to tune for: one set, or three that span the dynamic ranges."""
+    return list(dict.fromkeys(tuple(_near(size, length) for size in sizes) for length in _LIKELY_LENGTHS))
+
+
+def _near(size: Expr, length: int) -> int:
+    """With its widest-ranging symbol at `length`. Any other, such as a batch, stays small."""
+    ranked = sorted(size.variables, key=lambda symbol: (symbol.interval[1], symbol.name))
+    wanted = {symbol: length if symbol is ranked[-1] else 1 for symbol in ranked}
+    values = {
+        each: Expr.of(int(min(max(n, each.interval[0]), each.interval[1]))) for each, n in wanted.items()
+    }
+    return max(size.substitute(values).offset, 1)
+
+
+def spell_sizes(sizes: Sequence[Expr]) -> str:
+    return "x".join(f"{size.typical}{'?' * (size.constant is None)}" for size in sizes)
 
 
 def divides(divisor: int, size: Expr) -> bool:

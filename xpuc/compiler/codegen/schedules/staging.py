@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from xpuc.compiler.codegen.builder import KernelBuilder, Variable
-from xpuc.compiler.codegen.memory import LocalMemory
+from xpuc.compiler.codegen.memory import LocalMemory, SharedMemory
 from xpuc.compiler.codegen.schedules.contraction import Contraction
 from xpuc.compiler.codegen.schedules.gpu_tiles import PADDING_BYTES
 from xpuc.compiler.codegen.schedules.space import divides
 from xpuc.compiler.codegen.types import Type
 from xpuc.compiler.codegen.values import Value
-from xpuc.passes.expr import Expr, delinearize
+from xpuc.passes.expr import ZERO, Expr, delinearize
 from xpuc.passes.views import confine
 
 LANES = 4
@@ -44,32 +44,41 @@ class Operand:
 
 
 class LocalTile:
-    def __init__(self, k: KernelBuilder, element: str, side: int, depth: int, *, along_depth: bool) -> None:
-        self.k, self.type, self.along_depth = k, Type(element, LANES), along_depth
-        lines, self.length = (side, depth) if along_depth else (depth, side)
-        self.stride = self.length + PADDING_BYTES * LANES // self.type.nbytes
-        self.memory = LocalMemory(k, self.type, lines * self.stride)
-
-    def offset(self, along: Expr, depth: Expr) -> Expr:
-        return along * self.stride + depth if self.along_depth else depth * self.stride + along
-
-
-class Stage(LocalTile):
-    """The tile keeps the direction that the operand has in memory, so that vectors move whole."""
+    """With two pages, one can be filled while the other is read."""
 
     def __init__(
-        self, k: KernelBuilder, operand: Operand, side: int, depth: int, thread: Expr, threads: int
+        self,
+        k: KernelBuilder,
+        element: str,
+        side: int,
+        depth: int,
+        *,
+        along_depth: bool,
+        pages: int = 1,
+        memory: SharedMemory | None = None,
     ) -> None:
-        super().__init__(k, operand.element, side, depth, along_depth=operand.along_depth)
-        self.operand, self.side, self.depth = operand, side, depth
-        # Neighbouring vectors of a half type go to one work-item, and drivers join their loads.
-        run = 16 // self.type.nbytes if side * depth * self.type.nbytes >= 16 * LANES * threads else 1
+        self.k, self.type, self.along_depth = k, Type(element, LANES), along_depth
+        self.side, self.depth = side, depth
+        self.lines, self.length = (side, depth) if along_depth else (depth, side)
+        self.stride = self.length + PADDING_BYTES * LANES // self.type.nbytes
+        self.memory = memory or LocalMemory(k, self.type, pages * self.lines * self.stride)
+
+    def offset(self, along: Expr, depth: Expr, page: Expr = ZERO) -> Expr:
+        line, place = (along, depth) if self.along_depth else (depth, along)
+        return (page * self.lines + line) * self.stride + place
+
+
+class Stage:
+    """A work-item's share of a tile, in registers. Its vectors lie as they do in memory, and move whole."""
+
+    def __init__(self, tile: LocalTile, operand: Operand, thread: Expr, threads: int) -> None:
+        self.k, self.tile, self.operand = tile.k, tile, operand
+        side, depth = tile.side, tile.depth
+        # Neighbouring vectors of a half type go to one work-item, which loads them together.
+        run = 16 // tile.type.nbytes if side * depth * tile.type.nbytes >= 16 * LANES * threads else 1
         # Neighbouring work-items read neighbouring memory, so they finish one panel before the next.
-        width = math.gcd(self.length, 0 if self.along_depth else operand.panel)
-        extents = [
-            Expr.of(each)
-            for each in (self.length // width, side * depth // self.length, width // (run * LANES))
-        ]
+        width = math.gcd(tile.length, 0 if tile.along_depth else operand.panel)
+        extents = [Expr.of(each) for each in (tile.length // width, tile.lines, width // (run * LANES))]
         count = side * depth // (run * LANES)
         self._share: list[tuple[Expr, Expr]] = []
         """This work-item's vectors, as places along the side and the depth. Spare work-items repeat some."""
@@ -77,22 +86,22 @@ class Stage(LocalTile):
             panel, line, within = delinearize((first + thread) % count, extents)
             for each in range(run):
                 start = panel * width + (within * run + each) * LANES + self.k.lane(LANES)
-                self._share.append((line, start) if self.along_depth else (start, line))
-        self._registers = [Variable(self.k.constant(0, self.type)) for _ in self._share]
+                self._share.append((line, start) if tile.along_depth else (start, line))
+        self._registers = [Variable(self.k.constant(0, tile.type)) for _ in self._share]
 
     def fetch(self, first_along: Expr, first_depth: Expr) -> None:
         """Past the end of the depth come zeros. Past the end of the side comes what no result will use."""
         side, size = self.operand.side, self.operand.depth
         for register, (along, step) in zip(self._registers, self._share, strict=True):
             along, step, exists = first_along + along, first_depth + step, None
-            if not divides(self.side, side):
+            if not divides(self.tile.side, side):
                 along = confine(along, side)[0]
-            if not divides(self.depth, size) or size.interval[0] < 1:
+            if not divides(self.tile.depth, size) or size.interval[0] < 1:
                 step, conditions = confine(step, size)
                 exists = self.k.holds(conditions)
             value = self.operand.load(along, step)
             register.set(exists.select(value, 0) if exists else value)
 
-    def publish(self) -> None:
+    def publish(self, page: Expr = ZERO) -> None:
         for register, place in zip(self._registers, self._share, strict=True):
-            self.memory.store(self.offset(*place), register.get())
+            self.tile.memory.store(self.tile.offset(*place, page), register.get())

@@ -80,10 +80,4 @@ class BlockMemory(Memory):
         if type.carrier != self.stored.carrier:
             pointer = k.op("Bitcast", k.types.pointer(type.with_lanes(1), "CrossWorkgroup"), pointer).result
         words = k.op("INTEL.SubgroupBlockRead", k.types.value(type), pointer).result
-        return reinterpret(Value(k, words, type), self.element)
-
-
-def reinterpret(value: Value, element: str) -> Value:
-    """The same bits as elements of another width. The first of two narrow ones is the low half."""
-    type = Type(element, value.type.nbytes // Type(element).nbytes)
-    return value.bitcast(element) if type.lanes == value.type.lanes else value.k.value("Bitcast", type, value)
+        return Value(k, words, type).reinterpret(self.element)

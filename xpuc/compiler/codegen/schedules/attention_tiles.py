@@ -1,0 +1,100 @@
+"""The tiles of attention on a GPU, and the cost model that picks one."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from xpuc.compiler.codegen.schedules.attention import Heads
+from xpuc.compiler.codegen.schedules.contraction import steadiest_first
+from xpuc.compiler.codegen.schedules.gpu_tiles import PADDING_BYTES, GpuTile
+from xpuc.compiler.codegen.schedules.space import likely_sizes, spell_sizes
+from xpuc.compiler.codegen.schedules.staging import LANES
+from xpuc.compiler.codegen.types import Type
+from xpuc.runtime.targets import Target
+
+_MATRIX_SHAPES = [(16, 128, 8), (16, 64, 4), (32, 64, 8), (64, 64, 8), (32, 32, 2)]
+"""Rows, keys and sub-groups."""
+_VECTOR_SHAPES = [(32, 64, 128), (32, 32, 64)]
+"""Rows, keys and work-items."""
+
+
+@dataclass(frozen=True)
+class AttentionTile:
+    """A work-group's rows and columns of the result, and the keys that it takes in each round."""
+
+    rows: int
+    keys: int
+    depth: int
+    """How much of a key is staged at a time."""
+    columns: int
+    workers: int
+    unit: tuple[int, int]
+    """The smallest patch that a worker can multiply."""
+
+    @property
+    def scoring(self) -> GpuTile:
+        """Queries times keys."""
+        return self._product(self.keys, self.depth)
+
+    @property
+    def weighing(self) -> GpuTile:
+        """Weights times values."""
+        return self._product(self.columns, self.keys)
+
+    def _product(self, columns: int, depth: int) -> GpuTile:
+        high, wide = self.unit
+        units = self.rows // high * columns // wide
+        share, split = max(units // self.workers, 1), max(self.workers // units, 1)
+        across = min(share, columns // wide)
+        return GpuTile(self.rows, columns, depth, split, high * share // across, wide * across)
+
+    def shares_memory(self, elements: list[str]) -> bool:
+        """Whether a block's values fit exactly where its keys were."""
+        return self.depth == self.columns and elements[1] == elements[2]
+
+    def local_memory(self, elements: list[str], threads: int) -> int:
+        size = max(Type(element).nbytes for element in elements)
+        lines = [
+            (self.rows + self.keys, self.depth * size),
+            (0 if self.shares_memory(elements) else self.keys, self.columns * size),
+            (self.rows, self.keys * (4 if self.unit == (LANES, LANES) else 2)),
+            (self.rows, self.keys * 4),
+        ]
+        return sum(count * (nbytes + PADDING_BYTES) for count, nbytes in lines) + 4 * threads
+
+    def __str__(self) -> str:
+        return f"{self.rows} rows by {self.keys} keys for {self.workers} workers"
+
+
+def problem_of(heads: Heads) -> str:
+    """What a tuned tile is filed under."""
+    sizes = spell_sizes([heads.batch.size, heads.rows, heads.keys])
+    causal = " causal" * heads.op.is_causal
+    return f"attention {heads.elements[0]} {sizes}x{heads.depth}x{heads.columns}{causal}"
+
+
+def ranked_attention_tiles(heads: Heads, target: Target, *, matrices: bool) -> list[AttentionTile]:
+    """Those that the target has room for, the most promising first."""
+    unit = target.matrix[:2] if matrices and target.matrix else (LANES, LANES)
+    worker_size = (target.subgroup_size or 1) if matrices else 1
+
+    def fit(rows: int, keys: int, workers: int) -> AttentionTile | None:
+        for depth, columns in ((64, 64), (32, 64), (64, 32), (32, 32)):
+            tile = AttentionTile(rows, keys, depth, columns, workers, unit)
+            threads = workers * worker_size
+            is_filled = depth <= max(2 * heads.depth - 1, 32) and columns <= max(2 * heads.columns - 1, 32)
+            has_room = tile.local_memory(heads.elements, threads) <= min(target.local_memory, 48 * 2**10)
+            if is_filled and has_room and columns <= keys and rows <= threads:
+                return tile
+        return None
+
+    def cost(sizes: tuple[int, ...], tile: AttentionTile) -> float:
+        batch, rows, keys = sizes
+        groups = batch * -(-rows // tile.rows) * -(-heads.columns // tile.columns)
+        per_unit, rounds = -(-groups // target.compute_units), -(-keys // tile.keys)
+        busy = tile.keys * (tile.rows + 16) / 4
+        return rounds * (per_unit * busy + 1000)
+
+    shapes = _MATRIX_SHAPES if matrices else _VECTOR_SHAPES
+    tiles = [tile for shape in shapes if (tile := fit(*shape))]
+    sizes = likely_sizes([heads.batch.size, heads.rows, heads.keys])
+    return steadiest_first(tiles, [partial(cost, each) for each in sizes])
