@@ -1,6 +1,8 @@
 """A transposed convolution as a plain one. torch-mlir's own fails on some groups and paddings."""
 
+import math
 from collections.abc import Sequence
+from operator import le
 from typing import Any
 
 from torch import Tensor
@@ -22,11 +24,19 @@ def transposed_convolution(
 ) -> Any:
     if not transposed:
         return NotImplemented
+    steps, crops, spacings, extras = (
+        [each[axis % len(each)] for axis in range(x.ndim - 2)]
+        for each in (stride, padding, dilation, output_padding)
+    )
+    is_even = all(
+        isinstance(size, int) and size % step == 0 for size, step in zip(weight.shape[2:], steps, strict=True)
+    )
+    if is_even and max(steps) > 1 and max(spacings) == 1 and all(map(le, extras, crops)):
+        return _by_phases(x, weight, bias, steps, list(zip(crops, extras, strict=True)), groups)
+
     axes, pads = range(2, x.ndim), []
     for axis in reversed(axes):
-        step, crop, spacing, extra = (
-            each[(axis - 2) % len(each)] for each in (stride, padding, dilation, output_padding)
-        )
+        step, crop, spacing, extra = (each[axis - 2] for each in (steps, crops, spacings, extras))
         margin = spacing * (weight.shape[axis] - 1) - crop
         pads += [margin, margin + extra - (step - 1)]
         x = _space_out(x, axis, step)
@@ -35,6 +45,34 @@ def transposed_convolution(
     return aten.convolution(
         aten.constant_pad_nd(x, pads), mirrored, bias, ones, zeros, dilation, False, zeros, groups
     )
+
+
+def _by_phases(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    steps: list[int],
+    margins: list[tuple[int, int]],
+    groups: int,
+) -> Tensor:
+    """Each place within a stride has its own taps, so it is a channel of a convolution without the zeros."""
+    rank, outputs = len(steps), weight.shape[1]
+    taps = [size // step for size, step in zip(weight.shape[2:], steps, strict=True)]
+    split = weight.reshape(groups, -1, outputs, *(n for pair in zip(taps, steps, strict=True) for n in pair))
+    tap_axes, phase_axes = range(3, split.ndim, 2), range(4, split.ndim, 2)
+    filters = split.flip(list(tap_axes)).permute(0, *phase_axes, 2, 1, *tap_axes).flatten(0, rank + 1)
+    ones, zeros = [1] * rank, [0] * rank
+    if bias is not None:
+        bias = bias.reshape(groups, 1, outputs).expand(-1, math.prod(steps), -1).flatten()
+    y: Tensor = aten.convolution(x, filters, bias, ones, [n - 1 for n in taps], ones, False, zeros, groups)
+
+    # From batch, group, phases, channel and pixels, to each pixel's axis followed by its phase's.
+    pairs = (axis for phase in range(2, rank + 2) for axis in (phase + rank + 1, phase))
+    y = y.unflatten(1, (groups, *steps, outputs)).permute(0, 1, rank + 2, *pairs).flatten(1, 2)
+    for axis, (crop, extra) in enumerate(margins, 2):
+        y = y.flatten(axis, axis + 1)
+        y = y.narrow(axis, crop, y.shape[axis] - 2 * crop + extra)
+    return y
 
 
 def _space_out(x: Tensor, axis: int, step: int) -> Tensor:
