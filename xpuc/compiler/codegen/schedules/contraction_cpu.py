@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from xpuc.compiler.codegen.builder import Variable
 from xpuc.compiler.codegen.evaluator import Evaluator
 from xpuc.compiler.codegen.kernel import Kernel
-from xpuc.compiler.codegen.memory import private_memory
+from xpuc.compiler.codegen.memory import Memory, private_memory
 from xpuc.compiler.codegen.schedules.contraction import Contraction, add_run, is_thin
 from xpuc.compiler.codegen.schedules.patches_cpu import PatchTile
 from xpuc.compiler.codegen.schedules.space import Space, divides
+from xpuc.compiler.codegen.schedules.stored_rows import StoredRows
 from xpuc.compiler.codegen.schedules.tile_sums import Corner
 from xpuc.compiler.codegen.schedules.vectors_cpu import (
     LANES,
@@ -37,6 +38,7 @@ __all__ = ["REGISTER_LANES", "emit_cpu_contraction"]
 
 _MOST_ROWS, _MOST_COLUMNS, _MOST_DEPTH = 144, 256, 256
 """Two panels of the right operand stay in the first cache, and the blocks of the others in the second."""
+_FEW_WEIGHTS = 2**14
 _UNROLL = 2
 _THIN_DEPTH, _THIN_UNROLL, _THIN_SUMS = 2048, 16, 4
 """With few rows, several panels are read at once: a single stream would wait at the start of each page."""
@@ -126,10 +128,22 @@ def emit_cpu_contraction(kernel: Kernel, evaluator: Evaluator) -> str:
         columns = minimum(
             contraction.columns.size - column, k.bind(k.index(pairs), tile.columns // PAIR) * PAIR
         )
-    (_ThinBlock if thin else _Block)(contraction, tile, (batch, row * tile.rows, column), columns).emit()
+    row *= tile.rows
     if thin:
+        _ThinBlock(contraction, tile, (batch, row, column), columns).emit()
         return f"matrix-vector {tile.rows}x{tile.columns}"
+    band, stored = _band_of(contraction, tile), StoredRows.of(contraction, kernel)
+    with k.loop(ceil_div(chunk(contraction.rows.size, row, tile.rows), band)) as number:
+        corner = (batch, row + number * band, column)
+        _Block(contraction, replace(tile, rows=band), corner, columns, stored).emit()
     return f"contraction {tile}"
+
+
+def _band_of(contraction: Contraction, tile: CpuTile) -> int:
+    """Rows to finish at a time. With few weights, a strip's sums need never leave the first cache."""
+    is_ready = contraction.panel == LANES and contraction.is_stored
+    weights = contraction.depth.size.typical * tile.columns
+    return tile.strip if is_ready and weights <= _FEW_WEIGHTS else tile.rows
 
 
 def _pairs_at_run_time(
@@ -157,13 +171,20 @@ class _Stretch:
 class _Block:
     """One work-item's part of the result."""
 
-    def __init__(self, contraction: Contraction, tile: CpuTile, corner: Corner, columns: Expr) -> None:
+    def __init__(
+        self,
+        contraction: Contraction,
+        tile: CpuTile,
+        corner: Corner,
+        columns: Expr,
+        stored: StoredRows | None = None,
+    ) -> None:
         k = contraction.evaluator.k
-        self.contraction, self.tile, self.k = contraction, tile, k
+        self.contraction, self.tile, self.k, self.stored = contraction, tile, k, stored
         self.batch, self.row, self.column = corner
         self.rows, self.columns = chunk(contraction.rows.size, self.row, tile.rows), columns
         self.strips = ceil_div(self.rows, tile.strip)
-        self.left = private_memory(k, VECTOR, tile.rows * staggered(tile.depth))
+        self.left = private_memory(k, VECTOR, 1 if stored else tile.rows * staggered(tile.depth))
         self.sums = private_memory(k, VECTOR, tile.rows * staggered(tile.columns))
         is_ready = contraction.panel == LANES and (contraction.is_stored or tile.rows == tile.strip)
         self.right = None if is_ready else private_memory(k, VECTOR, tile.depth * PAIR)
@@ -174,7 +195,8 @@ class _Block:
         with k.loop(maximum(ceil_div(size, self.tile.depth), 1)) as number:
             first = number * self.tile.depth
             stretch = _Stretch(first, chunk(size, first, self.tile.depth), k.below(number, 1))
-            self._pack_left(stretch)
+            if not self.stored:
+                self._pack_left(stretch)
             self._multiply_columns(stretch)
         self._write()
 
@@ -239,9 +261,12 @@ class _Block:
         )
 
     def _multiply(self, column: Expr, panels: Sequence[Expr], stretch: _Stretch) -> None:
-        k = self.k
+        k, last = self.k, self.contraction.rows.size - 1
+        in_place: dict[Expr, Memory] = {}
 
         def left(row: Expr, step: Expr) -> Value:
+            if in_place:
+                return in_place[row].load(step)
             return self.left.load(row * staggered(self.tile.depth) + step)
 
         def right(panel: Expr, step: Expr) -> Value:
@@ -251,6 +276,9 @@ class _Block:
         rest = (self.contraction.rows.size.constant or 0) % self.tile.strip if len(panels) > 1 else 0
         unroll = _UNROLL if divides(_UNROLL, self.contraction.depth.size) else 1
         for rows in strips_of_rows(k, self.rows, self.tile.strip, rest):
+            if self.stored:
+                for row in rows:
+                    in_place[row] = self.stored.row(self.batch, minimum(self.row + row, last), stretch.first)
             registers = RegisterTile(k, rows, panels)
             with k.loop(stretch.length // unroll) as step:
                 registers.add([step * unroll + each for each in range(unroll)], left, right)

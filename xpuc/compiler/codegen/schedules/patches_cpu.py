@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from operator import add
 
 from xpuc.compiler.codegen.builder import KernelBuilder
 from xpuc.compiler.codegen.kernel import Kernel
@@ -59,7 +60,8 @@ class PatchTile:
         if contraction.panel != LANES or not contraction.is_stored:
             return []
         *heights, width = (max(extent.typical, 1) for extent in convolution.pixels)
-        strip, columns = strip_for(width), max(contraction.columns.size.typical, 1)
+        columns = max(contraction.columns.size.typical, 1)
+        strip = strip_for(width, 8 if _lanes_of(convolution) < LANES else 6)
         columns_each = share(columns, -(-columns // _MOST_COLUMNS), PAIR)
         others = (contraction.batch.size * convolution.images.size).typical * -(-columns // columns_each)
         lines = [share(each, -(-each // _MOST_LINES), 1) for each in heights[-1:]]
@@ -94,6 +96,11 @@ class PatchTile:
         )
         corner = [at * count for at, count in zip(corner, self.pixels, strict=True)]
         _Block(convolution, self, (batch, image), corner, across * self.columns).emit()
+
+
+def _lanes_of(convolution: Convolution) -> int:
+    """Few columns take half a panel, which needs half the registers and on many CPUs half the time."""
+    return LANES // 2 if convolution.contraction.columns.size.interval[1] <= LANES // 2 else LANES
 
 
 @contextmanager
@@ -148,27 +155,39 @@ class _Block:
         return linearize([channel, *place], [self.channels, *shape])
 
     def _copy(self) -> None:
-        k, axes = self.k, self.convolution.axes
-
-        def copy(place: Sequence[Expr], channel: Expr) -> None:
-            positions = [
-                first * axis.stride + at for first, axis, at in zip(self.corner, axes, place, strict=True)
-            ]
-            self.patch.store(
-                self._offset(place, channel), self.convolution.image(self.outer, positions, channel)
-            )
-
+        k, convolution = self.k, self.convolution
+        origin = [first * axis.stride for first, axis in zip(self.corner, convolution.axes, strict=True)]
         if self.along_channels:
             with _loops(k, self.reach) as place:
                 for start, width in vectors(k, self.channels, self.channels):
-                    copy(place, start + k.lane(width))
-        else:
-            # A gather works out its lanes' places once, for all the lines.
-            with _loops(k, [self.reach[-1] // LANES, self.channels, *self.reach[:-1]]) as (x, channel, *line):
-                copy([*line, x * LANES + k.lane(LANES)], channel)
+                    channel = start + k.lane(width)
+                    pixel = convolution.image(self.outer, list(map(add, origin, place)), channel)
+                    self.patch.store(self._offset(place, channel), pixel)
+            return
+        with k.loop(self.reach[-1] // LANES) as number:
+            for start in self._apart_from_padding(origin[-1] + number * LANES):
+                with _loops(k, [self.channels, *self.reach[:-1]]) as (channel, *line):
+                    positions = [*map(add, origin, line), start + k.lane(LANES)]
+                    offset = self._offset([*line, number * LANES + k.lane(LANES)], channel)
+                    self.patch.store(offset, convolution.image(self.outer, positions, channel))
+
+    def _apart_from_padding(self, start: Expr) -> Iterator[Expr]:
+        """`start` in two branches. In one its bounds show a vector to lie clear of any usual padding."""
+        k, convolution, axis = self.k, self.convolution, self.convolution.axes[-1]
+        margin = axis.reach(1) // 2
+        room = convolution.extents[-1] - 2 * margin - LANES
+        if room.interval[1] < 0:
+            yield start
+            return
+        is_clear = k.holds([start - margin, room + margin - start])
+        with k.when(is_clear):
+            yield margin + k.bind(k.index(start - margin), room)
+        if is_clear is not None:
+            with k.when(~is_clear):
+                yield start
 
     def _multiply(self, line: Sequence[Expr], panels: Sequence[Expr]) -> None:
-        k, axes = self.k, self.convolution.axes
+        k, axes, lanes = self.k, self.convolution.axes, _lanes_of(self.convolution)
         unrolled = max(count for count in range(1, _MOST_UNROLLED + 1) if axes[-1].taps % count == 0)
         counts: list[Expr | int] = [
             *(axis.taps for axis in axes[:-1]),
@@ -176,7 +195,7 @@ class _Block:
             self.channels,
         ]
         for pixels in strips_of_rows(k, self.counts[-1], self.tile.strip, 0):
-            registers = RegisterTile(k, pixels, panels)
+            registers = RegisterTile(k, pixels, panels, lanes)
             with _loops(k, counts) as (*taps, run, channel):
 
                 def left(x: Expr, tap: Expr) -> Value:
@@ -185,9 +204,9 @@ class _Block:
                     return self.patch.load(self._offset(place, channel))
 
                 def right(panel: Expr, tap: Expr) -> Value:
-                    column = self.column + panel + k.lane(LANES)
+                    column = self.column + panel + k.lane(lanes)
                     return self.convolution.filter(self.outer, column, [*taps, tap], channel)
 
                 registers.add([run * unrolled + each for each in range(unrolled)], left, right)
             for (x, panel), total in registers.totals.items():
-                self.sums.store(x * staggered(self.tile.columns) + panel + k.lane(LANES), total.get())
+                self.sums.store(x * staggered(self.tile.columns) + panel + k.lane(lanes), total.get())

@@ -56,12 +56,12 @@ def vectors(k: KernelBuilder, count: Expr, size: Expr, widest: int = LANES) -> I
             yield whole * widest + step * narrow, narrow
 
 
-def strip_for(rows: int) -> int:
+def strip_for(rows: int, longest: int = 6) -> int:
     """Rows in registers at once. Six take twelve: one panel wide with AVX2, and two with AVX-512.
 
     Each strip loads the panels again, which costs about as much as half a row.
     """
-    return min((6, 5, 4), key=lambda strip: -(-rows // strip) * (strip + 0.5))
+    return min(range(longest, 3, -1), key=lambda strip: -(-rows // strip) * (strip + 0.5))
 
 
 def panels_in_registers(k: KernelBuilder, panels: Expr) -> Iterator[Sequence[Expr]]:
@@ -79,9 +79,12 @@ def panels_in_registers(k: KernelBuilder, panels: Expr) -> Iterator[Sequence[Exp
 class RegisterTile:
     """A vector of sums for each row and panel."""
 
-    def __init__(self, k: KernelBuilder, rows: Sequence[Expr], panels: Sequence[Expr]) -> None:
-        self._rows, self._panels = rows, panels
-        self.totals = {(row, panel): Variable(k.constant(0, VECTOR)) for row in rows for panel in panels}
+    def __init__(
+        self, k: KernelBuilder, rows: Sequence[Expr], panels: Sequence[Expr], lanes: int = LANES
+    ) -> None:
+        self._rows, self._panels, self._lanes = rows, panels, lanes
+        zero = k.constant(0, F32.with_lanes(lanes))
+        self.totals = {(row, panel): Variable(zero) for row in rows for panel in panels}
 
     def add(
         self, steps: Sequence[Expr], left: Callable[[Expr, Expr], Value], right: Callable[[Expr, Expr], Value]
@@ -91,7 +94,7 @@ class RegisterTile:
         for step in steps:
             rights = {panel: right(panel, step) for panel in self._panels}
             for row in self._rows:
-                factor = left(row, step).spread(LANES)
+                factor = left(row, step).spread(self._lanes)
                 for panel, each in rights.items():
                     sums[row, panel] = factor.fma(each, sums[row, panel])
         for place, total in self.totals.items():

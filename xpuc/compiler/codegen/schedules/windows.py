@@ -57,6 +57,8 @@ class Convolution:
         )
         self.pixels = [dispatch.extents[axis.pixel] for axis in axes]
         """The result's extent along each axis."""
+        self.extents = [dispatch.shapes.of(contraction.generic.operands[0])[axis.dim] for axis in axes]
+        """The padded image's."""
 
     @staticmethod
     def of(contraction: Contraction) -> "Convolution | None":
@@ -74,9 +76,9 @@ class Convolution:
         """`outer` has the group and the image. A position past the padded image's end reads its last."""
         contraction, tensor = self.contraction, self.contraction.generic.operands[0]
         loops = loops_at(contraction.dispatch, outer, self.channels.at(channel))
-        index, shape = list(contraction.generic.index(0, loops)), contraction.dispatch.shapes.of(tensor)
-        for axis, position in zip(self.axes, positions, strict=True):
-            index[axis.dim] = minimum(position, shape[axis.dim] - 1)
+        index = list(contraction.generic.index(0, loops))
+        for axis, position, extent in zip(self.axes, positions, self.extents, strict=True):
+            index[axis.dim] = minimum(position, extent - 1)
         return contraction.evaluator.element(tensor, tuple(index)).to("f32")
 
     def filter(self, outer: Place, column: Expr, taps: Sequence[Expr], channel: Expr) -> Value:

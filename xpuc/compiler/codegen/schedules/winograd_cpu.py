@@ -64,9 +64,10 @@ class WinogradTile:
         batch, columns = (max(space.size.typical, 1) for space in (contraction.batch, contraction.columns))
         row_blocks, column_blocks = -(-squares // _MOST_SQUARES), -(-columns // _MOST_COLUMNS)
         while is_too_coarse(batch * row_blocks * column_blocks, target):
-            if columns > 64 * column_blocks and columns * row_blocks >= 2 * squares * column_blocks:
+            can_narrow, can_shorten = columns > 64 * column_blocks, squares > 56 * row_blocks
+            if can_narrow and (not can_shorten or columns * row_blocks >= 2 * squares * column_blocks):
                 column_blocks += 1
-            elif squares > 56 * row_blocks:
+            elif can_shorten:
                 row_blocks += 1
             else:
                 break

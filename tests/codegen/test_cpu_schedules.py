@@ -1,4 +1,4 @@
-"""The CPU's schedules for convolutions and pooling, on sizes that fill no vector, strip or block."""
+"""The CPU's own schedules, on sizes that fill no vector, strip or block."""
 
 import dataclasses
 
@@ -105,3 +105,49 @@ def test_dynamic_batch_height_and_width(layer, schedule):
 def test_halves():
     layers = [(32, nn.Conv2d(32, 32, 3))]
     check(layers, [(1, 1, 20, 20)], "Winograd", precision="fp16")
+
+
+def test_a_transposed_convolution_multiplies_no_zeros():
+    torch.manual_seed(0)
+    layers = [
+        nn.ConvTranspose2d(6, 10, (4, 2), stride=2, padding=(1, 0), output_padding=(1, 0), groups=2),
+        nn.ConvTranspose1d(5, 7, 9, stride=3, padding=4, bias=False),
+        nn.ConvTranspose3d(2, 3, (2, 3, 2), stride=(2, 1, 2), padding=(0, 1, 1)),
+    ]
+    images = [torch.randn(2, 6, 5, 4), torch.randn(1, 5, 11), torch.randn(1, 2, 3, 4, 5)]
+    sizes = [{2: Dim("h", min=2, max=40), 3: Dim("w", min=2, max=40)}, None, None]
+    further = [([torch.randn(2, 6, 2, 17), *images[1:]],)]
+    assert_matches_eager(Branches(*layers), images, dynamic_shapes=(sizes,), further_inputs=further)
+
+    layer = nn.ConvTranspose2d(8, 8, 2, stride=2, bias=False)
+    (variant,) = compile_checked(layer, torch.randn(1, 8, 6, 6), targets=["cpu"]).manifest.variants
+    assert sum(launch.flops for launch in variant.programs["main"].launches) == 2 * 12 * 12 * 8 * 8
+
+
+def test_rows_that_are_read_in_place_through_views():
+    def products(x, w):
+        sliced, broadcast = x[:, 1::2, 3:304] @ w, x[:1, :, :301].expand(2, -1, -1).bmm(w.expand(2, -1, -1))
+        return sliced, broadcast, x.transpose(0, 1)[..., 5:306] @ w, x[..., :602:2] @ w
+
+    torch.manual_seed(0)
+    assert_matches_eager(products, torch.randn(2, 19, 610), torch.randn(301, 40), targets=["cpu"])
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_with_several_pairs_of_panels(causal):
+    def attend(query, key, value):
+        return nn.functional.scaled_dot_product_attention(query, key, value, is_causal=causal)
+
+    def inputs(rows, keys):
+        return torch.randn(1, 8, rows, 24), torch.randn(1, 8, keys, 24), torch.randn(1, 8, keys, 18)
+
+    torch.manual_seed(0)
+    rows, keys = Dim("rows", min=1, max=400), Dim("keys", min=1, max=400)
+    artifact = assert_matches_eager(
+        attend,
+        *inputs(131, 150),
+        targets=["cpu"],
+        dynamic_shapes=({2: rows}, {2: keys}, {2: keys}),
+        further_inputs=[inputs(1, 1), inputs(300, 70), inputs(49, 257)],
+    )
+    assert any("128 rows" in kernel.schedule for kernel in artifact.manifest.variants[0].kernels)
