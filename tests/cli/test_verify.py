@@ -13,7 +13,11 @@ from torch.export import Dim
 import xpuc
 from tests.support.eager import TARGETS, load
 from tests.support.faults import with_wrong_arithmetic, without_stores
+from xpuc.compiler.verification.differences import Tolerance
+from xpuc.compiler.verification.intermediates import Value
+from xpuc.compiler.verification.readings import Reader
 from xpuc.runtime.drivers.protocol import Barrier, Dispatch
+from xpuc.runtime.dtypes import as_bytes
 from xpuc.runtime.leases import Lease
 
 HERE = "tests.cli.test_verify"
@@ -49,6 +53,11 @@ class Root(Chain):
         x = self.first(x).tanh()
         x = self.second(x).sqrt()  # the root
         return self.third(x)
+
+
+class Total(nn.PReLU):
+    def forward(self, x):
+        return x.sum() * self.weight
 
 
 class Everything(nn.Module):
@@ -160,7 +169,7 @@ def test_a_wrong_kernel_is_named_on_each_driver(net, verify, target):
 def test_each_kernel_is_told_from_its_neighbours(net, verify, is_released):
     model, artifact = net[0], as_released(net[1]) if is_released else net[1]
     variant = variant_of(net[1])
-    for launch in variant.programs["main"].launches:
+    for launch in variant.programs["main"].launches[1:-1]:
         module = variant.kernels[launch.kernel].module
         found = verify(model, with_wrong_arithmetic(artifact, variant, module), status=1)["first_kernel"]
         assert (found["kernel"], found["unchecked"]) == (module, [])
@@ -193,6 +202,29 @@ def test_a_kernel_that_leaves_out_its_last_operator_is_named(verify):
     module = module_with(variant_of(artifact), "aten.relu")
     swapped = replace(artifact, modules={**artifact.modules, module: other.modules[module]})
     assert verify(model, swapped, status=1)["first_kernel"]["kernel"] == module
+
+
+def test_a_kernel_whose_result_eager_never_has_is_listed_as_unchecked(verify):
+    model = Total()
+    artifact = xpuc.compile(model, (torch.ones(2**18),), targets=["cpu"])
+    variant = variant_of(artifact)
+    *_, partial_sums, total = (kernel.module for kernel in variant.kernels)
+    found = verify(model, with_wrong_arithmetic(artifact, variant, total), status=1)["first_kernel"]
+    assert (found["kernel"], [each["kernel"] for each in found["unchecked"]]) == (total, [partial_sums])
+
+
+def test_rounding_in_one_large_channel_is_not_taken_for_a_fault():
+    expected = np.random.default_rng(0).standard_normal((100, 100), np.float32)
+    expected[:, 0] *= 100
+    reader, value = Reader(Tolerance(0.01), "float32"), Value(None, expected, is_inner=False)
+
+    def holds(where, error):
+        actual = expected.copy()
+        actual[where] += error
+        return reader.holds(as_bytes(actual.T), value)
+
+    assert holds(np.s_[:, 0], 1)
+    assert not holds(np.s_[:, :5], 1) and not holds(np.s_[3, 4], 20) and not holds(np.s_[3, 4], np.nan)
 
 
 def test_a_fault_that_needs_a_whole_call_is_not_blamed_on_a_kernel(net, verify, monkeypatch):

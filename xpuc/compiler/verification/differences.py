@@ -50,10 +50,12 @@ def is_float(array: Array) -> bool:
 
 
 def typical_size(array: Array) -> float:
-    sizes = np.abs(_widened(array))
-    ordinary = sizes[sizes < _MASKING]
-    ordinary = ordinary if ordinary.any() else sizes[np.isfinite(sizes)]
-    return float((ordinary / ordinary.size).sum())
+    sizes = _sizes(array)
+    return float((sizes / sizes.size).sum())
+
+
+def largest_size(array: Array) -> float:
+    return float(_sizes(array).max(initial=0))
 
 
 def compare(actual: Array, expected: Array, tolerance: Tolerance) -> Difference:
@@ -86,6 +88,12 @@ def mismatches(actual: Array, expected: Array, tolerance: Tolerance, scale: floa
     with np.errstate(all="ignore"):
         close = np.isfinite(theirs) & (np.abs(ours - theirs) <= atol + tolerance.rtol * np.abs(theirs))
     return np.asarray(~(close | (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))))
+
+
+def _sizes(array: Array) -> Array:
+    sizes = np.abs(_widened(array))
+    ordinary: Array = sizes[sizes < _MASKING]
+    return ordinary if ordinary.any() else sizes[np.isfinite(sizes)]
 
 
 def _widened(array: Array) -> Array:

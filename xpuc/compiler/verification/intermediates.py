@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from xpuc.compiler.frontend import primitives
+from xpuc.compiler.frontend.complex_numbers import involves_complex
 from xpuc.compiler.frontend.decompositions import COMPOSITE_RULES, decomposition_table
 from xpuc.compiler.frontend.direct import LOWERINGS
 from xpuc.compiler.frontend.sources import origin_of_node
@@ -102,7 +103,8 @@ class _Recorder(fx.Interpreter):
 
         args, kwargs = self.fetch_args_kwargs_from_env(n)
         result = n.target(*args, **kwargs)
-        steps = [] if _is_mutable(n.target) else self._steps(n.target, args, kwargs, result)
+        is_opaque = _is_mutable(n.target) or involves_complex([args, result])
+        steps = [] if is_opaque else self._steps(n.target, args, kwargs, result)
         results = {_identity(each): each for each in _tensors(result)}
         given = {_storage(each) for each in _tensors((args, kwargs))}
         inner = {_identity(each): each for each in reversed(steps) if _storage(each) not in given}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from xpuc.compiler.verification.calls import Call
-from xpuc.compiler.verification.differences import Tolerance, compare, is_float
+from xpuc.compiler.verification.differences import Tolerance, compare, largest_size
 from xpuc.compiler.verification.eager import Eager
 from xpuc.compiler.verification.intermediates import Operation, Recording
 from xpuc.compiler.verification.matching import Match, match_steps
@@ -177,12 +177,7 @@ class _Describer:
         finding["difference"] = asdict(match.difference)
         if match.difference.new_nans or match.difference.new_infinities:
             read = [value for parent in step.parents for value in self.matches[parent].values]
-            largest = max(_largest(value.array) for value in (*match.values, *read))
+            largest = max(largest_size(value.array) for value in (*match.values, *read))
             if reader.narrow == "float16" and largest > np.finfo(DTYPES["float16"]).max:
                 finding |= {"cause": "overflow", "largest": largest}
         return finding
-
-
-def _largest(array: Array) -> float:
-    sizes = np.abs(array.astype(np.float64)) if is_float(array) else np.zeros(0)
-    return float(sizes[np.isfinite(sizes)].max(initial=0))

@@ -1,7 +1,9 @@
 """Which of eager's values each launch should have computed, and whether it did."""
 
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from xpuc.compiler.verification.differences import Difference
 from xpuc.compiler.verification.intermediates import Operation, Value
@@ -9,6 +11,8 @@ from xpuc.compiler.verification.readings import Reader
 from xpuc.runtime.drivers.protocol import HostBytes
 from xpuc.runtime.instruments.stepping import Step
 from xpuc.runtime.weights import same_values
+
+_NEIGHBOURS = 16
 
 
 @dataclass
@@ -105,8 +109,13 @@ class _Matcher:
                 yield from (each for each in operation.values if self._reader.fits(data, each))
 
     def _find(self, data: HostBytes, operators: Collection[str], starts: set[Operation]) -> Value | None:
-        candidates = self._candidates(data, operators, starts)
-        return next((value for value in candidates if self._reader.holds(data, value)), None)
+        """The first value that it holds, unless one soon after is nearer, as after a small residual."""
+        candidates, reader = self._candidates(data, operators, starts), self._reader
+        first = next((value for value in candidates if reader.holds(data, value)), None)
+        if first is None:
+            return None
+        nearest = min((first, *itertools.islice(candidates, _NEIGHBOURS)), key=partial(reader.distance, data))
+        return nearest if nearest is first or reader.holds(data, nearest) else first
 
     def _skipped(self, step: Step, values: Sequence[Value], starts: set[Operation]) -> set[str]:
         """Operators of the launch that eager applies only after these values, as if it had stopped short."""
@@ -128,14 +137,14 @@ class _Matcher:
 
         def fit(operation: Operation) -> tuple[bool, int, bool]:
             region = _ancestors([operation], starts - {operation}, operators)
-            covered = {each.operator for each in region} & operators
+            covered = {each.operator for each in region - starts} & operators
             return not region.isdisjoint(starts), len(covered), operation not in starts
 
         best = max(candidates, key=fit, default=None)
         if best is None or (starts and not fit(best)[0]):
             return None
-        found = [(value, self._reader.distance(data, value)) for value in candidates[best]]
-        return min(found, key=lambda each: each[1].mismatches)
+        value = min(candidates[best], key=partial(self._reader.distance, data))
+        return value, self._reader.difference(data, value)
 
 
 def _hands_on(operation: Operation, value: Value) -> bool:

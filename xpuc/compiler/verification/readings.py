@@ -8,13 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from xpuc.compiler.verification.differences import Difference, Tolerance, compare, is_float, mismatches
+from xpuc.compiler.verification.differences import (
+    Difference,
+    Tolerance,
+    compare,
+    is_float,
+    largest_size,
+    mismatches,
+)
 from xpuc.compiler.verification.intermediates import Value
 from xpuc.runtime.binding import Shape
 from xpuc.runtime.drivers.protocol import HostBytes
 from xpuc.runtime.dtypes import DTYPES, Array, is_bfloat16
 
 _SAMPLES = 64
+_STRAYS, _SAMPLED_STRAYS = 0.02, 0.25
+"""The share of all elements that may be beyond the tolerance, and that of a sample."""
 
 
 @dataclass(frozen=True)
@@ -29,10 +38,9 @@ class Reader:
     def holds(self, data: HostBytes, value: Value) -> bool:
         """A few elements rule out most readings."""
         for actual, expected in self._readings(data, value.array):
-            parts: Any = (_sample(expected.shape), ...)
-            if not any(
-                mismatches(actual[at], expected[at], self.tolerance, value.scale).any() for at in parts
-            ):
+            at = _sample(expected.shape)
+            sampled = mismatches(actual[at], expected[at], self.tolerance, value.scale)
+            if sampled.mean() <= _SAMPLED_STRAYS and self._agree(actual, expected, value):
                 return True
         return False
 
@@ -40,15 +48,27 @@ class Reader:
         def ordered(array: Array) -> Array:
             return np.sort(array.astype(np.float32) if is_bfloat16(array.dtype) else array, axis=None)
 
-        return any(
-            not mismatches(ordered(data.view(dtype)), ordered(value.array), self.tolerance, value.scale).any()
-            for dtype in self._dtypes(data, value.array)
-        )
+        dtypes = self._dtypes(data, value.array)
+        return any(self._agree(ordered(data.view(each)), ordered(value.array), value) for each in dtypes)
 
-    def distance(self, data: HostBytes, value: Value) -> Difference:
-        """Of the reading that is nearest to a value that fits."""
-        actual, expected = min(self._readings(data, value.array), key=_rough_distance)
-        return compare(actual, expected, self.tolerance)
+    def distance(self, data: HostBytes, value: Value) -> float:
+        """From 0 to 1, by a few elements of the nearest reading of a value that fits."""
+        return min(_distance(reading, value.scale) for reading in self._readings(data, value.array))
+
+    def difference(self, data: HostBytes, value: Value) -> Difference:
+        readings = self._readings(data, value.array)
+        return compare(*min(readings, key=lambda reading: _distance(reading, value.scale)), self.tolerance)
+
+    def _agree(self, actual: Array, expected: Array, value: Value) -> bool:
+        """Inside a network, a channel far above the mean rounds as coarsely where it crosses zero.
+
+        So a few elements may stray, as long as they are within the tolerance of the largest.
+        """
+        wrong = mismatches(actual, expected, self.tolerance, value.scale)
+        if not wrong.any():
+            return True
+        strays = mismatches(actual[wrong], expected[wrong], self.tolerance, largest_size(expected))
+        return bool(wrong.mean() <= _STRAYS and not strays.any())
 
     def _dtypes(self, data: HostBytes, expected: Array) -> list[np.dtype[Any]]:
         others = (DTYPES["float32"], DTYPES[self.narrow]) if is_float(expected) else ()
@@ -75,11 +95,11 @@ def _layouts(array: Array) -> Iterator[Array]:
                 yield np.moveaxis(array.reshape(*before, groups, -1, *after), axis + 1, -1)
 
 
-def _rough_distance(reading: tuple[Array, Array]) -> float:
+def _distance(reading: tuple[Array, Array], scale: float) -> float:
     with np.errstate(all="ignore"):
-        actual, expected = (each[_sample(each.shape)].astype(np.float64) for each in reading)
-        ratios = np.abs(actual - expected) / (np.abs(actual) + np.abs(expected))
-    return float(np.where(actual == expected, 0, np.nan_to_num(ratios, nan=1)).mean())
+        ours, theirs = (each[_sample(each.shape)].astype(np.float64) for each in reading)
+        ratios = np.fmin(np.abs(ours - theirs) / (np.abs(theirs) + scale), 1)
+    return float(np.where(ours == theirs, 0, ratios).mean())
 
 
 @functools.lru_cache(maxsize=256)
