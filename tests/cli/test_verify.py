@@ -13,7 +13,7 @@ from torch.export import Dim
 import xpuc
 from tests.support.eager import TARGETS, load
 from tests.support.faults import with_wrong_arithmetic, without_stores
-from xpuc.compiler.verification.differences import Tolerance
+from xpuc.compiler.verification.differences import Tolerance, compare
 from xpuc.compiler.verification.intermediates import Value
 from xpuc.compiler.verification.readings import Reader
 from xpuc.runtime.drivers.protocol import Barrier, Dispatch
@@ -225,6 +225,12 @@ def test_rounding_in_one_large_channel_is_not_taken_for_a_fault():
 
     assert holds(np.s_[:, 0], 1)
     assert not holds(np.s_[:, :5], 1) and not holds(np.s_[3, 4], 20) and not holds(np.s_[3, 4], np.nan)
+
+
+def test_the_empty_part_of_a_cache_does_not_tighten_the_tolerance():
+    expected, actual = np.zeros((2, 1000))
+    expected[:2], actual[:2] = (3, 1), (3, 1.03)
+    assert compare(actual, expected, Tolerance(0.1)).relative_error == pytest.approx(0.01)
 
 
 def test_a_fault_that_needs_a_whole_call_is_not_blamed_on_a_kernel(net, verify, monkeypatch):

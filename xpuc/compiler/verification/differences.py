@@ -22,7 +22,7 @@ class Tolerance:
 
     rtol: float
     atol: float | None = None
-    """By default `rtol` times the mean size of the expected elements."""
+    """By default `rtol` times the mean size of the expected elements that are not zero."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,8 @@ def is_float(array: Array) -> bool:
 
 
 def typical_size(array: Array) -> float:
-    sizes = _sizes(array)
+    """Zeros do not count, or the empty part of a cache would tighten the tolerance of the rest."""
+    sizes = _sizes(array[array != 0])
     return float((sizes / sizes.size).sum())
 
 
