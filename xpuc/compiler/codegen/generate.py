@@ -13,12 +13,13 @@ from xpuc.compiler.codegen.schedules.attention_cpu import emit_cpu_attention, em
 from xpuc.compiler.codegen.schedules.attention_gpu import emit_gpu_attention
 from xpuc.compiler.codegen.schedules.attention_gpu_row import emit_gpu_row_attention
 from xpuc.compiler.codegen.schedules.contraction import is_thin
-from xpuc.compiler.codegen.schedules.contraction_cpu import REGISTER_LANES, emit_cpu_contraction
+from xpuc.compiler.codegen.schedules.contraction_cpu import emit_cpu_contraction
 from xpuc.compiler.codegen.schedules.contraction_gpu import emit_gpu_contraction
 from xpuc.compiler.codegen.schedules.contraction_thin import emit_gpu_thin_contraction
 from xpuc.compiler.codegen.schedules.contraction_xmx import emit_xmx_contraction, uses_xmx
 from xpuc.compiler.codegen.schedules.rows_cpu import emit_cpu_rows
 from xpuc.compiler.codegen.schedules.rows_gpu import emit_gpu_rows
+from xpuc.compiler.codegen.schedules.vectors_cpu import REGISTER_LANES
 from xpuc.compiler.codegen.types import Type
 from xpuc.passes.dispatches import Dispatch
 from xpuc.passes.expr import ZERO, Expr, from_size, product

@@ -15,7 +15,6 @@ from xpuc.compiler.codegen.schedules.tile_sums import Corner
 from xpuc.compiler.codegen.schedules.vectors_cpu import (
     LANES,
     PAIR,
-    REGISTER_LANES,
     VECTOR,
     RegisterTile,
     chunk,
@@ -33,8 +32,6 @@ from xpuc.compiler.codegen.schedules.winograd_cpu import WinogradTile
 from xpuc.compiler.codegen.values import Value
 from xpuc.passes.expr import Expr, ceil_div, maximum, minimum
 from xpuc.runtime.targets import Target
-
-__all__ = ["REGISTER_LANES", "emit_cpu_contraction"]
 
 _MOST_ROWS, _MOST_COLUMNS, _MOST_DEPTH = 144, 256, 256
 """Two panels of the right operand stay in the first cache, and the blocks of the others in the second."""
