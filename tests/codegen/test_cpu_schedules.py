@@ -69,10 +69,11 @@ def test_patches(register_lanes):
     layers = [
         nn.Conv2d(3, 41, 7, stride=2, padding=3),
         (24, nn.Conv2d(24, 24, (3, 2), padding=(2, 1), dilation=(2, 1), groups=3)),
+        (16, nn.Conv2d(16, 3, 3, stride=2)),
         nn.Conv1d(2, 150, 11, stride=3),
         nn.Conv3d(2, 5, (2, 3, 2), padding=1),
     ]
-    check(layers, [(2, 3, 23, 37), (1, 1, 11, 13), (2, 2, 431), (1, 2, 3, 9, 6)], "pixels by")
+    check(layers, [(2, 3, 23, 37), (1, 1, 11, 13), (1, 1, 7, 20), (2, 2, 431), (1, 2, 3, 9, 6)], "pixels by")
 
 
 def test_depthwise_convolutions_and_pooling():
@@ -133,13 +134,16 @@ def test_rows_that_are_read_in_place_through_views():
     assert_matches_eager(products, torch.randn(2, 19, 610), torch.randn(301, 40), targets=["cpu"])
 
 
-@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("causal", [False, True], ids=["stored bias", "causal"])
 def test_attention_with_several_pairs_of_panels(causal):
-    def attend(query, key, value):
-        return nn.functional.scaled_dot_product_attention(query, key, value, is_causal=causal)
+    def attend(query, key, value, bias):
+        return nn.functional.scaled_dot_product_attention(
+            query, key, value, None if causal else bias, 0, causal
+        )
 
     def inputs(rows, keys):
-        return torch.randn(1, 8, rows, 24), torch.randn(1, 8, keys, 24), torch.randn(1, 8, keys, 18)
+        shapes = (rows, 24), (keys, 24), (keys, 18), (rows, keys)
+        return tuple(torch.randn(1, 8, *shape) for shape in shapes)
 
     torch.manual_seed(0)
     rows, keys = Dim("rows", min=1, max=400), Dim("keys", min=1, max=400)
@@ -147,7 +151,7 @@ def test_attention_with_several_pairs_of_panels(causal):
         attend,
         *inputs(131, 150),
         targets=["cpu"],
-        dynamic_shapes=({2: rows}, {2: keys}, {2: keys}),
+        dynamic_shapes=({2: rows}, {2: keys}, {2: keys}, {2: rows, 3: keys}),
         further_inputs=[inputs(1, 1), inputs(300, 70), inputs(49, 257)],
     )
     assert any("128 rows" in kernel.schedule for kernel in artifact.manifest.variants[0].kernels)

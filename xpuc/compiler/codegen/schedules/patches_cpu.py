@@ -52,15 +52,17 @@ class PatchTile:
 
     @staticmethod
     def ranked(convolution: Convolution, target: Target) -> list["PatchTile"]:
-        """None if the channels fill whole vectors, or the windows lie too far apart."""
+        """None if packed rows are as good: the channels fill whole vectors, and many columns share them."""
         contraction, axes = convolution.contraction, convolution.axes
         channels, depth = convolution.channels.size.constant, contraction.depth.size.constant
-        if not (channels and depth and channels % LANES and channels < depth <= _MOST_DEPTH):
+        columns = max(contraction.columns.size.typical, 1)
+        if not (
+            channels and depth and channels < depth <= _MOST_DEPTH and (channels % LANES or columns <= PAIR)
+        ):
             return []
         if contraction.panel != LANES or not contraction.is_stored:
             return []
         *heights, width = (max(extent.typical, 1) for extent in convolution.pixels)
-        columns = max(contraction.columns.size.typical, 1)
         strip = strip_for(width, 8 if _lanes_of(convolution) < LANES else 6)
         columns_each = share(columns, -(-columns // _MOST_COLUMNS), PAIR)
         others = (contraction.batch.size * convolution.images.size).typical * -(-columns // columns_each)
