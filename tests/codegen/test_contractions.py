@@ -81,6 +81,18 @@ def test_cooperative_matrices_give_the_product(tile, monkeypatch, tmp_path):
         assert_same(vulkan.run_with_matrices(artifact, inputs, tmp_path), model(*inputs), tolerance=4e-3)
 
 
+def test_a_deep_product_is_split_and_summed_in_the_norm_after_it(tmp_path):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(2304, 70), nn.LayerNorm(70)), torch.randn(2, 33, 2304)
+    artifact = compile_checked(model, x, targets=["vulkan-lavapipe"], precision="fp16")
+    *_, product, norm = artifact.manifest.variants[0].programs["main"].launches
+    assert [nbytes for _, nbytes in product.writes] == [
+        3 * 66 * 70 * 4
+    ] and "aten.layer_norm" in norm.operators
+    with torch.no_grad():
+        assert_same(vulkan.run_with_matrices(artifact, [x], tmp_path), (model(x),), tolerance=4e-3)
+
+
 def test_products_that_share_the_device_get_larger_tiles():
     def groups(count):
         layers = nn.ModuleList(nn.Linear(512, 512) for _ in range(count))

@@ -36,6 +36,7 @@ from xpuc.passes.pack_filters import PackFilters
 from xpuc.passes.plan_memory import PlanMemory
 from xpuc.passes.quantize import Quantize
 from xpuc.passes.resolve_shapes import ResolveShapes, checks_of
+from xpuc.passes.split_depth import SplitDepth
 from xpuc.passes.split_reductions import SplitReductions
 from xpuc.passes.widen_halves import WidenHalves
 from xpuc.runtime.artifact import Artifact
@@ -50,18 +51,20 @@ def legalizing_passes(target: Target, options: CompileOptions) -> list[Pass]:
     return [Normalize(), *widening, EliminateFp64(target, options.fp64), LegalizeDevice(target)]
 
 
-def optimizing_passes(options: CompileOptions) -> list[Pass]:
-    """None of them asks about the target, so targets that are legalized alike share their result."""
+def optimizing_passes(target: Target, options: CompileOptions) -> list[Pass]:
+    """Targets that are legalized alike and get the same passes here share their result."""
     precision: list[Pass] = (
         [LowerPrecision(options.narrow_element, options.keeps_weights)] if options.narrow_element else []
     )
     precision += [Quantize(QUANTIZATIONS[options.quantize])] if options.quantize else []
+    splitting = [SplitDepth(target.compute_units)] if target.flavour == "shader" and target.matrix else []
     return [
         SplitReductions(),
         ResolveShapes(),
         GuardIndices(),
         ExpandScans(),
         *precision,
+        *splitting,
         Hoist(),
         PackFilters(),
         Fuse(),
@@ -148,15 +151,17 @@ def _generate(builder: VariantBuilder, plan: _Planned, options: CompileOptions) 
 
 def _plan_targets(imported: ir.Module, options: CompileOptions, dumps: Dumps) -> dict[Target, _Planned]:
     start = Trail(imported.operation.get_asm(enable_debug_info=True), options)
-    alike: dict[str, tuple[ir.Module, Trail, list[Target]]] = {}
+    alike: dict[tuple[str, tuple[Pass, ...]], tuple[ir.Module, Trail, list[Target]]] = {}
     for target in options.profiles:
         module = ir.Module.parse(start.source, imported.context)
         trail = _run(legalizing_passes(target, options), module, start, target, dumps)
         text = module.operation.get_asm(assume_verified=True)
-        alike.setdefault(text, (module, trail, []))[2].append(target)
+        alike.setdefault((text, tuple(optimizing_passes(target, options))), (module, trail, []))[2].append(
+            target
+        )
     planned: dict[Target, _Planned] = {}
-    for module, trail, targets in alike.values():
-        trail = _run(optimizing_passes(options), module, trail, targets[0], dumps)
+    for (_, passes), (module, trail, targets) in alike.items():
+        trail = _run(passes, module, trail, targets[0], dumps)
         planned |= _place(module, trail, targets, dumps)
     return {target: planned[target] for target in options.profiles}
 
@@ -177,7 +182,7 @@ def _place(fused: ir.Module, trail: Trail, targets: Sequence[Target], dumps: Dum
 
 def _plan_probe(element: str, target: Target, context: ir.Context) -> ir.Module:
     module, options = probe_module(element, context), CompileOptions()
-    passes = legalizing_passes(target, options) + optimizing_passes(options)
+    passes = legalizing_passes(target, options) + optimizing_passes(target, options)
     _run(passes + placing_passes(xmx_width(target)), module, Trail(str(module), options), target, Dumps(None))
     return module
 

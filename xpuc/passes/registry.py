@@ -21,6 +21,7 @@ from xpuc.passes.pack_filters import PackFilters
 from xpuc.passes.plan_memory import PlanMemory
 from xpuc.passes.quantize import Quantize
 from xpuc.passes.resolve_shapes import ResolveShapes
+from xpuc.passes.split_depth import SplitDepth
 from xpuc.passes.split_reductions import SplitReductions
 from xpuc.passes.widen_halves import WidenHalves
 from xpuc.runtime.errors import XpucError
@@ -28,7 +29,7 @@ from xpuc.runtime.targets import Target
 
 _LEGALIZING = (Normalize, WidenHalves, EliminateFp64, LegalizeDevice)
 _EXPANDING = (SplitReductions, ResolveShapes, GuardIndices, ExpandScans, LowerPrecision, Quantize)
-_PLANNING = (Hoist, PackFilters, Fuse, Layouts, PlanMemory)
+_PLANNING = (SplitDepth, Hoist, PackFilters, Fuse, Layouts, PlanMemory)
 
 PASSES: dict[str, type[Pass]] = {each.name: each for each in (*_LEGALIZING, *_EXPANDING, *_PLANNING)}
 """In the order of the pipeline."""
@@ -38,6 +39,7 @@ _NEEDS: dict[type[Pass], tuple[Callable[[ir.Module, str], None], ...]] = {
     SplitReductions: (stages.require_generics,),
     LowerPrecision: (stages.require_generics,),
     Quantize: (stages.require_generics, stages.require_resolved_shapes, stages.require_unfused),
+    SplitDepth: (stages.require_generics, stages.require_resolved_shapes, stages.require_unfused),
     Hoist: (stages.require_generics, stages.require_unfused),
     PackFilters: (stages.require_generics, stages.require_resolved_shapes, stages.require_unfused),
     Fuse: (stages.require_generics, stages.require_resolved_shapes, stages.require_unfused),
