@@ -41,7 +41,9 @@ class Walk:
     def of(dispatch: Dispatch) -> "Walk":
         loads, stores = dispatch.loads(), dispatch.stores()
         offsets = [access.offset for access in loads + stores]
-        main = (loads + stores if dispatch.reduced else stores)[0].offset
+        # A load may stand still mid-domain, as all but one piece of a concatenation do.
+        moving = (each for each in offsets if any(dispatch.stride(each, dim) for dim in dispatch.reduced))
+        main = next(moving, (loads + stores if dispatch.reduced else stores)[0].offset)
         any_order = all(reduction.fold for reduction in dispatch.reductions)
         steps = (
             Space.by_stride(dispatch, dispatch.reduced, main)
