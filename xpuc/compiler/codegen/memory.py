@@ -128,6 +128,7 @@ class AddressMemory(Memory):
         """A shader's vector has four halves at most, and NVIDIA's driver does not join two such loads.
 
         So where both may be wanted, they are loaded as words. A driver drops the words that nothing uses.
+        They may lie past a tensor's end, but not past its buffer's, which is rounded up to whole loads.
         """
         if (self.stored.nbytes, lanes) != (2, 4) or (offset - offset.offset).content % 8:
             return super()._load(offset, lanes)

@@ -11,27 +11,24 @@ from xpuc.compiler.codegen.kernel import Kernel
 from xpuc.compiler.codegen.memory import LocalMemory
 from xpuc.compiler.codegen.schedules.attention import LOWEST, Heads, larger, weight
 from xpuc.compiler.codegen.schedules.attention_tiles import AttentionTile, problem_of, ranked_attention_tiles
-from xpuc.compiler.codegen.schedules.gpu_tiles import GpuTile
-from xpuc.compiler.codegen.schedules.multipliers import MatrixMultiplier, Multiplier, VectorMultiplier
+from xpuc.compiler.codegen.schedules.gpu_tiles import GpuTile, uses_matrix_unit, worker_size
+from xpuc.compiler.codegen.schedules.multipliers import Multiplier, multiplier_for, worker_of
 from xpuc.compiler.codegen.schedules.space import divides
 from xpuc.compiler.codegen.schedules.staging import LANES, LocalTile, Operand, Stage
 from xpuc.compiler.codegen.types import F32
 from xpuc.compiler.codegen.values import Value
-from xpuc.passes.expr import ZERO, Expr, ceil_div, delinearize, minimum
+from xpuc.passes.expr import ZERO, Expr, ceil_div, delinearize, minimum, product
 
 _VECTOR = F32.with_lanes(LANES)
 
 
 def emit_gpu_attention(kernel: Kernel, evaluator: Evaluator) -> str:
     k, heads = kernel.k, Heads(evaluator)
-    target = k.target
-    k.uses_matrices = (
-        target.flavour == "shader" and target.matrix is not None and {*heads.elements} == {"f16"}
-    )
-    tile = kernel.choose(problem_of(heads), ranked_attention_tiles(heads, target, matrices=k.uses_matrices))
-    threads = tile.workers * (target.subgroup_size or 1 if k.uses_matrices else 1)
+    matrices = k.uses_matrices = uses_matrix_unit(heads.elements, k.target)
+    tile = kernel.choose(problem_of(heads), ranked_attention_tiles(heads, k.target, matrices=matrices))
+    threads = tile.workers * worker_size(k.target, matrices=matrices)
     tiles = [heads.batch.size, ceil_div(heads.rows, tile.rows), Expr.of(-(-heads.columns // tile.columns))]
-    group, thread = kernel.grid(tiles[0] * tiles[1] * tiles[2], threads)
+    group, thread = kernel.grid(product(tiles), threads)
     head, row, column = delinearize(group, tiles)
     _Group(heads, tile, thread, threads, (head, row * tile.rows, column * tile.columns)).emit()
     return f"attention, {tile}" + ", matrix unit" * k.uses_matrices
@@ -52,25 +49,21 @@ class _Group:
         self.head, self.first_row, self.first_column = corner
         k, depth, (query, key, value) = self.k, Expr.of(heads.depth), heads.elements
         keys = LocalTile(k, key, tile.keys, tile.depth, along_depth=True)
+        queries = LocalTile(k, query, tile.rows, tile.depth, along_depth=True)
         reused = keys.memory if tile.shares_memory(heads.elements) else None
-        staged = {
-            Operand(query, True, heads.rows, depth, partial(heads.query, self.head)): LocalTile(
-                k, query, tile.rows, tile.depth, along_depth=True
-            ),
-            Operand(key, True, heads.keys, depth, partial(heads.key, self.head)): keys,
-            Operand(value, False, Expr.of(heads.columns), heads.keys, self._value): LocalTile(
-                k, value, tile.columns, tile.keys, along_depth=False, memory=reused
-            ),
-        }
-        self.queries, self.keys, self.values = (
-            Stage(local, operand, thread, threads) for operand, local in staged.items()
+        values = LocalTile(k, value, tile.columns, tile.keys, along_depth=False, memory=reused)
+        stage = partial(Stage, thread=thread, threads=threads)
+        self.queries = stage(
+            queries, Operand(query, True, heads.rows, depth, partial(heads.query, self.head))
         )
+        self.keys = stage(keys, Operand(key, True, heads.keys, depth, partial(heads.key, self.head)))
+        self.values = stage(values, Operand(value, False, Expr.of(heads.columns), heads.keys, self._value))
         self.weights = LocalTile(
             k, "f16" if k.uses_matrices else "f32", tile.rows, tile.keys, along_depth=True
         )
         self.products = LocalTile(k, "f32", tile.rows, tile.keys, along_depth=True)
 
-        self.worker = k.bind(k.builtin("SubgroupId", None), tile.workers - 1) if k.uses_matrices else thread
+        self.worker = worker_of(k, thread, tile.workers)
         self.parts = threads // tile.rows
         self.row, self.part = thread // self.parts, thread % self.parts
         self.exchange = LocalMemory(k, F32, threads)
@@ -109,7 +102,7 @@ class _Group:
         keys = [first + start + k.lane(LANES) for start in self._starts(tile.keys)]
         self.values.fetch(self.first_column, first)
         heads.evaluator.prefetch([read for key in keys for read in heads.bias_reads(self.head, row, key)])
-        multiplier = self._multiplier(self.queries.tile, self.keys.tile, tile.scoring)
+        multiplier = multiplier_for(self.queries.tile, self.keys.tile, tile.scoring)
         with k.loop(rounds) as number:
             if rounds > 1:
                 self.queries.publish()
@@ -124,6 +117,7 @@ class _Group:
             if rounds > 1:
                 k.barrier()
         products = self._own_products(multiplier, tile.scoring)
+        # Only after the barrier in there is every worker done with the keys, whose place they may take.
         self.values.publish()
         return [heads.score(each, self.head, row, key) for key, each in zip(keys, products, strict=True)]
 
@@ -131,12 +125,9 @@ class _Group:
         for start, each in zip(self._starts(self.tile.keys), weights, strict=True):
             self.weights.memory.store(self.weights.offset(self.row, start + self.k.lane(LANES)), each)
         self.k.barrier()
-        multiplier = self._multiplier(self.weights, self.values.tile, self.tile.weighing)
+        multiplier = multiplier_for(self.weights, self.values.tile, self.tile.weighing)
         self._accumulate(multiplier, self.tile.weighing)
         return self._own_products(multiplier, self.tile.weighing)
-
-    def _multiplier(self, left: LocalTile, right: LocalTile, tile: GpuTile) -> Multiplier:
-        return (MatrixMultiplier if self.k.uses_matrices else VectorMultiplier)(left, right, tile)
 
     def _accumulate(self, multiplier: Multiplier, tile: GpuTile) -> None:
         piece, row, column = tile.patch_of(self.worker)

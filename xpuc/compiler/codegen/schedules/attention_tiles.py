@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 from functools import partial
+from math import ceil
 
 from xpuc.compiler.codegen.schedules.attention import Heads
 from xpuc.compiler.codegen.schedules.contraction import steadiest_first
-from xpuc.compiler.codegen.schedules.gpu_tiles import PADDING_BYTES, GpuTile
+from xpuc.compiler.codegen.schedules.gpu_tiles import PADDING_BYTES, GpuTile, worker_size
 from xpuc.compiler.codegen.schedules.space import likely_sizes, spell_sizes
 from xpuc.compiler.codegen.schedules.staging import LANES
 from xpuc.compiler.codegen.types import Type
@@ -15,6 +16,16 @@ _MATRIX_SHAPES = [(16, 128, 8), (16, 64, 4), (32, 64, 8), (64, 64, 8), (32, 32, 
 """Rows, keys and sub-groups."""
 _VECTOR_SHAPES = [(32, 64, 128), (32, 32, 64)]
 """Rows, keys and work-items."""
+_SLICES = [(64, 64), (32, 64), (64, 32), (32, 32)]
+"""Of a key's depth and of a value's columns, from the best to the last, which suits any head."""
+_MOST_LOCAL_MEMORY = 48 * 2**10
+
+# Estimates for one compute unit, which only rank tiles.
+_SCORES_PER_CYCLE = 4
+_STAGING_ROWS = 16
+"""Staging a block's keys and values takes as long as this many more rows would."""
+_WAITING_CYCLES = 1000
+"""For each block of keys, however many work-groups the unit has."""
 
 
 @dataclass(frozen=True)
@@ -75,26 +86,31 @@ def problem_of(heads: Heads) -> str:
 def ranked_attention_tiles(heads: Heads, target: Target, *, matrices: bool) -> list[AttentionTile]:
     """Those that the target has room for, the most promising first."""
     unit = target.matrix[:2] if matrices and target.matrix else (LANES, LANES)
-    worker_size = (target.subgroup_size or 1) if matrices else 1
+    room = min(target.local_memory, _MOST_LOCAL_MEMORY)
 
     def fit(rows: int, keys: int, workers: int) -> AttentionTile | None:
-        for depth, columns in ((64, 64), (32, 64), (64, 32), (32, 32)):
+        threads = workers * worker_size(target, matrices=matrices)
+        for depth, columns in _SLICES:
             tile = AttentionTile(rows, keys, depth, columns, workers, unit)
-            threads = workers * worker_size
-            is_filled = depth <= max(2 * heads.depth - 1, 32) and columns <= max(2 * heads.columns - 1, 32)
-            has_room = tile.local_memory(heads.elements, threads) <= min(target.local_memory, 48 * 2**10)
+            is_filled = _fills(heads.depth, depth) and _fills(heads.columns, columns)
+            has_room = tile.local_memory(heads.elements, threads) <= room
             if is_filled and has_room and columns <= keys and rows <= threads:
                 return tile
         return None
 
     def cost(sizes: tuple[int, ...], tile: AttentionTile) -> float:
         batch, rows, keys = sizes
-        groups = batch * -(-rows // tile.rows) * -(-heads.columns // tile.columns)
-        per_unit, rounds = -(-groups // target.compute_units), -(-keys // tile.keys)
-        busy = tile.keys * (tile.rows + 16) / 4
-        return rounds * (per_unit * busy + 1000)
+        groups = batch * ceil(rows / tile.rows) * ceil(heads.columns / tile.columns)
+        per_unit, blocks = ceil(groups / target.compute_units), ceil(keys / tile.keys)
+        busy = tile.keys * (tile.rows + _STAGING_ROWS) / _SCORES_PER_CYCLE
+        return blocks * (per_unit * busy + _WAITING_CYCLES)
 
     shapes = _MATRIX_SHAPES if matrices else _VECTOR_SHAPES
     tiles = [tile for shape in shapes if (tile := fit(*shape))]
     sizes = likely_sizes([heads.batch.size, heads.rows, heads.keys])
     return steadiest_first(tiles, [partial(cost, each) for each in sizes])
+
+
+def _fills(length: int, width: int) -> bool:
+    """Whether more than half of a slice is used, or there is no narrower one."""
+    return 2 * length > width or width == min(_SLICES[-1])

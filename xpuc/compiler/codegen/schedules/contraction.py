@@ -55,6 +55,10 @@ class Contraction:
         ways = "".join("d" if self.runs_along_depth(operand) else "s" for operand in range(2))
         return f"{'*'.join(self.elements)} {sizes} {ways}" + " windowed" * (len(self.depth.dims) > 1)
 
+    def count_tiles(self, rows: int, columns: int) -> Index:
+        """How many of this size cover the result: along the batch, down and across."""
+        return self.batch.size, ceil_div(self.rows.size, rows), ceil_div(self.columns.size, columns)
+
     def readable(self, operand: int) -> Expr:
         """How far along its side an operand may be read. A packed one has whole panels."""
         size = self.sides[operand].size

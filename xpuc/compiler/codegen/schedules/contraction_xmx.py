@@ -41,11 +41,7 @@ def emit_xmx_contraction(kernel: Kernel, evaluator: Evaluator) -> str:
     k, contraction = kernel.k, Contraction(evaluator)
     subgroup = Subgroup(kernel, xmx_width(k.target))
     tile = kernel.choose(contraction.problem, ranked_xmx_tiles(contraction, k.target))
-    tiles = [
-        contraction.batch.size,
-        ceil_div(contraction.rows.size, tile.rows),
-        ceil_div(contraction.columns.size, tile.columns),
-    ]
+    tiles = contraction.count_tiles(tile.rows, tile.columns)
     threads = tile.subgroups * subgroup.width
 
     group, thread = kernel.grid(product(tiles), threads)

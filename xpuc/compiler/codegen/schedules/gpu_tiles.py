@@ -1,9 +1,9 @@
 """The tiles of a GPU contraction, and the cost model that picks one."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import ceil, hypot, prod
 
 from xpuc.compiler.codegen.schedules.contraction import Contraction, steadiest_first
 from xpuc.compiler.codegen.types import Type
@@ -12,7 +12,22 @@ from xpuc.runtime.targets import Target
 
 PADDING_BYTES = 16
 """Added to each line of a tile in local memory, so that the lines start in different banks."""
+
+# One compute unit, fitted to `xpuc tune` on an NVIDIA H100 over convolutional networks and BERTs.
+_LOADED_BYTES_PER_CYCLE = 51
+_WINDOWED_LOAD_FACTOR = 1.9
+"""A window's addresses cost nearly as much as its loads."""
+_MATRIX_PRODUCTS_PER_CYCLE = 1400
+_VECTOR_PRODUCTS_PER_CYCLE = 64
+_VECTOR_STEP_OVERHEAD = 4
+"""What a work-item spends on a step of the depth, in multiply-adds, besides one for each of its sums."""
+_SUMS_WRITTEN_PER_CYCLE = 9
+_FETCH_CYCLES = 600
+_SECTION_CYCLES = 200
 _UNIT_REGISTERS = 2**16
+_OTHER_REGISTERS = 56
+"""Of a work-item, besides its sums and the operands on their way."""
+_MOST_REGISTERS = 255
 
 
 @dataclass(frozen=True)
@@ -40,7 +55,13 @@ class GpuTile:
 
     @property
     def section(self) -> tuple[int, int]:
+        """The rows and columns of one."""
         return self.rows // self.down, self.columns // self.across
+
+    @property
+    def sections(self) -> list[tuple[int, int]]:
+        """The place of each, down and across."""
+        return [(down, across) for down in range(self.down) for across in range(self.across)]
 
     @property
     def patches(self) -> tuple[int, int, int]:
@@ -60,7 +81,7 @@ class GpuTile:
 
     @property
     def workers(self) -> int:
-        return math.prod(self.patches)
+        return prod(self.patches)
 
     @property
     def sums(self) -> int:
@@ -127,59 +148,70 @@ MATRIX_TILES = [
 ]
 
 
-def uses_matrix_unit(contraction: Contraction, target: Target) -> bool:
-    return target.flavour == "shader" and target.matrix is not None and contraction.elements == ["f16", "f16"]
+def uses_matrix_unit(elements: Sequence[str], target: Target) -> bool:
+    """Whether operands of these types are multiplied in cooperative matrices."""
+    return target.flavour == "shader" and target.matrix is not None and set(elements) == {"f16"}
+
+
+def worker_size(target: Target, *, matrices: bool) -> int:
+    """In work-items."""
+    return (target.subgroup_size or 1) if matrices else 1
 
 
 def sharers(contraction: Contraction, target: Target) -> int:
     """The contractions to plan for at once. Only a matrix unit is quick enough for one to leave it idle."""
-    return contraction.dispatch.alongside if uses_matrix_unit(contraction, target) else 1
+    return contraction.dispatch.alongside if uses_matrix_unit(contraction.elements, target) else 1
 
 
 def ranked_tiles(contraction: Contraction, target: Target) -> list[GpuTile]:
     """Those that the target has room for, the most promising first."""
-    element_bytes = max(Type(element).nbytes for element in contraction.elements)
-    matrices = uses_matrix_unit(contraction, target)
-    worker_size = (target.subgroup_size or 1) if matrices else 1
+    model = _Model(contraction, target)
+    tiles = list(filter(model.fits, MATRIX_TILES if model.matrices else VECTOR_TILES))
+    return steadiest_first(tiles, [partial(model.cycles, sizes) for sizes in contraction.likely_sizes()])
 
-    is_windowed = len(contraction.depth.dims) > 1
 
-    def registers(tile: GpuTile) -> float:
-        """A work-item's sums, and its share of the operands that are on their way."""
-        staged = tile.ahead * (tile.rows + tile.columns) * tile.depth * element_bytes / 4
-        return (tile.sums + staged / tile.workers) / worker_size
+class _Model:
+    """What a tile would take, for one contraction on one target."""
 
-    def cost(sizes: tuple[int, ...], tile: GpuTile) -> float:
-        """Rough cycles: a lone work-group waits for memory, and many are bound by their shared work.
+    def __init__(self, contraction: Contraction, target: Target) -> None:
+        self.target, self.sharers = target, sharers(contraction, target)
+        self.matrices = uses_matrix_unit(contraction.elements, target)
+        self.worker_size = worker_size(target, matrices=self.matrices)
+        self.element_bytes = max(Type(element).nbytes for element in contraction.elements)
+        self.along_depth = [contraction.runs_along_depth(operand) for operand in range(2)]
+        self.most_depth = contraction.depth.size.interval[1]
+        self.is_windowed = len(contraction.depth.dims) > 1
 
-        The numbers are fitted to `xpuc tune` on an NVIDIA H100, over convolutional networks and BERTs.
-        """
+    def fits(self, tile: GpuTile) -> bool:
+        left, right, sums = tile.local_bytes(self.element_bytes, self.along_depth)
+        return (
+            (max(left + right, sums) if self.matrices else left + right + sums) <= self.target.local_memory
+            # The rest of the registers hold the operands and their addresses.
+            and 2 * tile.sums <= self.worker_size * self.target.registers
+            and (tile.ahead == 1 or self._registers(tile) <= 0.75 * self.target.registers)
+            and tile.ahead <= max(ceil(self.most_depth / tile.depth), 1)
+        )
+
+    def cycles(self, sizes: tuple[int, ...], tile: GpuTile) -> float:
+        """Roughly: a lone work-group waits for memory, and many are bound by their shared work."""
         batch, rows, columns, depth = sizes
-        groups = sharers(contraction, target) * batch * -(-rows // tile.rows) * -(-columns // tile.columns)
-        rounds = -(-depth // tile.depth)
-        # A window's addresses cost nearly as much as its loads.
-        loading = (tile.rows * (1.9 if is_windowed else 1) + tile.columns) * tile.depth * element_bytes / 51
-        multiplying = tile.rows * tile.columns * tile.depth / (1400 if matrices else 64 / (1 + 4 / tile.sums))
-        busy = rounds * (loading + multiplying) + tile.workers * tile.sums / 9
+        groups = self.sharers * batch * ceil(rows / tile.rows) * ceil(columns / tile.columns)
+        per_unit, rounds = ceil(groups / self.target.compute_units), ceil(depth / tile.depth)
+        busy = rounds * self._round_cycles(tile) + tile.workers * tile.sums / _SUMS_WRITTEN_PER_CYCLE
         # NVIDIA's driver waits for all the rounds that are ahead at once.
-        waiting = 600 * -(-rounds // tile.ahead) + 200 * tile.down * tile.across
-        resident = max(_UNIT_REGISTERS // (tile.workers * worker_size * min(registers(tile) + 56, 255)), 1)
-        per_unit = -(-groups // target.compute_units)
-        return math.hypot(per_unit * busy, -(-per_unit // resident) * (busy + waiting))
+        waiting = _FETCH_CYCLES * ceil(rounds / tile.ahead) + _SECTION_CYCLES * len(tile.sections)
+        registers = min(self._registers(tile) + _OTHER_REGISTERS, _MOST_REGISTERS)
+        resident = max(_UNIT_REGISTERS // (tile.workers * self.worker_size * registers), 1)
+        return hypot(per_unit * busy, ceil(per_unit / resident) * (busy + waiting))
 
-    along_depth = [contraction.runs_along_depth(operand) for operand in range(2)]
+    def _round_cycles(self, tile: GpuTile) -> float:
+        lines = tile.rows * (_WINDOWED_LOAD_FACTOR if self.is_windowed else 1) + tile.columns
+        loading = lines * tile.depth * self.element_bytes / _LOADED_BYTES_PER_CYCLE
+        vector_rate = _VECTOR_PRODUCTS_PER_CYCLE / (1 + _VECTOR_STEP_OVERHEAD / tile.sums)
+        rate = _MATRIX_PRODUCTS_PER_CYCLE if self.matrices else vector_rate
+        return loading + tile.rows * tile.columns * tile.depth / rate
 
-    def local_memory(tile: GpuTile) -> int:
-        left, right, sums = tile.local_bytes(element_bytes, along_depth)
-        return max(left + right, sums) if matrices else left + right + sums
-
-    fitting = [
-        tile
-        for tile in (MATRIX_TILES if matrices else VECTOR_TILES)
-        if local_memory(tile) <= target.local_memory
-        # The rest of the registers hold the operands and their addresses.
-        and 2 * tile.sums <= worker_size * target.registers
-        and (tile.ahead == 1 or registers(tile) <= 0.75 * target.registers)
-        and tile.ahead <= max(-(-contraction.depth.size.interval[1] // tile.depth), 1)
-    ]
-    return steadiest_first(fitting, [partial(cost, sizes) for sizes in contraction.likely_sizes()])
+    def _registers(self, tile: GpuTile) -> float:
+        """A work-item's sums, and its share of the operands that are on their way."""
+        staged = tile.ahead * (tile.rows + tile.columns) * tile.depth * self.element_bytes / 4
+        return (tile.sums + staged / tile.workers) / self.worker_size

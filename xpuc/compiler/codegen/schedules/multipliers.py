@@ -5,7 +5,7 @@ from typing import Protocol, TypeVar
 
 from torch_mlir import ir
 
-from xpuc.compiler.codegen.builder import Variable, enum
+from xpuc.compiler.codegen.builder import KernelBuilder, Variable, enum
 from xpuc.compiler.codegen.memory import SharedMemory
 from xpuc.compiler.codegen.schedules.gpu_tiles import GpuTile
 from xpuc.compiler.codegen.schedules.staging import LANES, LocalTile
@@ -22,6 +22,15 @@ class Multiplier(Protocol):
 
     def spill(self, sums: SharedMemory, start: Expr, stride: int, section: tuple[int, int] = (0, 0)) -> None:
         """Write the patch in one section to local memory, where its first element is at `start`."""
+
+
+def multiplier_for(left: LocalTile, right: LocalTile, tile: GpuTile) -> Multiplier:
+    return (_MatrixMultiplier if left.k.uses_matrices else _VectorMultiplier)(left, right, tile)
+
+
+def worker_of(k: KernelBuilder, thread: Expr, workers: int) -> Expr:
+    """Which worker a work-item is, or is a part of."""
+    return k.bind(k.builtin("SubgroupId", None), workers - 1) if k.uses_matrices else thread
 
 
 def _starts(tile: GpuTile, rows: int, columns: int) -> tuple[list[int], list[int]]:
@@ -49,7 +58,7 @@ def _within(
     }
 
 
-class VectorMultiplier:
+class _VectorMultiplier:
     """A work-item's patches of 4 by 4, in fused multiply-adds."""
 
     def __init__(self, left: LocalTile, right: LocalTile, tile: GpuTile) -> None:
@@ -93,7 +102,7 @@ class VectorMultiplier:
             sums.store(start + row * stride + self.k.lane(LANES), total.get())
 
 
-class MatrixMultiplier:
+class _MatrixMultiplier:
     """A sub-group's patches, in cooperative matrices with fp16 operands and fp32 sums."""
 
     def __init__(self, left: LocalTile, right: LocalTile, tile: GpuTile) -> None:
