@@ -1,9 +1,11 @@
 import contextlib
 import gc
 import itertools
+import mmap
 import signal
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ import pytest
 import xpuc
 from tests.endurance.ledger import BAD_IDS, check_scale, count_of, ids
 from tests.support import level_zero
-from xpuc.runtime import submissions
+from xpuc.runtime import crc, interrupts, submissions
 from xpuc.runtime.drivers.vulkan import api as vk
 
 X, Y = np.ones((3, 4), np.float32), np.ones((3, 2), np.float32)
@@ -228,3 +230,40 @@ def test_a_handler_that_uses_the_model_during_a_call_gets_an_error_and_no_deadlo
         with pytest.raises(xpuc.XpucError, match="from a signal handler"):
             run._shared.take_turn(signal.raise_signal, signal.SIGINT)
         goes_on(run)
+
+
+def test_reading_a_file_whose_weights_are_checked_on_other_threads(ledger, tmp_path, monkeypatch):
+    def check():
+        assert threading.active_count() == threads
+
+    ledger.save(tmp_path / "model.xpu")
+    threads, mapping = threading.active_count(), mmap.mmap(-1, 3 * mmap.PAGESIZE)
+    monkeypatch.setattr(crc, "PIECE_BYTES", 100)
+    sweep(lambda: xpuc.Artifact.load(tmp_path / "model.xpu"), check, most=10)
+
+    def only_the_crc():
+        with crc.computing_crc(mapping, 0, 300):
+            pass
+
+    sweep(only_the_crc, check, most=400)
+
+
+def test_a_handler_that_had_to_wait_gets_a_frame():
+    frames = []
+    signal.signal(signal.SIGINT, lambda _, frame: frames.append(frame.f_code))
+    with interrupts.held():
+        signal.raise_signal(signal.SIGINT)
+        assert not frames
+    assert len(frames) == 1
+
+
+def test_a_thread_that_only_passes_for_the_main_one(small, monkeypatch):
+    """Before Python 3.13, that is whichever thread first imports `threading`, as in an embedding server."""
+
+    def use():
+        with xpuc.load_compiled(small, "cpu") as run:
+            return run(-X)
+
+    monkeypatch.setattr(threading, "main_thread", threading.current_thread)
+    with ThreadPoolExecutor(1) as pool:
+        assert np.array_equal(pool.submit(use).result(), -X / 2)

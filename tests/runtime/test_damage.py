@@ -5,9 +5,9 @@ import mmap
 import os
 import shutil
 import struct
+import threading
 import zipfile
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -70,7 +70,7 @@ def test_a_crc_in_pieces_is_that_of_the_whole(monkeypatch, has_threads):
 
     monkeypatch.setattr(crc, "PIECE_BYTES", 5000)
     if not has_threads:
-        monkeypatch.setattr(ThreadPoolExecutor, "submit", refuse)
+        monkeypatch.setattr(threading.Thread, "start", refuse)
     with (RELEASED / "training.xpu").open("rb") as file:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     for start, size in [(0, 0), (3, 1), (7, 5000), (64, 5001), (4097, len(mapping) - 4097)]:

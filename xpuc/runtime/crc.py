@@ -1,14 +1,13 @@
 """The CRC-32 of mapped weights, on several cores and behind other work, since every load waits for it."""
 
 import mmap
-import os
 import zlib
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import lru_cache, partial
 
 from xpuc.runtime.safetensors import release_range
+from xpuc.runtime.workers import running
 
 PIECE_BYTES = 16 * 2**20
 _MOST_THREADS = 8
@@ -23,32 +22,21 @@ def computing_crc(mapping: mmap.mmap, start: int, size: int) -> Iterator[Callabl
     """Gives the function that waits for the CRC of that part of the mapping."""
     whole = range(start, start + size)
     pieces = [whole[first : first + PIECE_BYTES] for first in range(0, size, PIECE_BYTES)]
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+    crcs: dict[range, int] = {}
 
-    def begin(piece: range) -> Callable[[], int]:
-        work = partial(_crc_of, mapping, piece)
-        try:
-            return pool.submit(work).result if len(pieces) > 1 else work
-        except RuntimeError:  # The process may start no thread, or is exiting.
-            return work
+    def compute(piece: range) -> None:
+        crcs[piece] = zlib.crc32(memoryview(mapping)[piece.start : piece.stop])
+        release_range(mapping, piece)
 
-    def finish() -> int:
+    def combine() -> int:
+        finish()
         crc = 0
-        for piece, result in zip(pieces, results, strict=True):
-            crc = _multiply(crc, _power_of_x(8 * len(piece))) ^ result()
+        for piece in pieces:
+            crc = _multiply(crc, _power_of_x(8 * len(piece))) ^ crcs[piece]
         return crc
 
-    try:
-        results = list(map(begin, pieces))
-        yield finish
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _crc_of(mapping: mmap.mmap, piece: range) -> int:
-    crc = zlib.crc32(memoryview(mapping)[piece.start : piece.stop])
-    release_range(mapping, piece)
-    return crc
+    with running((partial(compute, piece) for piece in pieces), _MOST_THREADS) as finish:
+        yield combine
 
 
 @lru_cache(maxsize=64)

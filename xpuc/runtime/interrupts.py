@@ -8,6 +8,7 @@ so makes no system call for them.
 
 # The wrappers in `signal` try to make an enum of each handler, which would be most of a hold's cost.
 import _signal  # type: ignore[import-not-found]
+import inspect
 import logging
 import os
 import signal
@@ -34,10 +35,14 @@ class _Hold:
             self.handlers[number](number, frame)
 
     def install(self) -> None:
-        for number in _SIGNALS:
-            if callable(handler := _signal.getsignal(number)):
-                self.handlers[number] = handler
-                _signal.signal(number, self)
+        try:
+            for number in _SIGNALS:
+                if callable(handler := _signal.getsignal(number)):
+                    self.handlers[number] = handler
+                    _signal.signal(number, self)
+        except ValueError:
+            # Where Python is embedded, `threading` may take a thread that gets no signals for the main one.
+            return
 
     def remove(self) -> None:
         for number, handler in reversed(self.handlers.items()):
@@ -49,7 +54,7 @@ class _Hold:
         caught, self.caught = self.caught, []
         with ExitStack() as handlers:
             for number in reversed(dict.fromkeys(caught)):
-                handlers.callback(self.handlers[number], number, None)
+                handlers.callback(self.handlers[number], number, inspect.currentframe())
 
 
 _hold: _Hold | None = None

@@ -13,9 +13,9 @@ import numpy as np
 
 from xpuc.runtime.drivers.protocol import DeviceInfo, HostBytes, KernelSource
 from xpuc.runtime.drivers.spirv import check_source
-from xpuc.runtime.drivers.workers import run_together
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.forks import check_opened_here
+from xpuc.runtime.workers import run_together
 
 _PIECE_BYTES = 3 * 2**20
 _MOST_PIECES = 4
