@@ -5,6 +5,7 @@ import itertools
 import re
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -66,6 +67,16 @@ def test_a_load_without_memory_leaves_nothing(small, device):
         pass
     with xpuc.load_compiled(small, device) as run:
         assert np.array_equal(run(-X), -X / 2)
+
+
+def test_a_host_without_memory_to_read_the_file(small, tmp_path, monkeypatch):
+    def exhaust(*_):
+        raise MemoryError
+
+    small.save(tmp_path / "model.xpu")
+    monkeypatch.setattr(zipfile.ZipExtFile, "read", exhaust)
+    with pytest.raises(xpuc.XpucError, match="the host is out of memory"):
+        xpuc.load_compiled(tmp_path / "model.xpu")
 
 
 def test_a_new_shape_without_memory_keeps_the_model_and_its_state(ledger, device):

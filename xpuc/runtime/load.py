@@ -30,11 +30,11 @@ def load_compiled(
             artifact's own weights.
         seed: Fixes the random numbers that the model draws. By default each load has a seed of its own.
     """
-    artifact = path if isinstance(path, Artifact) else Artifact.load(path)
     name, shared = (device.device, device._shared) if isinstance(device, CompiledModel) else (device, None)
-    kind = TrainingModel if artifact.manifest.training else CompiledModel
     try:
+        artifact = path if isinstance(path, Artifact) else Artifact.load(path)
         placement = place(artifact, name, target, weights, seed)
     except MemoryError as error:
         raise HostMemoryError.of(error) from error
+    kind = TrainingModel if artifact.manifest.training else CompiledModel
     return kind(placement, shared)
