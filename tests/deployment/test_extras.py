@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import xpuc
+from xpuc.runtime.errors import warn_once
 from xpuc.runtime.extras import TORCH_RELEASES
-from xpuc.runtime.selection import warn_once
 
 ROOT = Path(__file__).resolve().parents[2]
 

@@ -1,7 +1,8 @@
 import pytest
 
 from tests.runtime.fake import FakeMachine
-from xpuc.runtime import drivers, selection
+from xpuc.runtime import drivers
+from xpuc.runtime.errors import warn_once
 
 
 @pytest.fixture
@@ -10,5 +11,5 @@ def machine(monkeypatch):
     fake = FakeMachine()
     monkeypatch.setattr(drivers, "load_driver", fake.load_driver)
     monkeypatch.delenv("XPUC_DEVICE", raising=False)
-    selection.warn_once.cache_clear()
+    warn_once.cache_clear()
     return fake

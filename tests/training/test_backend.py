@@ -16,7 +16,7 @@ from tests.support.level_zero import ROOT, require_test_driver
 from tests.support.training import eager_step
 from tests.support.vulkan import require_vulkan
 from xpuc.runtime.drivers.opencl.device import OpenCLBuffer, OpenCLRecording
-from xpuc.runtime.selection import warn_once
+from xpuc.runtime.errors import warn_once
 from xpuc.torch.backend import compile_graph, programs, saved
 
 

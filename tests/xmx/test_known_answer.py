@@ -12,7 +12,7 @@ from tests.support.eager import assert_same
 from tests.support.level_zero import controls, require_test_driver
 from xpuc.runtime import probes
 from xpuc.runtime.drivers.level_zero.abi import Result
-from xpuc.runtime.selection import warn_once
+from xpuc.runtime.errors import warn_once
 
 torch.manual_seed(0)
 MODEL, INPUT = torch.nn.Linear(32, 8).requires_grad_(False), torch.randn(4, 32)

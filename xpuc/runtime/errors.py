@@ -1,4 +1,7 @@
-"""The one exception that users see."""
+"""How users hear of trouble: one exception, and warnings in the log."""
+
+import logging
+from functools import cache
 
 
 class XpucError(Exception):
@@ -20,3 +23,8 @@ class HostMemoryError(XpucError, MemoryError):
     def of(cls, error: MemoryError) -> "HostMemoryError":
         detail = f" ({error})" if str(error) else ""
         return cls(f"the host is out of memory{detail}", "free some memory or use a smaller batch")
+
+
+@cache
+def warn_once(message: str) -> None:
+    logging.getLogger("xpuc").warning(message)

@@ -4,8 +4,7 @@ import sys
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.selection import warn_once
+from xpuc.runtime.errors import XpucError, warn_once
 
 TORCH_RELEASES = ("2.13", "2.14")
 """Those that the extra `compile` admits."""

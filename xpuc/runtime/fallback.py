@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from xpuc.runtime.artifact import Artifact
 from xpuc.runtime.devices import Candidate
-from xpuc.runtime.errors import XpucError
+from xpuc.runtime.errors import XpucError, warn_once
 from xpuc.runtime.manifest import Variant
 from xpuc.runtime.probes import find_failure
-from xpuc.runtime.selection import select, warn_once
+from xpuc.runtime.selection import select
 
 
 def trusted_variant(artifact: Artifact, candidate: Candidate, variant: Variant, *, forced: bool) -> Variant:

@@ -1,15 +1,13 @@
 """Choosing a device, and the variant to run on it."""
 
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 
 from xpuc.runtime.capacity import find_shortage
 from xpuc.runtime.devices import Candidate, default_devices, named_devices
 from xpuc.runtime.drivers.protocol import DeviceInfo
-from xpuc.runtime.errors import XpucError
+from xpuc.runtime.errors import XpucError, warn_once
 from xpuc.runtime.intel_gpus import FAMILIES, family_of
 from xpuc.runtime.later_variants import NEWER_XPUC, describe_skipped
 from xpuc.runtime.manifest import Manifest, Variant
@@ -163,8 +161,3 @@ def _announce(chosen: Candidate, refused: Sequence[_Refusal], is_default: bool) 
         warn_once("\n".join([heading, *(reason for each in faster for reason in each.reasons[:1])]))
     elif is_default and kind == "cpu":
         warn_once(f"xpuc: no GPU found, so running on {where}")
-
-
-@cache
-def warn_once(message: str) -> None:
-    logging.getLogger("xpuc").warning(message)
