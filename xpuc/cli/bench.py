@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from xpuc.cli.common import Command, format_table
-from xpuc.cli.measuring import format_time, heading, measuring_options, read_request
+from xpuc.cli.common import Command, format_table, format_time
+from xpuc.cli.measuring import heading, measuring_options, read_request
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.instruments.bench import bench
 from xpuc.runtime.wording import count, format_bytes

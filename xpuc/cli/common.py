@@ -1,4 +1,4 @@
-"""What the commands share: how they fail, and how they lay out text."""
+"""What the commands share: how they fail, some options, and how they lay out text."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -53,6 +53,17 @@ def loading_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def parse_sizes(texts: Iterable[str]) -> dict[str, int]:
+    """The values of `--size`."""
+    sizes = {}
+    for text in texts:
+        name, _, number = text.rpartition("=")
+        if not (name and number.isdecimal()):
+            raise XpucError(f"cannot read the size {text!r}", "write it like --size batch=8")
+        sizes[name] = int(number)
+    return sizes
+
+
 def check_output(output: Path, inputs: Iterable[Path]) -> None:
     for path in inputs:
         with suppress(OSError):
@@ -66,3 +77,7 @@ def format_table(rows: Sequence[Sequence[object]], indent: str = "") -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
     return "\n".join(indent + line for line in lines)
+
+
+def format_time(microseconds: float) -> str:
+    return f"{microseconds:.1f} us" if microseconds < 1000 else f"{microseconds / 1000:.2f} ms"

@@ -7,8 +7,7 @@ from typing import Any
 
 import click
 
-from xpuc.cli.common import FILE, Command, check_output
-from xpuc.cli.measuring import parse_size
+from xpuc.cli.common import FILE, Command, check_output, parse_sizes
 from xpuc.cli.page.document import render_page
 from xpuc.cli.page.measurements import read_profile
 from xpuc.cli.summary import describe_origin, format_kernels, format_summary, summarize
@@ -37,7 +36,7 @@ def inspect_command(
     if artifact.weights_file and artifact.weights_file.exists():
         read_weights(artifact.weights_file)  # It refuses a damaged file.
     if page is not None:
-        nbytes = _write_page(artifact, path, page, profile, dict(map(parse_size, sizes)))
+        nbytes = _write_page(artifact, path, page, profile, parse_sizes(sizes))
         click.echo(f"wrote {printable(str(page))}, {format_bytes(nbytes)}", err=as_json)
     if as_json:
         click.echo(json.dumps(summarize(artifact), indent=2))

@@ -1,4 +1,4 @@
-"""What `xpuc bench` and `xpuc profile` share: their options, and how their reports begin."""
+"""What `xpuc bench`, `profile` and `tune` share: their options, and how their reports begin."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -6,9 +6,8 @@ from typing import Any
 
 import click
 
-from xpuc.cli.common import FILE, loading_options
+from xpuc.cli.common import FILE, loading_options, parse_sizes
 from xpuc.runtime.arrays import read_named_arrays, split_name
-from xpuc.runtime.errors import XpucError
 from xpuc.runtime.instruments.subject import Request
 from xpuc.runtime.wording import list_some
 
@@ -35,7 +34,7 @@ def measuring_options(command: Callable[..., None]) -> Callable[..., None]:
 def read_request(inputs: Sequence[str], sizes: Sequence[str], **others: Any) -> Request:
     files = map(split_name, inputs)
     arrays = [each for name, file in files for each in read_named_arrays(Path(file), name)]
-    return Request(inputs=arrays, sizes=dict(map(parse_size, sizes)), **others)
+    return Request(inputs=arrays, sizes=parse_sizes(sizes), **others)
 
 
 def heading(report: dict[str, Any]) -> list[tuple[str, str]]:
@@ -44,14 +43,3 @@ def heading(report: dict[str, Any]) -> list[tuple[str, str]]:
         ("device", f"{report['device']} ({report['device_name']}), target {report['target']}"),
         ("call", f"{report['entry']}({list_some(inputs)})"),
     ]
-
-
-def format_time(microseconds: float) -> str:
-    return f"{microseconds:.1f} us" if microseconds < 1000 else f"{microseconds / 1000:.2f} ms"
-
-
-def parse_size(text: str) -> tuple[str, int]:
-    name, _, number = text.rpartition("=")
-    if not (name and number.isdecimal()):
-        raise XpucError(f"cannot read the size {text!r}", "write it like --size batch=8")
-    return name, int(number)

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from xpuc.cli.common import FILE, Command, check_output, format_table
-from xpuc.cli.measuring import format_time, heading, measuring_options, read_request
+from xpuc.cli.common import FILE, Command, check_output, format_table, format_time
+from xpuc.cli.measuring import heading, measuring_options, read_request
 from xpuc.runtime.arrays import split_name
 from xpuc.runtime.artifact import weights_beside
 from xpuc.runtime.files import replacing

@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from xpuc.cli.common import FILE, Command, format_table
-from xpuc.cli.measuring import format_time, measuring_options, read_request
+from xpuc.cli.common import FILE, Command, format_table, format_time
+from xpuc.cli.measuring import measuring_options, read_request
 from xpuc.runtime.files import check_writable
 from xpuc.runtime.instruments.tune import Timing, tune
 from xpuc.runtime.tuning import merged, read_tuning, write_tuning

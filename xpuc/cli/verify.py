@@ -11,8 +11,7 @@ from typing import Any
 import click
 
 from xpuc.api import fewer_collections
-from xpuc.cli.common import FILE, Command, format_table, loading_options
-from xpuc.cli.measuring import parse_size
+from xpuc.cli.common import FILE, Command, format_table, loading_options, parse_sizes
 from xpuc.runtime.artifact import Artifact
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.extras import importing_compiler
@@ -66,7 +65,7 @@ def verify_command(
     for name in ("rtol", "atol"):
         if not 0 <= (options[name] or 0) < math.inf:
             raise XpucError(f"a tolerance cannot be {options[name]}", f"give --{name} a number from 0 up")
-    artifact, fixed = Artifact.load(path), dict(map(parse_size, sizes))
+    artifact, fixed = Artifact.load(path), parse_sizes(sizes)
     with fewer_collections():
         with importing_compiler():
             from xpuc.compiler.verification import Options, verify

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from xpuc.runtime.errors import XpucError
-from xpuc.runtime.manifest import Signature
+from xpuc.runtime.manifest import Signature, Symbol
 from xpuc.runtime.sizes import Size, evaluate, format_size, symbols_in
 
 Shape: TypeAlias = tuple[int, ...]
@@ -77,6 +77,10 @@ def bind_symbols(signature: Signature, shapes: Sequence[Shape]) -> dict[str, int
     return symbols
 
 
+def admits(symbol: Symbol, size: int) -> bool:
+    return symbol.lower <= size and (symbol.upper is None or size <= symbol.upper)
+
+
 def format_symbols(symbols: Mapping[str, int]) -> str:
     return ", ".join(f"{name} = {value}" for name, value in symbols.items())
 
@@ -107,7 +111,7 @@ def _check_extents(
 def _check_ranges(signature: Signature, sources: Mapping[str, Source], symbols: Mapping[str, int]) -> None:
     for symbol in signature.symbols:
         value = symbols.get(symbol.name, symbol.lower)
-        if value < symbol.lower or (symbol.upper is not None and value > symbol.upper):
+        if not admits(symbol, value):
             origin = _origin(signature, sources[symbol.name])
             raise XpucError(
                 f"{origin} sets {symbol.name} = {value}, but the model was compiled for {symbol}",

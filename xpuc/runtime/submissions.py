@@ -99,6 +99,11 @@ class Submissions:
             recording.close()
 
 
+def has_groups(launch: Launch, symbols: Mapping[str, int]) -> bool:
+    """One that has none is skipped."""
+    return all(evaluate(size, symbols) > 0 for size in launch.groups)
+
+
 def run_copies(device: Device, copies: Sequence[Copy]) -> None:
     """It makes a recording, so the caller holds interrupts."""
     if copies:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from xpuc.runtime.binding import find_sources
+from xpuc.runtime.binding import admits, find_sources
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.files import reading
-from xpuc.runtime.manifest import Manifest, Symbol, Variant
+from xpuc.runtime.manifest import Manifest, Variant
 from xpuc.runtime.sizes import evaluate
+from xpuc.runtime.submissions import has_groups
 
 _MOST_BYTES = 2**27
 _HINT = "`xpuc profile ARTIFACT --json > profile.json` writes one"
@@ -59,10 +60,6 @@ def read_profile(path: Path, manifest: Manifest) -> Profile:
     if difference := _find_difference(profile, launched, manifest):
         raise XpucError(f"{path} is the profile of another artifact: {difference}", _HINT)
     return profile
-
-
-def admits(symbol: Symbol, size: int) -> bool:
-    return symbol.lower <= size and (symbol.upper is None or size <= symbol.upper)
 
 
 def _decode(report: Any) -> Profile:
@@ -119,7 +116,7 @@ def _launches(variant: Variant, profile: Profile) -> list[tuple[Any, ...]]:
     """What a profile of this variant says of each launch, apart from its time."""
     rows = []
     for index, launch in enumerate(variant.programs[profile.entry].launches):
-        if min(evaluate(size, profile.sizes) for size in launch.groups) > 0:
+        if has_groups(launch, profile.sizes):
             kernel = variant.kernels[launch.kernel]
             costs = (evaluate(size, profile.sizes) for size in (launch.flops, launch.nbytes))
             rows.append((index, kernel.module, kernel.schedule, list(launch.operators), *costs))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count, groupby
 
-from xpuc.cli.measuring import format_time
+from xpuc.cli.common import format_time
 from xpuc.cli.page.lifetimes import UPLOAD, Lifetime, Plan, Role
 from xpuc.cli.page.markup import Content, Markup, percent, tag
 from xpuc.cli.page.measurements import Profile

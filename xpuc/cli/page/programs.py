@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from xpuc.cli.measuring import format_time
+from xpuc.cli.common import format_time
 from xpuc.cli.page.markup import Column, Content, aside, facts, fold, lines, table, tag
 from xpuc.cli.page.pictures import draw_plan
 from xpuc.cli.page.views import View

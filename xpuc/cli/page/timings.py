@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from xpuc.cli.measuring import format_time
+from xpuc.cli.common import format_time
 from xpuc.cli.page.markup import Column, Content, aside, facts, percent, table, tag
 from xpuc.cli.page.measurements import Profile, Timing
 from xpuc.cli.page.pictures import HUES, draw_timeline

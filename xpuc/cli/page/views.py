@@ -6,7 +6,8 @@ from functools import cached_property
 from pathlib import PurePosixPath
 
 from xpuc.cli.page.lifetimes import Plan, trace_plan
-from xpuc.cli.page.measurements import Profile, admits
+from xpuc.cli.page.measurements import Profile
+from xpuc.runtime.binding import admits
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.manifest import Manifest, Program, Signature, Symbol, Variant
 from xpuc.runtime.sizes import Size, evaluate

@@ -1,1 +1,1 @@
-"""Measuring a compiled model on a device: what `xpuc bench` and `xpuc profile` report."""
+"""Watching a compiled model on a device, for `xpuc bench`, `profile`, `tune` and `verify`."""

@@ -13,7 +13,7 @@ from xpuc.runtime.executor import Executor
 from xpuc.runtime.manifest import Launch
 from xpuc.runtime.placement import Placement
 from xpuc.runtime.sizes import evaluate
-from xpuc.runtime.submissions import Submissions, dispatches
+from xpuc.runtime.submissions import Submissions, dispatches, has_groups
 
 _UNWRITTEN = np.array([0xA5, 0x7F], np.uint8)
 """Repeated, it is NaN in the half types and in float32, and none that arithmetic makes."""
@@ -54,7 +54,7 @@ class Stepper:
             self._executor.memory.write(buffer, array.astype(array.dtype.newbyteorder("=")))
         steps = []
         for index, launch in enumerate(plan.program.launches):
-            if min(evaluate(size, self._symbols) for size in launch.groups) > 0:
+            if has_groups(launch, self._symbols):
                 steps.append(self._step(index, launch))
         return steps
 

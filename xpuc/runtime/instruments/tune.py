@@ -15,8 +15,7 @@ from xpuc.runtime.executor import kernel_source
 from xpuc.runtime.instruments.bench import warm_up
 from xpuc.runtime.instruments.subject import Request, Subject
 from xpuc.runtime.manifest import Trial
-from xpuc.runtime.sizes import evaluate
-from xpuc.runtime.submissions import Submissions, dispatches
+from xpuc.runtime.submissions import Submissions, dispatches, has_groups
 
 _FEWEST_SAMPLES = 3
 _SAMPLING_SECONDS = 0.5
@@ -57,7 +56,7 @@ def _trials_by_problem(subject: Subject) -> dict[str, list[Trial]]:
     launched = {
         variant.kernels[launch.kernel].module
         for launch in variant.programs[subject.entry].launches
-        if all(evaluate(size, subject.symbols) > 0 for size in launch.groups)
+        if has_groups(launch, subject.symbols)
     }
     for trial in variant.trials:
         if trial.instead_of in launched:
