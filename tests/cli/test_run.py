@@ -124,3 +124,8 @@ def test_debug_lets_the_exception_through(cli, line):
 def test_an_internal_failure_has_no_traceback_either(cli, machine):
     machine.infos = None
     assert "hint: --debug shows where" in cli("run pair.xpu named.npz", status=1).stderr
+
+
+def test_a_results_name_does_not_steer_the_terminal(cli):
+    echo(vector("a"), result=mapping(**{"\x1b[2J\ud800": tensor(0)})).save("odd.xpu")
+    assert cli("run odd.xpu x.npy").stdout.startswith(r"\x1b[2J\ud800  float32[4]")

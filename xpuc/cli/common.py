@@ -35,7 +35,7 @@ class Command(click.Command):
             report = "the host is out of memory"
         except Exception as error:
             report = f"xpuc failed with {type(error).__name__}: {error}\nhint: --debug shows where"
-        click.echo("\n".join(map(printable, f"error: {report}".split("\n"))), err=True)
+        click.echo(printable_lines(f"error: {report}"), err=True)
         ctx.exit(1)
 
 
@@ -72,8 +72,13 @@ def check_output(output: Path, inputs: Iterable[Path]) -> None:
     check_writable(output)
 
 
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
 def format_table(rows: Sequence[Sequence[object]], indent: str = "") -> str:
-    cells = [[str(cell) for cell in row] for row in rows]
+    """Cells hold the model's names, which must not steer the terminal."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
     return "\n".join(indent + line for line in lines)

@@ -84,7 +84,6 @@ def format_summary(summary: dict[str, Any]) -> str:
 
 
 def format_kernels(variant: dict[str, Any]) -> str:
-    variant = _printable(variant)
     native_columns = ["SIMD", "spills"] if any(kernel["native"] for kernel in variant["kernels"]) else []
     rows: list[list[object]] = [
         ["kernel", "launches", "group", "local memory", *native_columns, "schedule", "operators"]
@@ -96,7 +95,7 @@ def format_kernels(variant: dict[str, Any]) -> str:
         if native_columns:
             sizes += [native["simd_width"], format_bytes(native["spill_bytes"])] if native else ["-", "-"]
         rows.append([kernel["name"], launches, *sizes, kernel["schedule"], ", ".join(kernel["operators"])])
-    return f"{variant['target']}\n{format_table(rows, indent='  ')}"
+    return f"{printable(variant['target'])}\n{format_table(rows, indent='  ')}"
 
 
 def _printable(value: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from xpuc.api import fewer_collections
-from xpuc.cli.common import FILE, Command, format_table, loading_options, parse_sizes
+from xpuc.cli.common import FILE, Command, format_table, loading_options, parse_sizes, printable_lines
 from xpuc.runtime.artifact import Artifact
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.extras import importing_compiler
@@ -72,7 +72,7 @@ def verify_command(
 
         report = verify(artifact, model, Options((*files, *inputs), fixed, **options))
     gc.freeze()  # Python would spend a second collecting PyTorch's objects as it exits.
-    click.echo(json.dumps(report, indent=2) if as_json else "\n\n".join(_paragraphs(report)))
+    click.echo(json.dumps(report, indent=2) if as_json else printable_lines("\n\n".join(_paragraphs(report))))
     if not report["ok"]:
         sys.exit(1)
 
