@@ -13,7 +13,8 @@ import pytest
 import xpuc
 from tests.endurance.ledger import BAD_IDS, check_scale, count_of, ids
 from tests.support import level_zero
-from xpuc.runtime import crc, interrupts, submissions
+from xpuc.runtime import interrupts, submissions
+from xpuc.runtime.archive import crc
 from xpuc.runtime.drivers.vulkan import api as vk
 
 X, Y = np.ones((3, 4), np.float32), np.ones((3, 2), np.float32)

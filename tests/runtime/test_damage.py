@@ -15,7 +15,8 @@ import pytest
 
 from tests.support.archives import members_of, rewrite, set_in_manifest, write_members
 from xpuc import Artifact, XpucError, load_compiled
-from xpuc.runtime import crc, safetensors
+from xpuc.runtime import safetensors
+from xpuc.runtime.archive import crc
 
 RELEASED = Path(__file__).parents[1] / "released" / "0.1.0"
 LAUNCH, KERNEL = "variants.1.programs.main.launches.0", "variants.1.kernels.0"

@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from xpuc.runtime import safetensors
-from xpuc.runtime.checksums import check_checksums, spell, with_checksums
-from xpuc.runtime.crc import computing_crc
+from xpuc.runtime.archive.checksums import check_checksums, spell, with_checksums
+from xpuc.runtime.archive.crc import computing_crc
+from xpuc.runtime.archive.members import DAMAGE, LOCAL_HEADER, Members, check_expansion
 from xpuc.runtime.documents import check_length, check_limits, parse_document
 from xpuc.runtime.dtypes import Array
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.files import reading
 from xpuc.runtime.later_variants import NEWER_XPUC, describe_skipped, set_aside
 from xpuc.runtime.manifest import FORMAT_VERSION, TOKENIZER, Manifest
-from xpuc.runtime.members import DAMAGE, LOCAL_HEADER, Members, check_expansion
 from xpuc.runtime.schema import decode_manifest, encode
 
 _MANIFEST = "manifest.json"
