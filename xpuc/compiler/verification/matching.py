@@ -54,7 +54,7 @@ def _ends_unseen(match: Match, reader: Step, readers: Match) -> bool:
 class _Matcher:
     def __init__(self, operations: Sequence[Operation], reader: Reader) -> None:
         self._operations, self._reader = operations, reader
-        self._known_holders: dict[Value, set[Operation]] = {}
+        self._known_holders: dict[Operation, set[Operation]] = {}
         self.matches: dict[Step, Match] = {}
 
     def match(self, step: Step) -> Match:
@@ -83,22 +83,22 @@ class _Matcher:
         pending, seen = list(step.parents), set(step.parents)
         while pending:
             parent = pending.pop()
-            starts.update(*map(self._holders, self.matches[parent].values))
+            starts.update(*(self._holders(value.operation) for value in self.matches[parent].values))
             if not self.matches[parent].values:
                 pending += set(parent.parents) - seen
                 seen.update(parent.parents)
         return starts
 
-    def _holders(self, value: Value) -> set[Operation]:
-        """Its operation, and those that hand it on unchanged, as dropout does or a product with ones."""
-        if value not in self._known_holders:
-            found, pending = {value.operation}, [value.operation]
+    def _holders(self, maker: Operation) -> set[Operation]:
+        """It, and those that hand its result on unchanged, as dropout does or a product with ones."""
+        if maker not in self._known_holders:
+            found, pending = {maker}, [maker]
             while pending:
-                users = {user for user in pending.pop().users if _hands_on(user, value)} - found
+                users = {user for user in pending.pop().users if _hands_on(user, maker)} - found
                 found |= users
                 pending += users
-            self._known_holders[value] = found
-        return self._known_holders[value]
+            self._known_holders[maker] = found
+        return self._known_holders[maker]
 
     def _candidates(
         self, data: HostBytes, operators: Collection[str], starts: set[Operation]
@@ -147,11 +147,10 @@ class _Matcher:
         return value, self._reader.difference(data, value)
 
 
-def _hands_on(operation: Operation, value: Value) -> bool:
-    results = (each.array for each in operation.values if not each.is_inner)
-    return any(
-        same_values(each.ravel(), value.array.ravel()) for each in results if each.size == value.array.size
-    )
+def _hands_on(user: Operation, maker: Operation) -> bool:
+    """Results are compared, since a launch may be nearest to an inner value that only rounds differently."""
+    given, made = ([each.array for each in op.values if not each.is_inner] for op in (maker, user))
+    return any(a.size == b.size and same_values(a.ravel(), b.ravel()) for a in given for b in made)
 
 
 def _region(step: Step, values: Iterable[Value], starts: set[Operation]) -> list[Operation]:
