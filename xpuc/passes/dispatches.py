@@ -16,7 +16,7 @@ from xpuc.passes.groups import domain_loops, is_contraction, result_index, root_
 from xpuc.passes.ops import data_of, element_bytes, element_of, is_tensor, producer, walk
 from xpuc.passes.scatters import Scatter, scatter_of
 from xpuc.passes.shapes import Shapes
-from xpuc.passes.views import Read, trace
+from xpuc.passes.views import Read, confined_reach, trace
 
 MATRIX_DEPTH = 16
 """The steps of the depth in one instruction of Intel's matrix unit, for fp16 and bf16."""
@@ -66,8 +66,8 @@ class Layout:
         return linearize(place + in_pair, self._stored_shape(shape))
 
     def count(self, shape: Index) -> Expr:
-        """Elements to allocate. An index confined to an empty dimension is 0, and that read must be safe."""
-        return product(maximum(extent, 1) for extent in self._stored_shape(shape))
+        """Elements to allocate, so that an index which is confined to an empty dimension is safe to read."""
+        return product(maximum(extent, confined_reach(extent)) for extent in self._stored_shape(shape))
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,11 @@ def confine(position: Expr, extent: Expr) -> tuple[Expr, tuple[Expr, ...]]:
     return maximum(minimum(coarse, last), 0) * step + fine, (coarse, last - coarse)
 
 
+def confined_reach(extent: Expr) -> int:
+    """What a confined position stays below where `extent` turns out to be zero. Any other is no smaller."""
+    return max(extent.content, 1)
+
+
 def reads(op: ir.Operation, index: Index, shapes: Shapes) -> list[Read]:
     """Where a view or a join finds its element: in the first read whose conditions hold, or else the last."""
     view, source = op.opview, op.operands[0]
@@ -89,7 +94,8 @@ def reads(op: ir.Operation, index: Index, shapes: Shapes) -> list[Read]:
     )
     if op.name == "tensor.extract_slice":
         steps = dict(zip(kept_dims(op, op.result), index, strict=True))
-        starts = map(_safe_start, offsets, shapes.mixed(op, "static_sizes", view.sizes), shapes.of(source))
+        sizes = shapes.mixed(op, "static_sizes", view.sizes)
+        starts = map(_safe_start, offsets, sizes, strides, shapes.of(source))
         return [Read(source, tuple(at + steps.get(dim, 0) * strides[dim] for dim, at in enumerate(starts)))]
 
     position, conditions = [], []
@@ -103,9 +109,10 @@ def reads(op: ir.Operation, index: Index, shapes: Shapes) -> list[Read]:
     return [inserted] * (shapes.count(source) != 0) + [Read(view.dest, index)]
 
 
-def _safe_start(offset: Expr, size: Expr, extent: Expr) -> Expr:
-    """An empty slice may start past the end, and a pad or a join around it still reads its first element."""
-    return offset if is_nonnegative(size - 1) else minimum(offset, maximum(extent - 1, 0))
+def _safe_start(offset: Expr, size: Expr, stride: Expr, extent: Expr) -> Expr:
+    """An empty slice may start past the end, and a pad, a join or a tile still reads its first elements."""
+    last = (confined_reach(size) - 1) * stride
+    return offset if is_nonnegative(size - 1) else minimum(offset, maximum(extent - 1 - last, 0))
 
 
 def _read_within(source: ir.Value, index: Index, shapes: Shapes) -> list[Read]:

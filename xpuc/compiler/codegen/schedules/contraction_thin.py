@@ -69,7 +69,7 @@ class _Strip:
     def __init__(self, contraction: Contraction, batch: Expr, column: Expr, *, is_ragged: bool) -> None:
         self.contraction, self.k = contraction, contraction.evaluator.k
         self.batch, self.column, self.is_ragged = batch, column, is_ragged
-        self.rows = [minimum(row, contraction.rows.size - 1) for row in range(contraction.most_rows)]
+        self.rows = [confine(Expr.of(row), contraction.rows.size)[0] for row in range(contraction.most_rows)]
         self.totals = [Variable(self.k.constant(0, F32.with_lanes(_LANES))) for _ in self.rows]
 
     def accumulate(self, first: Expr) -> None:

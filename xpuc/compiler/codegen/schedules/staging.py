@@ -94,9 +94,9 @@ class Stage:
         side, size = self.operand.side, self.operand.depth
         for register, (along, step) in zip(self._registers, self._share, strict=True):
             along, step, exists = first_along + along, first_depth + step, None
-            if not divides(self.tile.side, side):
+            if not _is_whole(self.tile.side, side):
                 along = confine(along, side)[0]
-            if not divides(self.tile.depth, size) or size.interval[0] < 1:
+            if not _is_whole(self.tile.depth, size):
                 step, conditions = confine(step, size)
                 exists = self.k.holds(conditions)
             value = self.operand.load(along, step)
@@ -105,3 +105,8 @@ class Stage:
     def publish(self, page: Expr = ZERO) -> None:
         for register, place in zip(self._registers, self._share, strict=True):
             self.tile.memory.store(self.tile.offset(*place, page), register.get())
+
+
+def _is_whole(tile: int, size: Expr) -> bool:
+    """Whether every tile lies within `size`. The first is fetched even if there turn out to be none."""
+    return divides(tile, size) and size.interval[0] >= 1
