@@ -5,7 +5,7 @@ given is made again after it has failed.
 """
 
 from contextlib import suppress
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from torch_mlir import ir
 from xpuc.compiler.failures import reporting, save_ir
 from xpuc.compiler.options import CompileOptions
 from xpuc.passes.base import Pass
+from xpuc.passes.options import spell
 from xpuc.passes.registry import run_passes
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.targets import Target
@@ -35,7 +36,7 @@ class Trail:
 
     def _reproduce(self, target: Target, folder: Path) -> list[str]:
         """With the last pass alone, if that is enough to make it fail."""
-        text, spellings = self.source, [_spell(each) for each in self.passes]
+        text, spellings = self.source, [spell(each) for each in self.passes]
         with suppress(Exception):
             before = run_passes(text, spellings[:-1], target)
             if _breaks(before, spellings[-1], target):
@@ -68,13 +69,3 @@ def _breaks(text: str, spelling: str, target: Target) -> bool:
     except Exception as error:
         return not isinstance(error, XpucError)
     return False
-
-
-def _spell(each: Pass) -> str:
-    assert is_dataclass(each)
-    settings = [
-        f"{field.name.replace('_', '-')}={getattr(each, field.name)}"
-        for field in fields(each)
-        if field.name != "target" and getattr(each, field.name) != field.default
-    ]
-    return f"{each.name}{{{' '.join(settings)}}}" if settings else each.name

@@ -49,10 +49,24 @@ def with_options(kind: type[Pass], settings: list[tuple[str, str]], target: Targ
     return kind(**values)
 
 
+def spell(given: Pass) -> str:
+    """With the options that differ from their defaults."""
+    values = {
+        option: getattr(given, field.name)
+        for option, field in _options_of(type(given)).items()
+        if getattr(given, field.name) != field.default
+    }
+    return given.name + _braced(values)
+
+
 def format_defaults(kind: type[Pass]) -> str:
     """Such as `{panel=16 xmx-width=0}`, or nothing for a pass without options."""
-    settings = [f"{option}={field.default}" for option, field in _options_of(kind).items()]
-    return f"{{{' '.join(settings)}}}" if settings else ""
+    return _braced({option: field.default for option, field in _options_of(kind).items()})
+
+
+def _braced(values: dict[str, object]) -> str:
+    settings = " ".join(f"{option}={value}" for option, value in values.items())
+    return f"{{{settings}}}" if settings else ""
 
 
 def _fields_of(kind: type) -> tuple[Field[Any], ...]:

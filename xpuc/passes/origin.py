@@ -11,6 +11,7 @@ from pathlib import PurePath
 from torch_mlir import ir
 
 from xpuc.runtime.errors import XpucError
+from xpuc.runtime.wording import count
 
 _USER_F64 = "user-f64"
 _MOST_SITES = 5
@@ -101,13 +102,9 @@ def refusal_error(
         places = [f"{site} ({reason})".lstrip() if reason else site for site, reason in sites]
         if len(places) > _MOST_SITES:
             places[_MOST_SITES - 1 :] = [f"and {len(places) - _MOST_SITES + 1} more lines"]
-        rows.append((operator, _count(len(set().union(*sites.values())), "use"), places[0]))
+        rows.append((operator, count(len(set().union(*sites.values())), "use"), places[0]))
         rows += [("", "", place) for place in places[1:]]
 
     name_width, uses_width = (max(len(row[column]) for row in rows) for column in (0, 1))
     table = [f"  {name:{name_width}}  {uses:{uses_width}}  {place}".rstrip() for name, uses, place in rows]
-    return XpucError("\n".join([f"{_count(len(calls), 'operator')} {problem}", *table]), hint)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+    return XpucError("\n".join([f"{count(len(calls), 'operator')} {problem}", *table]), hint)

@@ -13,6 +13,7 @@ from xpuc.compiler.frontend.importer import import_graph
 from xpuc.compiler.frontend.symbols import Symbols
 from xpuc.passes.base import run_upstream
 from xpuc.passes.context import new_context
+from xpuc.passes.ops import walk
 from xpuc.passes.origin import Origin, origins_of
 
 _PIPELINE = (
@@ -49,7 +50,7 @@ def lower_imported(module: ir.Module) -> None:
         module.operation.verify()
         run_upstream(module, *_PIPELINE)
         module.operation.verify()
-    if leftovers := _leftovers(module):
+    if leftovers := list(filter(_is_left_over, walk(module.operation))):
         raise LoweringError(f"{leftovers[0].name} remains", [o for op in leftovers for o in origins_of(op)])
 
 
@@ -65,17 +66,9 @@ def _as_lowering_error() -> Iterator[None]:
         raise LoweringError(repr(error), []) from error
 
 
-def _leftovers(module: ir.Module) -> list[ir.Operation]:
-    found = []
-
-    def visit(op: ir.Operation) -> ir.WalkResult:
-        name = op.name
-        if name in _REFUSED_OPS or (name.partition(".")[0] not in _DIALECTS and name not in _OTHER_OPS):
-            found.append(op)
-        return ir.WalkResult.ADVANCE
-
-    module.operation.walk(visit)
-    return found
+def _is_left_over(op: ir.Operation) -> bool:
+    name = op.name
+    return name in _REFUSED_OPS or (name.partition(".")[0] not in _DIALECTS and name not in _OTHER_OPS)
 
 
 def failing_nodes(graph: fx.Graph, symbols: Symbols, refused: Container[Origin]) -> list[fx.Node]:

@@ -23,11 +23,12 @@ from xpuc.compiler.frontend.size_one import refusing_size_one
 from xpuc.compiler.frontend.symbols import Symbols
 from xpuc.compiler.frontend.trace import Trace, trace
 from xpuc.compiler.frontend.weights import Weights, collect_weights
+from xpuc.passes.functions import Notes
+from xpuc.passes.ops import to_attribute
 from xpuc.passes.origin import Refusal, refusal_error
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.manifest import MAIN, Signature, TensorSpec, Weight
 from xpuc.runtime.seeds import RANDOM_STATE, initial_state
-from xpuc.runtime.sizes import Size
 
 
 @dataclass(frozen=True)
@@ -118,39 +119,27 @@ def _refuse(refusals: list[Refusal], failure: LoweringError | None, reproducer: 
 
 
 def _annotate(module: ir.Module, traced: Trace, signature: Signature, weights: Weights) -> None:
+    arguments: list[Notes] = []
+    for spec in signature.inputs:
+        arguments.append({"xpuc.input": spec.name})
+        if not all(isinstance(extent, int) for extent in spec.shape):
+            arguments[-1]["xpuc.shape"] = (*spec.shape, 2) if _has_parts(spec) else spec.shape
+    in_parts = {weight.name for weight in weights.described if _has_parts(weight)}
+    for name in traced.weights:
+        arguments.append({"xpuc.state" if name in traced.states else "xpuc.weight": name})
+        if name in in_parts:
+            arguments[-1]["xpuc.exact"] = 1
+    results: list[Notes] = [{} for _ in signature.outputs] + [{"xpuc.state": name} for name in traced.states]
+    bounds = {
+        symbol.name: (symbol.lower,) if symbol.upper is None else (symbol.lower, symbol.upper)
+        for symbol in signature.symbols
+    }
     with module.context:
-        arguments = []
-        for spec in signature.inputs:
-            attributes = {"xpuc.input": ir.StringAttr.get(spec.name)}
-            if not all(isinstance(extent, int) for extent in spec.shape):
-                attributes["xpuc.shape"] = _attribute((*spec.shape, 2) if _has_parts(spec) else spec.shape)
-            arguments.append(attributes)
-        in_parts = {weight.name for weight in weights.described if _has_parts(weight)}
-        for name in traced.weights:
-            arguments.append({"xpuc.state" if name in traced.states else "xpuc.weight": _attribute(name)})
-            if name in in_parts:
-                arguments[-1]["xpuc.exact"] = _attribute(1)
-        results: list[dict[str, ir.Attribute]] = [{} for _ in signature.outputs] + [
-            {"xpuc.state": _attribute(name)} for name in traced.states
-        ]
-
         main = module.body.operations[0]
-        main.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(entry) for entry in arguments])
-        main.attributes["res_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(entry) for entry in results])
-        bounds = {
-            symbol.name: _attribute((symbol.lower,) if symbol.upper is None else (symbol.lower, symbol.upper))
-            for symbol in signature.symbols
-        }
-        module.operation.attributes["xpuc.symbols"] = ir.DictAttr.get(bounds)
+        main.attributes["arg_attrs"] = to_attribute(arguments)
+        main.attributes["res_attrs"] = to_attribute(results)
+        module.operation.attributes["xpuc.symbols"] = to_attribute(bounds)
 
 
 def _has_parts(tensor: TensorSpec | Weight) -> bool:
     return tensor.dtype.startswith("complex")
-
-
-def _attribute(value: Size) -> ir.Attribute:
-    if isinstance(value, int):
-        return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
-    if isinstance(value, str):
-        return ir.StringAttr.get(value)
-    return ir.ArrayAttr.get([_attribute(part) for part in value])

@@ -14,6 +14,7 @@ from xpuc.compiler.verification.intermediates import Operation, Recording
 from xpuc.compiler.verification.matching import Match, match_steps
 from xpuc.compiler.verification.preparation import computed_sizes, is_prepared_well, preparing_launches
 from xpuc.compiler.verification.readings import Reader
+from xpuc.passes.functions import INIT
 from xpuc.runtime.dtypes import DTYPES, Array
 from xpuc.runtime.instruments.stepping import Step, Stepper
 from xpuc.runtime.manifest import Launch, Variant
@@ -22,7 +23,6 @@ from xpuc.runtime.placement import Placement
 Finding = dict[str, Any]
 """What docs/debugging.md describes under `first_kernel`."""
 
-_INIT = "init"
 _SLIGHT = 10
 """Up to this many times the tolerance, a difference may be rounding that later kernels shed again."""
 
@@ -71,9 +71,9 @@ def locate(
                 is_prepared_well(launch, each, placement, stepper, operations, reader) for each in buffers
             }
             if False in verdicts:
-                return {"cause": "preparation", **describer.launch(_INIT, index, launch)}
+                return {"cause": "preparation", **describer.launch(INIT, index, launch)}
             if None in verdicts:
-                unknown.append(describer.launch(_INIT, index, launch))
+                unknown.append(describer.launch(INIT, index, launch))
     return {**describer.divergence(culprit, reader), "unchecked": [*unknown, *map(describer.step, unchecked)]}
 
 

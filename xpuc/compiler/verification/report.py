@@ -62,7 +62,7 @@ def verify(artifact: Artifact, path: Path, options: Options) -> Report:
         compiled.entry(entry)
         eager = Eager(reference_for(entry, manifest, model))
         differing = differing_weights(manifest, placement.arrays, eager)
-        pair = Pair(compiled, placement.variant, eager)
+        pair = Pair(compiled, placement, eager)
         if context := text_context(manifest, model):
             calls = text_calls(model, context, inputs, options.sizes, options.seed)
         else:

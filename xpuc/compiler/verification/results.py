@@ -12,8 +12,9 @@ from xpuc.compiler.verification.calls import Call
 from xpuc.compiler.verification.eager import Eager
 from xpuc.runtime.dtypes import Array
 from xpuc.runtime.errors import XpucError
-from xpuc.runtime.manifest import Program, Signature, Tree, Variant
+from xpuc.runtime.manifest import Program, Signature, Tree
 from xpuc.runtime.model import CompiledModel
+from xpuc.runtime.placement import Placement
 from xpuc.runtime.sample_inputs import call_with
 from xpuc.runtime.seeds import RANDOM_STATE
 from xpuc.runtime.wording import count
@@ -37,9 +38,9 @@ class Result:
 class Pair:
     """A compiled model and the eager one. They begin each call in the same state."""
 
-    def __init__(self, model: CompiledModel, variant: Variant, eager: Eager) -> None:
-        self._model, self._variant, self.eager = model, variant, eager
-        self._mutable = [weight for weight in model._weights if weight.mutable]
+    def __init__(self, model: CompiledModel, placement: Placement, eager: Eager) -> None:
+        self._model, self._variant, self.eager = model, placement.variant, eager
+        self._mutable = [weight for weight in placement.artifact.manifest.weights if weight.mutable]
         known = eager.tensors()
         self._shared = [weight.name for weight in self._mutable if weight.name in known]
         self.is_random = any(weight.name == RANDOM_STATE.name for weight in self._mutable)

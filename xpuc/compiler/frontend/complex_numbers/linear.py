@@ -27,7 +27,7 @@ _VALUES = "self tensors src source values value other weight fill_value s grad_i
 """The parameters that take complex numbers, and not indices, masks or sizes."""
 
 
-def _overloads(names: str) -> list[Any]:
+def _partwise_overloads(names: str) -> list[Any]:
     """But for the view in another dtype, which mixes the parts."""
     packets = [getattr(aten, name) for name in names.split()]
     return [each for packet in packets for each in pure_overloads(packet) if each is not aten.view.dtype]
@@ -64,9 +64,9 @@ def _gaussian(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 for _function, _operators in (
-    (_part_by_part, [*_overloads(_PART_BY_PART), aten.scatter.src, aten.scatter.value]),
-    (_real_factory, _overloads(_REAL_FACTORIES)),
-    (_gaussian, _overloads("randn randn_like")),
+    (_part_by_part, [*_partwise_overloads(_PART_BY_PART), aten.scatter.src, aten.scatter.value]),
+    (_real_factory, _partwise_overloads(_REAL_FACTORIES)),
+    (_gaussian, _partwise_overloads("randn randn_like")),
 ):
     for _operator in _operators:
         complex_rule(_operator)(functools.partial(_function, _operator))

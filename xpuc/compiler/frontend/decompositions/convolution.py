@@ -7,7 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from xpuc.compiler.frontend.decompositions.phases import phase_filters, phases_behind_places
 from xpuc.compiler.frontend.decompositions.rules import aten, rule
+from xpuc.compiler.frontend.per_axis import for_each_axis
 
 
 @rule(aten.convolution.default)
@@ -25,8 +27,7 @@ def transposed_convolution(
     if not transposed:
         return NotImplemented
     steps, crops, spacings, extras = (
-        [each[axis % len(each)] for axis in range(x.ndim - 2)]
-        for each in (stride, padding, dilation, output_padding)
+        for_each_axis(each, x.ndim - 2) for each in (stride, padding, dilation, output_padding)
     )
     is_even = all(
         isinstance(size, int) and size % step == 0 for size, step in zip(weight.shape[2:], steps, strict=True)
@@ -55,20 +56,14 @@ def _by_phases(
     margins: list[tuple[int, int]],
     groups: int,
 ) -> Tensor:
-    """Each place within a stride has its own taps, so it is a channel of a convolution without the zeros."""
     rank, outputs = len(steps), weight.shape[1]
     taps = [size // step for size, step in zip(weight.shape[2:], steps, strict=True)]
-    split = weight.reshape(groups, -1, outputs, *(n for pair in zip(taps, steps, strict=True) for n in pair))
-    tap_axes, phase_axes = range(3, split.ndim, 2), range(4, split.ndim, 2)
-    filters = split.flip(list(tap_axes)).permute(0, *phase_axes, 2, 1, *tap_axes).flatten(0, rank + 1)
+    filters = phase_filters(weight, taps, steps, groups)
     ones, zeros = [1] * rank, [0] * rank
     if bias is not None:
         bias = bias.reshape(groups, 1, outputs).expand(-1, math.prod(steps), -1).flatten()
     y: Tensor = aten.convolution(x, filters, bias, ones, [n - 1 for n in taps], ones, False, zeros, groups)
-
-    # From batch, group, phases, channel and pixels, to each pixel's axis followed by its phase's.
-    pairs = (axis for phase in range(2, rank + 2) for axis in (phase + rank + 1, phase))
-    y = y.unflatten(1, (groups, *steps, outputs)).permute(0, 1, rank + 2, *pairs).flatten(1, 2)
+    y = phases_behind_places(y, steps, groups)
     for axis, (crop, extra) in enumerate(margins, 2):
         y = y.flatten(axis, axis + 1)
         y = y.narrow(axis, crop, y.shape[axis] - 2 * crop + extra)

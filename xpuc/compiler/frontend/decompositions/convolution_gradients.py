@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from xpuc.compiler.frontend.decompositions.phases import pad_axes, phase_filters, phases_behind_places
 from xpuc.compiler.frontend.decompositions.rules import aten, rule, widen
+from xpuc.compiler.frontend.per_axis import for_each_axis
 from xpuc.compiler.frontend.primitives import correlate
 
 
@@ -42,10 +44,6 @@ def convolution_backward(
     return tuple(None if each is None else each.to(dtype).contiguous() for each in found)
 
 
-def for_each_axis(values: Sequence[int], rank: int) -> list[int]:
-    return [values[axis % len(values)] for axis in range(rank)]
-
-
 def sum_per_channel(x: Tensor) -> Tensor:
     """Each sample first, since the channels alone are too few to fill a device."""
     return (x.sum(list(range(2, x.ndim))) if x.ndim > 2 else x).sum(0)
@@ -60,7 +58,7 @@ def _weight_gradient(
     dilation: list[int],
     groups: int,
 ) -> Tensor:
-    image = _pad(x, [(amount, amount) for amount in padding])
+    image = pad_axes(x, [(amount, amount) for amount in padding])
     # A small weight has few tiles and a very deep sum, which the samples then share out.
     per_sample = statically_known_true(weight.numel() <= 2 * math.prod(grad.shape[1:]))
     grad, image = (torch.unflatten(each, 1, (groups, each.shape[1] // groups)) for each in (grad, image))
@@ -77,11 +75,7 @@ def spread(
     dilation: Sequence[int],
     groups: int,
 ) -> Tensor:
-    """The gradient of a convolution's input, whose spatial axes have these extents.
-
-    With a stride of s, the places r, r + s, r + 2s ... meet only the taps r, r + s, r + 2s ... So each such
-    phase is a convolution of stride 1 with a part of the window, and the phases are its output channels.
-    """
+    """The gradient of a convolution's input, whose spatial axes have these extents."""
     rank, stride = len(extents), list(stride)
     for place in range(rank):
         if stride[place] > 1 and dilation[place] > 1:
@@ -94,41 +88,18 @@ def spread(
     for place, (extent, step, pad) in enumerate(zip(extents, stride, padding, strict=True)):
         before = (taps[place] - 1) * dilation[place] - pad // step
         margins.append((before, (extent - 1 + pad) // step + 1 - grad.shape[place + 2]))
-    ones, zeros, filters = [1] * rank, [0] * rank, _phase_filters(weight, taps, phases, groups)
+    ones, zeros, filters = [1] * rank, [0] * rank, phase_filters(weight, taps, phases, groups)
     result: Tensor = aten.convolution(
-        _pad(grad, margins), filters, None, ones, zeros, dilation, False, zeros, groups
+        pad_axes(grad, margins), filters, None, ones, zeros, dilation, False, zeros, groups
     )
 
-    # From [batch, group, *phases, channel, *places], each phase goes behind its place.
-    result = torch.unflatten(result, 1, (groups, *phases, weight.shape[1]))
-    pairs = [axis for place in range(rank) for axis in (rank + 3 + place, 2 + place)]
-    result = result.permute(0, 1, rank + 2, *pairs).flatten(1, 2)
+    result = phases_behind_places(result, phases, groups)
     for axis, (extent, step, pad) in enumerate(zip(extents, stride, padding, strict=True), 2):
         result = _interleave(result, axis, step).narrow(axis, pad % step, extent)
     return result
 
 
-def _phase_filters(weight: Tensor, taps: list[int], phases: list[int], groups: int) -> Tensor:
-    """`[(group, *phases, input channel), output channel, *taps]`, with the taps mirrored."""
-    rank, (outputs, inputs, *window) = len(taps), weight.shape
-    whole = _pad(weight, [(0, t * p - size) for t, p, size in zip(taps, phases, window, strict=True)])
-    pairs = [size for pair in zip(taps, phases, strict=True) for size in pair]
-    cut = whole.reshape(groups, outputs // groups, inputs, *pairs)
-    ordered = cut.permute(0, *range(4, cut.ndim, 2), 2, 1, *range(3, cut.ndim, 2)).flatten(0, rank + 1)
-    mirrored = [axis for axis, count in enumerate(taps, 2) if count > 1]
-    return ordered.flip(mirrored) if mirrored else ordered
-
-
 def _interleave(x: Tensor, axis: int, step: int) -> Tensor:
     """Joins an axis with the next, which zeros first fill up to `step`."""
     margins = [(0, step - x.shape[axis + 1])] + [(0, 0)] * (x.ndim - axis - 2)
-    return _pad(x, margins).flatten(axis, axis + 1)
-
-
-def _pad(x: Tensor, margins: Sequence[tuple[int, int]]) -> Tensor:
-    """Before and after each of the last axes. A negative margin crops."""
-    amounts = [amount for pair in reversed(margins) for amount in pair]
-    if all(statically_known_true(amount == 0) for amount in amounts):
-        return x
-    padded: Tensor = aten.constant_pad_nd(x, amounts)
-    return padded
+    return pad_axes(x, margins).flatten(axis, axis + 1)

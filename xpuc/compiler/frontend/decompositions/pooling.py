@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import decompose
 
 from xpuc.compiler.frontend.decompositions.rules import HALVES, Unsupported, aten, rule, widen
+from xpuc.compiler.frontend.per_axis import for_each_axis
 
 
 def _windows(x: Tensor, axis: int, count: int) -> tuple[Tensor, Tensor]:
@@ -115,10 +116,8 @@ def _average(
     if x.is_floating_point() and not ceil_mode and (rank == 2 or _is_static(x)):
         return NotImplemented
     total, divisor = x, x.new_ones((), dtype=torch.int64)
-    for place, axis in enumerate(range(x.ndim - rank, x.ndim)):
-        length, step, pad = (
-            each[place % len(each)] for each in (kernel_size, stride or kernel_size, padding)
-        )
+    by_axis = (for_each_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding))
+    for axis, length, step, pad in zip(range(x.ndim - rank, x.ndim), *by_axis, strict=True):
         extent = x.shape[axis]
         count = _count(extent, length, step, pad, ceil_mode)
         starts = torch.arange(count, device=x.device)[:, None] * step - pad
@@ -153,9 +152,9 @@ def _maximum(
     dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
 ) -> Any:
-    windows, settings = [], (kernel_size, stride or kernel_size, padding, dilation)
-    for place, extent in enumerate(x.shape[-rank:]):
-        size, step, pad, spacing = (each[place % len(each)] for each in settings)
+    windows = []
+    by_axis = (for_each_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding, dilation))
+    for extent, size, step, pad, spacing in zip(x.shape[-rank:], *by_axis, strict=True):
         count = _count(extent, (size - 1) * spacing + 1, step, pad, ceil_mode)
         starts = torch.arange(count, device=x.device)[:, None] * step - pad
         positions = starts + torch.arange(size, device=x.device) * spacing

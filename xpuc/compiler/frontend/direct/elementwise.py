@@ -147,12 +147,12 @@ _COMPARISONS: dict[Any, _ByKind] = {
 }
 
 
-def _overloads(table: dict[Any, _ByKind]) -> list[Any]:
+def _binary_overloads(table: dict[Any, _ByKind]) -> list[Any]:
     names = ("default", "Tensor", "Scalar", "Tensor_Scalar", "Scalar_Tensor", "Tensor_Tensor")
     return [getattr(packet, name) for packet in table for name in names if name in packet.overloads()]
 
 
-@lowers(*_overloads(_ARITHMETIC))
+@lowers(*_binary_overloads(_ARITHMETIC))
 def _arithmetic(b: Builder, node: fx.Node, x: Any, y: Any, alpha: Any = 1) -> ir.Value | None:
     return _binary(b, node, _ARITHMETIC[getattr(node.target, "overloadpacket", None)], x, y, alpha)
 
@@ -179,7 +179,7 @@ def _binary(b: Builder, node: fx.Node, operation: _ByKind, x: Any, y: Any, alpha
     return map_elements(b, node, [(x, dtype), (y, dtype), (alpha, dtype)], scaled, dtype)
 
 
-@lowers(*_overloads(_COMPARISONS))
+@lowers(*_binary_overloads(_COMPARISONS))
 def _compare(b: Builder, node: fx.Node, x: Any, y: Any) -> ir.Value | None:
     dtype = torch.result_type(_of_same_kind(x), _of_same_kind(y))
     compare = _COMPARISONS[getattr(node.target, "overloadpacket", None)].pick(dtype)
