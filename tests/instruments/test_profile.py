@@ -78,3 +78,13 @@ def test_what_is_counted():
     assert costs["aten.conv2d"][0] == pytest.approx(2 * 16 * 64 * 27, rel=0.02)
     assert costs["aten.scaled_dot_product_attention"][0] == 2 * (40 * 41 // 2) * 2 * (16 + 16)
     assert costs["aten.index"] == (0, 5 * 8 + 2 * 5 * 8 * 4)
+
+
+def test_a_launch_names_only_its_own_operators():
+    class Sums(torch.nn.Module):
+        def forward(self, x, y):
+            return x.sum(1), torch.mm(y, y)
+
+    artifact = xpuc.compile(Sums(), (torch.randn(8, 5, 8), torch.randn(8, 8)), targets=["cpu"])
+    launches = artifact.manifest.variants[0].programs["main"].launches
+    assert [launch.operators for launch in launches] == [("aten.sum",), ("aten.mm",)]

@@ -124,3 +124,10 @@ def test_state_outside_buffers_is_refused():
     torch.jit.script(Counter()).save("model.pt")
     with pytest.raises(xpuc.XpucError, match="assigns to the attribute 'calls'"):
         xpuc.compile("model.pt", inputs=["3"])
+
+
+def test_no_line_of_xpuc_is_named_as_a_source():
+    torch.jit.script(nn.ReLU()).save("model.pt")
+    artifact = xpuc.compile("model.pt", inputs=["3"], targets=["cpu"])
+    (launch,) = artifact.manifest.variants[0].programs["main"].launches
+    assert (launch.operators, launch.sources) == (("aten.relu",), ())

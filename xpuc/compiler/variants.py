@@ -14,7 +14,7 @@ from xpuc.passes.dispatches import Dispatch
 from xpuc.passes.expr import is_nonnegative, to_size
 from xpuc.passes.functions import INIT, Function, callee_of, programs
 from xpuc.passes.ops import data_of, element_bytes, is_tensor
-from xpuc.passes.origin import Refusal, origins_of, refusal_error
+from xpuc.passes.origin import Origin, Refusal, origins_of, refusal_error
 from xpuc.passes.shapes import Shapes
 from xpuc.runtime.manifest import MAIN, Buffer, Kernel, Launch, Probe, Program, Trial, Update, Variant
 from xpuc.runtime.sizes import Size
@@ -165,10 +165,7 @@ class VariantBuilder:
         if dispatch.asserts:
             scalars.append(len(faults) + 1)
             faults += map(_fault_message, dispatch.asserts)
-        computing = [
-            op for op in dispatch.function.operations if op.name not in ("arith.constant", "tensor.empty")
-        ]
-        operators = dict.fromkeys(origin.operator for op in computing for origin in origins_of(op))
+        origins = _origins(dispatch)
         sizes = [to_size(dispatch.nbytes(result)) for result in dispatch.results]
         return Launch(
             number,
@@ -176,12 +173,12 @@ class VariantBuilder:
             tuple(scalars),
             (to_size(generated.binary.groups), 1, 1),
             barrier,
-            tuple(operators),
+            tuple(dict.fromkeys(origin.operator for origin in origins)),
             to_size(work_of(dispatch, self.target)),
             sliceable=True,
             flops=to_size(flops_of(dispatch)),
             nbytes=to_size(bytes_of(dispatch)),
-            sources=_sources(computing, dispatch.shapes),
+            sources=tuple(dict.fromkeys(origin.site for origin in origins if origin.site)),
             writes=tuple(zip(buffers[len(dispatch.arguments) :], sizes, strict=False)),
         )
 
@@ -231,18 +228,18 @@ class VariantBuilder:
             self._trials.append(Trial(described.module, choice.problem, tile, kernel, groups))
 
 
-def _sources(ops: list[ir.Operation], shapes: Shapes) -> tuple[str, ...]:
-    """Equal fills are one op, with the line of the first. So a fill counts only where it is all there is."""
+def _origins(dispatch: Dispatch) -> list[Origin]:
+    """Equal fills are one op, with the first one's origin. So a fill counts only where it is all there is."""
 
     def is_fill(op: ir.Operation) -> bool:
         if op.name != "linalg.generic":
             return False
-        generic = shapes.generic(op)
+        generic = dispatch.shapes.generic(op)
         reads = (generic.reads(place) and is_tensor(each) for place, each in enumerate(generic.operands))
         return not any(reads) and all(step.name == "arith.constant" for step in generic.steps)
 
-    origins = [origin for op in [op for op in ops if not is_fill(op)] or ops for origin in origins_of(op)]
-    return tuple(dict.fromkeys(origin.site for origin in origins if origin.site))
+    ops = [op for op in dispatch.function.operations if op.name not in ("arith.constant", "tensor.empty")]
+    return [origin for op in [op for op in ops if not is_fill(op)] or ops for origin in origins_of(op)]
 
 
 def _fault_message(op: ir.Operation) -> str:

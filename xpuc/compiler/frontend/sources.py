@@ -20,7 +20,9 @@ _COMPILER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def origin_of_node(node: fx.Node, call: int) -> Origin:
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    # The compiler has `forward` methods of its own, such as the one that runs a TorchScript graph.
+    traced = _FRAME.findall(node.meta.get("stack_trace") or "")
+    frames = [frame for frame in traced if not frame[0].startswith(_COMPILER)]
     classes = [str(kind) for _, kind in node.meta.get("nn_module_stack", {}).values()]
     own_frames = [frame for frame in frames if _is_users(frame[0])]
     if own_frames:
