@@ -62,7 +62,7 @@ def plant(monkeypatch, owner, name, describe=lambda *_: None):
 @pytest.mark.parametrize("name", PASSES)
 def test_any_pass(repeated, monkeypatch, name):
     seen = plant(monkeypatch, PASSES[name], "apply", lambda each, module: (each, str(module)))
-    target = "dg2" if name == "layouts" else "cpu"
+    target = {"layouts": "dg2", "split-depth": "vulkan-nvidia"}.get(name, "cpu")
     words = repeated(f"the pass {name}", targets=[target], fp64="demote", precision="fp16", quantize="int4")
     assert seen[-1] == seen[0] and words.count("--pass") == 1
 
