@@ -81,14 +81,17 @@ def test_cooperative_matrices_give_the_product(tile, monkeypatch, tmp_path):
         assert_same(vulkan.run_with_matrices(artifact, inputs, tmp_path), model(*inputs), tolerance=4e-3)
 
 
-def test_a_deep_product_is_split_and_summed_in_the_norm_after_it(tmp_path):
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_deep_product_is_split_and_summed_in_the_norm_after_it(quantize, tmp_path):
     torch.manual_seed(0)
     model, x = nn.Sequential(nn.Linear(2304, 70), nn.LayerNorm(70)), torch.randn(2, 33, 2304)
-    artifact = compile_checked(model, x, targets=["vulkan-lavapipe"], precision="fp16")
+    # Codes hold these weights exactly: each group of a scale has the largest.
+    model[0].weight.data = torch.randint(-127, 128, (70, 2304)) / 2**12
+    model[0].weight.data[:, ::64] = 127 / 2**12
+    artifact = compile_checked(model, x, targets=["vulkan-lavapipe"], precision="fp16", quantize=quantize)
     *_, product, norm = artifact.manifest.variants[0].programs["main"].launches
-    assert [nbytes for _, nbytes in product.writes] == [
-        3 * 66 * 70 * 4
-    ] and "aten.layer_norm" in norm.operators
+    assert [nbytes for _, nbytes in product.writes] == [3 * 66 * 70 * 4]
+    assert "aten.layer_norm" in norm.operators
     with torch.no_grad():
         assert_same(vulkan.run_with_matrices(artifact, [x], tmp_path), (model(x),), tolerance=4e-3)
 

@@ -155,10 +155,8 @@ def _plan_targets(imported: ir.Module, options: CompileOptions, dumps: Dumps) ->
     for target in options.profiles:
         module = ir.Module.parse(start.source, imported.context)
         trail = _run(legalizing_passes(target, options), module, start, target, dumps)
-        text = module.operation.get_asm(assume_verified=True)
-        alike.setdefault((text, tuple(optimizing_passes(target, options))), (module, trail, []))[2].append(
-            target
-        )
+        key = module.operation.get_asm(assume_verified=True), tuple(optimizing_passes(target, options))
+        alike.setdefault(key, (module, trail, []))[2].append(target)
     planned: dict[Target, _Planned] = {}
     for (_, passes), (module, trail, targets) in alike.items():
         trail = _run(passes, module, trail, targets[0], dumps)

@@ -175,19 +175,6 @@ class _Holder:
                 widening.erase()
 
 
-def expansion_behind(read: Read, shapes: Shapes) -> Read | None:
-    """The element of an expanded weight that `read` shows, if only views lie between them."""
-    op = producer(read.source)
-    if op is None:
-        return None
-    if INLINE in op.attributes:
-        return read if element_of(op.operands[0]) == "i8" else None
-    if not is_view(op, shapes) or op.name == "tensor.pad":
-        return None
-    (inner,) = trace([read], lambda value: value != read.source, shapes)
-    return expansion_behind(inner, shapes)
-
-
 def _is_conversion(generic: Generic) -> bool:
     if generic.inputs != 1 or [step.name for step in generic.steps] not in _CONVERSIONS:
         return False

@@ -12,9 +12,7 @@ from xpuc.passes.expr import Expr
 from xpuc.passes.functions import programs
 from xpuc.passes.generics import Generic, Roles, make_generic, make_neutral
 from xpuc.passes.ops import copy_op, create, element_of, erase_unused
-from xpuc.passes.quantize import expansion_behind
 from xpuc.passes.shapes import Shapes, make_empty, split_sizes, tensor_type
-from xpuc.passes.views import Read, anywhere
 
 _TILE = 96
 """The side of the smallest tile with which a matrix unit, rather than the cache, sets the pace."""
@@ -63,7 +61,7 @@ class SplitDepth(Pass):
 
 
 def _is_half_matmul(generic: Generic, shapes: Shapes) -> bool:
-    """Of static sizes, and of weights that are not quantized."""
+    """Of static sizes."""
     if not generic.is_product or len(generic.reduced) != 1 or any(map(generic.is_windowed, range(2))):
         return False
     left, right = generic.operands[:2]
@@ -71,7 +69,6 @@ def _is_half_matmul(generic: Generic, shapes: Shapes) -> bool:
         element_of(left) == element_of(right) == "f16"
         and all(extent.constant is not None for extent in shapes.extents(generic))
         and all(generic.plain_loops(place).count(generic.reduced[0]) == 1 for place in range(2))
-        and expansion_behind(Read(right, anywhere(right, shapes)), shapes) is None
     )
 
 

@@ -10,8 +10,9 @@ from xpuc.passes.dispatches import Dispatch
 from xpuc.passes.expr import ZERO, Expr, Index, ceil_div, variable
 from xpuc.passes.generics import Roles
 from xpuc.passes.ops import element_of, producer
-from xpuc.passes.quantize import expansion_behind
-from xpuc.passes.views import Read
+from xpuc.passes.quantize import INLINE
+from xpuc.passes.shapes import Shapes
+from xpuc.passes.views import Read, is_view, trace
 
 T = TypeVar("T")
 
@@ -83,7 +84,7 @@ class Contraction:
         evaluator, shapes = self.evaluator, self.dispatch.shapes
         indices = [self.generic.index(1, self._loops(1, batch, column, depth)) for depth in depths]
         right = self.generic.operands[1]
-        found = [expansion_behind(Read(right, index), shapes) for index in indices]
+        found = [_expansion_behind(Read(right, index), shapes) for index in indices]
         if (reads := [read for read in found if read]) and len(reads) == len(found):
             expansion = shapes.generic(reads[0].source.owner.operation)
             if len({expansion.index(1, read.index) for read in reads}) == 1:
@@ -99,6 +100,19 @@ class Contraction:
 
     def output(self, batch: Expr, row: Expr, column: Expr) -> Index:
         return loops_at(self.dispatch, self.batch.at(batch), self.rows.at(row), self.columns.at(column))
+
+
+def _expansion_behind(read: Read, shapes: Shapes) -> Read | None:
+    """The element of an expanded weight that `read` shows, if only views lie between them."""
+    op = producer(read.source)
+    if op is None:
+        return None
+    if INLINE in op.attributes:
+        return read if element_of(op.operands[0]) == "i8" else None
+    if not is_view(op, shapes) or op.name == "tensor.pad":
+        return None
+    (inner,) = trace([read], lambda value: value != read.source, shapes)
+    return _expansion_behind(inner, shapes)
 
 
 def steadiest_first(tiles: Sequence[T], costs: Sequence[Callable[[T], float]]) -> list[T]:
