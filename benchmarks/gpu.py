@@ -17,6 +17,7 @@ import xpuc
 from benchmarks.models import Case, relative_error, seeded
 from benchmarks.other_models import OTHERS
 from benchmarks.timing import median_times, print_row
+from xpuc.runtime.drivers.native import copy_bytes
 from xpuc.runtime.drivers.protocol import Barrier, Copy
 from xpuc.runtime.dtypes import as_bytes
 from xpuc.runtime.instruments.subject import Request
@@ -160,7 +161,7 @@ def _replay(graph: torch.cuda.CUDAGraph) -> None:
 
 
 def _as_cuda_graph(case: Case) -> tuple[Callable[[], Mapping[str, np.ndarray]], torch.cuda.CUDAGraph]:
-    """A call from arrays to new arrays, through pinned memory as xpuc's goes, and the graph within it."""
+    """A call from arrays to new arrays, staged as and on as many threads as xpuc's, and its graph."""
     module, arrays = (
         copy.deepcopy(case.module).half().cuda().to(memory_format=torch.channels_last),
         case.arrays,
@@ -178,16 +179,19 @@ def _as_cuda_graph(case: Case) -> tuple[Callable[[], Mapping[str, np.ndarray]], 
         return {name: each.float() for name, each in module(**narrow).items()}
 
     graph, outputs = _capture(forward)
-    results = {name: each.cpu().pin_memory() for name, each in outputs.items()}
+    results = {name: each.cpu().contiguous().pin_memory() for name, each in outputs.items()}
 
     def call() -> dict[str, np.ndarray]:
         for name, array in arrays.items():
-            staged[name].numpy()[...] = array
+            copy_bytes(as_bytes(staged[name].numpy()), as_bytes(array))
             inputs[name].copy_(staged[name], non_blocking=True)
         graph.replay()
         for name, each in outputs.items():
             results[name].copy_(each, non_blocking=True)
         torch.cuda.synchronize()
-        return {name: each.numpy().copy() for name, each in results.items()}
+        fresh = {name: np.empty_like(each.numpy()) for name, each in results.items()}
+        for name, each in results.items():
+            copy_bytes(as_bytes(fresh[name]), as_bytes(each.numpy()))
+        return fresh
 
     return call, graph

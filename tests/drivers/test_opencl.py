@@ -139,5 +139,14 @@ def test_nothing_installed_is_a_clear_error(monkeypatch, tmp_path):
         OpenCLDriver().devices()
 
 
+def test_an_older_tbb_in_the_process_is_named(monkeypatch):
+    def refuse(path):
+        raise OSError(f"{path}: undefined symbol: _ZN3tbb6detail2r127get_thread_reference_vertexEPNS0_2d1")
+
+    monkeypatch.setattr(wheel.ctypes, "CDLL", refuse)
+    with pytest.raises(XpucError, match="needs a newer TBB"):
+        wheel.load_cpu_runtime()
+
+
 def test_constants_match_the_headers():
     assert_matches_headers(["CL/opencl.h"], constants=constants_of(api, "CL_"))

@@ -58,18 +58,19 @@ class OpenCLDriver:
 
 def _find_candidates() -> list[_Candidate]:
     found: list[_Candidate] = []
-    reasons = []
+    errors = []
     for load in (load_cpu_runtime, _load_system_loader):
         try:
             candidates = _list_devices(cl.Api(load()))
         except XpucError as error:
-            reasons.append(error.message)
+            errors.append(error)
             continue
         # The loader lists the wheel's runtime too where someone has registered it.
         known = {(candidate.platform, candidate.kind) for candidate in found}
         found += [candidate for candidate in candidates if (candidate.platform, candidate.kind) not in known]
     if not found:
-        raise XpucError("; ".join(["no OpenCL device takes SPIR-V", *reasons]), INSTALL_HINT)
+        reasons = ["no OpenCL device takes SPIR-V", *(error.message for error in errors)]
+        raise XpucError("; ".join(reasons), (errors[0].hint if errors else None) or INSTALL_HINT)
     return found
 
 

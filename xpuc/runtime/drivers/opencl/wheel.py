@@ -46,6 +46,12 @@ def load_cpu_runtime() -> ctypes.CDLL:
             os.add_dll_directory(str(path.parent))
         return ctypes.CDLL(str(path))
     except (OSError, ValueError) as error:
+        # A process has one libtbb.so.12, whichever was loaded first.
+        if "undefined symbol: _ZN3tbb" in str(error):
+            raise XpucError(
+                "Intel's CPU runtime needs a newer TBB than the one that another package has loaded",
+                "load a model on the device `cpu` before you import that package, which may be OpenVINO",
+            ) from None
         raise XpucError(f"cannot load {path} ({error})", INSTALL_HINT) from None
 
 
