@@ -63,3 +63,14 @@ def test_loads_stay_in_their_buffers(model, shape, monkeypatch):
     assert loads
     for offset, count in loads:
         assert is_nonnegative(offset) and is_nonnegative(count - 1 - offset)
+
+
+def test_a_product_over_no_depth_is_zero():
+    """The depth is a multiple of every tile's, so that no tile is known to be cut short."""
+
+    def square(blocks):
+        rows = blocks[1:].flatten(0, 1)
+        return rows.T @ rows
+
+    options = {"dynamic_shapes": ({0: Dim.DYNAMIC(max=5)},), "further_inputs": [(torch.randn(1, 256, 32),)]}
+    assert_matches_eager(square, torch.randn(4, 256, 32), **options)

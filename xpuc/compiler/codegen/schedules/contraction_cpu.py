@@ -191,7 +191,10 @@ class _Block:
         k, size = self.k, self.contraction.depth.size
         with k.loop(maximum(ceil_div(size, self.tile.depth), 1)) as number:
             first = number * self.tile.depth
-            stretch = _Stretch(first, chunk(size, first, self.tile.depth), k.below(number, 1))
+            # An empty depth gets a stretch too, which makes the sums zero.
+            length = chunk(size, first, self.tile.depth)
+            length = length if size.interval[0] >= 1 else minimum(length, size)
+            stretch = _Stretch(first, length, k.below(number, 1))
             if not self.stored:
                 self._pack_left(stretch)
             self._multiply_columns(stretch)
