@@ -25,7 +25,7 @@ from xpuc.runtime.cache import CacheEntry, cache_folder
 from xpuc.runtime.drivers.level_zero import LevelZeroDriver, abi
 from xpuc.runtime.drivers.level_zero.loader import Loader
 from xpuc.runtime.drivers.protocol import Dispatch, NativeSource
-from xpuc.runtime.drivers.spirv import rename_entry_point
+from xpuc.runtime.spirv.binary import rename_entry_point
 from xpuc.runtime.targets import find_target
 
 log = io.StringIO()

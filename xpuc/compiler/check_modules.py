@@ -6,9 +6,10 @@ runtime judges a variant by its manifest, so that must not claim less than the m
 
 from collections.abc import Iterator, Mapping
 
-from xpuc.runtime.declarations import FLOAT64, Declarations, Op
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.manifest import Kernel, Variant
+from xpuc.runtime.spirv.binary import Op
+from xpuc.runtime.spirv.declarations import FLOAT64, Declarations
 from xpuc.runtime.targets import Flavour, Target
 
 _NEWEST_VERSION: dict[Flavour, tuple[int, int]] = {"kernel": (1, 2), "shader": (1, 5)}
@@ -83,26 +84,26 @@ def _check_capabilities(module: Declarations, target: Target) -> Iterator[str]:
 def _check_types(module: Declarations, variant: Variant, target: Target) -> Iterator[str]:
     stated = {"int32", "float32", *variant.features}
     for opcode, *operands in module.types.values():
-        if opcode in (Op.INT, Op.FLOAT):
-            name = f"{Op(opcode).name.lower()}{operands[0]}"
+        if opcode in (Op.TypeInt, Op.TypeFloat):
+            name = f"{Op(opcode).name.removeprefix('Type').lower()}{operands[0]}"
             if name == "float64" and not target.fp64:
                 yield "uses float64"
-            elif opcode == Op.FLOAT and operands[1:]:
+            elif opcode == Op.TypeFloat and operands[1:]:
                 yield "computes in bfloat16 or another encoding that is not IEEE 754"
-            elif opcode == Op.INT and operands[1] and target.flavour == "kernel":
+            elif opcode == Op.TypeInt and operands[1] and target.flavour == "kernel":
                 yield "has an integer type with a sign"
             elif name not in stated:
                 yield f"uses {name}, which the variant does not state"
-        elif opcode == Op.VECTOR and operands[1] not in _VECTOR_LENGTHS[target.flavour]:
+        elif opcode == Op.TypeVector and operands[1] not in _VECTOR_LENGTHS[target.flavour]:
             yield f"has vectors of {operands[1]}"
         elif _exposes_bool(module, opcode, operands):
             yield "has a bool in memory or as an argument"
 
 
 def _exposes_bool(module: Declarations, opcode: int, operands: list[int]) -> bool:
-    in_memory = opcode == Op.POINTER and operands[0] not in _PRIVATE_STORAGE
-    exposed = operands[1:] if in_memory or opcode == Op.FUNCTION_TYPE else []
-    return any(module.types.get(type_id) == (Op.BOOL,) for type_id in exposed)
+    in_memory = opcode == Op.TypePointer and operands[0] not in _PRIVATE_STORAGE
+    exposed = operands[1:] if in_memory or opcode == Op.TypeFunction else []
+    return any(module.types.get(type_id) == (Op.TypeBool,) for type_id in exposed)
 
 
 def _check_groups(module: Declarations, kernel: Kernel, target: Target) -> Iterator[str]:

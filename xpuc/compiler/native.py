@@ -9,8 +9,8 @@ from pathlib import PurePosixPath
 
 from xpuc.compiler.ocloc import Ocloc, OclocError
 from xpuc.compiler.zebin import read_kernels
-from xpuc.runtime.drivers.spirv import rename_entry_point
 from xpuc.runtime.manifest import Kernel, Native, Variant
+from xpuc.runtime.spirv.binary import rename_entry_point
 from xpuc.runtime.targets import Target
 from xpuc.runtime.wording import count
 

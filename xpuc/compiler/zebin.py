@@ -7,7 +7,7 @@ import re
 import struct
 from dataclasses import dataclass
 
-from xpuc.runtime.kernel_validation import ELF_MAGIC
+from xpuc.runtime.validation import ELF_MAGIC
 
 _FILE_HEADER = struct.Struct("<40xQ10xHHH")
 _SECTION_HEADER = struct.Struct("<I20xQQ")

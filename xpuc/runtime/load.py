@@ -3,7 +3,7 @@
 from xpuc.runtime.artifact import Artifact
 from xpuc.runtime.errors import HostMemoryError
 from xpuc.runtime.files import PathLike
-from xpuc.runtime.model import CompiledModel
+from xpuc.runtime.model import CompiledModel, device_of
 from xpuc.runtime.placement import place
 from xpuc.runtime.training import TrainingModel
 from xpuc.runtime.weights import Checkpoint
@@ -30,7 +30,7 @@ def load_compiled(
             artifact's own weights.
         seed: Fixes the random numbers that the model draws. By default each load has a seed of its own.
     """
-    name, shared = (device.device, device._shared) if isinstance(device, CompiledModel) else (device, None)
+    name, shared = (device.device, device_of(device)) if isinstance(device, CompiledModel) else (device, None)
     try:
         artifact = path if isinstance(path, Artifact) else Artifact.load(path)
         placement = place(artifact, name, target, weights, seed)

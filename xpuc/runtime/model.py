@@ -138,14 +138,14 @@ class CompiledModel:
 
     def state_dict(self) -> dict[str, Array]:
         """Copies of the parameters and persistent buffers as they are now, under their PyTorch names."""
-        return self._with_executor(lambda executor: as_state_dict(self._weights, executor.read_weight))
+        return with_executor(self, lambda executor: as_state_dict(self._weights, executor.read_weight))
 
     def reset(self, *, seed: int | None = None) -> None:
         """Put the buffers that calls update back as they were at load, and restart the random numbers.
 
         A `seed` takes the place of the one that the model was loaded with.
         """
-        self._with_executor(lambda executor: executor.reset(seed))
+        with_executor(self, lambda executor: executor.reset(seed))
 
     def close(self) -> None:
         """Release the device now, rather than when the model is collected."""
@@ -166,13 +166,19 @@ class CompiledModel:
     def __repr__(self) -> str:
         return f"<xpuc.CompiledModel for {self.target} on {self.device}: {self.signature}>"
 
-    def _with_executor(self, work: Callable[[Executor], _Result]) -> _Result:
-        return self._shared.take_turn(lambda: work(self._open_executor()))
-
     def _open_executor(self) -> Executor:
         if self._executor is None or not self._lease.is_open:
             raise closed_error()
         return self._executor
+
+
+def with_executor(model: CompiledModel, work: Callable[[Executor], _Result]) -> _Result:
+    """Call `work` in a turn of the model. It is no method, since it is not for users."""
+    return model._shared.take_turn(lambda: work(model._open_executor()))
+
+
+def device_of(model: CompiledModel) -> SharedDevice:
+    return model._shared
 
 
 def _view(value: object, spec: TensorSpec) -> Array | DeviceTensor:

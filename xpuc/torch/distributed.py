@@ -23,7 +23,7 @@ from xpuc.runtime.load import load_compiled
 from xpuc.runtime.manifest import GRADIENTS
 from xpuc.runtime.seeds import checked_seed
 from xpuc.runtime.selection import requested_device, select
-from xpuc.runtime.training.model import Rates, TrainingModel
+from xpuc.runtime.training.model import Rates, TrainingModel, resume
 from xpuc.runtime.wording import count, list_some
 from xpuc.torch.buckets import from_first_rank, weighted_sums
 
@@ -103,7 +103,7 @@ class DataParallel:
     def load_checkpoint(self, path: PathLike) -> None:
         """Every rank reads the file."""
         with _together("loading a checkpoint"):
-            self.local._resume(path, stream=self.rank)
+            resume(self.local, path, stream=self.rank)
 
     def close(self) -> None:
         """Release the device. The process group stays."""

@@ -13,7 +13,7 @@ from xpuc.compiler.verification.eager import Eager
 from xpuc.runtime.dtypes import Array
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.manifest import Program, Signature, Tree
-from xpuc.runtime.model import CompiledModel
+from xpuc.runtime.model import CompiledModel, with_executor
 from xpuc.runtime.placement import Placement
 from xpuc.runtime.sample_inputs import call_with
 from xpuc.runtime.seeds import RANDOM_STATE
@@ -50,8 +50,8 @@ class Pair:
 
     def state(self) -> dict[str, Array]:
         """The compiled model's."""
-        return self._model._with_executor(
-            lambda executor: {each.name: executor.read_weight(each) for each in self._mutable}
+        return with_executor(
+            self._model, lambda executor: {each.name: executor.read_weight(each) for each in self._mutable}
         )
 
     def restore_eager(self, state: dict[str, Array]) -> None:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from xpuc.runtime.drivers.protocol import DeviceInfo, HostBytes, KernelSource
-from xpuc.runtime.drivers.spirv import check_source
+from xpuc.runtime.drivers.sources import check_source
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.forks import check_opened_here
 from xpuc.runtime.workers import run_together

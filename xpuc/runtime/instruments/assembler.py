@@ -3,14 +3,12 @@
 import struct
 from array import array
 from collections.abc import Sequence
-from enum import IntEnum
 from itertools import count
 
 from xpuc.runtime.drivers.protocol import KernelSource
-from xpuc.runtime.drivers.spirv import Instruction, assemble, literal
+from xpuc.runtime.spirv.binary import MAGIC, Instruction, Op, assemble, literal
 
 # The numbers below are those of the SPIR-V specification, section 3.
-_MAGIC = 0x07230203
 _VERSIONS = {"kernel": 0x10200, "shader": 0x10500}
 _ADDRESSES, _KERNEL, _VECTOR_16, _INT_64, _SHADER, _BUFFER_ADDRESSES = 4, 6, 7, 11, 1, 5347
 _INPUT, _CROSS_WORKGROUP, _PUSH_CONSTANT, _PHYSICAL_BUFFER = 1, 5, 9, 5349
@@ -20,47 +18,6 @@ _LIBRARIES = {"kernel": ("OpenCL.std", 26), "shader": ("GLSL.std.450", 50)}
 """With the number of `fma` in each."""
 _MODELS = {"kernel": (6, 2, 2), "shader": (5, 5348, 1)}
 """Of execution, addressing and memory."""
-
-
-class Op(IntEnum):
-    ExtInstImport = 11
-    ExtInst = 12
-    MemoryModel = 14
-    EntryPoint = 15
-    ExecutionMode = 16
-    Capability = 17
-    TypeVoid = 19
-    TypeBool = 20
-    TypeInt = 21
-    TypeFloat = 22
-    TypeVector = 23
-    TypeStruct = 30
-    TypePointer = 32
-    TypeFunction = 33
-    Constant = 43
-    ConstantComposite = 44
-    Function = 54
-    FunctionParameter = 55
-    FunctionEnd = 56
-    Variable = 59
-    Load = 61
-    Store = 62
-    AccessChain = 65
-    PtrAccessChain = 67
-    Decorate = 71
-    MemberDecorate = 72
-    CompositeConstruct = 80
-    CompositeExtract = 81
-    ConvertUToF = 112
-    IAdd = 128
-    FAdd = 129
-    ULessThan = 176
-    Phi = 245
-    LoopMerge = 246
-    Label = 248
-    Branch = 249
-    BranchConditional = 250
-    Return = 253
 
 
 class Assembler:
@@ -115,7 +72,7 @@ class Assembler:
             Instruction(Op.EntryPoint, [execution, self._function, *literal(entry), *self._interface]),
             Instruction(Op.ExecutionMode, [self._function, _LOCAL_SIZE, group_size, 1, 1]),
         ]
-        header = array("I", [_MAGIC, _VERSIONS[self._flavour], 0, self.new_id(), 0]).tobytes()
+        header = array("I", [MAGIC, _VERSIONS[self._flavour], 0, self.new_id(), 0]).tobytes()
         spirv = assemble(header, [*preamble, *self._notes, *self._globals, *self.code])
         return KernelSource(spirv, entry, group_size)
 

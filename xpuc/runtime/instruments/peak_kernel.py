@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from functools import reduce
 
 from xpuc.runtime.drivers.protocol import DeviceInfo, KernelSource
-from xpuc.runtime.instruments.assembler import Assembler, Op
+from xpuc.runtime.instruments.assembler import Assembler
+from xpuc.runtime.spirv.binary import Op
 
 FACTOR = 0.75
 STEPS = 8

@@ -15,6 +15,7 @@ from xpuc.runtime.executor import kernel_source
 from xpuc.runtime.instruments.bench import warm_up
 from xpuc.runtime.instruments.subject import Request, Subject
 from xpuc.runtime.manifest import Trial
+from xpuc.runtime.model import with_executor
 from xpuc.runtime.submissions import Submissions, dispatches, has_groups
 
 _FEWEST_SAMPLES = 3
@@ -90,7 +91,8 @@ class _Call:
 
     def __init__(self, subject: Subject, trials: Mapping[Trial, DeviceKernel]) -> None:
         self._device, self._trials = subject.device, trials
-        executor, modules = subject.model._open_executor(), [each.module for each in subject.variant.kernels]
+        executor = with_executor(subject.model, lambda own: own)  # No other thread has the model.
+        modules = [each.module for each in subject.variant.kernels]
         plan = executor.plan(subject.entry, tuple(array.shape for array in subject.arrays))
         standing = {modules.index(trial.instead_of): trial for trial in trials}
         kernels = [

@@ -8,7 +8,7 @@ import numpy as np
 from xpuc.runtime.dtypes import Array
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.manifest import DECODE, PREFILL
-from xpuc.runtime.model import CompiledModel
+from xpuc.runtime.model import CompiledModel, with_executor
 
 _CHUNK = 256
 """The most tokens in one prefill, which bounds the memory that a long prompt takes."""
@@ -28,7 +28,7 @@ class Decoder:
 
     def logits_after(self, tokens: Sequence[int]) -> Array:
         with self._lock:
-            if self._model._with_executor(lambda executor: executor.state.torn_by):
+            if with_executor(self._model, lambda executor: executor.state.torn_by):
                 self._cached.clear()
                 self._model.reset()
             # The last token runs even if it is cached, since its logits are not kept.

@@ -11,7 +11,7 @@ from xpuc.runtime.errors import XpucError
 from xpuc.runtime.files import PathLike, as_path
 from xpuc.runtime.leases import SharedDevice
 from xpuc.runtime.manifest import EVALUATE, GRADIENTS, LEARNING_RATE, LOSS_SCALE, STEP, UPDATE, Weight
-from xpuc.runtime.model import CompiledModel
+from xpuc.runtime.model import CompiledModel, with_executor
 from xpuc.runtime.placement import Placement
 from xpuc.runtime.schema import ManifestError
 from xpuc.runtime.seeds import RANDOM_STATE, initial_state
@@ -88,17 +88,10 @@ class TrainingModel(CompiledModel):
 
     def load_checkpoint(self, path: PathLike) -> None:
         """Go on from a checkpoint, which `reset` then returns to. One that is refused changes nothing."""
-        self._resume(path, stream=0)
-
-    def _resume(self, path: PathLike, stream: int) -> None:
-        """`stream` is added to the saved seed, so that ranks which load one file draw different numbers."""
-        arrays = read_checkpoint(as_path(path), self._training.optimizer, self._saved)
-        if RANDOM_STATE.name in arrays:
-            arrays[RANDOM_STATE.name] = arrays[RANDOM_STATE.name] + initial_state(stream)
-        self._with_executor(lambda executor: executor.restart(arrays))
+        resume(self, path, stream=0)
 
     def _read(self, weights: Sequence[Weight]) -> dict[str, Array]:
-        return self._with_executor(lambda executor: {w.name: executor.read_weight(w) for w in weights})
+        return with_executor(self, lambda executor: {w.name: executor.read_weight(w) for w in weights})
 
     def _rates(self, lr: Rates) -> Array:
         return np.array(learning_rates(self._training.learning_rates, lr), self._rate_dtype)
@@ -107,3 +100,11 @@ class TrainingModel(CompiledModel):
         if entry not in self._signatures:
             raise XpucError("this step was compiled as a whole", "compile it with data_parallel=True")
         return entry
+
+
+def resume(step: TrainingModel, path: PathLike, stream: int) -> None:
+    """`stream` is added to the saved seed, so that ranks which load one file draw different numbers."""
+    arrays = read_checkpoint(as_path(path), step._training.optimizer, step._saved)
+    if RANDOM_STATE.name in arrays:
+        arrays[RANDOM_STATE.name] = arrays[RANDOM_STATE.name] + initial_state(stream)
+    with_executor(step, lambda executor: executor.restart(arrays))

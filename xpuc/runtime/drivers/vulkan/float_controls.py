@@ -1,8 +1,8 @@
 """Shaders ask for IEEE arithmetic, which is optional in Vulkan: a device is asked for as much as it has."""
 
-from xpuc.runtime.drivers.spirv import OP_CAPABILITY, OP_EXECUTION_MODE, Instruction, assemble, instructions
 from xpuc.runtime.drivers.vulkan import api as vk
 from xpuc.runtime.drivers.vulkan.structs import VkPhysicalDeviceFloatControlsProperties as FloatControls
+from xpuc.runtime.spirv.binary import Instruction, Op, assemble, instructions
 
 _PRESERVE, _ROUND_TO_EVEN = 4461, 4462
 """The execution modes SignedZeroInfNanPreserve and RoundingModeRTE. Each takes a width in bits."""
@@ -28,7 +28,7 @@ def fit_float_controls(spirv: bytes, offered: FloatControls) -> bytes:
     if kept == asked:
         return spirv
     unused = _CAPABILITIES.keys() - {mode for mode, _ in kept}
-    capabilities = [Instruction(OP_CAPABILITY, [_CAPABILITIES[mode]]) for mode in unused]
+    capabilities = [Instruction(Op.Capability, [_CAPABILITIES[mode]]) for mode in unused]
     dropped = asked - kept
     return assemble(
         spirv, (each for each in module if _control_of(each) not in dropped and each not in capabilities)
@@ -37,7 +37,7 @@ def fit_float_controls(spirv: bytes, offered: FloatControls) -> bytes:
 
 def _control_of(instruction: Instruction) -> tuple[int, int] | None:
     match instruction.operands:
-        case [_, mode, width] if instruction.opcode == OP_EXECUTION_MODE and mode in _CAPABILITIES:
+        case [_, mode, width] if mode in _CAPABILITIES and instruction.opcode == Op.ExecutionMode:
             return mode, width
     return None
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from xpuc.runtime.binding import find_sources, smallest_symbols
 from xpuc.runtime.dtypes import DTYPES, count_bytes
-from xpuc.runtime.kernel_validation import validate_kernels
 from xpuc.runtime.limits import INT32
 from xpuc.runtime.manifest import (
     MAIN,
@@ -24,6 +23,7 @@ from xpuc.runtime.manifest import (
 from xpuc.runtime.quantization import stored_shapes
 from xpuc.runtime.schema import ManifestError
 from xpuc.runtime.sizes import DEVICE_LANES, Size, evaluate, symbols_in
+from xpuc.runtime.validation.kernels import validate_kernels
 
 _LARGEST_PROBE = 1024
 _MOST_AXES = 64

@@ -2,40 +2,21 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from enum import IntEnum
 
+from xpuc.runtime.spirv.binary import EXECUTION_MODELS, HEADER_WORDS, Op
 from xpuc.runtime.targets import Flavour
 
 FLOAT64 = 10
 """The capability."""
 
-_HEADER_WORDS = 5
-_FLAVOURS: dict[int, Flavour] = {5: "shader", 6: "kernel"}
+_FLAVOURS = {model: flavour for flavour, model in EXECUTION_MODELS.items()}
 _WORKGROUP, _PUSH_CONSTANT = 4, 9
 _LOCAL_SIZE, _SUBGROUP_SIZE = 17, 35
 _LINKAGE_ATTRIBUTES, _IMPORT = 41, 1
 
-
-class Op(IntEnum):
-    ENTRY_POINT = 15
-    EXECUTION_MODE = 16
-    CAPABILITY = 17
-    BOOL = 20
-    INT = 21
-    FLOAT = 22
-    VECTOR = 23
-    ARRAY = 28
-    STRUCT = 30
-    POINTER = 32
-    FUNCTION_TYPE = 33
-    CONSTANT = 43
-    FUNCTION = 54
-    VARIABLE = 59
-    DECORATE = 71
-
-
-_TYPES = range(Op.BOOL, Op.FUNCTION_TYPE + 1)
-_OF_INTEREST = frozenset(map(int, (*Op, *_TYPES)))
+_TYPES = range(Op.TypeBool, Op.TypeFunction + 1)
+_OTHERS = (Op.EntryPoint, Op.ExecutionMode, Op.Capability, Op.Constant, Op.Function, Op.Variable, Op.Decorate)
+_OF_INTEREST = frozenset(map(int, (*_TYPES, *_OTHERS)))
 
 
 @dataclass
@@ -63,18 +44,18 @@ class Declarations:
         module, entry, linked = cls((spirv[6], spirv[5])), 0, {}
         for opcode, operands in _instructions(spirv):
             match opcode, *operands:
-                case Op.CONSTANT, _, result, low_word, *_:
+                case Op.Constant, _, result, low_word, *_:
                     module._constants[result] = low_word
-                case Op.ENTRY_POINT, model, function, *name:
+                case Op.EntryPoint, model, function, *name:
                     entry, module.entry, module.flavour = function, _text(name), _FLAVOURS.get(model)
-                case Op.DECORATE, target, decoration, *name, linkage if decoration == _LINKAGE_ATTRIBUTES:
+                case Op.Decorate, target, decoration, *name, linkage if decoration == _LINKAGE_ATTRIBUTES:
                     if linkage == _IMPORT:
                         linked[target] = _text(name)
-                case Op.FUNCTION, _, function, _, signature if function == entry:
+                case Op.Function, _, function, _, signature if function == entry:
                     module.arguments += module._sizes_of(module.types[signature][2:])
                     # Every declaration comes before the first function that has a body.
                     break
-                case Op.FUNCTION, _, function, *_ if function in linked:
+                case Op.Function, _, function, *_ if function in linked:
                     module.imports.append(linked[function])
                 case _:
                     module._declare(opcode, operands)
@@ -85,15 +66,15 @@ class Declarations:
             case _ if opcode in _TYPES:
                 self.types[operands[0]] = (opcode, *operands[1:])
                 self._sizes[operands[0]] = min(self._size(opcode, operands[1:]), 2**64)
-            case Op.CAPABILITY, capability:
+            case Op.Capability, capability:
                 self.capabilities.add(capability)
-            case Op.EXECUTION_MODE, _, mode, x, y, z if mode == _LOCAL_SIZE:
+            case Op.ExecutionMode, _, mode, x, y, z if mode == _LOCAL_SIZE:
                 self.group_size = x * y * z
-            case Op.EXECUTION_MODE, _, mode, size if mode == _SUBGROUP_SIZE:
+            case Op.ExecutionMode, _, mode, size if mode == _SUBGROUP_SIZE:
                 self.subgroup_size = size
-            case Op.VARIABLE, pointer, _, storage, *_ if storage == _WORKGROUP:
+            case Op.Variable, pointer, _, storage, *_ if storage == _WORKGROUP:
                 self.local_memory += self._sizes[self.types[pointer][2]]
-            case Op.VARIABLE, pointer, _, storage, *_ if storage == _PUSH_CONSTANT:
+            case Op.Variable, pointer, _, storage, *_ if storage == _PUSH_CONSTANT:
                 self.arguments = self._sizes_of(self.types[self.types[pointer][2]][1:])
 
     def _sizes_of(self, type_ids: Iterable[int]) -> tuple[int, ...]:
@@ -101,22 +82,23 @@ class Declarations:
 
     def _size(self, opcode: int, operands: list[int]) -> int:
         match opcode:
-            case Op.INT | Op.FLOAT:
+            case Op.TypeInt | Op.TypeFloat:
                 return operands[0] // 8
-            case Op.VECTOR:
+            case Op.TypeVector:
                 # A vector of three takes the room of four.
                 return self._sizes[operands[0]] * (operands[1] + (operands[1] == 3))
-            case Op.ARRAY:
+            case Op.TypeArray:
                 return self._sizes.get(operands[0], 1) * self._constants[operands[1]]
-            case Op.STRUCT:
+            case Op.TypeStruct:
                 return sum(self._sizes_of(operands))
-            case Op.POINTER:
+            case Op.TypePointer:
                 return 8
         return 1
 
 
 def _instructions(spirv: bytes) -> Iterator[tuple[int, list[int]]]:
-    words, position = memoryview(spirv).cast("I"), _HEADER_WORDS
+    """Those of interest. Unlike `binary.instructions`, it costs nothing for the code that is not reached."""
+    words, position = memoryview(spirv).cast("I"), HEADER_WORDS
     while position < len(words):
         length, opcode = divmod(words[position], 1 << 16)
         if opcode in _OF_INTEREST:

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from xpuc.runtime.declarations import FLOAT64, Declarations
 from xpuc.runtime.drivers.protocol import PUSH_CONSTANT_BYTES
 from xpuc.runtime.manifest import Kernel, Variant
 from xpuc.runtime.schema import ManifestError
+from xpuc.runtime.spirv.binary import has_header
+from xpuc.runtime.spirv.declarations import FLOAT64, Declarations
 
 ELF_MAGIC = b"\x7fELF"
-_SPIRV_MAGIC = b"\x03\x02\x23\x07"
-_SPIRV_HEADER_BYTES = 20
 _ADDRESS_BYTES, _SCALAR_BYTES = 8, 4
 
 
@@ -47,7 +46,7 @@ def _arguments_given(variant: Variant) -> Iterator[tuple[Kernel, list[tuple[int,
 
 
 def _read(spirv: bytes, name: str) -> Declarations:
-    if spirv[:4] != _SPIRV_MAGIC or len(spirv) % 4 or len(spirv) < _SPIRV_HEADER_BYTES:
+    if not has_header(spirv):
         raise ManifestError(f"{name} is not a SPIR-V module")
     try:
         return Declarations.read(spirv)
