@@ -79,15 +79,26 @@ def test_a_crc_in_pieces_is_that_of_the_whole(monkeypatch, has_threads):
             assert result() == zlib.crc32(mapping[start : start + size])
 
 
-def test_a_flipped_bit_in_external_weights_or_a_checkpoint(copy, refused):
-    for artifact, name in [
-        ("external.xpu", "external.xpu.safetensors"),
-        ("training.xpu", "training.checkpoint"),
-    ]:
-        weights = copy(name)
-        weights.write_bytes(flipped(weights.read_bytes(), -2))
-        refused(copy(artifact), f"{name} is damaged", weights=weights)
+def test_a_flipped_bit_in_external_weights(copy, refused):
+    weights = copy("external.xpu.safetensors")
+    weights.write_bytes(flipped(weights.read_bytes(), -2))
     refused(copy("external.xpu"), "external.xpu.safetensors is damaged")
+
+
+@pytest.mark.parametrize(
+    ("artifact", "name"),
+    [("external.xpu", "external.xpu.safetensors"), ("training.xpu", "training.checkpoint")],
+)
+def test_weights_that_the_user_edited_and_chose_load_with_a_warning(copy, caplog, artifact, name):
+    weights = copy(name)
+    arrays, metadata = safetensors.read_tensors(RELEASED / name)
+    edited = {key: array * 2 if array.dtype.kind == "f" else array for key, array in arrays.items()}
+    with weights.open("wb") as file:
+        safetensors.write_tensors(file, edited, metadata)
+    with load_compiled(copy(artifact), "cpu", weights=weights) as model:
+        state = model.state_dict()
+    assert state and all(np.array_equal(array, edited[key]) for key, array in state.items())
+    assert f"{name} is damaged or was edited" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def inspect_command(
         raise click.UsageError(f"{'--profile' if profile else '--size'} needs --html FILE")
     artifact = Artifact.load(path)
     if artifact.weights_file and artifact.weights_file.exists():
-        read_weights(artifact.weights_file)  # It refuses a damaged file.
+        read_weights(artifact.weights_file, may_be_edited=False)  # It refuses a damaged file.
     if page is not None:
         nbytes = _write_page(artifact, path, page, profile, parse_sizes(sizes))
         click.echo(f"wrote {printable(str(page))}, {format_bytes(nbytes)}", err=as_json)

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from xpuc.runtime.dtypes import DTYPES, Array, as_bytes, is_bfloat16
-from xpuc.runtime.errors import XpucError
+from xpuc.runtime.errors import XpucError, warn_once
 from xpuc.runtime.files import PathLike, as_path
 from xpuc.runtime.manifest import Weight
 from xpuc.runtime.quantization import dequantize, quantize
@@ -33,7 +33,7 @@ def match_weights(
     """A view of each wanted weight, in the checkpoint's own dtype: `as_stored` casts them one at a time.
 
     A quantized weight is quantized here, unless the checkpoint has its scales too. With a `digest`, a file
-    that is marked with another is refused.
+    that is marked with another or has changed is refused.
     """
     tensors, origin = _open(checkpoint, digest)
     forms = {w.name: form for w in wanted if (form := w.quantization) and form.scales not in tensors}
@@ -120,15 +120,19 @@ def digest_of(arrays: Mapping[str, Array]) -> str:
     return digest.hexdigest()
 
 
-def read_weights(path: Path) -> Contents:
-    """A safetensors file. If xpuc wrote it, it is held to the digest that it carries."""
+def read_weights(path: Path, *, may_be_edited: bool) -> Contents:
+    """A safetensors file. If xpuc wrote it, it is held to the digest that it carries.
+
+    An edit that keeps the metadata looks like damage, so a file that the user chose only gets a warning.
+    """
     tensors, metadata = contents = read_tensors(path)
     marks = {metadata[key] for key in (DIGEST_KEY, CHECKPOINT_DIGEST_KEY) if key in metadata}
     if marks and marks != {digest_of(tensors)}:
-        raise XpucError(
-            f"{path} is damaged: its tensors have changed since it was saved",
-            "copy it again; if they were changed on purpose, save them without xpuc's metadata",
-        )
+        change = "its tensors have changed since it was saved"
+        hint = "copy it again; if they were changed on purpose, save them without xpuc's metadata"
+        if not may_be_edited:
+            raise XpucError(f"{path} is damaged: {change}", hint)
+        warn_once(f"{path} is damaged or was edited: {change}\nhint: {hint}")
     return contents
 
 
@@ -150,7 +154,7 @@ def _open(checkpoint: Checkpoint, digest: str | None) -> tuple[Mapping[str, Any]
     if isinstance(checkpoint, Mapping):
         return checkpoint, "the given weights"
     if isinstance(checkpoint, str | os.PathLike):
-        tensors, metadata = read_weights(as_path(checkpoint))
+        tensors, metadata = read_weights(as_path(checkpoint), may_be_edited=digest is None)
         if digest is not None and metadata.get(DIGEST_KEY, digest) != digest:
             raise XpucError(
                 f"{checkpoint} holds other weights than those that the artifact was saved with",

@@ -83,7 +83,8 @@ def _load_file(path: Path, given_factory: object, trust: bool) -> Loaded:
     with importing_from(*folders):
         factory = None if given_factory is None else find_factory(given_factory)
         if kind is Kind.SAFETENSORS:
-            content = {name: to_torch(array.copy()) for name, array in read_weights(path).tensors.items()}
+            tensors = read_weights(path, may_be_edited=True).tensors
+            content = {name: to_torch(array.copy()) for name, array in tensors.items()}
         else:
             with reading(path) as file:
                 content = Reader(path, trust, factory).read(file)
