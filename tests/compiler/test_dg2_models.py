@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+import torch
 
 import xpuc
 from benchmarks.models import seeded
@@ -38,3 +39,18 @@ def test_kernels_fit_the_registers_and_halves_use_the_matrix_unit(name, precisio
     contractions = [kernel for kernel in launched if kernel.schedule.startswith("contraction")]
     assert len(contractions) == MATRIX_PRODUCTS[name]
     assert [kernel.module for kernel in contractions if "dpas" not in listings[kernel.native.entry]] == []
+
+
+class Heads(torch.nn.Module):
+    def forward(self, heads, bias):
+        return [torch.nn.functional.scaled_dot_product_attention(*each, attn_mask=bias) for each in heads]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_attention_fits_the_registers_at_any_depth(dtype):
+    require_program("ocloc")
+    heads = [[torch.randn(1, 12, 128, depth, dtype=dtype) for _ in "qkv"] for depth in (32, 64, 128)]
+    artifact = xpuc.compile(Heads(), (heads, torch.randn(128, 128, dtype=dtype)), targets=["dg2"])
+    [variant] = artifact.manifest.variants
+    kernels = [kernel for kernel in variant.kernels if kernel.schedule.startswith("attention")]
+    assert [kernel.native.spill_bytes for kernel in kernels] == [0, 0, 0]

@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention as attend
 
 from tests.support import vulkan
 from tests.support.eager import TARGETS, assert_matches_eager, assert_same, compile_checked
+from xpuc.compiler.codegen.schedules import attention_tiles
 from xpuc.runtime.sizes import evaluate
 
 
@@ -45,6 +46,15 @@ def test_half_types_with_an_epilogue(dtype):
         return attend(query, key, value).transpose(0, 1).flatten(1) * 2
 
     assert_matches_eager(function, *operands(40, 70, 64, 64, dtype=dtype), launches=1)
+
+
+@pytest.mark.parametrize("shape", attention_tiles._VECTOR_SHAPES, ids=str)
+def test_every_tile_without_a_matrix_unit(shape, monkeypatch):
+    monkeypatch.setenv("XPUC_CACHE_DIR", "off")
+    monkeypatch.setattr(attention_tiles, "_VECTOR_SHAPES", [shape])
+    inputs = operands(45, 150, 24, 40, dtype=torch.float16)
+    [variant] = assert_matches_eager(attend, *inputs, targets=["intel-gpu"]).manifest.variants
+    assert variant.kernels[0].schedule == "attention, {} rows by {} keys for {} workers".format(*shape)
 
 
 def test_dynamic_lengths():

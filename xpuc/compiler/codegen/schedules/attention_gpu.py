@@ -20,6 +20,8 @@ from xpuc.compiler.codegen.values import Value
 from xpuc.passes.expr import ZERO, Expr, ceil_div, delinearize, minimum, product
 
 _VECTOR = F32.with_lanes(LANES)
+_UNROLLED = 8
+"""Steps of a product without a matrix unit. With more, Intel's compiler loads so far ahead that it spills."""
 
 
 def emit_gpu_attention(kernel: Kernel, evaluator: Evaluator) -> str:
@@ -61,7 +63,7 @@ class _Group:
         self.weights = LocalTile(
             k, "f16" if k.uses_matrices else "f32", tile.rows, tile.keys, along_depth=True
         )
-        self.products = LocalTile(k, "f32", tile.rows, tile.keys, along_depth=True)
+        self.products = LocalTile(k, "f32", tile.rows, tile.spread, along_depth=True)
 
         self.worker = worker_of(k, thread, tile.workers)
         self.parts = threads // tile.rows
@@ -131,7 +133,9 @@ class _Group:
 
     def _accumulate(self, multiplier: Multiplier, tile: GpuTile) -> None:
         piece, row, column = tile.patch_of(self.worker)
-        multiplier.accumulate(row, column, piece * tile.share, tile.share)
+        run = tile.share if self.k.uses_matrices else min(tile.share, _UNROLLED)
+        with self.k.loop(tile.share // run) as number:
+            multiplier.accumulate(row, column, piece * tile.share + number * run, run)
 
     def _own_products(self, multiplier: Multiplier, tile: GpuTile) -> list[Value]:
         """Hand the products over, from the workers' patches to the rows' work-items."""

@@ -14,7 +14,7 @@ from xpuc.runtime.targets import Target
 
 _MATRIX_SHAPES = [(16, 128, 8), (16, 64, 4), (32, 64, 8), (64, 64, 8), (32, 32, 2)]
 """Rows, keys and sub-groups."""
-_VECTOR_SHAPES = [(32, 64, 128), (32, 32, 64)]
+_VECTOR_SHAPES = [(32, 64, 128), (32, 32, 64), (32, 64, 256), (32, 32, 128)]
 """Rows, keys and work-items."""
 _SLICES = [(64, 64), (32, 64), (64, 32), (32, 32)]
 """Of a key's depth and of a value's columns, from the best to the last, which suits any head."""
@@ -51,6 +51,11 @@ class AttentionTile:
         """Weights times values."""
         return self._product(self.columns, self.keys)
 
+    @property
+    def spread(self) -> int:
+        """The width of a row of either product, with the pieces of a split depth side by side."""
+        return max(each.split * each.columns for each in (self.scoring, self.weighing))
+
     def _product(self, columns: int, depth: int) -> GpuTile:
         high, wide = self.unit
         units = self.rows // high * columns // wide
@@ -63,17 +68,28 @@ class AttentionTile:
         return self.depth == self.columns and elements[1] == elements[2]
 
     def local_memory(self, elements: list[str], threads: int) -> int:
-        size = max(Type(element).nbytes for element in elements)
+        size = _widest(elements)
         lines = [
             (self.rows + self.keys, self.depth * size),
             (0 if self.shares_memory(elements) else self.keys, self.columns * size),
             (self.rows, self.keys * (4 if self.unit == (LANES, LANES) else 2)),
-            (self.rows, self.keys * 4),
+            (self.rows, self.spread * 4),
         ]
         return sum(count * (nbytes + PADDING_BYTES) for count, nbytes in lines) + 4 * threads
 
+    def registers(self, heads: Heads) -> float:
+        """What a work-item holds at once, where it is a worker by itself."""
+        queries = self.rows * self.depth if heads.depth > self.depth else 0
+        staged = (queries + self.keys * (self.depth + self.columns)) * _widest(heads.elements) / 4
+        biases_and_totals = self.rows * (self.keys + self.columns)
+        return (staged + biases_and_totals) / self.workers + max(self.scoring.sums, self.weighing.sums)
+
     def __str__(self) -> str:
         return f"{self.rows} rows by {self.keys} keys for {self.workers} workers"
+
+
+def _widest(elements: list[str]) -> int:
+    return max(Type(element).nbytes for element in elements)
 
 
 def problem_of(heads: Heads) -> str:
@@ -94,7 +110,8 @@ def ranked_attention_tiles(heads: Heads, target: Target, *, matrices: bool) -> l
             tile = AttentionTile(rows, keys, depth, columns, workers, unit)
             is_filled = _fills(heads.depth, depth) and _fills(heads.columns, columns)
             has_room = tile.local_memory(heads.elements, threads) <= room
-            if is_filled and has_room and columns <= keys and rows <= threads:
+            spills = not matrices and tile.registers(heads) > target.registers
+            if is_filled and has_room and not spills and columns <= keys and rows <= threads:
                 return tile
         return None
 
