@@ -47,7 +47,7 @@ def compare(name: str, case: Case) -> float:
         calls = {"Eager": case.eager, **peers, "xpuc": partial(model, **case.arrays)}
         errors = {side: relative_error(call(), wanted) for side, call in calls.items()}
         assert all(error < 1e-4 for error in errors.values()), f"{name} is off: {errors}"
-        times = median_times([calls[side] for side in _SIDES], rounds=4, repeats=4)
+        times = median_times([calls[side] for side in _SIDES], rounds=12, repeats=5)
     ratio = min(times[:-1]) / times[-1]
     print_row(name, f"{errors['xpuc']:.1e}", *(f"{each:.1f}" for each in times), f"{ratio:.2f}")
     return ratio

@@ -9,6 +9,7 @@ from torch.export import Dim
 
 from tests.support.eager import assert_matches_eager, compile_checked, load
 from xpuc.runtime.drivers.opencl import driver as opencl
+from xpuc.runtime.spirv.declarations import PREFETCH, Declarations
 
 
 class Branches(nn.Module):
@@ -40,6 +41,15 @@ def register_lanes(request, monkeypatch):
     monkeypatch.setattr(
         opencl, "_describe", lambda *each: dataclasses.replace(describe(*each), vector_lanes=request.param)
     )
+
+
+def test_weights_are_requested_ahead_across_stretches_and_past_their_end(register_lanes):
+    torch.manual_seed(0)
+    model, x = nn.Linear(601, 531), torch.randn(37, 601)
+    artifact = assert_matches_eager(model, x, targets=["cpu"])
+    (variant,) = artifact.manifest.variants
+    (launch,) = variant.programs["main"].launches
+    assert Declarations.read(artifact.modules[variant.kernels[launch.kernel].module]).imports == [PREFETCH]
 
 
 def test_winograd(register_lanes):

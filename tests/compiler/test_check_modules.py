@@ -20,6 +20,7 @@ IMPORT = {
     "modes": 'OpDecorate %mad LinkageAttributes "matrix_mad" Import',
     "types": "%bare = OpTypeFunction %void\n%mad = OpFunction %void None %bare\nOpFunctionEnd",
 }
+PREFETCHING = {**IMPORT, "modes": 'OpDecorate %mad LinkageAttributes "llvm.prefetch.p1" Import'}
 
 
 def local(*vectors):
@@ -73,6 +74,7 @@ def check(
         ({"size": 1024}, "dg2", "adl", "work-groups of 1024, and the limit is 512"),
         (local(4096, 1), "bmg", "dg2", "65552 bytes of local memory, and the limit is 65536"),
         ({**IMPORT, "variant": {"matrix": (8, 8, 16)}}, "dg2", "mtl", "imports matrix_mad, .* no XMX"),
+        ({**PREFETCHING, "size": 1}, "cpu", "intel-gpu", "imports llvm.prefetch.p1"),
         ({"arguments": "%buffer " * 256 + "%int", "size": 1}, "cpu", "dg2", "2052 bytes of arguments"),
     ],
 )

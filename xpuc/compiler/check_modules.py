@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.manifest import Kernel, Variant
 from xpuc.runtime.spirv.binary import Op
-from xpuc.runtime.spirv.declarations import FLOAT64, Declarations
+from xpuc.runtime.spirv.declarations import FLOAT64, PREFETCH, Declarations
 from xpuc.runtime.targets import Flavour, Target
 
 _NEWEST_VERSION: dict[Flavour, tuple[int, int]] = {"kernel": (1, 2), "shader": (1, 5)}
@@ -133,6 +133,8 @@ def _check_memory(module: Declarations, kernel: Kernel, target: Target) -> Itera
 
 def _check_imports(module: Declarations, variant: Variant, target: Target) -> Iterator[str]:
     for name in module.imports:
+        if (name, target.family) == (PREFETCH, "cpu"):
+            continue
         if target.matrix is None or target.flavour != "kernel":
             yield f"imports {name}, and the profile has no XMX"
         elif variant.matrix is None:

@@ -30,6 +30,7 @@ class KernelBuilder:
         self.target, self.types = target, types
         self.interface: list[tuple[str, str]] = []
         """The name and storage class of each global variable."""
+        self.imports: set[str] = set()
         self.local_memory = 0
         self.uses_matrices = False
         self._globals, self._entry = globals_, entry
@@ -123,6 +124,24 @@ class KernelBuilder:
         return self.value(
             "FunctionCall", self._functions[name], *arguments, callee=ir.FlatSymbolRefAttr.get(name)
         )
+
+    def call_imported(self, name: str, result: ir.Type | None, *arguments: ir.Value) -> ir.Operation:
+        """Call a function that the driver provides, by its mangled name."""
+        if name not in self.imports:
+            self.imports.add(name)
+            signature = ir.FunctionType.get([each.type for each in arguments], [result] if result else [])
+            linkage = f'#spirv.linkage_attributes<linkage_name = "{name}", linkage_type = <Import>>'
+            self.op(
+                "func",
+                None,
+                at=ir.InsertionPoint.at_block_begin(self._globals),
+                regions=1,
+                sym_name=ir.StringAttr.get(name),
+                function_type=ir.TypeAttr.get(signature),
+                function_control=enum("function_control", "None"),
+                linkage_attributes=ir.Attribute.parse(linkage),
+            )
+        return self.op("FunctionCall", result, *arguments, callee=ir.FlatSymbolRefAttr.get(name))
 
     def _define_function(self, name: str, body: Callable[..., Value], parameters: Sequence[Type]) -> Type:
         function = self.op(

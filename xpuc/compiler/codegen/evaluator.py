@@ -58,7 +58,7 @@ class Evaluator:
         self, k: KernelBuilder, dispatch: Dispatch, buffers: Mapping[ir.Value, Memory], faults: Faults | None
     ) -> None:
         self.k, self.dispatch, self.shapes, self.faults = k, dispatch, dispatch.shapes, faults
-        self._buffers = buffers
+        self.buffers = buffers
         self.totals: dict[ir.Value, Value] = {}
         """Results of reductions, set by the schedule. Fusion saw to it that no other element is read."""
 
@@ -95,7 +95,7 @@ class Evaluator:
         values = [self.element(result, index) for result, index in zip(results, indices, strict=True)]
         with self.k.when(condition):
             for result, index, value in zip(results, indices, values, strict=True):
-                self._buffers[result].store(self.dispatch.offset(result, index), value)
+                self.buffers[result].store(self.dispatch.offset(result, index), value)
 
     def _scatter(self, scatter: Scatter, loops: Index, condition: Value | None) -> None:
         result, shape = scatter.op.result, self.shapes.of(scatter.destination)
@@ -106,7 +106,7 @@ class Evaluator:
         offset = self.dispatch.offset(result, scatter.target(loops, tuple(place for place, _ in confined)))
         value, inside = self.element(scatter.values, loops), reduce(and_, (test for _, test in confined))
         with self.k.when(condition):
-            self._buffers[result].store_where(inside, offset, value)
+            self.buffers[result].store_where(inside, offset, value)
 
     def confine(self, index: Value, extent: Expr) -> tuple[Expr, Value]:
         """An index below `extent`, whatever the data says, and whether that is the int64 `index` itself."""
@@ -125,7 +125,7 @@ class Evaluator:
         if ZERO in shape or (op is not None and op.name == "tensor.empty"):
             return k.constant(0, type)
         if op is None:
-            return self._buffers[tensor].load(self.dispatch.offset(tensor, index))
+            return self.buffers[tensor].load(self.dispatch.offset(tensor, index))
         if op.name == "linalg.generic":
             generic = self.shapes.generic(op)
             step = Step(self, generic, generic.loops_at(generic.inputs + tensor.result_number, index))

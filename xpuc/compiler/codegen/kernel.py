@@ -106,7 +106,6 @@ class Kernel:
         self.first_group: Value | int = 0
         """Added to every group's number, so that a launch can run in slices."""
         self._subgroup_size: int | None = None
-        self._imports: set[str] = set()
 
     def _load_block(self, fields: list[Type]) -> list[Value]:
         k = self.k
@@ -146,25 +145,6 @@ class Kernel:
     def require_subgroups(self, size: int) -> None:
         """In the Kernel flavour: sub-groups of exactly this size, and Intel's block reads."""
         self._subgroup_size = size
-
-    def call_imported(self, name: str, result: Type, *arguments: Value) -> Value:
-        """Call a function that the driver provides, by its mangled name."""
-        k = self.k
-        if name not in self._imports:
-            self._imports.add(name)
-            parameters = [k.types.value(argument.type) for argument in arguments]
-            linkage = f'#spirv.linkage_attributes<linkage_name = "{name}", linkage_type = <Import>>'
-            k.op(
-                "func",
-                None,
-                at=ir.InsertionPoint.at_block_begin(self._globals),
-                regions=1,
-                sym_name=ir.StringAttr.get(name),
-                function_type=ir.TypeAttr.get(ir.FunctionType.get(parameters, [k.types.value(result)])),
-                function_control=enum("function_control", "None"),
-                linkage_attributes=ir.Attribute.parse(linkage),
-            )
-        return k.value("FunctionCall", result, *arguments, callee=ir.FlatSymbolRefAttr.get(name))
 
     def finish(self, *, keep_text: bool = False) -> Binary:
         k = self.k
@@ -240,7 +220,7 @@ class Kernel:
             capabilities += [f"StorageBuffer{8 * size}BitAccess" for size in (1, 2) if size in stored_bytes]
         else:
             capabilities += ["Kernel", "Addresses", "Vector16"]
-        capabilities += ["Linkage"] * bool(self._imports)
+        capabilities += ["Linkage"] * bool(self.k.imports)
         if self._subgroup_size:
             capabilities += ["SubgroupDispatch", "SubgroupBufferBlockIOINTEL"]
             extensions += ["SPV_INTEL_subgroups"]

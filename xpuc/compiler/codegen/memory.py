@@ -8,9 +8,10 @@ from typing import TypeAlias
 from torch_mlir import ir
 
 from xpuc.compiler.codegen.builder import KernelBuilder, enum
-from xpuc.compiler.codegen.types import Type
+from xpuc.compiler.codegen.types import I32, Type
 from xpuc.compiler.codegen.values import Value, vector
 from xpuc.passes.expr import Expr
+from xpuc.runtime.spirv.declarations import PREFETCH
 
 
 class Memory(ABC):
@@ -109,12 +110,24 @@ class PointerMemory(Memory):
             return pointer
         return k.op("Bitcast", k.types.pointer(self.stored.with_lanes(lanes), self._storage), pointer).result
 
+    def prefetch(self, offset: Expr) -> None:
+        """Have a CPU bring a line of a buffer to its second cache. It need not lie within the buffer."""
+        k = self.k
+        pointer = k.op("Bitcast", k.types.pointer(I32, self._storage), self.pointer(offset, 1)).result
+        to_read, second_cache, data = (k.constant(number, I32).handle for number in (0, 2, 1))
+        k.call_imported(PREFETCH, None, pointer, to_read, second_cache, data)
+
     def _advance(self, pointer: ir.Value, offset: Expr) -> ir.Value:
         if offset == 0:
             return pointer
         return self.k.op(
             "PtrAccessChain", pointer.type, pointer, self.k.index(offset).to("i64").handle
         ).result
+
+
+def rebased(buffer: Memory, offset: Expr) -> PointerMemory:
+    """A CPU's buffer from `offset` on. With a pointer of its own, it costs a loop no arithmetic."""
+    return PointerMemory(buffer.k, buffer.element, buffer.pointer(offset, 1), "CrossWorkgroup")
 
 
 class AddressMemory(Memory):

@@ -8,6 +8,8 @@ from xpuc.runtime.targets import Flavour
 
 FLOAT64 = 10
 """The capability."""
+PREFETCH = "llvm.prefetch.p1"
+"""What a CPU's kernel imports to prefetch. Intel's runtime compiles OpenCL's own `prefetch` to nothing."""
 
 _FLAVOURS = {model: flavour for flavour, model in EXECUTION_MODELS.items()}
 _WORKGROUP, _PUSH_CONSTANT = 4, 9

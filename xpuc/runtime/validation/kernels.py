@@ -6,7 +6,7 @@ from xpuc.runtime.drivers.protocol import PUSH_CONSTANT_BYTES
 from xpuc.runtime.manifest import Kernel, Variant
 from xpuc.runtime.schema import ManifestError
 from xpuc.runtime.spirv.binary import has_header
-from xpuc.runtime.spirv.declarations import FLOAT64, Declarations
+from xpuc.runtime.spirv.declarations import FLOAT64, PREFETCH, Declarations
 
 ELF_MAGIC = b"\x7fELF"
 _ADDRESS_BYTES, _SCALAR_BYTES = 8, 4
@@ -78,7 +78,7 @@ def _check_module(module: Declarations, kernel: Kernel, variant: Variant) -> Ite
     # A driver for a GPU without float64 may end the process on it.
     if FLOAT64 in module.capabilities and "float64" not in variant.features:
         yield "uses float64, which its variant does not state"
-    if module.imports and variant.matrix is None:
+    if set(module.imports) - {PREFETCH} and variant.matrix is None:
         yield "uses a matrix unit, which its variant does not state"
 
 

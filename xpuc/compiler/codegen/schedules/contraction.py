@@ -6,7 +6,7 @@ from typing import TypeVar
 from xpuc.compiler.codegen.evaluator import Evaluator, Step
 from xpuc.compiler.codegen.schedules.space import Space, likely_sizes, loops_at, spell_sizes
 from xpuc.compiler.codegen.values import Value
-from xpuc.passes.dispatches import Dispatch
+from xpuc.passes.dispatches import Access, Dispatch
 from xpuc.passes.expr import ZERO, Expr, Index, ceil_div, variable
 from xpuc.passes.generics import Roles
 from xpuc.passes.ops import element_of, producer
@@ -78,6 +78,11 @@ class Contraction:
 
     def load(self, operand: int, batch: Expr, along: Expr, depth: Expr) -> Value:
         return self.evaluator.operand(self.generic, operand, self._loops(operand, batch, along, depth))
+
+    def accesses(self, operand: int, batch: Expr, along: Expr, depth: Expr) -> list[Access]:
+        """What `load` would read."""
+        index = self.generic.index(operand, self._loops(operand, batch, along, depth))
+        return self.dispatch.loads([Read(self.generic.operands[operand], index)])
 
     def load_run(self, batch: Expr, column: Expr, depths: Sequence[Expr]) -> tuple[list[Value], Value | None]:
         """Steps of the right operand in f32, or their codes and scale if they are quantized with one."""

@@ -8,6 +8,7 @@ from xpuc.compiler.codegen.evaluator import Evaluator
 from xpuc.compiler.codegen.kernel import Kernel
 from xpuc.compiler.codegen.memory import Memory, private_memory
 from xpuc.compiler.codegen.schedules.contraction import Contraction, add_run, is_thin
+from xpuc.compiler.codegen.schedules.lookahead_cpu import Lookahead, following, pace_for
 from xpuc.compiler.codegen.schedules.patches_cpu import PatchTile
 from xpuc.compiler.codegen.schedules.space import Space, divides
 from xpuc.compiler.codegen.schedules.stored_rows import StoredRows
@@ -159,6 +160,7 @@ def _pairs_at_run_time(
 class _Stretch:
     """The part of the depth that is in the caches."""
 
+    number: Expr
     first: Expr
     length: Expr
     is_first: Value | None
@@ -181,6 +183,7 @@ class _Block:
         self.batch, self.row, self.column = corner
         self.rows, self.columns = chunk(contraction.rows.size, self.row, tile.rows), columns
         self.strips = ceil_div(self.rows, tile.strip)
+        self.stretches = maximum(ceil_div(contraction.depth.size, tile.depth), 1)
         self.left = private_memory(k, VECTOR, 1 if stored else tile.rows * staggered(tile.depth))
         self.sums = private_memory(k, VECTOR, tile.rows * staggered(tile.columns))
         is_ready = contraction.panel == LANES and (contraction.is_stored or tile.rows == tile.strip)
@@ -189,12 +192,12 @@ class _Block:
 
     def emit(self) -> None:
         k, size = self.k, self.contraction.depth.size
-        with k.loop(maximum(ceil_div(size, self.tile.depth), 1)) as number:
+        with k.loop(self.stretches) as number:
             first = number * self.tile.depth
             # An empty depth gets a stretch too, which makes the sums zero.
             length = chunk(size, first, self.tile.depth)
             length = length if size.interval[0] >= 1 else minimum(length, size)
-            stretch = _Stretch(first, length, k.below(number, 1))
+            stretch = _Stretch(number, first, length, k.below(number, 1))
             if not self.stored:
                 self._pack_left(stretch)
             self._multiply_columns(stretch)
@@ -275,18 +278,31 @@ class _Block:
         # A shorter last strip is more code, which only the usual case gets.
         rest = (self.contraction.rows.size.constant or 0) % self.tile.strip if len(panels) > 1 else 0
         unroll = _UNROLL if divides(_UNROLL, self.contraction.depth.size) else 1
+        lookahead = self._lookahead(column, panels, stretch, unroll)
         for rows in strips_of_rows(k, self.rows, self.tile.strip, rest):
+            ahead = lookahead.after(rows[0] // self.tile.strip * (self.tile.depth // unroll))
             if self.stored:
                 for row in rows:
                     in_place[row] = self.stored.row(self.batch, minimum(self.row + row, last), stretch.first)
             registers = RegisterTile(k, rows, panels)
             with k.loop(stretch.length // unroll) as step:
                 registers.add([step * unroll + each for each in range(unroll)], left, right)
+                ahead.request(step)
             totals = registers.totals.items()
             self._keep(
                 {self._sum_offset(row, column + panel * LANES): each for (row, panel), each in totals},
                 stretch,
             )
+
+    def _lookahead(self, column: Expr, panels: Sequence[Expr], stretch: _Stretch, unroll: int) -> Lookahead:
+        contraction, tile = self.contraction, self.tile
+        if tile.rows == tile.strip:
+            # A single pass over the weights has no time to spare for the next ones.
+            return Lookahead()
+        own = (self.column, self.columns)
+        start, number = following(contraction, own, column // PAIR, stretch.number, self.stretches)
+        columns, pace = [start + panel * LANES for panel in panels], pace_for(unroll, tile.rows // tile.strip)
+        return Lookahead.of(contraction, self.batch, columns, number * tile.depth, pace)
 
     def _sum_offset(self, row: Expr, column: Expr, lanes: int = LANES) -> Expr:
         return row * staggered(self.tile.columns) + column + self.k.lane(lanes)

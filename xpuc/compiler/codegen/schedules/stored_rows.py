@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from xpuc.compiler.codegen.kernel import Kernel
-from xpuc.compiler.codegen.memory import Memory, PointerMemory
+from xpuc.compiler.codegen.memory import Memory, rebased
 from xpuc.compiler.codegen.schedules.contraction import Contraction
 from xpuc.passes.expr import ZERO, Expr, variable
 from xpuc.passes.ops import element_of, producer
@@ -37,9 +37,8 @@ class StoredRows:
         return rows if is_even and all(stride % _CONFLICTING_STRIDE for stride in strides) else None
 
     def row(self, batch: Expr, row: Expr, first: Expr) -> Memory:
-        """From the step `first` on. With its own pointer, a row costs no arithmetic in the inner loop."""
-        start = self.buffer.pointer(self._at(batch, row, ZERO) + first, 1)
-        return PointerMemory(self.buffer.k, "f32", start, "CrossWorkgroup")
+        """From the step `first` on."""
+        return rebased(self.buffer, self._at(batch, row, ZERO) + first)
 
     def _at(self, batch: Expr, row: Expr, step: Expr) -> Expr:
         contraction = self.contraction

@@ -15,6 +15,7 @@ from xpuc.compiler.codegen.builder import Variable
 from xpuc.compiler.codegen.floats import is_finite
 from xpuc.compiler.codegen.kernel import Kernel
 from xpuc.compiler.codegen.memory import private_memory
+from xpuc.compiler.codegen.schedules.lookahead_cpu import Lookahead, following, pace_for
 from xpuc.compiler.codegen.schedules.space import Place
 from xpuc.compiler.codegen.schedules.vectors_cpu import (
     LANES,
@@ -129,7 +130,8 @@ class _Block:
         contraction = convolution.contraction
         self.convolution, self.tile, self.k = convolution, tile, contraction.evaluator.k
         self.group, self.first, self.column = contraction.batch.at(batch), first, column
-        self.grid = _squares_of(convolution)
+        self.batch, self.grid = batch, _squares_of(convolution)
+        self.unroll = 2 - convolution.channels.size.offset % 2
         self.squares = chunk(product(self.grid), first, tile.squares)
         self.columns = chunk(contraction.columns.size, column, tile.columns)
         self.left_plane, self.right_plane = (
@@ -152,7 +154,8 @@ class _Block:
                 self._pack_filters(pair, panels, first, count)
                 for together in panels_in_registers(k, panels):
                     with k.loop(_TERMS) as term:
-                        self._multiply(term, pair, together, count)
+                        lookahead = self._lookahead(term, pair, together, number)
+                        self._multiply(term, pair, together, count, lookahead)
         self._write()
 
     def _square(self, number: Expr) -> tuple[Place, Expr, Expr]:
@@ -187,7 +190,19 @@ class _Block:
             for term, value in enumerate(_both_ways(_filter_terms, taps)):
                 self.right.store(term * self.right_plane + step * PAIR + own, value)
 
-    def _multiply(self, term: Expr, pair: Expr, panels: Sequence[Expr], count: Expr) -> None:
+    def _lookahead(self, term: Expr, pair: Expr, panels: Sequence[Expr], stretch: Expr) -> Lookahead:
+        """Two terms share a tap of the next filters, which leaves only the ninth to be waited for."""
+        contraction, tile, channels = self.convolution.contraction, self.tile, self.convolution.channels.size
+        own, stretches = (self.column, self.columns), ceil_div(channels, tile.channels)
+        start, number = following(contraction, own, pair, stretch, stretches)
+        columns, strips = [start + panel * LANES for panel in panels], tile.squares // tile.strip
+        first, pace = term // 2 * channels + number * tile.channels, pace_for(self.unroll, 2 * strips)
+        lookahead = Lookahead.of(contraction, self.batch, columns, first, pace)
+        return lookahead.after(term % 2 * strips * (tile.channels // self.unroll))
+
+    def _multiply(
+        self, term: Expr, pair: Expr, panels: Sequence[Expr], count: Expr, lookahead: Lookahead
+    ) -> None:
         k, tile = self.k, self.tile
 
         def left(square: Expr, step: Expr) -> Value:
@@ -196,11 +211,13 @@ class _Block:
         def right(panel: Expr, step: Expr) -> Value:
             return self.right.load(term * self.right_plane + step * PAIR + panel * LANES + k.lane(LANES))
 
-        unroll = 2 - self.convolution.channels.size.offset % 2
+        unroll = self.unroll
         for squares in strips_of_rows(k, self.squares, tile.strip, 0):
             registers = RegisterTile(k, squares, panels)
+            ahead = lookahead.after(squares[0] // tile.strip * (tile.channels // unroll))
             with k.loop(count // unroll) as step:
                 registers.add([step * unroll + each for each in range(unroll)], left, right)
+                ahead.request(step)
             # Along each axis the first result is t0 + t1 + t2, and the second t1 - t2 + t3.
             for y, x in combinations(range(2), repeat=2):
                 sides = ((y, term // 4), (x, term % 4))

@@ -22,7 +22,7 @@ class Subgroup:
     """Its work-items must all reach every block read and every multiplication."""
 
     def __init__(self, kernel: Kernel, width: int) -> None:
-        self.k, self.width, self._kernel = kernel.k, width, kernel
+        self.k, self.width = kernel.k, width
         kernel.require_subgroups(width)
         self.item = self.k.bind(self.k.builtin("SubgroupLocalInvocationId", None), width - 1)
         self._uniform: set[Atom] = set()
@@ -42,7 +42,8 @@ class Subgroup:
         """
         name = f"intel_sub_group_{element}_{element}_matrix_mad_k16"
         mangled = f"_Z{len(name)}{name}{_MANGLED_PARAMETERS[self.width]}"
-        return self._kernel.call_imported(mangled, sums.type, left, right, sums)
+        call = self.k.call_imported(mangled, sums.handle.type, left.handle, right.handle, sums.handle)
+        return Value(self.k, call.result, sums.type)
 
 
 class BlockMemory(Memory):
