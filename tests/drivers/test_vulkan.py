@@ -43,6 +43,21 @@ class TestVulkan(Conformance):
                 launch(device, source, [buffer, buffer], (0, 1))
                 assert from_device(buffer, 2 * size).sum() == group_size
 
+    def test_an_interrupt_after_the_writes_leaves_the_staging_area_usable(self, device):
+        class Interrupted(dict):
+            def clear(self):
+                super().clear()
+                raise KeyboardInterrupt
+
+        words = random_words(2**21, 0)
+        first, transfers = to_device(device, words), device.transfers
+        transfers._pending = Interrupted(transfers._pending)
+        with pytest.raises(KeyboardInterrupt):
+            transfers.finish()
+        transfers._pending = {}
+        second = to_device(device, words)
+        assert all(np.array_equal(from_device(each, words.size), words) for each in (first, second))
+
     def test_small_buffers_share_allocations_and_submissions(self, device, monkeypatch):
         allocations = spy(monkeypatch, device.context.api, "vkAllocateMemory")
         recordings = spy(monkeypatch, device.context.api, "vkBeginCommandBuffer")

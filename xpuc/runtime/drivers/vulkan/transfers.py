@@ -49,14 +49,13 @@ class Transfers:
     def finish(self) -> None:
         """Leave the device idle, with every write done."""
         self._queue.drain()
-        if not self._pending:
-            return
-        self._commands.begin()
-        for staged, target in self._pending.values():
-            self._commands.copy(staged, target, staged.nbytes)
-        self._commands.end()
-        self._commands.execute()
-        self._pending.clear()
+        if self._pending:
+            self._commands.begin()
+            for staged, target in self._pending.values():
+                self._commands.copy(staged, target, staged.nbytes)
+            self._commands.end()
+            self._commands.execute()
+            self._pending.clear()
         self._used = 0
 
     def forget(self, span: Span) -> None:
