@@ -15,7 +15,7 @@ from xpuc.runtime.placement import Placement
 from xpuc.runtime.sizes import evaluate
 from xpuc.runtime.submissions import Submissions, dispatches, has_groups
 
-_UNWRITTEN = np.array([0xA5, 0x7F], np.uint8)
+_UNWRITTEN = 0x7FA5
 """Repeated, it is NaN in the half types and in float32, and none that arithmetic makes."""
 
 
@@ -68,7 +68,7 @@ class Stepper:
         operands = Counter(launch.buffers) - Counter(written)
         for buffer in written:
             if buffer not in operands:
-                self._executor.memory.write(buffer, np.resize(_UNWRITTEN, self._size(buffer)))
+                self._executor.memory.write(buffer, _unwritten(self._size(buffer)))
         self._launch(launch)
         for buffer in written:
             if buffer in sizes or buffer not in operands:
@@ -108,5 +108,9 @@ class Stepper:
         return max(evaluate(self._variant.buffers[buffer].nbytes, self._symbols), 0)
 
 
+def _unwritten(nbytes: int) -> HostBytes:
+    return np.full((nbytes + 1) // 2, _UNWRITTEN, "<u2").view(np.uint8)[:nbytes]
+
+
 def _written(data: HostBytes) -> Array:
-    return np.asarray(data != np.resize(_UNWRITTEN, data.size))
+    return np.asarray(data != _unwritten(data.size))
