@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 import xpuc
 from tests.endurance.ledger import BAD_IDS, TABLE, check_scale, count_of, ids
 from tests.support import level_zero
+from xpuc.runtime.arguments import flatten_arguments
 
 THREADS = 8
 X, Y = np.ones((3, 4), np.float32), np.ones((3, 2), np.float32)
@@ -85,6 +87,26 @@ def test_steps_from_many_threads_are_those_of_one(trainer, device, tmp_path):
         assert sorted(np.ravel(in_threads(work))) == sorted(wanted)
         np.testing.assert_equal(step.state_dict(), state)
         step.load_checkpoint(tmp_path / "saved")
+
+
+def test_a_reset_does_not_come_between_the_halves_of_a_step(monkeypatch):
+    def reset_before_the_update(signature, args, kwargs):
+        if signature is step.entries["update"]:
+            resetting.start()
+            resetting.join(0.2)
+        return flatten_arguments(signature, args, kwargs)
+
+    model = torch.nn.Linear(4, 2)
+    optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.1), map(torch.from_numpy, (X, Y))
+    halves = xpuc.compile_training(
+        model, torch.nn.MSELoss(), optimizer, *batch, {}, ["cpu"], data_parallel=True
+    )
+    monkeypatch.setattr("xpuc.runtime.model.flatten_arguments", reset_before_the_update)
+    with xpuc.load_compiled(halves, "cpu") as step:
+        start, resetting = step.state_dict(), threading.Thread(target=step.reset)
+        step(X, Y)
+        resetting.join()
+        np.testing.assert_equal(step.state_dict(), start)
 
 
 FIRST_LOADS = """

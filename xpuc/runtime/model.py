@@ -101,7 +101,13 @@ class CompiledModel:
         return self._call(self._main, args, kwargs)
 
     def _call(
-        self, entry: str, args: tuple[Any, ...], kwargs: dict[str, Any], staying: Collection[int] = ()
+        self,
+        entry: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        staying: Collection[int] = (),
+        *,
+        has_turn: bool = False,
     ) -> Any:
         signature = self._signatures[entry]
         values = flatten_arguments(signature, args, kwargs)
@@ -114,7 +120,10 @@ class CompiledModel:
         for written, _ in signature.mutations:
             _check_mutable(signature, written, values[written], views)
 
-        outputs, symbols = self._shared.take_turn(self._run, entry, inputs, staying)
+        if has_turn:
+            outputs, symbols = self._run(entry, inputs, staying)
+        else:
+            outputs, symbols = self._shared.take_turn(self._run, entry, inputs, staying)
 
         for written, output in signature.mutations:
             if isinstance(view := views[written], np.ndarray):

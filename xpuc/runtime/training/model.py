@@ -1,6 +1,5 @@
 """A training step on a device."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -38,7 +37,6 @@ class TrainingModel(CompiledModel):
         self._arguments = [
             key for key in manifest.signatures[manifest.main].arguments.keys if key != LEARNING_RATE
         ]
-        self._both_halves = threading.RLock()
         super().__init__(placement, shared)
 
     def __call__(self, /, *args: Any, lr: Rates = None, **kwargs: Any) -> Any:
@@ -56,10 +54,7 @@ class TrainingModel(CompiledModel):
         rates = self._rates(lr)
         if STEP in self._signatures:
             return self._call(STEP, args, {**kwargs, LEARNING_RATE: rates})
-        with self._both_halves:
-            loss, gradients, buffers = self.gradients(*args, **kwargs)
-            self.update(gradients, buffers, lr=lr)
-        return loss
+        return self._shared.take_turn(self._both_halves, args, kwargs, rates)
 
     def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
         """The model's result in eval mode, with the weights as they are now."""
@@ -89,6 +84,12 @@ class TrainingModel(CompiledModel):
     def load_checkpoint(self, path: PathLike) -> None:
         """Go on from a checkpoint, which `reset` then returns to. One that is refused changes nothing."""
         resume(self, path, stream=0)
+
+    def _both_halves(self, args: tuple[Any, ...], kwargs: dict[str, Any], rates: Array) -> Any:
+        """In one turn, or the gradients could be those of weights that another thread has since replaced."""
+        loss, gradients, buffers = self._call(self._half(GRADIENTS), args, kwargs, has_turn=True)
+        self._call(UPDATE, (gradients, buffers, rates), {}, has_turn=True)
+        return loss
 
     def _read(self, weights: Sequence[Weight]) -> dict[str, Array]:
         return with_executor(self, lambda executor: {w.name: executor.read_weight(w) for w in weights})
