@@ -18,7 +18,7 @@ from xpuc.runtime.devices import Candidate
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.load import load_compiled
 from xpuc.runtime.manifest import MAIN
-from xpuc.runtime.selection import best_target
+from xpuc.runtime.selection import best_target, portable_target
 
 _TOLERANCES = {None: 1e-4, "fp16": 1e-2, "bf16": 5e-2}
 _CALLS = 3
@@ -32,6 +32,8 @@ class Case:
     inputs: tuple[Tensor, ...]
     precision: str | None = None
     dynamic_shapes: Any = None
+    fp64: str = "auto"
+    quantize: str | None = None
 
 
 @dataclass(frozen=True)
@@ -61,9 +63,7 @@ class _RunningSum(nn.Module):
 
 def targets_for(device: Candidate) -> list[str]:
     """The target that suits it best, and the portable one that it would fall back to."""
-    info = device.info
-    portable = ["vulkan"] if info.flavour == "shader" else [] if info.kind == "cpu" else ["intel-gpu"]
-    return list(dict.fromkeys([best_target(info), *portable]))
+    return list(dict.fromkeys([best_target(device.info), portable_target(device.info)]))
 
 
 def cases() -> list[Case]:
@@ -89,6 +89,9 @@ def _row_cases() -> Iterator[Case]:
     yield Case("scan", _Function(lambda x: x.cumsum(-1)), (x,))
     yield Case("pooling", nn.MaxPool2d(3, 2, 1), (torch.randn(2, 8, 15, 15),))
     yield Case("state", _RunningSum(), (torch.randn(100),))
+    yield Case("scatter", _Function(lambda x, at: x.index_add(0, at, x)), (x, torch.randint(5, (37,))))
+    # In float32, the sum would lose all of x.
+    yield Case("emulated float64", _Function(lambda x: x + 1e9 - 1e9), (x.double(),), fp64="emulate")
 
 
 def _contraction_cases() -> Iterator[Case]:
@@ -101,6 +104,9 @@ def _contraction_cases() -> Iterator[Case]:
     for precision in (None, "fp16"):
         yield Case(f"convolution {precision or 'fp32'}", convolution, image, precision)
         yield Case(f"attention {precision or 'fp32'}", attention, heads, precision)
+    yield Case("attention of one query", attention, (heads[0][:, :, :1].clone(), *heads[1:]))
+    yield Case("quantized matmul", linear, rows, quantize="int8")
+    yield Case("quantized matrix by vector", linear, (torch.randn(1, 200),), quantize="int4")
     yield Case("deep matmul", nn.Linear(2048, 24), (torch.randn(9, 2048),))
     yield Case("matrix by vector", nn.Linear(500, 300), (torch.randn(1, 500),))
     yield Case("depthwise convolution", nn.Conv2d(16, 16, 3, groups=16), image)
@@ -110,7 +116,7 @@ def _contraction_cases() -> Iterator[Case]:
 def run_case(case: Case, device: Candidate) -> dict[str, Outcome]:
     """The outcome for each target. No failure is raised, since the report must tell of all the cases."""
     targets = targets_for(device)
-    options = CompileOptions(targets, precision=case.precision)
+    options = CompileOptions(targets, case.fp64, case.precision, case.quantize)
     try:
         artifact = compile_model({MAIN: Source(case.module, case.inputs, None, case.dynamic_shapes)}, options)
     except Exception as error:
@@ -128,6 +134,8 @@ def _check(case: Case, artifact: Artifact, device: Candidate, target: str) -> Ou
     reference, errors = copy.deepcopy(case.module), []
     # Naming the target rules out a fall-back, which would hide that it fails.
     with load_compiled(artifact, device.name, target) as run, torch.no_grad():
+        if case.quantize:
+            reference.load_state_dict({name: torch.tensor(each) for name, each in run.state_dict().items()})
         for _ in range(_CALLS):
             wanted, start = reference(*case.inputs), time.perf_counter()
             found = run(*case.inputs)

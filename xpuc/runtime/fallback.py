@@ -7,7 +7,7 @@ from xpuc.runtime.devices import Candidate
 from xpuc.runtime.errors import XpucError, warn_once
 from xpuc.runtime.manifest import Variant
 from xpuc.runtime.probes import find_failure
-from xpuc.runtime.selection import select
+from xpuc.runtime.selection import portable_target, select
 
 
 def trusted_variant(artifact: Artifact, candidate: Candidate, variant: Variant, *, forced: bool) -> Variant:
@@ -21,7 +21,8 @@ def trusted_variant(artifact: Artifact, candidate: Candidate, variant: Variant, 
         warn_once(f"xpuc: {problem}; using the slower variant {portable.target} instead")
         return portable
     if failure.blames_matrix_unit:
-        remedy = "leave out the target" if forced else "compile with --target intel-gpu too"
+        other = portable_target(candidate.info)
+        remedy = "leave out the target" if forced else f"compile with --target {other} too"
         raise XpucError(problem, f"update the GPU's driver, or {remedy} to run without the matrix unit")
     warn_once(f"xpuc: {problem}; DO NOT TRUST any result from this device")
     return variant

@@ -83,6 +83,11 @@ def find_obstacle(variant: Variant, manifest: Manifest, info: DeviceInfo) -> str
     return find_shortage(variant, manifest, info)
 
 
+def portable_target(info: DeviceInfo) -> str:
+    """The target that every device of this kind runs."""
+    return "vulkan" if info.flavour == "shader" else "cpu" if info.kind == "cpu" else "intel-gpu"
+
+
 def best_target(info: DeviceInfo) -> str:
     """The target to compile for, for this device."""
     if info.flavour == "shader":
@@ -93,11 +98,9 @@ def best_target(info: DeviceInfo) -> str:
             and target.matrix in info.matrix_shapes
             and target.subgroup_size in info.subgroup_sizes
         )
-        return next(fitting, "vulkan")
-    if info.kind == "cpu":
-        return "cpu"
-    family = family_of(info.vendor_id, info.device_id)
-    return family.name if family and family.matrix in (None, *info.matrix_shapes) else "intel-gpu"
+        return next(fitting, portable_target(info))
+    family = None if info.kind == "cpu" else family_of(info.vendor_id, info.device_id)
+    return family.name if family and family.matrix in (None, *info.matrix_shapes) else portable_target(info)
 
 
 def _other_family(variant: Variant, info: DeviceInfo) -> str | None:

@@ -27,7 +27,7 @@ from xpuc.runtime.errors import XpucError
 from xpuc.runtime.load import load_compiled
 from xpuc.runtime.model import CompiledModel
 from xpuc.runtime.seeds import RANDOM_STATE
-from xpuc.runtime.selection import best_target, requested_device
+from xpuc.runtime.selection import best_target, portable_target, requested_device
 from xpuc.runtime.targets import find_target
 from xpuc.torch.backend.computation import Computation
 from xpuc.version import __version__
@@ -60,11 +60,13 @@ class _Options:
         if self.target is not None:
             return [self.target]
         devices = default_devices([]) if self.device is None else named_devices(self.device)
-        # With no device at all, loading says why.
-        best = next((best_target(each.info) for each in devices), "cpu")
-        profile = find_target(best)
+        device = next(iter(devices), None)
+        if device is None:
+            return ["cpu"]  # Loading says why there is none.
+        best = find_target(best_target(device.info))
         # A matrix unit may fail its test at load.
-        return [best, "intel-gpu"] if profile.matrix and profile.flavour == "kernel" else [best]
+        is_probed = best.matrix and best.flavour == "kernel"
+        return [best.name, portable_target(device.info)] if is_probed else [best.name]
 
 
 class _Program:
