@@ -45,6 +45,7 @@ def test_two_ranks_match_one_process_and_notice_failures(tmp_path):
     for name, wanted in model.state_dict().items():
         assert_same(weights[0][name], wanted, name)
     assert "a step failed on rank 1" in reports[0]["bad_label"] and "out of range" in reports[1]["bad_label"]
+    assert "a step failed on rank 1" in reports[0]["bad_rate"] and "rate" in reports[1]["bad_rate"]
     assert "another rank has died" in reports[0]["death"]
 
     with xpuc.load_compiled(artifact, device="level_zero") as alone:

@@ -32,6 +32,7 @@ step.save_checkpoint("saved")
 step(x, y)
 step.load_checkpoint("saved")
 report["bad_label"] = error_of(lambda: step(x, y + 3 * rank))
+report["bad_rate"] = error_of(lambda: step(x, y, lr=[0.5] * (1 + rank)))
 report["losses"].append(float(step(x, y)))
 np.savez(f"weights{rank}.npz", **step.state_dict())
 if not rank:

@@ -24,6 +24,7 @@ from xpuc.runtime.manifest import GRADIENTS
 from xpuc.runtime.seeds import checked_seed
 from xpuc.runtime.selection import requested_device, select
 from xpuc.runtime.training.model import Rates, TrainingModel, resume
+from xpuc.runtime.training.rates import learning_rates
 from xpuc.runtime.wording import count, list_some
 from xpuc.torch.buckets import from_first_rank, weighted_sums
 
@@ -57,6 +58,7 @@ class DataParallel:
                     "the artifact was not compiled for data-parallel training",
                     "make it with xpuc.compile_training(..., data_parallel=True)",
                 )
+            self._rates = artifact.manifest.training.learning_rates
             weights = dict(sorted(gather_weights(artifact).items()))
             seeds = {"": np.array(secrets.randbits(64) if seed is None else checked_seed(seed), np.uint64)}
         with _communicating():
@@ -75,6 +77,7 @@ class DataParallel:
         The ranks' losses and gradients count by the sizes of their batches. The buffers become rank 0's.
         """
         with _together("a step"):
+            rates = learning_rates(self._rates, lr)
             loss, gradients, buffers = self.local.gradients(*args, **kwargs)
             first = flatten_arguments(self.local.signature, args, kwargs)[0]
         with _communicating():
@@ -84,7 +87,8 @@ class DataParallel:
             total, losses = sums.tolist()
             gradients = weighted_sums(_arrays(gradients), size / total)
             buffers = from_first_rank(_arrays(buffers))
-        self.local.update(gradients, buffers, lr=lr)
+        with _together("an update"):
+            self.local.update(gradients, buffers, lr=rates)
         loss[...] = losses / total
         return loss
 
