@@ -78,6 +78,15 @@ def test_a_program_can_be_inspected_without_its_weights(cli):
     assert "model.xpu.safetensors" in cli("inspect model.xpu").stdout
 
 
+def test_weights_that_loading_refuses_are_refused(cli):
+    artifact = affine()
+    artifact.save("model.xpu", external_weights=True)
+    others = {name: each + 1 for name, each in artifact.weights.items()}
+    replace(artifact, weights=others).save("other.xpu", external_weights=True)
+    Path("other.xpu.safetensors").replace("model.xpu.safetensors")
+    assert "holds other weights" in cli("inspect model.xpu", status=1).stderr
+
+
 def test_the_json_keeps_what_the_first_release_printed(cli):
     """Keys may be added, at any depth."""
 

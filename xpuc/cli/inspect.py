@@ -11,10 +11,9 @@ from xpuc.cli.common import FILE, Command, check_output, parse_sizes
 from xpuc.cli.page.document import render_page
 from xpuc.cli.page.measurements import read_profile
 from xpuc.cli.summary import describe_origin, format_kernels, format_summary, summarize
-from xpuc.runtime.artifact import Artifact, weights_beside
+from xpuc.runtime.artifact import Artifact, gather_weights, weights_beside
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.files import replacing
-from xpuc.runtime.weights import read_weights
 from xpuc.runtime.wording import format_bytes, printable
 
 
@@ -34,7 +33,7 @@ def inspect_command(
         raise click.UsageError(f"{'--profile' if profile else '--size'} needs --html FILE")
     artifact = Artifact.load(path)
     if artifact.weights_file and artifact.weights_file.exists():
-        read_weights(artifact.weights_file, may_be_edited=False)  # It refuses a damaged file.
+        gather_weights(artifact)  # It refuses what loading would.
     if page is not None:
         nbytes = _write_page(artifact, path, page, profile, parse_sizes(sizes))
         click.echo(f"wrote {printable(str(page))}, {format_bytes(nbytes)}", err=as_json)
