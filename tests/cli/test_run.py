@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from tests.runtime.models import affine, doubler, dynamic_echo, echo, mapping, sequence, tensor, vector
 from xpuc import XpucError
@@ -43,6 +43,11 @@ def test_inputs_go_by_position_or_by_name(cli, inputs):
     with np.load("out.npz") as results:
         assert list(results) == ["output0", "output1"]
         assert_array_equal(list(results.values()), [X, -X])
+
+
+def test_results_may_go_to_a_safetensors_file(cli):
+    cli("run pair.xpu x.npy minus.npy -o out.safetensors")
+    np.testing.assert_equal(load_file("out.safetensors"), {"output0": X, "output1": -X})
 
 
 def test_an_array_may_be_in_column_order(cli):

@@ -22,7 +22,9 @@ _VALUES_SHOWN = 6
 @click.command("run", cls=Command)
 @click.argument("path", metavar="ARTIFACT", type=FILE)
 @click.argument("inputs", nargs=-1, metavar="[NAME=]INPUT...")
-@click.option("-o", "--output", type=FILE, help="Write the results to this .npz file (or .npy, for one).")
+@click.option(
+    "-o", "--output", type=FILE, help="Write the results to an .npz or safetensors file, or one to .npy."
+)
 @click.option("--seed", type=int, metavar="N", help="Fix the random numbers that the model draws.")
 @click.option("--entry", metavar="NAME", help="Call this entry point instead of the main one.")
 @loading_options

@@ -11,7 +11,7 @@ import numpy as np
 from xpuc.runtime.dtypes import DTYPES, Array, is_bfloat16
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.files import reading, replacing
-from xpuc.runtime.safetensors import read_tensors
+from xpuc.runtime.safetensors import read_tensors, write_tensors
 
 _UNNAMED = re.compile(r"arr_\d+")
 """What numpy.savez calls the arrays that it is given by position."""
@@ -62,7 +62,11 @@ def read_arrays(path: Path) -> Array | dict[str, Array]:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    """As .npy if the name says so, else as .npz. The format has no bfloat16, and float32 holds it exactly."""
+    """As .npy or safetensors if the name says so, else as .npz."""
+    if path.suffix == ".safetensors":
+        with replacing(path) as file:
+            return write_tensors(file, arrays)
+    # NumPy's formats have no bfloat16, and float32 holds it exactly.
     arrays = {name: a.astype(np.float32) if is_bfloat16(a.dtype) else a for name, a in arrays.items()}
     if path.suffix == ".npy" and len(arrays) != 1:
         raise XpucError(
