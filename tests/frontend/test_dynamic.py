@@ -35,8 +35,8 @@ def test_a_transformer_layer():
     layer = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True).eval()
     shapes = ({0: Dim("batch", max=32), 1: Dim("tokens")},)
     imported = assert_imports(layer, r(2, 5, 8), dynamic_shapes=shapes, also=[(r(1, 1, 8),), (r(3, 9, 8),)])
-    assert imported.signature.outputs[0].shape == ("batch", "tokens", 8)
-    assert imported.signature.checks == ()
+    assert imported.signatures["main"].outputs[0].shape == ("batch", "tokens", 8)
+    assert imported.signatures["main"].checks == ()
     filecheck(
         str(imported.module),
         """
@@ -58,7 +58,9 @@ def test_a_transformer_layer():
     ],
 )
 def test_bounds(dim, symbol):
-    assert import_model(Model(torch.relu), (r(4),), dynamic_shapes=({0: dim},)).signature.symbols == (symbol,)
+    assert import_model(Model(torch.relu), (r(4),), dynamic_shapes=({0: dim},)).signatures[
+        "main"
+    ].symbols == (symbol,)
 
 
 def test_a_derived_dimension():
@@ -66,8 +68,8 @@ def test_a_derived_dimension():
     imported = assert_imports(
         model, r(7), dynamic_shapes=({0: 2 * Dim("half") + 1},), also=[(r(3),), (r(11),)]
     )
-    assert imported.signature.symbols == (Symbol("half", 1, None),)
-    assert imported.signature.outputs[0].shape == ("half",)
+    assert imported.signatures["main"].symbols == (Symbol("half", 1, None),)
+    assert imported.signatures["main"].outputs[0].shape == ("half",)
 
 
 FUNCTIONS = {
@@ -100,7 +102,9 @@ def test_other_sizes(name):
 
 def test_a_size_as_a_result():
     model = Model(lambda x: (x + 1, x.shape[0] * 2))
-    result = import_model(model, (r(4),), dynamic_shapes=({0: Dim("n")},)).signature.result.children[1]
+    result = (
+        import_model(model, (r(4),), dynamic_shapes=({0: Dim("n")},)).signatures["main"].result.children[1]
+    )
     assert (result.kind, evaluate(result.size, {"n": 5})) == ("size", 10)
 
 
@@ -116,7 +120,9 @@ def test_a_branch_on_sizes_becomes_a_check(saved, deferred, tmp_path):
     )
     if saved:
         torch.export.save(program, tmp_path / "model.pt2")
-    signature = import_model(load_model(tmp_path / "model.pt2").model if saved else program).signature
+    signature = import_model(load_model(tmp_path / "model.pt2").model if saved else program).signatures[
+        "main"
+    ]
     assert admits(signature, x_dim0=9, x_dim1=1)
     assert not admits(signature, x_dim0=7, x_dim1=4)
     assert not admits(signature, x_dim0=6, x_dim1=6)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import logging
 
 import ml_dtypes
 import numpy as np
@@ -38,7 +39,9 @@ def test_nested_arguments_and_results():
             return {"pair": Pair(low, pair[1][mask]), "rest": [None, 3, Scores(low)]}
 
     kwargs = {"bias": {"b": torch.randn(2)}, "mask": torch.tensor([1], dtype=torch.int32)}
-    signature = assert_imports(Model(), [torch.randn(2), torch.randn(3)], 0.5, kwargs=kwargs).signature
+    signature = assert_imports(Model(), [torch.randn(2), torch.randn(3)], 0.5, kwargs=kwargs).signatures[
+        "main"
+    ]
     assert [spec.name for spec in signature.inputs] == ["pair.0", "pair.1", "bias.b", "mask"]
     assert signature.arguments.keys == ("pair", "scale", "mask", "bias")
     assert signature.arguments.children[:3] == (
@@ -69,7 +72,7 @@ def test_a_model_with_no_inputs():
 
 def test_element_types_are_signless():
     imported = assert_imports(lambda x: x + 1, torch.tensor([255, 7], dtype=torch.uint8))
-    assert imported.signature.outputs == (TensorSpec("output", "uint8", (2,)),)
+    assert imported.signatures["main"].outputs == (TensorSpec("output", "uint8", (2,)),)
     assert "ui8" not in str(imported.module)
 
 
@@ -137,7 +140,7 @@ def test_mutated_buffers_and_inputs(functional):
     assert str(program) == before
     assert not model.cache.any()
 
-    assert imported.signature.mutations == ((0, 1),)
+    assert imported.signatures["main"].mutations == ((0, 1),)
     assert all(weight.mutable for weight in imported.weights)
     filecheck(
         str(imported.module),
@@ -181,13 +184,16 @@ def test_blocks_without_gradients_and_with_autocast():
         with torch.autocast("cpu", torch.float16):
             return nn.functional.linear(y, x, x[0, :2])
 
-    assert assert_imports(model, torch.randn(2, 3)).signature.outputs[0].dtype == "float16"
+    assert assert_imports(model, torch.randn(2, 3)).signatures["main"].outputs[0].dtype == "float16"
 
 
-def test_progress_hears_each_step_once():
-    steps = []
-    import_model(Function(torch.relu), (torch.randn(2),), progress=steps.append)
-    assert steps == ["export", "decompose", "import"]
+def test_progress_hears_each_step_once_and_may_log_it(caplog):
+    import_model(Function(torch.relu), (torch.randn(2),), progress=logging.getLogger("user").warning)
+    assert [each.message for each in caplog.records if each.name == "user"] == [
+        "export",
+        "decompose",
+        "import",
+    ]
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -195,4 +201,4 @@ def test_the_callers_gradient_mode_does_not_matter(mode):
     with mode():
         layer = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True).eval()
         assert_imports(layer, torch.randn(2, 5, 8))
-        assert len(import_model(Cache(), (torch.randn(1, 2),)).signature.mutations) == 1
+        assert len(import_model(Cache(), (torch.randn(1, 2),)).signatures["main"].mutations) == 1

@@ -52,7 +52,7 @@ def quietly_squeezed(x):
 )
 def test_what_is_refused(function, shapes):
     imported = import_model(Model(function), (X,), dynamic_shapes=({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},))
-    assert refused(imported.signature) == shapes
+    assert refused(imported.signatures["main"]) == shapes
 
 
 def test_a_range_that_starts_at_one_must_hold_there():
@@ -71,7 +71,7 @@ def test_an_exported_file(function, dim, lower, tmp_path):
     torch.export.save(
         torch.export.export(Model(function), (X,), dynamic_shapes=({0: dim},)), tmp_path / "m.pt2"
     )
-    assert import_model(load_model(tmp_path / "m.pt2").model).signature.symbols[0].lower == lower
+    assert import_model(load_model(tmp_path / "m.pt2").model).signatures["main"].symbols[0].lower == lower
 
 
 class Stateful(nn.Module):
@@ -89,6 +89,6 @@ class Stateful(nn.Module):
 def test_the_check_leaves_the_model_and_the_random_numbers_alone():
     model, state = Stateful(), torch.get_rng_state()
     imported = import_model(model, (X,), dynamic_shapes=({0: Dim("n", min=1)},))
-    assert imported.signature.symbols[0].lower == 1
+    assert imported.signatures["main"].symbols[0].lower == 1
     assert model.total.tolist() == model.last.tolist() == [1, 1, 1]
     assert torch.equal(torch.get_rng_state(), state)

@@ -47,11 +47,6 @@ class ImportedModel:
     values: dict[str, npt.NDArray[Any]]
     """Read-only views of the model's own memory, in the model's own strides."""
 
-    @property
-    def signature(self) -> Signature:
-        """That of the first entry point."""
-        return next(iter(self.signatures.values()))
-
 
 def import_model(
     model: Model,
@@ -63,13 +58,14 @@ def import_model(
 ) -> ImportedModel:
     """Import a module or an exported program as `@main`. `progress` hears each step begin."""
     report = progress or (lambda step: None)
+    if isinstance(model, torch.nn.Module):
+        report("export")
     with quiet():
-        if isinstance(model, torch.nn.Module):
-            report("export")
         with recording_assignments(model) as forgotten:
             program = exported_program(model, args, kwargs, dynamic_shapes)
         weights = collect_weights(program)
-        traced, module = _decompose_and_lower(program, weights, report, context)
+    traced, module = _decompose_and_lower(program, weights, report, context)
+    with quiet():
         if isinstance(model, torch.nn.Module):
             refuse_python_state(model, program, traced.states, forgotten)
         symbols = Symbols(program, sizes_with_lower_bounds(model, args, kwargs, dynamic_shapes))
@@ -90,18 +86,20 @@ def _decompose_and_lower(
     fallbacks: dict[Any, Callable[..., Any]] = {}
     while True:
         report("decompose")
-        with reporting("decomposing", partial(reproduce_import, program)):
+        with quiet(), reporting("decomposing", partial(reproduce_import, program)):
             traced = trace(program, weights.owners, decomposition_table(kept=LOWERINGS) | fallbacks)
         report("import")
         symbols = Symbols(program)
         failure = None
         if not traced.refusals:
             try:
-                return traced, lower(traced.graph, symbols, context)
+                with quiet():
+                    return traced, lower(traced.graph, symbols, context)
             except LoweringError as error:
                 failure = error
 
-        failing = failing_nodes(traced.graph, symbols, {refusal.origin for refusal in traced.refusals})
+        with quiet():
+            failing = failing_nodes(traced.graph, symbols, {refusal.origin for refusal in traced.refusals})
         untried = [node.target for node in failing if node.target not in fallbacks]
         further = {target: rule for target in untried if (rule := fallback_for(target))}
         if not further:
