@@ -17,6 +17,7 @@ from xpuc.passes.ops import data_of, element_bytes, is_tensor
 from xpuc.passes.origin import Origin, Refusal, origins_of, refusal_error
 from xpuc.passes.shapes import Shapes
 from xpuc.runtime.manifest import MAIN, Buffer, Kernel, Launch, Probe, Program, Trial, Update, Variant
+from xpuc.runtime.memory import FAULT_BYTES
 from xpuc.runtime.sizes import Size
 from xpuc.runtime.targets import Target
 
@@ -161,7 +162,7 @@ class VariantBuilder:
         number, generated = found
         scalars: list[Size] = list(generated.symbols)
         if dispatch.asserts or dispatch.stops_after_fault:
-            buffers.append(self._buffer(("fault", None), Buffer("fault", 4)))
+            buffers.append(self._buffer(("fault", None), Buffer("fault", FAULT_BYTES)))
         if dispatch.asserts:
             scalars.append(len(faults) + 1)
             faults += map(_fault_message, dispatch.asserts)

@@ -227,7 +227,7 @@ class Launch:
     sources: tuple[str, ...] = ()
     """For people: the lines of the model that went into it, such as `model.py:41 in Head.forward`."""
     writes: tuple[tuple[int, Size], ...] = ()
-    """For people: the buffer of each of its results, and how many bytes of it the result takes."""
+    """For `xpuc verify`: the buffer of each of its results, and how many bytes of it the result takes."""
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ class Target:
     """Bytes that a work-group may use."""
     max_allocation: int
     compute_units: int
-    """How many work-groups it takes to occupy a typical device. It steers tile sizes and nothing else."""
+    """How many work-groups it takes to occupy a typical device. It steers how work is cut up."""
     vector_bytes: int
     """The widest load or store."""
     subgroup_size: int | None = None

@@ -16,14 +16,15 @@ def minimum(a: Value, b: Value) -> Value:
 
 
 def unsigned_maximum(a: Value, b: Value) -> Value:
-    return _unsigned_less(b, a).select(a, b)
+    return below(b, a).select(a, b)
 
 
 def unsigned_minimum(a: Value, b: Value) -> Value:
-    return _unsigned_less(a, b).select(a, b)
+    return below(a, b).select(a, b)
 
 
-def _unsigned_less(a: Value, b: Value) -> Value:
+def below(a: Value, b: Value | int) -> Value:
+    """Less, as unsigned numbers."""
     return a.apply("ULessThan", b, element="i1")
 
 
@@ -85,7 +86,7 @@ def unsigned_shift_right(a: Value, count: Value) -> Value:
 
 def _fits(count: Value) -> Value:
     """In PyTorch any other count shifts every bit out."""
-    return _unsigned_less(count, count.like(count.type.bits))
+    return below(count, count.like(count.type.bits))
 
 
 def count_ones(a: Value) -> Value:

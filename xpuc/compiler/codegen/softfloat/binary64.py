@@ -1,7 +1,8 @@
 """What can be read off the bits of an f64: its class, its order and its whole part."""
 
+from xpuc.compiler.codegen.integers import below
 from xpuc.compiler.codegen.softfloat import words
-from xpuc.compiler.codegen.softfloat.words import TOP, below, has_top_bit, is_set, routine, widen
+from xpuc.compiler.codegen.softfloat.words import TOP, has_top_bit, is_set, routine, widen
 from xpuc.compiler.codegen.values import Value
 
 HALF, ONE, INFINITY, NAN = 0x3FE << 52, 0x3FF << 52, 0x7FF << 52, 0xFFF << 51

@@ -1,5 +1,6 @@
 """The operations that IEEE 754 rounds correctly, on the bits of f64s. A NaN's payload is not kept."""
 
+from xpuc.compiler.codegen.integers import below
 from xpuc.compiler.codegen.softfloat import words
 from xpuc.compiler.codegen.softfloat.binary64 import (
     INFINITY,
@@ -13,7 +14,7 @@ from xpuc.compiler.codegen.softfloat.binary64 import (
     size_of,
 )
 from xpuc.compiler.codegen.softfloat.wide import Wide
-from xpuc.compiler.codegen.softfloat.words import TOP, below, has_top_bit, is_set, routine, widen
+from xpuc.compiler.codegen.softfloat.words import TOP, has_top_bit, is_set, routine, widen
 from xpuc.compiler.codegen.values import Value
 
 _MARGIN = 16

@@ -3,11 +3,12 @@
 import math
 from fractions import Fraction
 
+from xpuc.compiler.codegen.integers import below
 from xpuc.compiler.codegen.softfloat import binary64
 from xpuc.compiler.codegen.softfloat.constants import LN2, LN10
 from xpuc.compiler.codegen.softfloat.exponential import exp2
 from xpuc.compiler.codegen.softfloat.wide import Wide
-from xpuc.compiler.codegen.softfloat.words import TOP, below, has_top_bit
+from xpuc.compiler.codegen.softfloat.words import TOP, has_top_bit
 from xpuc.compiler.codegen.values import Value
 
 # log2((1 + s) / (1 - s)) = 2 s P(s**2) for |s| <= 0.1716, by Taylor's series.

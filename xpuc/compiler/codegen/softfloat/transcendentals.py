@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
+from xpuc.compiler.codegen.integers import below
 from xpuc.compiler.codegen.softfloat import exponential, gaussian, logarithmic, trigonometric
 from xpuc.compiler.codegen.softfloat.binary64 import NAN, ONE, exceeds, is_finite, is_nan, is_negative
 from xpuc.compiler.codegen.softfloat.wide import Wide
-from xpuc.compiler.codegen.softfloat.words import TOP, below, has_top_bit
+from xpuc.compiler.codegen.softfloat.words import TOP, has_top_bit
 from xpuc.compiler.codegen.values import Value
 
 

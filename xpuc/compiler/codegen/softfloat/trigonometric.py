@@ -4,10 +4,11 @@ import math
 from fractions import Fraction
 from itertools import pairwise
 
+from xpuc.compiler.codegen.integers import below
 from xpuc.compiler.codegen.softfloat import words
 from xpuc.compiler.codegen.softfloat.constants import PI
 from xpuc.compiler.codegen.softfloat.wide import Wide, taylor
-from xpuc.compiler.codegen.softfloat.words import below, has_top_bit, is_set, widen
+from xpuc.compiler.codegen.softfloat.words import has_top_bit, is_set, widen
 from xpuc.compiler.codegen.values import Value
 
 _SIN, _COS = taylor(range(1, 21, 2), -1), taylor(range(0, 20, 2), -1)

@@ -12,8 +12,9 @@ from fractions import Fraction
 from typing import TypeAlias
 
 from xpuc.compiler.codegen import integers
+from xpuc.compiler.codegen.integers import below
 from xpuc.compiler.codegen.softfloat import words
-from xpuc.compiler.codegen.softfloat.words import TOP, below, has_top_bit, is_set, routine, widen
+from xpuc.compiler.codegen.softfloat.words import TOP, has_top_bit, is_set, routine, widen
 from xpuc.compiler.codegen.values import Value
 
 Number: TypeAlias = "Wide | Fraction | float"

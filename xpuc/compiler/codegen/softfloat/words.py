@@ -26,10 +26,6 @@ def routine(body: Callable[..., Value]) -> Callable[..., Value]:
     return call
 
 
-def below(a: Value, b: Value | int) -> Value:
-    return a.apply("ULessThan", b, element="i1")
-
-
 def is_set(a: Value) -> Value:
     return a.apply("INotEqual", 0, element="i1")
 
