@@ -56,9 +56,13 @@ def compile_training(
     with fewer_collections():
         with importing_compiler():
             from xpuc.compiler.options import CompileOptions
+
+            options = CompileOptions(
+                targets, fp64, precision, None, folder, tiles, tunable, keeps_weights=True
+            )
+            # After the options, so that a mistake in them does not wait for PyTorch to load.
             from xpuc.compiler.training import compile_step
 
-        options = CompileOptions(targets, fp64, precision, None, folder, tiles, tunable, keeps_weights=True)
         return compile_step(
             model,
             loss_fn,

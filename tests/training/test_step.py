@@ -159,3 +159,40 @@ def test_the_target_follows_dynamic_shapes_and_a_branch_on_one_sample_is_refused
         with pytest.raises(xpuc.XpucError, match="takes another branch for a batch of 1"):
             step(x[:1], y[:1])
         assert_same(step.evaluate(x[:1]), model.eval()(x[:1]).detach())
+
+
+class Recalling(nn.Linear):
+    def __init__(self, habit):
+        super().__init__(3, 2)
+        self.habit, self.steps, self.table = habit, 0, None
+        self.average, self.history = torch.zeros(3), torch.zeros(0, 3)
+        self.register_buffer("last", None)
+
+    def forward(self, x):
+        self.average = 0.5 * self.average + x.mean(0)
+        return super().forward(x - self.average + self.habit(self, x))
+
+    def with_last(self, x):
+        before, self.last = self.last, x.mean(0)
+        return 0 if before is None else before
+
+    def with_history(self, x):
+        self.history = torch.cat([self.history, x[:1]])
+        return self.history.sum(0)
+
+    def with_steps(self, x):
+        self.steps += 1
+        return min(self.steps, 100)
+
+    def with_table(self, x):
+        self.table = torch.arange(3.0) if self.table is None else self.table
+        return self.table
+
+
+@pytest.mark.parametrize("name", ["last", "history", "steps", "table"])
+def test_state_that_a_step_forgets_is_named_if_it_matters(name, caplog):
+    model = Recalling(getattr(Recalling, f"with_{name}"))
+    parts = (model, nn.CrossEntropyLoss(), torch.optim.SGD(model.parameters(), lr=0.1))
+    xpuc.compile_training(*parts, (torch.randn(4, 3),), torch.randint(2, (4,)), {}, targets=["cpu"])
+    assert (f"Recalling changes {name} in a step" in caplog.text) == (name != "table")
+    assert "average" not in caplog.text and (model.steps, model.last, model.table) == (0, None, None)

@@ -28,6 +28,12 @@ class Forgotten:
     attributes: list[str] = field(default_factory=list)
     buffers: dict[str, Slot] = field(default_factory=dict)
     """Those that were `None`, are tied to another, or get another shape or dtype."""
+    kept: set[str] = field(default_factory=set)
+    """The plain attributes that change and are kept all the same, as a training step keeps tensors."""
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in dict.fromkeys([*self.attributes, *self.buffers]) if name not in self.kept]
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """What a module holds in plain Python attributes: seeing a call change them, and putting them back."""
 
 from collections import deque
+from collections.abc import Container
 from types import ModuleType
 from typing import Any
 
@@ -38,7 +39,7 @@ class Attributes:
     def changed(self) -> list[str]:
         """The names of the attributes that differ now, or hold something that does."""
         names = [
-            path if path and not path.endswith(".") else f"{path}{key}"
+            _name(path, key)
             for path, container, items in self._records.values()
             for key in _differing(items, _items(container))
         ]
@@ -51,9 +52,10 @@ class Attributes:
                 if type(value) is type(items.get(key)) is int and value != items[key]:
                     container[key] = value + times * (value - items[key])
 
-    def restore(self) -> None:
-        for _, container, items in self._records.values():
-            if not (keys := _differing(items, _items(container))):
+    def restore(self, keeping: Container[str] = ()) -> None:
+        for path, container, items in self._records.values():
+            keys = [key for key in _differing(items, _items(container)) if _name(path, key) not in keeping]
+            if not keys:
                 continue
             if not isinstance(container, dict):
                 container.clear()
@@ -64,6 +66,11 @@ class Attributes:
                     container[key] = items[key]
                 else:
                     del container[key]
+
+
+def _name(path: str, key: Any) -> str:
+    """What lies in a container goes by the name of the attribute that holds it."""
+    return path if path and not path.endswith(".") else f"{path}{key}"
 
 
 def _items(container: Any) -> dict[Any, Any]:

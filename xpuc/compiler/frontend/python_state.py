@@ -1,4 +1,4 @@
-"""Refusing a model that carries something from one call to the next in a plain attribute.
+"""Finding that a model carries something from one call to the next in a plain attribute.
 
 Export records one call, so each compiled call would start from the attribute's first value. That suits a
 table that is made on first use, and not a counter or a growing cache. A few calls in PyTorch tell which.
@@ -27,13 +27,21 @@ _FAR_AHEAD = 100_000
 def refuse_python_state(
     module: nn.Module, program: ExportedProgram, states: Sequence[str], forgotten: Forgotten
 ) -> None:
-    changed = [*forgotten.attributes, *forgotten.buffers]
-    if not changed:
-        return
     weights: dict[str, Any] = {**program.state_dict, **program.constants}
-    examples: Any = program.example_inputs
     tensors = [weights[name] for name in states if name in weights]
+    if depends_on(forgotten, module, program.example_inputs, tensors):
+        raise XpucError(
+            f"{type(module).__name__} changes {list_some(forgotten.names)} in a call, and a later one "
+            "depends on that; a compiled model keeps only buffers between calls, "
+            "each in its first shape and dtype",
+            "give register_buffer a tensor of its full size, or make it an input and a result",
+        )
 
+
+def depends_on(forgotten: Forgotten, module: nn.Module, examples: Any, tensors: Sequence[Tensor]) -> bool:
+    """Whether forgetting changes a later result. `examples` are args and kwargs, and `tensors` may change."""
+    if not forgotten.names:
+        return False
     # Other inputs go first, since attention over a cache of equal keys gives what one key does.
     for first in (pytree.tree_map_only(Tensor, _another, examples), examples):
         calls = [first, *[examples] * (_MOST_CALLS - 1)]
@@ -41,15 +49,9 @@ def refuse_python_state(
             wanted = _until_failure(_remembering(module, calls, forgotten))
         with trying(module, tensors):
             compiled = _until_failure(_forgetting(module, calls[: len(wanted)], forgotten))
-        if len(compiled) < 2:
-            continue
-        if all(map(agree, compiled[1:], wanted[1:])):
-            return
-        raise XpucError(
-            f"{type(module).__name__} changes {list_some(changed)} in a call, and a later one depends on "
-            "that; a compiled model keeps only buffers between calls, each in its first shape and dtype",
-            "give register_buffer a tensor of its full size, or make it an input and a result",
-        )
+        if len(compiled) > 1:
+            return not all(map(agree, compiled[1:], wanted[1:]))
+    return False
 
 
 def _remembering(module: nn.Module, calls: Sequence[Any], forgotten: Forgotten) -> Iterator[list[Any]]:
@@ -71,7 +73,7 @@ def _forgetting(module: nn.Module, calls: Sequence[Any], forgotten: Forgotten) -
     buffers = [(layer._buffers, name, dict(layer._buffers)) for layer, name in forgotten.buffers.values()]
     for inputs in calls:
         yield _call(module, inputs)
-        attributes.restore()
+        attributes.restore(forgotten.kept)
         for table, name, before in buffers:
             table.pop(name, None)
             if name in before:

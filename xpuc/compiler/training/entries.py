@@ -12,12 +12,13 @@ from torch.export.graph_signature import OutputKind
 from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend import Source
+from xpuc.compiler.frontend.capture import capture
 from xpuc.compiler.frontend.decompositions.rules import HALVES
 from xpuc.compiler.options import CompileOptions
 from xpuc.compiler.pipeline import compile_model
 from xpuc.compiler.training.batch_of_one import branch_checks, variance_checks
-from xpuc.compiler.training.capture import capture
 from xpuc.compiler.training.examples import Examples
+from xpuc.compiler.training.forgetting import warn_of
 from xpuc.compiler.training.optimizer import Optimizer
 from xpuc.compiler.training.step import Step
 from xpuc.compiler.training.tensors import ModuleTensors
@@ -48,6 +49,7 @@ def compile_step(
     if progress:
         progress("export")
     programs = _programs(step, data_parallel)
+    warn_of(step.forgotten, model, step.examples, list(tensors.values.values()))
     artifact = compile_model({name: Source(each) for name, each in programs.items()}, options, progress)
 
     signatures = {}

@@ -56,10 +56,15 @@ class Examples:
     def is_batched(self, example: Tensor) -> bool:
         return _is_batched(example, self.values)
 
-    def call(self, model: nn.Module, arguments: Mapping[str, Any]) -> Any:
+    def arguments(self, values: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The model's args and kwargs."""
         if self.keywords:
-            return model(**{name: arguments[ours] for ours, name in self.keywords.items()})
-        return model(*(arguments[name] for name in self.inputs))
+            return (), {name: values[ours] for ours, name in self.keywords.items()}
+        return tuple(values[name] for name in self.inputs), {}
+
+    def call(self, model: nn.Module, values: Mapping[str, Any]) -> Any:
+        args, kwargs = self.arguments(values)
+        return model(*args, **kwargs)
 
 
 def _names(model: nn.Module, count: int) -> list[str]:

@@ -1,15 +1,17 @@
 """What each entry point of a training artifact computes, as a function of the state and its arguments."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._functorch._aot_autograd.functional_utils import has_data_mutation
 
-from xpuc.compiler.training.capture import blaming
+from xpuc.compiler.frontend.assignments import Forgotten
+from xpuc.compiler.frontend.capture import blaming
 from xpuc.compiler.training.examples import TARGET, Examples
+from xpuc.compiler.training.forgetting import noting_changes
 from xpuc.compiler.training.optimizer import Optimizer, State
 from xpuc.compiler.training.tensors import ModuleTensors
 from xpuc.runtime.errors import XpucError
@@ -23,6 +25,8 @@ class Step:
     optimizer: Optimizer
     tensors: ModuleTensors
     examples: Examples
+    forgotten: Forgotten = field(default_factory=Forgotten)
+    """Filled in as the forward pass is captured."""
 
     def whole(self, state: State, arguments: Mapping[str, Any]) -> Tensor:
         updates = self.optimizer.prepare(state, arguments[LEARNING_RATE])
@@ -56,7 +60,7 @@ class Step:
         with torch.enable_grad():
             leaves = {name: self._leaf(name, state[name]) for name in self.optimizer.trained}
             with self.tensors.replaced_by({**state, **leaves}) as assigned:
-                with blaming(type(self.model).__name__):
+                with blaming(type(self.model).__name__), noting_changes(self.model, self.forgotten):
                     output = self.examples.call(self.model, arguments)
                 with blaming(name, self.loss_fn):
                     loss = self.loss_fn(output, arguments[TARGET])
@@ -65,6 +69,7 @@ class Step:
                 with blaming("the backward pass"):
                     gradients = self.optimizer.gradients(loss, leaves, state)
         _assign(state, assigned)
+        self.forgotten.kept.update(assigned)
         return loss.detach(), gradients
 
     def _leaf(self, name: str, value: Tensor) -> Tensor:

@@ -11,11 +11,11 @@ from torch import Tensor, fx
 from torch.export import Dim, ExportedProgram
 from torch.fx.traceback import preserve_node_meta
 
+from xpuc.compiler.frontend.capture import capture
 from xpuc.compiler.frontend.decompositions.rules import aten
 from xpuc.compiler.frontend.decompositions.strides import BY_LAYOUT
 from xpuc.compiler.frontend.sources import origin_of_node
 from xpuc.compiler.frontend.symbols import expression_of
-from xpuc.compiler.training.capture import blaming, capture
 from xpuc.passes.origin import Refusal, refusal_error
 from xpuc.runtime.binding import Shape
 from xpuc.torch.backend.saved import SAVED, as_traced, axis_order, steps_of
@@ -112,14 +112,17 @@ class Computation:
                 for axis, extent in enumerate(shape)
                 if axes[axis] and extent > 1
             }
-        return capture(self._replay, {}, examples, dims if any(dims.values()) else {}, differentiates=False)
+        dims = dims if any(dims.values()) else {}
+        return capture(
+            self._replay, {}, examples, dims, differentiates=False, culprit="a graph of torch.compile"
+        )
 
     def _replay(self, _: object, arguments: dict[str, Tensor]) -> Any:
         sizes: dict[sympy.Expr, int] = {}
         for port, tensor in zip(self.inputs, arguments.values(), strict=False):
             for extent, size in zip(port.extents, tensor.shape, strict=True):
                 torch._check(sizes.setdefault(extent, size) == size)
-        with blaming("a graph of torch.compile"), preserve_node_meta():
+        with preserve_node_meta():
             return _Replay(self._module).run(*arguments.values())
 
 

@@ -25,6 +25,7 @@ def capture(
     dynamic_shapes: Mapping[str, Any],
     *,
     differentiates: bool,
+    culprit: str = "the training step",
 ) -> ExportedProgram:
     """The program has the state as buffers under its names, and takes the arguments under theirs."""
     holder = _holding(state)
@@ -40,7 +41,7 @@ def capture(
     with (
         quiet(),
         exporting(),
-        blaming("the training step"),
+        blaming(culprit),
         sdpa_kernel(SDPBackend.MATH),
         torch.inference_mode(False),
         torch.no_grad(),
@@ -76,7 +77,7 @@ def blaming(culprit: str, function: object = None) -> Iterator[None]:
         site = site_of_exception(error) or _site_in(function, error)
         raise XpucError(
             f"{culprit} cannot be captured{f' at {site}' if site else ''}: {summary_of(error)}",
-            "check that a step runs in PyTorch on the examples, for every size in dynamic_shapes, "
+            "check that it runs in PyTorch at every size that may vary, "
             "and that nothing in it branches on the values in tensors",
         ) from error
 
