@@ -22,6 +22,8 @@ from xpuc.passes.expr import ZERO, Expr, ceil_div, delinearize, minimum, product
 _VECTOR = F32.with_lanes(LANES)
 _UNROLLED = 8
 """Steps of a product without a matrix unit. With more, Intel's compiler loads so far ahead that it spills."""
+_UNROLLED_BY_16 = 4
+"""The same for the families whose sub-groups have 16 work-items."""
 
 
 def emit_gpu_attention(kernel: Kernel, evaluator: Evaluator) -> str:
@@ -133,7 +135,8 @@ class _Group:
 
     def _accumulate(self, multiplier: Multiplier, tile: GpuTile) -> None:
         piece, row, column = tile.patch_of(self.worker)
-        run = tile.share if self.k.uses_matrices else min(tile.share, _UNROLLED)
+        most = _UNROLLED_BY_16 if self.k.target.subgroup_size == 16 else _UNROLLED
+        run = tile.share if self.k.uses_matrices else min(tile.share, most)
         with self.k.loop(tile.share // run) as number:
             multiplier.accumulate(row, column, piece * tile.share + number * run, run)
 

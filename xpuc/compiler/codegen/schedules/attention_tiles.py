@@ -103,6 +103,8 @@ def ranked_attention_tiles(heads: Heads, target: Target, *, matrices: bool) -> l
     """Those that the target has room for, the most promising first."""
     unit = target.matrix[:2] if matrices and target.matrix else (LANES, LANES)
     room = min(target.local_memory, _MOST_LOCAL_MEMORY)
+    # With sub-groups of 16, Intel's compiler spills tiles that use all of them.
+    registers = target.registers * (3 / 4 if target.subgroup_size == 16 else 1)
 
     def fit(rows: int, keys: int, workers: int) -> AttentionTile | None:
         threads = workers * worker_size(target, matrices=matrices)
@@ -110,7 +112,7 @@ def ranked_attention_tiles(heads: Heads, target: Target, *, matrices: bool) -> l
             tile = AttentionTile(rows, keys, depth, columns, workers, unit)
             is_filled = _fills(heads.depth, depth) and _fills(heads.columns, columns)
             has_room = tile.local_memory(heads.elements, threads) <= room
-            spills = not matrices and tile.registers(heads) > target.registers
+            spills = not matrices and tile.registers(heads) > registers
             if is_filled and has_room and not spills and columns <= keys and rows <= threads:
                 return tile
         return None
