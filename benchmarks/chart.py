@@ -26,7 +26,7 @@ class Row:
 
     @property
     def margin(self) -> float | None:
-        """How many times better than its target it is. None if it was not measured."""
+        """How many times better than its target it is. None if it lacks either figure."""
         measured, target = _NUMBER.search(self.measured), _NUMBER.search(self.target)
         if not (measured and target):
             return None
@@ -41,7 +41,9 @@ def read_rows(page: str) -> list[Row]:
             measured, target = header.index("Measured"), header.index("Target")
             return [
                 Row(
-                    ", ".join(filter(None, cells[:measured])).replace("`", ""), cells[measured], cells[target]
+                    re.sub("[`*]", "", ", ".join(filter(None, cells[:measured]))),
+                    cells[measured],
+                    cells[target],
                 )
                 for cells in takewhile(bool, lines[place + 2 :])
             ]
