@@ -19,6 +19,7 @@ import xpuc
 from tests.loading.archives import rewrite
 from tests.support.eager import assert_same
 from xpuc.compiler.loading import load_model
+from xpuc.runtime.errors import warn_once
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::UserWarning", "ignore::torch.jit.TracerWarning"
@@ -147,6 +148,8 @@ def test_a_half_checkpoint_of_a_projects_own_classes(own_class, monkeypatch):
     assert_runs_as(model, x=X.half(), inputs=["2x3x6x6"], factory="net.py:Net")
 
     rewrite("model.pt", "data.pkl", b"c__main__\n", b"cnet\n")
+    with pytest.raises(xpuc.XpucError, match=r"(?s)wants net.Net.*--model SCRIPT.py:Net"):
+        load_model("model.pt")
     with mock.patch.dict("sys.modules"):
         assert_runs_as(model.float(), inputs=["2x3x6x6:f32"], trust=True)
     rewrite("model.pt", "data.pkl", b"cnet\n", b"cmodels.yolo\n")
@@ -284,3 +287,13 @@ def test_a_checkpoint_of_a_training_step():
     model = network()
     save_file(model.state_dict() | {"xpuc:exp_avg.0.weight": X}, "last.safetensors")
     assert_loads_as(model, "last.safetensors", factory=network)
+
+
+@pytest.mark.parametrize(("rate", "training"), [(0.5, True), (0.5, False), (0.0, True)])
+def test_a_module_that_was_left_in_training_mode_gets_a_warning(rate, training, caplog):
+    class Forgetful(nn.Sequential):
+        pass
+
+    warn_once.cache_clear()
+    xpuc.compile(Forgetful(nn.Dropout(rate)).train(training), (torch.ones(2),), targets=["cpu"])
+    assert ("Forgetful is compiled with Dropout in training mode" in caplog.text) == bool(rate and training)

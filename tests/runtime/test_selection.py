@@ -84,7 +84,7 @@ def test_another_familys_variant_runs_only_when_forced_and_runnable(machine):
     assert load_compiled(for_families(), target="b580").target == "bmg"
     with pytest.raises(XpucError, match="needs sub-groups of 8"):
         load_compiled(for_families(), target="a770")
-    with pytest.raises(XpucError, match=r"(?s)is for Arc B-series.*target='bmg'.*takes the target lnl"):
+    with pytest.raises(XpucError, match=r"(?s)is for Arc B-series.*target='bmg'.*--target lnl"):
         load_compiled(with_variants(affine(), {"target": "bmg"}))
 
 

@@ -115,7 +115,7 @@ def _check_ranges(signature: Signature, sources: Mapping[str, Source], symbols: 
             origin = _origin(signature, sources[symbol.name])
             raise XpucError(
                 f"{origin} sets {symbol.name} = {value}, but the model was compiled for {symbol}",
-                "pass a size in that range, or compile with a wider one in dynamic_shapes",
+                "pass a size in that range, or compile with a wider one in --input or dynamic_shapes",
             )
 
 
@@ -128,5 +128,5 @@ def _wrong_shape(signature: Signature, shapes: Sequence[Shape], index: int, deta
     expected = ", ".join(map(format_size, spec.shape))
     return XpucError(
         f"input {spec.name!r} has shape {list(shapes[index])}, but the model takes [{expected}]{detail}",
-        "pass that shape, or compile for the one that you need; dynamic_shapes lets a dimension vary",
+        "pass that shape, or compile for the one that you need; --input or dynamic_shapes lets a size vary",
     )

@@ -74,5 +74,7 @@ class Memory:
 
 def fault_error(faults: Sequence[str], code: int) -> XpucError:
     if 0 < code <= len(faults):
-        return XpucError(faults[code - 1])
+        return XpucError(
+            faults[code - 1], "check the values of the inputs, such as indices, labels and divisors"
+        )
     return XpucError(f"a kernel reported the unknown fault {code}")

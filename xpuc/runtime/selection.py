@@ -130,9 +130,7 @@ def _advice(best: Candidate, variants: Sequence[Variant], manifest: Manifest) ->
         shortage = find_shortage(variant, manifest, best.info)
         if shortage and shortage == find_obstacle(variant, manifest, best.info):
             return "compile with precision='fp16' or for smaller inputs, or choose a device with more memory"
-    advice = (
-        f"choose another device, or compile for {best.name}, which takes the target {best_target(best.info)}"
-    )
+    advice = f"choose another device, or compile with --target {best_target(best.info)} for {best.name}"
     if all(variant.family == "cpu" for variant in variants):
         return f"use the device cpu, which the extra `cpu` installs; or {advice}"
     return advice

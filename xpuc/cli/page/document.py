@@ -21,7 +21,10 @@ from xpuc.runtime.wording import count, format_bytes
 _OVERVIEW = (
     Column("Target", "name"),
     Column("Entry point", "name"),
-    *(Column(title, "number") for title in ("Launches", "Kernels", "Weights on device", "Temporaries")),
+    *(
+        Column(title, "number")
+        for title in ("Launches", "Kernels of a call", "Weights on device", "Temporaries")
+    ),
     Column("At", "needs"),
     Column("Needs", "needs"),
 )

@@ -23,7 +23,7 @@ from xpuc.runtime.errors import XpucError
 Model: TypeAlias = torch.nn.Module | ExportedProgram
 
 _CAPTURE_HINT = (
-    "check that the model runs on the example inputs, does not branch on the values in tensors, "
+    "check that the model runs on the example inputs or --input, does not branch on the values in tensors, "
     "and returns only tensors (for a Hugging Face model, set use_cache=False)"
 )
 _DYNAMIC_HINT = (

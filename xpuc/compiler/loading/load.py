@@ -9,6 +9,8 @@ from pathlib import Path
 import torch
 from torch import nn
 from torch.export import ExportedProgram
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
 from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend import Source
@@ -22,11 +24,12 @@ from xpuc.compiler.loading.pickled import Reader
 from xpuc.compiler.loading.spellings import Input
 from xpuc.compiler.loading.torchscript import load_torchscript
 from xpuc.compiler.loading.user_code import find_factory, importing_from
-from xpuc.runtime.errors import XpucError
+from xpuc.runtime.errors import XpucError, warn_once
 from xpuc.runtime.extras import importing_hub
 from xpuc.runtime.files import PathLike, as_path, hub_name, reading
 from xpuc.runtime.tensors import to_torch
 from xpuc.runtime.weights import read_weights
+from xpuc.runtime.wording import list_some
 
 
 def load_model(given: PathLike, factory: object = None, trust: bool = False, float32: bool = False) -> Loaded:
@@ -69,6 +72,8 @@ def with_inputs(loaded: Loaded, given: Source, inputs: Sequence[Input]) -> Sourc
         source = replace(loaded.default, dynamic_shapes=given.dynamic_shapes or loaded.default.dynamic_shapes)
     elif not has_examples and from_file and isinstance(model, nn.Module):
         raise lacking_inputs(given.model, model)
+    if not from_file and isinstance(model, nn.Module):
+        _warn_of_training_mode(model)
     if from_file and isinstance(model, nn.Module):
         _widen_for(model, pytree.tree_leaves((source.args, source.kwargs)))
     return source
@@ -115,6 +120,20 @@ def _check_names(module: nn.Module, path: Path) -> None:
         for name in (*vars(layer), *layer._modules, *layer._parameters, *layer._buffers):
             if not isinstance(name, str) or re.search(r"""["'\\\n\r]""", name):
                 raise needs_trust(path, f"has an attribute named {name!r}")
+
+
+def _warn_of_training_mode(module: nn.Module) -> None:
+    """A module is in training mode until its user says otherwise, so that is seldom meant."""
+    kinds = [
+        type(layer).__name__
+        for layer in module.modules()
+        if layer.training and (isinstance(layer, _BatchNorm) or (isinstance(layer, _DropoutNd) and layer.p))
+    ]
+    if kinds:
+        warn_once(
+            f"xpuc: {type(module).__name__} is compiled with {list_some(dict.fromkeys(kinds))} "
+            "in training mode; for inference, call eval() first"
+        )
 
 
 def _widen_for(module: nn.Module, examples: Sequence[object]) -> None:

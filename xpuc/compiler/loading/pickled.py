@@ -9,6 +9,7 @@ import argparse
 import io
 import pickle
 import struct
+import sys
 import types
 from collections import defaultdict
 from collections.abc import Callable
@@ -115,7 +116,8 @@ class Reader:
         return _Skipped
 
     def _untrusted(self) -> XpucError:
-        own = [path.rpartition(".")[2] for path in self._wanted if path.startswith("__main__.")]
+        places = [path.rpartition(".") for path in self._wanted]
+        own = [name for module, _, name in places if _may_be_a_script(module)]
         otherwise = f"name the script that defines them: {_model_flag(own[0])}" if own else ""
         return needs_trust(self._name, f"wants {list_some(self._wanted, limit=24)}", otherwise)
 
@@ -143,6 +145,10 @@ class Reader:
         return XpucError(
             f"cannot load {self._name}: {summary_of(error)}", "it may be damaged; copy or save it again"
         )
+
+
+def _may_be_a_script(module: str) -> bool:
+    return "." not in module and module not in (*sys.stdlib_module_names, "__builtin__", "torch", "numpy")
 
 
 def _model_flag(name: str) -> str:
