@@ -68,7 +68,7 @@ def test_a_file_loads_quietly_without_its_library(tmp_path):
         "import sys; from xpuc.compiler.frontend import import_model;"
         "from xpuc.compiler.loading import load_model;"
         "imported = import_model(load_model(sys.argv[1]).model);"
-        "print(*imported.signature.result.keys, 'transformers' in sys.modules)"
+        "print(*imported.signatures['main'].result.keys, 'transformers' in sys.modules)"
     )
     root = Path(__file__).parents[2]
     done = subprocess.run([sys.executable, "-c", script, path], cwd=root, capture_output=True, text=True)
