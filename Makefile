@@ -49,12 +49,9 @@ training: $(VENV)/.installed
 	$(BIN)/pytest tests/training/demonstrations.py --capture=no -k "$(PARTS)"
 
 # Intel's newest driver builds real models for a simulated GPU of each family, or of those in FAMILIES.
-simulate: $(VENV)/.installed build/intel-driver/packages
-	cat build/intel-driver/packages
-	$(BIN)/python -m tests.level_zero.simulation build/intel-driver/root $(FAMILIES)
-
-build/intel-driver/packages:
-	.ci/fetch-intel-driver build/intel-driver
+simulate: $(VENV)/.installed tools
+	cat /opt/intel-gpu-sid/packages
+	$(BIN)/python -m tests.level_zero.simulation /opt/intel-gpu-sid/root $(FAMILIES)
 
 tools:
 	.ci/install-tools
