@@ -14,6 +14,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import xpuc
+from tests.support.emulator import EMULATED, require_emulator
 from tests.support.level_zero import require_test_driver
 from tests.support.tools import require
 from tests.support.vulkan import require_vulkan
@@ -77,6 +78,9 @@ def load(artifact, target):
     if profile.flavour == "shader":
         _require_vulkan()
         device = "vulkan"
+    elif target in EMULATED:
+        require_emulator()
+        device = f"emulator:{target}"
     elif profile.family == "gpu":
         require_test_driver()
         device = "level_zero"

@@ -28,7 +28,7 @@ def devices_command() -> None:
 def _row(device: Candidate, cpu: Candidate | None) -> list[str]:
     info = device.info
     names = f"{device.name}, cpu" if cpu is not None and cpu.info == info else device.name
-    kind = "processor" if info.kind == "cpu" else f"{info.kind} GPU"
+    kind = "processor" if info.kind == "cpu" else "emulator" if info.emulates else f"{info.kind} GPU"
     abilities = [*sorted(info.features), *(["matrix unit"] if info.matrix_shapes else [])]
     return [
         names,

@@ -10,6 +10,7 @@ from xpuc.cli.common import FILE, Command, check_output, format_table, format_ti
 from xpuc.cli.measuring import heading, measuring_options, read_request
 from xpuc.runtime.arrays import split_name
 from xpuc.runtime.artifact import weights_beside
+from xpuc.runtime.errors import XpucError
 from xpuc.runtime.files import replacing
 from xpuc.runtime.instruments.profile import Row, as_trace, profile
 from xpuc.runtime.wording import count, list_some
@@ -29,7 +30,10 @@ _COLUMNS = ("kernel", "launches", "time", "share", "GFLOP/s", "GB/s", "operators
 )
 @click.option("--trace", type=FILE, help="Write a trace for ui.perfetto.dev to this file.")
 def profile_command(as_json: bool, calls: int, trace: Path | None, **options: Any) -> None:
-    """Time each kernel of ARTIFACT within a call. Inputs that are not given are generated."""
+    """Time each kernel of ARTIFACT within a call. Inputs that are not given are generated.
+
+    On the emulator, count each kernel's instructions and the bytes that it moves instead.
+    """
     request = read_request(**options)
     if trace is not None:
         files = [Path(split_name(each)[1]) for each in options["inputs"]]
@@ -37,7 +41,10 @@ def profile_command(as_json: bool, calls: int, trace: Path | None, **options: An
             trace, filter(None, [request.path, weights_beside(request.path), request.weights, *files])
         )
     report = profile(request, calls)
-    click.echo(json.dumps(report, indent=2) if as_json else _format(report))
+    is_timed = "launches" in report
+    if trace is not None and not is_timed:
+        raise XpucError("the emulator tells nothing about time, so there is no trace", "leave out --trace")
+    click.echo(json.dumps(report, indent=2) if as_json else (_format if is_timed else _format_counts)(report))
     if trace is not None:
         with replacing(trace) as file:
             file.write(json.dumps(as_trace(report)).encode())
@@ -55,6 +62,37 @@ def _format(report: dict[str, Any]) -> str:
     return f"{format_table(summary)}\n\n{format_table([_COLUMNS, *rows])}"
 
 
+def _format_counts(report: dict[str, Any]) -> str:
+    kernels = report["kernels"]
+    kinds = sorted({kind for row in kernels for kind in row["bytes"]})
+    instructions, dpas = (sum(row[key] for row in kernels) for key in ("instructions", "dpas"))
+    summary = [
+        *heading(report),
+        (
+            "counts",
+            f"{instructions:,} instructions, {dpas:,} of them dpas; the columns after those are bytes",
+        ),
+    ]
+    rows = [
+        (
+            PurePosixPath(row["kernel"]).stem,
+            row["launches"],
+            *(
+                f"{n:,}" if n else "-"
+                for n in (row["instructions"], row["dpas"], *map(row["bytes"].get, kinds))
+            ),
+            _format_operators(row),
+        )
+        for row in kernels
+    ]
+    columns = ("kernel", "launches", "instructions", "dpas", *kinds, "operators")
+    return f"{format_table(summary)}\n\n{format_table([columns, *rows])}"
+
+
+def _format_operators(row: Row) -> str:
+    return list_some((name.removeprefix("aten.") for name in row["operators"]), limit=5)
+
+
 def _format_kernel(row: Row, total: float) -> tuple[object, ...]:
     return (
         PurePosixPath(row["kernel"]).stem,
@@ -63,7 +101,7 @@ def _format_kernel(row: Row, total: float) -> tuple[object, ...]:
         f"{row['time_us'] / total:.1%}" if total else "-",
         _format_rate(row["gflops"], row["compute_share"]),
         _format_rate(row["gbps"], row["bandwidth_share"]),
-        list_some((name.removeprefix("aten.") for name in row["operators"]), limit=5),
+        _format_operators(row),
     )
 
 

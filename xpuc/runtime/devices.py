@@ -11,7 +11,7 @@ from xpuc.runtime.drivers.protocol import DeviceInfo, TimingDevice
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.intel_gpus import VENDOR_ID
 
-_NAME = re.compile(rf"({'|'.join(drivers.DRIVERS)}|xpu)(?::([0-9]{{1,9}}))?")
+_NAME = re.compile(rf"({'|'.join(drivers.DRIVERS)}|xpu)(?::(\w+))?")
 
 _STARTING = {driver: threading.RLock() for driver in drivers.DRIVERS}
 """A driver starts when its devices are first listed, and must do so once."""
@@ -36,7 +36,7 @@ def list_devices(driver: str) -> list[Candidate]:
     with _STARTING[driver], interrupts.held():
         infos = drivers.load_driver(driver).devices()
         forks.note_start(driver)
-    return [Candidate(f"{driver}:{info.index}", info) for info in infos]
+    return [Candidate(f"{driver}:{info.emulates or info.index}", info) for info in infos]
 
 
 def find_cpu(devices: Iterable[Candidate]) -> Candidate | None:
@@ -60,10 +60,11 @@ def named_devices(name: str) -> list[Candidate]:
     if match is None:
         raise XpucError(
             f"unknown device {name!r}",
-            "choose from level_zero[:N], xpu[:N], vulkan[:N], opencl[:N] and cpu; `xpuc devices` lists them",
+            "choose from level_zero[:N], xpu[:N], vulkan[:N], opencl[:N], cpu, emulator:dg2 and "
+            "emulator:bmg; `xpuc devices` lists them",
         )
     devices = _list_for(name, "level_zero" if match[1] == "xpu" else match[1])
-    chosen = [device for device in devices if match[2] is None or device.info.index == int(match[2])]
+    chosen = [device for device in devices if match[2] in (None, device.name.partition(":")[2])]
     if not chosen:
         hint = f"choose from {', '.join(map(str, devices))}; `xpuc doctor` says why a GPU is missing"
         if devices[0].info.driver == "level_zero" and (mask := os.environ.get("ZE_AFFINITY_MASK")):
@@ -73,7 +74,7 @@ def named_devices(name: str) -> list[Candidate]:
 
 
 def default_devices(problems: list[str]) -> Iterator[Candidate]:
-    """Every device, best first. Why a driver has none is added to `problems`.
+    """Every device but the emulator, best first. Why a driver has none is added to `problems`.
 
     The other drivers are not even loaded if the caller is content with a Level Zero GPU.
     """

@@ -17,7 +17,9 @@ def install_hint(extra: str) -> str:
 @contextmanager
 def importing_compiler() -> Iterator[None]:
     """Another PyTorch may well work, so it gets a warning, and an error only if the import fails."""
-    with _importing("the compiler", "compile", ("mpmath", "sympy", "torch", "torch_mlir")):
+    with _importing(
+        "the compiler", "compile", ("elftools", "mpmath", "sympy", "torch", "torch_mlir", "yaml")
+    ):
         try:
             yield
         except (ImportError, AttributeError) as error:
@@ -31,6 +33,10 @@ def importing_compiler() -> Iterator[None]:
 
 def importing_generation() -> AbstractContextManager[None]:
     return _importing("generating text", "generate", ("jinja2", "tokenizers"))
+
+
+def importing_emulator() -> AbstractContextManager[None]:
+    return _importing("the emulator", "emulator", ("cffi", "elftools", "yaml"))
 
 
 def importing_hub() -> AbstractContextManager[None]:

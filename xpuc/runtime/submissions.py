@@ -55,7 +55,8 @@ BUDGETS = {
 
 def _budget_of(info: DeviceInfo) -> Budget:
     """A processor that imitates a GPU is many times slower than one that runs its own kernels."""
-    return BUDGETS["software" if (info.kind, info.flavour) == ("cpu", "shader") else info.kind]
+    imitates = info.emulates or (info.kind, info.flavour) == ("cpu", "shader")
+    return BUDGETS["software" if imitates else info.kind]
 
 
 class Submissions:
@@ -133,13 +134,13 @@ def dispatches(
             evaluate(launch.work, symbols),
         )
         if not launch.sliceable:
-            yield Dispatch(kernel, buffers, scalars, (x, y, z)), work
+            yield Dispatch(kernel, buffers, scalars, (x, y, z), launch), work
             continue
         slices = max(work / budget.dispatch, 1)
         step = min(max(math.ceil(x / math.ceil(slices)), budget.least_groups), MOST_GROUPS)
         for first in range(0, x, step):
             count = min(step, x - first)
-            yield Dispatch(kernel, buffers, (*scalars, first), (count, y, z)), work * count // x
+            yield Dispatch(kernel, buffers, (*scalars, first), (count, y, z), launch), work * count // x
 
 
 def _tidy(commands: Iterable[Command]) -> list[Command]:

@@ -1,15 +1,20 @@
 """The drivers, behind the protocol in `protocol.py`. Each is imported when it is first asked for."""
 
 from functools import cache
-from importlib import import_module
+from pkgutil import resolve_name
 
 from xpuc.runtime.drivers.protocol import Driver
 
-DRIVERS = {"level_zero": "LevelZeroDriver", "vulkan": "VulkanDriver", "opencl": "OpenCLDriver"}
-"""Each driver's name, which is also its module's, and its class."""
+DRIVERS = {
+    "level_zero": f"{__name__}.level_zero:LevelZeroDriver",
+    "vulkan": f"{__name__}.vulkan:VulkanDriver",
+    "opencl": f"{__name__}.opencl:OpenCLDriver",
+    "emulator": "xpuc.tools.emulator:EmulatorDriver",
+}
+"""Each driver's class, by the name that its devices go by."""
 
 
 @cache
 def load_driver(name: str) -> Driver:
-    driver: Driver = getattr(import_module(f"{__name__}.{name}"), DRIVERS[name])()
+    driver: Driver = resolve_name(DRIVERS[name])()
     return driver

@@ -6,14 +6,16 @@ scalars, with no padding. A block of at most `PUSH_CONSTANT_BYTES` is the push c
 in device memory, and its address is the only push constant.
 """
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, Protocol, TypeAlias
+from dataclasses import dataclass, field
+from typing import Literal, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from xpuc.runtime.errors import XpucError
+from xpuc.runtime.manifest import Launch
 from xpuc.runtime.targets import Feature, Flavour, MatrixShape
 
 PUSH_CONSTANT_BYTES = 128
@@ -31,7 +33,7 @@ HostBytes: TypeAlias = NDArray[np.uint8]
 
 @dataclass(frozen=True)
 class DeviceInfo:
-    driver: Literal["level_zero", "vulkan", "opencl"]
+    driver: Literal["level_zero", "vulkan", "opencl", "emulator"]
     index: int
     """Its place among the driver's devices."""
     name: str
@@ -48,6 +50,8 @@ class DeviceInfo:
     local_memory: int
     max_allocation: int
     memory: int
+    emulates: str | None = None
+    """For the emulator: the family of GPUs whose native binaries it runs. It takes no SPIR-V."""
     vector_lanes: int = 1
     """How many float32 one of a CPU's vector registers holds."""
 
@@ -105,6 +109,8 @@ class Dispatch:
     buffers: tuple[DeviceBuffer, ...]
     scalars: tuple[int, ...]
     groups: tuple[int, int, int]
+    launch: Launch | None = field(default=None, compare=False)
+    """What it is the whole or a slice of, for the tools that report on it."""
 
 
 @dataclass(frozen=True)
@@ -178,6 +184,21 @@ class Device(Protocol):
 class TimingDevice(Device, Protocol):
     def record_timed(self, commands: Sequence[Command]) -> TimedRecording:
         """With the device's own timestamps. There is a dispatch, and a barrier between any two."""
+
+
+@runtime_checkable
+class CountingDevice(Protocol):
+    """The emulator, which counts what kernels do instead of timing it."""
+
+    counted: list[tuple[Dispatch, Counter[str]]] | None
+    """While this is a list, each dispatch is added to it with its counts."""
+
+
+def timing_error() -> XpucError:
+    return XpucError(
+        "the emulator tells nothing about time",
+        "choose another device, or count its instructions with `xpuc profile`",
+    )
 
 
 class Driver(Protocol):

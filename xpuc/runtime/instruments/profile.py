@@ -1,9 +1,11 @@
-"""Where a call's time goes on the device, launch by launch."""
+"""Where a call's time goes on the device, launch by launch. The emulator gives counts instead."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
+from xpuc.runtime.drivers.protocol import CountingDevice
 from xpuc.runtime.instruments.bench import warm_up
 from xpuc.runtime.instruments.ceilings import Ceilings, measure_ceilings
 from xpuc.runtime.instruments.subject import Request, Subject
@@ -19,6 +21,8 @@ Row = dict[str, Any]
 def profile(request: Request, calls: int) -> dict[str, Any]:
     """The report that docs/profiling.md describes."""
     with closing(Subject(request, timed=True)) as subject:
+        if subject.counter:
+            return {**subject.describe(), "kernels": _counts_by_kernel(subject, subject.counter)}
         warm_up(subject, _WARM_UP_SECONDS)
         runs = []
         for _ in range(calls):
@@ -96,6 +100,29 @@ def _by_kernel(launches: Sequence[Row], ceilings: Ceilings) -> list[Row]:
         total |= {key: sum(row[key] for row in rows) for key in ("time_us", "flops", "bytes")}
         totals.append(total | _rates(total, ceilings))
     return sorted(totals, key=lambda row: -row["time_us"])
+
+
+def _counts_by_kernel(subject: Subject, counter: CountingDevice) -> list[Row]:
+    """The one with the most instructions first."""
+    launches: dict[int, dict[int, Launch]] = defaultdict(dict)
+    totals: dict[int, Counter[str]] = defaultdict(Counter)
+    for dispatch, counts in subject.count_call(counter):
+        assert dispatch.launch
+        launches[dispatch.launch.kernel][id(dispatch.launch)] = dispatch.launch
+        totals[dispatch.launch.kernel].update(counts)
+    rows: list[Row] = [
+        {
+            "kernel": subject.variant.kernels[number].module,
+            "schedule": subject.variant.kernels[number].schedule,
+            "operators": list(dict.fromkeys(name for each in own.values() for name in each.operators)),
+            "launches": len(own),
+            "instructions": totals[number].pop("instructions"),
+            "dpas": totals[number].pop("dpas"),
+            "bytes": dict(sorted(totals[number].items())),
+        }
+        for number, own in launches.items()
+    ]
+    return sorted(rows, key=lambda row: -row["instructions"])
 
 
 def _rates(row: Row, ceilings: Ceilings) -> Row:

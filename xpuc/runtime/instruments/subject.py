@@ -1,6 +1,7 @@
 """A model that is loaded to be measured, with its inputs."""
 
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from xpuc.runtime.arguments import build_tree, name_inputs
 from xpuc.runtime.artifact import Artifact
 from xpuc.runtime.binding import bind_symbols
+from xpuc.runtime.drivers.protocol import CountingDevice, Dispatch, timing_error
 from xpuc.runtime.dtypes import Array
 from xpuc.runtime.instruments.watched import WatchedDevice
 from xpuc.runtime.leases import SharedDevice
@@ -38,7 +40,9 @@ class Subject:
         self.artifact = Artifact.load(request.path)
         placement = place(self.artifact, request.device, request.target, request.weights, request.seed)
         self.candidate, self.variant = placement.candidate, placement.variant
-        self.device = WatchedDevice(self.candidate.open(), timed=timed)
+        opened = self.candidate.open()
+        self.counter = opened if isinstance(opened, CountingDevice) else None
+        self.device = WatchedDevice(opened, timed=timed and not self.counter)
         self.model = CompiledModel(placement, SharedDevice(self.device))
         self.load_seconds = time.perf_counter() - start
         try:
@@ -49,13 +53,23 @@ class Subject:
 
     def time_call(self) -> float:
         """In seconds, from host arrays to host arrays."""
-        arrays = list(self.arrays)
-        for written, _ in self.signature.mutations:
-            arrays[written] = arrays[written].copy()
-        arguments = build_tree(self.signature.arguments, arrays, {}).values()
+        if self.counter:
+            raise timing_error()
+        arguments = self._arguments()
         start = time.perf_counter()
         self._call(*arguments)
         return time.perf_counter() - start
+
+    def count_call(self, counter: CountingDevice) -> list[tuple[Dispatch, Counter[str]]]:
+        counter.counted = []
+        self._call(*self._arguments())
+        return counter.counted
+
+    def _arguments(self) -> list[Any]:
+        arrays = list(self.arrays)
+        for written, _ in self.signature.mutations:
+            arrays[written] = arrays[written].copy()
+        return list(build_tree(self.signature.arguments, arrays, {}).values())
 
     def describe(self) -> dict[str, Any]:
         """What both reports begin with."""

@@ -1,0 +1,121 @@
+"""Binaries that were spoiled on purpose must fail, and the error must say where."""
+
+import logging
+import re
+
+import pytest
+import torch
+from torch import nn
+
+import xpuc
+from tests.support.eager import assert_same, load
+from tests.support.emulator import EMULATED, require_emulator, with_assembly
+
+pytestmark = pytest.mark.parametrize("family", EMULATED)
+
+X = torch.randn(24, 256, generator=torch.Generator().manual_seed(0))
+
+
+class Head(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(256, 512).requires_grad_(False)
+
+    def forward(self, x):
+        logits = self.linear(x)
+        return logits.softmax(-1)
+
+
+MODEL = Head().eval()
+LINES = {
+    operator: f"test_controls.py:{Head.forward.__code__.co_firstlineno + line}"
+    for operator, line in (("linear", 1), ("softmax", 2))
+}
+
+
+@pytest.fixture(scope="module")
+def artifact():
+    require_emulator()
+    return xpuc.compile(MODEL, (X,), targets=list(EMULATED), precision="fp16")
+
+
+def spoiled(artifact, family, operator, pattern, replacement="nop", count=1):
+    """Loads the model with the first `count` matches replaced in the operator's kernel; 0 stands for all."""
+    variant = next(each for each in artifact.manifest.variants if each.target == family)
+    launch = next(each for each in variant.programs["main"].launches if f"aten.{operator}" in each.operators)
+
+    def edit(lines):
+        text, found = re.subn(pattern, replacement, "\n".join(lines), count=count)
+        assert found
+        return text.splitlines()
+
+    return load(with_assembly(artifact, variant.kernels[launch.kernel], edit), family)
+
+
+def error_of(run, family, operator):
+    with run, pytest.raises(xpuc.XpucError) as caught:
+        run(X)
+    message = caught.value.message
+    assert f"the kernel {family}/main_" in message and f"aten.{operator}" in message
+    assert LINES[operator] in message
+    return message
+
+
+@pytest.mark.parametrize("operator", LINES)
+def test_assembling_the_disassembly_spoils_nothing(artifact, family, operator, caplog):
+    with spoiled(artifact, family, operator, "L0:", "L0:") as run:
+        assert_same(run(X), MODEL(X), tolerance=4e-3)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("operator", LINES)
+def test_without_a_barrier_there_is_a_race(artifact, family, operator):
+    run = spoiled(artifact, family, operator, r".*sync\.bar.*", count=0)
+    message = error_of(run, family, operator)
+    assert re.search(r"race: .* bytes [\d,]+ to [\d,]+ of local memory|depends on unwritten", message)
+
+
+def test_without_a_dpas_the_result_is_wrong(artifact, family):
+    summing = r".*dpas\S* \S+ (r\d+):f \1:f.*"
+    with (
+        spoiled(artifact, family, "linear", summing) as run,
+        pytest.raises(AssertionError, match="not close"),
+    ):
+        assert_same(run(X), MODEL(X), tolerance=4e-3)
+
+
+def test_without_its_stores_to_local_memory_a_result_depends_on_unwritten_memory(artifact, family):
+    run = spoiled(artifact, family, "softmax", r".*store\.slm.*", count=0)
+    assert "depends on unwritten memory" in error_of(run, family, "softmax")
+
+
+def test_a_kernel_that_reads_what_an_earlier_one_left_unwritten_is_named(artifact, family):
+    run = spoiled(artifact, family, "linear", r".*store\.ugm.*", count=0)
+    assert "depends on unwritten memory" in error_of(run, family, "softmax")
+
+
+def test_a_result_that_nothing_wrote_is_refused(artifact, family):
+    run = spoiled(artifact, family, "softmax", r".*store\.ugm.*", count=0)
+    with run, pytest.raises(xpuc.XpucError, match=r"a result (that depends on|is) unwritten memory"):
+        run(X)
+
+
+def test_an_unknown_instruction_is_named(artifact, family):
+    run = spoiled(artifact, family, "softmax", r"math\.exp", "math.sin")
+    assert "an instruction that the emulator does not know, math.sin" in error_of(run, family, "softmax")
+
+
+def test_a_launch_with_too_small_a_buffer_stores_out_of_bounds(artifact, family, monkeypatch, caplog):
+    from xpuc.runtime.memory import Memory
+
+    allocate, whole = Memory.allocate, MODEL(X).nbytes
+    monkeypatch.setattr(Memory, "allocate", lambda self, i, n: allocate(self, i, n - 64 * (n == whole)))
+    monkeypatch.setattr("xpuc.tools.emulator.driver.check_fits", lambda *_: None)
+    with (
+        caplog.at_level(logging.WARNING),
+        load(artifact, family) as run,
+        pytest.raises(xpuc.XpucError) as caught,
+    ):
+        run(X)
+    assert re.search(rf"stores out of bounds, to bytes .* which has {whole - 64:,}", caught.value.message)
+    assert any(line in caught.value.message for line in LINES.values())

@@ -1,0 +1,214 @@
+"""The emulator as a driver."""
+
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache, partial
+
+from xpuc.compiler.zebin import NativeKernel, read_kernels
+from xpuc.runtime import interrupts
+from xpuc.runtime.drivers.native import (
+    Resource,
+    build_all,
+    check_allocation,
+    check_fits,
+    check_transfers,
+    expect,
+)
+from xpuc.runtime.drivers.protocol import (
+    Command,
+    Copy,
+    DeviceInfo,
+    Dispatch,
+    Download,
+    HostBytes,
+    KernelSource,
+    PartlyRun,
+    TimedRecording,
+    Upload,
+    timing_error,
+)
+from xpuc.runtime.errors import XpucError, warn_once
+from xpuc.runtime.intel_gpus import LARGEST_BUFFER, VENDOR_ID, family_of, product_name
+from xpuc.runtime.targets import Feature
+from xpuc.tools.emulator import executor
+from xpuc.tools.emulator.executor import Memory
+from xpuc.tools.emulator.faults import describe_fault, describe_kernel
+from xpuc.tools.emulator.gpus import GPUS, Gpu
+from xpuc.tools.emulator.loader import LoadedKernel
+from xpuc.version import __version__
+
+_NOT_YOUR_FAULT = (
+    "this is a fault in xpuc, its emulator or Intel's compiler; please report it with the artifact"
+)
+_MEMORY = 16 * 2**30
+
+
+class EmulatorDriver:
+    def devices(self) -> list[DeviceInfo]:
+        if shutil.which("iga64") is None:
+            raise XpucError(
+                "the emulator needs Intel's disassembler, and there is no iga64 on PATH",
+                "it is in Debian's package libigc2-tools; docs/emulator.md says how to get it elsewhere",
+            )
+        return [_describe(index, gpu) for index, gpu in enumerate(GPUS)]
+
+    def open(self, info: DeviceInfo) -> "EmulatedDevice":
+        executor.load_executor()
+        return EmulatedDevice(info)
+
+
+def _describe(index: int, gpu: Gpu) -> DeviceInfo:
+    family = family_of(VENDOR_ID, gpu.device_id)
+    assert family and family.matrix
+    features: set[Feature] = {"float16", "int8", "int16", "int64"}
+    return DeviceInfo(
+        driver="emulator",
+        index=index,
+        name=f"emulated {product_name(VENDOR_ID, gpu.device_id, '')}",
+        kind="discrete",
+        vendor_id=VENDOR_ID,
+        device_id=gpu.device_id,
+        driver_version=__version__,
+        flavour="kernel",
+        features=frozenset(features | {"float64"} if family.fp64 else features),
+        subgroup_sizes=gpu.subgroup_sizes,
+        matrix_shapes=frozenset({family.matrix}),
+        max_group_size=family.max_group_size,
+        local_memory=family.local_kib * 2**10,
+        max_allocation=LARGEST_BUFFER,
+        memory=_MEMORY,
+        emulates=family.name,
+    )
+
+
+class EmulatedDevice(Resource):
+    def __init__(self, info: DeviceInfo) -> None:
+        super().__init__()
+        self.info = info
+        self.counted: list[tuple[Dispatch, Counter[str]]] | None = None
+
+    def allocate(self, nbytes: int) -> "EmulatedBuffer":
+        check_allocation(nbytes, self.info)
+        return EmulatedBuffer(self, nbytes)
+
+    def build(self, sources: Sequence[KernelSource]) -> list["EmulatedKernel"]:
+        self.check_open()
+        kernels_of = cache(read_kernels)
+
+        def load(source: KernelSource) -> EmulatedKernel:
+            native = source.native and kernels_of(bytes(source.native.binary)).get(source.native.entry)
+            if not native:
+                raise XpucError(
+                    "the artifact has no native binary of it, and the emulator runs nothing else",
+                    "compile the model again with a current ocloc on PATH",
+                )
+            return EmulatedKernel(self, source, native)
+
+        return list(build_all(load, sources, self.info))
+
+    def record(self, commands: Sequence[Command]) -> "EmulatedRecording":
+        return EmulatedRecording(self, commands)
+
+    def record_timed(self, commands: Sequence[Command]) -> TimedRecording:
+        raise timing_error()
+
+
+class EmulatedBuffer(Resource):
+    def __init__(self, device: EmulatedDevice, nbytes: int) -> None:
+        self.memory = Memory.fresh(nbytes)
+        self.last_user = "any kernel"
+        super().__init__(device)
+        self.on_close(partial(delattr, self, "memory"))
+
+    def write(self, data: HostBytes) -> None:
+        self.check_fits(data.size)
+        self.memory.data[: data.size] = data
+        self.memory.unknown[: data.size] = 0
+
+    def read(self, into: HostBytes) -> None:
+        self.check_fits(into.size)
+        into[:] = self.memory.data[: into.size]
+
+    def copy_from(self, source: "EmulatedBuffer", nbytes: int) -> None:
+        self.memory.data[:nbytes] = source.memory.data[:nbytes]
+        self.memory.unknown[:nbytes] = source.memory.unknown[:nbytes]
+        self.last_user = source.last_user
+
+    def check_fits(self, nbytes: int) -> None:
+        self.check_open()
+        check_fits(nbytes, self.memory.data.size)
+
+    def check_written(self, nbytes: int) -> None:
+        unknown = self.memory.unknown[:nbytes]
+        if unknown.any():
+            raise PartlyRun(
+                f"a result is unwritten memory: {(unknown != 0).sum():,} of its {nbytes:,} bytes, "
+                f"from byte {unknown.argmax():,}, were not written by {self.last_user}",
+                _NOT_YOUR_FAULT,
+            )
+
+
+class EmulatedKernel(Resource):
+    def __init__(self, device: EmulatedDevice, source: KernelSource, native: NativeKernel) -> None:
+        self._name = source.name
+        self._loaded = LoadedKernel(native, source.group_size, GPUS[device.info.index])
+        super().__init__(device)
+
+    def run(self, dispatch: Dispatch) -> Counter[str]:
+        """Gives how many instructions ran, how many were dpas, and the bytes of each kind of message."""
+        buffers, code = [expect(EmulatedBuffer, buffer) for buffer in dispatch.buffers], self._loaded.code
+        report = executor.run(
+            self._loaded.launch([each.memory for each in buffers], dispatch.scalars, dispatch.groups)
+        )
+        if report.fault:
+            raise PartlyRun(describe_fault(report.fault, self._name, code, dispatch.launch), _NOT_YOUR_FAULT)
+        if report.stray_load:
+            warn_once(f"xpuc: {describe_fault(report.stray_load, self._name, code, dispatch.launch)}")
+        for buffer in buffers:
+            buffer.last_user = describe_kernel(self._name, dispatch.launch)
+
+        counts = Counter(instructions=int(report.executions.sum()), dpas=0)
+        for kind, numbers in code.by_kind.items():
+            counts[kind] = int((report.executions if kind == "dpas" else report.nbytes)[numbers].sum())
+        return counts
+
+
+class EmulatedRecording(Resource):
+    def __init__(self, device: EmulatedDevice, commands: Sequence[Command]) -> None:
+        super().__init__(device)
+        self._device, self._commands = device, list(commands)
+        with self.closing_on_error():
+            for command in commands:
+                if isinstance(command, Dispatch):
+                    self.depend_on(expect(EmulatedKernel, command.kernel))
+                    for buffer in command.buffers:
+                        self.depend_on(expect(EmulatedBuffer, buffer))
+                elif isinstance(command, Upload | Download | Copy):
+                    for buffer in (
+                        (command.source, command.destination)
+                        if isinstance(command, Copy)
+                        else (command.buffer,)
+                    ):
+                        self.depend_on(own := expect(EmulatedBuffer, buffer))
+                        own.check_fits(command.nbytes)
+
+    def run(self, uploads: Sequence[HostBytes], downloads: Sequence[HostBytes]) -> None:
+        self.check_open()
+        for kind, arrays in (Upload, uploads), (Download, downloads):
+            check_transfers(arrays, [each.nbytes for each in self._commands if isinstance(each, kind)])
+        uploading, downloading = iter(uploads), iter(downloads)
+        with interrupts.held():
+            for command in self._commands:
+                match command:
+                    case Upload(buffer):
+                        buffer.write(next(uploading))
+                    case Download(buffer, nbytes):
+                        expect(EmulatedBuffer, buffer).check_written(nbytes)
+                        buffer.read(next(downloading))
+                    case Copy(source, destination, nbytes):
+                        expect(EmulatedBuffer, destination).copy_from(expect(EmulatedBuffer, source), nbytes)
+                    case Dispatch(kernel):
+                        counts = expect(EmulatedKernel, kernel).run(command)
+                        if self._device.counted is not None:
+                            self._device.counted.append((command, counts))

@@ -1,0 +1,133 @@
+"""The executor, which is the C code in this folder. It is compiled at first use, into the disk cache."""
+
+import math
+import os
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from cffi import FFI
+from numpy.typing import NDArray
+
+from xpuc.runtime.cache import CacheEntry
+from xpuc.runtime.drivers.protocol import HostBytes
+from xpuc.runtime.errors import XpucError
+
+_FOLDER = Path(__file__).parent
+_FLAGS = (
+    *("-O3", "-mavx2", "-mfma", "-mf16c", "-shared", "-fPIC"),
+    # Registers are read as any type, integers wrap, and a kernel decides how floats are rounded and fused.
+    *("-fno-strict-aliasing", "-fwrapv", "-frounding-math", "-ffp-contract=off", "-fno-math-errno"),
+)
+
+ffi = FFI()
+ffi.cdef((_FOLDER / "machine.h").read_text())
+
+machine: Any = ffi.dlopen(None)
+"""The constants of machine.h, which need no library."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    data: HostBytes
+    unknown: HostBytes
+    """A bit is set for each bit of the data that nothing has written."""
+
+    @classmethod
+    def fresh(cls, nbytes: int) -> "Memory":
+        """It reads as NaN in every float type."""
+        return cls(np.full(nbytes, 0xFF, np.uint8), np.full(nbytes, 0xFF, np.uint8))
+
+    @classmethod
+    def holding(cls, data: bytes) -> "Memory":
+        return cls(np.frombuffer(data, np.uint8).copy(), np.zeros(len(data), np.uint8))
+
+
+@dataclass(frozen=True)
+class Launch:
+    """As in machine.h."""
+
+    code: Any
+    register_bytes: int
+    simd_width: int
+    group_size: int
+    local_bytes: int
+    scratch_bytes: int
+    groups: Sequence[int]
+    buffers: Sequence[Memory]
+    inline_data: Memory
+    payload: Memory
+
+
+@dataclass(frozen=True)
+class Report:
+    executions: NDArray[np.uint64]
+    nbytes: NDArray[np.uint64]
+    """Both for each instruction."""
+    fault: Any
+    stray_load: Any
+    """Each is the `Fault` of the first work-group that had one, or None."""
+
+
+def run(launch: Launch) -> Report:
+    """Each core takes an equal run of the work-groups. The caller holds interrupts."""
+    buffers = ffi.new("Memory[]", [_fields_of(buffer) for buffer in launch.buffers])
+    memories = {"inline_data": _fields_of(launch.inline_data), "payload": _fields_of(launch.payload)}
+    lengths = {"length": len(launch.code), "buffer_count": len(buffers)}
+    record = ffi.new("Launch *", vars(launch) | memories | lengths | {"buffers": buffers})
+
+    groups = math.prod(launch.groups)
+    shares = min(groups, os.cpu_count() or 1)
+    counts = np.zeros((shares, 2, len(launch.code)), np.uint64)
+    reports = [ffi.new("Report *", [ffi.from_buffer("uint64_t[]", row) for row in each]) for each in counts]
+    bounds = pairwise(groups * share // shares for share in range(shares + 1))
+    run_groups = load_executor().run_groups
+    with ThreadPoolExecutor(shares) as cores:
+        list(cores.map(lambda each, report: run_groups(record, *each, report), bounds, reports))
+
+    def first(faults: list[Any]) -> Any:
+        # A copy, since a field does not keep its struct alive.
+        return next((ffi.new("Fault *", fault) for fault in faults if fault.kind), None)
+
+    executions, nbytes = counts.sum(0)
+    faults, stray_loads = [each.fault for each in reports], [each.stray_load for each in reports]
+    return Report(executions, nbytes, first(faults), first(stray_loads))
+
+
+def _fields_of(memory: Memory) -> tuple[Any, Any, int]:
+    return (
+        ffi.from_buffer("uint8_t[]", memory.data),
+        ffi.from_buffer("uint8_t[]", memory.unknown),
+        memory.data.size,
+    )
+
+
+@cache
+def load_executor() -> Any:
+    sources = sorted(_FOLDER.glob("*.[ch]"))
+    entry = CacheEntry("emulator", *_FLAGS, *(source.read_bytes() for source in sources))
+    with tempfile.TemporaryDirectory(prefix="xpuc-") as folder:
+        library = Path(folder, "executor.so")
+        if built := entry.read():
+            library.write_bytes(built)
+        else:
+            _compile([source for source in sources if source.suffix == ".c"], library)
+            entry.write(library.read_bytes())
+        return ffi.dlopen(str(library))
+
+
+def _compile(sources: list[Path], library: Path) -> None:
+    hint = "install a C compiler for x86-64, such as Debian's and Ubuntu's packages gcc and libc6-dev"
+    try:
+        done = subprocess.run(["cc", *_FLAGS, *sources, "-lm", "-o", library], capture_output=True, text=True)
+    except FileNotFoundError:
+        raise XpucError("the emulator needs a C compiler, and there is no cc on PATH", hint) from None
+    if done.returncode:
+        raise XpucError(f"cc cannot build the emulator:\n{done.stderr.strip()}", hint)

@@ -1,0 +1,181 @@
+// Loads, stores and atomics, and the checks on them.
+
+#include "thread.h"
+
+// Bytes of one memory, as one lane of a message reaches them.
+typedef struct {
+    Space space;
+    const Memory *memory;
+    int64_t offset, end;
+} Access;
+
+static Fault fault_of(FaultKind kind, Access access) {
+    return (Fault){
+        .kind = kind, .space = access.space, .offset = access.offset, .end = access.end, .size = access.memory->size};
+}
+
+static const Memory *buffer(const Launch *launch, uint64_t number) {
+    static const Memory nowhere;
+    return number < launch->buffer_count ? &launch->buffers[number] : &nowhere;
+}
+
+static Access resolve(const Thread *thread, const Message *message, int64_t address) {
+    const Launch *launch = thread->group->launch;
+    address += message->offset;
+    Access access = {message->space, .offset = (uint32_t)address};
+    switch (message->space) {
+    case FLAT: {
+        uint64_t nearest = (address + (1ull << (ADDRESS_SHIFT - 1))) >> ADDRESS_SHIFT;
+        access.memory = buffer(launch, nearest - 1);
+        access.offset = address - (nearest << ADDRESS_SHIFT);
+        break;
+    }
+    case BINDLESS:
+        access.memory = buffer(launch, (word_at(thread->registers + message->surface) >> HANDLE_SHIFT) - 1ull);
+        break;
+    case BINDING_TABLE: access.memory = buffer(launch, message->surface); break;
+    case LOCAL: access.memory = &thread->group->local; break;
+    case SCRATCH: access.memory = &thread->scratch; break;
+    case PAYLOAD: access.memory = &launch->payload; break;
+    }
+    access.end = access.offset + message->elements * message->element_bytes;
+    return access;
+}
+
+static bool is_within(Access access) { return access.offset >= 0 && (uint64_t)access.end <= access.memory->size; }
+
+static bool is_buffer(Space space) { return space == FLAT || space == BINDLESS || space == BINDING_TABLE; }
+
+enum { NOBODY = 0, SEVERAL = 0xFF };
+
+// Threads run one after another between barriers, so of two that race, the second finds the first's mark.
+// `stored` is NULL for a load. A store that changes nothing conflicts with no earlier access.
+static void check_race(const Thread *thread, Access access, int64_t offset, int size, const uint8_t *stored) {
+    Group *group = thread->group;
+    uint8_t me = thread->number + 1, *writers = group->writers + offset, *readers = group->readers + offset;
+    for (int i = 0; i < size; i++) {
+        uint8_t rival = writers[i] == me ? NOBODY : writers[i];
+        if (stored && !rival && readers[i] != me) rival = readers[i];
+        if (stored && stored[i] == group->local.data[offset + i]) rival = NOBODY;
+        if (rival) {
+            Fault fault = fault_of(RACE, access);
+            fault.other_thread = rival;
+            stop(thread, fault);
+        }
+        if (stored) writers[i] = me;
+        else readers[i] = readers[i] == NOBODY || readers[i] == me ? me : SEVERAL;
+    }
+}
+
+// The size is a constant in each branch, so that no library call is left.
+static void copy(uint8_t *to, const uint8_t *from, int size) {
+    if (size == 4) memcpy(to, from, 4);
+    else if (size == 2) memcpy(to, from, 2);
+    else memcpy(to, from, size);
+}
+
+// What lies outside the memory is unknown.
+static void load(Thread *thread, Access access, int64_t offset, int size, int into) {
+    const Memory *memory = access.memory;
+    if (offset < 0 || (uint64_t)offset + size > memory->size) {
+        Fault *first = &thread->group->report->stray_load;
+        if (!first->kind) *first = locate(thread, fault_of(LOAD_OUT_OF_BOUNDS, access));
+        memset(thread->unknown + into, 0xFF, size);
+        if (offset < 0 || (uint64_t)offset >= memory->size) return;
+        size = memory->size - offset;
+    }
+    if (access.space == LOCAL) check_race(thread, access, offset, size, NULL);
+    copy(thread->registers + into, memory->data + offset, size);
+    copy(thread->unknown + into, memory->unknown + offset, size);
+}
+
+static void store(Thread *thread, Access access, int64_t offset, int size, int from) {
+    if (!is_within(access) || access.space == PAYLOAD) stop(thread, fault_of(STORE_OUT_OF_BOUNDS, access));
+    if (access.space == LOCAL) check_race(thread, access, offset, size, thread->registers + from);
+    if (is_buffer(access.space))
+        for (int i = 0; i < size; i++)
+            if (thread->unknown[from + i]) stop(thread, fault_of(DEPENDS_ON_UNWRITTEN, access));
+    copy(access.memory->data + offset, thread->registers + from, size);
+    copy(access.memory->unknown + offset, thread->unknown + from, size);
+}
+
+// The operands are the value to expect and, one pitch on, the new one. Other groups may be running.
+static void compare_and_swap(Thread *thread, const Instruction *in, Access access, int lane) {
+    int from = in->sources[1].offset + 4 * lane, into = in->destination.offset + 4 * lane;
+    if (!is_within(access)) stop(thread, fault_of(STORE_OUT_OF_BOUNDS, access));
+    if (word_at(access.memory->unknown + access.offset) | word_at(thread->unknown + from) |
+        word_at(thread->unknown + from + in->message.pitch))
+        stop(thread, fault_of(DEPENDS_ON_UNWRITTEN, access));
+    uint32_t old = __sync_val_compare_and_swap((uint32_t *)(access.memory->data + access.offset),
+                                               word_at(thread->registers + from),
+                                               word_at(thread->registers + from + in->message.pitch));
+    if (in->destination.kind) {
+        set_word(thread->registers + into, old);
+        set_word(thread->unknown + into, 0);
+    }
+}
+
+// Moves the elements that one address leads to.
+static void transfer(Thread *thread, const Instruction *in, Access access, int lane) {
+    const Message *message = &in->message;
+    int size = message->element_bytes, elements = message->elements;
+    int place = (in->opcode == LOAD ? in->destination : in->sources[1]).offset + lane * message->register_bytes;
+    // Only a lone element may lie at any byte.
+    if (elements > 1 && access.offset % 4) stop(thread, fault_of(MISALIGNED, access));
+    if (message->pitch == size) size *= elements, elements = 1;
+    for (int64_t offset = access.offset; elements--; offset += size, place += message->pitch) {
+        if (in->opcode == STORE) {
+            store(thread, access, offset, size, place);
+            continue;
+        }
+        if (size < message->register_bytes) {
+            set_word(thread->registers + place, 0);
+            set_word(thread->unknown + place, 0);
+        }
+        load(thread, access, offset, size, place);
+    }
+}
+
+// dg2's spills, which leave alone the words of lanes that are off.
+static uint64_t transfer_interleaved(Thread *thread, const Instruction *in, Mask enabled) {
+    Access access = resolve(thread, &in->message, 0);
+    uint64_t nbytes = 0;
+    for (int word = 0; word < in->message.elements; word++) {
+        if (!(enabled >> word % in->lanes & 1)) continue;
+        if (in->opcode == LOAD) load(thread, access, access.offset + 4 * word, 4, in->destination.offset + 4 * word);
+        else store(thread, access, access.offset + 4 * word, 4, in->sources[1].offset + 4 * word);
+        nbytes += 4;
+    }
+    return nbytes;
+}
+
+// A load from an unknown address gives unknown values.
+static void forget_lane(Thread *thread, const Instruction *in, int lane) {
+    const Message *message = &in->message;
+    uint8_t *first = thread->unknown + in->destination.offset + lane * message->register_bytes;
+    for (int element = 0; element < message->elements; element++)
+        memset(first + element * message->pitch, 0xFF, message->register_bytes);
+}
+
+uint64_t send_message(Thread *thread, const Instruction *in, Lanes lanes) {
+    const Message *message = &in->message;
+    if (message->is_interleaved) return transfer_interleaved(thread, in, lanes.enabled);
+
+    // They are read first, since a load may overwrite its own addresses.
+    int64_t addresses[MOST_LANES], unknown[MOST_LANES];
+    read_bits(thread, &in->sources[0], in->lanes, addresses);
+    read_unknown(thread, &in->sources[0], in->lanes, unknown);
+    for (Mask rest = lanes.enabled; rest; rest &= rest - 1) {
+        int lane = __builtin_ctz(rest);
+        Access access = resolve(thread, message, addresses[lane]);
+        if (unknown[lane] || lanes.doubtful >> lane & 1) {
+            if (in->opcode != LOAD) stop(thread, fault_of(DEPENDS_ON_UNWRITTEN, access));
+            forget_lane(thread, in, lane);
+        } else if (in->opcode == COMPARE_AND_SWAP) {
+            compare_and_swap(thread, in, access, lane);
+        } else {
+            transfer(thread, in, access, lane);
+        }
+    }
+    return (uint64_t)__builtin_popcount(lanes.enabled) * message->elements * message->element_bytes;
+}
