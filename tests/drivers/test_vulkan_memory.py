@@ -4,7 +4,8 @@ import pytest
 from xpuc.runtime.drivers.vulkan.memory import FreeList, choose_memory_type
 from xpuc.runtime.drivers.vulkan.structs import VkPhysicalDeviceMemoryProperties
 
-LOCAL, MAPPABLE, CACHED = 0x1, 0x6, 0x8
+LOCAL, VISIBLE, COHERENT, CACHED = 0x1, 0x2, 0x4, 0x8
+MAPPABLE = VISIBLE | COHERENT
 
 
 def memory_of(heap_sizes, types):
@@ -18,11 +19,21 @@ DISCRETE = memory_of(
     [(0, 1), (LOCAL, 0), (MAPPABLE, 1), (MAPPABLE | CACHED, 1), (LOCAL | MAPPABLE, 2)],
 )
 INTEGRATED = memory_of([8 << 30], [(LOCAL, 0), (LOCAL | MAPPABLE, 0), (LOCAL | MAPPABLE | CACHED, 0)])
+# A GPU that does not share the processor's cache. A later driver adds the last type.
+APART = memory_of(
+    [8 << 30], [(LOCAL | MAPPABLE, 0), (LOCAL | VISIBLE | CACHED, 0), (LOCAL | MAPPABLE | CACHED, 0)]
+)
 
 
 @pytest.mark.parametrize(
     ("memory", "allowed", "device_type", "host_type"),
-    [(DISCRETE, 0b11111, 1, 3), (DISCRETE, 0b10101, 4, 2), (INTEGRATED, 0b111, 0, 2)],
+    [
+        (DISCRETE, 0b11111, 1, 3),
+        (DISCRETE, 0b10101, 4, 2),
+        (INTEGRATED, 0b111, 0, 2),
+        (APART, 0b011, 0, 1),
+        (APART, 0b111, 0, 2),
+    ],
 )
 def test_buffers_are_local_and_staging_is_cached(memory, allowed, device_type, host_type):
     assert choose_memory_type(memory, allowed, on_host=False) == device_type

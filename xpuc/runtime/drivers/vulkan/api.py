@@ -98,6 +98,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "vkFreeMemory": _DESTROY,
     "vkBindBufferMemory": (_RESULT, _P, _P, _P, _U64),
     "vkMapMemory": (_RESULT, _P, _P, _U64, _U64, _U32, _P),
+    "vkFlushMappedMemoryRanges": (_RESULT, _P, _U32, _P),
+    "vkInvalidateMappedMemoryRanges": (_RESULT, _P, _U32, _P),
     "vkGetBufferDeviceAddress": (_U64, _P, _P),
     "vkCreateShaderModule": _CREATE,
     "vkDestroyShaderModule": _DESTROY,

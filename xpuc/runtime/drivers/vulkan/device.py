@@ -14,7 +14,6 @@ from xpuc.runtime.drivers.native import (
     check_allocation,
     check_fits,
     check_transfers,
-    copy_bytes,
     expect,
     spans_of,
 )
@@ -38,7 +37,7 @@ from xpuc.runtime.drivers.vulkan import api as vk
 from xpuc.runtime.drivers.vulkan import structs
 from xpuc.runtime.drivers.vulkan.adapter import Adapter
 from xpuc.runtime.drivers.vulkan.context import Context
-from xpuc.runtime.drivers.vulkan.memory import Pool, Span
+from xpuc.runtime.drivers.vulkan.memory import Pool, Span, Staging
 from xpuc.runtime.drivers.vulkan.pipeline import create_pipeline
 from xpuc.runtime.drivers.vulkan.queue import COMPUTE, HOST, TRANSFER, CommandBuffer, Queue
 from xpuc.runtime.drivers.vulkan.transfers import Transfers
@@ -117,14 +116,14 @@ class VulkanRecording(Resource):
     def __init__(self, device: VulkanDevice, commands: Sequence[Command]) -> None:
         super().__init__(device)
         self._device = device
-        self._uploads: list[HostBytes] = []
-        self._downloads: list[HostBytes] = []
+        self._uploads: list[Staging] = []
+        self._downloads: list[Staging] = []
         self._bound: VulkanKernel | None = None
         with self.closing_on_error():
             self._commands = CommandBuffer(device.queue, owner=self)
             self._record(commands)
-        self._upload_sizes = [staged.nbytes for staged in self._uploads]
-        self._download_sizes = [staged.nbytes for staged in self._downloads]
+        self._upload_sizes = [staged.span.nbytes for staged in self._uploads]
+        self._download_sizes = [staged.span.nbytes for staged in self._downloads]
         self.on_close(device.queue.drain)
 
     def run(self, uploads: Sequence[HostBytes], downloads: Sequence[HostBytes]) -> None:
@@ -133,10 +132,10 @@ class VulkanRecording(Resource):
         check_transfers(downloads, self._download_sizes)
         self._device.transfers.finish()
         for staged, data in zip(self._uploads, uploads, strict=True):
-            copy_bytes(staged, data)
+            staged.write(data)
         self._commands.execute()
         for staged, into in zip(self._downloads, downloads, strict=True):
-            copy_bytes(into, staged)
+            staged.read(into)
 
     def _record(self, commands: Sequence[Command]) -> None:
         """A barrier names only the stages on its two sides: barriers chain, which orders the rest."""
@@ -199,10 +198,10 @@ class VulkanRecording(Resource):
                 "use a smaller batch or another device",
             )
 
-    def _stage(self, nbytes: int, views: list[HostBytes]) -> Span:
+    def _stage(self, nbytes: int, stagings: list[Staging]) -> Span:
         span = self._device.host_memory.allocate(nbytes)
         self.on_close(partial(self._device.host_memory.free, span))
-        views.append(span.view())
+        stagings.append(Staging(span))
         return span
 
     def _use(self, value: DeviceBuffer, nbytes: int = 0) -> Span:

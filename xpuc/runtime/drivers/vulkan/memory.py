@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xpuc.runtime.drivers.native import Resource, view_memory
+from xpuc.runtime.drivers.native import Resource, copy_bytes, view_memory
 from xpuc.runtime.drivers.protocol import HostBytes
 from xpuc.runtime.drivers.vulkan import api as vk
 from xpuc.runtime.drivers.vulkan import structs
@@ -18,7 +18,6 @@ _HOST_BLOCK_BYTES = 4 * 2**20
 
 _TRANSFER_USAGE = vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
 _KERNEL_USAGE = vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT
-_MAPPABLE = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
 
 
 def align(nbytes: int) -> int:
@@ -55,18 +54,20 @@ class FreeList:
 
 
 def choose_memory_type(memory: structs.VkPhysicalDeviceMemoryProperties, allowed: int, on_host: bool) -> int:
-    """Vulkan promises every buffer a device-local type and a coherent, mappable one.
+    """Vulkan promises every buffer a device-local type and a mappable one.
 
     Among equals the first is best, since a type with further properties must come later.
     """
-    needed = _MAPPABLE if on_host else vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
+    needed = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT if on_host else vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
     choices = []
     for index, kind in enumerate(memory.memoryTypes[: memory.memoryTypeCount]):
         if allowed >> index & 1 and kind.propertyFlags & needed == needed:
-            # Reading uncached memory is many times slower than the transfer itself.
+            # Reading uncached memory is many times slower than the transfer itself. Where the GPU does not
+            # share the processor's cache, as on some of Intel's, no memory is both cached and coherent.
             slow = on_host and not kind.propertyFlags & vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
             remote = on_host and bool(kind.propertyFlags & vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT)
-            choices.append((slow, remote, -memory.memoryHeaps[kind.heapIndex].size, index))
+            incoherent = on_host and not kind.propertyFlags & vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
+            choices.append((slow, remote, incoherent, -memory.memoryHeaps[kind.heapIndex].size, index))
     return min(choices)[-1]
 
 
@@ -75,17 +76,26 @@ class Block(Resource):
 
     def __init__(self, context: Context, capacity: int, on_host: bool) -> None:
         super().__init__(context)
+        self._context = context
         # Vulkan does not promise that a buffer's address is aligned as kernels need it.
         size = capacity + ALIGNMENT
         usage = _TRANSFER_USAGE if on_host else _TRANSFER_USAGE | _KERNEL_USAGE
         with self.closing_on_error():
             request = structs.VkBufferCreateInfo(size=size, usage=usage)
             self.buffer = context.create(self, "vkCreateBuffer", byref(request))
-            memory = self._bind_memory(context, on_host)
-            self.address = _map(context, memory, size) if on_host else _device_address(context, self.buffer)
+            self._bind_memory(context, on_host)
+            self.address = self._map() if on_host else _device_address(context, self.buffer)
         self.free = FreeList(-self.address % ALIGNMENT, capacity)
 
-    def _bind_memory(self, context: Context, on_host: bool) -> c_void_p:
+    def synchronize(self, function: str, offset: int, nbytes: int) -> None:
+        """Flush or invalidate the host's cache, in whole atoms or up to the end of the allocation."""
+        if not self._is_coherent:
+            atom = self._context.adapter.properties.limits.nonCoherentAtomSize
+            start, end = offset // atom * atom, min(-(-(offset + nbytes) // atom) * atom, self._size)
+            mapped = structs.VkMappedMemoryRange(memory=self._memory, offset=start, size=end - start)
+            self._context.call(function, 1, byref(mapped))
+
+    def _bind_memory(self, context: Context, on_host: bool) -> None:
         needs = structs.VkMemoryRequirements()
         context.call("vkGetBufferMemoryRequirements", self.buffer, byref(needs))
         index = choose_memory_type(context.adapter.memory, needs.memoryTypeBits, on_host)
@@ -93,15 +103,15 @@ class Block(Resource):
         if not on_host:
             flags = structs.VkMemoryAllocateFlagsInfo(flags=vk.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
             request.pNext = structs.ref(flags)
-        memory = context.create(self, "vkAllocateMemory", byref(request))
-        context.call("vkBindBufferMemory", self.buffer, memory, 0)
-        return memory
+        self._memory, self._size = context.create(self, "vkAllocateMemory", byref(request)), needs.size
+        properties = context.adapter.memory.memoryTypes[index].propertyFlags
+        self._is_coherent = bool(properties & vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT)
+        context.call("vkBindBufferMemory", self.buffer, self._memory, 0)
 
-
-def _map(context: Context, memory: c_void_p, size: int) -> int:
-    address = c_void_p()
-    context.call("vkMapMemory", memory, 0, size, 0, byref(address))
-    return address.value or 0
+    def _map(self) -> int:
+        address = c_void_p()
+        self._context.call("vkMapMemory", self._memory, 0, self._size, 0, byref(address))
+        return address.value or 0
 
 
 def _device_address(context: Context, buffer: c_void_p) -> int:
@@ -122,9 +132,28 @@ class Span:
     def part(self, start: int, nbytes: int) -> "Span":
         return Span(self.block, self.offset + start, nbytes)
 
-    def view(self) -> HostBytes:
-        """Of a span in host memory."""
-        return np.frombuffer(view_memory(self.address, self.nbytes), np.uint8)
+
+class Staging:
+    """The host's side of a span in host memory.
+
+    Each write is flushed at once, so invalidating an atom that two spans share loses nothing.
+    """
+
+    def __init__(self, span: Span) -> None:
+        self.span = span
+        self._bytes: HostBytes = np.frombuffer(view_memory(span.address, span.nbytes), np.uint8)
+
+    def write(self, data: HostBytes) -> None:
+        """Fill it with `data`, for the next submission to read."""
+        span = self.span
+        copy_bytes(self._bytes, data)
+        span.block.synchronize("vkFlushMappedMemoryRanges", span.offset, span.nbytes)
+
+    def read(self, into: HostBytes) -> None:
+        """Fill `into` with what a finished submission has written."""
+        span = self.span
+        span.block.synchronize("vkInvalidateMappedMemoryRanges", span.offset, span.nbytes)
+        copy_bytes(into, self._bytes)
 
 
 class Pool:

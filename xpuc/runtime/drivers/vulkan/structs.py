@@ -77,7 +77,8 @@ class VkPhysicalDeviceLimits(Structure):
         maxComputeWorkGroupSize=U32 * 3,
         _unused_more=U64 * 22,
         timestampPeriod=c_float,
-        _unused_rest=U32 * 19,
+        _unused_rest=U32 * 17,
+        nonCoherentAtomSize=U64,
     )
 
 
@@ -230,6 +231,11 @@ class VkMemoryRequirements(Structure):
 class VkMemoryAllocateInfo(Chained):
     TYPE = 5
     _fields_ = _fields(allocationSize=U64, memoryTypeIndex=U32)
+
+
+class VkMappedMemoryRange(Chained):
+    TYPE = 6
+    _fields_ = _fields(memory=POINTER, offset=U64, size=U64)
 
 
 class VkMemoryAllocateFlagsInfo(Chained):

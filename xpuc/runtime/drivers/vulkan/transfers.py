@@ -1,7 +1,7 @@
 """Reads and writes outside a recording, through one staging area."""
 
 from xpuc.runtime.drivers.protocol import HostBytes
-from xpuc.runtime.drivers.vulkan.memory import Pool, Span, align
+from xpuc.runtime.drivers.vulkan.memory import Pool, Span, Staging, align
 from xpuc.runtime.drivers.vulkan.queue import HOST, TRANSFER, CommandBuffer, Queue
 
 _STAGING_BYTES = 8 * 2**20
@@ -17,7 +17,6 @@ class Transfers:
         self._queue = queue
         self._commands = CommandBuffer(queue, owner=queue)
         self._staging = host_memory.allocate(_STAGING_BYTES)
-        self._view = self._staging.view()
         self._used = 0
         # For each destination's address, the staged bytes and the destination. A later write to the same
         # address would need a barrier, so it starts a new batch.
@@ -30,8 +29,8 @@ class Transfers:
             if self._used + piece.nbytes > _STAGING_BYTES or target.address in self._pending:
                 self.finish()
             self._queue.drain()
-            self._view[self._used : self._used + piece.nbytes] = piece
             staged = self._staging.part(self._used, piece.nbytes)
+            Staging(staged).write(piece)
             self._used += align(piece.nbytes)
             self._pending[target.address] = (staged, target)
 
@@ -44,7 +43,7 @@ class Transfers:
             self._commands.barrier({TRANSFER}, {HOST})
             self._commands.end()
             self._commands.execute()
-            piece[:] = self._view[: piece.nbytes]
+            Staging(self._staging.part(0, piece.nbytes)).read(piece)
 
     def finish(self) -> None:
         """Leave the device idle, with every write done."""
