@@ -19,11 +19,23 @@ struct _ze_fence_handle_t {
     bool is_signalled;
 };
 
-static _Atomic bool is_stalled;
+/* Intel's driver asks the kernel whether the GPU has hung only when one call has waited this long. */
+#define HANG_CHECK_NANOSECONDS 500000000
+#define MOST_BLIND_WAITS 100
 
-/* While it is, every wait for a fence runs out, as when the GPU is busy for long. */
+static _Atomic bool is_stalled;
+static _Atomic bool is_hung;
+static _Atomic int blind_waits;
+
+/* While it is, every wait with a limit runs out, as when the GPU is busy for long. */
 EXPORT void test_driver_stall(bool stalled) {
     is_stalled = stalled;
+}
+
+/* While it is, no submission finishes, and only a wait that is long enough learns why. */
+EXPORT void test_driver_hang(bool hung) {
+    is_hung = hung;
+    blind_waits = 0;
 }
 
 static ze_result_t run_copy(ze_device_handle_t device, const Command *command) {
@@ -98,16 +110,26 @@ static ze_result_t run_list(cl_command_queue queue, ze_command_list_handle_t lis
     return ZE_RESULT_SUCCESS;
 }
 
-static ze_result_t drain(ze_command_queue_handle_t queue) {
+static ze_result_t drain(ze_command_queue_handle_t queue, uint64_t timeout) {
     ze_command_list_handle_t list = queue->pending_list;
     if (!list)
         return ZE_RESULT_SUCCESS;
-    if (queue->pending_fence)
+    if (is_stalled && timeout != UINT64_MAX) {
+        REQUIRE(timeout <= 1000000000, UNSUPPORTED_FEATURE, "a wait that Ctrl-C could not end");
+        usleep(timeout / 1000);
+        return ZE_RESULT_NOT_READY;
+    }
+    if (is_hung && timeout < HANG_CHECK_NANOSECONDS) {
+        /* Intel's driver has no such limit, but a test must end. */
+        REQUIRE(++blind_waits < MOST_BLIND_WAITS, UNSUPPORTED_FEATURE, "waits that never see the hang");
+        return ZE_RESULT_NOT_READY;
+    }
+    if (queue->pending_fence && !is_hung)
         queue->pending_fence->is_signalled = true;
     queue->pending_list = NULL;
     queue->pending_fence = NULL;
     list->is_submitted = false;
-    return run_list(queue->queue, list);
+    return is_hung ? ZE_RESULT_ERROR_DEVICE_LOST : run_list(queue->queue, list);
 }
 
 static ze_result_t create_queue(ze_context_handle_t context, ze_device_handle_t device,
@@ -161,7 +183,7 @@ static ze_result_t execute(ze_command_queue_handle_t queue, uint32_t count, ze_c
 
 static ze_result_t wait_for_queue(ze_command_queue_handle_t queue, uint64_t timeout) {
     REQUIRE_LIVE(queue, QUEUE);
-    return drain(queue);
+    return drain(queue, timeout);
 }
 
 static ze_result_t create_fence(ze_command_queue_handle_t queue, const ze_fence_desc_t *description,
@@ -192,13 +214,9 @@ static ze_result_t destroy_fence(ze_fence_handle_t fence) {
 
 static ze_result_t wait_for_fence(ze_fence_handle_t fence, uint64_t timeout) {
     REQUIRE_LIVE(fence, FENCE);
-    if (is_stalled) {
-        REQUIRE(timeout <= 1000000000, UNSUPPORTED_FEATURE, "a wait that Ctrl-C could not end");
-        usleep(timeout / 1000);
-        return ZE_RESULT_NOT_READY;
-    }
+    REQUIRE(!is_stalled || timeout != UINT64_MAX, UNSUPPORTED_FEATURE, "a wait that Ctrl-C could not end");
     if (queue_of(fence)->pending_fence == fence)
-        TRY(drain(queue_of(fence)));
+        TRY(drain(queue_of(fence), timeout));
     TRY(ordered_failure("zeFenceHostSynchronize"));
     return fence->is_signalled ? ZE_RESULT_SUCCESS : ZE_RESULT_NOT_READY;
 }

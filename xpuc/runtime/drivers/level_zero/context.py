@@ -13,8 +13,9 @@ from xpuc.runtime.drivers.protocol import PartlyRun
 from xpuc.runtime.errors import XpucError
 
 _FOREVER = 2**64 - 1
-# Python handles Ctrl-C only between native calls.
-_WAIT_NANOSECONDS = 100_000_000
+# Python handles Ctrl-C only between native calls, so a wait must be short. But Intel's driver looks for a
+# hung GPU only once one call has waited 500 ms (`Fence::hostSynchronize`), and until then says "not ready".
+_WAIT_NANOSECONDS = 550_000_000
 
 
 class Holder(Resource):
@@ -68,24 +69,29 @@ class Context(Holder):
         submit = "zeCommandQueueExecuteCommandLists"
         self._check(submit, self.loader.attempt(submit, self._queue, 1, c_void_p(command_list), self._fence))
         wait = "zeFenceHostSynchronize"
-        while (result := self.loader.attempt(wait, self._fence, _WAIT_NANOSECONDS)) == abi.Result.NOT_READY:
-            interrupts.allow()
+        result = self._wait(wait, self._fence, _WAIT_NANOSECONDS)
         if result and result not in DEVICE_LOST:
             error = failure(wait, result)
             raise PartlyRun(error.message, error.hint)
         self._check(wait, result)
         self._busy = False
 
-    def drain(self) -> None:
+    def drain(self, *, interruptible: bool = True) -> None:
         """Outwait a submission that an exception cut short. Call it before touching what one may use.
 
         It never fails, so that a lost device can be closed; the next submission reports the loss.
         """
         if self._busy:
             wait = "zeCommandQueueSynchronize"
-            if (result := self.loader.attempt(wait, self._queue, _FOREVER)) in DEVICE_LOST:
+            result = self._wait(wait, self._queue, _WAIT_NANOSECONDS if interruptible else _FOREVER)
+            if result in DEVICE_LOST:
                 self._lost = self._lost or (wait, result)
             self._busy = False
+
+    def _wait(self, function: str, handle: int, nanoseconds: int) -> int:
+        while (result := self.loader.attempt(function, handle, nanoseconds)) == abi.Result.NOT_READY:
+            interrupts.allow()
+        return result
 
     def _check(self, function: str, result: int) -> None:
         if result:
@@ -102,5 +108,5 @@ class Child(Holder):
         self.context = context
 
     def _release(self) -> None:
-        self.context.drain()
+        self.context.drain(interruptible=False)
         super()._release()
