@@ -9,11 +9,11 @@ from xpuc.compiler import self_test
 from xpuc.runtime.model import CompiledModel
 
 
-def doctor(folder, *arguments, before="", gpus="4626"):
+def doctor(folder, *arguments, before="", gpus="4626", **variables):
     code = f"import sys; {before or 'pass'}; import xpuc.__main__"
     command = [sys.executable, "-c", code, "doctor", *arguments]
     return subprocess.run(
-        command, env=level_zero.environment(gpus), cwd=folder, capture_output=True, text=True
+        command, env=level_zero.environment(gpus) | variables, cwd=folder, capture_output=True, text=True
     )
 
 
@@ -24,6 +24,14 @@ def test_only_the_self_test_needs_the_compiler(tmp_path):
     result = doctor(tmp_path, "--self-test", before=without)
     assert result.returncode == 1 and "the extra `compile`" in result.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_a_driver_that_is_too_old_for_xmx_is_pointed_out(tmp_path):
+    old = doctor(tmp_path, gpus="4626,5690", XPUC_TEST_DRIVER_BUILD="24595")
+    assert old.returncode == 0 and old.stdout.count("the matrix unit stays unused") == 1
+    assert "23.26 or later, and the driver is 1.3.24595\n    hint: install a newer driver" in old.stdout
+    assert "its best target is intel-gpu" in old.stdout
+    assert "stays unused" not in doctor(tmp_path, gpus="5690").stdout
 
 
 def test_no_device_is_a_failure(cli, machine):
@@ -39,7 +47,13 @@ def test_the_self_test_passes_on_a_gpu_and_reports_each_schedule(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     report = (tmp_path / "xpuc-report.txt").read_text()
     assert report.count("ok for intel-gpu") == len(self_test.cases())
-    for fact in ("id 8086:fffe, driver 1.3.1", "elementwise, ", "reduction, ", "contraction ", "depth split"):
+    for fact in (
+        "id 8086:fffe, driver 1.3.39122",
+        "elementwise, ",
+        "reduction, ",
+        "contraction ",
+        "depth split",
+    ):
         assert fact in report
 
 

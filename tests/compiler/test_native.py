@@ -97,6 +97,17 @@ def test_another_version_builds_anew(wrap_ocloc):
     assert "compile" in log.read_text()
 
 
+@pytest.mark.parametrize("version", ["22.43.24595", ""])
+def test_an_old_ocloc_builds_no_xmx_code_for_arc_a(wrap_ocloc, empty_cache, version):
+    log = wrap_ocloc(f'[ "$1" = query ] && echo {version} && exit')
+    artifact = compile_for("dg2", precision="fp16")
+    [variant] = artifact.manifest.variants
+    assert variant.matrix and not any(kernel.native for kernel in variant.kernels)
+    assert f"23.26 or later, and ocloc is {version or 'of an unknown version'}" in variant.notes[0]
+    assert set(log.read_text().split()) == {"query"} and not empty_cache.exists()
+    assert all(kernel.native for kernel in compile_for("dg2").manifest.variants[0].kernels)
+
+
 def test_other_targets_do_not_start_ocloc(wrap_ocloc):
     log = wrap_ocloc()
     assert "ocloc" not in compile_for("intel-gpu", "cpu").manifest.tools

@@ -23,9 +23,9 @@ from xpuc.runtime.drivers.opencl import OpenCLDriver
 def run(tmp_path):
     """Runs a script in a process of its own, because the loader picks its drivers once."""
 
-    def run(script, environment):
+    def run(script, environment, python=(sys.executable,)):
         result = subprocess.run(
-            [sys.executable, "-c", PRELUDE + textwrap.dedent(script)],
+            [*python, "-c", PRELUDE + textwrap.dedent(script)],
             env=environment | {"PYTHONPATH": str(level_zero.ROOT)},
             cwd=tmp_path,
             capture_output=True,

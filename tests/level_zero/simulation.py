@@ -21,6 +21,8 @@ from xpuc.runtime.intel_gpus import FAMILIES
 from xpuc.runtime.targets import TARGETS
 
 MODELS = ("resnet-50", "minilm")
+# On a simulated Crescent Island, 26.27's recorder of commands aborts when it loads MiniLM's kernel with GELU.
+SIMULATED = tuple(family.name for family in FAMILIES if family.name != "cri")
 
 
 def compile_without_ocloc(program, targets, precision):
@@ -29,13 +31,10 @@ def compile_without_ocloc(program, targets, precision):
         return xpuc.compile(program, targets=targets, precision=precision)
 
 
-def load_and_call(path, family, root=None):
+def load_and_call(path, family, root):
     """What the driver accepted, checked to be everything. `root` holds an unpacked driver."""
-    command = [sys.executable, str(Path(__file__).with_name("load_and_call.py")), str(path), family]
-    if root is not None:
-        # That driver needs a newer C library, and the library needs its own dynamic linker.
-        libraries = Path(root, "usr/lib/x86_64-linux-gnu").absolute()
-        command = [libraries / "ld-linux-x86-64.so.2", "--library-path", libraries, *command]
+    script = Path(__file__).with_name("load_and_call.py")
+    command = [*level_zero.python_with_driver(root), script, path, family]
     environment = level_zero.simulated_environment(family) | {"XPUC_CACHE_DIR": "off"}
     # The driver writes all that it is given to a file in the working directory.
     with tempfile.TemporaryDirectory() as folder:
@@ -55,7 +54,7 @@ def load_and_call(path, family, root=None):
 
 
 def main(root, *families):
-    families = families or [family.name for family in FAMILIES]
+    families = families or SIMULATED
     failures = 0
     for name, precision in product(MODELS, ("fp32", "fp16")):
         with tempfile.TemporaryDirectory() as folder:

@@ -9,8 +9,13 @@ from xpuc.runtime.drivers.level_zero import abi
 HEADERS = ["level_zero/loader/ze_loader.h"]
 
 
+def standard(declarations):
+    """No package has Intel's own header, so `test_driver_releases.py` tries its part on the driver."""
+    return {name: value for name, value in declarations.items() if "_intel_" not in name.lower()}
+
+
 def test_structures_and_their_tags():
-    structs = structs_of(abi)
+    structs = standard(structs_of(abi))
     tags = {
         f"ZE_STRUCTURE_TYPE_{name[3:-2].upper()}": struct().stype
         for name, struct in structs.items()
@@ -21,7 +26,7 @@ def test_structures_and_their_tags():
 
 def test_constants_and_result_codes():
     results = {f"ZE_RESULT_{result.name}": result for result in abi.Result}
-    assert_matches_headers(HEADERS, constants=constants_of(abi, "ZE") | results)
+    assert_matches_headers(HEADERS, constants=standard(constants_of(abi, "ZE")) | results)
 
 
 def test_functions_take_arguments_of_the_declared_sizes():

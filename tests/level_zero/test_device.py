@@ -1,5 +1,7 @@
 """What the Level Zero driver does beyond the protocol's conformance suite, on the test driver."""
 
+import signal
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 from tests.drivers import kernels
 from tests.drivers.conformance import as_bytes, from_device, launch, random_words, to_device
 from tests.level_zero.modules import square
+from xpuc.runtime import interrupts
 from xpuc.runtime.drivers.level_zero import LevelZeroDriver
 from xpuc.runtime.drivers.level_zero.abi import Result
 from xpuc.runtime.drivers.level_zero.discovery import find_gpus
@@ -34,7 +37,7 @@ def run_round_trip(recording, value):
 def test_properties_become_device_info(device):
     info = device.info
     assert (info.driver, info.kind, info.flavour) == ("level_zero", "discrete", "kernel")
-    assert (info.vendor_id, info.device_id, info.driver_version) == (0x8086, 0x56A0, "1.3.1")
+    assert (info.vendor_id, info.device_id, info.driver_version) == (0x8086, 0x56A0, "1.3.39122")
     assert info.features == {"float16", "int8", "int16", "int64"}
     assert (info.max_group_size, info.local_memory, info.subgroup_sizes) == (1024, 2**16, {8, 16, 32})
     assert (info.max_allocation, info.memory) == (2**32 - 2**13, 2**33)
@@ -201,8 +204,9 @@ def test_lost_device_stays_lost(device, controls, function):
         device.allocate(4)
 
 
-def test_interrupted_run_leaves_the_device_idle(device, monkeypatch):
-    recording, attempt = record_round_trip(device), Loader.attempt
+def interrupt_wait(recording, monkeypatch):
+    """Leaves a submission that nobody has waited for."""
+    attempt = Loader.attempt
 
     def interrupted(loader, function, *arguments):
         if function == "zeFenceHostSynchronize":
@@ -212,4 +216,46 @@ def test_interrupted_run_leaves_the_device_idle(device, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Loader, "attempt", interrupted)
         run_round_trip(recording, 1)
+
+
+def test_interrupted_run_leaves_the_device_idle(device, monkeypatch):
+    recording = record_round_trip(device)
+    interrupt_wait(recording, monkeypatch)
+    assert run_round_trip(recording, 20) == 41
+
+
+@pytest.mark.parametrize(
+    ("first_to_wait", "function"),
+    [
+        ("run", "zeFenceHostSynchronize"),
+        ("next run", "zeCommandQueueSynchronize"),
+        ("close", "zeCommandQueueSynchronize"),
+    ],
+)
+def test_every_wait_sees_a_hung_gpu(device, controls, monkeypatch, request, first_to_wait, function):
+    recording, other = record_round_trip(device), device.allocate(4)
+    rejections = controls.test_driver_rejections()
+    controls.test_driver_hang(True)
+    request.addfinalizer(lambda: controls.test_driver_hang(False))
+    if first_to_wait != "run":
+        interrupt_wait(recording, monkeypatch)
+    if first_to_wait == "close":
+        other.close()
+    with pytest.raises(XpucError, match=rf"the GPU was lost \({function}"):
+        run_round_trip(recording, 1)
+    device.close()
+    assert controls.test_driver_rejections() == rejections
+
+
+def test_the_wait_for_an_interrupted_run_can_be_interrupted_too(device, controls, monkeypatch):
+    recording = record_round_trip(device)
+    interrupt_wait(recording, monkeypatch)
+    with ExitStack() as stalled, pytest.raises(KeyboardInterrupt), interrupts.held():
+        controls.test_driver_stall(True)
+        stalled.callback(controls.test_driver_stall, False)
+        signal.raise_signal(signal.SIGINT)
+        try:
+            recording.context.drain()
+        finally:
+            assert recording.context._busy
     assert run_round_trip(recording, 20) == 41

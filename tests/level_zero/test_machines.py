@@ -59,6 +59,41 @@ def test_the_discrete_gpu_is_the_default_and_two_models_live_on_two_gpus(run):
     ]
 
 
+@pytest.mark.parametrize(
+    ("build", "answers"),
+    [
+        ("39122", ["[(8, 8, 16)] dg2", "[(8, 16, 16)] bmg", "[(8, 16, 16)] bmg", "[] intel-gpu"]),
+        ("0", ["[(8, 8, 16)] dg2", "[(8, 16, 16)] bmg", "[(8, 16, 16)] bmg", "[] intel-gpu"]),
+        ("26690", ["[(8, 8, 16)] dg2", "[(8, 16, 16)] bmg", "[] intel-gpu", "[] intel-gpu"]),
+        ("26516", ["[(8, 8, 16)] intel-gpu", "[(8, 16, 16)] bmg", "[] intel-gpu", "[] intel-gpu"]),
+    ],
+    ids=["current", "without a number", "before the query", "before the work-arounds"],
+)
+def test_the_driver_says_which_gpu_has_xmx_and_else_the_table_does(run, build, answers):
+    script = """
+        from xpuc.runtime.selection import best_target
+
+        for info in LevelZeroDriver().devices():
+            print(sorted(info.matrix_shapes), best_target(info))
+    """
+    environment = level_zero.environment("56a0,e20b,fffd,fffe") | {"XPUC_TEST_DRIVER_BUILD": build}
+    assert run(script, environment).splitlines() == answers
+
+
+def test_an_unknown_gpu_must_pass_the_known_answer_test_to_get_xmx(run, tmp_path):
+    """The test driver cannot execute the matrix instruction, so its GPU fails."""
+    model = torch.nn.Linear(64, 64, bias=False)
+    torch.nn.init.ones_(model.weight)
+    targets = ["intel-gpu", "dg2", "bmg"]
+    xpuc.compile(model, (torch.ones(2, 64),), targets=targets, precision="fp16").save(tmp_path / "half.xpu")
+    script = f"""{CHECK}
+        import logging, sys
+        logging.basicConfig(stream=sys.stdout)
+        assert check(xpuc.load_compiled("half.xpu")).target == "intel-gpu"
+    """
+    assert "fails the matrix unit's test for the variant bmg" in run(script, level_zero.environment("fffd"))
+
+
 @pytest.mark.parametrize(("mask", "target"), [("0", "intel-gpu"), ("1", "dg2")])
 def test_the_affinity_mask_is_respected(run, mask, target):
     script = f"""{CHECK}

@@ -1,7 +1,6 @@
 """Where a kernel's machine code comes from: the artifact, the disk cache, or a build of its SPIR-V."""
 
 import subprocess
-import sys
 import textwrap
 from dataclasses import replace
 
@@ -71,10 +70,9 @@ def on_simulated_dg2(tmp_path, empty_cache):
 
     def run(script, **keys):
         text = f"OCLOC = {require_program('ocloc')!r}\n{PRELUDE}{textwrap.dedent(script)}"
-        environment = level_zero.simulated_dg2_environment() | {"PYTHONPATH": str(level_zero.ROOT)} | keys
-        result = subprocess.run(
-            [sys.executable, "-c", text], env=environment, cwd=tmp_path, capture_output=True, text=True
-        )
+        environment = level_zero.simulated_environment("dg2") | {"PYTHONPATH": str(level_zero.ROOT)} | keys
+        command = [*level_zero.python_with_driver(level_zero.current_driver()), "-c", text]
+        result = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
         assert (result.returncode, result.stderr) == (0, "")
 
     return run
@@ -139,14 +137,15 @@ def test_what_the_driver_builds_is_cached(on_simulated_dg2):
 def test_the_binary_holds_the_code_and_the_figures_that_the_driver_arrives_at(on_simulated_dg2):
     """This also catches a wrong stepping, which older versions of ocloc pick for the name "dg2"."""
     on_simulated_dg2("""
-        from tests.support.ocloc import machine_code
+        from tests.support.ocloc import instructions
         from xpuc.runtime.drivers.level_zero.module import Module
 
         plain = [kernels.reverse_groups("kernel", 256), kernels.divide_and_root("kernel", 64)]
         for source in prebuilt("dg2", "dg2"):
             [kernel] = device.build([replace(source, native=None)])
             own = Module(kernel.context, source.spirv, native=False).native_binary()
-            assert machine_code(source.native.binary, source.native.entry) in own
+            shipped = instructions(source.native.binary, "acm-g10", source.native.entry)
+            assert len(shipped) > 10 and shipped == instructions(own, "acm-g10", source.entry)
             said = kernel.loader.query("zeKernelGetProperties", kernel.handle, abi.ze_kernel_properties_t)
             facts = read_kernels(source.native.binary)[source.native.entry]
             assert (facts.simd_width, facts.local_memory) == (said.maxSubgroupSize, said.localMemSize)

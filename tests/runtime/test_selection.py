@@ -1,10 +1,14 @@
 """Which device and which variant a load takes."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from tests.runtime.models import affine, echo, vector, with_variants
 from xpuc import XpucError, load_compiled
+from xpuc.runtime.manifest import Native
+from xpuc.runtime.selection import select
 
 DISCRETE = {}
 INTEGRATED = {"kind": "integrated"}
@@ -69,19 +73,86 @@ def xmx(device_id, width):
         ({"device_id": 0x4626}, "adl"),
         ({"device_id": 0x9A49}, "intel-gpu"),
         ({"device_id": 0xFFFE}, "intel-gpu"),
-        (xmx(0x64A0, 16), "intel-gpu"),
+        (xmx(0x64A0, 16), "bmg"),
+        (xmx(0x7D51, 8), "dg2"),
+        (xmx(0xFFFD, 16), "bmg"),
+        (xmx(0xFFFD, 32), "intel-gpu"),
+        ({**xmx(0x56A0, 8), "driver": "opencl"}, "dg2"),
         ({"device_id": 0x56A0, "driver": "opencl"}, "intel-gpu"),
         ({"device_id": 0x4626, "driver": "opencl", "vendor_id": 0x1002}, "intel-gpu"),
     ],
 )
-def test_a_familys_variant_is_for_that_familys_devices(machine, device, target):
+def test_a_familys_variant_is_for_its_devices_and_for_those_with_its_matrix_unit(machine, device, target):
     machine.install(device)
     assert load_compiled(for_families()).target == target
 
 
-def test_another_familys_variant_runs_only_when_forced_and_runnable(machine):
+def test_a_familys_own_variant_comes_before_another_that_fits(machine):
     machine.install(xmx(0x64A0, 16))
-    assert load_compiled(for_families(), target="b580").target == "bmg"
+    wide = {"subgroup_size": 16, "matrix": (8, 16, 16)}
+    assert (
+        load_compiled(with_variants(affine(), {"target": "bmg", **wide}, {"target": "lnl", **wide})).target
+        == "lnl"
+    )
+
+
+OLD_DRIVER = {**xmx(0x56A0, 8), "matrix_problem": "it is from 2022"}
+DG2 = {"target": "dg2", "subgroup_size": 8, "matrix": (8, 8, 16)}
+
+
+def test_an_old_driver_gets_the_variant_without_the_matrix_unit_and_one_warning(machine, caplog):
+    machine.install(OLD_DRIVER)
+    assert [load_compiled(for_families()).target for _ in range(2)] == ["intel-gpu"] * 2
+    [warning] = caplog.messages
+    assert "slower variant intel-gpu" in warning and "it is from 2022; install a newer driver" in warning
+
+
+def test_an_old_driver_is_named_when_it_sends_the_model_to_another_device(machine, caplog):
+    machine.install(OLD_DRIVER, NVIDIA)
+    assert load_compiled(with_variants(affine(), DG2, VULKAN)).target == "vulkan"
+    assert "without the matrix unit of level_zero:0" in caplog.text
+
+
+def test_an_old_driver_is_no_concern_of_a_model_without_the_matrix_unit(machine, caplog):
+    machine.install(OLD_DRIVER)
+    assert load_compiled(with_variants(affine(), {}, {"target": "dg2"})).target == "dg2"
+    assert load_compiled(for_families(), target="intel-gpu").target == "intel-gpu"
+    assert not caplog.messages
+
+
+def test_an_old_driver_is_an_error_if_there_is_no_other_choice(machine):
+    machine.install(OLD_DRIVER)
+    start = "(?s)needs a newer driver: it is from 2022.*hint: install a newer driver.*"
+    with pytest.raises(XpucError, match=f"{start}leave out the target"):
+        load_compiled(for_families(), target="dg2")
+    with pytest.raises(XpucError, match=f"{start}compile with --target intel-gpu too"):
+        load_compiled(with_variants(affine(), DG2))
+    assert not machine.opened
+
+
+@pytest.mark.parametrize(
+    ("fields", "chip", "tools", "is_offered"),
+    [
+        (DG2, "acm-g10", {"ocloc": "23.26.26690"}, True),
+        (DG2, "acm-g10", {"ocloc": "22.43.24595"}, False),
+        (DG2, "acm-g10", {}, False),
+        ({"target": "dg2"}, "acm-g10", {"ocloc": "22.43.24595"}, True),
+        ({**DG2, "target": "arl-h"}, "arl-h", {}, True),
+    ],
+)
+def test_xmx_binaries_from_an_old_ocloc_never_reach_a_driver(machine, fields, chip, tools, is_offered):
+    machine.install(xmx(0x56A0, 8))
+    manifest = with_variants(affine(), fields).manifest
+    [variant] = manifest.variants
+    kernels = tuple(replace(each, native=Native("binary", "k", chip, 8, 0, 0)) for each in variant.kernels)
+    manifest = replace(manifest, tools=tools, variants=(replace(variant, kernels=kernels),))
+    _, chosen = select(manifest, None, None, {})
+    assert chosen.kernels == (kernels if is_offered else variant.kernels)
+
+
+def test_another_familys_variant_otherwise_runs_only_when_forced_and_runnable(machine):
+    machine.install(xmx(0x64A0, 16))
+    assert load_compiled(for_families(), target="adl").target == "adl"
     with pytest.raises(XpucError, match="needs sub-groups of 8"):
         load_compiled(for_families(), target="a770")
     with pytest.raises(XpucError, match=r"(?s)is for Arc B-series.*target='bmg'.*--target lnl"):

@@ -12,7 +12,7 @@ from xpuc.runtime.targets import TARGETS, find_target
     [
         ("dg2", ["DG2", "a770", "Arc A770", "arc-a770", "Intel(R) Arc(TM) A770 Graphics", "A770M", "a40"]),
         ("dg2", ["0x56a0", "56A0", "8086:5690", "Flex 170", "flex170", "alchemist"]),
-        ("bmg", ["b580", "Arc Pro B60", "e20b", "battlemage"]),
+        ("bmg", ["b580", "Arc Pro B60", "e20b", "battlemage", "b65", "Intel(R) Arc(TM) Pro B70 Graphics"]),
         ("tgl", ["tgllp", "9a49", "tiger-lake"]),
         ("adl", ["adl-p", "adlp", "0x4626", "UHD 770"]),
         ("dg1", ["Iris Xe MAX"]),
@@ -21,6 +21,10 @@ from xpuc.runtime.targets import TARGETS, find_target
         ("arl-h", ["Arrow Lake H", "7d51"]),
         ("lnl", ["lunar_lake", "lnl-m", "Arc 140V"]),
         ("ptl", ["b080", "b390"]),
+        ("wcl", ["Wildcat Lake", "fd80"]),
+        ("nvl", ["Nova Lake", "nvl-s", "nvl-h", "d745"]),
+        ("nvl-p", ["Nova Lake P", "d74a", "d75f"]),
+        ("cri", ["Crescent Island", "674c"]),
         ("pvc", ["Max 1550", "0x0bd5", "0xbd5"]),
         ("intel-gpu", ["Iris Xe", "UHD Graphics"]),
     ],
@@ -56,6 +60,7 @@ def test_the_portable_profile_asks_no_more_than_any_family_has():
     [
         (0x8086, 0x56A0, "Intel(R) Graphics [0x56a0]", "Intel Arc A770"),
         (0x8086, 0x4626, "Intel(R) Graphics [0x4626]", "Intel UHD Graphics"),
+        (0x8086, 0xE223, "Intel(R) Graphics [0xe223]", "Intel Arc Pro B70"),
         (0x8086, 0xFFFE, "Intel(R) Arc(TM) C990", "Intel Arc C990"),
         (0x1002, 0x56A0, "Radeon", "Radeon"),
     ],

@@ -10,11 +10,12 @@ import hashlib
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 from tests.support.headers import compile_c
-from tests.support.tools import require
+from tests.support.tools import require, require_program
 from xpuc.runtime.drivers.opencl.wheel import find_library, load_cpu_runtime
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -49,6 +50,10 @@ _SIMULATED_DEVICES = {
     "lnl": ("lnl-m", "2x4x8", "64a0"),
     "bmg": ("bmg", "5x4x8", "e20b"),
     "ptl": ("ptl-h", "2x6x8", "b080"),
+    "wcl": ("wcl", "1x2x8", "fd80"),
+    "nvl": ("nvl-s", "1x2x8", "d740"),
+    "nvl-p": ("nvl-p", "2x6x8", "d750"),
+    "cri": ("cri", "4x8x8", "674c"),
     "pvc": ("pvc", "4x16x8", "0bd5"),
 }
 
@@ -80,6 +85,28 @@ def plain_environment() -> dict[str, str]:
     """The whole environment for a subprocess that sees the machine as it is, without the test driver."""
     ours = {"ZE_ENABLE_ALT_DRIVERS", "XPUC_TEST_OPENCL_LIBRARY", *_VALIDATION}
     return {name: value for name, value in os.environ.items() if name not in ours}
+
+
+def current_driver() -> Path:
+    """Where `.ci/install-tools` has unpacked a current driver, beside the ocloc that it puts on PATH."""
+    root = Path(require_program("ocloc")).resolve().parents[1] / "root"
+    require(root.is_dir(), "Debian sid's Intel GPU driver")
+    return root
+
+
+def python_with_driver(root: Path | None) -> list[str]:
+    """The command for a Python that finds the driver unpacked in `root`, or with None the system's."""
+    if root is None:
+        return [sys.executable]
+    # That driver needs a newer C library, and the library needs its own dynamic linker.
+    libraries = Path(root, "usr/lib/x86_64-linux-gnu").absolute()
+    return [str(libraries / "ld-linux-x86-64.so.2"), "--library-path", str(libraries), sys.executable]
+
+
+def opencl_variables(root: Path | None) -> dict[str, str]:
+    """What makes OpenCL's loader take that same driver."""
+    [library] = Path(root or "/", "usr/lib").glob("*/intel-opencl/libigdrcl.so")
+    return {"OCL_ICD_VENDORS": str(library)}
 
 
 def simulated_dg2_environment() -> dict[str, str]:

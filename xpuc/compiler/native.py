@@ -10,6 +10,7 @@ from pathlib import PurePosixPath
 from xpuc.compiler.ocloc import Ocloc, OclocError
 from xpuc.compiler.zebin import read_kernels
 from xpuc.runtime.manifest import Kernel, Native, Variant
+from xpuc.runtime.native_binaries import native_problem
 from xpuc.runtime.spirv.binary import rename_entry_point
 from xpuc.runtime.targets import Target
 from xpuc.runtime.wording import count
@@ -52,7 +53,7 @@ class NativeBuilder:
     @property
     def tools(self) -> dict[str, str]:
         """For the manifest: ocloc's version, if it has built something."""
-        return {"ocloc": self._ocloc.version} if self._ocloc and self.binaries else {}
+        return {"ocloc": self._ocloc.version()} if self._ocloc and self.binaries else {}
 
     def start(self, target: Target, variant: Variant, modules: Mapping[str, bytes]) -> None:
         if target.ocloc is None or not variant.kernels:
@@ -62,7 +63,7 @@ class NativeBuilder:
             return
         for number, kernels in enumerate(_split(variant.kernels, modules)):
             renamed = [rename_entry_point(modules[each.module], each.entry, _entry(each)) for each in kernels]
-            binary = self._pool.submit(self._ocloc.build, renamed, target.ocloc)
+            binary = self._pool.submit(_build, self._ocloc, variant, renamed, target.ocloc)
             batches.append(_Batch(f"{variant.target}/native_{number}.zebin", target.ocloc, kernels, binary))
 
     def finish(self, variants: Sequence[Variant], report: Callable[[str], None]) -> list[Variant]:
@@ -100,6 +101,12 @@ class NativeBuilder:
             )
         self.binaries[batch.member] = binary
         return natives
+
+
+def _build(ocloc: Ocloc, variant: Variant, modules: Sequence[bytes], chip: str) -> bytes:
+    if problem := native_problem(variant, chip, ocloc.version()):
+        raise OclocError(problem)
+    return ocloc.build(modules, chip)
 
 
 def _entry(kernel: Kernel) -> str:

@@ -29,16 +29,24 @@ class Ocloc:
         self._lock = threading.Lock()
         self._running: set[subprocess.Popen[str]] = set()
         self._stopped = False
-        self.version = ""
-        """Known after the first build."""
+        self._version: str | None = None
+
+    def version(self) -> str:
+        """Older versions answer in a file, and newer ones print."""
+        if self._version is None:
+            with tempfile.TemporaryDirectory(prefix="xpuc-") as folder:
+                printed = self._run(folder, "query", "OCL_DRIVER_VERSION")
+                file = Path(folder, "OCL_DRIVER_VERSION")
+                answer = file.read_text(errors="replace") if file.is_file() else printed
+            self._version = answer.strip("\0 \r\n")
+        return self._version
 
     def build(self, modules: Sequence[bytes], device: str) -> bytes:
         """One binary with the kernels of all `modules`, whose names must differ."""
+        entry = CacheEntry("ocloc", self.version(), device, *_OPTIONS, *modules)
+        if binary := entry.read():
+            return binary
         with tempfile.TemporaryDirectory(prefix="xpuc-") as folder:
-            self.version = self.version or self._ask_version(folder)
-            entry = CacheEntry("ocloc", self.version, device, *_OPTIONS, *modules)
-            if binary := entry.read():
-                return binary
             binary = self._compile(folder, self._link(folder, modules), device)
         entry.write(binary)
         return binary
@@ -49,12 +57,6 @@ class Ocloc:
             self._stopped = True
             for process in self._running:
                 process.kill()
-
-    def _ask_version(self, folder: str) -> str:
-        """Older versions answer in a file, and newer ones print."""
-        printed = self._run(folder, "query", "OCL_DRIVER_VERSION")
-        file = Path(folder, "OCL_DRIVER_VERSION")
-        return (file.read_text(errors="replace") if file.is_file() else printed).strip("\0 \r\n")
 
     def _link(self, folder: str, modules: Sequence[bytes]) -> str:
         files = []

@@ -11,6 +11,7 @@ from xpuc.runtime.devices import Candidate, default_devices, list_devices, named
 from xpuc.runtime.drivers import DRIVERS
 from xpuc.runtime.drivers.level_zero.diagnosis import Card, explain_unlisted, find_cards
 from xpuc.runtime.errors import XpucError
+from xpuc.runtime.intel_releases import NEWER_DRIVER
 from xpuc.runtime.selection import best_target, requested_device
 from xpuc.runtime.wording import format_bytes
 from xpuc.version import __version__
@@ -88,12 +89,15 @@ def _describe(device: Candidate) -> list[str]:
     info = device.info
     subgroups = "/".join(map(str, sorted(info.subgroup_sizes))) or "no fixed size"
     matrices = [f"matrix unit {m}x{n}x{k}" for m, n, k in sorted(info.matrix_shapes)]
-    return [
+    lines = [
         f"{device}: {info.kind}, id {info.vendor_id:04x}:{info.device_id:04x}, driver {info.driver_version}",
         f"  {format_bytes(info.memory)} of memory, {format_bytes(info.max_allocation)} in one allocation, "
         f"{format_bytes(info.local_memory)} local; work-groups of {info.max_group_size}",
         "  " + ", ".join([f"sub-groups of {subgroups}", *sorted(info.features), *matrices]),
     ]
+    if info.matrix_problem:
+        lines += [f"  the matrix unit stays unused: {info.matrix_problem}", f"  hint: {NEWER_DRIVER}"]
+    return lines
 
 
 def _find_unused(cards: list[Card], devices: list[Candidate] | XpucError) -> list[XpucError]:

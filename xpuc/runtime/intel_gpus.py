@@ -1,17 +1,24 @@
 """Intel's families of GPUs, and the products in each.
 
 The PCI ids and names are those that Intel's compute runtime knows (`devices_base.inl`), and the limits are
-what it reports for them. A GPU that is missing here runs the target `intel-gpu`.
+what it reports for them. A GPU that is missing here runs the target `intel-gpu`, or another family's XMX.
 """
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from xpuc.runtime.intel_releases import Release
+
 VENDOR_ID = 0x8086
 
 LARGEST_BUFFER = 4 * 2**30 - 8 * 2**10
 """Kernels are built for stateful addressing, which stops 8 KiB short of 4 GiB."""
+
+
+def xmx_shape(width: int) -> tuple[int, int, int]:
+    """M, N and K of the matrix instruction for 16-bit operands."""
+    return 8, width, 16
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,8 @@ class GpuFamily:
     local_kib: int = 64
     xmx_width: int | None = None
     """The columns of the matrix instruction, which is also the sub-group size that it needs."""
+    xmx_since: Release | None = None
+    """The first release whose compiler works around the faults of this family's matrix unit."""
     compute_units: int = 32
     """Equal in all but the largest GPUs, so that families share the modules that do not use XMX."""
     other_chips: tuple[int, ...] = ()
@@ -34,7 +43,16 @@ class GpuFamily:
 
     @property
     def matrix(self) -> tuple[int, int, int] | None:
-        return None if self.xmx_width is None else (8, self.xmx_width, 16)
+        return None if self.xmx_width is None else xmx_shape(self.xmx_width)
+
+    def xmx_problem(self, builder: str, version: str) -> str | None:
+        """Why XMX code for this family must not run if `builder`, a driver or ocloc, has built it."""
+        if self.xmx_since is None or self.xmx_since.is_reached_by(version):
+            return None
+        return (
+            f"XMX on {self.name} needs the hardware work-arounds of Intel's release {self.xmx_since} or "
+            f"later, and {builder} is {version or 'of an unknown version'}"
+        )
 
 
 _ACM_G11 = (
@@ -101,6 +119,9 @@ FAMILIES = (
         ocloc="acm-g10",
         aliases=("Alchemist", "Arc A", "Flex", "acm", "acm-g10", "acm-g11", "acm-g12", "ats-m"),
         xmx_width=8,
+        # Earlier compilers lack Wa_18023229625, against corruption, and let fused threads diverge around a
+        # dpas. The Windows driver is the earliest that is known to hold a later build.
+        xmx_since=Release(week=(23, 26), level_zero=(1, 3, 26690), windows=(101, 4953)),
         other_chips=(*_ACM_G11, *_ACM_G12),
         products={
             "Arc A310": (0x56A6,),
@@ -180,7 +201,9 @@ FAMILIES = (
             "Arc B580": (0xE209, 0xE20B),
             "Arc Pro B50": (0xE212,),
             "Arc Pro B60": (0xE211,),
-            "": (0xE202, 0xE20D, 0xE210, 0xE215, 0xE216, *range(0xE220, 0xE224)),
+            "Arc Pro B65": (0xE222,),
+            "Arc Pro B70": (0xE223,),
+            "": (0xE202, 0xE20D, 0xE210, 0xE215, 0xE216, 0xE220, 0xE221),
         },
     ),
     GpuFamily(
@@ -196,6 +219,46 @@ FAMILIES = (
             "Arc B390": (0xB080, 0xB082),
             "": (*range(0xB084, 0xB088), 0xB08F, 0xB090, 0xB0A0, 0xB0B0),
         },
+    ),
+    GpuFamily(
+        "wcl",
+        "Wildcat Lake",
+        ocloc="wcl",
+        aliases=(),
+        fp64=True,
+        local_kib=128,
+        xmx_width=16,
+        products={"": (0xFD80, 0xFD81)},
+    ),
+    GpuFamily(
+        "nvl",
+        "Nova Lake S, HX, H and U",
+        ocloc="nvl-s",
+        aliases=("Nova Lake", "Nova Lake S", "Nova Lake H", "Nova Lake U", "nvl-hx", "nvl-h", "nvl-u"),
+        fp64=True,
+        local_kib=128,
+        xmx_width=16,
+        products={"": tuple(range(0xD740, 0xD746))},
+    ),
+    GpuFamily(
+        "nvl-p",
+        "Nova Lake P",
+        ocloc="nvl-p",
+        aliases=(),
+        fp64=True,
+        local_kib=192,
+        xmx_width=16,
+        products={"": (0xD74A, 0xD74B, *range(0xD750, 0xD758), 0xD75F)},
+    ),
+    GpuFamily(
+        "cri",
+        "Crescent Island",
+        ocloc="cri",
+        aliases=(),
+        fp64=True,
+        local_kib=384,
+        xmx_width=16,
+        products={"": (0x674C,)},
     ),
     GpuFamily(
         "pvc",
@@ -229,6 +292,11 @@ _FILLER = re.compile(r"\((r|tm)\)|\b(intel|arc|pro|graphics|gpu|data center|seri
 
 def family_of(vendor_id: int, device_id: int) -> GpuFamily | None:
     return _BY_ID[device_id][0] if vendor_id == VENDOR_ID and device_id in _BY_ID else None
+
+
+def family_of_chip(chip: str) -> GpuFamily | None:
+    """By ocloc's name for it."""
+    return next((family for family in FAMILIES if family.ocloc == chip), None)
 
 
 def may_be_chip(chip: str, vendor_id: int, device_id: int) -> bool:

@@ -2,16 +2,18 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xpuc.runtime.capacity import find_shortage
 from xpuc.runtime.devices import Candidate, default_devices, named_devices
 from xpuc.runtime.drivers.protocol import DeviceInfo
 from xpuc.runtime.errors import XpucError, warn_once
 from xpuc.runtime.intel_gpus import FAMILIES, family_of
+from xpuc.runtime.intel_releases import NEWER_DRIVER
 from xpuc.runtime.later_variants import NEWER_XPUC, describe_skipped
 from xpuc.runtime.manifest import Manifest, Variant
-from xpuc.runtime.targets import TARGETS, find_target
+from xpuc.runtime.native_binaries import without_faulty_binaries
+from xpuc.runtime.targets import DEFAULT_TARGETS, TARGETS, Target, find_target
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class _Refusal:
 def select(
     manifest: Manifest, device: str | None, target: str | None, skipped: Mapping[str, str]
 ) -> tuple[Candidate, Variant]:
-    """The first device that can run a variant, and the best variant that it can run."""
+    """The first device that can run a variant, and the best that it can run, less any faulty binary."""
     variants = manifest.variants if target is None else (_find_variant(manifest, target, skipped),)
     device = requested_device(device)
     absences: list[str] = []
@@ -37,7 +39,10 @@ def select(
             obstacle = find_obstacle(variant, manifest, info) or misfit
             if obstacle is None:
                 _announce(candidate, refused, is_default=device is None)
-                return candidate, variant
+                tried = [*(each.device for each in refused), candidate]
+                if outdated := [each for each in tried if _awaits_driver(each.info, variants, manifest)]:
+                    announce_matrix_problem(outdated[0], variant.target)
+                return candidate, without_faulty_binaries(variant, manifest)
             obstacles[variant.target] = obstacle
         reasons = [f"  {candidate}: the variant {name} {why}" for name, why in obstacles.items()]
         refused.append(_Refusal(candidate, reasons))
@@ -80,7 +85,16 @@ def find_obstacle(variant: Variant, manifest: Manifest, info: DeviceInfo) -> str
     local_memory = max((kernel.local_memory for kernel in variant.kernels), default=0)
     if local_memory > info.local_memory:
         return f"needs {local_memory} bytes of local memory, and the device has {info.local_memory}"
+    if variant.matrix is not None and info.matrix_problem:
+        return f"needs a newer driver: {info.matrix_problem}"
     return find_shortage(variant, manifest, info)
+
+
+def announce_matrix_problem(device: Candidate, target: str) -> None:
+    warn_once(
+        f"xpuc: using the slower variant {target}, without the matrix unit of {device}: "
+        f"{device.info.matrix_problem}; {NEWER_DRIVER}"
+    )
 
 
 def portable_target(info: DeviceInfo) -> str:
@@ -90,21 +104,44 @@ def portable_target(info: DeviceInfo) -> str:
 
 def best_target(info: DeviceInfo) -> str:
     """The target to compile for, for this device."""
-    if info.flavour == "shader":
-        fitting = (
-            target.name
-            for target in TARGETS.values()
-            if target.flavour == "shader"
-            and target.matrix in info.matrix_shapes
-            and target.subgroup_size in info.subgroup_sizes
-        )
-        return next(fitting, portable_target(info))
-    family = None if info.kind == "cpu" else family_of(info.vendor_id, info.device_id)
-    return family.name if family and family.matrix in (None, *info.matrix_shapes) else portable_target(info)
+    shapes = frozenset() if info.matrix_problem else info.matrix_shapes
+    family = family_of(info.vendor_id, info.device_id)
+    if family and info.flavour == "kernel" and info.kind != "cpu" and family.matrix in (None, *shapes):
+        return family.name
+    fitting = (
+        target.name
+        for target in map(TARGETS.__getitem__, (*DEFAULT_TARGETS, *TARGETS))
+        if target.flavour == info.flavour
+        and target.matrix in shapes
+        and target.subgroup_size in info.subgroup_sizes
+        and (target.flavour == "shader" or _has_limits_of(target, info))
+    )
+    return next(fitting, portable_target(info))
+
+
+def _has_limits_of(target: Target, info: DeviceInfo) -> bool:
+    return (
+        (not target.fp64 or "float64" in info.features)
+        and target.max_group_size <= info.max_group_size
+        and target.local_memory <= info.local_memory
+    )
+
+
+def _awaits_driver(info: DeviceInfo, variants: Sequence[Variant], manifest: Manifest) -> bool:
+    """Whether an old driver is all that keeps one of the variants from the device."""
+    if info.matrix_problem is None:
+        return False
+    updated = replace(info, matrix_problem=None)
+    return any(each.matrix and find_obstacle(each, manifest, updated) is None for each in variants)
 
 
 def _other_family(variant: Variant, info: DeviceInfo) -> str | None:
-    """A variant for one family of Intel's GPUs runs on another device only when it is asked for by name."""
+    """A variant for one family of Intel's GPUs runs on another device only when it is asked for by name.
+
+    One that uses a matrix unit which the device has is worth taking unasked, and its probes guard it.
+    """
+    if variant.matrix is not None and tuple(variant.matrix) in info.matrix_shapes:
+        return None
     for family in FAMILIES:
         if family.name == variant.target and family is not family_of(info.vendor_id, info.device_id):
             return f"is for {family.title} (target={family.name!r} runs it here all the same)"
@@ -126,6 +163,11 @@ def _fitness(variant: Variant, info: DeviceInfo) -> tuple[int, ...]:
 
 
 def _advice(best: Candidate, variants: Sequence[Variant], manifest: Manifest) -> str:
+    if _awaits_driver(best.info, variants, manifest):
+        portable = portable_target(best.info)
+        has_portable = any(variant.target == portable for variant in manifest.variants)
+        remedy = "leave out the target" if has_portable else f"compile with --target {portable} too"
+        return f"{NEWER_DRIVER}, or {remedy} to run without the matrix unit"
     for variant in variants:
         shortage = find_shortage(variant, manifest, best.info)
         if shortage and shortage == find_obstacle(variant, manifest, best.info):

@@ -35,7 +35,8 @@ static ze_result_t get_api_version(ze_driver_handle_t driver, ze_api_version_t *
 
 static ze_result_t get_driver_properties(ze_driver_handle_t driver, ze_driver_properties_t *properties) {
     REQUIRE_STYPE(properties, DRIVER_PROPERTIES);
-    *properties = (ze_driver_properties_t){properties->stype, properties->pNext, .driverVersion = 0x01030001};
+    *properties = (ze_driver_properties_t){properties->stype, properties->pNext,
+                                           .driverVersion = 0x01030000 + driver_build()};
     return ZE_RESULT_SUCCESS;
 }
 
@@ -95,6 +96,13 @@ static ze_result_t get_compute_properties(ze_device_handle_t device,
     return ZE_RESULT_SUCCESS;
 }
 
+/* From Intel's ze_intel_gpu.h, which is not among Level Zero's headers. */
+enum { DOT_PRODUCT_PROPERTIES = 0x30013, DP4A = 1, DPAS = 2 };
+typedef struct {
+    ze_base_properties_t base;
+    uint32_t flags;
+} DotProducts;
+
 static ze_result_t get_module_properties(ze_device_handle_t device,
                                          ze_device_module_properties_t *properties) {
     REQUIRE_STYPE(properties, DEVICE_MODULE_PROPERTIES);
@@ -107,6 +115,9 @@ static ze_result_t get_module_properties(ze_device_handle_t device,
     };
     if (device->profile.has_fp64)
         properties->flags |= ZE_DEVICE_MODULE_FLAG_FP64;
+    for (ze_base_properties_t *extension = properties->pNext; extension; extension = extension->pNext)
+        if ((int)extension->stype == DOT_PRODUCT_PROPERTIES && knows_dot_products())
+            ((DotProducts *)extension)->flags = DP4A | (device->profile.has_xmx ? DPAS : 0);
     return ZE_RESULT_SUCCESS;
 }
 

@@ -30,6 +30,7 @@ typedef struct {
     uint32_t id;
     bool is_integrated;
     bool has_fp64;
+    bool has_xmx;
     uint32_t max_group_size;
     uint32_t local_memory;
     uint32_t least_subgroup; /* The sizes double from here to 32. */
@@ -41,6 +42,12 @@ struct _ze_device_handle_t {
     uint64_t memory;
     _Atomic uint64_t allocated;
 };
+
+/* The build number that the driver reports, which is 0 if it was built without one. */
+uint32_t driver_build(void);
+
+/* Whether it is new enough to say which dot products a GPU has. */
+bool knows_dot_products(void);
 
 /* An array of `*count` devices. */
 ze_device_handle_t visible_gpus(uint32_t *count);

@@ -3,6 +3,7 @@
  *   XPUC_TEST_GPUS           PCI ids from the table below, in the order to list them; by default 56a0
  *   XPUC_TEST_GPU_MEMORY     the bytes of memory that each has
  *   XPUC_TEST_SPIRV_VERSION  the newest that the driver reads, as in 0x10002
+ *   XPUC_TEST_DRIVER_BUILD   the build of Intel's driver to act as: 39122 is 26.27, and 24595 is 22.43
  *   ZE_AFFINITY_MASK         the places of those to show; as in Intel's driver, it does not reorder them
  */
 #include "driver.h"
@@ -14,10 +15,13 @@
 /* Written apart from xpuc's own table, from what Intel's driver reports, so that each checks the other. */
 static const Profile PROFILES[] = {
     {0x4626, .is_integrated = true, .max_group_size = 512, .local_memory = 64 << 10, .least_subgroup = 8},
-    {0x5690, .max_group_size = 1024, .local_memory = 64 << 10, .least_subgroup = 8},
-    {0x56a0, .max_group_size = 1024, .local_memory = 64 << 10, .least_subgroup = 8},
-    {0xe20b, .has_fp64 = true, .max_group_size = 1024, .local_memory = 128 << 10, .least_subgroup = 16},
-    /* No such GPU exists: it stands for one that is newer than xpuc. */
+    {0x5690, .has_xmx = true, .max_group_size = 1024, .local_memory = 64 << 10, .least_subgroup = 8},
+    {0x56a0, .has_xmx = true, .max_group_size = 1024, .local_memory = 64 << 10, .least_subgroup = 8},
+    {0xe20b, .has_fp64 = true, .has_xmx = true, .max_group_size = 1024, .local_memory = 128 << 10,
+     .least_subgroup = 16},
+    /* No such GPUs exist: they stand for ones that are newer than xpuc. */
+    {0xfffd, .has_fp64 = true, .has_xmx = true, .max_group_size = 1024, .local_memory = 128 << 10,
+     .least_subgroup = 16},
     {0xfffe, .has_fp64 = true, .max_group_size = 1024, .local_memory = 128 << 10, .least_subgroup = 16},
 };
 
@@ -27,6 +31,15 @@ static uint32_t gpu_count;
 static const char *setting(const char *name, const char *otherwise) {
     const char *value = getenv(name);
     return value && *value ? value : otherwise;
+}
+
+uint32_t driver_build(void) {
+    return strtoul(setting("XPUC_TEST_DRIVER_BUILD", "39122"), NULL, 10);
+}
+
+/* Release 24.05 does. A driver without a number is taken to be built from today's sources. */
+bool knows_dot_products(void) {
+    return driver_build() == 0 || driver_build() >= 28454;
 }
 
 /* Takes the next number from a list with commas. */

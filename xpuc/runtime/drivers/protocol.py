@@ -54,11 +54,18 @@ class DeviceInfo:
     """For the emulator: the family of GPUs whose native binaries it runs. It takes no SPIR-V."""
     vector_lanes: int = 1
     """How many float32 one of a CPU's vector registers holds."""
+    matrix_problem: str | None = None
+    """Why this driver must not build code for the matrix unit that the device has."""
 
     @property
     def identity(self) -> tuple[str | int, ...]:
-        """Devices that agree in this build a module alike."""
-        return self.driver, self.driver_version, self.vendor_id, self.device_id, self.name
+        """Devices that agree in this build a module alike.
+
+        Some distributions give every release of Intel's driver one version, which so does not tell an XMX
+        binary that may be run from one that may not.
+        """
+        is_sound = self.matrix_problem is None
+        return self.driver, self.driver_version, self.vendor_id, self.device_id, self.name, is_sound
 
 
 @dataclass(frozen=True)

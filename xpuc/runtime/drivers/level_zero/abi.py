@@ -1,4 +1,4 @@
-"""The part of `ze_api.h` and `ze_loader.h` that the driver uses, under the headers' names."""
+"""What the driver uses of `ze_api.h`, `ze_loader.h` and Intel's `ze_intel_gpu.h`, under their names."""
 
 from ctypes import POINTER, Structure, c_char, c_char_p, c_size_t, c_uint8, c_uint32, c_uint64, c_void_p
 from enum import IntEnum
@@ -10,6 +10,7 @@ ZE_DEVICE_TYPE_GPU = 1
 ZE_DEVICE_PROPERTY_FLAG_INTEGRATED = 1
 ZE_DEVICE_MODULE_FLAG_FP16 = 1
 ZE_DEVICE_MODULE_FLAG_FP64 = 2
+ZE_INTEL_DEVICE_MODULE_EXP_FLAG_DPAS = 2
 ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE = 1
 ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS = 2
 ZE_EVENT_POOL_FLAG_HOST_VISIBLE = 1
@@ -138,6 +139,11 @@ class ze_device_module_properties_t(Tagged):
         ("printfBufferSize", c_uint32),
         ("nativeKernelSupported", _UUID),
     )
+
+
+class ze_intel_device_module_dp_exp_properties_t(Tagged):
+    STYPE = 0x30013
+    _fields_ = (*_TAG, ("flags", c_uint32))
 
 
 class ze_device_memory_properties_t(Tagged):

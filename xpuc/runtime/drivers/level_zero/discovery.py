@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from xpuc.runtime.drivers.level_zero import abi
 from xpuc.runtime.drivers.level_zero.abi import Result
 from xpuc.runtime.drivers.level_zero.diagnosis import explain_absence
-from xpuc.runtime.drivers.level_zero.loader import NEWER_DRIVER, Loader, failure
+from xpuc.runtime.drivers.level_zero.loader import Loader, failure
 from xpuc.runtime.drivers.protocol import DeviceInfo
+from xpuc.runtime.drivers.xmx import xmx_problem, xmx_shapes
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.intel_gpus import LARGEST_BUFFER, family_of, product_name
+from xpuc.runtime.intel_releases import NEWER_DRIVER
 from xpuc.runtime.targets import Feature
 
 _SPIRV_VERSION = (1, 2)
@@ -62,13 +64,25 @@ def _describe(loader: Loader, driver: int, device: int, index: int) -> Gpu | Non
     general = loader.query("zeDeviceGetProperties", device, abi.ze_device_properties_t)
     if general.type != abi.ZE_DEVICE_TYPE_GPU:
         return None
-    modules = loader.query("zeDeviceGetModuleProperties", device, abi.ze_device_module_properties_t)
+    dot_products = abi.ze_intel_device_module_dp_exp_properties_t()
+    modules = loader.query(
+        "zeDeviceGetModuleProperties", device, abi.ze_device_module_properties_t, dot_products
+    )
     queue_group = _compute_queue_group(loader, device)
     if queue_group is None:
         return None
     compute = loader.query("zeDeviceGetComputeProperties", device, abi.ze_device_compute_properties_t)
     memories = loader.query_all("zeDeviceGetMemoryProperties", device, abi.ze_device_memory_properties_t)
-    family = family_of(general.vendorId, general.deviceId)
+    version = _driver_version(loader, driver)
+    subgroup_sizes = frozenset(compute.subGroupSizes[: compute.numSubGroupSizes])
+    if dot_products.flags:
+        # The query came late in 2023, after the work-arounds. So an answer also vouches for a driver that
+        # was built without a version number.
+        has_xmx, problem = bool(dot_products.flags & abi.ZE_INTEL_DEVICE_MODULE_EXP_FLAG_DPAS), None
+    else:
+        family = family_of(general.vendorId, general.deviceId)
+        has_xmx = bool(family and family.matrix)
+        problem = xmx_problem(general.vendorId, general.deviceId, version)
     info = DeviceInfo(
         driver="level_zero",
         index=index,
@@ -76,12 +90,12 @@ def _describe(loader: Loader, driver: int, device: int, index: int) -> Gpu | Non
         kind="integrated" if general.flags & abi.ZE_DEVICE_PROPERTY_FLAG_INTEGRATED else "discrete",
         vendor_id=general.vendorId,
         device_id=general.deviceId,
-        driver_version=_driver_version(loader, driver),
+        driver_version=version,
         flavour="kernel",
         features=_features(modules.flags),
-        subgroup_sizes=frozenset(compute.subGroupSizes[: compute.numSubGroupSizes]),
-        # Level Zero has no query for the matrix unit.
-        matrix_shapes=frozenset([family.matrix] if family and family.matrix else []),
+        subgroup_sizes=subgroup_sizes,
+        matrix_shapes=xmx_shapes(subgroup_sizes) if has_xmx else frozenset(),
+        matrix_problem=problem,
         max_group_size=min(compute.maxTotalGroupSize, compute.maxGroupSizeX),
         local_memory=compute.maxSharedLocalMemory,
         max_allocation=min(general.maxMemAllocSize, LARGEST_BUFFER),

@@ -1,21 +1,20 @@
 """Calls into the Level Zero loader, with its result codes as errors."""
 
-from ctypes import c_uint32, c_void_p
+from ctypes import addressof, c_uint32, c_void_p
 from typing import Any, TypeVar
 
 from xpuc.runtime.drivers.level_zero import abi
 from xpuc.runtime.drivers.level_zero.abi import Result
 from xpuc.runtime.drivers.native import DEVICE_LOST_HINT, declare, load_library
 from xpuc.runtime.errors import XpucError
+from xpuc.runtime.intel_releases import RELEASES_URL
 
 T = TypeVar("T", bound=abi.Tagged)
 
 INSTALL_DRIVER = (
-    "install Intel's GPU driver and its compiler: the packages libze-intel-gpu1 and intel-opencl-icd "
-    "(only the second on Debian 12; intel-level-zero-gpu for the first on Ubuntu 22.04), or the graphics "
-    "driver on Windows"
+    "install Intel's GPU driver and its compiler: the packages libze-intel-gpu1 and intel-opencl-icd, from "
+    f"your distribution if it has both or else from {RELEASES_URL}; on Windows, the graphics driver"
 )
-NEWER_DRIVER = "install a newer driver from https://github.com/intel/compute-runtime/releases"
 UPDATE_DRIVER = "update the GPU driver, or choose another target or device"
 FREE_DEVICE_MEMORY = "close other programs and models on this GPU, or use a smaller batch or precision='fp16'"
 DEVICE_LOST = frozenset({Result.ERROR_DEVICE_LOST, Result.ERROR_DEVICE_REQUIRES_RESET})
@@ -83,8 +82,9 @@ class Loader:
         self.call(function, *arguments, handle)
         return handle.value or 0
 
-    def query(self, function: str, handle: int, kind: type[T]) -> T:
-        properties = kind()
+    def query(self, function: str, handle: int, kind: type[T], extension: abi.Tagged | None = None) -> T:
+        """A driver that knows the `extension` fills it too, and any other leaves it as it is."""
+        properties = kind(pNext=addressof(extension) if extension else None)
         self.call(function, handle, properties)
         return properties
 

@@ -10,7 +10,9 @@ from xpuc.runtime.drivers.opencl import api as cl
 from xpuc.runtime.drivers.opencl.device import OpenCLDevice
 from xpuc.runtime.drivers.opencl.wheel import INSTALL_HINT, load_cpu_runtime
 from xpuc.runtime.drivers.protocol import DeviceInfo, TimingDevice
+from xpuc.runtime.drivers.xmx import xmx_problem, xmx_shapes
 from xpuc.runtime.errors import XpucError
+from xpuc.runtime.intel_gpus import VENDOR_ID
 from xpuc.runtime.targets import Feature
 
 
@@ -34,6 +36,10 @@ class _Candidate:
         if self.number(cl.CL_DEVICE_TYPE) & cl.CL_DEVICE_TYPE_CPU:
             return "cpu"
         return "integrated" if self.number(cl.CL_DEVICE_HOST_UNIFIED_MEMORY) else "discrete"
+
+    @property
+    def is_intel_gpu(self) -> bool:
+        return self.number(cl.CL_DEVICE_VENDOR_ID) == VENDOR_ID and self.kind != "cpu"
 
 
 class OpenCLDriver:
@@ -97,18 +103,23 @@ def _describe(candidate: _Candidate, index: int) -> DeviceInfo:
         features.add("float16")
     if "cl_khr_fp64" in extensions:
         features.add("float64")
+    vendor_id, device_id = candidate.number(cl.CL_DEVICE_VENDOR_ID), candidate.number(cl.CL_DEVICE_ID_INTEL)
+    version = candidate.text(cl.CL_DRIVER_VERSION)
+    subgroup_sizes = candidate.sizes(cl.CL_DEVICE_SUB_GROUP_SIZES_INTEL)
+    has_xmx = candidate.is_intel_gpu and "cl_intel_subgroup_matrix_multiply_accumulate" in extensions
     return DeviceInfo(
         driver="opencl",
         index=index,
         name=candidate.text(cl.CL_DEVICE_NAME),
         kind=candidate.kind,
-        vendor_id=candidate.number(cl.CL_DEVICE_VENDOR_ID),
-        device_id=candidate.number(cl.CL_DEVICE_ID_INTEL),
-        driver_version=candidate.text(cl.CL_DRIVER_VERSION),
+        vendor_id=vendor_id,
+        device_id=device_id,
+        driver_version=version,
         flavour="kernel",
         features=frozenset(features),
-        subgroup_sizes=candidate.sizes(cl.CL_DEVICE_SUB_GROUP_SIZES_INTEL),
-        matrix_shapes=frozenset(),
+        subgroup_sizes=subgroup_sizes,
+        matrix_shapes=xmx_shapes(subgroup_sizes) if has_xmx else frozenset(),
+        matrix_problem=xmx_problem(vendor_id, device_id, version),
         max_group_size=candidate.number(cl.CL_DEVICE_MAX_WORK_GROUP_SIZE),
         local_memory=candidate.number(cl.CL_DEVICE_LOCAL_MEM_SIZE),
         max_allocation=candidate.number(cl.CL_DEVICE_MAX_MEM_ALLOC_SIZE),
@@ -118,7 +129,10 @@ def _describe(candidate: _Candidate, index: int) -> DeviceInfo:
 
 
 def _build_options(candidate: _Candidate) -> bytes:
-    """By default OpenCL lets division be 2.5 ulp off and square roots 3."""
-    if candidate.number(cl.CL_DEVICE_SINGLE_FP_CONFIG) & cl.CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT:
-        return b"-cl-fp32-correctly-rounded-divide-sqrt"
-    return b""
+    """By default OpenCL lets division be 2.5 ulp off and square roots 3.
+
+    A device that does not advertise the option may fail the build on it. Intel's Iris Xe and UHD do not
+    advertise it, and their compiler honours it all the same.
+    """
+    advertised = candidate.number(cl.CL_DEVICE_SINGLE_FP_CONFIG) & cl.CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT
+    return b"-cl-fp32-correctly-rounded-divide-sqrt" if advertised or candidate.is_intel_gpu else b""
