@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow check-installs lint bench zoo conformance fuzz training simulate tools
+.PHONY: demo test test-slow check-installs lint bench zoo conformance emulate fuzz training simulate tools
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -38,6 +38,10 @@ build/zoo/.installed: benchmarks/zoo/requirements.txt
 conformance: $(VENV)/.installed
 	$(BIN)/python -m tests.conformance --jobs 2 $(OPTIONS)
 	$(BIN)/pytest tests/operators/sweep_numerics.py
+
+# The same on the emulator, with the machine code for Arc A and Arc B.
+emulate: $(VENV)/.installed tools
+	$(BIN)/python -m tests.conformance --jobs 2 --share 20 --target dg2 --target bmg $(OPTIONS)
 
 # The readers of files and of --input, on new spoiled examples each time.
 EXAMPLES ?= 2000

@@ -5,8 +5,7 @@ import torch
 from torch import nn
 
 import xpuc
-from tests.support import xmx
-from tests.support.eager import assert_matches_eager, assert_same, assert_valid
+from tests.support.eager import assert_matches_eager, assert_same, assert_valid, load
 from xpuc.cli.summary import summarize
 
 
@@ -50,7 +49,7 @@ def test_one_row_reads_the_weights_as_the_matrix_unit_has_them():
     assert_valid(artifact)
     (variant,) = summarize(artifact)["variants"]
     assert variant["matrix"] and variant["memory"]["weight_bytes"] == 64 * 48 * 2 + 48 * 4
-    with xpuc.load_compiled(xmx.for_any_device(xmx.without_known_answer_test(artifact)), "cpu", "dg2") as run:
+    with load(artifact, "dg2") as run:
         assert_same(run(x), model(x), tolerance=4e-3)
 
 

@@ -26,7 +26,7 @@ def parse_arguments():
     add("--slice", type=int, metavar="N", help="only N cases, drawn with --seed")
     add("--seed", type=int, default=0)
     add("--samples", type=int, metavar="N", help="instead of the sweep's own cap")
-    add("--target", default="cpu")
+    add("--target", action="append", help="instead of cpu; may be repeated. dg2 and bmg run on the emulator")
     add("--jobs", type=int, default=1)
     add("--share", type=int, default=1, metavar="N", help="give each process N cases, which is faster")
     add(
@@ -55,8 +55,9 @@ def main():
     warnings.simplefilter("ignore")
     level_zero.activate()
     cases, surprises = chosen_cases(options), 0
-    warm_up(options.target)
-    run = functools.partial(run_case, target=options.target)
+    targets = options.target or ["cpu"]
+    warm_up(targets)
+    run = functools.partial(run_case, targets=targets)
     for (sweep, name), result in in_processes(run, cases, options.jobs, options.share):
         expected = results.recorded(sweep.name).get(name)
         changed = expected is None or expected.outcome is not result.outcome

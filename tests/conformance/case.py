@@ -28,19 +28,19 @@ class Together(torch.nn.Module):
         return [sample.function(*tensors) for sample, tensors in zip(self.samples, inputs, strict=True)]
 
 
-def run_case(sweep, name, target):
+def run_case(sweep, name, targets):
     try:
         samples = [sample for sample in sweep.samples(name) if _runs_in_eager(sample)]
     except Exception as error:
         return Result(Outcome.UNTESTED, f"PyTorch cannot make its samples: {type(error).__name__}")
     if not samples:
         return Result(Outcome.UNTESTED, "no sample runs in eager")
-    result = _attempt(sweep, name, samples, target)
+    result = _attempt(sweep, name, samples, targets)
     if result.outcome in (Outcome.REFUSED, Outcome.UNEXPORTED) and not _all_refused(result, samples):
         # A refusal must not hide a wrong answer for another sample.
-        alone = [_attempt(sweep, name, [sample], target, only_import=True) for sample in samples]
+        alone = [_attempt(sweep, name, [sample], targets, only_import=True) for sample in samples]
         others = [sample for sample, each in zip(samples, alone, strict=True) if each.outcome is Outcome.PASS]
-        results = [result, *alone, *([_attempt(sweep, name, others, target)] if others else [])]
+        results = [result, *alone, *([_attempt(sweep, name, others, targets)] if others else [])]
         return max(results, key=lambda each: each.outcome.severity)
     return result
 
@@ -68,18 +68,23 @@ def _stop_after_import(stage):
         raise _Imported
 
 
-def _attempt(sweep, name, samples, target, only_import=False):
+def _attempt(sweep, name, samples, targets, only_import=False):
     examples = ([sample.inputs() for sample in samples],)
     progress = _stop_after_import if only_import else None
     try:
         model = sweep.capture(Together(samples), *examples)
-        artifact = xpuc.compile(model, examples, targets=[target], progress=progress, **sweep.options)
+        artifact = xpuc.compile(model, examples, targets=targets, progress=progress, **sweep.options)
     except _Imported:
         return Result(Outcome.PASS)
     except xpuc.XpucError as error:
         return _not_compiled(error)
     except Exception as error:
         return _broken(error)
+    results = [_run(artifact, target, name, samples) for target in targets]
+    return max(results, key=lambda each: each.outcome.severity)
+
+
+def _run(artifact, target, name, samples):
     try:
         with load(artifact, target) as run:
             return _check(run, ENTRIES[name], samples)

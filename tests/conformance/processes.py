@@ -14,11 +14,11 @@ from xpuc.runtime.drivers.opencl.wheel import load_cpu_runtime
 _CPU_SECONDS = 120
 
 
-def warm_up(target):
+def warm_up(targets):
     """Much of PyTorch loads on first use. No driver may start here: it would not survive a fork."""
     torch.set_num_threads(1)
     model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Softmax(1))
-    xpuc.compile(model, (torch.ones(2, 3),), targets=[target])
+    xpuc.compile(model, (torch.ones(2, 3),), targets=targets)
     load_cpu_runtime()
     gc.freeze()
     gc.disable()

@@ -1,6 +1,5 @@
 """Binaries that were spoiled on purpose must fail, and the error must say where."""
 
-import logging
 import re
 
 import pytest
@@ -10,6 +9,7 @@ from torch import nn
 import xpuc
 from tests.support.eager import assert_same, load
 from tests.support.emulator import EMULATED, require_emulator, with_assembly
+from xpuc.runtime.memory import Memory
 
 pytestmark = pytest.mark.parametrize("family", EMULATED)
 
@@ -62,10 +62,9 @@ def error_of(run, family, operator):
 
 
 @pytest.mark.parametrize("operator", LINES)
-def test_assembling_the_disassembly_spoils_nothing(artifact, family, operator, caplog):
+def test_assembling_the_disassembly_spoils_nothing(artifact, family, operator):
     with spoiled(artifact, family, operator, "L0:", "L0:") as run:
         assert_same(run(X), MODEL(X), tolerance=4e-3)
-    assert not caplog.records
 
 
 @pytest.mark.parametrize("operator", LINES)
@@ -105,14 +104,11 @@ def test_an_unknown_instruction_is_named(artifact, family):
     assert "an instruction that the emulator does not know, math.sin" in error_of(run, family, "softmax")
 
 
-def test_a_launch_with_too_small_a_buffer_stores_out_of_bounds(artifact, family, monkeypatch, caplog):
-    from xpuc.runtime.memory import Memory
-
+def test_a_launch_with_too_small_a_buffer_stores_out_of_bounds(artifact, family, monkeypatch):
     allocate, whole = Memory.allocate, MODEL(X).nbytes
     monkeypatch.setattr(Memory, "allocate", lambda self, i, n: allocate(self, i, n - 64 * (n == whole)))
     monkeypatch.setattr("xpuc.tools.emulator.driver.check_fits", lambda *_: None)
     with (
-        caplog.at_level(logging.WARNING),
         load(artifact, family) as run,
         pytest.raises(xpuc.XpucError) as caught,
     ):

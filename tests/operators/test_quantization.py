@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 import xpuc
-from tests.support import xmx
 from tests.support.eager import TARGETS, assert_same, assert_valid, compile_checked, load
 from xpuc.cli.summary import format_summary, summarize
 
@@ -58,9 +57,8 @@ def test_kernels_multiply_by_the_quantized_weights(bits, precision, targets, tol
     model = Language()
     artifact, ids = compile_language(model, targets, quantize=f"int{bits}", precision=precision)
     assert bits_of(artifact) == {"table.weight": 8, "up.weight": bits, "down": bits}
-    runnable = xmx.for_any_device(xmx.without_known_answer_test(artifact))
     for target in targets:
-        with load(runnable, target) as run:
+        with load(artifact, target) as run:
             twin = with_state(model, run)
             assert_same(run(ids), twin(ids), target, tolerance)
             assert_same(run.entry("decode")(ids[:1]), twin(ids[:1]), target, tolerance)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tests.support.tools import require_program
 from xpuc.compiler.zebin import read_kernels
+from xpuc.tools.emulator import driver
 from xpuc.tools.emulator.decoder import disassemble
 from xpuc.tools.emulator.gpus import GPUS
 
@@ -18,6 +19,12 @@ EMULATED = {gpu.family: gpu for gpu in GPUS}
 def require_emulator():
     for name in ("ocloc", "iga64", "cc"):
         require_program(name)
+    # To users a load out of bounds is a warning, unless a result depends on it. Our kernels must have none.
+    driver.warn_once = _fail
+
+
+def _fail(message):
+    raise AssertionError(message)
 
 
 def machine_code(artifact, kernel):

@@ -1,17 +1,19 @@
 """How weights are packed, what Intel's compiler makes of the kernels, and what targets share."""
 
+import os
 import subprocess
 from collections import Counter
 from itertools import product
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 import xpuc
-from tests.support import xmx
 from tests.support.eager import assert_matches_eager
-from tests.support.tools import require_program
+from tests.support.emulator import assembly, require_emulator
+from tests.support.tools import require, require_program
 from xpuc.compiler.codegen import cache
 from xpuc.passes.base import Pass
 from xpuc.passes.dispatches import Layout
@@ -38,31 +40,34 @@ def test_a_block_read_of_packed_weights_gives_each_work_item_its_column(width):
     assert layout.count(exprs(shape)) == -(-20 // width) * width * 48
 
 
-@pytest.mark.parametrize(("target", "width"), [("dg2", 8), ("pvc", 16)])
-@pytest.mark.parametrize(("precision", "element"), [("fp16", "f16"), ("bf16", "bf16")])
-def test_intels_compiler_makes_dpas_from_block_reads(target, width, precision, element, tmp_path):
+@pytest.mark.parametrize(("target", "width"), [("dg2", 8), ("bmg", 16)])
+@pytest.mark.parametrize(("precision", "element"), [("fp16", "hf"), ("bf16", "bf")])
+def test_intels_compiler_makes_dpas_from_block_reads(target, width, precision, element):
+    require_emulator()
     artifact = xpuc.compile(MODEL, (IMAGE,), targets=[target], precision=precision)
     kernel = next(kernel for kernel in artifact.manifest.variants[0].kernels if kernel.subgroup_size)
-    spirv = artifact.modules[kernel.module]
-    assert kernel.subgroup_size == width and xmx.BUILTINS[element, width].encode() in spirv
+    assert kernel.subgroup_size == width
 
-    text = subprocess.run(
-        [require_program("spirv-dis"), "-"], input=spirv, capture_output=True
-    ).stdout.decode()
+    command = [require_program("spirv-dis"), "-"]
+    text = subprocess.run(command, input=artifact.modules[kernel.module], capture_output=True).stdout.decode()
     multiplying = text[: text.rindex("OpFunctionCall")]
     assert "OpSubgroupBlockReadINTEL" in multiplying
     assert "Aligned" not in multiplying, "an operand is loaded one work-item at a time"
-    assert "dpas.8x8" in xmx.disassemble(spirv, target, tmp_path)
+    assert any(
+        f"dpas.8x8 ({width}|M0)" in line and f":{element}" in line for line in assembly(artifact, kernel)
+    )
 
 
-def test_intels_compiler_survives_the_negation_and_comparison_of_bools(tmp_path):
+def test_debian_12s_compiler_survives_the_negation_and_comparison_of_bools(monkeypatch):
+    """Its binaries, which reach buffers through a binding table, run on the emulator too."""
+
     def logic(a, b):
         return ~a, a ^ b, a == b
 
-    artifact = assert_matches_eager(logic, torch.rand(64) < 0.5, torch.rand(64) < 0.5, targets=["dg2"])
-    for number, kernel in enumerate(artifact.manifest.variants[0].kernels):
-        (folder := tmp_path / str(number)).mkdir()
-        assert "send" in xmx.disassemble(artifact.modules[kernel.module], "dg2", folder)
+    require(Path("/usr/bin/ocloc").exists(), "Debian's ocloc")
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", f"/usr/bin:{os.environ['PATH']}")
+        assert_matches_eager(logic, torch.rand(64) < 0.5, torch.rand(64) < 0.5, targets=["dg2"])
 
 
 @pytest.fixture

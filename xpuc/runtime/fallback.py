@@ -20,6 +20,10 @@ def trusted_variant(artifact: Artifact, candidate: Candidate, variant: Variant, 
     if portable is not None:
         warn_once(f"xpuc: {problem}; using the slower variant {portable.target} instead")
         return portable
+    if candidate.info.emulates:
+        raise XpucError(
+            problem, "this is a fault in xpuc, its emulator or Intel's compiler; please report it"
+        )
     if failure.blames_matrix_unit:
         other = portable_target(candidate.info)
         remedy = "leave out the target" if forced else f"compile with --target {other} too"

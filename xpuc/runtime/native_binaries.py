@@ -3,7 +3,8 @@
 import logging
 from dataclasses import replace
 
-from xpuc.runtime.intel_gpus import family_of_chip
+from xpuc.runtime.drivers.protocol import DeviceInfo
+from xpuc.runtime.intel_gpus import family_of_chip, may_be_chip
 from xpuc.runtime.manifest import Manifest, Variant
 
 
@@ -22,3 +23,9 @@ def without_faulty_binaries(variant: Variant, manifest: Manifest) -> Variant:
             )
             return replace(variant, kernels=tuple(replace(each, native=None) for each in variant.kernels))
     return variant
+
+
+def has_binaries_for(info: DeviceInfo, variant: Variant, manifest: Manifest) -> bool:
+    """Whether the device can run the whole variant without building anything."""
+    natives = [kernel.native for kernel in without_faulty_binaries(variant, manifest).kernels]
+    return all(native and may_be_chip(native.chip, info.vendor_id, info.device_id) for native in natives)

@@ -12,7 +12,7 @@ from xpuc.runtime.intel_gpus import FAMILIES, family_of
 from xpuc.runtime.intel_releases import NEWER_DRIVER
 from xpuc.runtime.later_variants import NEWER_XPUC, describe_skipped
 from xpuc.runtime.manifest import Manifest, Variant
-from xpuc.runtime.native_binaries import without_faulty_binaries
+from xpuc.runtime.native_binaries import has_binaries_for, without_faulty_binaries
 from xpuc.runtime.targets import DEFAULT_TARGETS, TARGETS, Target, find_target
 
 
@@ -72,6 +72,10 @@ def find_obstacle(variant: Variant, manifest: Manifest, info: DeviceInfo) -> str
         return f"is {variant.flavour.title()} SPIR-V, and the device takes {info.flavour.title()}"
     if variant.family == "cpu" and info.kind != "cpu":
         return "is for processors"
+    if info.emulates and not has_binaries_for(info, variant, manifest):
+        return (
+            f"has no native binaries for {info.emulates} that may be run, and the emulator runs nothing else"
+        )
     if lacking := sorted(set(variant.features) - info.features):
         return f"needs {', '.join(lacking)}, which the device lacks"
     if variant.subgroup_size is not None and variant.subgroup_size not in info.subgroup_sizes:
@@ -163,6 +167,8 @@ def _fitness(variant: Variant, info: DeviceInfo) -> tuple[int, ...]:
 
 
 def _advice(best: Candidate, variants: Sequence[Variant], manifest: Manifest) -> str:
+    if best.info.emulates:
+        return f"compile with --target {best.info.emulates} and a current ocloc on PATH; see docs/emulator.md"
     if _awaits_driver(best.info, variants, manifest):
         portable = portable_target(best.info)
         has_portable = any(variant.target == portable for variant in manifest.variants)

@@ -99,10 +99,7 @@ class EmulatedDevice(Resource):
         def load(source: KernelSource) -> EmulatedKernel:
             native = source.native and kernels_of(bytes(source.native.binary)).get(source.native.entry)
             if not native:
-                raise XpucError(
-                    "the artifact has no native binary of it, and the emulator runs nothing else",
-                    "compile the model again with a current ocloc on PATH",
-                )
+                raise XpucError("its native binary is missing or damaged", "compile the model again")
             return EmulatedKernel(self, source, native)
 
         return list(build_all(load, sources, self.info))

@@ -27,7 +27,7 @@ from xpuc.runtime.errors import XpucError
 from xpuc.runtime.load import load_compiled
 from xpuc.runtime.model import CompiledModel
 from xpuc.runtime.seeds import RANDOM_STATE
-from xpuc.runtime.selection import best_target, portable_target, requested_device
+from xpuc.runtime.selection import announce_matrix_problem, best_target, portable_target, requested_device
 from xpuc.runtime.targets import find_target
 from xpuc.torch.backend.computation import Computation
 from xpuc.version import __version__
@@ -64,6 +64,8 @@ class _Options:
         if device is None:
             return ["cpu"]  # Loading says why there is none.
         best = find_target(best_target(device.info))
+        if device.info.matrix_problem:
+            announce_matrix_problem(device, best.name)
         # A matrix unit may fail its test at load.
         is_probed = best.matrix and best.flavour == "kernel"
         return [best.name, portable_target(device.info)] if is_probed else [best.name]
