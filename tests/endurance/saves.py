@@ -11,6 +11,7 @@ import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -69,7 +70,7 @@ def is_killed_at(step, work):
         steps = itertools.count()
 
         def watch(event, _):
-            if event in ("open", "os.rename", "os.remove") and next(steps) == step:
+            if event in ("open", "os.link", "os.rename", "os.remove") and next(steps) == step:
                 os.kill(os.getpid(), signal.SIGKILL)
 
         sys.addaudithook(watch)
@@ -84,18 +85,38 @@ def check_kills(path, write):
     old, new, newer = [(write(path, n), read(path))[1] for n in (1, 2, 3)]
     for step in itertools.count():
         write(path, 1)
-        assert not list(path.parent.glob(".*.new"))
+        assert not list(path.parent.glob("xpuc-*"))
         if not is_killed_at(step, partial(write, path, 2)):
             break
         assert (found := read(path)) in (old, new), (path, step)
-        if list(path.parent.glob(".*.new")):
+        assert not list(path.parent.glob(".*"))
+        if list(path.parent.glob("*.new")):
             # What one kill left must survive the next.
             is_killed_at(step - 1, partial(write, path, 3))
             assert read(path) in (found, newer), (path, step)
     assert step > 2 and read(path) == new
 
 
+def check_kill_while_writing(path, write):
+    """The limit on a file's size sends a signal in the middle of a write."""
+    before = contents(path.parent)
+    if not (pid := os.fork()):
+        signal.signal(signal.SIGXFSZ, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (9, 9))
+        write(path, 4)
+        os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGKILL
+    assert contents(path.parent) == before, path
+
+
 if __name__ == "__main__":
-    for name, write in WRITERS.items():
-        check_full_disk(Path(sys.argv[1], name), write)
-        check_kills(Path(sys.argv[1], name), write)
+    paths = {Path(sys.argv[1], name): write for name, write in WRITERS.items()}
+    for path, write in paths.items():
+        check_full_disk(path, write)
+        check_kills(path, write)
+        check_kill_while_writing(path, write)
+    # As on a file system where every file has a name.
+    with mock.patch("xpuc.runtime.drafts._open_unnamed", return_value=None):
+        for path, write in paths.items():
+            check_full_disk(path, write)
+            check_kills(path, write)

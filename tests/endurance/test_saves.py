@@ -13,6 +13,8 @@ import xpuc
 from tests.endurance.saves import contents
 from tests.support.level_zero import ROOT
 from xpuc.cli import main
+from xpuc.runtime import drafts
+from xpuc.runtime.files import replacing
 
 
 def test_a_full_disk_or_a_kill_at_any_step_leaves_the_old_version_or_the_new(tmp_path):
@@ -20,6 +22,17 @@ def test_a_full_disk_or_a_kill_at_any_step_leaves_the_old_version_or_the_new(tmp
         [sys.executable, "-m", "tests.endurance.saves", tmp_path], cwd=ROOT, capture_output=True
     )
     assert done.returncode == 0, done.stderr.decode()
+
+
+def test_a_save_removes_the_drafts_of_dead_processes_only(tmp_path, monkeypatch):
+    monkeypatch.setattr(drafts, "_open_unnamed", lambda _: None)
+    draft = f"xpuc-{'0' * 16}.tmp"
+    for name in draft, f".{draft}", f"my-{draft}", "xpuc-notes.tmp":
+        (tmp_path / name).touch()
+    with replacing(tmp_path / "slow") as slow, replacing(tmp_path / "fast") as fast:
+        slow.write(b"1")
+        fast.write(b"2")
+    assert contents(tmp_path) == {"slow": b"1", "fast": b"2", f"my-{draft}": b"", "xpuc-notes.tmp": b""}
 
 
 def test_a_full_disk_keeps_an_earlier_trace(small, tmp_path, monkeypatch):

@@ -1,15 +1,14 @@
 """Reading and writing files, with errors for people."""
 
-import errno
 import hashlib
 import os
-import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from xpuc.runtime import interrupts
+from xpuc.runtime.drafts import Draft, remove_abandoned
 from xpuc.runtime.errors import XpucError
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -47,11 +46,11 @@ def reading(path: Path) -> Iterator[BinaryIO]:
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once the block has finished, and otherwise disappears."""
-    with _temporary_beside(path) as (temporary, destination):
-        with _writing(temporary, destination) as file:
-            yield file
-        temporary.replace(destination)
-    _sync_folder(destination.parent)
+    with _drafting(path) as draft:
+        yield draft.file
+        draft.finish()
+        draft.publish(draft.destination)
+    _sync_folder(draft.destination.parent)
 
 
 def replace_pair(
@@ -66,50 +65,47 @@ def replace_pair(
     No system renames two files at once. So the new companion waits beside the old under a name that follows
     from `mark`, where `find_companion` looks first, and the pair is whole wherever the process is killed.
     """
-    with _temporary_beside(path) as (temporary, destination):
-        with _writing(temporary, destination) as file:
-            write(file)
-        with _temporary_beside(companion) as (draft, place):
-            with _writing(draft, place) as file:
-                write_companion(file)
+    with _drafting(path) as draft:
+        write(draft.file)
+        draft.finish()
+        with _drafting(companion) as companion_draft:
+            write_companion(companion_draft.file)
+            companion_draft.finish()
+            place = companion_draft.destination
+            waiting = place.with_name(_waiting_name(place, _short_hash(mark)))
             with interrupts.held():
-                waiting = draft.replace(place.with_name(_waiting_name(place, _short_hash(mark))))
+                companion_draft.publish(waiting)
                 _sync_folder(place.parent)
-                temporary.replace(destination)
-                _sync_folder(destination.parent)
+                draft.publish(draft.destination)
+                _sync_folder(draft.destination.parent)
                 waiting.replace(place)
                 _sync_folder(place.parent)
-    with suppress(OSError):
-        for left_by_a_kill in place.parent.glob(_waiting_name(place, "*")):
-            left_by_a_kill.unlink()
 
 
 def find_companion(companion: Path, mark: str) -> Path:
     """Where `replace_pair` has put it."""
+    return next(filter(os.path.isfile, _waiting(companion, _short_hash(mark))), companion)
+
+
+def remove_waiting(companion: Path) -> None:
+    """Delete what a killed `replace_pair` left, once the file that names the companion has been replaced."""
+    with suppress(OSError):
+        for path in _waiting(companion, "*"):
+            path.unlink()
+
+
+def _waiting(companion: Path, version: str) -> list[Path]:
+    """Those of earlier releases start with a dot."""
     place = Path(os.path.realpath(companion))
-    waiting = place.parent / _waiting_name(place, _short_hash(mark))
-    return waiting if os.path.isfile(waiting) else companion
+    return [path for dot in ("", ".") for path in place.parent.glob(dot + _waiting_name(place, version))]
 
 
 def _waiting_name(place: Path, version: str) -> str:
-    return f".xpuc-{_short_hash(place.name)}-{version}.new"
+    return f"xpuc-{_short_hash(place.name)}-{version}.new"
 
 
 def _short_hash(text: str) -> str:
     return hashlib.sha256(ascii(text).encode()).hexdigest()[:16]
-
-
-@contextmanager
-def _writing(temporary: Path, destination: Path) -> Iterator[BinaryIO]:
-    with temporary.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-        # NumPy writes an array through C's own buffer, and does not say when the last of it is refused.
-        if os.fstat(file.fileno()).st_size < file.tell():
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    with suppress(OSError):
-        shutil.copymode(destination, temporary)
 
 
 def check_readable(path: Path) -> None:
@@ -119,15 +115,14 @@ def check_readable(path: Path) -> None:
 
 def check_writable(path: Path) -> None:
     """Fail now where `replacing` would fail after long work."""
-    with _temporary_beside(path):
+    with _drafting(path):
         pass
 
 
 @contextmanager
-def _temporary_beside(path: Path) -> Iterator[tuple[Path, Path]]:
+def _drafting(path: Path) -> Iterator[Draft]:
     # Renaming onto a link would replace the link, not the file that it names.
     destination = Path(os.path.realpath(path))
-    temporary = destination.parent / f".xpuc-{os.urandom(8).hex()}.tmp"
     try:
         if destination.exists() and not destination.is_file():
             raise XpucError(f"cannot write {path}: it is not a regular file", "give the name of a file")
@@ -135,13 +130,11 @@ def _temporary_beside(path: Path) -> Iterator[tuple[Path, Path]]:
             raise XpucError(
                 f"cannot write {path}: there is no folder {destination.parent}", "create it first"
             )
-        temporary.touch(exist_ok=False)
-        yield temporary, destination
+        remove_abandoned(destination.parent)
+        with closing(Draft(destination)) as draft:
+            yield draft
     except OSError as error:
         raise XpucError(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        with suppress(OSError):
-            temporary.unlink()
 
 
 def _sync_folder(folder: Path) -> None:
