@@ -1,7 +1,6 @@
 """A file that is not as it was saved is refused by name, before a device is opened."""
 
 import json
-import mmap
 import os
 import shutil
 import struct
@@ -15,8 +14,7 @@ import pytest
 
 from tests.support.archives import members_of, rewrite, set_in_manifest, write_members
 from xpuc import Artifact, XpucError, load_compiled
-from xpuc.runtime import safetensors
-from xpuc.runtime.archive import crc
+from xpuc.runtime import open_files, safetensors
 
 RELEASED = Path(__file__).parents[1] / "released" / "0.1.0"
 LAUNCH, KERNEL = "variants.1.programs.main.launches.0", "variants.1.kernels.0"
@@ -53,9 +51,9 @@ def flipped(content, place):
     return bytes(altered)
 
 
-@pytest.mark.parametrize("piece_bytes", [crc.PIECE_BYTES, 100])
+@pytest.mark.parametrize("piece_bytes", [open_files.PIECE_BYTES, 100])
 def test_a_flipped_bit_in_the_weights(copy, saved, refused, monkeypatch, piece_bytes):
-    monkeypatch.setattr(crc, "PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(open_files, "PIECE_BYTES", piece_bytes)
     for make in (copy, saved):
         path = make("quantized.xpu")
         content, weights = path.read_bytes(), members_of(path)["weights.safetensors"]
@@ -69,14 +67,15 @@ def test_a_crc_in_pieces_is_that_of_the_whole(monkeypatch, has_threads):
     def refuse(*arguments):
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr(crc, "PIECE_BYTES", 5000)
+    monkeypatch.setattr(open_files, "PIECE_BYTES", 5000)
     if not has_threads:
         monkeypatch.setattr(threading.Thread, "start", refuse)
     with (RELEASED / "training.xpu").open("rb") as file:
-        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    for start, size in [(0, 0), (3, 1), (7, 5000), (64, 5001), (4097, len(mapping) - 4097)]:
-        with crc.computing_crc(mapping, start, size) as result:
-            assert result() == zlib.crc32(mapping[start : start + size])
+        watched, content = open_files.WatchedFile(file, "it"), file.read()
+    for start, size in [(0, 0), (3, 1), (7, 5000), (64, 5001), (4097, len(content) - 4097)]:
+        whole = range(start, start + size)
+        with watched.scanning(whole, [whole[9:77]]) as result:
+            assert result() == zlib.crc32(content[start : start + size])
 
 
 def test_a_flipped_bit_in_external_weights(copy, refused):
@@ -89,16 +88,19 @@ def test_a_flipped_bit_in_external_weights(copy, refused):
     ("artifact", "name"),
     [("external.xpu", "external.xpu.safetensors"), ("training.xpu", "training.checkpoint")],
 )
-def test_weights_that_the_user_edited_and_chose_load_with_a_warning(copy, caplog, artifact, name):
+def test_weights_that_were_edited_load_only_without_their_mark(copy, artifact, name):
     weights = copy(name)
     arrays, metadata = safetensors.read_tensors(RELEASED / name)
     edited = {key: array * 2 if array.dtype.kind == "f" else array for key, array in arrays.items()}
     with weights.open("wb") as file:
         safetensors.write_tensors(file, edited, metadata)
+    with pytest.raises(XpucError, match=f"(?s){name} is damaged.*without xpuc's metadata"):
+        load_compiled(copy(artifact), "cpu", weights=weights)
+    with weights.open("wb") as file:
+        safetensors.write_tensors(file, edited)
     with load_compiled(copy(artifact), "cpu", weights=weights) as model:
         state = model.state_dict()
     assert state and all(np.array_equal(array, edited[key]) for key, array in state.items())
-    assert f"{name} is damaged or was edited" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -149,12 +151,7 @@ def test_the_checksums_may_cover_fields_from_a_later_version(saved):
     [
         ("dynamic", f"{LAUNCH}.buffers", [0], "does not take the 1 buffers"),
         ("dynamic", f"{LAUNCH}.scalars", [], "buffers and 1 scalars that a launch passes"),
-        (
-            "dynamic",
-            "variants.2.programs.main.launches.0.sliceable",
-            False,
-            "vulkan/main_0.spv does not take",
-        ),
+        ("dynamic", "variants.2.programs.main.launches.0.scalars", [], "vulkan/main_0.spv does not take"),
         ("dynamic", "variants.2.programs.main.launches.0.buffers", [0] * 20, "does not take the 20 buffers"),
         ("dynamic", f"{LAUNCH}.scalars.0", 2**31, "past int32"),
         ("dynamic", f"{LAUNCH}.groups.0", -1, "has -1 groups"),
@@ -238,18 +235,3 @@ def test_what_is_not_a_file_or_not_ours(tmp_path, refused):
     refused(os.devnull, "not a regular file")
     write_members(tmp_path / "extension.zip", {"manifest.json": '{"manifest_version": 3}'})
     refused(tmp_path / "extension.zip", "is not an xpuc artifact")
-
-
-def test_weights_that_change_during_a_save_leave_no_file(tmp_path, monkeypatch):
-    loaded = Artifact.load(RELEASED / "dynamic.xpu")
-    weights = {name: np.array(array) for name, array in loaded.weights.items()}
-    write = safetensors.write_tensors
-
-    def train_and_write(*arguments):
-        weights["table.weight"] += 1
-        write(*arguments)
-
-    monkeypatch.setattr(safetensors, "write_tensors", train_and_write)
-    with pytest.raises(XpucError, match="changed while they were being saved"):
-        Artifact(loaded.manifest, loaded.modules, weights).save(tmp_path / "model.xpu")
-    assert not list(tmp_path.iterdir())

@@ -10,13 +10,23 @@ import numpy as np
 from xpuc.runtime.archive import reading_archive, write_archive
 from xpuc.runtime.dtypes import DTYPES, Array, as_bytes
 from xpuc.runtime.errors import XpucError
-from xpuc.runtime.files import PathLike, as_path, find_companion, replace_pair, replacing
+from xpuc.runtime.files import PathLike, as_path, find_companion, remove_waiting, replace_pair, replacing
 from xpuc.runtime.later_variants import describe_skipped
 from xpuc.runtime.manifest import Manifest, Weight
+from xpuc.runtime.open_files import Stamp
 from xpuc.runtime.safetensors import write_tensors
 from xpuc.runtime.schema import ManifestError
 from xpuc.runtime.validation import validate
-from xpuc.runtime.weights import DIGEST_KEY, Checkpoint, as_stored, digest_of, match_weights, snapshot_state
+from xpuc.runtime.weight_store import Tensor, WeightStore
+from xpuc.runtime.weights import (
+    DIGEST_KEY,
+    Checkpoint,
+    as_stored,
+    digest_of,
+    open_weights,
+    store_file_weights,
+    store_weights,
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,36 +37,41 @@ class Artifact:
     modules: Mapping[str, bytes]
     """SPIR-V modules and native binaries, by archive member."""
     weights: Mapping[str, Array]
-    """By name, in the stored dtype. They may be views of the model's own memory, or of a mapped file."""
+    """By name, in the stored dtype. They become a `WeightStore`, so later changes do not reach them."""
     weights_file: Path | None = None
     """Where the persistent weights are, when `weights` lacks them. It is not read until they are needed."""
     skipped: Mapping[str, str] = field(default_factory=dict)
     """By target, why a variant of the file is not in `manifest`."""
+    _weights_stamp: Stamp | None = None
+    """That of `weights_file` when the artifact was loaded."""
 
     def __post_init__(self) -> None:
         validate(self.manifest, self.modules)
+        store = WeightStore.of(self.weights)
+        object.__setattr__(self, "weights", store)
         for weight in self.manifest.weights:
-            array = self.weights.get(weight.name)
+            array = store.tensors.get(weight.name)
             if array is None:
                 if not (weight.persistent and self.weights_file):
                     raise ManifestError(f"the weight {weight.name!r} is missing")
             elif array.dtype != DTYPES[weight.dtype] or array.shape != weight.shape:
                 raise ManifestError(f"the weight {weight.name!r} is not {weight.dtype}{list(weight.shape)}")
-        object.__setattr__(self, "weights", snapshot_state(self.manifest.weights, self.weights))
 
     def __repr__(self) -> str:
         return f"<xpuc.Artifact for {', '.join(variant.target for variant in self.manifest.variants)}>"
 
     @classmethod
     def load(cls, path: PathLike) -> "Artifact":
-        """Read and check a saved artifact, without a device. The weights inside are checked and mapped."""
+        """Read and check a saved artifact, without a device."""
         path = as_path(path)
         with reading_archive(path) as (manifest, modules, weights, skipped):
             zeros = set(manifest.zeros)
-            weights |= {weight.name: _zeros(weight) for weight in manifest.weights if weight.name in zeros}
-            external = any(weight.name not in weights for weight in manifest.weights)
-            weights_file = weights_beside(path).absolute() if external else None
-            return cls(manifest, modules, weights, weights_file, skipped)
+            left_out = {weight.name: _zeros(weight) for weight in manifest.weights if weight.name in zeros}
+            store = WeightStore.of({**weights, **left_out})
+            if all(weight.name in store for weight in manifest.weights):
+                return cls(manifest, modules, store, None, skipped)
+            beside = weights_beside(path).absolute()
+            return cls(manifest, modules, store, beside, skipped, _stamp(beside))
 
     def save(self, path: PathLike, *, external_weights: bool = False) -> None:
         """Write the artifact. If that fails, a file already at `path` stays as it was.
@@ -68,12 +83,14 @@ class Artifact:
             lines = ["saving would lose a part of the artifact", *describe_skipped(self.skipped)]
             raise XpucError("\n".join(lines), "copy the file instead, or install a newer xpuc")
         arrays = gather_weights(self)
-        inside: dict[str, Array] = {}
-        outside: dict[str, Array] = {}
+        inside: dict[str, Tensor] = {}
+        outside: dict[str, Tensor] = {}
         zeros = []
         for weight in self.manifest.weights:
-            array = as_stored(arrays[weight.name], weight)
-            if weight.mutable and not weight.persistent and not as_bytes(array).any():
+            array = arrays.tensors[weight.name]
+            if array.dtype != DTYPES[weight.dtype]:
+                array = as_stored(np.asarray(array), weight)
+            if weight.mutable and not weight.persistent and not as_bytes(np.asarray(array)).any():
                 zeros.append(weight.name)
             else:
                 (outside if external_weights and weight.persistent else inside)[weight.name] = array
@@ -86,6 +103,7 @@ class Artifact:
         else:
             with replacing(path) as file:
                 write(file)
+        remove_waiting(weights_beside(path))
 
 
 def _zeros(weight: Weight) -> Array:
@@ -103,18 +121,35 @@ def weights_beside(path: Path) -> Path:
     return Path(f"{path}.safetensors")
 
 
-def gather_weights(artifact: Artifact, checkpoint: Checkpoint | None = None) -> dict[str, Array]:
+def gather_weights(artifact: Artifact, checkpoint: Checkpoint | None = None) -> WeightStore:
     """Every weight, the persistent ones from `checkpoint` if there is one."""
-    digest = None
-    if checkpoint is None:
-        checkpoint, digest = artifact.weights_file, artifact.manifest.weights_digest
-        if checkpoint is None:
-            return dict(artifact.weights)
-        checkpoint = find_companion(checkpoint, digest)
-        if not checkpoint.exists():
-            raise XpucError(
-                f"the artifact was saved without its weights, and {checkpoint} does not exist",
-                "put that file back, or pass the weights with weights= or --weights",
-            )
+    inside = WeightStore.of(artifact.weights)
     persistent = [weight for weight in artifact.manifest.weights if weight.persistent]
-    return {**artifact.weights, **match_weights(persistent, checkpoint, digest)}
+    if checkpoint is not None:
+        return inside | store_weights(persistent, checkpoint)
+    if artifact.weights_file is None:
+        return inside
+    digest = artifact.manifest.weights_digest
+    path = find_companion(artifact.weights_file, digest)
+    if not path.exists():
+        raise XpucError(
+            f"the artifact was saved without its weights, and {path} does not exist",
+            "put that file back, or pass the weights with weights= or --weights",
+        )
+    header = open_weights(path)
+    # Another tool's file has no mark. It is the user's choice if it was there when the artifact was loaded.
+    mark = header.metadata.get(DIGEST_KEY)
+    if mark != digest and (mark is not None or _stamp(path) != artifact._weights_stamp):
+        raise XpucError(
+            f"{path} holds other weights than those that the artifact was saved with",
+            "put back the file that was saved with it, or compile again; "
+            "to use these all the same, pass them with weights= or --weights",
+        )
+    return inside | store_file_weights(persistent, header, path)
+
+
+def _stamp(path: Path) -> Stamp | None:
+    try:
+        return Stamp.of(path)
+    except OSError:
+        return None

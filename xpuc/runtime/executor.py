@@ -31,6 +31,7 @@ from xpuc.runtime.seeds import seeded
 from xpuc.runtime.sizes import evaluate
 from xpuc.runtime.state import State
 from xpuc.runtime.submissions import Submissions, dispatches, run_copies
+from xpuc.runtime.weight_store import WeightStore
 from xpuc.runtime.weights import as_stored
 from xpuc.runtime.wording import format_bytes
 
@@ -87,13 +88,17 @@ class Executor:
         weights = {weight.name: weight for weight in artifact.manifest.weights}
         self._weights = {i: weights[b.name] for i, b in enumerate(variant.buffers) if b.kind == "weight"}
         self._places = {weight.name: index for index, weight in self._weights.items()}
-        self._arrays = arrays
+        # What `reset` and `load_checkpoint` go back to must outlast an overwritten file.
+        trains = artifact.manifest.training is not None
+        self._arrays = WeightStore.of(arrays).detached(
+            name for name, each in weights.items() if each.mutable or (trains and not each.persistent)
+        )
 
         sources = [kernel_source(kernel, artifact.modules) for kernel in variant.kernels]
         self.kernels = device.build(sources) if sources else []
         self.memory = Memory(device, variant)
         self.state = State(device, self.memory, self._weights)
-        initialize(self.memory, device, self.kernels, artifact.manifest, variant, arrays)
+        initialize(self.memory, device, self.kernels, artifact.manifest, variant, self._arrays)
         for entry, signature in self._signatures.items():
             if not signature.symbols:
                 self.plan(
@@ -182,9 +187,10 @@ class Executor:
 
     def restart(self, changed: Mapping[str, Array]) -> None:
         """As if loaded with these weights. Writing them would not do, since init folds and packs some."""
+        arrays = self._arrays | changed
         with self.state.writing("loading the weights"):
             self.state.unchecked = None
-            self._arrays = {**self._arrays, **changed}
+            self._arrays = arrays
             self._free_temporaries()
             self.memory.free_all()
             initialize(self.memory, self._device, self.kernels, self._manifest, self._variant, self._arrays)

@@ -14,7 +14,6 @@ from xpuc.runtime.dtypes import Array
 from xpuc.runtime.limits import check_launches
 from xpuc.runtime.manifest import Launch, Manifest, Variant
 from xpuc.runtime.memory import FAULT_BYTES, Memory, fault_error
-from xpuc.runtime.safetensors import release_pages
 from xpuc.runtime.sizes import evaluate
 from xpuc.runtime.submissions import Submissions, dispatches
 from xpuc.runtime.weights import as_stored
@@ -46,7 +45,6 @@ def initialize(
             buffer = variant.buffers[index]
             if buffer.kind == "weight":
                 memory.write(index, as_stored(arrays[buffer.name], weights[buffer.name]))
-                release_pages(arrays[buffer.name])
 
     named = {index for program in variant.programs.values() for index in program.named_buffers()}
     lasting = {index for index in named if variant.buffers[index].kind != "arena"}

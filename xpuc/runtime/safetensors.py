@@ -1,14 +1,11 @@
-"""The safetensors format: written one tensor at a time, and read by mapping.
+"""The safetensors format: written and read one tensor at a time.
 
 A file is the header's length as a little-endian uint64, the header in JSON, and the tensors with no gaps.
 """
 
 import json
-import mmap
-import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -19,6 +16,8 @@ from xpuc.runtime.documents import check_length, parse_document
 from xpuc.runtime.dtypes import DTYPES, Array, as_bytes
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.files import reading
+from xpuc.runtime.open_files import OpenFile, WatchedFile
+from xpuc.runtime.weight_store import FileTensor, Tensor
 
 ALIGNMENT = 64
 """The tensors start at a multiple of this."""
@@ -34,15 +33,20 @@ class Contents(NamedTuple):
     metadata: dict[str, str]
 
 
+class Header(NamedTuple):
+    tensors: dict[str, FileTensor]
+    metadata: dict[str, str]
+
+
 def write_tensors(
-    file: IO[bytes], tensors: Mapping[str, Array], metadata: Mapping[str, str] | None = None
+    file: IO[bytes], tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None
 ) -> None:
     for piece in serialize(tensors, metadata):
         file.write(piece)
 
 
 def serialize(
-    tensors: Mapping[str, Array], metadata: Mapping[str, str] | None = None
+    tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None
 ) -> Iterator[bytes | memoryview]:
     # Widest first: with no gaps allowed, that is what aligns each tensor for its type.
     names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))
@@ -57,89 +61,68 @@ def serialize(
     text += b" " * (-(8 + len(text)) % ALIGNMENT)
     yield len(text).to_bytes(8, "little") + text
     for name in names:
-        yield as_bytes(tensors[name]).data
+        yield as_bytes(np.asarray(tensors[name])).data
 
 
 def read_tensors(path: Path) -> Contents:
-    with reading(path) as file:
-        try:
-            return map_tensors(file)
-        except ValueError as error:
-            raise XpucError(
-                f"{path} is not a whole safetensors file: {error}",
-                "if it is from torch.save, write it with safetensors.torch.save_model; else copy it again",
-            ) from error
+    tensors, metadata = open_tensors(path)
+    return Contents({name: np.asarray(each) for name, each in tensors.items()}, metadata)
 
 
-def map_tensors(file: IO[bytes]) -> Contents:
-    """Read-only views of the tensors in `file`, which may then be closed. Raises `ValueError`."""
-    if not file.seek(0, os.SEEK_END):
-        raise ValueError("it has no header")
-    mapping = map_file(file)
-    return view_tensors(mapping, 0, len(mapping))
+def open_tensors(path: Path) -> Header:
+    """The tensors stay in the file. Reading one later gives its values of now, or an error."""
+    with reading(path) as stream:
+        file = WatchedFile(stream, path)
+    try:
+        header = read_header(file, range(file.nbytes))
+    except ValueError as error:
+        raise XpucError(
+            f"{path} is not a whole safetensors file: {error}",
+            "if it is from torch.save, write it with safetensors.torch.save_model; else copy it again",
+        ) from error
+    with file.scanning(range(file.nbytes), (each.span for each in header.tensors.values())) as wait:
+        wait()
+    return header
 
 
-def map_file(file: IO[bytes]) -> mmap.mmap:
-    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-
-
-def view_tensors(mapping: mmap.mmap, start: int, size: int) -> Contents:
-    content = np.frombuffer(mapping, np.uint8)[start:][:size]
-    header_bytes = int.from_bytes(content[:8].tobytes(), "little")
-    if 8 + header_bytes > len(content) or content[8:9].tobytes() != b"{":
+def read_header(file: OpenFile, whole: range) -> Header:
+    """Of the safetensors file that takes this part of `file`. Raises `ValueError`."""
+    start = file.read(whole[:9]).tobytes()
+    header_bytes = int.from_bytes(start[:8], "little")
+    if 8 + header_bytes > len(whole) or start[8:] != b"{":
         raise ValueError("it has no header")
     check_length(header_bytes, "its header")
-    header = parse_document(content[8:][:header_bytes].tobytes(), "its header")
-    data, notes = content[8 + header_bytes :], header.pop("__metadata__", None)
+    header = parse_document(file.read(whole[8:][:header_bytes]).tobytes(), "its header")
+    data, notes = whole[8 + header_bytes :], header.pop("__metadata__", None)
     try:
         # A checkpoint may hold types that no model of ours can use, beside those that one does.
         known = {name: entry for name, entry in header.items() if entry["dtype"] in _NAMES}
-        tensors = {name: _view(name, entry, data) for name, entry in known.items()}
+        tensors = {name: _locate(name, entry, file, data) for name, entry in known.items()}
     except (KeyError, TypeError) as error:
         raise ValueError("its header is malformed") from error
-    spans = sorted((*entry["data_offsets"], name) for name, entry in known.items() if tensors[name].size)
+    spans = sorted((*entry["data_offsets"], name) for name, entry in known.items() if tensors[name].nbytes)
     for (_, end, first), (begin, _, second) in pairwise(spans):
         if begin < end:
             raise ValueError(f"{first!r} and {second!r} overlap")
     pairs = notes.items() if isinstance(notes, dict) else ()
-    return Contents(tensors, {key: value for key, value in pairs if isinstance(value, str)})
+    return Header(tensors, {key: value for key, value in pairs if isinstance(value, str)})
 
 
-def find_mapping(array: Array) -> mmap.mmap | None:
-    """The read-only mapping that `array` is a view of, if any."""
-    owner: Any = array
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    if isinstance(owner, memoryview) and owner.readonly and isinstance(owner.obj, mmap.mmap):
-        return owner.obj
-    return None
-
-
-def release_pages(array: Array) -> None:
-    """If `array` is mapped from a file, take what was read of the file out of this process's resident set."""
-    if (mapping := find_mapping(array)) is not None:
-        release_range(mapping, range(len(mapping)))
-
-
-def release_range(mapping: mmap.mmap, span: range) -> None:
-    if hasattr(mmap, "MADV_DONTNEED"):
-        start = span.start - span.start % mmap.PAGESIZE
-        with suppress(OSError):  # Locked pages stay.
-            mapping.madvise(mmap.MADV_DONTNEED, start, span.stop - start)
-
-
-def _view(name: str, entry: Mapping[str, Any], data: Array) -> Array:
+def _locate(name: str, entry: Mapping[str, Any], file: OpenFile, data: range) -> FileTensor:
     span, shape = entry["data_offsets"], entry["shape"]
     if not (_are_counts(span) and _are_counts(shape) and len(span) == 2 and span[0] <= span[1]):
         raise ValueError(f"the header of {name!r} is malformed")
     begin, end = span
     if end > len(data):
         raise ValueError(f"it ends before {name!r} does")
+    dtype = DTYPES[_NAMES[entry["dtype"]]]
     try:
-        tensor: Array = data[begin:end].view(DTYPES[_NAMES[entry["dtype"]]]).reshape(shape)
-    except (ValueError, OverflowError) as error:
-        raise ValueError(f"the bytes of {name!r} do not fit its shape") from error
-    return tensor
+        nbytes = np.broadcast_to(np.empty((), dtype), shape).nbytes  # NumPy has limits on shapes.
+    except (ValueError, OverflowError):
+        nbytes = None
+    if nbytes != end - begin:
+        raise ValueError(f"the bytes of {name!r} do not fit its shape")
+    return FileTensor(file, data[begin:end], dtype, tuple(shape))
 
 
 def _are_counts(values: object) -> bool:

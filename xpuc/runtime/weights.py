@@ -11,12 +11,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from xpuc.runtime.dtypes import DTYPES, Array, as_bytes, is_bfloat16
-from xpuc.runtime.errors import XpucError, warn_once
+from xpuc.runtime.errors import XpucError
 from xpuc.runtime.files import PathLike, as_path
 from xpuc.runtime.manifest import Weight
 from xpuc.runtime.quantization import dequantize, quantize
-from xpuc.runtime.safetensors import Contents, find_mapping, read_tensors, release_pages
+from xpuc.runtime.safetensors import Header, open_tensors
 from xpuc.runtime.tensors import to_array
+from xpuc.runtime.weight_store import FileTensor, Tensor, WeightStore
 from xpuc.runtime.wording import count, list_some
 
 Checkpoint: TypeAlias = PathLike | Mapping[str, Any]
@@ -25,17 +26,35 @@ DIGEST_KEY = "xpuc.weights_digest"
 """In the metadata of an artifact's external weights."""
 CHECKPOINT_DIGEST_KEY = "xpuc.checkpoint_digest"
 """In that of a training step's checkpoint."""
+_GIVEN = "the given weights"
 
 
-def match_weights(
-    wanted: Sequence[Weight], checkpoint: Checkpoint, digest: str | None = None
-) -> dict[str, Array]:
-    """A view of each wanted weight, in the checkpoint's own dtype: `as_stored` casts them one at a time.
+def match_weights(wanted: Sequence[Weight], tensors: Mapping[str, Any]) -> dict[str, Array]:
+    """A view of each wanted weight, in the dtype that it is given in: `as_stored` casts them one at a time.
 
-    A quantized weight is quantized here, unless the checkpoint has its scales too. With a `digest`, a file
-    that is marked with another or has changed is refused.
+    A quantized weight is quantized here, unless its scales are given too.
     """
-    tensors, origin = _open(checkpoint, digest)
+    return {name: np.asarray(each) for name, each in _quantized(wanted, tensors, _GIVEN).items()}
+
+
+def store_weights(wanted: Sequence[Weight], checkpoint: Checkpoint) -> WeightStore:
+    """As `match_weights`, but they do not follow later changes to the checkpoint."""
+    if isinstance(checkpoint, Mapping):
+        return WeightStore.of(_quantized(wanted, checkpoint, _GIVEN))
+    if isinstance(checkpoint, str | os.PathLike):
+        path = as_path(checkpoint)
+        return store_file_weights(wanted, open_weights(path), path)
+    raise XpucError(
+        f"weights cannot be of type {type(checkpoint).__name__}",
+        "pass the path of a safetensors file, or a mapping such as model.state_dict()",
+    )
+
+
+def store_file_weights(wanted: Sequence[Weight], header: Header, path: Path) -> WeightStore:
+    return WeightStore.of(_quantized(wanted, header.tensors, f"the weights in {path}"))
+
+
+def _quantized(wanted: Sequence[Weight], tensors: Mapping[str, Any], origin: str) -> dict[str, Tensor]:
     forms = {w.name: form for w in wanted if (form := w.quantization) and form.scales not in tensors}
     scales = {form.scales for form in forms.values()}
     given = [
@@ -47,8 +66,8 @@ def match_weights(
     ]
     arrays = _match(given, tensors, origin)
     for name, form in forms.items():
-        arrays[name], arrays[form.scales] = quantize(arrays[name], form, name)
-    return snapshot_state(wanted, arrays)
+        arrays[name], arrays[form.scales] = quantize(np.asarray(arrays[name]), form, name)
+    return arrays
 
 
 def as_state_dict(weights: Sequence[Weight], read: Callable[[Weight], Array]) -> dict[str, Array]:
@@ -66,14 +85,14 @@ def as_state_dict(weights: Sequence[Weight], read: Callable[[Weight], Array]) ->
     return state
 
 
-def _match(wanted: Sequence[Weight], tensors: Mapping[str, Any], origin: str) -> dict[str, Array]:
+def _match(wanted: Sequence[Weight], tensors: Mapping[str, Any], origin: str) -> dict[str, Tensor]:
     arrays, missing, unfit = {}, [], []
     for weight in wanted:
         names = [name for name in (weight.name, *weight.aliases) if name in tensors]
         if not names:
             missing.append(weight.name)
             continue
-        array, *twins = (to_array(tensors[name], name) for name in names)
+        array, *twins = (_as_tensor(tensors[name], name) for name in names)
         arrays[weight.name] = array
         if array.shape != weight.shape:
             unfit.append(f"{names[0]} has shape {list(array.shape)} instead of {list(weight.shape)}")
@@ -81,7 +100,7 @@ def _match(wanted: Sequence[Weight], tensors: Mapping[str, Any], origin: str) ->
             unfit.append(f"{names[0]} comes with scales, but is {array.dtype.name} instead of int8")
         elif _kind(array.dtype) not in (_kind(DTYPES[weight.model_dtype]), _kind(DTYPES[weight.dtype])):
             unfit.append(f"{names[0]} is {array.dtype.name} instead of {weight.model_dtype}")
-        elif not all(same_values(array, twin) for twin in twins):
+        elif not all(same_values(np.asarray(array), np.asarray(twin)) for twin in twins):
             unfit.append(f"{' and '.join(names)} are tied in the model, but differ")
 
     if missing:
@@ -98,6 +117,10 @@ def _match(wanted: Sequence[Weight], tensors: Mapping[str, Any], origin: str) ->
     return arrays
 
 
+def _as_tensor(value: object, name: str) -> Tensor:
+    return value if isinstance(value, FileTensor) else to_array(value, name)
+
+
 def as_stored(array: Array, weight: Weight) -> Array:
     try:
         with np.errstate(over="raise"):
@@ -110,62 +133,25 @@ def as_stored(array: Array, weight: Weight) -> Array:
         ) from error
 
 
-def digest_of(arrays: Mapping[str, Array]) -> str:
+def digest_of(arrays: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256()
     for name in sorted(arrays):
-        array = arrays[name]
+        array = np.asarray(arrays[name])
         digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
         digest.update(as_bytes(array).data)
-        release_pages(array)
     return digest.hexdigest()
 
 
-def read_weights(path: Path, *, may_be_edited: bool) -> Contents:
-    """A safetensors file. If xpuc wrote it, it is held to the digest that it carries.
-
-    An edit that keeps the metadata looks like damage, so a file that the user chose only gets a warning.
-    """
-    tensors, metadata = contents = read_tensors(path)
+def open_weights(path: Path) -> Header:
+    """A safetensors file. If xpuc wrote it, it is held to the digest that it carries."""
+    tensors, metadata = header = open_tensors(path)
     marks = {metadata[key] for key in (DIGEST_KEY, CHECKPOINT_DIGEST_KEY) if key in metadata}
     if marks and marks != {digest_of(tensors)}:
-        change = "its tensors have changed since it was saved"
-        hint = "copy it again; if they were changed on purpose, save them without xpuc's metadata"
-        if not may_be_edited:
-            raise XpucError(f"{path} is damaged: {change}", hint)
-        warn_once(f"{path} is damaged or was edited: {change}\nhint: {hint}")
-    return contents
-
-
-def snapshot_state(weights: Sequence[Weight], arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """With the mutable weights copied: a view would follow the PyTorch model as its own calls update them."""
-    mutable = {weight.name for weight in weights if weight.mutable}
-    return {
-        name: array.copy() if name in mutable and _may_change(array) else array
-        for name, array in arrays.items()
-    }
-
-
-def _may_change(array: Array) -> bool:
-    """A mapped file does not, and PyTorch refuses to write to a broadcast."""
-    return find_mapping(array) is None and (array.size <= 1 or any(array.strides))
-
-
-def _open(checkpoint: Checkpoint, digest: str | None) -> tuple[Mapping[str, Any], str]:
-    if isinstance(checkpoint, Mapping):
-        return checkpoint, "the given weights"
-    if isinstance(checkpoint, str | os.PathLike):
-        tensors, metadata = read_weights(as_path(checkpoint), may_be_edited=digest is None)
-        if digest is not None and metadata.get(DIGEST_KEY, digest) != digest:
-            raise XpucError(
-                f"{checkpoint} holds other weights than those that the artifact was saved with",
-                "put back the file that was saved with it, or compile again; "
-                "to use these all the same, pass them with weights= or --weights",
-            )
-        return tensors, f"the weights in {checkpoint}"
-    raise XpucError(
-        f"weights cannot be of type {type(checkpoint).__name__}",
-        "pass the path of a safetensors file, or a mapping such as model.state_dict()",
-    )
+        raise XpucError(
+            f"{path} is damaged: its tensors have changed since it was saved",
+            "copy it again; if they were changed on purpose, save them without xpuc's metadata",
+        )
+    return header
 
 
 def _kind(dtype: np.dtype[Any]) -> str:

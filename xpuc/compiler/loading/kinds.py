@@ -12,7 +12,8 @@ from xpuc.compiler.loading.loaded import cut_short, incompatible
 from xpuc.runtime.arrays import starts_safetensors
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.files import reading
-from xpuc.runtime.safetensors import map_tensors
+from xpuc.runtime.open_files import OpenFile
+from xpuc.runtime.safetensors import read_header
 
 
 class Kind(Enum):
@@ -53,7 +54,7 @@ def recognize(path: Path) -> Kind:
         start = file.read(256)
         if starts_safetensors(start):
             try:
-                map_tensors(file)
+                read_header(OpenFile(file, path), range(path.stat().st_size))
             except ValueError:
                 raise cut_short(path) from None
             return Kind.SAFETENSORS

@@ -13,15 +13,15 @@ from typing import IO, Any, NamedTuple
 
 from xpuc.runtime import safetensors
 from xpuc.runtime.archive.checksums import check_checksums, spell, with_checksums
-from xpuc.runtime.archive.crc import computing_crc
 from xpuc.runtime.archive.members import DAMAGE, LOCAL_HEADER, Members, check_expansion
 from xpuc.runtime.documents import check_length, check_limits, parse_document
-from xpuc.runtime.dtypes import Array
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.files import reading
 from xpuc.runtime.later_variants import NEWER_XPUC, describe_skipped, set_aside
 from xpuc.runtime.manifest import FORMAT_VERSION, TOKENIZER, Manifest
+from xpuc.runtime.open_files import WatchedFile
 from xpuc.runtime.schema import decode_manifest, encode
+from xpuc.runtime.weight_store import FileTensor, Tensor
 
 _MANIFEST = "manifest.json"
 _WEIGHTS = "weights.safetensors"
@@ -35,13 +35,13 @@ _PADDING_ID = 0xD935
 class Contents(NamedTuple):
     manifest: Manifest
     modules: dict[str, bytes]
-    weights: dict[str, Array]
+    weights: dict[str, FileTensor]
     skipped: dict[str, str]
     """By target, why a variant is not in `manifest`."""
 
 
 def write_archive(
-    file: IO[bytes], manifest: Manifest, modules: Mapping[str, bytes], weights: Mapping[str, Array]
+    file: IO[bytes], manifest: Manifest, modules: Mapping[str, bytes], weights: Mapping[str, Tensor]
 ) -> None:
     crcs = {name: zlib.crc32(module) for name, module in modules.items()}
     crcs[_WEIGHTS] = reduce(lambda crc, piece: zlib.crc32(piece, crc), safetensors.serialize(weights), 0)
@@ -59,8 +59,6 @@ def write_archive(
             ) from None
         with archive.open(_aligned_member(_WEIGHTS, file.tell()), "w", force_zip64=True) as member:
             safetensors.write_tensors(member, weights)
-        if crcs[_WEIGHTS] != archive.getinfo(_WEIGHTS).CRC:
-            raise XpucError("the model's weights changed while they were being saved", "save when it is idle")
 
 
 @contextmanager
@@ -91,8 +89,12 @@ def reading_archive(path: Path) -> Iterator[Contents]:
 @contextmanager
 def _verifying(members: Members, file: IO[bytes], path: Path) -> Iterator[Contents]:
     document, skipped = _read_document(members, path)
-    mapping, (start, size) = safetensors.map_file(file), members.locate(_WEIGHTS)
-    with computing_crc(mapping, start, size) as crc_of_weights:
+    watched, span = WatchedFile(file, path), members.locate(_WEIGHTS)
+    try:
+        weights = safetensors.read_header(watched, span).tensors
+    except ValueError as error:
+        raise ValueError(f"in {_WEIGHTS}, {error}") from error
+    with watched.scanning(span, (each.span for each in weights.values())) as crc_of_weights:
         manifest = decode_manifest(document)
         kernels = (kernel for variant in manifest.variants for kernel in variant.every_kernel)
         names = {name for kernel in kernels for name in kernel.members()}
@@ -100,10 +102,6 @@ def _verifying(members: Members, file: IO[bytes], path: Path) -> Iterator[Conten
         if taken := names & {_MANIFEST, _WEIGHTS}:
             raise ValueError(f"{min(taken)} is not a module")
         modules = members.read(sorted(names))
-        try:
-            weights = safetensors.view_tensors(mapping, start, size).tensors
-        except ValueError as error:
-            raise ValueError(f"in {_WEIGHTS}, {error}") from error
         yield Contents(manifest, modules, weights, skipped)
         check_checksums(document, manifest, {name: members.find(name).CRC for name in (*modules, _WEIGHTS)})
         if crc_of_weights() != members.find(_WEIGHTS).CRC:

@@ -50,17 +50,18 @@ class Members:
         check_expansion(self._read)
         return {info.filename: self._unpack(info) for info in wanted}
 
-    def locate(self, name: str) -> tuple[int, int]:
-        """The start and the length of a member that is not compressed. Its CRC is left to the caller."""
+    def locate(self, name: str) -> range:
+        """The bytes of the file that hold a member that is not compressed. Its CRC is left to the caller."""
         info = self.find(name)
         if info.compress_type != zipfile.ZIP_STORED:
-            raise ValueError(f"{name} is compressed, so it cannot be mapped")
+            raise ValueError(f"{name} is compressed, so it cannot be read in place")
         if info.file_size != info.compress_size:
             raise ValueError(f"{name} is listed with two sizes")
         self._archive.open(info).close()  # This checks the local header.
         self._file.seek(info.header_offset)
         lengths = LOCAL_HEADER.unpack(self._file.read(LOCAL_HEADER.size))
-        return self._file.tell() + sum(lengths), info.file_size
+        start = self._file.tell() + sum(lengths)
+        return range(start, start + info.file_size)
 
     def _unpack(self, info: zipfile.ZipInfo) -> bytes:
         with self._archive.open(info) as member:
