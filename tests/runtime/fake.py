@@ -92,7 +92,7 @@ class FakeRecording:
 
 def execute(command, host):
     if isinstance(command, Dispatch):
-        command.kernel(*(buffer.data for buffer in command.buffers), *command.scalars)
+        command.kernel(*(buffer.data for buffer in command.buffers), *command.scalars[:-1])
     elif isinstance(command, Copy):
         copy(command.source.data, command.destination.data, command.nbytes)
     else:

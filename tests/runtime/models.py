@@ -27,7 +27,7 @@ NO_INIT = Program(())
 
 
 def launch(kernel, buffers, *scalars):
-    return Launch(list(KERNELS).index(kernel), buffers, scalars, (scalars[-1], 1, 1), barrier=True)
+    return Launch(list(KERNELS).index(kernel), buffers, (*scalars, 0), (scalars[-1], 1, 1), barrier=True)
 
 
 def tensor(index):

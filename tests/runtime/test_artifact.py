@@ -75,20 +75,21 @@ def test_format_1_is_spelled_as_documented(path):
         "symbols": [{"name": "n", "lower": 0, "upper": None}],
     }
     size = ["*", 4, "n"]
-    launch = {"kernel": 0, "buffers": [0, 1], "scalars": [size], "groups": [size, 1, 1], "barrier": True}
+    launch = {"kernel": 0, "buffers": [0, 1], "scalars": [size, 0], "groups": [size, 1, 1], "barrier": True}
     assert document["variants"][0]["programs"] == {
         "main": {"launches": [launch], "inputs": [0], "outputs": [1]}
     }
 
 
-def test_the_weights_are_safetensors_and_are_mapped_in_place(path):
+def test_the_weights_are_safetensors_and_are_read_only(path):
     affine().save(path)
     with zipfile.ZipFile(path) as archive:
         tensors = safetensors.torch.load(archive.read("weights.safetensors"))
     assert (tensors["narrow"].dtype, tensors["narrow"].tolist()) == (torch.bfloat16, [[0, 2, 4], [1, 3, 5]])
     arrays = Artifact.load(path).weights.values()
     assert all(array.flags.aligned and not array.flags.writeable for array in arrays)
-    assert min(array.ctypes.data for array in arrays) % 64 == 0
+    content = path.read_bytes()
+    assert content.index(np.array(7).tobytes(), content.index(b'{"steps"')) % 64 == 0
 
 
 def test_the_bytes_depend_on_the_content_alone(path, monkeypatch):

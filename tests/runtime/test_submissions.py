@@ -17,9 +17,9 @@ from xpuc.runtime.manifest import Launch
 from xpuc.runtime.submissions import BUDGETS, MOST_GROUPS, Budget, Submissions, dispatches
 
 
-def slices(groups, work, kind="discrete", sliceable=True):
+def slices(groups, work, kind="discrete"):
     """The scalars, groups along x and work of each dispatch."""
-    launch = Launch(0, (), (7,), (groups, 1, 1), False, work=work, sliceable=sliceable)
+    launch = Launch(0, (), (7, 0), (groups, 1, 1), False, work=work)
     found = dispatches([launch], ["kernel"], {}, {}, FakeDevice(replace(INFO, kind=kind)))
     return [(command.scalars, command.groups[0], cost) for command, cost in found]
 
@@ -47,7 +47,6 @@ def test_a_slice_has_work_for_every_core_of_a_processor():
 
 
 def test_what_cannot_be_sliced_stays_whole():
-    assert slices(100, 2**50, sliceable=False) == [((7,), 100, 2**50)]
     assert slices(1, 2**50) == [((7, 0), 1, 2**50)]
     assert slices(0, 2**50) == []
 

@@ -171,12 +171,11 @@ class VariantBuilder:
         return Launch(
             number,
             tuple(buffers),
-            tuple(scalars),
+            (*scalars, 0),  # The runtime puts the first group of each slice there.
             (to_size(generated.binary.groups), 1, 1),
             barrier,
             tuple(dict.fromkeys(origin.operator for origin in origins)),
             to_size(work_of(dispatch, self.target)),
-            sliceable=True,
             flops=to_size(flops_of(dispatch)),
             nbytes=to_size(bytes_of(dispatch)),
             sources=tuple(dict.fromkeys(origin.site for origin in origins if origin.site)),

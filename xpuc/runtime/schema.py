@@ -15,7 +15,7 @@ from types import UnionType
 from typing import Any, Literal, TypeAlias, Union, cast, get_args, get_origin
 
 from xpuc.runtime.errors import XpucError
-from xpuc.runtime.manifest import Manifest, Tree
+from xpuc.runtime.manifest import Launch, Manifest, Tree
 from xpuc.runtime.sizes import OPERATORS, Size
 
 _BINARY_OPERATORS = ("//", "%")
@@ -141,7 +141,10 @@ def _decode_object(kind: type, members: list[tuple[str, _Decoder]], required: li
     for name in required:
         if name not in data:
             raise _Misfit(f"has no {name!r}")
-    return kind(**_decode_members(members, data))
+    values = _decode_members(members, data)
+    if kind is Launch and data.get("sliceable"):
+        values["scalars"] += (0,)  # Files from xpuc 0.1.0 have this field in the place of the last scalar.
+    return kind(**values)
 
 
 def _decode_members(members: Iterable[tuple[str, _Decoder]], data: dict[str, Any]) -> dict[str, Any]:

@@ -129,13 +129,8 @@ def dispatches(
         if min(x, y, z) <= 0:
             continue
         kernel, buffers = kernels[launch.kernel], tuple(memory[index] for index in launch.buffers)
-        scalars, work = (
-            tuple(evaluate(size, symbols) for size in launch.scalars),
-            evaluate(launch.work, symbols),
-        )
-        if not launch.sliceable:
-            yield Dispatch(kernel, buffers, scalars, (x, y, z), launch), work
-            continue
+        scalars = tuple(evaluate(size, symbols) for size in launch.scalars[:-1])
+        work = evaluate(launch.work, symbols)
         slices = max(work / budget.dispatch, 1)
         step = min(max(math.ceil(x / math.ceil(slices)), budget.least_groups), MOST_GROUPS)
         for first in range(0, x, step):

@@ -36,7 +36,7 @@ def _arguments_given(variant: Variant) -> Iterator[tuple[Kernel, list[tuple[int,
     programs += [program for probe in variant.probes for program in (probe.init, probe.program)]
     given: dict[str, set[tuple[int, int]]] = {kernel.module: set() for kernel in variant.kernels}
     for launch in (launch for program in programs for launch in program.launches):
-        counts = (len(launch.buffers), len(launch.scalars) + launch.sliceable)
+        counts = (len(launch.buffers), len(launch.scalars))
         given[variant.kernels[launch.kernel].module].add(counts)
     yield from ((kernel, sorted(given[kernel.module])) for kernel in variant.kernels)
     for trial in variant.trials:
