@@ -71,8 +71,8 @@ def test_an_exported_program_from_a_gpu_in_training_mode():
 def test_dropout_that_was_decomposed_in_training_mode_is_refused():
     program = torch.export.export(nn.Sequential(nn.Dropout2d()), (X,)).run_decompositions()
     torch.export.save(program, "model.pt2")
-    with pytest.raises(xpuc.XpucError, match="Dropout2d cannot be turned off"):
-        load_model("model.pt2")
+    with pytest.raises(xpuc.XpucError, match=r"Dropout2d at .* cannot be turned off"):
+        load_model("model.pt2", mode="eval")
 
 
 def test_a_trace_from_a_gpu_in_training_mode_has_its_own_example():
@@ -164,6 +164,15 @@ def test_a_state_dict(prefix, key):
     state = {prefix + name: value for name, value in model.state_dict().items()}
     torch.save({key: state, "critic": {"w": X}, "loss": X.sum()} if key else state, "model.pt")
     assert_loads_as(model, factory=network)
+
+
+def test_state_dicts_that_fit_equally_well_are_not_guessed_between():
+    model = network()
+    torch.save({"last": model.state_dict(), "best": model.state_dict()}, "model.pt")
+    assert_loads_as(model, factory=network)
+    torch.save({"last": network().state_dict(), "best": model.state_dict()}, "model.pt")
+    with pytest.raises(xpuc.XpucError, match="fit the model equally well: last, best"):
+        load_model("model.pt", network)
 
 
 @pytest.mark.parametrize("factory", ["net:Net", "net.py:Net"])

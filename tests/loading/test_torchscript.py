@@ -110,6 +110,28 @@ def test_the_fused_layers_of_a_trace_made_without_gradients():
     assert_same(load_model("model.pt").model(x), model(x))
 
 
+class ReadsData(nn.Module):
+    def __init__(self, also_whole):
+        super().__init__()
+        self.first, self.second, self.also_whole = nn.Linear(4, 4), nn.Linear(4, 4), also_whole
+
+    def forward(self, x):
+        x = self.first(x) @ self.second.weight.data + self.first.weight.data.new_ones(4)
+        return self.second(x) if self.also_whole else x
+
+
+def test_new_weights_reach_a_trace_that_made_a_constant_of_one():
+    x, other = torch.randn(3, 4), ReadsData(also_whole=False)
+    torch.jit.trace(ReadsData(also_whole=False), x).save("model.pt")
+    with xpuc.load_compiled(
+        xpuc.compile("model.pt", targets=["cpu"]), "cpu", weights=other.state_dict()
+    ) as run:
+        assert_same(run(x), other(x))
+    torch.jit.trace(ReadsData(also_whole=True), x).save("model.pt")
+    with pytest.raises(xpuc.XpucError, match=r"at test_torchscript.py:\d+ has the values of second.weight"):
+        load_model("model.pt")
+
+
 class Counter(nn.Module):
     def __init__(self):
         super().__init__()

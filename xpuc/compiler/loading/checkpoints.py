@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import nn
 
 from xpuc.compiler.frontend.sources import summary_of
 from xpuc.compiler.loading.loaded import flags
+from xpuc.compiler.loading.modes import Mode, settle_built_module, settle_module
 from xpuc.compiler.loading.user_code import Factory
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.wording import count, list_some
@@ -24,7 +25,7 @@ _TRAINING_STATE = "xpuc:"
 """The prefix of what `save_checkpoint` writes beside the model's weights."""
 
 
-def module_in(content: Any, path: Path, factory: Factory | None) -> nn.Module:
+def module_in(content: Any, path: Path, factory: Factory | None, mode: Mode) -> nn.Module:
     found = dict(_candidates(content))
     if not found:
         keys = f" with the keys {list_some(content)}" if isinstance(content, Mapping) and content else ""
@@ -33,15 +34,17 @@ def module_in(content: Any, path: Path, factory: Factory | None) -> nn.Module:
             "save the model with torch.save(model, path) or torch.export.save",
         )
     modules = {key: _unwrapped(value) for key, value in found.items() if isinstance(value, nn.Module)}
-    if factory is None:
-        return _chosen_module(modules, path)
-    if own := {key: module for key, module in modules.items() if type(module) is factory.make}:
-        return _chosen_module(own, path)
-    states = [
-        modules[key].state_dict() if key in modules else found[key]
-        for key in sorted(found, key=lambda key: _rank(key, _MODULE_KEYS if modules else _STATE_KEYS))
-    ]
-    return _with_weights(factory, states, path)
+    own = {key: module for key, module in modules.items() if factory and type(module) is factory.make}
+    if factory is None or own:
+        module = _chosen_module(own or modules, path)
+        settle_module(module, path, mode)
+        return module
+    states = {key: modules[key].state_dict() if key in modules else value for key, value in found.items()}
+    module = _unwrapped(factory.build())
+    state = _chosen_state(states, _MODULE_KEYS if modules else _STATE_KEYS, module, path)
+    _load_weights(module, state, factory, path)
+    settle_built_module(module, path, mode)
+    return module
 
 
 def _candidates(content: Any, key: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
@@ -83,26 +86,52 @@ def _chosen_module(modules: Mapping[str, nn.Module], path: Path) -> nn.Module:
     return models[best]
 
 
-def _with_weights(factory: Factory, states: list[Mapping[Any, Any]], path: Path) -> nn.Module:
-    module = _unwrapped(factory.build())
+def _chosen_state(
+    states: Mapping[str, Mapping[Any, Any]], usual: tuple[str, ...], module: nn.Module, path: Path
+) -> dict[str, Any]:
+    """The one with most of the module's names, and then with the most usual key."""
     expected = module.state_dict(keep_vars=True)
-    state = max(
-        (renamed for state in states for renamed in _renamings(state)),
-        key=lambda state: len(state.keys() & expected.keys()),
-    )
-    problems = [
+
+    def shared(state: Mapping[str, Any]) -> int:
+        return len(state.keys() & expected.keys())
+
+    renamed = {key: max(_renamings(state), key=shared) for key, state in states.items()}
+    merits = {
+        key: (shared(state), -_rank(key, usual), -len(_other_shapes(state, expected)))
+        for key, state in renamed.items()
+    }
+    best, *others = (key for key, merit in merits.items() if merit == max(merits.values()))
+    rivals = [key for key in others if not _are_equal(renamed[best], renamed[key], expected)]
+    if rivals:
+        raise XpucError(
+            f"{path} holds several state dicts that fit the model equally well: {list_some([best, *rivals])}",
+            "save the one that you want by itself",
+        )
+    return renamed[best]
+
+
+def _are_equal(first: Mapping[str, Any], second: Mapping[str, Any], keys: Iterable[str]) -> bool:
+    tensors = [key for key in keys if torch.is_tensor(first.get(key)) and torch.is_tensor(second.get(key))]
+    return all(torch.equal(first[key], second[key]) for key in tensors)
+
+
+def _other_shapes(state: Mapping[str, Any], expected: Mapping[str, Any]) -> list[str]:
+    return [
         f"{key} is {list(state[key].shape)} in the file and {list(value.shape)} in the model"
         for key, value in expected.items()
         if isinstance(state.get(key), torch.Tensor) and not nn.parameter.is_lazy(value)
         if state[key].shape != value.shape
     ]
+
+
+def _load_weights(module: nn.Module, state: Mapping[str, Any], factory: Factory, path: Path) -> None:
+    problems = _other_shapes(state, module.state_dict(keep_vars=True))
     lines = [f"shapes differ: {list_some(problems, limit=4)}"] if problems else _load(module, state, path)
     if lines:
         raise XpucError(
             "\n  ".join([f"the weights in {path} do not fit {factory.name}", *lines]),
             "--model must build the model as it was when the file was saved",
         )
-    return module
 
 
 def _renamings(state: Mapping[Any, Any]) -> Iterator[dict[str, Any]]:

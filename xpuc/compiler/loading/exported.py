@@ -14,9 +14,11 @@ from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend.containers import keys_in
 from xpuc.compiler.frontend.sources import summary_of
+from xpuc.compiler.loading.exported_aliases import count_tensors, refuse_merged_inputs, with_weights_tied
 from xpuc.compiler.loading.exported_code import code_in
-from xpuc.compiler.loading.inference import switch_to_inference
+from xpuc.compiler.loading.exported_modes import settle_program
 from xpuc.compiler.loading.loaded import incompatible, needs_trust
+from xpuc.compiler.loading.modes import Mode
 from xpuc.compiler.loading.pickled import Reader
 from xpuc.runtime.errors import XpucError
 
@@ -24,7 +26,7 @@ _MODEL = "model"
 _PICKLED_CONSTANTS = (constants.CUSTOM_OBJ_FILENAME_PREFIX, constants.OPAQUE_OBJ_FILENAME_PREFIX)
 
 
-def load_exported(path: Path, trust: bool) -> ExportedProgram:
+def load_exported(path: Path, trust: bool, mode: Mode) -> ExportedProgram:
     """As `torch.export.load`, but on the CPU, with plain containers, and without the example inputs."""
     stored: Any = {}
     try:
@@ -39,13 +41,17 @@ def load_exported(path: Path, trust: bool) -> ExportedProgram:
                 raise needs_trust(path, reason)
             state = archive.tensors(_package._load_state_dict)
             tensors = archive.tensors(_package._load_constants)
+            examples = count_tensors(
+                archive.read_bytes(constants.SAMPLE_INPUTS_FILENAME_FORMAT.format(_MODEL))
+            )
         program = _deserialize(stored, state, tensors)
     except XpucError:
         raise
     except Exception as error:
         raise _explain(error, path, stored) from error
-    switch_to_inference(program)
-    return program
+    refuse_merged_inputs(program, examples)
+    settle_program(program, path, mode)
+    return with_weights_tied(program)
 
 
 class _Archive(PT2ArchiveReader):

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 from torch.export import ExportedProgram
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
 from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend import Source
@@ -18,8 +17,10 @@ from xpuc.compiler.frontend.export import quiet
 from xpuc.compiler.loading.checkpoints import module_in
 from xpuc.compiler.loading.examples import float_dtype, lacking_inputs, source_for
 from xpuc.compiler.loading.exported import load_exported
+from xpuc.compiler.loading.exported_aliases import checked_program
 from xpuc.compiler.loading.kinds import Kind, recognize
 from xpuc.compiler.loading.loaded import Loaded, flags, needs_trust
+from xpuc.compiler.loading.modes import Mode, checked_mode, layers_in_training
 from xpuc.compiler.loading.pickled import Reader
 from xpuc.compiler.loading.spellings import Input
 from xpuc.compiler.loading.torchscript import load_torchscript
@@ -28,13 +29,19 @@ from xpuc.runtime.errors import XpucError, warn_once
 from xpuc.runtime.extras import importing_hub
 from xpuc.runtime.files import PathLike, as_path, hub_name, reading
 from xpuc.runtime.tensors import to_torch
-from xpuc.runtime.weights import read_weights
+from xpuc.runtime.weights import open_weights
 from xpuc.runtime.wording import list_some
 
 
-def load_model(given: PathLike, factory: object = None, trust: bool = False, float32: bool = False) -> Loaded:
+def load_model(
+    given: PathLike,
+    factory: object = None,
+    trust: bool = False,
+    float32: bool = False,
+    mode: str | None = None,
+) -> Loaded:
     """`float32` is for a Hugging Face model, which otherwise has its checkpoint's dtype."""
-    path = as_path(given)
+    path, asked = as_path(given), checked_mode(mode)
     name = hub_name(given)
     with quiet():
         if name is not None or path.is_dir():
@@ -48,7 +55,7 @@ def load_model(given: PathLike, factory: object = None, trust: bool = False, flo
             raise XpucError(
                 f"{path} does not exist", f"check the path; for a model on the hub, write hf:{path}"
             )
-        loaded = _load_file(path, factory, trust)
+        loaded = _load_file(path, factory, trust, asked)
     if not trust and isinstance(loaded.model, nn.Module):
         _check_names(loaded.model, path)
     return loaded
@@ -58,6 +65,8 @@ def with_inputs(loaded: Loaded, given: Source, inputs: Sequence[Input]) -> Sourc
     """What to compile: the loaded model with `inputs`, with the examples in `given`, or with its own."""
     model = loaded.model
     from_file = given.model is not model
+    if isinstance(model, ExportedProgram) and not from_file:
+        model = checked_program(model)
     has_examples = given.args is not None or given.kwargs is not None
     source = replace(given, model=model)
     if inputs:
@@ -79,23 +88,22 @@ def with_inputs(loaded: Loaded, given: Source, inputs: Sequence[Input]) -> Sourc
     return source
 
 
-def _load_file(path: Path, given_factory: object, trust: bool) -> Loaded:
+def _load_file(path: Path, given_factory: object, trust: bool, mode: Mode) -> Loaded:
     kind = recognize(path)
     if kind in (Kind.EXPORTED, Kind.TORCHSCRIPT):
         _require_no_factory(path, given_factory)
-        return Loaded(load_exported(path, trust)) if kind is Kind.EXPORTED else load_torchscript(path, trust)
+        if kind is Kind.EXPORTED:
+            return Loaded(load_exported(path, trust, mode))
+        return load_torchscript(path, trust, mode)
     folders = [Path(), path.parent] if trust else [Path()] if given_factory else []
     with importing_from(*folders):
         factory = None if given_factory is None else find_factory(given_factory)
         if kind is Kind.SAFETENSORS:
-            tensors = read_weights(path, may_be_edited=True).tensors
-            content = {name: to_torch(array.copy()) for name, array in tensors.items()}
+            content = {name: to_torch(np.asarray(each)) for name, each in open_weights(path).tensors.items()}
         else:
             with reading(path) as file:
                 content = Reader(path, trust, factory).read(file)
-        module = module_in(content, path, factory)
-    module.eval()
-    return Loaded(module)
+        return Loaded(module_in(content, path, factory, mode))
 
 
 def _load_pretrained(place: Path | str, trust: bool, float32: bool) -> Loaded:
@@ -124,12 +132,7 @@ def _check_names(module: nn.Module, path: Path) -> None:
 
 def _warn_of_training_mode(module: nn.Module) -> None:
     """A module is in training mode until its user says otherwise, so that is seldom meant."""
-    kinds = [
-        type(layer).__name__
-        for layer in module.modules()
-        if layer.training and (isinstance(layer, _BatchNorm) or (isinstance(layer, _DropoutNd) and layer.p))
-    ]
-    if kinds:
+    if kinds := [type(layer).__name__ for layer in layers_in_training(module).values()]:
         warn_once(
             f"xpuc: {type(module).__name__} is compiled with {list_some(dict.fromkeys(kinds))} "
             "in training mode; for inference, call eval() first"

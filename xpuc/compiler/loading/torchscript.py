@@ -15,8 +15,11 @@ from xpuc.compiler.frontend import Source
 from xpuc.compiler.frontend.sources import summary_of
 from xpuc.compiler.loading.effects import has_effects
 from xpuc.compiler.loading.loaded import Loaded, cut_short, incompatible, needs_trust
+from xpuc.compiler.loading.modes import Mode, settle_module
 from xpuc.compiler.loading.pickled import Reader
+from xpuc.compiler.loading.torchscript_constants import tie_constants
 from xpuc.compiler.loading.torchscript_graphs import Layer, run_graph
+from xpuc.compiler.loading.torchscript_modes import settle_traces
 from xpuc.runtime.errors import XpucError
 
 _TRACED_INPUTS = "traced_inputs"
@@ -24,7 +27,7 @@ _LITERALS = ("annotate", "float", "complex", "torch.device")
 """The calls that TorchScript spells constants with."""
 
 
-def load_torchscript(path: Path, trust: bool) -> Loaded:
+def load_torchscript(path: Path, trust: bool, mode: Mode) -> Loaded:
     try:
         with path.open("rb") as file:
             archive = torch._C.PyTorchFileReader(file)
@@ -39,10 +42,13 @@ def load_torchscript(path: Path, trust: bool) -> Loaded:
         raise _explain(error, path) from error
     if not script._c._has_method("forward"):
         raise XpucError(f"{path} has no method `forward`", "save a module that has one")
+    settle_traces(script, path, mode)
     graph = script.inlined_graph
     if not trust and (operator := next(_with_effects(graph), None)):
         raise needs_trust(path, f"calls {operator}")
     module = _as_module(script, graph)
+    settle_module(module, path, mode)
+    tie_constants(graph, module)
     return Loaded(module, None if examples is None else Source(module, tuple(examples)))
 
 

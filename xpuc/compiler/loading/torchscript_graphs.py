@@ -1,4 +1,4 @@
-"""Running a TorchScript graph in Python, for inference on the CPU, so that export can trace it."""
+"""Running a TorchScript graph in Python, on the CPU, so that export can trace it."""
 
 import types
 from collections.abc import Sequence
@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from xpuc.compiler.loading.inference import BATCH_COUNTER
 from xpuc.compiler.loading.torchscript_operators import Number, as_tensors, call_operator
 
 _CONTAINERS = {"prim::ListConstruct": list, "prim::TupleConstruct": tuple}
@@ -19,7 +18,7 @@ class Layer(nn.Module):
 
     def __init__(self, script: Any) -> None:
         super().__init__()
-        self.training = False
+        self.training = is_training(script)
         self.__dict__.update(original_name=script.original_name, _attributes=script._c)
         for name, tensor in script._parameters.items():
             self._parameters[name] = (
@@ -32,7 +31,7 @@ class Layer(nn.Module):
         for members in (self._parameters, self._buffers, self._modules):
             if name in members:
                 return members[name]
-        return False if name == "training" else self.__dict__["_attributes"].getattr(name)
+        return self.training if name == "training" else self.__dict__["_attributes"].getattr(name)
 
     def write(self, name: str, value: Any) -> None:
         buffer = self._buffers.get(name)
@@ -40,6 +39,11 @@ class Layer(nn.Module):
             raise NotImplementedError(f"it assigns to the attribute {name!r}, and only a buffer can be state")
         if value is not buffer:
             buffer.copy_(as_tensors(value))
+
+
+def is_training(script: Any) -> bool:
+    """A frozen module has no such attribute, and was in eval mode."""
+    return bool(script._c.hasattr("training") and script._c.getattr("training"))
 
 
 def run_graph(graph: Any, *arguments: Any) -> Any:
@@ -112,8 +116,6 @@ def _evaluate(node: Any, inputs: list[Any]) -> Any:
             return None
         case "prim::unchecked_cast":
             return inputs[0]
-        case "aten::add_" if _attribute_name(node.inputsAt(0).node()) == BATCH_COUNTER:
-            return inputs[0]
     return _on_cpu(call_operator(node, inputs))
 
 
@@ -127,10 +129,6 @@ def _constant(value: Any) -> Any:
 
 def _on_cpu(value: Any) -> Any:
     return torch.device("cpu") if isinstance(value, torch.device) else value
-
-
-def _attribute_name(node: Any) -> str | None:
-    return node.s("name") if node.kind() == "prim::GetAttr" else None
 
 
 def _is_instance(value: Any, wanted: Any) -> bool:

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from xpuc.compiler.loading.inference import inference_arguments
 from xpuc.compiler.loading.torchscript_transformers import encoder_layer, multi_head_attention
 
 
@@ -148,5 +147,4 @@ def _call_torch(node: Any, name: str, inputs: Sequence[Any]) -> Any:
     pairs = list(zip(schema.arguments, as_tensors(list(inputs)), strict=True))
     args = [value for argument, value in pairs if not argument.kwarg_only]
     kwargs = {argument.name: value for argument, value in pairs if argument.kwarg_only}
-    positional, named = inference_arguments(overload, args, kwargs)
-    return overload(*positional, **named)
+    return overload(*args, **kwargs)
