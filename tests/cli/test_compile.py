@@ -66,6 +66,7 @@ def test_the_options_reach_the_compiler(cli, model):
         (".", "a directory with no config.json"),
         ("model.pt -o model.pt", "would overwrite the input model.pt"),
         ("model.xpu", "would overwrite the input model.xpu"),
+        ("model.pt --tuning model.xpu", "would overwrite the input model.xpu"),
         ("model.pt -o no/model.xpu", "there is no folder"),
         ("model.pt --target tpu", "unknown target 'tpu'"),
         ("model.pt --precision fp7", "fp7"),

@@ -50,6 +50,33 @@ def test_results_may_go_to_a_safetensors_file(cli):
     np.testing.assert_equal(load_file("out.safetensors"), {"output0": X, "output1": -X})
 
 
+def test_the_case_of_a_suffix_does_not_matter(cli):
+    dynamic_echo().save("model.xpu")
+    cli("run model.xpu x.npy -o Y.NPY")
+    cli("run model.xpu x.npy -o y.SafeTensors")
+    assert_array_equal([np.load("Y.NPY"), load_file("y.SafeTensors")["output"]], [X, X])
+
+
+@pytest.mark.parametrize("name", ["y.csv", "y.txt", "y", "y.npz.gz", "y.NPY"])
+def test_a_name_that_would_lie_is_refused_before_running(cli, machine, name):
+    assert ".npz" in cli(f"run pair.xpu named.npz -o {name}", status=1).stderr
+    assert not Path(name).exists() and not machine.device.submissions
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "compile pair.xpu -o model.onnx",
+        "inspect pair.xpu --html page.PDF",
+        "profile pair.xpu --trace trace.csv",
+        "tune pair.xpu -o tuned.xpu",
+        "doctor --self-test -o pair.xpu",
+    ],
+)
+def test_the_other_commands_refuse_the_name_of_another_format(cli, line):
+    assert "this command writes no" in cli(line, status=1).stderr
+
+
 def test_an_array_may_be_in_column_order(cli):
     matrix = np.arange(6, dtype="f4").reshape(2, 3)
     echo(TensorSpec("x", "float32", (2, 3))).save("model.xpu")

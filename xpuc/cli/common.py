@@ -14,6 +14,12 @@ from xpuc.runtime.wording import printable
 # The commands open files themselves, so that every failure reads alike.
 FILE = click.Path(path_type=Path, readable=False)
 
+_FORMAT_SUFFIXES = {
+    *(".xpu", ".pt", ".pt2", ".pth", ".ckpt", ".pkl", ".safetensors", ".onnx", ".gguf", ".spv", ".mlir"),
+    *(".npy", ".npz", ".h5", ".mat", ".csv", ".tsv", ".txt", ".json", ".yaml", ".xml", ".html", ".htm"),
+    *(".pdf", ".svg", ".png", ".jpg", ".jpeg", ".wav", ".py", ".c", ".so", ".gz", ".tar"),
+}
+
 
 class Command(click.Command):
     """Takes `--debug`, and without it reports a failure in a few lines."""
@@ -53,6 +59,14 @@ def loading_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+mode_option = click.option(
+    "--mode",
+    metavar="MODE",
+    help="For a file that does not show its mode: eval turns dropout and batch statistics off, "
+    "and saved leaves them as they were saved.",
+)
+
+
 def parse_sizes(texts: Iterable[str]) -> dict[str, int]:
     """The values of `--size`."""
     sizes = {}
@@ -62,6 +76,15 @@ def parse_sizes(texts: Iterable[str]) -> dict[str, int]:
             raise XpucError(f"cannot read the size {text!r}", "write it like --size batch=8")
         sizes[name] = int(number)
     return sizes
+
+
+def check_name(output: Path, *suffixes: str) -> None:
+    """Refuse a name that promises another format than that of `suffixes`."""
+    if output.suffix.lower() in _FORMAT_SUFFIXES.difference(suffixes):
+        raise XpucError(
+            f"cannot write {output}: this command writes no {output.suffix} files",
+            f"name it {output.with_suffix(suffixes[0])}",
+        )
 
 
 def check_output(output: Path, inputs: Iterable[Path]) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 import xpuc
-from xpuc.cli.common import FILE, Command, check_output
+from xpuc.cli.common import FILE, Command, check_name, check_output, mode_option
 from xpuc.cli.summary import format_summary, summarize
 from xpuc.runtime.arrays import split_name
 from xpuc.runtime.artifact import weights_beside
@@ -35,6 +35,7 @@ from xpuc.runtime.wording import format_bytes
     help="For a file of weights, your code that makes the model. MODULE may be a .py file.",
 )
 @click.option("--trust", is_flag=True, help="Let the file run code of its own as it loads.")
+@mode_option
 @click.option(
     "--target",
     "targets",
@@ -63,6 +64,7 @@ def compile_command(
     inputs: tuple[str, ...],
     factory: str | None,
     trust: bool,
+    mode: str | None,
     targets: tuple[str, ...],
     fp64: str,
     precision: str | None,
@@ -79,10 +81,12 @@ def compile_command(
         model,
         *(Path(split_name(text)[1]) for text in inputs),
         Path((factory or "").rpartition(":")[0]),
+        *([tuning] if tuning else []),
     ]
     if model.is_dir():
         sources += [file for file in model.iterdir() if ".xpu" not in file.suffixes]
     check_output(output, sources)
+    check_name(output, ".xpu")
     if external_weights:
         check_output(weights_beside(output), sources)
 
@@ -101,6 +105,7 @@ def compile_command(
         inputs=inputs,
         factory=factory,
         trust=trust,
+        mode=mode,
         context_length=context_length,
         tunable=tunable,
         tuning=tuning,

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from xpuc.cli.common import FILE, Command, check_output, parse_sizes
+from xpuc.cli.common import FILE, Command, check_name, check_output, parse_sizes
 from xpuc.cli.page.document import render_page
 from xpuc.cli.page.measurements import read_profile
 from xpuc.cli.summary import describe_origin, format_kernels, format_summary, summarize
@@ -55,6 +55,7 @@ def _write_page(
     artifact: Artifact, path: Path, page: Path, profile: Path | None, sizes: dict[str, int]
 ) -> int:
     check_output(page, filter(None, [path, weights_beside(path), profile]))
+    check_name(page, ".html", ".htm")
     try:
         measured = read_profile(profile, artifact.manifest) if profile else None
         text = render_page(artifact, path.name, sizes, measured)

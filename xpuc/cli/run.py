@@ -12,11 +12,13 @@ from xpuc.runtime.arguments import miscounted_inputs, name_inputs
 from xpuc.runtime.arrays import read_named_arrays, split_name, write_arrays
 from xpuc.runtime.artifact import Artifact
 from xpuc.runtime.dtypes import Array
+from xpuc.runtime.errors import XpucError
 from xpuc.runtime.load import load_compiled
-from xpuc.runtime.manifest import Signature
+from xpuc.runtime.manifest import Signature, Tree
 from xpuc.runtime.sample_inputs import call_with, default_inputs
 
 _VALUES_SHOWN = 6
+_SUFFIXES = (".npy", ".npz", ".safetensors")
 
 
 @click.command("run", cls=Command)
@@ -49,6 +51,8 @@ def run_command(
     with load_compiled(artifact, device, target, weights, seed=seed) as model:
         entry = artifact.manifest.main if entry is None else entry
         call, signature = model.entry(entry), model.entries[entry]
+        if output is not None:
+            _check_format(output, signature)
         arrays = _arrange(signature, given, default_inputs(artifact.manifest, entry))
         result = call_with(call, signature, arrays)
     mutated = [(signature.inputs[index].name, arrays[index]) for index, _ in signature.mutations]
@@ -61,6 +65,26 @@ def run_command(
     if output is not None:
         write_arrays(output, results)
     click.echo(format_table([_describe(name, array) for name, array in results.items()]))
+
+
+def _check_format(output: Path, signature: Signature) -> None:
+    suffix, results = output.suffix.lower(), _count_results(signature.result) + len(signature.mutations)
+    if suffix not in _SUFFIXES:
+        raise XpucError(
+            f"cannot write {output}: results go to an .npy, .npz or .safetensors file",
+            f"name it {output.with_suffix('.npy' if results == 1 else '.npz')}",
+        )
+    if suffix == ".npy" and results != 1:
+        raise XpucError(
+            f"an .npy file holds one array, and there are {results} results", "write an .npz file"
+        )
+
+
+def _count_results(tree: Tree) -> int:
+    """As many as `_name_results` gives."""
+    if tree.kind == "constant":
+        return int(tree.value is not None)
+    return 1 if tree.kind in ("tensor", "size") else sum(map(_count_results, tree.children))
 
 
 def _arrange(

@@ -11,7 +11,15 @@ from typing import Any
 import click
 
 from xpuc.api import fewer_collections
-from xpuc.cli.common import FILE, Command, format_table, loading_options, parse_sizes, printable_lines
+from xpuc.cli.common import (
+    FILE,
+    Command,
+    format_table,
+    loading_options,
+    mode_option,
+    parse_sizes,
+    printable_lines,
+)
 from xpuc.runtime.artifact import Artifact
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.extras import importing_compiler
@@ -47,6 +55,7 @@ _MOST_STATES = 4
 )
 @click.option("--model", "factory", metavar="MODULE:CALLABLE", help="As for `xpuc compile`.")
 @click.option("--trust", is_flag=True, help="Let MODEL run code of its own as it loads.")
+@mode_option
 @loading_options
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 def verify_command(
