@@ -41,6 +41,7 @@ def compile(
     inputs: Sequence[PathLike] | None = None,
     factory: str | Callable[..., Any] | None = None,
     trust: bool = False,
+    mode: str | None = None,
     tokenizer: Any = None,
     context_length: int | None = None,
     entries: Mapping[str, Entry] | None = None,
@@ -65,6 +66,8 @@ def compile(
             `"ids=batch:1..32,tokens:1..512:int64"`, or the path of an .npy or .npz file.
         factory: For a file of weights, what makes the module: a callable, or its name as `--model` takes it.
         trust: Let a file run code of its own as it loads.
+        mode: For a file that does not show its mode: `eval` turns dropout and batch statistics off, and
+            `saved` leaves them as they were saved.
         tokenizer: For a causal language model of transformers, which without inputs is compiled for
             generating text. One from a folder or the hub brings its own.
         context_length: The most tokens that such a model can hold, its prompt included.
@@ -91,9 +94,11 @@ def compile(
         if isinstance(model, str | os.PathLike):
             if progress:
                 progress("read")
-            loaded = load_model(model, factory, trust, float32=precision is not None)
+            loaded = load_model(model, factory, trust, float32=precision is not None, mode=mode)
         elif factory is not None:
             raise XpucError("a factory makes the module for a file of weights", "pass the file's path")
+        elif mode is not None:
+            raise XpucError("a mode is for a model file", "leave it out, and call eval() on the module")
         else:
             loaded = Loaded(model)
 

@@ -43,7 +43,7 @@ def assert_same_model(found, saved):
     assert replace(found.manifest, **shared) == replace(saved.manifest, **shared)
     assert all(variant in saved.manifest.variants for variant in found.manifest.variants)
     assert found.modules.items() <= saved.modules.items()
-    np.testing.assert_equal(found.weights, saved.weights)
+    np.testing.assert_equal(dict(found.weights), dict(saved.weights))
 
 
 @pytest.fixture(scope="module")
@@ -119,7 +119,7 @@ def test_spoiled_external_weights(tmp_path, content):
     with suppress(XpucError):
         weights = gather_weights(Artifact.load(shutil.copy(RELEASED / "external.xpu", tmp_path)))
         if "xpuc.weights_digest" in read_tensors(path).metadata:
-            np.testing.assert_equal(weights, read_tensors(RELEASED / path.name).tensors)
+            np.testing.assert_equal(dict(weights), read_tensors(RELEASED / path.name).tensors)
 
 
 @pytest.fixture(scope="module")

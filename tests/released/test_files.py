@@ -37,12 +37,17 @@ def test_its_artifacts_and_its_checkpoint_run_without_torch(release, device, tar
     assert done.returncode == 0, done.stderr
 
 
+def upgraded(item):
+    """A launch's last scalar has taken the place of `sliceable`."""
+    return item | {"scalars": [*item["scalars"], 0]} if item.pop("sliceable", False) else item
+
+
 def test_saving_its_artifacts_again_loses_nothing(release, tmp_path):
     for path in release.glob("*.xpu"):
         artifact = Artifact.load(path)
         artifact.save(tmp_path / path.name, external_weights=artifact.weights_file is not None)
         before, after = members_of(path), members_of(tmp_path / path.name)
-        old, new = (json.loads(each.pop("manifest.json")) for each in (before, after))
+        old, new = (json.loads(each.pop("manifest.json"), object_hook=upgraded) for each in (before, after))
         assert before == after and old == {key: new[key] for key in old}, path.name
 
 

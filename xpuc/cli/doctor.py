@@ -6,7 +6,7 @@ from typing import TextIO
 
 import click
 
-from xpuc.cli.common import FILE, Command
+from xpuc.cli.common import FILE, Command, check_name
 from xpuc.runtime.devices import Candidate
 from xpuc.runtime.doctor import examine
 from xpuc.runtime.errors import XpucError
@@ -24,6 +24,7 @@ def doctor_command(device: str | None, self_test: bool, output: Path | None) -> 
     """Say which devices work, and how to mend the others."""
     if output is not None and not self_test:
         raise click.UsageError("--output needs --self-test")
+    check_name(output or _REPORT, ".txt")
     examination = examine(device)
     click.echo(examination)
     if self_test and examination.device is not None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from xpuc.cli.common import FILE, Command, check_output, format_table, format_time
+from xpuc.cli.common import FILE, Command, check_name, check_output, format_table, format_time
 from xpuc.cli.measuring import heading, measuring_options, read_request
 from xpuc.runtime.arrays import split_name
 from xpuc.runtime.artifact import weights_beside
@@ -40,6 +40,7 @@ def profile_command(as_json: bool, calls: int, trace: Path | None, **options: An
         check_output(
             trace, filter(None, [request.path, weights_beside(request.path), request.weights, *files])
         )
+        check_name(trace, ".json")
     report = profile(request, calls)
     is_timed = "launches" in report
     if trace is not None and not is_timed:

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from xpuc.cli.common import FILE, Command, format_table, format_time
+from xpuc.cli.common import FILE, Command, check_name, format_table, format_time
 from xpuc.cli.measuring import measuring_options, read_request
 from xpuc.runtime.files import check_writable
 from xpuc.runtime.instruments.tune import Timing, tune
@@ -25,6 +25,7 @@ def tune_command(as_json: bool, output: Path | None, **options: Any) -> None:
     output = output or request.path.with_suffix(".tuning.json")
     known = read_tuning(output) if output.exists() else {}
     check_writable(output)
+    check_name(output, ".json")
     timings = tune(request)
     write_tuning(output, merged(known, {each.problem: {each.target: each.best} for each in timings}))
     if as_json:

@@ -45,7 +45,7 @@ def read_arrays(path: Path) -> Array | dict[str, Array]:
     """The array of an .npy file, or those of an .npz or safetensors file."""
     with reading(path) as file:
         if starts_safetensors(file.read(16)):
-            return {name: array.copy() for name, array in read_tensors(path).tensors.items()}
+            return read_tensors(path).tensors
         file.seek(0)
         try:
             content = np.load(file, allow_pickle=False)
@@ -63,17 +63,14 @@ def read_arrays(path: Path) -> Array | dict[str, Array]:
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     """As .npy or safetensors if the name says so, else as .npz."""
-    if path.suffix == ".safetensors":
+    suffix = path.suffix.lower()
+    if suffix == ".safetensors":
         with replacing(path) as file:
             return write_tensors(file, arrays)
     # NumPy's formats have no bfloat16, and float32 holds it exactly.
     arrays = {name: a.astype(np.float32) if is_bfloat16(a.dtype) else a for name, a in arrays.items()}
-    if path.suffix == ".npy" and len(arrays) != 1:
-        raise XpucError(
-            f"an .npy file holds one array, and there are {len(arrays)} results", "write an .npz file"
-        )
     with replacing(path) as file:
-        if path.suffix == ".npy":
+        if suffix == ".npy":
             np.save(file, next(iter(arrays.values())))
             return
         # numpy.savez takes the names as keywords, and so cannot write one called `file`.

@@ -209,7 +209,7 @@ class Launch:
     kernel: int
     buffers: tuple[int, ...]
     scalars: tuple[Size, ...]
-    """The int32 arguments, which follow the buffers."""
+    """The int32 arguments, which follow the buffers. The last is 0, or the first group of a slice along x."""
     groups: tuple[Size, Size, Size]
     """A launch with no groups is skipped; its barrier is not."""
     barrier: bool
@@ -218,8 +218,6 @@ class Launch:
     """For people: the PyTorch operators that went into it."""
     work: Size = 0
     """Roughly how long it takes, in multiply-adds."""
-    sliceable: bool = False
-    """Whether its groups along x may run a slice at a time. Each slice's first is then one more scalar."""
     flops: Size = 0
     """For people: the floating-point operations that the model asks of it."""
     nbytes: Size = 0

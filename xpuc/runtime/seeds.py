@@ -2,13 +2,13 @@
 
 import operator
 import secrets
-from collections.abc import Mapping
 
 import numpy as np
 
 from xpuc.runtime.dtypes import Array
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.manifest import Weight
+from xpuc.runtime.weight_store import WeightStore
 
 RANDOM_STATE = Weight("xpuc:random", "int64", (2,), "int64", persistent=False, mutable=True)
 """The seed, then how many calls have drawn from it."""
@@ -18,10 +18,10 @@ def initial_state(seed: int) -> Array:
     return np.array([seed, 0], np.uint64).view(np.int64)
 
 
-def seeded(arrays: Mapping[str, Array], seed: int | None) -> dict[str, Array]:
+def seeded(arrays: WeightStore, seed: int | None) -> WeightStore:
     """The weights, with the generator at the start of the stream of `seed`, or of one that nobody chose."""
     state = initial_state(secrets.randbits(64) if seed is None else checked_seed(seed))
-    return {name: state if name == RANDOM_STATE.name else array for name, array in arrays.items()}
+    return arrays | {RANDOM_STATE.name: state} if RANDOM_STATE.name in arrays else arrays
 
 
 def checked_seed(seed: int) -> int:

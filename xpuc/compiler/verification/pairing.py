@@ -20,12 +20,14 @@ from xpuc.runtime.weights import as_stored, match_weights, same_values
 _HALVES = ("float16", "bfloat16")
 
 
-def load_reference(manifest: Manifest, path: Path, factory: str | None, trust: bool) -> Model:
+def load_reference(
+    manifest: Manifest, path: Path, factory: str | None, trust: bool, mode: str | None
+) -> Model:
     """A checkpoint in half precision is widened if the artifact's was."""
     scales = _owners_of_scales(manifest)
     dtypes = {each.model_dtype for each in manifest.weights if each.persistent and each.name not in scales}
     is_wide = "float32" in dtypes and dtypes.isdisjoint(_HALVES)
-    model = load_model(path, factory, trust, float32=is_wide).model
+    model = load_model(path, factory, trust, float32=is_wide, mode=mode).model
     if is_wide and isinstance(model, nn.Module) and float_dtype(model) in (torch.float16, torch.bfloat16):
         model.float()
     return model

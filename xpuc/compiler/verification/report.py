@@ -47,6 +47,7 @@ class Options:
     atol: float | None = None
     factory: str | None = None
     trust: bool = False
+    mode: str | None = None
     device: str | None = None
     target: str | None = None
     weights: Path | None = None
@@ -57,7 +58,7 @@ def verify(artifact: Artifact, path: Path, options: Options) -> Report:
     manifest, entry = artifact.manifest, choose_entry(artifact.manifest, options.entry)
     inputs = parse_inputs(options.inputs)
     placement = place(artifact, options.device, options.target, options.weights, options.seed)
-    model = load_reference(manifest, path, options.factory, options.trust)
+    model = load_reference(manifest, path, options.factory, options.trust, options.mode)
     with quiet(), CompiledModel(placement) as compiled:
         compiled.entry(entry)
         eager = Eager(reference_for(entry, manifest, model))
