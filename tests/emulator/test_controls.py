@@ -1,15 +1,15 @@
 """Binaries that were spoiled on purpose must fail, and the error must say where."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
 
 import xpuc
-from tests.support.eager import assert_same, load
+from tests.support.eager import assert_matches_eager, assert_same, load
 from tests.support.emulator import EMULATED, require_emulator, with_assembly
-from xpuc.runtime.memory import Memory
 
 pytestmark = pytest.mark.parametrize("family", EMULATED)
 
@@ -95,8 +95,7 @@ def test_a_kernel_that_reads_what_an_earlier_one_left_unwritten_is_named(artifac
 
 def test_a_result_that_nothing_wrote_is_refused(artifact, family):
     run = spoiled(artifact, family, "softmax", r".*store\.ugm.*", count=0)
-    with run, pytest.raises(xpuc.XpucError, match=r"a result (that depends on|is) unwritten memory"):
-        run(X)
+    assert "a result is unwritten memory: 49,152 of its 49,152 bytes" in error_of(run, family, "softmax")
 
 
 def test_an_unknown_instruction_is_named(artifact, family):
@@ -104,14 +103,18 @@ def test_an_unknown_instruction_is_named(artifact, family):
     assert "an instruction that the emulator does not know, math.sin" in error_of(run, family, "softmax")
 
 
-def test_a_launch_with_too_small_a_buffer_stores_out_of_bounds(artifact, family, monkeypatch):
-    allocate, whole = Memory.allocate, MODEL(X).nbytes
-    monkeypatch.setattr(Memory, "allocate", lambda self, i, n: allocate(self, i, n - 64 * (n == whole)))
-    monkeypatch.setattr("xpuc.tools.emulator.driver.check_fits", lambda *_: None)
-    with (
-        load(artifact, family) as run,
-        pytest.raises(xpuc.XpucError) as caught,
-    ):
-        run(X)
-    assert re.search(rf"stores out of bounds, to bytes .* which has {whole - 64:,}", caught.value.message)
-    assert any(line in caught.value.message for line in LINES.values())
+def test_a_store_past_the_result_is_out_of_bounds(artifact, family):
+    """The manifest is spoiled, and says that the result is a row shorter."""
+    variant = next(each for each in artifact.manifest.variants if each.target == family)
+    *others, last = variant.programs["main"].launches
+    ((buffer, nbytes),) = last.writes
+    program = replace(
+        variant.programs["main"], launches=(*others, replace(last, writes=((buffer, nbytes - 2048),)))
+    )
+    manifest = replace(artifact.manifest, variants=(replace(variant, programs={"main": program}),))
+    message = error_of(load(replace(artifact, manifest=manifest), family), family, "softmax")
+    assert re.search(rf"stores out of bounds, to bytes .* may write {nbytes - 2048:,}", message)
+
+
+def test_a_block_load_that_the_compiler_has_rounded_up_stays_in_its_allocation(family):
+    assert_matches_eager(lambda x: x.diagonal(1) * 1, torch.randn(5, 5), targets=[family])

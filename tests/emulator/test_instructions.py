@@ -1,5 +1,7 @@
 """Short kernels in assembly, for what compiled models seldom reach. Results follow Intel's vISA manual."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -26,7 +28,7 @@ def run(body, values=(), dtype=np.int32, threads=1):
     kernel = LoadedKernel(
         NativeKernel(assemble(lines, "bmg"), DESCRIPTION, b""), 16 * threads, EMULATED["bmg"]
     )
-    buffer = Memory.holding(np.array(values, dtype).tobytes().ljust(64, b"\0"))
+    buffer = replace(Memory.holding(np.array(values, dtype).tobytes().ljust(64, b"\0")), writable=64)
     report = executor.run(kernel.launch([buffer], (), (1, 1, 1)))
     problem = report.fault or report.stray_load
     return buffer.data[: 4 * len(values)], problem and describe_fault(problem, "k", kernel.code, None)
@@ -42,6 +44,17 @@ CASES = [
     ("and (16|M0) r10.0<1>:d ~r9.0<1;1,0>:d 3:w", INTEGERS, [3, 2, 1, 3]),
     ("mov (16|M0) (sat)r10.0<1>:ud r9.0<1;1,0>:d", INTEGERS, [0, 1, 0, 0x50000]),
     ("mov (16|M0) r10.0<1>:d r9.0<2;2,0>:d", INTEGERS, [0, 0, -2, -2]),
+    ("(W) mov (1|M0) a0.1<1>:uw 0x240:uw;\nmov (16|M0) r10.0<1>:d r[a0.1,8]<0;1,0>:d", INTEGERS, [-2] * 4),
+    (
+        "mov (16|M0) a0.0<1>:uw r9.0<2;1,0>:uw;\nmov (16|M0) r10.0<1>:d r[a0.0]<1,0>:d",
+        [580, 576] * 8,
+        [576, 580] * 8,
+    ),
+    (
+        "(W) mov (1|M0) a0.0<1>:uw 0x284:uw;\nmov (16|M0) r10.0<1>:d 0:w;\n(W) mov (1|M0) r[a0.0]<1>:d 5:w",
+        INTEGERS,
+        [0, 5, 0, 0],
+    ),
     ("mov (16|M0) r10.0<1>:f r9.0<1;1,0>:f", [0x7F800001], [0x7F800001]),
     ("mov (16|M0) r10.0<1>:d r9.0<1;1,0>:f", FLOATS, [-1, 2, 0, 2**31 - 1]),
     ("mov (16|M0) (sat)r10.0<1>:f r9.0<1;1,0>:f", FLOATS, [0.0, 1.0, 0.0, 1.0]),

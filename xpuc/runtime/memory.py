@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from xpuc.runtime.drivers.protocol import BUFFER_ALIGNMENT, Device, DeviceBuffer
+from xpuc.runtime.drivers.protocol import BUFFER_ALIGNMENT, READ_SLACK, Device, DeviceBuffer
 from xpuc.runtime.dtypes import DTYPES, Array, as_bytes
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.manifest import Variant
@@ -32,9 +32,10 @@ class Memory:
         """Replace the buffer with one of at least `nbytes`. Drivers take no empty buffer."""
         self.free(index)
         capacity = max(nbytes + -nbytes % BUFFER_ALIGNMENT, BUFFER_ALIGNMENT)
-        capacity = min(capacity, self._device.info.max_allocation)
-        self._buffers[index] = self._device.allocate(capacity)
-        self.capacities[index] = capacity
+        info = self._device.info
+        slack = READ_SLACK if info.flavour == "kernel" and info.kind != "cpu" else 0
+        self._buffers[index] = self._device.allocate(min(capacity + slack, info.max_allocation))
+        self.capacities[index] = min(capacity, info.max_allocation)
 
     def free(self, index: int) -> None:
         if index in self._buffers:

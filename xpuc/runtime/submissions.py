@@ -135,7 +135,8 @@ def dispatches(
         step = min(max(math.ceil(x / math.ceil(slices)), budget.least_groups), MOST_GROUPS)
         for first in range(0, x, step):
             count = min(step, x - first)
-            yield Dispatch(kernel, buffers, (*scalars, first), (count, y, z), launch), work * count // x
+            dispatch = Dispatch(kernel, buffers, (*scalars, first), (count, y, z), launch, symbols)
+            yield dispatch, work * count // x
 
 
 def _tidy(commands: Iterable[Command]) -> list[Command]:

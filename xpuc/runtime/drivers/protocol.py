@@ -7,7 +7,7 @@ in device memory, and its address is the only push constant.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeAlias, runtime_checkable
 
@@ -23,6 +23,10 @@ PUSH_CONSTANT_BYTES = 128
 
 BUFFER_ALIGNMENT = 64
 """Kernels assume that every buffer starts at a multiple of this."""
+
+READ_SLACK = 256
+"""How far past its last element a kernel may load on an Intel GPU. The compiler joins neighbouring loads in
+one block, whose length it rounds up to a power of two of at most this many bytes."""
 
 INTEL_BUILD_FLAGS = "-ze-fp32-correctly-rounded-divide-sqrt"
 """For Level Zero and ocloc alike, which else multiply by a reciprocal and can get floor(x / y) wrong."""
@@ -118,6 +122,8 @@ class Dispatch:
     groups: tuple[int, int, int]
     launch: Launch | None = field(default=None, compare=False)
     """What it is the whole or a slice of, for the tools that report on it."""
+    symbols: Mapping[str, int] = field(default_factory=dict, compare=False)
+    """The values that the launch's sizes have."""
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,10 @@ _REGISTER = re.compile(
     r"(?P<negate>[-~])?(?P<absolute>\(abs\))?(?P<file>r|acc|f|a|cr)(?P<number>\d+)"
     r"(?:\.(?P<element>\d+)|\.mme\d|\.nomme)?(?:<(?P<region>[\d;,]+)>)?:(?P<type>\w+)"
 )
+_INDIRECT = re.compile(
+    r"(?P<negate>[-~])?(?P<absolute>\(abs\))?r\[(?P<address>a0\.\d+)(?:,(?P<displacement>-?\d+))?\]"
+    r"<(?:(?P<width>\d+),(?P<stride>\d+)|(?P<region>[\d;,]+))>:(?P<type>\w+)"
+)
 _IMMEDIATE = re.compile(r"(?P<value>-?\d\w*):(?P<type>\w+)")
 _ACCESS = re.compile(
     r"(?P<name>\w+)\.(?P<memory>ugm|slm)\.d(?P<bits>\d+)(?P<widened>u32)?(?:x(?P<elements>\d+))?"
@@ -368,6 +372,8 @@ class _Decoder:
             return {"kind": machine.NULL_REGISTER, "type": _type(text.partition(":")[2])}
         if immediate := _IMMEDIATE.fullmatch(text):
             return _immediate(int(immediate["value"], 0), immediate["type"])
+        if indirect := _INDIRECT.fullmatch(text):
+            return _modifiers(indirect) | self._indirect(indirect)
         register = _match(_REGISTER, text)
         size = _SIZES[register["type"]]
         first, length, count = {
@@ -380,16 +386,38 @@ class _Decoder:
         if int(register["number"]) >= count:
             raise _NotUnderstood
         vertical, width, horizontal = _region(register["region"] or "1")
-        return {
+        return _modifiers(register) | {
             "kind": machine.REGISTER,
-            "type": _type(register["type"]),
-            "negate": bool(register["negate"]),
-            "absolute": bool(register["absolute"]),
             "offset": first + int(register["number"]) * length + int(register["element"] or 0) * size,
             "vertical": vertical * size,
             "width": width,
             "horizontal": horizontal * size,
         }
+
+    def _indirect(self, operand: re.Match[str]) -> Fields:
+        """With a region of two numbers each row has an address of its own, and else all share the first."""
+        if operand["width"]:
+            vertical, width, horizontal = 2, int(operand["width"]), int(operand["stride"])
+        else:
+            vertical, width, horizontal = _region(operand["region"])
+            if width < 32:
+                raise _NotUnderstood
+        return {
+            "kind": machine.INDIRECT,
+            "offset": self._operand(f"{operand['address']}:uw")["offset"],
+            "displacement": int(operand["displacement"] or 0),
+            "vertical": vertical,
+            "width": width,
+            "horizontal": horizontal * _SIZES[operand["type"]],
+        }
+
+
+def _modifiers(operand: re.Match[str]) -> Fields:
+    return {
+        "type": _type(operand["type"]),
+        "negate": bool(operand["negate"]),
+        "absolute": bool(operand["absolute"]),
+    }
 
 
 def _type(name: str) -> int:

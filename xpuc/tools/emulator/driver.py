@@ -2,7 +2,9 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
 
 from xpuc.compiler.zebin import NativeKernel, read_kernels
@@ -30,6 +32,8 @@ from xpuc.runtime.drivers.protocol import (
 )
 from xpuc.runtime.errors import XpucError, warn_once
 from xpuc.runtime.intel_gpus import LARGEST_BUFFER, VENDOR_ID, family_of, product_name
+from xpuc.runtime.memory import FAULT_BYTES
+from xpuc.runtime.sizes import evaluate
 from xpuc.runtime.targets import Feature
 from xpuc.tools.emulator import executor
 from xpuc.tools.emulator.executor import Memory
@@ -155,9 +159,8 @@ class EmulatedKernel(Resource):
     def run(self, dispatch: Dispatch) -> Counter[str]:
         """Gives how many instructions ran, how many were dpas, and the bytes of each kind of message."""
         buffers, code = [expect(EmulatedBuffer, buffer) for buffer in dispatch.buffers], self._loaded.code
-        report = executor.run(
-            self._loaded.launch([each.memory for each in buffers], dispatch.scalars, dispatch.groups)
-        )
+        with _confined(dispatch, [buffer.memory for buffer in buffers]) as memories:
+            report = executor.run(self._loaded.launch(memories, dispatch.scalars, dispatch.groups))
         if report.fault:
             raise PartlyRun(describe_fault(report.fault, self._name, code, dispatch.launch), _NOT_YOUR_FAULT)
         if report.stray_load:
@@ -169,6 +172,33 @@ class EmulatedKernel(Resource):
         for kind, numbers in code.by_kind.items():
             counts[kind] = int((report.executions if kind == "dpas" else report.nbytes)[numbers].sum())
         return counts
+
+
+@contextmanager
+def _confined(dispatch: Dispatch, memories: list[Memory]) -> Iterator[list[Memory]]:
+    """The memories with only the launch's results writable, and those unwritten at its start.
+
+    A buffer holds one temporary after another, so its size and its old contents would hide most faults.
+    """
+    launch = dispatch.launch
+    if launch is None or not launch.writes:
+        yield memories
+        return
+    by_index = dict(zip(launch.buffers, memories, strict=True))
+    limits = {index: evaluate(size, dispatch.symbols) for index, size in launch.writes}
+    fresh = [by_index[index] for index in limits if launch.buffers.count(index) == 1]
+    for memory in fresh if dispatch.scalars[-1] == 0 else ():
+        memory.unknown[:] = 0xFF
+    # What follows the results is the fault flag.
+    has_flag = launch.buffers[-1] not in limits
+    limits.setdefault(launch.buffers[-1], FAULT_BYTES)
+    yield [
+        replace(by_index[index], writable=min(limits.get(index, 0), by_index[index].writable))
+        for index in launch.buffers
+    ]
+    # After a bad index a kernel need not write its results, since the call gives none.
+    for memory in fresh if has_flag and memories[-1].data[:FAULT_BYTES].any() else ():
+        memory.unknown[:] = 0
 
 
 class EmulatedRecording(Resource):

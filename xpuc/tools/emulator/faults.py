@@ -37,7 +37,7 @@ def _what(fault: Any, instruction: str) -> str:
     name = next(word for word in instruction.split() if not word.startswith("("))
     return {
         machine.UNKNOWN_INSTRUCTION: f"has an instruction that the emulator does not know, {name}",
-        machine.STORE_OUT_OF_BOUNDS: f"stores out of bounds, to {access}, which has {fault.size:,}",
+        machine.STORE_OUT_OF_BOUNDS: f"stores out of bounds, to {access}, and may write {fault.size:,}",
         machine.LOAD_OUT_OF_BOUNDS: f"loads out of bounds, from {access}, which has {fault.size:,}",
         machine.MISALIGNED: f"reaches {access} as words, which must start at a multiple of 4",
         machine.RACE: f"has a race: {rival} used {access} too, with no barrier between",

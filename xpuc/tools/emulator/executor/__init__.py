@@ -39,15 +39,17 @@ class Memory:
     data: HostBytes
     unknown: HostBytes
     """A bit is set for each bit of the data that nothing has written."""
+    writable: int
+    """How many bytes at its start a kernel may store to."""
 
     @classmethod
     def fresh(cls, nbytes: int) -> "Memory":
         """It reads as NaN in every float type."""
-        return cls(np.full(nbytes, 0xFF, np.uint8), np.full(nbytes, 0xFF, np.uint8))
+        return cls(np.full(nbytes, 0xFF, np.uint8), np.full(nbytes, 0xFF, np.uint8), nbytes)
 
     @classmethod
     def holding(cls, data: bytes) -> "Memory":
-        return cls(np.frombuffer(data, np.uint8).copy(), np.zeros(len(data), np.uint8))
+        return cls(np.frombuffer(data, np.uint8).copy(), np.zeros(len(data), np.uint8), writable=0)
 
 
 @dataclass(frozen=True)
@@ -101,11 +103,12 @@ def run(launch: Launch) -> Report:
     return Report(executions, nbytes, first(faults), first(stray_loads))
 
 
-def _fields_of(memory: Memory) -> tuple[Any, Any, int]:
+def _fields_of(memory: Memory) -> tuple[Any, Any, int, int]:
     return (
         ffi.from_buffer("uint8_t[]", memory.data),
         ffi.from_buffer("uint8_t[]", memory.unknown),
         memory.data.size,
+        memory.writable,
     )
 
 

@@ -38,14 +38,16 @@ typedef enum { NO_CONDITION, EQ, NE, LT, LE, GT, GE, EO } Condition;
 
 typedef enum { NO_PREDICATE, EACH, ANY, ALL } Predication;
 
-typedef enum { NULL_REGISTER, REGISTER, IMMEDIATE } OperandKind;
+typedef enum { NULL_REGISTER, REGISTER, IMMEDIATE, INDIRECT } OperandKind;
 
 // Lane i lies at offset + i / width * vertical + i % width * horizontal, in bytes.
+// For INDIRECT, offset + i / width * vertical is the place of a word that says where the lane's row starts.
 typedef struct {
     OperandKind kind;
     Type type;
     _Bool negate, absolute;
     uint16_t offset, vertical, width, horizontal;
+    int16_t displacement;
     uint8_t immediate[16];
 } Operand;
 
@@ -91,7 +93,8 @@ typedef struct {
 // `unknown` has a bit set for each bit of `data` that nothing has written.
 typedef struct {
     uint8_t *data, *unknown;
-    uint64_t size;
+    // It has `size` bytes, and a store must lie within the first `writable`.
+    uint64_t size, writable;
 } Memory;
 
 typedef struct {

@@ -10,8 +10,8 @@ typedef struct {
 } Access;
 
 static Fault fault_of(FaultKind kind, Access access) {
-    return (Fault){
-        .kind = kind, .space = access.space, .offset = access.offset, .end = access.end, .size = access.memory->size};
+    uint64_t size = kind == STORE_OUT_OF_BOUNDS ? access.memory->writable : access.memory->size;
+    return (Fault){.kind = kind, .space = access.space, .offset = access.offset, .end = access.end, .size = size};
 }
 
 static const Memory *buffer(const Launch *launch, uint64_t number) {
@@ -42,7 +42,7 @@ static Access resolve(const Thread *thread, const Message *message, int64_t addr
     return access;
 }
 
-static bool is_within(Access access) { return access.offset >= 0 && (uint64_t)access.end <= access.memory->size; }
+static bool may_store(Access access) { return access.offset >= 0 && (uint64_t)access.end <= access.memory->writable; }
 
 static bool is_buffer(Space space) { return space == FLAT || space == BINDLESS || space == BINDING_TABLE; }
 
@@ -90,7 +90,7 @@ static void load(Thread *thread, Access access, int64_t offset, int size, int in
 }
 
 static void store(Thread *thread, Access access, int64_t offset, int size, int from) {
-    if (!is_within(access) || access.space == PAYLOAD) stop(thread, fault_of(STORE_OUT_OF_BOUNDS, access));
+    if (!may_store(access)) stop(thread, fault_of(STORE_OUT_OF_BOUNDS, access));
     if (access.space == LOCAL) check_race(thread, access, offset, size, thread->registers + from);
     if (is_buffer(access.space))
         for (int i = 0; i < size; i++)
@@ -102,7 +102,7 @@ static void store(Thread *thread, Access access, int64_t offset, int size, int f
 // The operands are the value to expect and, one pitch on, the new one. Other groups may be running.
 static void compare_and_swap(Thread *thread, const Instruction *in, Access access, int lane) {
     int from = in->sources[1].offset + 4 * lane, into = in->destination.offset + 4 * lane;
-    if (!is_within(access)) stop(thread, fault_of(STORE_OUT_OF_BOUNDS, access));
+    if (!may_store(access)) stop(thread, fault_of(STORE_OUT_OF_BOUNDS, access));
     if (word_at(access.memory->unknown + access.offset) | word_at(thread->unknown + from) |
         word_at(thread->unknown + from + in->message.pitch))
         stop(thread, fault_of(DEPENDS_ON_UNWRITTEN, access));

@@ -52,7 +52,19 @@ static void scatter(uint8_t *start, const Operand *operand, int count, Mask enab
     }
 }
 
+// Where a lane of an indirect operand lies. Lanes that are off may have any address.
+static int indirect_offset(const Thread *thread, const Operand *operand, int lane) {
+    uint16_t row = word_at(thread->registers + operand->offset + lane / operand->width * operand->vertical);
+    return (unsigned)(row + operand->displacement + lane % operand->width * operand->horizontal) % ACCUMULATORS;
+}
+
+static void gather_indirectly(const Thread *thread, const uint8_t *from, const Operand *operand, int count,
+                              int64_t *values) {
+    for (int i = 0; i < count; i++) gather(from + indirect_offset(thread, operand, i), operand, 1, values + i);
+}
+
 void read_bits(const Thread *thread, const Operand *operand, int count, int64_t *values) {
+    if (operand->kind == INDIRECT) return gather_indirectly(thread, thread->registers, operand, count, values);
     bool is_register = operand->kind == REGISTER;
     gather(is_register ? thread->registers + operand->offset : operand->immediate, operand, count, values);
 }
@@ -98,7 +110,7 @@ void encode_floats(const double *values, Type type, int count, int64_t *restrict
 
 // A quick look, which takes in the gaps between lanes too.
 bool is_known(const Thread *thread, const Operand *operand, int count) {
-    if (operand->kind != REGISTER) return true;
+    if (operand->kind != REGISTER) return operand->kind != INDIRECT;
     const uint8_t *start = thread->unknown + operand->offset;
     int span = lane_offset(operand, count - 1) + size_of(operand->type), at = 0;
     uint64_t any = 0;
@@ -108,14 +120,23 @@ bool is_known(const Thread *thread, const Operand *operand, int count) {
 }
 
 void read_unknown(const Thread *thread, const Operand *operand, int count, int64_t *unknown) {
-    if (operand->kind == REGISTER) gather(thread->unknown + operand->offset, operand, count, unknown);
-    else memset(unknown, 0, count * sizeof *unknown);
+    switch (operand->kind) {
+    case REGISTER: gather(thread->unknown + operand->offset, operand, count, unknown); break;
+    case INDIRECT:
+        gather_indirectly(thread, thread->unknown, operand, count, unknown);
+        for (int i = 0; i < count; i++)
+            if ((uint16_t)word_at(thread->unknown + operand->offset + i / operand->width * operand->vertical))
+                unknown[i] = -1;
+        break;
+    default: memset(unknown, 0, count * sizeof *unknown);
+    }
 }
 
 void write_bits(Thread *thread, const Operand *operand, int count, Mask enabled, const int64_t *values,
                 const int64_t *unknown) {
     static const int64_t all_known[MOST_LANES];
-    if (operand->kind != REGISTER) return;
-    scatter(thread->registers + operand->offset, operand, count, enabled, values);
-    scatter(thread->unknown + operand->offset, operand, count, enabled, unknown ? unknown : all_known);
+    if (operand->kind == NULL_REGISTER) return;
+    int offset = operand->kind == INDIRECT ? indirect_offset(thread, operand, 0) : operand->offset;
+    scatter(thread->registers + offset, operand, count, enabled, values);
+    scatter(thread->unknown + offset, operand, count, enabled, unknown ? unknown : all_known);
 }

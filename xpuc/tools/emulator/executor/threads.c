@@ -171,7 +171,7 @@ static void start(Thread *thread) {
     const Launch *launch = thread->group->launch;
     uint64_t group = thread->group->number;
     uint32_t width = launch->simd_width, left = launch->group_size - thread->number * width;
-    forget((Memory){thread->registers, thread->unknown, REGISTERS_END});
+    forget((Memory){thread->registers, thread->unknown, .size = REGISTERS_END});
     forget(thread->scratch);
 
     uint32_t header[16] = {
@@ -215,7 +215,7 @@ static uint8_t *take(uint8_t **rest, size_t size) { return (*rest += size) - siz
 
 static Memory take_memory(uint8_t **rest, size_t size) {
     uint8_t *both = take(rest, 2 * size);
-    return (Memory){both, both + size, size};
+    return (Memory){both, both + size, size, size};
 }
 
 void run_groups(const Launch *launch, uint64_t first, uint64_t end, Report *report) {
