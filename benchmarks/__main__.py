@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 import torch
 
-from benchmarks import compilation, cpu, dynamic, gpu, growth, language, overhead, startup, training
+from benchmarks import compilation, cpu, dynamic, emulator, gpu, growth, language, overhead, startup, training
 from benchmarks.models import CHECKPOINTS
 from benchmarks.other_models import OTHERS
 
@@ -23,7 +23,7 @@ def main(context: click.Context) -> None:
     print()
     cpu.run_others(list(OTHERS))
     print()
-    for part in (startup, overhead, growth, dynamic):
+    for part in (startup, overhead, growth, dynamic, emulator):
         part.run()
         print()
     language.run(language.WEIGHTS)
@@ -55,7 +55,7 @@ def others_command(models: tuple[str, ...]) -> None:
     cpu.run_others(models or list(OTHERS))
 
 
-for _part in (startup, overhead, growth, dynamic):
+for _part in (startup, overhead, growth, dynamic, emulator):
     main.command(_part.__name__.removeprefix("benchmarks."), help=_part.__doc__)(_part.run)
 
 

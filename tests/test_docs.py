@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import xpuc
+from tests.support.emulator import require_emulator
 from tests.support.level_zero import require_test_driver
 from tests.support.manual import PAGES, ROOT, anchors, blocks, prose, run_examples, sections
 from tests.support.vulkan import require_vulkan
@@ -168,6 +169,13 @@ def test_xmx(run_page, monkeypatch):
     monkeypatch.setattr(options, "DEFAULT_TARGETS", ("bmg",))
     export_linear()
     assert "matrix unit" in run_page("xmx.md")
+
+
+def test_emulator(run_page, monkeypatch):
+    require_emulator()
+    monkeypatch.setattr(options, "DEFAULT_TARGETS", ("dg2", "bmg"))
+    export_linear()
+    assert "global block load" in run_page("emulator.md")
 
 
 def test_extending(run_page):

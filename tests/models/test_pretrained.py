@@ -14,9 +14,10 @@ import xpuc
 from benchmarks.models import CHECKPOINTS, pretrained, relative_error
 from tests.support import level_zero, vulkan
 from tests.support.eager import assert_valid
+from tests.support.emulator import require_emulator
 
 MOST_LAUNCHES = {"resnet-50": 70, "minilm": 80, "distilgpt2": 70, "whisper-tiny-encoder": 55}
-HALF = ["--precision", "fp16", "--target", "intel-gpu", "--target", "vulkan", "--target", "cpu"]
+DEVICES = ["cpu", "level_zero", "vulkan"]
 
 
 @pytest.fixture
@@ -44,19 +45,21 @@ def run_without_torch(folder, device):
     "name", [pytest.param(name, marks=[] if name == "minilm" else pytest.mark.slow) for name in CHECKPOINTS]
 )
 def test_matches_eager_through_every_driver(name, folder):
+    require_emulator()
     case = pretrained(name)
     wanted = case.eager()
     torch.export.save(case.export(), folder / "model.pt")
     np.savez(folder / "inputs.npz", **case.arrays)
 
     sizes = []
-    for options, tolerance in ([], 1e-4), (HALF, 1e-2):
+    half = ["--precision", "fp16"], [*DEVICES, "emulator:dg2", "emulator:bmg"], 1e-2
+    for options, devices, tolerance in ([], DEVICES, 1e-4), half:
         artifact = compile_file(folder, *options)
         assert_valid(artifact)
         for variant in artifact.manifest.variants:
             assert "float64" not in variant.features
             assert len(variant.programs["main"].launches) <= MOST_LAUNCHES[name]
-        for device in ("cpu", "level_zero", "vulkan"):
+        for device in devices:
             assert relative_error(run_without_torch(folder, device), wanted) < tolerance, (device, options)
         sizes.append((folder / "model.xpu").stat().st_size)
     assert sizes[1] < 0.6 * sizes[0]

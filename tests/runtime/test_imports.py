@@ -12,7 +12,7 @@ import pytest
 import xpuc
 
 ROOT = Path(xpuc.__file__).parent
-LAYERS = ["runtime", "passes", "compiler", "torch", "cli"]
+LAYERS = ["runtime", "passes", "compiler", "tools", "torch", "cli"]
 
 WITHOUT_COMPILER = "import sys; sys.modules.update(torch=None, torch_mlir=None, sympy=None)"
 

@@ -49,7 +49,9 @@ def loading_options(command: Callable[..., None]) -> Callable[..., None]:
     """The command gets the `device`, `target` and `weights` of `load_compiled`."""
     options = (
         click.option(
-            "--device", metavar="NAME", help="level_zero[:N], xpu[:N], vulkan[:N], opencl[:N] or cpu."
+            "--device",
+            metavar="NAME",
+            help="level_zero[:N], xpu[:N], vulkan[:N], opencl[:N], cpu, emulator:dg2 or emulator:bmg.",
         ),
         click.option("--target", metavar="NAME", help="Run this variant instead of the best for the device."),
         click.option("--weights", type=FILE, help="Use the weights in this safetensors file."),

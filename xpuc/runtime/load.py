@@ -21,10 +21,10 @@ def load_compiled(
 
     Args:
         path: A saved artifact, or one that `xpuc.compile` returned.
-        device: `level_zero[:N]` (or `xpu[:N]`), `vulkan[:N]`, `opencl[:N]` or `cpu`. The default is
-            `XPUC_DEVICE`, and then the first to suit of: discrete Intel GPU, integrated Intel GPU,
-            other GPU, CPU. A loaded model stands for its device, and the two can then exchange
-            `DeviceTensor`s.
+        device: `level_zero[:N]` (or `xpu[:N]`), `vulkan[:N]`, `opencl[:N]`, `cpu`, `emulator:dg2` or
+            `emulator:bmg`. The default is `XPUC_DEVICE`, and then the first to suit of: discrete Intel
+            GPU, integrated Intel GPU, other GPU, CPU. A loaded model stands for its device, and the two
+            can then exchange `DeviceTensor`s.
         target: The variant to run, instead of the best that the device can.
         weights: A safetensors file, or a mapping such as `model.state_dict()`, to use instead of the
             artifact's own weights.
