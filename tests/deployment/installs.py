@@ -154,6 +154,7 @@ def test_the_other_commands_need_no_extra(install):
         ("plain", "opt", "compile"),
         ("plain", "doctor --self-test", "compile"),
         ("plain", "run model.xpu x.npy --device cpu", "cpu"),
+        ("plain", "run model.xpu x.npy --device emulator:dg2", "emulator"),
         ("cpu", "generate writer.xpu b", "generate"),
     ],
 )
