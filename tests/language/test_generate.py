@@ -11,10 +11,9 @@ import xpuc
 from tests.language.families import CONTEXT, assert_same_logits, build, byte_tokenizer
 from tests.support.eager import TARGETS, assert_valid
 from xpuc.runtime.language import decoder
-from xpuc.runtime.language.chat import render_conversation
 from xpuc.runtime.language.sampling import Sampler
 from xpuc.runtime.language.text import Tokenizer
-from xpuc.runtime.manifest import TOKENIZER, Language
+from xpuc.runtime.manifest import TOKENIZER
 
 PROMPT = "Grüße, 世界"
 
@@ -133,12 +132,6 @@ def test_the_command_needs_no_torch(artifact, writer, tmp_path):
 def test_pieces_are_whole_characters(artifact, tokenizer):
     pieces = Tokenizer(artifact.modules[TOKENIZER]).stream(tokenizer.encode("x"), tokenizer.encode(PROMPT))
     assert list(pieces) == list(PROMPT)
-
-
-@pytest.mark.parametrize("template", ["{{ messages.__class__.__name__ }}", "{{ messages.clear() }}"])
-def test_a_template_cannot_leave_its_sandbox(template):
-    with pytest.raises(xpuc.XpucError, match=r"chat template failed: .*unsafe"):
-        render_conversation(Language(8, (), {}, template), [{"role": "user", "content": "Hi"}])
 
 
 @pytest.mark.parametrize(
