@@ -25,10 +25,9 @@ encoded = tokenizer.encode_batch([query, *SENTENCES])
 ids = np.array([each.ids for each in encoded], np.int64)
 mask = np.array([each.attention_mask for each in encoded], np.int64)
 with xpuc.load_compiled(ARTIFACT) as model:
-    states = model(input_ids=ids, attention_mask=mask, token_type_ids=np.zeros_like(ids))["last_hidden_state"]
+    results = model(input_ids=ids, attention_mask=mask, token_type_ids=np.zeros_like(ids))
 
-embeddings = (states * mask[..., None]).sum(axis=1)
-embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
+embeddings = results["sentence_embedding"]
 print(query)
 for similarity, sentence in sorted(zip(embeddings[1:] @ embeddings[0], SENTENCES, strict=True), reverse=True):
     print(f"{similarity:6.2f}  {sentence}")

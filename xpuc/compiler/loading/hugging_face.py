@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from xpuc.compiler.loading.examples import source_for
 from xpuc.compiler.loading.hugging_face_inputs import default_inputs
 from xpuc.compiler.loading.kinds import recognize
 from xpuc.compiler.loading.loaded import Loaded, needs_trust
+from xpuc.compiler.loading.sentence_embedding import read_sentence_embedding
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.wording import list_some
 
@@ -28,12 +30,17 @@ def load_pretrained(place: Path | str, trust: bool, float32: bool) -> Loaded:
     name, _, revision = (str(place), "", "") if isinstance(place, Path) else place.partition("@")
     shown = place if isinstance(place, Path) else f"hf:{place}"
     options: dict[str, Any] = {"revision": revision or None, "trust_remote_code": trust}
+    find = partial(_find, name, options["revision"])
     with _silent():
         try:
-            model = _load_model(name, shown, options, torch.float32 if float32 else "auto")
-            has_tokenizer = any(_find(name, file, options) for file in _TOKENIZER_FILES)
+            embedding = read_sentence_embedding(find, shown)
+            folder = options["subfolder"] = embedding.transformer_folder if embedding else ""
+            model = _load_model(name, shown, options, torch.float32 if float32 else "auto", embedding is None)
+            if embedding:
+                embedding.add_to(model, shown)
+            has_tokenizer = any(find(folder, file) for file in _TOKENIZER_FILES)
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options) if has_tokenizer else None
-            processor = _find(name, "preprocessor_config.json", options)
+            processor = find(folder, "preprocessor_config.json")
             settings = json.loads(Path(processor).read_bytes()) if processor else {}
         except XpucError:
             raise
@@ -43,16 +50,20 @@ def load_pretrained(place: Path | str, trust: bool, float32: bool) -> Loaded:
     return Loaded(model, source_for(model, inputs) if inputs else None, tokenizer)
 
 
-def _load_model(name: str, shown: object, options: dict[str, Any], dtype: Any) -> Any:
+def _load_model(name: str, shown: object, options: dict[str, Any], dtype: Any, has_head: bool) -> Any:
     config = transformers.AutoConfig.from_pretrained(name, **options)
     if getattr(config, "quantization_config", None):
         raise XpucError(f"{shown} is quantized already", "compile the original model, with --quantize")
     # A configuration may name kernels on the hub, which transformers would fetch and run.
     config._attn_implementation = config._experts_implementation = None
-    model, report = _model_class(config).from_pretrained(
+    model, report = (_model_class if has_head else _encoder_class)(config).from_pretrained(
         name, config=config, dtype=dtype, output_loading_info=True, **options
     )
-    if missing := sorted(key for key in report["missing_keys"] if not key.endswith(_PRETRAINING_ONLY)):
+    missing = sorted(key for key in report["missing_keys"] if not key.endswith(_PRETRAINING_ONLY))
+    if missing and not has_head and all(key.startswith("pooler.") for key in missing):
+        # A checkpoint that was saved from a masked language model has none, and an embedding needs none.
+        model.pooler = None
+    elif missing:
         raise XpucError(
             f"{shown} lacks weights of {type(model).__name__}: {list_some(missing)}",
             "set `architectures` in config.json to the class that the weights are for",
@@ -82,11 +93,19 @@ def _model_class(config: Any) -> Any:
     return transformers.AutoModel
 
 
-def _find(name: str, file: str, options: dict[str, Any]) -> str | None:
+def _encoder_class(config: Any) -> Any:
+    """The one that gives an embedding for each token, whichever class the checkpoint was saved from."""
+    is_listed = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
+    has_code = "AutoModel" in getattr(config, "auto_map", {})
+    return transformers.AutoModelForTextEncoding if is_listed and not has_code else transformers.AutoModel
+
+
+def _find(name: str, revision: str | None, folder: str, file: str) -> str | None:
     return cached_file(
         name,
         file,
-        revision=options["revision"],
+        revision=revision,
+        subfolder=folder,
         _raise_exceptions_for_missing_entries=False,
         _raise_exceptions_for_connection_errors=False,
     )

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from xpuc.compiler.frontend.ranges import Range
+from xpuc.compiler.loading.sentence_modules import PROMPT_LENGTH
 from xpuc.compiler.loading.spellings import Input
 
 _BATCH = Range("batch", required=False)
@@ -22,7 +23,8 @@ def default_inputs(model: Any, tokenizer: Any, processor: Mapping[str, Any]) -> 
         images = _image(getattr(config, "vision_config", config), processor, Range("images", required=False))
         inputs = [*_text(config.get_text_config(), tokenizer), images]
     elif main == "input_ids":
-        inputs = _text(config.get_text_config(), tokenizer)
+        # A sentence embedding that leaves out the prompt's tokens is told how many they are.
+        inputs = [*_text(config.get_text_config(), tokenizer), Input(PROMPT_LENGTH, (_BATCH,), "int64")]
     elif main == "pixel_values" and not hasattr(config, "num_frames"):
         inputs = [_image(getattr(config, "encoder", config), processor, _BATCH)]
     elif main in ("input_features", "input_values"):
