@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import xpuc
-from tests.language.families import CONTEXT, build
+from tests.language.families import CONTEXT, assert_same_logits, build
 from tests.support.eager import assert_same
 from xpuc.compiler.language.step import step_inputs, with_cache
 
@@ -57,3 +57,13 @@ def test_what_cannot_work_is_refused(family, changes, message):
 def test_bad_options(family, options, message):
     with pytest.raises(xpuc.XpucError, match=message):
         xpuc.compile(build(family), **options)
+
+
+def test_values_that_fp16_cannot_hold_stay_wide_in_the_cache_too():
+    model = build("llama", num_hidden_layers=1)
+    attention = model.model.layers[0].self_attn
+    attention.v_proj.weight.data *= 1e5
+    attention.o_proj.weight.data /= 1e3
+    artifact = xpuc.compile(model, targets=["cpu"], precision="fp16")
+    assert {each.dtype for each in artifact.manifest.weights if each.mutable} == {"float32"}
+    assert_same_logits(model, artifact, "cpu", tolerance=2e-2)

@@ -27,6 +27,8 @@ class CompileOptions:
     tunable: bool = False
     keeps_weights: bool = False
     """Whether `precision` leaves the stored weights as they are, so that training can give them back."""
+    scales_loss: bool = False
+    """Whether fp16 must overflow to infinity, which tells a loss scaler that its scale is too high."""
 
     def __post_init__(self) -> None:
         if not self.profiles:
@@ -41,6 +43,11 @@ class CompileOptions:
     def narrow_element(self) -> str | None:
         """The half type that `precision` asks for, if it asks for one."""
         return PRECISIONS[self.precision] if self.precision in ("fp16", "bf16") else None
+
+    @property
+    def prevents_overflow(self) -> bool:
+        """Whether large values stay in float32, and a call fails if one reaches fp16 all the same."""
+        return self.precision == "fp16" and not self.scales_loss
 
     @property
     def profiles(self) -> list[Target]:

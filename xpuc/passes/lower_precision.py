@@ -3,20 +3,37 @@
 from dataclasses import dataclass
 
 from torch_mlir import ir
+from torch_mlir.dialects import arith
 
 from xpuc.passes.attentions import ATTENTION, Attention
 from xpuc.passes.base import Pass
 from xpuc.passes.conversions import convert, view_again
 from xpuc.passes.functions import Function, programs
 from xpuc.passes.generics import Roles
-from xpuc.passes.ops import body_of, element_of, erase_unused, producer, with_element_type
+from xpuc.passes.ops import (
+    body_of,
+    create,
+    data_of,
+    element_of,
+    erase_unused,
+    producer,
+    to_attribute,
+    with_element_type,
+)
 from xpuc.passes.origin import origins_of
 from xpuc.passes.scatters import scatter_of
 from xpuc.passes.shapes import Shapes
 from xpuc.passes.views import is_view
+from xpuc.runtime.overflow import OVERFLOW
+
+WIDE_CALLS = "xpuc.wide_calls"
+"""On a program: the calls whose operands stay in f32, by the numbers that their origins have."""
 
 _TRANSFORMS = ("aten.fft_", "aten._fft_", "aten.stft", "aten.istft")
 """Their stages are products too, but a spectrum's range and its quiet bins need f32."""
+
+_FIRST_OVERFLOW, _INFINITY = 0x477FF000, 0x7F800000
+"""The bits of two values of f32. The first is 65,520, from which f16 rounds to infinity."""
 
 
 @dataclass(frozen=True)
@@ -30,11 +47,14 @@ class LowerPrecision(Pass):
     element: str = "f16"
     keeps_weights: bool = False
     """If set, they are stored as they are, and narrowed at load."""
+    checks_overflow: bool = False
+    """If set, a call fails when it narrows a finite value that f16 cannot hold."""
 
     def apply(self, module: ir.Module) -> None:
         shapes = Shapes(module)
         found = programs(module)
-        narrowings = [_Narrowing(program, shapes, ir.Type.parse(self.element)) for program in found]
+        element, checks = ir.Type.parse(self.element), self.checks_overflow and self.element == "f16"
+        narrowings = [_Narrowing(program, shapes, element, checks) for program in found]
         kept = (each.weights if self.keeps_weights else each.weights_to_keep() for each in narrowings)
         wide = {name for names in kept for name in names}
         for narrowing in narrowings:
@@ -45,8 +65,9 @@ class LowerPrecision(Pass):
 
 
 class _Narrowing:
-    def __init__(self, program: Function, shapes: Shapes, element: ir.Type) -> None:
-        self.program, self.shapes, self.element = program, shapes, element
+    def __init__(self, program: Function, shapes: Shapes, element: ir.Type, checks: bool) -> None:
+        self.program, self.shapes, self.element, self.checks = program, shapes, element, checks
+        self.wide_calls = set(data_of(program.op, WIDE_CALLS, ()))
         self.narrowed: dict[ir.Value, ir.Value] = {}
         arguments = zip(program.arguments, program.argument_notes, strict=True)
         self.weights = {
@@ -67,15 +88,18 @@ class _Narrowing:
         for op in products:
             for place, factor in enumerate(list(body_of(op).arguments)[:2]):
                 if element_of(factor) == "f32":
-                    op.operands[place] = self._narrow(op.operands[place])
+                    op.operands[place] = self._narrow(op.operands[place], op)
                     with ir.InsertionPoint.at_block_begin(body_of(op)), op.location:
                         self._retype(factor)
         for attention in [Attention(op) for op in self.program.operations if op.name == ATTENTION]:
             # Narrowing a cache would convert all of it in every call.
-            if not any(map(self._is_cached, attention.factors)):
+            if not (any(map(self._is_cached, attention.factors)) or self._is_wide(attention.op)):
                 for place, factor in enumerate(attention.factors):
                     if element_of(factor) == "f32":
-                        attention.op.operands[place] = self._narrow(factor)
+                        attention.op.operands[place] = self._narrow(factor, attention.op)
+
+    def _is_wide(self, op: ir.Operation) -> bool:
+        return any(origin.call in self.wide_calls for origin in origins_of(op))
 
     def _is_cached(self, tensor: ir.Value) -> bool:
         op = producer(tensor)
@@ -87,7 +111,7 @@ class _Narrowing:
         """An outer product has nothing to gain and much to lose: it makes rotary embeddings' angles."""
         if op.name != "linalg.generic" or not (generic := self.shapes.generic(op)).is_product:
             return False
-        if any(origin.operator.startswith(_TRANSFORMS) for origin in origins_of(op)):
+        if self._is_wide(op) or any(origin.operator.startswith(_TRANSFORMS) for origin in origins_of(op)):
             return False
         return bool(Roles.of(generic, self.shapes.extents(generic)).depth)
 
@@ -99,7 +123,7 @@ class _Narrowing:
             else:
                 is_table = user.name == "tensor.extract" and tensor.type.rank > 1
                 tolerated = is_table or (self._is_product(user) and use.operand_number < 2)
-            if not tolerated:
+            if not tolerated or self._is_wide(user):
                 return False
         return True
 
@@ -115,16 +139,32 @@ class _Narrowing:
         value.replace_all_uses_except(wide, producer(wide))
         return wide
 
-    def _narrow(self, tensor: ir.Value) -> ir.Value:
-        """Convert before the views rather than after, so that the kernel that made the tensor can do it."""
+    def _narrow(self, tensor: ir.Value, user: ir.Operation) -> ir.Value:
+        """Convert before the views rather than after, so that the kernel that made the tensor can do it.
+
+        A slice that leaves out large values is the exception.
+        """
         if tensor not in self.narrowed:
             op = producer(tensor)
             start = ir.InsertionPoint.after(op) if op else ir.InsertionPoint.at_block_begin(self.program.body)
-            if op is not None and is_view(op, self.shapes):
-                source = self._narrow(op.operands[0])
+            if op is not None and is_view(op, self.shapes) and not self._is_wide(op):
+                source = self._narrow(op.operands[0], user)
                 with ir.InsertionPoint(op), op.location:
                     self.narrowed[tensor] = view_again(op, source, self.shapes)
             else:
                 with start, tensor.location:
                     self.narrowed[tensor] = convert(tensor, self.element, self.shapes)
+                if self.checks:
+                    body = body_of(self.narrowed[tensor].owner.operation)
+                    with ir.InsertionPoint.at_block_begin(body), user.location:
+                        _check_overflow(body.arguments[0])
         return self.narrowed[tensor]
+
+
+def _check_overflow(scalar: ir.Value) -> None:
+    """An infinity or a NaN passes, since f32 has it too. Comparing bits tells both bounds at once."""
+    i32 = ir.IntegerType.get_signless(32)
+    magnitude = arith.andi(arith.bitcast(i32, scalar), arith.constant(i32, 2**31 - 1))
+    excess = arith.subi(magnitude, arith.constant(i32, _FIRST_OVERFLOW))
+    fits = arith.cmpi(arith.CmpIPredicate.uge, excess, arith.constant(i32, _INFINITY - _FIRST_OVERFLOW))
+    create("cf.assert", None, fits, msg=to_attribute(OVERFLOW))

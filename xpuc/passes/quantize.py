@@ -25,7 +25,7 @@ _GROUPS = {8: 64, 4: 32}
 _SHORTEST_AXIS = 8
 """With fewer elements to a scale, little would be saved."""
 _FLOATS = ("f32", "f16", "bf16")
-_CONVERSIONS = (["arith.extf"], ["arith.truncf"], ["arith.convertf"])
+_CONVERSIONS = ("arith.extf", "arith.truncf", "arith.convertf")
 
 
 @dataclass(frozen=True)
@@ -176,7 +176,11 @@ class _Holder:
 
 
 def _is_conversion(generic: Generic) -> bool:
-    if generic.inputs != 1 or [step.name for step in generic.steps] not in _CONVERSIONS:
+    """It may check for overflow too, which quantizing does for a weight."""
+    last = producer(generic.yielded[0])
+    if generic.inputs != 1 or last is None or last.name not in _CONVERSIONS:
+        return False
+    if last.operands[0] != generic.body.arguments[0]:
         return False
     return generic.maps[0] == generic.maps[1] and element_of(generic.op.result) in _FLOATS
 

@@ -10,10 +10,14 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from xpuc.compiler.fp16_range import fits_fp16, random_tokens
 from xpuc.compiler.frontend.sources import summary_of
 from xpuc.compiler.language.cache import LayerBuffers, cache_over
 from xpuc.compiler.language.positions import fix_frequencies
 from xpuc.runtime.errors import XpucError
+
+EXAMPLE_TOKENS = 32
+"""Enough to show how large a model's values get, which decides what may be fp16."""
 
 _TRIAL_TOKENS = [5, 3, 7, 4]
 
@@ -24,7 +28,10 @@ def step_inputs(tokens: Sequence[int], end: int, window: int) -> tuple[Tensor, T
 
 
 def with_cache(model: Any, context_length: int, cache_dtype: torch.dtype | None) -> torch.nn.Module:
-    """A twin that shares the model's weights and their names, and whose `forward` takes `step_inputs`."""
+    """A twin that shares the model's weights and their names, and whose `forward` takes `step_inputs`.
+
+    Keys and values that fp16 may not hold keep the model's dtype.
+    """
     shared = {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
     twin = copy.deepcopy(model, shared).eval()
     fix_frequencies(twin)
@@ -45,6 +52,8 @@ def with_cache(model: Any, context_length: int, cache_dtype: torch.dtype | None)
             own = DynamicCache(config=twin.config)
             _require_keys_and_values(twin, own)
             expected = run(own, torch.tensor([_TRIAL_TOKENS]))
+            if cache_dtype == torch.float16 and not _cache_fits_fp16(twin, run, context_length):
+                cache_dtype = None
             twin.kv_cache = torch.nn.ModuleList(
                 LayerBuffers(*_filled(twin, layer), context_length, cache_dtype) for layer in own.layers
             )
@@ -84,6 +93,14 @@ def _filled(model: Any, layer: Any) -> tuple[Tensor, Tensor]:
     if layer.keys is None:
         raise _refusal(model, "it does not keep its past in a cache of keys and values")
     return layer.keys, layer.values
+
+
+def _cache_fits_fp16(model: Any, run: _Runner, context_length: int) -> bool:
+    cache, shape = DynamicCache(config=model.config), (1, min(EXAMPLE_TOKENS, context_length))
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        run(cache, random_tokens(model.config.get_text_config().vocab_size, shape))
+    return all(fits_fp16(each) for layer in cache.layers for each in _filled(model, layer))
 
 
 def _require_same_logits(step: Any, expected: Tensor, context_length: int) -> None:

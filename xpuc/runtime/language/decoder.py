@@ -9,12 +9,15 @@ from xpuc.runtime.dtypes import Array
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.manifest import DECODE, PREFILL
 from xpuc.runtime.model import CompiledModel, with_executor
+from xpuc.runtime.overflow import Fp16OverflowError
 
 _CHUNK = 256
 """The most tokens in one prefill, which bounds the memory that a long prompt takes."""
 
 _WINDOW_STEP = 64
 """Attention reads the cache up to a multiple of this, so one recording serves that many tokens."""
+
+_WIDER = "compile it with the precision bf16 or fp32"
 
 
 class Decoder:
@@ -29,20 +32,24 @@ class Decoder:
     def logits_after(self, tokens: Sequence[int]) -> Array:
         with self._lock:
             if with_executor(self._model, lambda executor: executor.state.torn_by):
-                self._cached.clear()
-                self._model.reset()
+                self._forget()
             # The last token runs even if it is cached, since its logits are not kept.
             del self._cached[_shared_length(self._cached, tokens[:-1]) :]
-            for start in range(len(self._cached), len(tokens), _CHUNK):
-                logits = self._extend(tokens[start : start + _CHUNK])
+            try:
+                for start in range(len(self._cached), len(tokens), _CHUNK):
+                    logits = self._extend(tokens[start : start + _CHUNK])
+            except Fp16OverflowError as error:
+                self._forget()
+                raise XpucError(error.message, _WIDER) from None
             if not np.isfinite(logits.max()):
-                # A NaN left in the cache would spoil later sequences too: a mask only weighs it by zero.
-                self._cached.clear()
-                self._model.reset()
-                raise XpucError(
-                    "the model's logits are not finite", "compile it with the precision bf16 or fp32"
-                )
+                self._forget()
+                raise XpucError("the model's logits are not finite", _WIDER)
             return logits
+
+    def _forget(self) -> None:
+        """A NaN left in the cache would spoil later sequences too: a mask only weighs it by zero."""
+        self._cached.clear()
+        self._model.reset()
 
     def _extend(self, tokens: Sequence[int]) -> Array:
         end = len(self._cached) + len(tokens)

@@ -1,0 +1,223 @@
+"""Which calls of a model take values that fp16 may not hold, found by running the exported graph in PyTorch.
+
+`lower-precision` leaves those calls in float32. What an example does not show is caught when it happens, by
+the check that the same pass puts into each conversion.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx.experimental.symbolic_shapes import optimization_hint
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from xpuc.compiler.frontend import ImportedModel, Source
+from xpuc.compiler.frontend.export import quiet
+from xpuc.compiler.frontend.sources import origin_of_node
+from xpuc.compiler.frontend.trace import user_inputs
+from xpuc.passes.functions import functions
+from xpuc.passes.lower_precision import WIDE_CALLS
+from xpuc.passes.ops import to_attribute
+
+aten = torch.ops.aten
+
+STORED_EXAMPLE = "xpuc.example"
+"""In the `meta` of a program from a file: the example inputs that were saved with it."""
+
+_HEADROOM = 32
+"""In Flan-T5, real text gives some layers values that are tens of times those of a short example."""
+_LARGEST = torch.finfo(torch.float16).max / _HEADROOM
+_SMALLEST = torch.finfo(torch.float16).smallest_normal
+
+_ENOUGH_TOKENS, _MOST_RUNS = 512, 16
+_ADDING_GEMMS = (aten.addmm, aten.baddbmm, aten.addbmm, aten.addmv)
+_GEMMS = (aten.mm, aten.bmm, aten.mv, aten.dot, *_ADDING_GEMMS)
+
+_Place: TypeAlias = tuple[tuple[str, ...], str, str, int]
+"""A call's layers, operator and line, and how many such came before it. The same in all entry points."""
+
+
+def mark_wide_calls(imported: ImportedModel, sources: Mapping[str, Source]) -> None:
+    """What one entry point shows holds for all: a prompt tells more about decoding than one token does."""
+    states = {name for each in imported.weights if each.mutable for name in (each.name, *each.aliases)}
+    places, wide = {}, set()
+    for entry, program in imported.programs.items():
+        places[entry] = _places(program.graph_module)
+        with quiet(), torch.no_grad(), torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            wide |= {places[entry][node] for node in _measure(program, sources[entry], states)}
+    with imported.module.context:
+        for entry, function in functions(imported.module).items():
+            # An origin numbers the calls from 1, in the order in which they run.
+            if calls := [call for call, place in enumerate(places[entry].values(), 1) if place in wide]:
+                function.op.attributes[WIDE_CALLS] = to_attribute(calls)
+
+
+def fits_fp16(tensor: Tensor) -> bool:
+    """Whether its largest finite element is a normal fp16 number, with headroom for other inputs."""
+    if not (tensor.is_floating_point() and tensor.numel()):
+        return True
+    lowest, highest = map(float, tensor.aminmax())
+    if not math.isfinite(highest - lowest) and not tensor.isfinite().all():
+        return fits_fp16(tensor.nan_to_num(0, 0, 0))
+    peak = max(highest, -lowest)
+    return peak == 0 or _SMALLEST <= peak <= _LARGEST
+
+
+def random_tokens(vocabulary: int, shape: Iterable[int]) -> Tensor:
+    """By Zipf's law: special tokens and punctuation bring the largest values, and mostly have low ids."""
+    return ((vocabulary + 1) ** torch.rand(tuple(shape))).long().sub(1).clamp(max=vocabulary - 1)
+
+
+def _calls(module: fx.GraphModule) -> Iterator[fx.Node]:
+    """With those in the body of a `with torch.no_grad()` or a `with torch.autocast(...)`."""
+    for node in module.graph.nodes:
+        if node.op == "call_function":
+            yield node
+            for operand in node.all_input_nodes:
+                if operand.op == "get_attr" and isinstance(
+                    body := getattr(module, operand.target), fx.GraphModule
+                ):
+                    yield from _calls(body)
+
+
+def _places(module: fx.GraphModule) -> dict[fx.Node, _Place]:
+    places, seen = {}, Counter[object]()
+    for node in _calls(module):
+        origin = origin_of_node(node, 0)
+        layers = tuple(path for path, _ in node.meta.get("nn_module_stack", {}).values())
+        key = layers, origin.operator, origin.site
+        places[node] = (*key, seen[key])
+        seen[key] += 1
+    return places
+
+
+def _measure(program: ExportedProgram, source: Source, states: set[str]) -> set[fx.Node]:
+    """One run on the example. Its token ids are often placeholders, so further runs draw others."""
+    inputs, weights = _example(program, source), {**program.state_dict, **program.constants}
+    arguments, unchanging = [], set()
+    for spec, node in zip(program.graph_signature.input_specs, program.graph.nodes, strict=False):
+        value = inputs[node.name] if spec.kind == InputKind.USER_INPUT else weights.get(spec.target or "")
+        if spec.kind == InputKind.PARAMETER and spec.target not in states:
+            unchanging.add(node)
+        elif isinstance(value, Tensor):
+            value = value.detach().clone()
+        arguments.append(value)
+
+    measurement = _Measurement({node for node in program.graph.nodes if node.name in inputs}, unchanging)
+    for run in range(_MOST_RUNS + 1):
+        measurement.draws_tokens = run > 0
+        # PyTorch may refuse inputs that were made up. The calls that it did not reach keep their checks.
+        with suppress(IndexError, RuntimeError, ValueError):
+            _Run(program.graph_module, measurement).run(*arguments)
+        if not measurement.takes_tokens or measurement.tokens_drawn >= _ENOUGH_TOKENS:
+            break
+    return measurement.wide
+
+
+def _example(program: ExportedProgram, source: Source) -> dict[str, Any]:
+    """By placeholder: the caller's example, or else the program's own, or else one that is made up."""
+    inputs = user_inputs(program)
+    wanted = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
+    given = None if isinstance(source.model, torch.nn.Module) else (source.args, source.kwargs)
+    for example in (given, program.example_inputs, program.graph_module.meta.get(STORED_EXAMPLE)):
+        tensors = [leaf for leaf in pytree.tree_leaves(example) if isinstance(leaf, Tensor)]
+        if len(tensors) == len(wanted) and all(map(_can_stand_for, tensors, wanted.values())):
+            return inputs | dict(zip(wanted, tensors, strict=True))
+    return inputs | {name: _made_up(value) for name, value in wanted.items()}
+
+
+def _can_stand_for(tensor: Tensor, placeholder: Tensor) -> bool:
+    has_values = not (tensor.is_meta or isinstance(tensor, FakeTensor))
+    return has_values and (tensor.dtype, tensor.ndim) == (placeholder.dtype, placeholder.ndim)
+
+
+def _made_up(placeholder: Tensor) -> Tensor:
+    shape = [optimization_hint(extent) for extent in placeholder.shape]
+    return (torch.randn if placeholder.is_floating_point() else torch.ones)(shape, dtype=placeholder.dtype)
+
+
+class _Measurement:
+    """Runs a graph, and notes the calls with an operand that does not fit."""
+
+    def __init__(self, inputs: set[fx.Node], unchanging: set[fx.Node]) -> None:
+        self.wide: set[fx.Node] = set()
+        self.takes_tokens, self.draws_tokens, self.tokens_drawn = False, False, 0
+        self._inputs, self._unchanging = inputs, unchanging
+        self._verdicts: dict[fx.Node, bool] = {}
+
+    def call(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
+        function: Any = node.target
+        args: Any
+        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        if not isinstance(function, torch._ops.OpOverload):
+            return function(*args, **kwargs)
+        if not all(self._fits(operand, values[operand]) for operand in _without_addends(node)):
+            self.wide.add(node)
+        if function is aten.embedding.default and self._is_input(node.all_input_nodes[-1]):
+            self.takes_tokens = True
+            if self.draws_tokens:
+                args = (args[0], random_tokens(len(args[0]), args[1].shape), *args[2:])
+                self.tokens_drawn += args[1].numel()
+        with _InnerGemms(partial(self.wide.add, node), known=pytree.tree_leaves(args)):
+            return function(*args, **kwargs)
+
+    def _fits(self, operand: fx.Node, value: Any) -> bool:
+        if operand not in self._unchanging or operand not in self._verdicts:
+            self._verdicts[operand] = not isinstance(value, Tensor) or fits_fp16(value)
+        return self._verdicts[operand]
+
+    def _is_input(self, node: fx.Node) -> bool:
+        """Or a view of one, unlike the positions that a model counts for itself."""
+        if getattr(node.target, "is_view", False):
+            return self._is_input(node.all_input_nodes[0])
+        return node in self._inputs
+
+
+def _without_addends(node: fx.Node) -> list[fx.Node]:
+    """Its operands but for a bias or a mask, which is added in float32 anyway and may well be -1e9."""
+    function: Any = node.target
+    addends = {"bias", "attn_mask", "self" if function.overloadpacket in _ADDING_GEMMS else None}
+    named = dict(zip((each.name for each in function._schema.arguments), node.args, strict=False))
+    operands: list[fx.Node] = []
+    fx.map_arg(
+        [value for name, value in (named | node.kwargs).items() if name not in addends], operands.append
+    )
+    return operands
+
+
+class _Run(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, measurement: _Measurement) -> None:
+        super().__init__(module)
+        self._measurement = measurement
+
+    def run_node(self, n: fx.Node) -> Any:
+        if n.op == "call_function":
+            return self._measurement.call(n, self.env)
+        value = super().run_node(n)
+        return _Run(value, self._measurement).run if isinstance(value, fx.GraphModule) else value
+
+
+class _InnerGemms(TorchDispatchMode):
+    """Sees the factors that one call makes for itself, as a GEMM's result that goes into the next."""
+
+    def __init__(self, on_misfit: Callable[[], None], known: Iterable[Any]) -> None:
+        """`known` are the call's operands, which are not read a second time."""
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._on_misfit = on_misfit
+        self._known = {each.untyped_storage().data_ptr() for each in known if isinstance(each, Tensor)}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for factor in args[-2:] if func.overloadpacket in _GEMMS else ():
+            if factor.untyped_storage().data_ptr() not in self._known and not fits_fp16(factor):
+                self._on_misfit()
+        return func(*args, **(kwargs or {}))
