@@ -16,7 +16,11 @@ from xpuc.runtime.language.model import MAX_NEW_TOKENS, load_language_model
 @click.argument("prompt")
 @click.option("--chat", is_flag=True, help="Put PROMPT in the model's chat template, as the user's turn.")
 @click.option(
-    "-n", "--max-new-tokens", default=MAX_NEW_TOKENS, metavar="N", show_default=True, help="Stop after N."
+    "-n",
+    "--max-new-tokens",
+    type=int,
+    metavar="N",
+    help=f"Stop after N.  [default: the checkpoint's limit, or {MAX_NEW_TOKENS}]",
 )
 @click.option(
     "--temperature", default=0.0, metavar="T", help="Sample at this temperature.  [default: greedy]"
@@ -28,7 +32,7 @@ def generate_command(
     path: Path,
     prompt: str,
     chat: bool,
-    max_new_tokens: int,
+    max_new_tokens: int | None,
     temperature: float,
     top_p: float,
     seed: int | None,

@@ -11,11 +11,13 @@ from transformers import GenerationMixin
 from xpuc.compiler.frontend import Source
 from xpuc.compiler.frontend.export import quiet
 from xpuc.compiler.language.positions import longest_context
-from xpuc.compiler.language.step import step_inputs, with_cache
+from xpuc.compiler.language.settings import generation_settings
+from xpuc.compiler.language.step import EXAMPLE_TOKENS, step_inputs, with_cache
 from xpuc.compiler.options import CompileOptions
 from xpuc.compiler.pipeline import compile_model
 from xpuc.runtime.artifact import Artifact
 from xpuc.runtime.errors import XpucError
+from xpuc.runtime.language.settings import SETTINGS
 from xpuc.runtime.manifest import DECODE, PREFILL, TOKENIZER, Language
 
 DEFAULT_CONTEXT = 2048
@@ -47,21 +49,24 @@ def compile_language_model(
             "load it with AutoModelForCausalLM, or give example inputs to compile it as any other module",
         )
     context_length = _checked_context(model.config.get_text_config(), context_length)
-    saved = None if tokenizer is None else _save_tokenizer(tokenizer)
+    members = {} if tokenizer is None else _members(model, tokenizer)
     with quiet():
         step = with_cache(model, context_length, _DTYPES.get(options.precision or ""))
 
     # The runtime decodes a single token and rounds the window up, so neither size is ever 1.
     tokens, window = (Dim(name, min=2, max=context_length) for name in ("tokens", "window"))
+    count = min(EXAMPLE_TOKENS, context_length - 3)
     sources = {
-        PREFILL: Source(step, step_inputs([0, 0, 0], 4, 5), dynamic_shapes=({1: tokens}, {1: window})),
+        PREFILL: Source(
+            step, step_inputs([0] * count, count + 1, count + 2), dynamic_shapes=({1: tokens}, {1: window})
+        ),
         DECODE: Source(step, step_inputs([0], 4, 5), dynamic_shapes=(None, {1: window})),
     }
     artifact = compile_model(sources, options, progress)
-    if saved is None:
+    if tokenizer is None:
         return artifact
     manifest = replace(artifact.manifest, language=_describe(model, tokenizer, context_length))
-    return replace(artifact, manifest=manifest, modules={**artifact.modules, TOKENIZER: saved})
+    return replace(artifact, manifest=manifest, modules={**artifact.modules, **members})
 
 
 def _checked_context(config: Any, asked: int | None) -> int:
@@ -80,6 +85,12 @@ def _checked_context(config: Any, asked: int | None) -> int:
     return asked
 
 
+def _members(model: Any, tokenizer: Any) -> dict[str, bytes]:
+    """What the archive holds besides the compiled model."""
+    settings = generation_settings(model.generation_config, tokenizer)
+    return {TOKENIZER: _save_tokenizer(tokenizer), SETTINGS: settings.to_bytes()}
+
+
 def _save_tokenizer(tokenizer: Any) -> bytes:
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
     if not hasattr(backend, "to_str"):
@@ -92,8 +103,6 @@ def _save_tokenizer(tokenizer: Any) -> bytes:
 
 def _describe(model: Any, tokenizer: Any, context_length: int) -> Language:
     ends = model.generation_config.eos_token_id
-    if ends is None:
-        ends = getattr(tokenizer, "eos_token_id", None)
     template = getattr(tokenizer, "chat_template", None)
     special = getattr(tokenizer, "special_tokens_map", {})
     return Language(
@@ -101,4 +110,5 @@ def _describe(model: Any, tokenizer: Any, context_length: int) -> Language:
         end_tokens=(ends,) if isinstance(ends, int) else tuple(ends or ()),
         special_tokens={name: text for name, text in special.items() if isinstance(text, str)},
         chat_template=(template.get("default") if isinstance(template, dict) else template) or "",
+        settings=SETTINGS,
     )

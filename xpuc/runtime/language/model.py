@@ -8,7 +8,9 @@ from xpuc.runtime.errors import XpucError
 from xpuc.runtime.files import PathLike
 from xpuc.runtime.language.chat import Conversation, render_conversation
 from xpuc.runtime.language.decoder import Decoder
+from xpuc.runtime.language.logits import LogitsProcessor
 from xpuc.runtime.language.sampling import Sampler
+from xpuc.runtime.language.settings import Settings
 from xpuc.runtime.language.text import Tokenizer
 from xpuc.runtime.load import load_compiled
 from xpuc.runtime.manifest import DECODE, PREFILL, TOKENIZER, Language
@@ -16,6 +18,7 @@ from xpuc.runtime.model import CompiledModel
 from xpuc.runtime.weights import Checkpoint
 
 MAX_NEW_TOKENS = 256
+"""The limit where neither the caller nor the checkpoint sets one."""
 
 
 def load_language_model(
@@ -32,11 +35,12 @@ def load_language_model(
             f"{name} is not a language model: it has no entry points {PREFILL} and {DECODE}",
             "compile a causal language model without example inputs: `xpuc compile hf:NAME`",
         )
-    if artifact.manifest.language is None or TOKENIZER not in artifact.modules:
+    language = artifact.manifest.language
+    if language is None or TOKENIZER not in artifact.modules:
         raise XpucError(f"{name} has no tokenizer", "compile the model again, together with its tokenizer")
-    tokenizer = Tokenizer(artifact.modules[TOKENIZER])
-    model = load_compiled(artifact, device, target, weights)
-    return LanguageModel(model, tokenizer, artifact.manifest.language)
+    settings = Settings.from_bytes(artifact.modules[language.settings]) if language.settings else Settings()
+    tokenizer = Tokenizer(artifact.modules[TOKENIZER], settings.split_special_tokens)
+    return LanguageModel(load_compiled(artifact, device, target, weights), tokenizer, language, settings)
 
 
 class LanguageModel:
@@ -45,8 +49,10 @@ class LanguageModel:
     Generations may overlap, in one thread or several. They share one cache, so each refills it in its turn.
     """
 
-    def __init__(self, model: CompiledModel, tokenizer: Tokenizer, language: Language) -> None:
-        self._model, self._tokenizer, self._language = model, tokenizer, language
+    def __init__(
+        self, model: CompiledModel, tokenizer: Tokenizer, language: Language, settings: Settings
+    ) -> None:
+        self._model, self._tokenizer, self._language, self._settings = model, tokenizer, language, settings
         self._decoder = Decoder(model, language.context_length)
 
     @property
@@ -66,7 +72,7 @@ class LanguageModel:
         self,
         prompt: str | Conversation,
         *,
-        max_new_tokens: int = MAX_NEW_TOKENS,
+        max_new_tokens: int | None = None,
         temperature: float = 0.0,
         top_p: float = 1.0,
         seed: int | None = None,
@@ -75,12 +81,13 @@ class LanguageModel:
 
         Args:
             prompt: Text, or messages for the model's chat template: `[{"role": "user", "content": "Hi"}]`.
-            max_new_tokens: Stop after this many, if the model has not ended the text by then.
+            max_new_tokens: Stop after this many, if the model has not ended the text by then. The default
+                is the checkpoint's limit, or else 256.
             temperature: 0 takes the likeliest token. More samples, and more freely the higher it is.
             top_p: Sample only from the likeliest tokens that together have this probability.
             seed: Makes sampling repeatable.
         """
-        if not (isinstance(max_new_tokens, int) and max_new_tokens > 0):
+        if not (max_new_tokens is None or (isinstance(max_new_tokens, int) and max_new_tokens > 0)):
             raise XpucError(f"the token limit cannot be {max_new_tokens!r}", "give a whole number above 0")
         sampler = Sampler(temperature, top_p, seed)
         tokens = self._encode(prompt)
@@ -90,7 +97,10 @@ class LanguageModel:
                 f"in a context of {self.context_length}",
                 "shorten it, or compile with a greater --context-length if the model allows one",
             )
-        return Generation(self._decoder, self._tokenizer, self._language, sampler, tokens, max_new_tokens)
+        limit = max_new_tokens or self._default_limit(len(tokens))
+        return Generation(
+            self._decoder, self._tokenizer, self._language, self._settings, sampler, tokens, limit
+        )
 
     def close(self) -> None:
         """Release the device now, rather than when the model is collected."""
@@ -104,6 +114,11 @@ class LanguageModel:
 
     def __repr__(self) -> str:
         return f"<xpuc.LanguageModel for {self.target} on {self.device}>"
+
+    def _default_limit(self, prompt_length: int) -> int:
+        """A `max_length` that the prompt fills already would allow no text at all, so it does not count."""
+        left = max((self._settings.max_length or 0) - prompt_length, 0)
+        return self._settings.max_new_tokens or left or MAX_NEW_TOKENS
 
     def _encode(self, prompt: str | Conversation) -> list[int]:
         if not isinstance(prompt, Sequence):
@@ -125,7 +140,7 @@ class Generation(Iterator[str]):
 
     tokens: list[int]
     """The new tokens so far, the end token among them."""
-    stop_reason: Literal["end_token", "max_new_tokens", "context_length"] | None
+    stop_reason: Literal["end_token", "stop_string", "max_new_tokens", "context_length"] | None
     """`None` until it has stopped."""
 
     def __init__(
@@ -133,12 +148,14 @@ class Generation(Iterator[str]):
         decoder: Decoder,
         tokenizer: Tokenizer,
         language: Language,
+        settings: Settings,
         sampler: Sampler,
         prompt: list[int],
         max_new_tokens: int,
     ) -> None:
         self.tokens, self.stop_reason = [], None
-        self._decoder, self._language, self._sampler = decoder, language, sampler
+        self._decoder, self._tokenizer, self._sampler = decoder, tokenizer, sampler
+        self._language, self._settings = language, settings
         self._pieces = tokenizer.stream(prompt, self._continue(list(prompt), max_new_tokens))
 
     def __next__(self) -> str:
@@ -146,12 +163,16 @@ class Generation(Iterator[str]):
 
     def _continue(self, sequence: list[int], max_new_tokens: int) -> Iterator[int]:
         room = self._language.context_length - len(sequence)
+        process = LogitsProcessor(self._settings, self._language.end_tokens, sequence, max_new_tokens)
         for _ in range(min(max_new_tokens, room)):
-            token = self._sampler.choose(self._decoder.logits_after(sequence))
+            token = self._sampler.choose(process(sequence, self._decoder.logits_after(sequence)))
             sequence.append(token)
             self.tokens.append(token)
             if token in self._language.end_tokens:
                 self.stop_reason = "end_token"
                 return
             yield token
+            if self._tokenizer.completes(sequence, self._settings.stop_strings):
+                self.stop_reason = "stop_string"
+                return
         self.stop_reason = "max_new_tokens" if max_new_tokens <= room else "context_length"

@@ -24,7 +24,8 @@ class Sampler:
         self._random = np.random.default_rng(seed)
 
     def choose(self, logits: Array) -> int:
-        if not self._temperature:
+        # The checkpoint's settings can ban every token, or make one certain.
+        if not self._temperature or np.isinf(logits.max()):
             return int(logits.argmax())
         with np.errstate(over="ignore"):
             weights = np.exp((logits.astype(np.float64) - logits.max()) / self._temperature)

@@ -10,7 +10,7 @@ _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
 class Tokenizer:
-    def __init__(self, saved: bytes) -> None:
+    def __init__(self, saved: bytes, split_special_tokens: bool = False) -> None:
         with importing_generation():
             import tokenizers
         with _reporting(f"tokenizers {tokenizers.__version__} cannot read the artifact's tokenizer"):
@@ -18,6 +18,7 @@ class Tokenizer:
         # A tokenizer remembers both from its last use, and would cut a long prompt without a word.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        self._tokenizer.encode_special_tokens = split_special_tokens
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
@@ -44,6 +45,17 @@ class Tokenizer:
                 shown, pending = pending, []
         if piece := self._added_text(shown, pending):
             yield piece
+
+    def completes(self, tokens: Sequence[int], strings: Sequence[str]) -> bool:
+        """Whether one of `strings` ends within the text of the last token. It may begin in any before."""
+        if not strings:
+            return False
+        with _reporting("the artifact's tokenizer fails on the model's tokens"):
+            before, after = (
+                self._tokenizer.decode(each, skip_special_tokens=False) for each in (tokens[:-1], tokens)
+            )
+        start = len(before.rstrip(_INCOMPLETE))
+        return any(each in after[max(start - len(each) + 1, 0) :] for each in strings if each)
 
     def _added_text(self, shown: list[int], pending: list[int]) -> str:
         with _reporting("the artifact's tokenizer fails on the model's tokens"):
