@@ -86,6 +86,7 @@ class Extremes(nn.Module):
             "filter": self.filter(large),
             "table": self.table(ids),
             "chain": torch.linalg.multi_dot([x[0] * 300, self.chain, self.chain]),
+            "complex": (torch.complex(large, x) @ torch.complex(x, x).mT).real,
             "attention": nn.functional.scaled_dot_product_attention(x, x, large),
         }
 

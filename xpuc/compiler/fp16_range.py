@@ -64,6 +64,8 @@ def mark_wide_calls(imported: ImportedModel, sources: Mapping[str, Source]) -> N
 
 def fits_fp16(tensor: Tensor) -> bool:
     """Whether its largest finite element is a normal fp16 number, with headroom for other inputs."""
+    if tensor.is_complex():
+        return fits_fp16(tensor.abs())
     if not (tensor.is_floating_point() and tensor.numel()):
         return True
     lowest, highest = map(float, tensor.aminmax())
