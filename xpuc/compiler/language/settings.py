@@ -40,7 +40,7 @@ _HINT = (
 
 def generation_settings(config: GenerationConfig, tokenizer: Any) -> Settings:
     """A setting that a later transformers adds is refused, since it may change the text."""
-    known = [name for name in vars(GenerationConfig()) if not name.startswith("_")]  # type: ignore[no-untyped-call]
+    known = [name for name in vars(GenerationConfig()) if not name.startswith("_")]
     given = {name: value for name in known if (value := getattr(config, name, None)) is not None}
     refused = [f"{name}={value!r}" for name, value in given.items() if _is_unsupported(name, given)]
     if refused:
