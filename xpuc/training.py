@@ -58,7 +58,7 @@ def compile_training(
             from xpuc.compiler.options import CompileOptions
 
             options = CompileOptions(
-                targets, fp64, precision, None, folder, tiles, tunable, keeps_weights=True
+                targets, fp64, precision, None, folder, tiles, tunable, keeps_weights=True, scales_loss=True
             )
             # After the options, so that a mistake in them does not wait for PyTorch to load.
             from xpuc.compiler.training import compile_step

@@ -246,8 +246,10 @@ def test_a_fault_that_needs_a_whole_call_is_not_blamed_on_a_kernel(net, verify, 
 
 def test_an_overflow_of_fp16_is_found_where_it_happens(verify):
     model = seeded(Chain, 3000.0)
-    artifact = xpuc.compile(model, (torch.randn(8, 16),), targets=["cpu"], precision="fp16")
-    named = verify(model, artifact, status=1, text=True).partition("the first kernel")[2]
+    artifact = xpuc.compile(seeded(Chain), (torch.randn(8, 16),), targets=["cpu"], precision="fp16")
+    save_file(model.state_dict(), "w.safetensors")
+    shown = verify(model, artifact, "--weights w.safetensors", status=1, text=True)
+    named = shown.partition("the first kernel")[2]
     assert line_of("the large values") in named and "65504" in named and "bf16" in named
 
     np.save("small.npy", np.zeros((8, 16), np.float32))

@@ -12,6 +12,7 @@ from xpuc.compiler.codegen.cache import KernelCache
 from xpuc.compiler.codegen.schedules.contraction_xmx import xmx_width
 from xpuc.compiler.dumps import Dumps
 from xpuc.compiler.failures import internal_error, reporting
+from xpuc.compiler.fp16_range import mark_wide_calls
 from xpuc.compiler.fp64_report import report_fp64, users_fp64
 from xpuc.compiler.frontend import Source, import_entries
 from xpuc.compiler.native import NativeBuilder
@@ -54,7 +55,9 @@ def legalizing_passes(target: Target, options: CompileOptions) -> list[Pass]:
 def optimizing_passes(target: Target, options: CompileOptions) -> list[Pass]:
     """Targets that are legalized alike and get the same passes here share their result."""
     precision: list[Pass] = (
-        [LowerPrecision(options.narrow_element, options.keeps_weights)] if options.narrow_element else []
+        [LowerPrecision(options.narrow_element, options.keeps_weights, options.prevents_overflow)]
+        if options.narrow_element
+        else []
     )
     precision += [Quantize(QUANTIZATIONS[options.quantize])] if options.quantize else []
     splitting = [SplitDepth(target.compute_units)] if target.flavour == "shader" and target.matrix else []
@@ -92,6 +95,8 @@ def compile_model(
     imported = import_entries(sources, progress)
     if options.quantize:
         mark_constants(imported)
+    if options.prevents_overflow:
+        mark_wide_calls(imported, sources)
     dumps.stage("imported", imported.module)
 
     report("optimize")

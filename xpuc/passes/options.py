@@ -15,6 +15,7 @@ _CHOICES = {
     "xmx-width": ("0", "8", "16"),
     "bits": ("4", "8"),
     "keeps-weights": ("False", "True"),
+    "checks-overflow": ("False", "True"),
 }
 _LEAST = {"block": 2, "chunk": 2, "xmx-width": 0}
 _MOST = 2**31 - 1

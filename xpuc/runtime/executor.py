@@ -147,7 +147,7 @@ class Executor:
             raise
         if program.faults and fault[0]:
             state.settle()
-            raise fault_error(program.faults, int(fault[0]))
+            raise fault_error(program.faults, int(fault[0]), outputs)
         state.unchecked = None
         return outputs
 

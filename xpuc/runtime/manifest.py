@@ -347,6 +347,8 @@ class Language:
     special_tokens: dict[str, str]
     """By the names that a chat template knows them under: `bos_token`, `eos_token`."""
     chat_template: str = ""
+    settings: str = ""
+    """The archive member that holds the checkpoint's settings for generating. Older artifacts have none."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from xpuc.runtime.drivers.protocol import BUFFER_ALIGNMENT, READ_SLACK, Device, 
 from xpuc.runtime.dtypes import DTYPES, Array, as_bytes
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.manifest import Variant
+from xpuc.runtime.overflow import OVERFLOW, Fp16OverflowError
 
 FAULT_BYTES = 4
 
@@ -73,8 +74,10 @@ class Memory:
             self.write(self.fault, np.zeros(1, np.int32))
 
 
-def fault_error(faults: Sequence[str], code: int) -> XpucError:
+def fault_error(faults: Sequence[str], code: int, outputs: Sequence[Array] = ()) -> XpucError:
     if 0 < code <= len(faults):
+        if OVERFLOW in faults[code - 1]:
+            return Fp16OverflowError.of(faults[code - 1], outputs)
         return XpucError(
             faults[code - 1], "check the values of the inputs, such as indices, labels and divisors"
         )

@@ -12,6 +12,7 @@ from xpuc.runtime.dtypes import DTYPES, Array
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.manifest import LEARNING_RATE, STEP, UPDATE, Manifest, Signature, TensorSpec
 from xpuc.runtime.model import CompiledModel
+from xpuc.runtime.overflow import Fp16OverflowError
 from xpuc.runtime.sizes import evaluate, symbols_in
 
 _EXTENTS = (64, 224, 256, 60, 1, 2, 3)
@@ -49,7 +50,8 @@ def sample_inputs(
         return _draw(spec, shapes[place], integers, np.random.default_rng([seed, place]))
 
     def accepted(arrays: list[Array]) -> list[Array]:
-        call_with(call, signature, [array.copy() for array in arrays])
+        with suppress(Fp16OverflowError):  # That is the artifact's fault, and not the inputs'.
+            call_with(call, signature, [array.copy() for array in arrays])
         return arrays
 
     free = [

@@ -12,7 +12,7 @@ from dataclasses import MISSING, fields, is_dataclass
 from functools import cache, partial
 from itertools import cycle
 from types import UnionType
-from typing import Any, Literal, TypeAlias, Union, cast, get_args, get_origin
+from typing import Any, Literal, TypeAlias, TypeVar, Union, cast, get_args, get_origin
 
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.manifest import Launch, Manifest, Tree
@@ -25,6 +25,7 @@ _SYMBOL_BITS, _MOST_BITS = 32, 960
 """Whatever its symbols are, a size stays quick to compute and within the range of a float."""
 
 _Decoder: TypeAlias = Callable[[Any], Any]
+_Record = TypeVar("_Record")
 
 
 class ManifestError(XpucError, ValueError):
@@ -47,11 +48,16 @@ def encode(value: Any) -> Any:
 
 
 def decode_manifest(data: Any) -> Manifest:
+    return decode(Manifest, data, "manifest")
+
+
+def decode(kind: type[_Record], data: Any, name: str) -> _Record:
+    """The dataclass that `encode` gave `data` for. An error calls it `name`."""
     try:
-        manifest: Manifest = _decoder(Manifest)(data)
+        record: _Record = _decoder(cast(Any, kind))(data)
     except _Misfit as misfit:
-        raise ManifestError(f"manifest{misfit.place} {misfit}") from None
-    return manifest
+        raise ManifestError(f"{name}{misfit.place} {misfit}") from None
+    return record
 
 
 class _Misfit(Exception):

@@ -79,7 +79,8 @@ def import_entries(
         bounds = _widest_bounds([data_of(part.module.operation, "xpuc.symbols") for part in parts.values()])
         module.operation.attributes["xpuc.symbols"] = to_attribute(bounds)
     signatures = {entry: part.signatures[MAIN] for entry, part in parts.items()}
-    return ImportedModel(module, signatures, tuple(weights.values()), values)
+    exported = {entry: part.programs[MAIN] for entry, part in parts.items()}
+    return ImportedModel(module, signatures, tuple(weights.values()), values, exported)
 
 
 def _pool_weights(

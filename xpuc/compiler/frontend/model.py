@@ -46,6 +46,8 @@ class ImportedModel:
     weights: tuple[Weight, ...]
     values: dict[str, npt.NDArray[Any]]
     """Read-only views of the model's own memory, in the model's own strides."""
+    programs: dict[str, ExportedProgram]
+    """What each entry point was imported from."""
 
 
 def import_model(
@@ -76,7 +78,7 @@ def import_model(
     values = weights.values
     if RANDOM_STATE.name in traced.states:
         described, values = (*described, RANDOM_STATE), values | {RANDOM_STATE.name: initial_state(0)}
-    return ImportedModel(module, {MAIN: signature}, described, values)
+    return ImportedModel(module, {MAIN: signature}, described, values, {MAIN: program})
 
 
 def _decompose_and_lower(

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from torch.export.pt2_archive import PT2ArchiveReader, _package, constants
 from torch.utils import _pytree as pytree
 
+from xpuc.compiler.fp16_range import STORED_EXAMPLE
 from xpuc.compiler.frontend.containers import keys_in
 from xpuc.compiler.frontend.sources import summary_of
 from xpuc.compiler.loading.exported_aliases import count_tensors, refuse_merged_inputs, with_weights_tied
@@ -27,7 +28,7 @@ _PICKLED_CONSTANTS = (constants.CUSTOM_OBJ_FILENAME_PREFIX, constants.OPAQUE_OBJ
 
 
 def load_exported(path: Path, trust: bool, mode: Mode) -> ExportedProgram:
-    """As `torch.export.load`, but on the CPU, with plain containers, and without the example inputs."""
+    """As `torch.export.load`, but on the CPU and with plain containers."""
     stored: Any = {}
     try:
         with path.open("rb") as file, _Archive(file, path, trust) as archive:
@@ -44,7 +45,9 @@ def load_exported(path: Path, trust: bool, mode: Mode) -> ExportedProgram:
             examples = count_tensors(
                 archive.read_bytes(constants.SAMPLE_INPUTS_FILENAME_FORMAT.format(_MODEL))
             )
+            example = archive.example()
         program = _deserialize(stored, state, tensors)
+        program.graph_module.meta[STORED_EXAMPLE] = example
     except XpucError:
         raise
     except Exception as error:
@@ -77,6 +80,14 @@ class _Archive(PT2ArchiveReader):
             ):
                 raise needs_trust(self._path, f"stores {key!r} as a pickle")
         return json.dumps(payloads)
+
+    def example(self) -> Any:
+        """The example inputs, unless there are none or they need classes of the model's libraries."""
+        try:
+            saved = self.read_bytes(constants.SAMPLE_INPUTS_FILENAME_FORMAT.format(_MODEL))
+            return Reader(self._path, trust=False).read(io.BytesIO(saved))
+        except (RuntimeError, XpucError):
+            return None
 
     def tensors(self, load: Any) -> dict[str, Any]:
         found = load(self, _MODEL)

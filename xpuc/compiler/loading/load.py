@@ -107,7 +107,9 @@ def _load_file(path: Path, given_factory: object, trust: bool, mode: Mode) -> Lo
 
 
 def _load_pretrained(place: Path | str, trust: bool, float32: bool) -> Loaded:
-    if isinstance(place, Path) and not (place / "config.json").exists():
+    if isinstance(place, Path) and not any(
+        (place / name).exists() for name in ("config.json", "modules.json")
+    ):
         raise XpucError(
             f"{place} is a directory with no config.json",
             "give a model file, or a folder from save_pretrained",

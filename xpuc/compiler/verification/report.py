@@ -73,6 +73,8 @@ def verify(artifact: Artifact, path: Path, options: Options) -> Report:
         run = _Run(placement, pair, options)
         described = [run.call(call) for call in calls]
     compared = [each for call in described for each in call["results"] if each["status"] != "random"]
+    if pair.overflow and all(each["status"] == "ok" for each in compared):
+        raise pair.overflow
     if pair.is_random and not compared:
         raise XpucError(
             "all of the model's results depend on random numbers, which cannot be compared with PyTorch's",

@@ -10,10 +10,13 @@ from torch.utils import _pytree as pytree
 
 from xpuc.compiler.verification.calls import Call
 from xpuc.compiler.verification.eager import Eager
+from xpuc.runtime.arguments import build_tree
+from xpuc.runtime.binding import bind_symbols
 from xpuc.runtime.dtypes import Array
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.manifest import Program, Signature, Tree
 from xpuc.runtime.model import CompiledModel, with_executor
+from xpuc.runtime.overflow import Fp16OverflowError
 from xpuc.runtime.placement import Placement
 from xpuc.runtime.sample_inputs import call_with
 from xpuc.runtime.seeds import RANDOM_STATE
@@ -44,6 +47,8 @@ class Pair:
         known = eager.tensors()
         self._shared = [weight.name for weight in self._mutable if weight.name in known]
         self.is_random = any(weight.name == RANDOM_STATE.name for weight in self._mutable)
+        self.overflow: XpucError | None = None
+        """What a call raised. Its results are compared all the same, to find the kernel."""
 
     def has_state(self, entry: str) -> bool:
         return bool(self._written_states(self._variant.programs[entry]))
@@ -60,7 +65,11 @@ class Pair:
     def call(self, call: Call) -> list[Result]:
         signature, program = self._model.entries[call.entry], self._variant.programs[call.entry]
         before, inputs = self.state(), [array.copy() for array in call.inputs]
-        leaves = pytree.tree_leaves(call_with(self._model.entry(call.entry), signature, inputs))
+        try:
+            leaves = pytree.tree_leaves(call_with(self._model.entry(call.entry), signature, inputs))
+        except Fp16OverflowError as error:
+            self.overflow, sizes = error, bind_symbols(signature, [array.shape for array in inputs])
+            leaves = pytree.tree_leaves(build_tree(signature.result, error.outputs, sizes))
         after = self.state()
         states = self._written_states(program)
         actual = [

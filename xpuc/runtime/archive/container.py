@@ -98,7 +98,7 @@ def _verifying(members: Members, file: IO[bytes], path: Path) -> Iterator[Conten
         manifest = decode_manifest(document)
         kernels = (kernel for variant in manifest.variants for kernel in variant.every_kernel)
         names = {name for kernel in kernels for name in kernel.members()}
-        names |= {TOKENIZER} if manifest.language else set()
+        names |= {TOKENIZER, manifest.language.settings} - {""} if manifest.language else set()
         if taken := names & {_MANIFEST, _WEIGHTS}:
             raise ValueError(f"{min(taken)} is not a module")
         modules = members.read(sorted(names))

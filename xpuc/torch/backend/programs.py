@@ -54,7 +54,7 @@ class _Options:
         return _Options(**{**given, "device": requested_device(given.get("device"))})
 
     def for_compiler(self) -> CompileOptions:
-        return CompileOptions(self._targets(), self.fp64, self.precision)
+        return CompileOptions(self._targets(), self.fp64, self.precision, scales_loss=True)
 
     def _targets(self) -> list[str]:
         if self.target is not None:
