@@ -4,6 +4,7 @@ python examples/train.py
 torchrun --standalone --nproc-per-node 2 examples/train.py
 """
 
+import math
 import os
 
 import torch
@@ -31,6 +32,7 @@ test_images, test_labels = stripes(200)
 features = [nn.Conv2d(1, 16, 5, stride=2), nn.BatchNorm2d(16), nn.ReLU(), nn.AdaptiveAvgPool2d(1)]
 model = nn.Sequential(*features, nn.Flatten(), nn.Dropout(0.1), nn.Linear(16, 4))
 optimizer = torch.optim.AdamW(model.parameters())
+scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.03, EPOCHS * math.ceil(len(images) / BATCH))
 
 artifact = xpuc.compile_training(
     model, nn.CrossEntropyLoss(), optimizer, (images[:BATCH],), labels[:BATCH], data_parallel=ranks > 1
@@ -38,7 +40,9 @@ artifact = xpuc.compile_training(
 with DataParallel(artifact) if ranks > 1 else xpuc.load_compiled(artifact) as step:
     for epoch in range(EPOCHS):
         for rows in torch.randperm(len(images)).split(BATCH):
-            loss = step(images[rows], labels[rows], lr=0.02 * (1 - epoch / EPOCHS))
+            loss = step(images[rows], labels[rows], param_groups=optimizer.param_groups)
+            optimizer.step()  # It has no gradients, and only tells the scheduler that a step was taken.
+            scheduler.step()
         accuracy = (step.evaluate(test_images).argmax(1) == test_labels).float().mean()
         print(f"rank {rank}, epoch {epoch}: loss {loss:.3f}, accuracy {accuracy:.1%}")
     model.load_state_dict({name: torch.as_tensor(value) for name, value in step.state_dict().items()})

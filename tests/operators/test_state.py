@@ -1,9 +1,12 @@
 """Buffers that a call updates."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 
+import xpuc
 from tests.support.eager import TARGETS, assert_matches_eager, assert_same, compile_checked, load
 from xpuc import XpucError
 
@@ -147,3 +150,45 @@ def test_a_position_of_no_axes_may_be_assigned_to():
             return self.rows.clone()
 
     assert_matches_eager(Ring(), torch.randn(4), targets=["cpu"])
+
+
+class Views(nn.Module):
+    def __init__(self):
+        super().__init__()
+        cache = torch.randn(2, 3, 5)
+        self.register_buffer("keys", cache[0])
+        self.register_buffer("cache", cache)
+        self.register_buffer("columns", cache[:, 1:, ::2].permute(2, 0, 1))
+        self.register_buffer("corner", cache[1, 2, 4], persistent=False)
+        self.diagonal = cache[1].diagonal()
+
+    def forward(self, x):
+        self.keys.add_(x)
+        before = self.columns.sum(0)
+        self.cache.mul_(0.5)
+        self.columns[1] = self.corner
+        return before, self.cache.sum(0), self.diagonal * 1
+
+    def peek(self, x):
+        return self.keys + x
+
+
+@pytest.mark.parametrize("exported", [False, True])
+def test_buffers_that_are_views_of_each_other(exported):
+    model, x = Views(), torch.randn(5)
+    entries = None if exported else {"peek": xpuc.Entry((x,))}
+    source = torch.export.export(model, (x,)) if exported else model
+    with load(xpuc.compile(source, (x,), entries=entries, targets=["cpu"]), "cpu") as run:
+        eager = copy.deepcopy(model)
+        for x in torch.randn(3, 5):
+            assert_same(run(x), eager(x))
+        assert_same(run.state_dict(), dict(eager.state_dict()))
+        if entries:
+            assert_same(run.entry("peek")(x), eager.peek(x))
+
+
+def test_windows_that_overlap_without_a_whole_are_refused():
+    model, memory = Swap(), torch.zeros(30)
+    model.a, model.b = memory[:25].view(5, 5), memory[5:].view(5, 5)
+    with pytest.raises(XpucError, match="'a' and 'b' share memory"):
+        xpuc.compile(model, (torch.ones(5),), targets=["cpu"])

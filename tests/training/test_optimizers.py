@@ -5,15 +5,17 @@ from functools import partial
 import pytest
 import torch
 from torch.optim import SGD, Adam, AdamW, RMSprop
+from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, StepLR
 
 import xpuc
 from xpuc.compiler.training.optimizer import Optimizer
-from xpuc.runtime.manifest import LOSS_SCALE
-from xpuc.runtime.training.rates import learning_rates
+from xpuc.runtime.manifest import LOSS_SCALE, Training
+from xpuc.runtime.training.hyperparameters import follow_optimizer, learning_rates, step_arguments
 
 
-def take_step(optimizer, state, gradients):
-    updates = optimizer.prepare(state, torch.tensor(optimizer.described.learning_rates))
+def take_step(optimizer, state, gradients, param_groups=None):
+    arguments = step_arguments(optimizer.described, None, param_groups, "float32")
+    updates = optimizer.prepare(state, {name: torch.from_numpy(each) for name, each in arguments.items()})
     optimizer.apply(updates, gradients, state)
 
 
@@ -60,6 +62,76 @@ def test_matches_torch(make, earlier_steps):
         theirs.step()
         for name, value in values.items():
             torch.testing.assert_close(state[name], value, rtol=2e-6, atol=2e-6)
+
+
+def described(make):
+    weight = torch.randn(7, requires_grad=True)
+    theirs = make([weight], lr=0.1)
+    return weight, theirs, lambda: Optimizer(theirs, {id(weight): "w"}, None, scales_loss=False)
+
+
+@pytest.mark.parametrize("make", [SGD, partial(SGD, momentum=0.5, nesterov=True), Adam, AdamW, RMSprop])
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        partial(OneCycleLR, max_lr=0.3, total_steps=10),
+        partial(CyclicLR, base_lr=0.01, max_lr=0.2, step_size_up=2, base_momentum=0.0),
+    ],
+)
+def test_follows_a_scheduler_and_changes_by_hand(make, schedule):
+    weight, theirs, capture = described(make)
+    scheduler, (group,) = schedule(theirs), theirs.param_groups
+    ours = capture()
+    state = {"w": weight.detach().clone()} | ours.initial
+    for number in range(8):
+        group["weight_decay"] = number % 3 / 10
+        if "eps" in group:
+            group["eps"] = 0.1 / (1 + number)
+        weight.grad = torch.randn(7)
+        take_step(ours, state, {"w": weight.grad}, theirs.param_groups)
+        theirs.step(), scheduler.step()
+        torch.testing.assert_close(state["w"], weight, rtol=2e-6, atol=2e-6)
+
+
+@pytest.mark.parametrize("is_later", [False, True])
+@pytest.mark.parametrize(
+    ("make", "schedule", "lr", "stale"),
+    [
+        (SGD, partial(StepLR, step_size=1), None, "lr"),
+        (SGD, partial(OneCycleLR, max_lr=1, total_steps=9), 0.1, "momentum"),
+        (Adam, partial(CyclicLR, base_lr=0.1, max_lr=1), None, "betas, lr"),
+    ],
+)
+def test_a_call_must_give_what_a_scheduler_moves(make, schedule, lr, stale, is_later):
+    _, theirs, capture = described(make)
+    if is_later:
+        follow_optimizer(training := capture().described, theirs)
+    schedule(theirs)
+    with pytest.raises(xpuc.XpucError, match=f"(?s)the optimizer's {stale} change.*param_groups="):
+        step_arguments(training if is_later else capture().described, lr, None, "float32")
+
+
+@pytest.mark.parametrize(
+    ("param_groups", "message"),
+    [
+        ([{"momentum": 0.9}], "momentum=0 is compiled in"),
+        ([{"maximize": True}], "maximize=0 is compiled in"),
+        ([{"betas": (0.9, 0.99)}], "does not take beta1, beta2"),
+        ([{"betas": (0.9, 1)}], "beta2 cannot be 1"),
+        ([{"weight_decay": "0.1"}], "weight_decay cannot be '0.1'"),
+        ([{"decay": 0.1}], "no option decay"),
+        ([{}, {}], "a list of 1 dict"),
+        ({"lr": 0.1}, "a list of 1 dict"),
+    ],
+)
+def test_bad_groups(param_groups, message):
+    with pytest.raises(xpuc.XpucError, match=message):
+        step_arguments(described(SGD)[2]().described, None, param_groups, "float32")
+
+
+def test_one_rate_is_refused_for_groups_that_warm_up_from_zero():
+    with pytest.raises(xpuc.XpucError, match="one lr cannot stand for groups"):
+        step_arguments(Training("SGD", (0.0, 0.0), scheduled=("lr",)), 0.1, None, "float32")
 
 
 def test_the_loss_scale_backs_off_and_grows():

@@ -1,5 +1,7 @@
 import copy
+import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -189,10 +191,91 @@ class Recalling(nn.Linear):
         return self.table
 
 
-@pytest.mark.parametrize("name", ["last", "history", "steps", "table"])
-def test_state_that_a_step_forgets_is_named_if_it_matters(name, caplog):
+@pytest.mark.parametrize("name", ["last", "history", "steps"])
+def test_state_that_a_step_would_forget_is_refused(name):
     model = Recalling(getattr(Recalling, f"with_{name}"))
-    parts = (model, nn.CrossEntropyLoss(), torch.optim.SGD(model.parameters(), lr=0.1))
-    xpuc.compile_training(*parts, (torch.randn(4, 3),), torch.randint(2, (4,)), {}, targets=["cpu"])
-    assert (f"Recalling changes {name} in a step" in caplog.text) == (name != "table")
-    assert "average" not in caplog.text and (model.steps, model.last, model.table) == (0, None, None)
+    with pytest.raises(
+        xpuc.XpucError, match=rf"the step of Recalling changes {name} in a call.*test_step.py:\d+"
+    ):
+        compile_small(model)
+    assert (model.steps, model.last, len(model.history)) == (0, None, 0)
+
+
+def compile_small(model, loss_fn=functional.mse_loss, optimizer=None, **options):
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.1)
+    examples = (torch.randn(12, 3),), torch.randn(12, 2)
+    return xpuc.compile_training(model, loss_fn, optimizer, *examples, targets=["cpu"], **options)
+
+
+class WarmingUp(nn.Module):
+    calls = 0
+
+    def forward(self, output, target):
+        self.calls += 1
+        return functional.mse_loss(output, target) + (self.calls > 500) * output.square().mean()
+
+
+def noisy_gradients():
+    model = nn.Linear(3, 2)
+    model.weight.register_hook(lambda grad: grad + np.random.normal())
+    return model
+
+
+def replacing_its_weight(self, x):
+    self.weight = nn.Parameter(self.weight / 2)
+    return 0
+
+
+@pytest.mark.parametrize(
+    ("model", "loss_fn", "message"),
+    [
+        (nn.Linear(3, 2), WarmingUp(), "changes calls in a call"),
+        (
+            Recalling(lambda self, x: x if random.random() < 1e-9 else 0),
+            nn.MSELoss(),
+            "depends on random.random",
+        ),
+        (noisy_gradients(), nn.MSELoss(), "depends on numpy.random.normal"),
+        (Recalling(replacing_its_weight), nn.MSELoss(), "weight"),
+        (Recalling(lambda self, x: 9 * torch.compiler.is_exporting()), nn.MSELoss(), "differs from PyTorch"),
+    ],
+)
+def test_what_capture_would_miss_is_refused(model, loss_fn, message):
+    with pytest.raises(xpuc.XpucError, match=message):
+        compile_small(model, loss_fn)
+
+
+class Viewing(Recalling):
+    """Has views of a buffer and of a trained weight, a table, and a layer that it never drops."""
+
+    def __init__(self):
+        super().__init__(Viewing.with_views)
+        self.register_buffer("totals", torch.zeros(2, 3))
+        self.register_buffer("total", self.totals[1])
+        self.register_buffer("row", self.weight.detach()[1])
+        self.listed = [self.weight.detach()[0], torch.zeros(3)]
+
+    def with_views(self, x):
+        self.steps += 1
+        self.total += x.mean(0)
+        self.total -= self.listed[1].add_(self.listed[0])
+        return self.with_table(x) + self.totals.sum(0) + self.row if random.random() >= 0 else 0
+
+
+@pytest.mark.parametrize("data_parallel", [False, True])
+def test_views_and_harmless_habits_train_under_one_cycle(data_parallel):
+    model = Viewing()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=8)
+    with load(compile_small(model, optimizer=optimizer, data_parallel=data_parallel), "cpu") as step:
+        for number in range(6):
+            x, y = torch.randn(5, 3), torch.randn(5, 2)
+            optimizer.param_groups[0]["weight_decay"] = number / 10
+            loss = step(x, y, param_groups=optimizer.param_groups)
+            assert_same(loss, eager_step(model, functional.mse_loss, optimizer, x, y))
+            scheduler.step()
+        with pytest.raises(xpuc.XpucError, match=r"(?s)momentum.*param_groups=optimizer.param_groups"):
+            step(x, y, lr=0.1)
+        assert_same_state(step, model)
+        assert_same(step.evaluate(x), model.eval()(x).detach())
+        assert_same_state(step, model)

@@ -19,8 +19,9 @@ PREFILL, DECODE = "prefill", "decode"
 STEP, GRADIENTS, UPDATE, EVALUATE = "step", "gradients", "update", "evaluate"
 """The entry points of a training artifact. It has either the first, or the two halves that follow."""
 
-LEARNING_RATE = "lr"
-"""The last argument of `STEP` and of `UPDATE`: a rate for each parameter group."""
+LEARNING_RATE, HYPERPARAMETERS = "lr", "hyperparameters"
+"""The last arguments of `STEP` and of `UPDATE`: a rate for each parameter group, and then, if `Training` has
+`hyperparameters`, a row for each: by group, and by name within it. A row is the value, and 1 minus it."""
 
 LOSS_SCALE = "xpuc:loss_scale"
 """The state that holds the factor of the loss, where training is in fp16."""
@@ -357,6 +358,12 @@ class Training:
     """The name of its class."""
     learning_rates: tuple[float, ...]
     """Of each parameter group, for a call that gives none."""
+    hyperparameters: tuple[dict[str, float], ...] = ()
+    """Of each group, the other numbers that a call may set. Adam's betas are `beta1` and `beta2`."""
+    fixed: tuple[dict[str, float], ...] = ()
+    """Of each group, the options that are compiled in. True is 1."""
+    scheduled: tuple[str, ...] = ()
+    """What a scheduler moves, and so every call must give: `lr`, or hyperparameters."""
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,8 @@ from xpuc.runtime.load import load_compiled
 from xpuc.runtime.manifest import GRADIENTS
 from xpuc.runtime.seeds import checked_seed
 from xpuc.runtime.selection import requested_device, select
-from xpuc.runtime.training.model import Rates, TrainingModel, resume
-from xpuc.runtime.training.rates import learning_rates
+from xpuc.runtime.training.hyperparameters import Groups, Rates, step_arguments
+from xpuc.runtime.training.model import TrainingModel, resume
 from xpuc.runtime.wording import count, list_some
 from xpuc.torch.buckets import from_first_rank, weighted_sums
 
@@ -58,7 +58,7 @@ class DataParallel:
                     "the artifact was not compiled for data-parallel training",
                     "make it with xpuc.compile_training(..., data_parallel=True)",
                 )
-            self._rates = artifact.manifest.training.learning_rates
+            self._training = artifact.manifest.training
             weights = dict(sorted(gather_weights(artifact).items()))
             seeds = {"": np.array(secrets.randbits(64) if seed is None else checked_seed(seed), np.uint64)}
         with _communicating():
@@ -71,13 +71,16 @@ class DataParallel:
             self.local = cast(TrainingModel, local)
             """This rank's own step."""
 
-    def __call__(self, /, *args: Any, lr: Rates = None, **kwargs: Any) -> Any:
+    def __call__(
+        self, /, *args: Any, lr: Rates = None, param_groups: Groups | None = None, **kwargs: Any
+    ) -> Any:
         """Take a step, and give the loss of the joined batch.
 
         The ranks' losses and gradients count by the sizes of their batches. The buffers become rank 0's.
         """
         with _together("a step"):
-            rates = learning_rates(self._rates, lr)
+            # If these are refused on one rank, no other may update.
+            step_arguments(self._training, lr, param_groups, float)
             loss, gradients, buffers = self.local.gradients(*args, **kwargs)
             first = flatten_arguments(self.local.signature, args, kwargs)[0]
         with _communicating():
@@ -88,7 +91,7 @@ class DataParallel:
             gradients = weighted_sums(_arrays(gradients), size / total)
             buffers = from_first_rank(_arrays(buffers))
         with _together("an update"):
-            self.local.update(gradients, buffers, lr=rates)
+            self.local.update(gradients, buffers, lr=lr, param_groups=param_groups)
         loss[...] = losses / total
         return loss
 

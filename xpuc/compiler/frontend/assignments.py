@@ -1,93 +1,129 @@
-"""What a model assigns to itself while it is exported.
+"""What a model assigns to its buffers and parameters.
 
 Export drops `self.buffer = value` in a submodule, and in the root it may write to another tensor than the
 buffer. So its handling is turned off, and each such assignment becomes a copy at the end of the call.
 """
 
 import contextlib
-from collections import Counter, OrderedDict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeAlias
 from unittest import mock
 
-from torch import Tensor, nn
-from torch.export import _trace
+import torch
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram, _trace
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils import _pytree as pytree
 
-from xpuc.compiler.frontend.attributes import Attributes
+from xpuc.compiler.frontend.shared_memory import overlapping
+from xpuc.compiler.frontend.snapshots import Snapshot
+from xpuc.compiler.frontend.sources import origin_of_node
+from xpuc.runtime.errors import XpucError
 
-Slot: TypeAlias = tuple[nn.Module, str]
+Slot: TypeAlias = tuple[dict[str, Any], str]
+"""Where a module holds a tensor: one of its dicts, and the key."""
 
 
-@dataclass
-class Forgotten:
-    """What a call changes and the compiled model does not keep."""
+def registered_slots(model: nn.Module) -> dict[str, Slot]:
+    return {
+        f"{path}.{key}".lstrip("."): (table, key)
+        for path, layer in model.named_modules()
+        for table in (layer._parameters, layer._buffers)
+        for key, tensor in table.items()
+        if tensor is not None
+    }
 
-    attributes: list[str] = field(default_factory=list)
-    buffers: dict[str, Slot] = field(default_factory=dict)
-    """Those that were `None`, are tied to another, or get another shape or dtype."""
-    kept: set[str] = field(default_factory=set)
-    """The plain attributes that change and are kept all the same, as a training step keeps tensors."""
 
-    @property
-    def names(self) -> list[str]:
-        return [name for name in dict.fromkeys([*self.attributes, *self.buffers]) if name not in self.kept]
+def fits(new: object, old: Tensor) -> bool:
+    return (
+        isinstance(new, Tensor)
+        and new.dtype == old.dtype
+        and statically_known_true(sym_eq(tuple(new.shape), tuple(old.shape)))
+    )
+
+
+def sharing_memory(tensors: Mapping[str, Tensor]) -> set[str]:
+    """A copy cannot stand for an assignment to one of these, since it would reach another too."""
+    return {name for group in overlapping(tensors) for name in group}
 
 
 @contextlib.contextmanager
-def recording_assignments(model: object) -> Iterator[Forgotten]:
-    """To export in. The model is left as it was."""
+def recording_assignments(model: object, at_end: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """To export in. `at_end` sees the model as its call leaves it, and then it is put back as it was."""
     if not isinstance(model, nn.Module):
-        yield Forgotten()
+        yield
         return
-    call, at_start = _Call(), Attributes(model)
-    before, after = model._forward_pre_hooks, model._forward_hooks
+    call, snapshot = _Call(model), Snapshot(model)
     vars(model).update(
-        _forward_pre_hooks=OrderedDict({id(call): call.begin, **before}),
-        _forward_hooks=OrderedDict({**after, id(call): call.end}),
+        _forward_pre_hooks=OrderedDict({id(call): call.begin, **model._forward_pre_hooks}),
+        _forward_hooks=OrderedDict(
+            {**model._forward_hooks, id(call): call.end, id(at_end): lambda *_: at_end()}
+        ),
     )
     try:
         with mock.patch.object(_trace, "register_buffer_assignment_hook", lambda *_: None):
-            yield call.forgotten
+            yield
     finally:
-        vars(model).update(_forward_pre_hooks=before, _forward_hooks=after)
-        at_start.restore()
+        snapshot.restore()
 
 
 class _Call:
     """Hooks, since export swaps the model's tensors just before the call and puts them back just after."""
 
-    def __init__(self) -> None:
-        self.forgotten = Forgotten()
+    def __init__(self, model: nn.Module) -> None:
+        self._slots = registered_slots(model)
+        self._sharing = sharing_memory(self._tensors())
+
+    def _tensors(self) -> dict[str, Any]:
+        return {name: table.get(key) for name, (table, key) in self._slots.items()}
 
     def begin(self, model: nn.Module, _: object) -> None:
-        self._attributes = Attributes(model)
-        self._tables = [(name, layer, dict(layer._buffers)) for name, layer in model.named_modules()]
+        self._before = self._tensors()
+        tables = (table for layer in model.modules() for table in (layer._parameters, layer._buffers))
+        self._tables = [(table, dict(table.items())) for table in tables]
 
     def end(self, model: nn.Module, _: object, results: Any) -> Any:
-        self.forgotten.attributes += self._attributes.changed()
-        uses = Counter(id(buffer) for _, _, table in self._tables for buffer in table.values())
-        copies = []
-        for path, layer, table in self._tables:
-            for name in table | layer._buffers:
-                old, new = table.get(name), layer._buffers.get(name)
-                if new is old:
-                    continue
-                if old is not None and new is not None and uses[id(old)] == 1 and _fits(new, old):
-                    copies.append((old, new.detach().clone()))
-                else:
-                    self.forgotten.buffers[f"{path}.{name}".lstrip(".")] = layer, name
-            layer._buffers.clear()
-            layer._buffers.update(table)
+        copies = [
+            (self._before[name], new.detach().clone())
+            for name, new in self._tensors().items()
+            if new is not self._before[name] and name not in self._sharing and fits(new, self._before[name])
+        ]
+        for table, entries in self._tables:
+            table.clear()
+            table.update(entries)
         if copies:
             # A result may be a buffer's old value.
             results = pytree.tree_map_only(Tensor, Tensor.clone, results)
         for old, new in copies:
-            old.copy_(new)
+            (old.detach() if old.requires_grad else old).copy_(new)
         return results
 
 
-def _fits(new: Tensor, old: Tensor) -> bool:
-    return new.dtype == old.dtype and statically_known_true(sym_eq(tuple(new.shape), tuple(old.shape)))
+def refuse_lost_assignments(program: ExportedProgram, states: Collection[str]) -> None:
+    """All that shows of one is a value which a submodule computes for nothing, and which fits its buffer."""
+    buffers = program.graph_signature.inputs_to_buffers
+    read = {buffers[n.name]: n for n in program.graph.nodes if n.name in buffers and n.users}
+    for node in _nodes_without_effect(program):
+        paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+        for name, buffer in read.items():
+            owner = name.rpartition(".")[0]
+            if owner and owner in paths and name not in states and fits(node.meta["val"], buffer.meta["val"]):
+                site = origin_of_node(node, 0).site
+                raise XpucError(
+                    f"the program drops a value{site and ' at '}{site} that seems meant for the buffer "
+                    f"{name!r}; torch.export loses `self.buffer = value` in a submodule",
+                    "write self.buffer.copy_(value) and export again, or compile the module itself",
+                )
+
+
+def _nodes_without_effect(program: ExportedProgram) -> Iterator[fx.Node]:
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
+            is_unused = isinstance(node.target, torch._ops.OpOverload) and not node.users
+            if (
+                is_unused
+                and "val" in node.meta
+                and not (node.target._schema.is_mutable or node.target.is_view)
+            ):
+                yield node

@@ -2,15 +2,21 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch_mlir import ir
 
-from xpuc.compiler.frontend.export import Model
+from xpuc.compiler.frontend.assignments import registered_slots
+from xpuc.compiler.frontend.export import Model, _examples
 from xpuc.compiler.frontend.model import ImportedModel, import_model
+from xpuc.compiler.frontend.python_state import refuse_kept_sizes, refuse_python_state
+from xpuc.compiler.frontend.rehearsal import Call, Rehearsal
+from xpuc.compiler.frontend.shared_memory import shared_memory_error
 from xpuc.passes.context import new_context
 from xpuc.passes.functions import INIT, Function, programs
 from xpuc.passes.ops import data_of, to_attribute
@@ -62,10 +68,15 @@ def import_entries(
                 f"use an ASCII identifier other than {INIT!r}; Entry(..., method=) says what it calls",
             )
     context = new_context()
+    rehearsal = _rehearse(sources)
     parts = {
-        name: import_model(each.model, each.args, each.kwargs, each.dynamic_shapes, progress, context)
+        name: import_model(
+            each.model, each.args, each.kwargs, each.dynamic_shapes, progress, context, rehearsal, name
+        )
         for name, each in sources.items()
     }
+    refuse_kept_sizes(rehearsal)
+    _refuse_shared_state(list(parts.values()))
     weights: dict[str, Weight] = {}
     values: dict[str, Array] = {}
     names = {entry: _pool_weights(part, weights, values) for entry, part in parts.items()}
@@ -81,6 +92,30 @@ def import_entries(
     signatures = {entry: part.signatures[MAIN] for entry, part in parts.items()}
     exported = {entry: part.programs[MAIN] for entry, part in parts.items()}
     return ImportedModel(module, signatures, tuple(weights.values()), values, exported)
+
+
+def _rehearse(sources: Mapping[str, Source]) -> Rehearsal:
+    modules = {name: each.model for name, each in sources.items() if isinstance(each.model, torch.nn.Module)}
+    slots = {name: slot for module in modules.values() for name, slot in registered_slots(module).items()}
+    # A method changes the module that it belongs to, and not the twin that `calling` made.
+    owners = [getattr(module.forward, "__self__", None) for module in modules.values()]
+    examples = [(each.args, each.kwargs) for each in sources.values()]
+    rehearsal = Rehearsal([*owners, *modules.values(), *examples], slots)
+    for name, module in modules.items():
+        source = sources[name]
+        if source.args is not None or source.kwargs is not None:
+            rehearsal.add(name, Call(type(module).__name__, module, *_examples(source.args, source.kwargs)))
+    refuse_python_state(rehearsal)
+    return rehearsal
+
+
+def _refuse_shared_state(parts: Sequence[ImportedModel]) -> None:
+    """An entry point updates what shares memory with its state, but only the tensors that it knows of."""
+    for writer, reader in itertools.permutations(parts, 2):
+        states = [weight.name for weight in writer.weights if weight.mutable]
+        for state, other in itertools.product(states, reader.values.keys() - writer.values.keys()):
+            if np.shares_memory(writer.values[state], reader.values[other]):
+                raise shared_memory_error(state, other)
 
 
 def _pool_weights(

@@ -11,13 +11,15 @@ from torch.export import ExportedProgram
 from torch_mlir import ir
 
 from xpuc.compiler.failures import Reproducer, internal_error, reporting
-from xpuc.compiler.frontend.assignments import recording_assignments
+from xpuc.compiler.frontend.assignments import recording_assignments, refuse_lost_assignments
+from xpuc.compiler.frontend.comparison import compare_with_eager
 from xpuc.compiler.frontend.decompositions import decomposition_table, fallback_for
 from xpuc.compiler.frontend.direct import LOWERINGS
 from xpuc.compiler.frontend.export import Model, exported_program, quiet, sizes_with_lower_bounds
 from xpuc.compiler.frontend.lower import LoweringError, failing_nodes, lower
-from xpuc.compiler.frontend.python_state import refuse_python_state
+from xpuc.compiler.frontend.rehearsal import Rehearsal
 from xpuc.compiler.frontend.reproducers import reproduce_import, reproduce_lowering
+from xpuc.compiler.frontend.shared_memory import with_shared_writes
 from xpuc.compiler.frontend.signature import describe_signature
 from xpuc.compiler.frontend.size_one import refusing_size_one
 from xpuc.compiler.frontend.symbols import Symbols
@@ -57,19 +59,28 @@ def import_model(
     dynamic_shapes: Any = None,
     progress: Callable[[str], None] | None = None,
     context: ir.Context | None = None,
+    rehearsal: Rehearsal | None = None,
+    entry: str = MAIN,
 ) -> ImportedModel:
-    """Import a module or an exported program as `@main`. `progress` hears each step begin."""
-    report = progress or (lambda step: None)
+    """Import a module or an exported program as `@main`.
+
+    `progress` hears each step begin. `rehearsal` has called the module in PyTorch, as `entry`.
+    """
+    report, rehearsal = progress or (lambda step: None), rehearsal or Rehearsal([], {})
     if isinstance(model, torch.nn.Module):
         report("export")
     with quiet():
-        with recording_assignments(model) as forgotten:
+        with rehearsal.restoring(), recording_assignments(model, rehearsal.note_sizes):
             program = exported_program(model, args, kwargs, dynamic_shapes)
         weights = collect_weights(program)
     traced, module = _decompose_and_lower(program, weights, report, context)
-    with quiet():
-        if isinstance(model, torch.nn.Module):
-            refuse_python_state(model, program, traced.states, forgotten)
+    if isinstance(model, ExportedProgram):
+        refuse_lost_assignments(program, traced.states)
+    if linked := with_shared_writes(program, weights.owners, traced.states):
+        traced, module = _decompose_and_lower(linked, weights, report, context)
+    with quiet(), rehearsal.restoring():
+        if expected := rehearsal.expected.pop(entry, None):
+            compare_with_eager(program, expected)
         symbols = Symbols(program, sizes_with_lower_bounds(model, args, kwargs, dynamic_shapes))
         signature = describe_signature(program, traced, symbols, model)
         signature = refusing_size_one(signature, model, program, traced, symbols)

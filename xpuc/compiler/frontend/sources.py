@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import traceback
 from pathlib import PurePath
 
@@ -17,6 +18,22 @@ _FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
 _TORCH_FILE = re.compile(r"(^|-packages[/\\])torch[/\\]")
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<eval_with_key>")
 _COMPILER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGES = sys.stdlib_module_names | {"numpy", "sympy", "torch", "xpuc"}
+
+
+def is_library(module: object) -> bool:
+    """Whether a module of this name is Python's, NumPy's, PyTorch's or xpuc's, and so no part of a model."""
+    return isinstance(module, str) and module.partition(".")[0] in _PACKAGES
+
+
+def current_site() -> str:
+    """The innermost line of the model that is running, or nothing."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") == "xpuc.compiler.frontend.rehearsal":
+            break
+        if not is_library(frame.f_globals.get("__name__")):
+            return f"{os.path.basename(frame.f_code.co_filename)}:{line} in {frame.f_code.co_name}"
+    return ""
 
 
 def origin_of_node(node: fx.Node, call: int) -> Origin:

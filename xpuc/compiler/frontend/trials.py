@@ -7,25 +7,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from xpuc.compiler.frontend.attributes import Attributes
+from xpuc.compiler.frontend.snapshots import Snapshot
 
 
 @contextlib.contextmanager
 def trying(module: nn.Module | None, states: Iterable[torch.Tensor]) -> Iterator[None]:
     """Gives the same random numbers each time, and then puts the module and `states` back."""
     module = nn.Module() if module is None else module
-    attributes = Attributes(module)
-    tables = [(layer._buffers, dict(layer._buffers)) for layer in module.modules()]
+    snapshot = Snapshot(module)
     values = [(tensor, tensor.clone()) for tensor in {*states, *module.buffers()}]
     try:
         with torch.no_grad(), torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
             yield
     finally:
-        attributes.restore()
-        for table, entries in tables:
-            table.clear()
-            table.update(entries)
+        snapshot.restore()
         for tensor, value in values:
             if not torch.equal(tensor, value):
                 tensor.data.copy_(value)

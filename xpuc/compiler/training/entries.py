@@ -14,17 +14,20 @@ from torch.utils import _pytree as pytree
 from xpuc.compiler.frontend import Source
 from xpuc.compiler.frontend.capture import capture
 from xpuc.compiler.frontend.decompositions.rules import HALVES
+from xpuc.compiler.frontend.python_state import refuse_kept_sizes
+from xpuc.compiler.frontend.rehearsal import Rehearsal
 from xpuc.compiler.options import CompileOptions
 from xpuc.compiler.pipeline import compile_model
 from xpuc.compiler.training.batch_of_one import branch_checks, variance_checks
+from xpuc.compiler.training.eager import compare, rehearse
 from xpuc.compiler.training.examples import Examples
-from xpuc.compiler.training.forgetting import warn_of
 from xpuc.compiler.training.optimizer import Optimizer
 from xpuc.compiler.training.step import Step
 from xpuc.compiler.training.tensors import ModuleTensors
 from xpuc.runtime.artifact import Artifact
 from xpuc.runtime.errors import XpucError
-from xpuc.runtime.manifest import EVALUATE, GRADIENTS, LEARNING_RATE, STEP, UPDATE, Weight
+from xpuc.runtime.manifest import EVALUATE, GRADIENTS, STEP, UPDATE, Weight
+from xpuc.runtime.training.hyperparameters import as_arguments, follow_optimizer
 
 
 def compile_step(
@@ -48,45 +51,56 @@ def compile_step(
     step = Step(model, loss_fn, captured, tensors, Examples.of(model, inputs, target, dynamic_shapes))
     if progress:
         progress("export")
-    programs = _programs(step, data_parallel)
-    warn_of(step.forgotten, model, step.examples, list(tensors.values.values()))
+    rehearsal = rehearse(step)
+    tensors.add_others(rehearsal)
+    programs = _programs(replace(step, after_forward=rehearsal.note_sizes), data_parallel, rehearsal)
+    refuse_kept_sizes(rehearsal)
     artifact = compile_model({name: Source(each) for name, each in programs.items()}, options, progress)
 
     signatures = {}
     for name, signature in artifact.manifest.signatures.items():
-        found = [*variance_checks(programs[name]), *branch_checks(step, signature, training=name != EVALUATE)]
+        with rehearsal.restoring():
+            branches = list(branch_checks(step, signature, training=name != EVALUATE))
+            if name != UPDATE:
+                compare(name, programs[name], signature, rehearsal)
+        found = [*variance_checks(programs[name]), *branches]
         signatures[name] = replace(signature, checks=tuple(dict.fromkeys([*signature.checks, *found])))
     weights = tuple(
         _as_saved(each, tensors.saved_as.get(each.name, [])) for each in artifact.manifest.weights
     )
     manifest = replace(artifact.manifest, signatures=signatures, weights=weights, training=captured.described)
+    follow_optimizer(captured.described, optimizer)
     return replace(artifact, manifest=manifest)
 
 
-def _programs(step: Step, data_parallel: bool) -> dict[str, ExportedProgram]:
+def _programs(step: Step, data_parallel: bool, rehearsal: Rehearsal) -> dict[str, ExportedProgram]:
     own = {
         name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
         for name, tensor in step.tensors.values.items()
     }
     state, examples, shapes = own | step.optimizer.initial, step.examples, step.examples.dynamic_shapes
     is_double = any(own[name].dtype == torch.float64 for name in step.optimizer.trained)
-    rates = step.optimizer.described.learning_rates
-    lr = {LEARNING_RATE: torch.tensor(rates, dtype=torch.float64 if is_double else torch.float32)}
+    described = step.optimizer.described
+    arrays = as_arguments(
+        described.learning_rates, described.hyperparameters, float if is_double else "float32"
+    )
+    settings = {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+    def export(*arguments: Any, differentiates: bool) -> ExportedProgram:
+        with rehearsal.restoring():
+            return capture(*arguments, differentiates=differentiates)
+
     if data_parallel:
-        first = capture(step.gradients, state, examples.values, shapes, differentiates=True)
+        first = export(step.gradients, state, examples.values, shapes, differentiates=True)
         _, gradients, buffers = _results_like(first)
-        exchanged = {"gradients": gradients, "buffers": buffers} | lr
-        programs = {
-            GRADIENTS: first,
-            UPDATE: capture(step.update, state, exchanged, {}, differentiates=False),
-        }
+        exchanged = {"gradients": gradients, "buffers": buffers} | settings
+        programs = {GRADIENTS: first, UPDATE: export(step.update, state, exchanged, {}, differentiates=False)}
     else:
+        all_shapes = shapes | dict.fromkeys(settings)
         programs = {
-            STEP: capture(
-                step.whole, state, examples.values | lr, shapes | {LEARNING_RATE: None}, differentiates=True
-            )
+            STEP: export(step.whole, state, examples.values | settings, all_shapes, differentiates=True)
         }
-    return programs | {EVALUATE: capture(step.evaluate, own, examples.inputs, shapes, differentiates=False)}
+    return programs | {EVALUATE: export(step.evaluate, own, examples.inputs, shapes, differentiates=False)}
 
 
 def _results_like(program: ExportedProgram) -> Any:

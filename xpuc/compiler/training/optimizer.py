@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend.decompositions.rules import widen
 from xpuc.compiler.training.updates import UPDATES, Update
 from xpuc.runtime.errors import XpucError
-from xpuc.runtime.manifest import LOSS_SCALE, Training
+from xpuc.runtime.manifest import HYPERPARAMETERS, LEARNING_RATE, LOSS_SCALE, Training
+from xpuc.runtime.training.hyperparameters import options_of, rows_of, scheduled_in
 
 _CLEAN_STEPS = "xpuc:steps_since_overflow"
 _FIRST_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000
@@ -41,8 +41,7 @@ class Optimizer:
         """`names` has the name of each of the model's tensors, by its `id`."""
         self._kind = _update_for(source)
         self._max_grad_norm, self._scales_loss = max_grad_norm, scales_loss
-        self._groups = [_options(group) for group in source.param_groups]
-        self.described = Training(type(source).__name__, tuple(float(each["lr"]) for each in self._groups))
+        self.described = _describe(source, self._kind)
         self.initial: dict[str, Tensor] = {}
         """Its state before the first compiled step."""
         self.trained: dict[str, _Trained] = {}
@@ -69,7 +68,9 @@ class Optimizer:
         steps = int(known.get("step", known.get("momentum_buffer") is not None))
         counter = self._counters.setdefault(steps, f"xpuc:step.{name}")
         self.initial[counter] = torch.tensor(steps)
-        kept = [moment for moment, is_kept in self._kind.moments(self._groups[group]).items() if is_kept]
+        kept = [
+            moment for moment, is_kept in self._kind.moments(self.described.fixed[group]).items() if is_kept
+        ]
         self.trained[name] = _Trained(group, counter, {moment: f"xpuc:{moment}.{name}" for moment in kept})
         for moment, state in self.trained[name].moments.items():
             value = torch.zeros_like(parameter) if known.get(moment) is None else known[moment].clone()
@@ -85,11 +86,14 @@ class Optimizer:
             raise XpucError(f"the gradient of {sparse[0]!r} is sparse", "make its layer with sparse=False")
         return used if scale is None else {name: grad * (1 / scale) for name, grad in used.items()}
 
-    def prepare(self, state: State, lr: Tensor) -> Updates:
+    def prepare(self, state: State, arguments: Mapping[str, Any]) -> Updates:
         """Call this before the backward pass, so that the kernel of a gradient can apply it too."""
         steps = {counter: state[counter] + 1 for counter in self._counters.values()}
+        groups: list[dict[str, Any]] = [dict(each) for each in self.described.fixed]
+        for row, (group, name) in enumerate(rows_of(self.described.hyperparameters)):
+            groups[group][name], groups[group][f"1 - {name}"] = arguments[HYPERPARAMETERS][row]
         return {
-            (group, counter): self._kind(self._groups[group], lr[group], steps[counter])
+            (group, counter): self._kind(groups[group], arguments[LEARNING_RATE][group], steps[counter])
             for group, counter in dict.fromkeys((each.group, each.counter) for each in self.trained.values())
         }
 
@@ -148,11 +152,18 @@ def _update_for(optimizer: Any) -> type[Update]:
     return UPDATES[kind]
 
 
-def _options(group: Mapping[str, Any]) -> dict[str, Any]:
-    """A rate or a beta may have been given as a tensor."""
-    wanted = {key: value for key, value in group.items() if key != "params"}
-    options: dict[str, Any] = pytree.tree_map_only(Tensor, Tensor.item, wanted)
-    return options
+def _describe(optimizer: Any, kind: type[Update]) -> Training:
+    rates, variable, fixed = [], [], []
+    for group in optimizer.param_groups:
+        options = options_of(group)
+        # Without momentum there is no buffer for it, unless a scheduler is going to raise it.
+        has_momentum = options.get("momentum") or "momentum" in scheduled_in(group)
+        constant = [name for name in (*kind.switches, *["momentum"] * (not has_momentum)) if name in options]
+        rates.append(options[LEARNING_RATE])
+        variable.append({name: options[name] for name in kind.hyperparameters if name not in constant})
+        fixed.append({name: options[name] for name in constant})
+    scheduled = sorted({name for group in optimizer.param_groups for name in scheduled_in(group)})
+    return Training(type(optimizer).__name__, tuple(rates), tuple(variable), tuple(fixed), tuple(scheduled))
 
 
 def _name(parameter: Tensor, group: int, names: Mapping[int, str]) -> str:

@@ -1,21 +1,18 @@
 """What each entry point of a training artifact computes, as a function of the state and its arguments."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._functorch._aot_autograd.functional_utils import has_data_mutation
 
-from xpuc.compiler.frontend.assignments import Forgotten
 from xpuc.compiler.frontend.capture import blaming
 from xpuc.compiler.training.examples import TARGET, Examples
-from xpuc.compiler.training.forgetting import noting_changes
 from xpuc.compiler.training.optimizer import Optimizer, State
 from xpuc.compiler.training.tensors import ModuleTensors
 from xpuc.runtime.errors import XpucError
-from xpuc.runtime.manifest import LEARNING_RATE
 
 
 @dataclass(frozen=True)
@@ -25,27 +22,30 @@ class Step:
     optimizer: Optimizer
     tensors: ModuleTensors
     examples: Examples
-    forgotten: Forgotten = field(default_factory=Forgotten)
-    """Filled in as the forward pass is captured."""
+    after_forward: Callable[[], None] = lambda: None
 
     def whole(self, state: State, arguments: Mapping[str, Any]) -> Tensor:
-        updates = self.optimizer.prepare(state, arguments[LEARNING_RATE])
+        updates = self.optimizer.prepare(state, arguments)
         loss, gradients = self._differentiate(state, arguments)
         self.optimizer.apply(updates, gradients, state)
+        self.tensors.update_views(state, _changed(state, self.tensors))
         return loss
 
     def gradients(self, state: State, arguments: Mapping[str, Any]) -> tuple[Tensor, State, State]:
         """The loss, the gradients, and the buffers that the forward pass has changed."""
         loss, gradients = self._differentiate(state, arguments)
-        changed = [name for name in self.tensors.values if has_data_mutation(state[name])]
+        changed = _changed(state, self.tensors)
+        self.tensors.update_views(state, changed)
         return loss, gradients, {name: state[name].clone() for name in changed}
 
     def update(self, state: State, arguments: Mapping[str, Any]) -> None:
         _assign(state, arguments["buffers"])
-        updates = self.optimizer.prepare(state, arguments[LEARNING_RATE])
+        updates = self.optimizer.prepare(state, arguments)
         self.optimizer.apply(updates, arguments["gradients"], state)
+        self.tensors.update_views(state, [*arguments["buffers"], *self.optimizer.trained])
 
     def evaluate(self, state: State, arguments: Mapping[str, Any]) -> Any:
+        versions = {name: tensor._version for name, tensor in state.items()}
         with (
             blaming(f"{type(self.model).__name__} in eval mode"),
             self.tensors.replaced_by(state) as assigned,
@@ -53,6 +53,7 @@ class Step:
             self.model.eval()
             result = self.examples.call(self.model, arguments)
         _assign(state, assigned)
+        self.tensors.update_views(state, [name for name in state if state[name]._version != versions[name]])
         return result
 
     def _differentiate(self, state: State, arguments: Mapping[str, Any]) -> tuple[Tensor, dict[str, Tensor]]:
@@ -60,16 +61,16 @@ class Step:
         with torch.enable_grad():
             leaves = {name: self._leaf(name, state[name]) for name in self.optimizer.trained}
             with self.tensors.replaced_by({**state, **leaves}) as assigned:
-                with blaming(type(self.model).__name__), noting_changes(self.model, self.forgotten):
+                with blaming(type(self.model).__name__):
                     output = self.examples.call(self.model, arguments)
                 with blaming(name, self.loss_fn):
                     loss = self.loss_fn(output, arguments[TARGET])
                 _check_loss(loss, name)
+                self.after_forward()
                 # Still within, since a checkpointed block runs once more.
                 with blaming("the backward pass"):
                     gradients = self.optimizer.gradients(loss, leaves, state)
         _assign(state, assigned)
-        self.forgotten.kept.update(assigned)
         return loss.detach(), gradients
 
     def _leaf(self, name: str, value: Tensor) -> Tensor:
@@ -77,6 +78,10 @@ class Step:
         for hook in (self.tensors.values[name]._backward_hooks or {}).values():
             leaf.register_hook(hook)
         return leaf
+
+
+def _changed(state: State, tensors: ModuleTensors) -> list[str]:
+    return [name for name in tensors.values if has_data_mutation(state[name])]
 
 
 def _assign(state: State, values: State) -> None:

@@ -1,16 +1,18 @@
 """The tensors of the user's modules, and running those modules on others without leaving a trace."""
 
-import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from xpuc.compiler.frontend.assignments import Slot, fits
+from xpuc.compiler.frontend.rehearsal import Rehearsal
+from xpuc.compiler.frontend.shared_memory import overlapping, shared_memory_error, view_like
+from xpuc.compiler.frontend.snapshots import Snapshot
 from xpuc.compiler.training.resampling import interpolate
 from xpuc.compiler.training.sites import noting_site
 from xpuc.runtime.errors import XpucError
@@ -51,6 +53,43 @@ class ModuleTensors:
             self.values[name] = slot.tensor
             self.saved_as.setdefault(name, []).extend([slot.name] * slot.is_saved)
         _check_values(self.values)
+        self._bases = _bases(self.values)
+        """For each that shares memory with a larger one, that one's name."""
+
+    def slots(self) -> dict[str, Slot]:
+        unique = {(id(slot.table), slot.key): slot for slot in reversed(self._slots)}.values()
+        return {slot.name: (slot.table, slot.key) for slot in unique}
+
+    def add_others(self, rehearsal: Rehearsal) -> None:
+        """Tensors in containers, closures and globals count too, if a step writes them or their memory."""
+        others = {
+            f"xpuc:{number}": holder.subject
+            for number, holder in enumerate(rehearsal.snapshot.holders_of(Tensor))
+            if id(holder.subject) not in self.names
+        }
+        everything = self.values | others
+        linked = {name for group in overlapping(everything) if self.values.keys() & group for name in group}
+        for name, tensor in others.items():
+            if name in linked or tensor in rehearsal.constants:
+                name = f"xpuc:tensor.{len(self.values)}"
+                self.names[id(tensor)], self.values[name] = name, tensor
+        self._bases = _bases(self.values)
+
+    def update_views(self, state: Mapping[str, Tensor], changed: Collection[str]) -> None:
+        """Each tensor is stored by itself, and so must follow the one that it is a view of."""
+        for name, base in self._bases.items():
+            if name in changed or base in changed:
+                if (view := self._view(name, state)) is None:
+                    raise shared_memory_error(base, name)
+                state[name].copy_(view)
+
+    def _view(self, name: str, state: Mapping[str, Tensor]) -> Tensor | None:
+        tensor, base = self.values[name], self._bases[name]
+        if tensor.is_leaf and tensor.requires_grad:
+            return None
+        source = state[base] if tensor.requires_grad else state[base].detach()
+        view: Tensor | None = view_like(source, self.values[base], tensor)
+        return view
 
     @contextmanager
     def replaced_by(self, traced: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
@@ -59,13 +98,9 @@ class ModuleTensors:
         The dict then has the tensors that it assigned, as in `self.average = 0.9 * self.average + ...`.
         """
         assigned: dict[str, Tensor] = {}
-        containers = [
-            (each, copy.copy(each))
-            for module in self._modules
-            for each in (vars(module), *vars(module).values())
-            if isinstance(each, dict | list)
-        ]
-        stand_ins = {identity: traced[name] for identity, name in self.names.items()}
+        snapshot = Snapshot(*self._modules)
+        views = {name: view for name in self._bases if (view := self._view(name, traced)) is not None}
+        stand_ins = {identity: views.get(name, traced[name]) for identity, name in self.names.items()}
         try:
             for slot in self._slots:
                 slot.table[slot.key] = stand_ins[id(slot.tensor)]
@@ -73,20 +108,17 @@ class ModuleTensors:
                 yield assigned
             assigned.update(self._assignments(stand_ins))
         finally:
-            for container, contents in containers:
-                if isinstance(container, list):
-                    container[:] = contents
-                else:
-                    container.clear()
-                    container.update(contents)
+            snapshot.restore()
 
     def _assignments(self, stand_ins: Mapping[int, Tensor]) -> Iterator[tuple[str, Tensor]]:
         for slot in self._slots:
             old, new = stand_ins[id(slot.tensor)], slot.table.get(slot.key)
             if new is old:
                 continue
-            if isinstance(new, Tensor) and (str(new.shape), new.dtype) == (str(old.shape), old.dtype):
-                yield self.names[id(slot.tensor)], new.detach().clone()
+            if isinstance(new, Tensor) and fits(new, old):
+                # A copy would reach the tensors that share its memory, which an assignment does not.
+                if (name := self.names[id(slot.tensor)]) not in {*self._bases, *self._bases.values()}:
+                    yield name, new.detach().clone()
             elif slot.is_registered:
                 raise XpucError(
                     f"the model replaces {slot.name!r} by a value of another shape or dtype",
@@ -105,18 +137,26 @@ def _slots_of(module: nn.Module, path: str, is_model: bool) -> Iterator[_Slot]:
 
 
 def _check_values(values: Mapping[str, Tensor]) -> None:
-    owners: dict[int, str] = {}
     for name, tensor in values.items():
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise XpucError(
                 f"the weight {name!r} has no values", "load the weights, or call a lazy model once"
             )
-        is_trainable = tensor.is_leaf and tensor.requires_grad and tensor.layout == torch.strided
-        if is_trainable and tensor.numel() and (first := owners.setdefault(tensor.data_ptr(), name)) != name:
+
+
+def _bases(values: Mapping[str, Tensor]) -> dict[str, str]:
+    bases = {}
+    for group in overlapping(values):
+        trainable = [name for name in group if values[name].is_leaf and values[name].requires_grad]
+        if len(trainable) > 1:
             raise XpucError(
-                f"the parameters {first!r} and {name!r} share their memory, but are two objects",
+                f"the parameters {trainable[0]!r} and {trainable[1]!r} share their memory, "
+                "but are two objects",
                 "tie them by assigning one to the other: b.weight = a.weight",
             )
+        base = trainable[0] if trainable else group[0]
+        bases |= {name: base for name in group if name != base}
+    return bases
 
 
 class _Replacing(TorchFunctionMode):

@@ -1,24 +1,29 @@
 """A training step on a device."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
-
-import numpy as np
+from typing import Any
 
 from xpuc.runtime.dtypes import DTYPES, Array
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.files import PathLike, as_path
 from xpuc.runtime.leases import SharedDevice
-from xpuc.runtime.manifest import EVALUATE, GRADIENTS, LEARNING_RATE, LOSS_SCALE, STEP, UPDATE, Weight
+from xpuc.runtime.manifest import (
+    EVALUATE,
+    GRADIENTS,
+    HYPERPARAMETERS,
+    LEARNING_RATE,
+    LOSS_SCALE,
+    STEP,
+    UPDATE,
+    Weight,
+)
 from xpuc.runtime.model import CompiledModel, with_executor
 from xpuc.runtime.placement import Placement
 from xpuc.runtime.schema import ManifestError
 from xpuc.runtime.seeds import RANDOM_STATE, initial_state
 from xpuc.runtime.training.checkpoints import read_checkpoint, saved_weights, write_checkpoint
-from xpuc.runtime.training.rates import learning_rates
+from xpuc.runtime.training.hyperparameters import Groups, Rates, step_arguments
 from xpuc.runtime.wording import count
-
-Rates: TypeAlias = float | Sequence[float] | None
 
 
 class TrainingModel(CompiledModel):
@@ -34,16 +39,20 @@ class TrainingModel(CompiledModel):
             raise ManifestError("the artifact is damaged: it is for training, but has no step")
         self._training, self._rate_dtype = manifest.training, DTYPES[updating.inputs[-1].dtype]
         self._saved = saved_weights(manifest)
+        settings = (LEARNING_RATE, HYPERPARAMETERS) if self._training.hyperparameters else (LEARNING_RATE,)
         self._arguments = [
-            key for key in manifest.signatures[manifest.main].arguments.keys if key != LEARNING_RATE
+            key for key in manifest.signatures[manifest.main].arguments.keys if key not in settings
         ]
         super().__init__(placement, shared)
 
-    def __call__(self, /, *args: Any, lr: Rates = None, **kwargs: Any) -> Any:
+    def __call__(
+        self, /, *args: Any, lr: Rates = None, param_groups: Groups | None = None, **kwargs: Any
+    ) -> Any:
         """Train on the model's inputs and then the target, and give the loss from before the update.
 
-        `lr` holds for this call alone. It is a list with a rate for each parameter group, or the first
-        group's rate, to which the others keep their proportion.
+        `lr` and `param_groups` hold for this call alone. `lr` is a list with a rate for each parameter group,
+        or the first group's rate, to which the others keep their proportion. `param_groups` is the
+        optimizer's own, or a dict for each group with some of its options, such as `momentum`.
         """
         if len(args) > len(self._arguments):
             raise XpucError(
@@ -51,10 +60,10 @@ class TrainingModel(CompiledModel):
                 f"({', '.join(map(str, self._arguments))}), but got {len(args)}",
                 "pass a learning rate by name, as in step(x, y, lr=1e-3)",
             )
-        rates = self._rates(lr)
+        settings = self._settings(lr, param_groups)
         if STEP in self._signatures:
-            return self._call(STEP, args, {**kwargs, LEARNING_RATE: rates})
-        return self._shared.take_turn(self._both_halves, args, kwargs, rates)
+            return self._call(STEP, args, kwargs | settings)
+        return self._shared.take_turn(self._both_halves, args, kwargs, settings)
 
     def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
         """The model's result in eval mode, with the weights as they are now."""
@@ -67,9 +76,16 @@ class TrainingModel(CompiledModel):
         """
         return self._call(self._half(GRADIENTS), args, kwargs)
 
-    def update(self, gradients: Mapping[str, Any], buffers: Mapping[str, Any], *, lr: Rates = None) -> None:
+    def update(
+        self,
+        gradients: Mapping[str, Any],
+        buffers: Mapping[str, Any],
+        *,
+        lr: Rates = None,
+        param_groups: Groups | None = None,
+    ) -> None:
         """The second half: set the buffers, clip the gradients and step the optimizer."""
-        self._call(self._half(UPDATE), (gradients, buffers, self._rates(lr)), {})
+        self._call(self._half(UPDATE), (gradients, buffers), self._settings(lr, param_groups))
 
     @property
     def loss_scale(self) -> float:
@@ -85,17 +101,17 @@ class TrainingModel(CompiledModel):
         """Go on from a checkpoint, which `reset` then returns to. One that is refused changes nothing."""
         resume(self, path, stream=0)
 
-    def _both_halves(self, args: tuple[Any, ...], kwargs: dict[str, Any], rates: Array) -> Any:
+    def _both_halves(self, args: tuple[Any, ...], kwargs: dict[str, Any], settings: dict[str, Array]) -> Any:
         """In one turn, or the gradients could be those of weights that another thread has since replaced."""
         loss, gradients, buffers = self._call(self._half(GRADIENTS), args, kwargs, has_turn=True)
-        self._call(UPDATE, (gradients, buffers, rates), {}, has_turn=True)
+        self._call(UPDATE, (gradients, buffers), settings, has_turn=True)
         return loss
 
     def _read(self, weights: Sequence[Weight]) -> dict[str, Array]:
         return with_executor(self, lambda executor: {w.name: executor.read_weight(w) for w in weights})
 
-    def _rates(self, lr: Rates) -> Array:
-        return np.array(learning_rates(self._training.learning_rates, lr), self._rate_dtype)
+    def _settings(self, lr: Rates, param_groups: Groups | None) -> dict[str, Array]:
+        return step_arguments(self._training, lr, param_groups, self._rate_dtype)
 
     def _half(self, entry: str) -> str:
         if entry not in self._signatures:
