@@ -468,14 +468,34 @@ def test_a_recurrent_layer_compiles_though_it_notes_its_weights():
     assert_imports(nn.RNN(4, 3), torch.randn(2, 1, 4))
 
 
-def test_a_program_that_has_lost_an_assignment_is_refused():
-    def step(self, x):
-        y, self.a = x + self.a, self.a / 2 + x
-        return y
+class Averaging(Keeper):
+    def forward(self, x):
+        with torch.no_grad():
+            self.a = self.a / 2 + x
+        return x - self.a
 
-    program = torch.export.export(nn.Sequential(Keeper(step)), (X,))
+
+def drops_its_state(self, x):
+    y, new = x + self.a, self.a / 2 + x
+    self.a = new
+    return y
+
+
+@pytest.mark.parametrize("layer", [Keeper(drops_its_state), Averaging(None)])
+def test_a_program_that_has_lost_an_assignment_is_refused(layer):
+    program = torch.export.export(nn.Sequential(layer), (X,))
     with pytest.raises(xpuc.XpucError, match=r"seems meant for the buffer '0\.a'"):
         xpuc.compile(program)
+
+
+def test_a_program_may_lose_an_assignment_that_changes_nothing():
+    class Moving(Keeper):
+        def forward(self, x):
+            self.b = self.b.to(x.device)
+            return x * self.b
+
+    program = torch.export.export(nn.Sequential(Moving(None)), (X,))
+    assert not any(weight.mutable for weight in import_model(program, None).weights)
 
 
 def forgets_a_write(self, x):

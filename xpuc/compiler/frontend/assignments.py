@@ -6,20 +6,17 @@ buffer. So its handling is turned off, and each such assignment becomes a copy a
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 from unittest import mock
 
-import torch
-from torch import Tensor, fx, nn
-from torch.export import ExportedProgram, _trace
+from torch import Tensor, nn
+from torch.export import _trace
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend.shared_memory import overlapping
 from xpuc.compiler.frontend.snapshots import Snapshot
-from xpuc.compiler.frontend.sources import origin_of_node
-from xpuc.runtime.errors import XpucError
 
 Slot: TypeAlias = tuple[dict[str, Any], str]
 """Where a module holds a tensor: one of its dicts, and the key."""
@@ -81,7 +78,7 @@ class _Call:
     def begin(self, model: nn.Module, _: object) -> None:
         self._before = self._tensors()
         tables = (table for layer in model.modules() for table in (layer._parameters, layer._buffers))
-        self._tables = [(table, dict(table.items())) for table in tables]
+        self._tables: list[Any] = [(table, dict(table.items())) for table in tables]
 
     def end(self, model: nn.Module, _: object, results: Any) -> Any:
         copies = [
@@ -98,32 +95,3 @@ class _Call:
         for old, new in copies:
             (old.detach() if old.requires_grad else old).copy_(new)
         return results
-
-
-def refuse_lost_assignments(program: ExportedProgram, states: Collection[str]) -> None:
-    """All that shows of one is a value which a submodule computes for nothing, and which fits its buffer."""
-    buffers = program.graph_signature.inputs_to_buffers
-    read = {buffers[n.name]: n for n in program.graph.nodes if n.name in buffers and n.users}
-    for node in _nodes_without_effect(program):
-        paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-        for name, buffer in read.items():
-            owner = name.rpartition(".")[0]
-            if owner and owner in paths and name not in states and fits(node.meta["val"], buffer.meta["val"]):
-                site = origin_of_node(node, 0).site
-                raise XpucError(
-                    f"the program drops a value{site and ' at '}{site} that seems meant for the buffer "
-                    f"{name!r}; torch.export loses `self.buffer = value` in a submodule",
-                    "write self.buffer.copy_(value) and export again, or compile the module itself",
-                )
-
-
-def _nodes_without_effect(program: ExportedProgram) -> Iterator[fx.Node]:
-    for module in program.graph_module.modules():
-        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
-            is_unused = isinstance(node.target, torch._ops.OpOverload) and not node.users
-            if (
-                is_unused
-                and "val" in node.meta
-                and not (node.target._schema.is_mutable or node.target.is_view)
-            ):
-                yield node

@@ -87,7 +87,7 @@ def _pairs(
                 outputs = fx.Interpreter(program.graph_module).run(*given, initial_env=skipped)
         except Exception:
             return
-        results = []
+        results: list[tuple[Any, Any]] = []
         for spec, node, output in zip(signature.output_specs, nodes, outputs, strict=True):
             if spec.kind != _RESULT:
                 weights[spec.target] = output

@@ -94,7 +94,7 @@ class Dataflow(TorchDispatchMode):
             return self._held(value), value.shape, value.stride(), value.storage_offset(), value.dtype
         if isinstance(value, list | tuple):
             return tuple(map(self.describe, value))
-        return repr(value) if isinstance(value, _PLAIN) else type(value)
+        return repr(value) if isinstance(value, _PLAIN) else type(value).__name__
 
     def has_written(self, tensor: Tensor) -> bool:
         return tensor.layout == torch.strided and id(tensor.untyped_storage()) in self._written
@@ -122,7 +122,7 @@ class Dataflow(TorchDispatchMode):
         for tensor in written:
             self._save(tensor.untyped_storage())
         if func is aten.lift_fresh.default:
-            digest = hashlib.sha256(_bytes_of(args[0].untyped_storage()).numpy()).digest()
+            digest = hashlib.sha256(_bytes_of(args[0].untyped_storage()).numpy().data).digest()
             self._note(args[0], self._number(digest))
             return func(*args)
 

@@ -11,11 +11,12 @@ from torch.export import ExportedProgram
 from torch_mlir import ir
 
 from xpuc.compiler.failures import Reproducer, internal_error, reporting
-from xpuc.compiler.frontend.assignments import recording_assignments, refuse_lost_assignments
+from xpuc.compiler.frontend.assignments import recording_assignments
 from xpuc.compiler.frontend.comparison import compare_with_eager
 from xpuc.compiler.frontend.decompositions import decomposition_table, fallback_for
 from xpuc.compiler.frontend.direct import LOWERINGS
 from xpuc.compiler.frontend.export import Model, exported_program, quiet, sizes_with_lower_bounds
+from xpuc.compiler.frontend.lost_assignments import refuse_lost_assignments
 from xpuc.compiler.frontend.lower import LoweringError, failing_nodes, lower
 from xpuc.compiler.frontend.rehearsal import Rehearsal
 from xpuc.compiler.frontend.reproducers import reproduce_import, reproduce_lowering

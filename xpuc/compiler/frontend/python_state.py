@@ -11,6 +11,7 @@ that is built on first use, or a count that nothing reads. Two tests tell those 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -102,8 +103,8 @@ def _same(memory: Mapping[Any, int], a: Any, b: Any) -> bool:
     if isinstance(a, list | tuple):
         return len(a) == len(b) and all(map(partial(_same, memory), a, b))
     if isinstance(a, np.ndarray | np.generic):
-        return a.shape == b.shape and a.tobytes() == b.tobytes()
-    return isinstance(a, int | float | complex | str | bytes | set | frozenset | range | slice) and a == b
+        return bool(a.shape == b.shape and a.tobytes() == b.tobytes())
+    return isinstance(a, Number | str | bytes | set | frozenset | range | slice) and bool(a == b)
 
 
 def _parting_site(a: Outcome, b: Outcome) -> str:

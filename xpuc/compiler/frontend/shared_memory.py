@@ -1,9 +1,8 @@
 """Weights that are views of each other. Each is stored by itself, so a write to one must reach the others."""
 
 import copy
-import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,36 +23,39 @@ def shared_memory_error(a: str, b: str) -> XpucError:
     )
 
 
-def _overlap(a: Tensor, b: Tensor) -> bool:
-    return bool(np.shares_memory(_as_array(a), _as_array(b)))
-
-
-def overlapping(tensors: Mapping[str, Tensor]) -> Iterator[list[str]]:
+def overlapping(tensors: Mapping[str, Tensor]) -> list[list[str]]:
     """The groups of those that share memory, with the largest first."""
-    by_storage: dict[int, list[list[str]]] = defaultdict(list)
-    for name, tensor in tensors.items():
-        if not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided and tensor.is_cpu:
-            groups = by_storage[id(tensor.untyped_storage())]
-            joined = [group for group in groups if any(_overlap(tensor, tensors[each]) for each in group)]
-            groups[:] = [*(each for each in groups if each not in joined), [*itertools.chain(*joined), name]]
-    for group in itertools.chain(*by_storage.values()):
-        if len(group) > 1:
-            yield sorted(group, key=lambda name: (0 in tensors[name].stride(), -tensors[name].numel()))
+    arrays = {name: _as_array(tensor) for name, tensor in tensors.items() if _has_memory(tensor)}
+    groups = {name: [name] for name in arrays}
+    reaching: list[str] = []
+    for name in sorted(arrays, key=lambda name: tensors[name].data_ptr()):
+        reaching = [other for other in reaching if np.may_share_memory(arrays[name], arrays[other])]
+        for other in reaching:
+            if groups[name] is not groups[other] and np.shares_memory(arrays[name], arrays[other]):
+                joined = groups[other] + groups[name]
+                groups |= dict.fromkeys(joined, joined)
+        reaching.append(name)
+    return [
+        sorted(group, key=lambda name: (0 in tensors[name].stride(), -tensors[name].numel()))
+        for name, group in groups.items()
+        if len(group) > 1 and name == group[0]
+    ]
 
 
 def view_like(source: Any, base: Tensor, view: Tensor) -> Any:
     """The part of `source` that `view` is of `base`, by operators that can be written through, or None."""
     order = sorted(range(base.ndim), key=base.stride, reverse=True)
-    offset, length = int(view.storage_offset() - base.storage_offset()), base.numel()
+    offset, length = (view.data_ptr() - base.data_ptr()) // base.itemsize, base.numel()
+    is_dense = 0 not in base.stride() and _reach(base) == length
     axes = [axis for axis in range(view.ndim) if view.shape[axis] > 1 and view.stride(axis)]
     axes.sort(key=view.stride, reverse=True)
-    reach = sum((view.shape[axis] - 1) * view.stride(axis) for axis in axes) + 1
+    reach = _reach(view)
     is_alike = (view.dtype, view.is_conj()) == (base.dtype, base.is_conj())
-    if not (is_alike and base.permute(order).is_contiguous() and 0 <= offset <= length - reach):
+    if not (is_alike and is_dense and 0 <= offset <= length - reach):
         return None
 
     # Each axis of the view is split off the last one, which starts as the whole memory.
-    part = aten.view.default(aten.permute.default(source, order), [length])
+    part = aten.reshape.default(aten.permute.default(source, order), [length])
     sizes: list[int] = []
     for axis in axes[:-1]:
         size, stride = view.shape[axis], view.stride(axis)
@@ -105,6 +107,16 @@ def with_shared_writes(
     linked._graph_module = fx.GraphModule(program.graph_module, graph)
     linked.graph_module.meta.update(program.graph_module.meta)
     return linked
+
+
+def _reach(tensor: Tensor) -> int:
+    """How many elements lie from its first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return is_plain and tensor.is_cpu and not tensor.is_nested and tensor.numel() > 0
 
 
 def _as_array(tensor: Tensor) -> Any:

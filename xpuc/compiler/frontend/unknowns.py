@@ -23,7 +23,9 @@ _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "
 _ALWAYS = [
     *(getattr(time, clock + unit) for clock in _CLOCKS for unit in ("", "_ns")),
     *(getattr(secrets, name) for name in secrets.__all__ if name != "compare_digest"),
-    *(os.urandom, os.getrandom, os.times, uuid.uuid1, uuid.uuid4),
+    *(os.urandom, getattr(os, "getrandom", os.urandom), os.times, uuid.uuid1, uuid.uuid4),
+    # Unlike the rest of np.random, these are no methods of its generator.
+    *(np.random.sample, np.random.ranf),
 ]
 _WITHOUT_ARGUMENTS = [
     *(random.Random, random.seed, np.random.default_rng, np.random.RandomState, np.random.seed),
@@ -110,15 +112,17 @@ class Unknown:
         return next(each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, cls))._derive()
 
 
-_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift")
-_OTHERS = ("neg", "pos", "abs", "invert", "round", "floor", "ceil", "call", "next", "getitem", "setitem")
-for _name in (*_OTHERS, "delitem", *(side + name for name in (*_BINARY, "rshift") for side in ("", "r"))):
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+_BITWISE = ("and", "or", "xor", "lshift", "rshift")
+_UNARY = ("neg", "pos", "abs", "invert", "round", "floor", "ceil")
+_ACCESS = ("call", "next", "contains", "getitem", "setitem", "delitem")
+_BINARY = (*_ARITHMETIC, *_BITWISE)
+for _name in (*_UNARY, *_ACCESS, *_BINARY, *(f"r{name}" for name in _BINARY)):
     setattr(Unknown, f"__{_name}__", Unknown._derive)
 for _name in ("index", "int", "float", "complex", "len", "iter", "hash", "array"):
     setattr(Unknown, f"__{_name}__", Unknown._need)
 for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
     setattr(Unknown, f"__{_name}__", lambda a, b, _name=_name: a._compare(getattr(operator, _name), b))
-Unknown.__contains__ = Unknown._derive  # type: ignore[attr-defined]
 
 _DRAWS = ("random", "rand", "random_sample", "uniform", "shuffle")
 

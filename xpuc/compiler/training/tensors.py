@@ -101,11 +101,18 @@ class ModuleTensors:
         snapshot = Snapshot(*self._modules)
         views = {name: view for name in self._bases if (view := self._view(name, traced)) is not None}
         stand_ins = {identity: views.get(name, traced[name]) for identity, name in self.names.items()}
+        # Of a tensor whose axes lie in another order than the step's, such a view is a copy.
+        copies = {
+            n: view._version for n, view in views.items() if not self.values[self._bases[n]].is_contiguous()
+        }
         try:
             for slot in self._slots:
                 slot.table[slot.key] = stand_ins[id(slot.tensor)]
             with _Replacing(stand_ins):
                 yield assigned
+            for name, version in copies.items():
+                if views[name]._version != version:
+                    raise shared_memory_error(self._bases[name], name)
             assigned.update(self._assignments(stand_ins))
         finally:
             snapshot.restore()
@@ -145,7 +152,7 @@ def _check_values(values: Mapping[str, Tensor]) -> None:
 
 
 def _bases(values: Mapping[str, Tensor]) -> dict[str, str]:
-    bases = {}
+    bases: dict[str, str] = {}
     for group in overlapping(values):
         trainable = [name for name in group if values[name].is_leaf and values[name].requires_grad]
         if len(trainable) > 1:
