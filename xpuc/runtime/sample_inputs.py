@@ -10,10 +10,11 @@ from xpuc.runtime.arguments import build_tree
 from xpuc.runtime.binding import Shape, bind_symbols, format_symbols
 from xpuc.runtime.dtypes import DTYPES, Array
 from xpuc.runtime.errors import XpucError
-from xpuc.runtime.manifest import LEARNING_RATE, STEP, UPDATE, Manifest, Signature, TensorSpec
+from xpuc.runtime.manifest import STEP, UPDATE, Manifest, Signature, TensorSpec
 from xpuc.runtime.model import CompiledModel
 from xpuc.runtime.overflow import Fp16OverflowError
 from xpuc.runtime.sizes import evaluate, symbols_in
+from xpuc.runtime.training.hyperparameters import as_arguments
 
 _EXTENTS = (64, 224, 256, 60, 1, 2, 3)
 """For a dynamic dimension that is no batch, in the order that they are tried against the model's checks."""
@@ -78,11 +79,11 @@ def sample_inputs(
 
 
 def default_inputs(manifest: Manifest, entry: str) -> dict[str, Array]:
-    """The learning rates that a training step was compiled with."""
+    """The hyperparameters that a training step was compiled with."""
     if not (manifest.training and entry in (STEP, UPDATE)):
         return {}
     dtype = DTYPES[manifest.signatures[entry].inputs[-1].dtype]
-    return {LEARNING_RATE: np.array(manifest.training.learning_rates, dtype)}
+    return as_arguments(manifest.training.learning_rates, manifest.training.hyperparameters, dtype)
 
 
 def call_with(call: Callable[..., Any], signature: Signature, arrays: Sequence[Any]) -> Any:

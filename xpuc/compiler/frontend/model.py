@@ -90,7 +90,7 @@ def import_model(
     values = weights.values
     if RANDOM_STATE.name in traced.states:
         described, values = (*described, RANDOM_STATE), values | {RANDOM_STATE.name: initial_state(0)}
-    return ImportedModel(module, {MAIN: signature}, described, values, {MAIN: program})
+    return ImportedModel(module, {MAIN: signature}, described, values, {MAIN: linked or program})
 
 
 def _decompose_and_lower(

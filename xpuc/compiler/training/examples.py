@@ -12,7 +12,7 @@ from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 from xpuc.runtime.errors import XpucError
-from xpuc.runtime.manifest import LEARNING_RATE
+from xpuc.runtime.manifest import HYPERPARAMETERS, LEARNING_RATE
 
 TARGET = "target"
 _LARGEST_BATCH = 2**16
@@ -42,7 +42,8 @@ class Examples:
             if isinstance(inputs, Mapping)
             else dict(zip(_names(model, len(inputs)), inputs, strict=True))
         )
-        names = {name: f"{name}_" if name in (TARGET, LEARNING_RATE) else name for name in declared}
+        taken = (TARGET, LEARNING_RATE, HYPERPARAMETERS, "param_groups")
+        names = {name: f"{name}_" if name in taken else name for name in declared}
         given = {names[name]: value for name, value in declared.items()} | {TARGET: target}
         values = pytree.tree_map_only((Tensor, np.ndarray), _own_copy, given)
         shapes = _batch_varies(values) if dynamic_shapes is None else _completed(dynamic_shapes, values)

@@ -54,6 +54,11 @@ def _validate_purpose(manifest: Manifest) -> None:
         _require(manifest.language.context_length > 0, "the context holds no token")
     for rate in manifest.training.learning_rates if manifest.training else ():
         _require(0 <= rate < math.inf, f"a learning rate is {rate}")
+    if training := manifest.training:
+        counts = {len(training.hyperparameters), len(training.fixed)}
+        _require(counts in ({0}, {len(training.learning_rates)}), "the parameter groups differ in number")
+        for name, value in (item for group in training.hyperparameters for item in group.items()):
+            _require(0 <= value < math.inf, f"the hyperparameter {name!r} is {value}")
 
 
 def _validate_quantization(weights: Mapping[str, Weight]) -> None:
