@@ -1,5 +1,6 @@
 """Whatever `Expr` simplifies or proves must hold for plain integers."""
 
+import contextlib
 import itertools
 import math
 import operator
@@ -10,7 +11,8 @@ from hypothesis import strategies as st
 from xpuc.passes import expr
 from xpuc.passes.expr import Expr, variable
 from xpuc.passes.views import confine, reshape
-from xpuc.runtime.sizes import evaluate
+from xpuc.runtime.limits import INT32
+from xpuc.runtime.sizes import ROUNDINGS, evaluate
 
 N = variable("n", 1, 5)
 VARIABLES = {"n": N, "i": variable("i", 0, N - 1), "j": variable("j", 0, 3), "k": variable("k", 2, None)}
@@ -65,6 +67,24 @@ def test_the_normal_form_has_the_value_and_the_bounds_of_the_original(tree):
     assert expression.interval[0] <= min(expected) and max(expected) <= expression.interval[1]
     assert all(math.gcd(value, expression.content) == expression.content for value in expected)
     assert values(build(expr.to_size(expression))) == expected
+
+
+reals = st.recursive(
+    st.sampled_from(["n", "k", 3, -2, ("ldexp", 6305039478318694, -53), ("+", "n", -3)]),
+    lambda inner: st.tuples(st.sampled_from(["fadd", "fmul", "fdiv", "fmin", "fmax"]), inner, inner),
+    max_leaves=4,
+)
+
+
+@seeded
+@given(st.sampled_from(list(ROUNDINGS)), reals)
+def test_a_rounded_float_keeps_its_value_and_stays_within_its_bounds(rounding, real):
+    expression = build((rounding, real))
+    for point in POINTS:
+        with contextlib.suppress(ZeroDivisionError):
+            if (expected := evaluate((rounding, real), point)) in INT32:
+                assert evaluate(expr.to_size(expression), point) == expected
+                assert expression.interval[0] <= expected <= expression.interval[1]
 
 
 @seeded

@@ -3,17 +3,22 @@
 An expression is a polynomial over atoms: bounded variables, floor quotients, minima and maxima. A remainder
 is written `x - d * (x // d)`, so an index that one reshape splits and the next joins cancels back to itself.
 MLIR's affine expressions cannot do this job: they know no bounds and do not multiply symbols.
+
+A size that is rounded from a float is a variable too. The host computes it, and its name is its JSON.
 """
 
 from __future__ import annotations
 
+import contextlib
+import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 from weakref import WeakValueDictionary
 
-from xpuc.runtime.sizes import Size
+from xpuc.runtime.limits import INT32
+from xpuc.runtime.sizes import FLOAT_OPERATORS, ROUNDINGS, Size
 
 Kind: TypeAlias = Literal["variable", "//", "min", "max"]
 Monomial: TypeAlias = "tuple[Atom, ...]"
@@ -50,6 +55,10 @@ class Atom:
             self.variables = left.variables | right.variables
             self.interval = _combine_intervals(kind, left.interval, right.interval)
             self.samples = (low, high)
+
+    @property
+    def is_rounded(self) -> bool:
+        return self.name.startswith("[")
 
     @classmethod
     def expr(cls, kind: Kind, operands: Index, name: str = "") -> Expr:
@@ -277,6 +286,8 @@ def to_size(value: Expr) -> Size:
         return (operator, *operands) if len(operands) > 1 else operands[0] if operands else neutral
 
     def atom_size(atom: Atom) -> Size:
+        if atom.is_rounded:
+            return _from_json(json.loads(atom.name))
         return atom.name if atom.kind == "variable" else (atom.kind, *map(to_size, atom.operands))
 
     terms = [
@@ -291,6 +302,9 @@ def from_size(size: Size, variables: Mapping[str, Expr]) -> Expr:
         return Expr.of(size)
     if isinstance(size, str):
         return variables[size]
+    if size[0] in ROUNDINGS:
+        ends = (max(INT32[0], min(end, INT32[-1])) for end in _float_interval(size[1], variables))
+        return variable(json.dumps(size), *map(ROUNDINGS[str(size[0])], ends))
     return apply(str(size[0]), [from_size(operand, variables) for operand in size[1:]])
 
 
@@ -310,6 +324,23 @@ _OPERATORS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "min": minimum,
     "max": maximum,
 }
+
+
+def _from_json(data: Any) -> Size:
+    return tuple(map(_from_json, data)) if isinstance(data, list) else data
+
+
+def _float_interval(size: Size, variables: Mapping[str, Expr]) -> Interval:
+    """Rounding is monotonic, so the ends that float64 gives are exact bounds."""
+    if not isinstance(size, tuple) or size[0] not in FLOAT_OPERATORS:
+        return from_size(size, variables).interval
+    left, right = (_float_interval(operand, variables) for operand in size[1:])
+    passes_zero = {"fdiv": right[0] <= 0 <= right[1], "pow": left[0] <= 0}.get(str(size[0]))
+    with contextlib.suppress(OverflowError):
+        corners = [] if passes_zero else [FLOAT_OPERATORS[str(size[0])](a, b) for a in left for b in right]
+        if corners and not any(map(math.isnan, corners)):
+            return min(corners), max(corners)
+    return 0 if min(left[0], right[0]) >= 0 else -math.inf, math.inf
 
 
 def _atom_key(atom: Atom) -> tuple[int, str]:

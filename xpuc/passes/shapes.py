@@ -50,6 +50,12 @@ class Shapes:
             raise XpucError(f"the symbol {min(unknown)} has no bounds", "add it to the module's xpuc.symbols")
         return from_size(size, self.symbols)
 
+    def symbols_in(self, sizes: Sequence[Expr]) -> list[Expr]:
+        """What the host tells a kernel so that it can compute these: symbols, then rounded floats."""
+        used = {atom.name: atom for size in sizes for atom in size.variables}
+        rounded = [Expr({(atom,): 1}) for _, atom in sorted(used.items()) if atom.is_rounded]
+        return [symbol for name, symbol in self.symbols.items() if name in used] + rounded
+
     def generic(self, op: ir.Operation) -> Generic:
         if op not in self._generics:
             self._generics[op] = Generic(op)

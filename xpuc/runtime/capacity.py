@@ -3,14 +3,14 @@
 from xpuc.runtime.binding import smallest_symbols
 from xpuc.runtime.drivers.protocol import DeviceInfo
 from xpuc.runtime.manifest import Manifest, Variant
-from xpuc.runtime.sizes import evaluate
+from xpuc.runtime.sizes import evaluate_or_zero
 from xpuc.runtime.wording import format_bytes, list_some
 
 
 def find_shortage(variant: Variant, manifest: Manifest, info: DeviceInfo) -> str | None:
     """What the device lacks even for the smallest inputs."""
     symbols = smallest_symbols(manifest.signatures)
-    sizes = [evaluate(buffer.nbytes, symbols) for buffer in variant.buffers]
+    sizes = [evaluate_or_zero(buffer.nbytes, symbols) for buffer in variant.buffers]
     if (largest := max(sizes, default=0)) > info.max_allocation:
         name = describe_buffer(variant, manifest, sizes.index(largest))
         return (

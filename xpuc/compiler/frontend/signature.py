@@ -88,7 +88,7 @@ class _Tensors:
                 return Tree("tensor", index=len(self.specs) - 1)
         except InexpressibleSize as error:
             raise XpucError(
-                f"the size of {name}, {error}, is not integer arithmetic on the sizes of the inputs",
+                f"the size of {name}, {error}, is not arithmetic on the sizes of the inputs",
                 "compute it with +, *, // and %, or make the dimension static",
             ) from None
         raise XpucError(f"{name} is a {type(value).__name__}", "take and return only tensors and constants")

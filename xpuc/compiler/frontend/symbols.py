@@ -1,9 +1,10 @@
 """Export's symbolic sizes, as the manifest's symbols and size expressions."""
 
+import contextlib
+import functools
 import math
 import re
-from collections.abc import Collection, Sequence
-from fractions import Fraction
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -13,6 +14,7 @@ from torch.utils._sympy import functions
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from xpuc.compiler.frontend.exact_floats import exact_quotient
 from xpuc.compiler.frontend.ranges import Range, noted_ranges
 from xpuc.compiler.frontend.trace import user_inputs
 from xpuc.runtime.errors import XpucError
@@ -27,14 +29,28 @@ _OPERATORS = (
     ((functions.Min, sympy.Min), "min"),
     ((functions.Max, sympy.Max), "max"),
 )
+_ROUNDINGS = (
+    (functions.TruncToInt, "trunc"),
+    ((functions.FloorToInt, sympy.floor), "floor"),
+    ((functions.CeilToInt, sympy.ceiling), "ceil"),
+    (functions.RoundToInt, "round"),
+)
+_FLOAT_OPERATORS = (
+    (sympy.Add, "fadd"),
+    (sympy.Mul, "fmul"),
+    ((functions.FloatTrueDiv, functions.IntTrueDiv), "fdiv"),
+    ((functions.FloatPow, sympy.Pow), "pow"),
+    ((functions.Min, sympy.Min), "fmin"),
+    ((functions.Max, sympy.Max), "fmax"),
+)
 _RESERVED = re.compile(r"d\d+")
 """The passes' names for loops, which they keep in one table with the symbols."""
 _LARGEST_BOUND = 2**62
-_LARGEST_DENOMINATOR = 2**16
+_MANTISSA_BITS = 53
 
 
 class InexpressibleSize(Exception):
-    """A size that integer arithmetic on the inputs' extents does not give."""
+    """A size that the manifest's arithmetic on the inputs' extents does not give."""
 
 
 def expression_of(value: Any) -> sympy.Expr:
@@ -118,14 +134,19 @@ class Symbols:
         """Export also has symbols for strides, and for the tensors that its examples were views of."""
         return all(symbol in self._names for symbol in expression.free_symbols)
 
-    def imply(self, condition: sympy.Basic) -> bool:
-        """Whether the condition holds within the bounds, taking sizes to be at least 2 as export does."""
+    def may_be_one(self, expression: sympy.Basic) -> list[sympy.Symbol]:
+        """Those of its symbols whose range starts at 1."""
+        named = (symbol for symbol in self._names if symbol in expression.free_symbols)
+        return [symbol for symbol in named if self._bounds(self._names[symbol]).lower == 1]
+
+    def imply(self, condition: sympy.Basic, least: int = 1) -> bool:
+        """Whether the condition is sure to hold within the bounds, where no symbol is below `least`."""
         ranges = {}
-        for symbol, name in self._names.items():
-            bounds = self._bounds(name)
+        for symbol in condition.free_symbols:
+            bounds = self._bounds(self._names[symbol])
             upper = int_oo if bounds.upper is None else bounds.upper
-            ranges[symbol] = ValueRanges(min(max(bounds.lower, 2), upper), upper)
-        return condition is sympy.true or bound_sympy(condition, ranges).lower is sympy.true
+            ranges[symbol] = ValueRanges(min(max(bounds.lower, least), upper), upper)
+        return _holds(condition, ranges)
 
     def shape(self, tensor: torch.Tensor) -> tuple[Size, ...]:
         return tuple(self.size(expression_of(extent)) for extent in tensor.shape)
@@ -144,13 +165,60 @@ class Symbols:
             base, exponent = expression.args
             if exponent.is_Integer and exponent > 0:
                 return ("*", *[self.size(base)] * int(exponent))
-        if isinstance(expression, functions.TruncToInt | functions.FloorToInt | sympy.floor):
-            numerator, denominator = _fraction(expression.args[0])
-            return ("//", self.size(numerator), self.size(denominator))
-        if isinstance(expression, functions.CeilToInt | sympy.ceiling):
-            numerator, denominator = _fraction(expression.args[0])
-            return ("//", self.size(numerator + denominator - 1), self.size(denominator))
+        for kinds, rounding in _ROUNDINGS:
+            if isinstance(expression, kinds):
+                return self.rounded(rounding, expression.args[0])
         raise InexpressibleSize(str(expression))
+
+    def rounded(self, rounding: str, real: sympy.Expr) -> Size:
+        """In integers where that gives the same as float64, since the passes can reason about those."""
+        if (quotient := exact_quotient(real)) and quotient[1].is_positive:
+            numerator, denominator = quotient
+            if denominator == 1:
+                return self.size(numerator)
+            if rounding == "ceil":
+                return ("//", self.size(numerator + denominator - 1), self.size(denominator))
+            if rounding == "floor" or (rounding == "trunc" and numerator.is_nonnegative):
+                return ("//", self.size(numerator), self.size(denominator))
+        return (rounding, self.real(real))
+
+    def real(self, expression: sympy.Expr) -> Size:
+        """The operand of a rounding."""
+        if expression.is_Number and expression.is_finite and not expression.is_Integer:
+            mantissa, exponent = math.frexp(expression)
+            return ("ldexp", int(mantissa * 2**_MANTISSA_BITS), exponent - _MANTISSA_BITS)
+        if expression.is_integer:
+            return self.size(expression)
+        if isinstance(expression, functions.ToFloat):
+            return self.real(expression.args[0])
+        if isinstance(expression, functions.OpaqueUnaryFn_sqrt):
+            return ("pow", self.real(expression.args[0]), self.real(sympy.Float(0.5)))
+        for kinds, operator in _FLOAT_OPERATORS:
+            if isinstance(expression, kinds):
+                return functools.reduce(lambda a, b: (operator, a, b), map(self.real, expression.args))
+        raise InexpressibleSize(str(expression))
+
+
+def at_one(condition: sympy.Basic, ones: Iterable[sympy.Symbol]) -> sympy.Basic:
+    """What is left of it where these symbols are 1. It is false if it then has no value."""
+    try:
+        return condition.xreplace(dict.fromkeys(ones, sympy.S.One))
+    except (ZeroDivisionError, AssertionError):  # PyTorch's `Mod` asserts that its operands are natural.
+        return sympy.false
+
+
+def _holds(condition: sympy.Basic, ranges: Mapping[sympy.Symbol, Any]) -> bool:
+    """By interval arithmetic, which takes a symbol at 1 apart from the rest of its range if it must."""
+    if not condition.free_symbols:
+        return condition is sympy.true
+    with contextlib.suppress(TypeError, AssertionError):  # PyTorch cannot bound some quotients and roots.
+        if bound_sympy(condition, dict(ranges)).lower is sympy.true:
+            return True
+    for symbol in sorted(condition.free_symbols, key=str):
+        if ranges[symbol].lower == 1 < ranges[symbol].upper:
+            above = {**ranges, symbol: ValueRanges(2, ranges[symbol].upper)}
+            return _holds(at_one(condition, [symbol]), ranges) and _holds(condition, above)
+    return False
 
 
 def _has_declared_top(program: ExportedProgram, symbol: sympy.Symbol) -> bool:
@@ -177,27 +245,3 @@ def _given_name(symbol: sympy.Symbol, sources: list[str], shape_env: Any) -> str
     """A `Dim` leaves its name in the shape environment, which a file does not keep."""
     names = [shape_env.source_name_to_debug_name.get(source, source) for source in sources]
     return next((name for name in names if name.isidentifier() and name != str(symbol)), None)
-
-
-def _fraction(expression: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
-    """Floating-point arithmetic on sizes as a quotient of integers, where the two round alike."""
-    if isinstance(expression, functions.ToFloat):
-        return expression.args[0], sympy.Integer(1)
-    if isinstance(expression, functions.IntTrueDiv | functions.FloatTrueDiv):
-        (a, b), (c, d) = map(_fraction, expression.args)
-        return a * d, b * c
-    if isinstance(expression, sympy.Mul):
-        numerators, denominators = zip(*map(_fraction, expression.args), strict=True)
-        return math.prod(numerators), math.prod(denominators)
-    if isinstance(expression, sympy.Add):
-        numerator, denominator = sympy.Integer(0), sympy.Integer(1)
-        for top, bottom in map(_fraction, expression.args):
-            numerator, denominator = numerator * bottom + top * denominator, denominator * bottom
-        return numerator, denominator
-    if expression.is_Rational:
-        return sympy.Integer(expression.p), sympy.Integer(expression.q)
-    if expression.is_Float and (exact := Fraction(float(expression))).denominator <= _LARGEST_DENOMINATOR:
-        return sympy.Integer(exact.numerator), sympy.Integer(exact.denominator)
-    if expression.is_integer:
-        return expression, sympy.Integer(1)
-    raise InexpressibleSize(str(expression))

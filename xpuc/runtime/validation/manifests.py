@@ -151,13 +151,16 @@ def _validate_probe(probe: Probe, variant: Variant) -> None:
     _validate_variant(alone, {MAIN: probe.signature}, {probe.weight.name: probe.weight})
 
 
-def _validate_buffer(buffer: Buffer, weights: Mapping[str, Weight], smallest: Mapping[str, int]) -> None:
-    _require_bound((buffer.nbytes,), smallest if buffer.kind == "arena" else (), f"a {buffer.kind} buffer")
+def _validate_buffer(buffer: Buffer, weights: Mapping[str, Weight], symbols: Collection[str]) -> None:
+    """A size that depends on the symbols is checked when a call gives them values."""
+    _require_bound((buffer.nbytes,), symbols if buffer.kind == "arena" else (), f"a {buffer.kind} buffer")
+    if symbols_in(buffer.nbytes):
+        return
     try:
-        nbytes = evaluate(buffer.nbytes, smallest)
+        nbytes = evaluate(buffer.nbytes, {})
     except ZeroDivisionError:
         raise ManifestError("a buffer's size divides by zero") from None
-    _require(nbytes >= 0 or not isinstance(buffer.nbytes, int), f"a buffer has {nbytes} bytes")
+    _require(nbytes >= 0, f"a buffer has {nbytes} bytes")
     if buffer.kind == "weight":
         _require(buffer.name in weights, f"a buffer holds the unknown weight {buffer.name!r}")
         weight = weights[buffer.name]

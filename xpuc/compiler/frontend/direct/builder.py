@@ -16,9 +16,10 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith, linalg, math, tensor
 from torch_mlir.extras.fx_importer import GraphNodeImporter
 
+from xpuc.compiler.frontend.host_sizes import host_size
 from xpuc.compiler.frontend.registering import registering
 from xpuc.compiler.frontend.symbols import InexpressibleSize, Symbols, expression_of
-from xpuc.runtime.sizes import Size
+from xpuc.runtime.sizes import ROUNDINGS, Size
 
 _INDEX_OPS = {
     "+": arith.addi,
@@ -177,6 +178,8 @@ class Builder:
         if isinstance(size, str):
             return self._symbol(size)
         name, *operands = size
+        if name in ROUNDINGS:
+            return host_size(size)
         if name == "%":
             return self._index(("+", operands[0], ("*", -1, operands[1], ("//", *operands))))
         return functools.reduce(_INDEX_OPS[str(name)], map(self._index, operands))
