@@ -1,5 +1,7 @@
 """Symbolic extents: their names and bounds, what is checked on the host, and results at other sizes."""
 
+import math
+import numbers
 import operator
 
 import pytest
@@ -8,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
+import xpuc
 from tests.frontend.compiled import Function, assert_imports
 from tests.support.filecheck import filecheck
 from xpuc.compiler.frontend import import_model
@@ -98,6 +101,67 @@ def test_other_sizes(name):
     shapes = ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},)
     others = [(r(1, 13, 3),), (r(5, 20, 3),)]
     assert_imports(Model(FUNCTIONS[name]), r(2, 10, 3), dynamic_shapes=shapes, also=others)
+
+
+def rounded_sizes(x):
+    n = x.shape[0]
+    sizes = [
+        torch.sym_int(n * (32 / n)),
+        torch.sym_int(n * 0.7),
+        math.ceil(n * 0.1 * 3),
+        math.floor(n / 3 + n / 7 - 0.1),
+        round(n / 4) + 1,
+        torch.sym_int(n**0.5),
+    ]
+    return [torch.arange(size) + x[0] for size in sizes], x[: sizes[1]].sum(), x + torch.sym_int((n - 50) / 4)
+
+
+def test_floats_round_as_in_python(tmp_path):
+    model, path = Model(rounded_sizes), tmp_path / "model.xpu"
+    xpuc.compile(model, (r(40),), dynamic_shapes=({0: Dim.AUTO},), targets=["cpu"]).save(path)
+    with xpuc.load_compiled(path, device="cpu") as run:
+        for x in map(r, range(10, 110)):
+            torch.testing.assert_close(run(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("function", "refused"),
+    [
+        (lambda x: x + 1 if x.shape[0] * 0.1 * 3 > 3 else x, [*range(2, 11)]),
+        (lambda x: x + x.shape[0] // 1.1, [11, 22]),
+    ],
+)
+def test_floats_are_checked_as_python_computes_them(function, refused):
+    signature = import_model(Model(function), (r(40),), dynamic_shapes=({0: Dim.AUTO},)).signatures["main"]
+    assert [n for n in range(2, 30) if not admits(signature, x_dim0=n)] == refused
+
+
+def test_a_size_is_an_int():
+    def function(x):
+        n = x.shape[0]
+        answers = [
+            isinstance(n, int),
+            isinstance(n, numbers.Integral),
+            isinstance(n / 2, float),
+            isinstance(n > 7, bool),
+            type(n) is int,
+            type(n / 2) in (float, complex),
+            not isinstance(n, float) and isinstance(int, type) and type(int) is type,
+        ]
+        return x[:, None] * torch.tensor(answers)
+
+    assert_imports(Model(function), r(6), dynamic_shapes=({0: Dim("n")},), also=[(r(9),)])
+    assert "type" not in globals()
+
+
+def test_reshapes_that_some_sizes_do_not_allow():
+    def function(x, image):
+        x.reshape(-1, 2).add_(1)
+        return x[:, :1].reshape(-1, 2) * 2, F.pixel_shuffle(image, 2)
+
+    shapes = ({0: Dim.AUTO}, {1: Dim.AUTO, 2: Dim.AUTO})
+    others = [(r(8, 4), r(1, 12, 3, 6))]
+    assert_imports(function, r(6, 4), r(1, 8, 4, 6), dynamic_shapes=shapes, also=others)
 
 
 def test_a_size_as_a_result():

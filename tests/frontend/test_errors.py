@@ -8,6 +8,7 @@ from torch import nn
 
 from tests.frontend.compiled import Function
 from xpuc.compiler.frontend import import_model
+from xpuc.compiler.frontend.ranges import Range, Ranges
 from xpuc.passes.eliminate_fp64 import EliminateFp64
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.targets import TARGETS
@@ -117,6 +118,8 @@ def test_a_dynamic_dimension_with_an_example_of_one_gets_its_own_hint():
         (Function(lambda x: x if x.sum() > 0 else -x), None, "use torch.where"),
         (Function(lambda x: sum(list(x))), (({0: torch.export.Dim("n")},),), "a loop over that axis"),
         (nn.ReLU(), {"input": {0: "batch"}}, "a dict of its dynamic axes"),
+        (nn.Embedding(3, 2), None, "indices an integer one"),
+        (Function(lambda x: sum(list(x))), Ranges(({0: Range("n")},)), "give that size instead"),
         (torch.jit.script(nn.ReLU()), None, "torch.jit.save"),
         (Function(lambda x: slice(x)), None, "tuples, lists and dicts"),
     ],

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from xpuc.runtime.errors import XpucError
-from xpuc.runtime.manifest import Signature, Symbol
+from xpuc.runtime.manifest import Check, Signature, Symbol
 from xpuc.runtime.sizes import Size, evaluate, format_size, symbols_in
 
 Shape: TypeAlias = tuple[int, ...]
@@ -113,10 +113,15 @@ def _check_ranges(signature: Signature, sources: Mapping[str, Source], symbols: 
         value = symbols.get(symbol.name, symbol.lower)
         if not admits(symbol, value):
             origin = _origin(signature, sources[symbol.name])
+            reason = next((f": {c.message}" for c in signature.checks if _forbids(c, symbol.name, value)), "")
             raise XpucError(
-                f"{origin} sets {symbol.name} = {value}, but the model was compiled for {symbol}",
+                f"{origin} sets {symbol.name} = {value}, but the model was compiled for {symbol}{reason}",
                 "pass a size in that range, or compile with a wider one in --input or dynamic_shapes",
             )
+
+
+def _forbids(check: Check, name: str, value: int) -> bool:
+    return (check.left, check.relation, check.right) == (name, "!=", value)
 
 
 def _origin(signature: Signature, source: Source) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import traceback
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import PurePath
 from typing import Any
 
@@ -13,8 +14,10 @@ from torch.export import ExportedProgram
 from torch.export._trace import _export
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from xpuc.compiler.frontend.export import exporting, quiet
+from xpuc.compiler.frontend.branches import compare_branches
+from xpuc.compiler.frontend.export import exported, quiet
 from xpuc.compiler.frontend.sources import site_of_exception, summary_of
+from xpuc.compiler.frontend.symbols import Symbols
 from xpuc.runtime.errors import XpucError
 
 
@@ -38,18 +41,25 @@ def capture(
     vars(entry)["__signature__"] = inspect.Signature(parameters)
     vars(holder)["forward"] = entry
     shapes = {name: dynamic_shapes[name] for name in arguments} if dynamic_shapes else None
+    # The public export records calls above autograd, and so misses what they save for the backward pass.
+    export = partial(
+        _export,
+        holder,
+        tuple(arguments.values()),
+        None,
+        shapes,
+        strict=False,
+        pre_dispatch=not differentiates,
+    )
     with (
         quiet(),
-        exporting(),
         blaming(culprit),
         sdpa_kernel(SDPBackend.MATH),
         torch.inference_mode(False),
         torch.no_grad(),
     ):
-        # The public export records calls above autograd, and so misses what they save for the backward pass.
-        program: ExportedProgram = _export(
-            holder, tuple(arguments.values()), None, shapes, strict=False, pre_dispatch=not differentiates
-        )
+        program = exported(export)
+        compare_branches(program, Symbols(program), partial(exported, export))
     return program
 
 

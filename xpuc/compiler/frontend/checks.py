@@ -1,6 +1,7 @@
 """What export assumed about the symbols beyond their bounds, as checks for the host."""
 
 import ast
+import contextlib
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +13,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 from torch.utils._sympy import functions
 
+from xpuc.compiler.frontend.assumptions import noted_assumptions
 from xpuc.compiler.frontend.symbols import InexpressibleSize, Symbols, expression_of
 from xpuc.compiler.frontend.trace import parameter_specs, user_inputs
 from xpuc.runtime.errors import XpucError
@@ -47,15 +49,24 @@ _CALLS: dict[str, Callable[..., Any]] = {
     "math.trunc": functions.TruncToInt,
     "math.floor": functions.FloorToInt,
     "math.ceil": functions.CeilToInt,
+    "round": functions.RoundToInt,
 }
 
 
 def describe_checks(
     program: ExportedProgram, conditions: Iterable[sympy.Basic], symbols: Symbols
 ) -> tuple[Check, ...]:
+    with _refusing_the_inexpressible():
+        guards = [guard for guard in guards_of(program) if not _chooses_strides(guard, program)]
+    parts = [part for each in (*conditions, *guards) for part in sympy.And.make_args(each)]
+    binding = (part for part in parts if is_binding(part, symbols, least=_least_size(part, program)))
+    return tuple(dict.fromkeys(as_check(part, symbols) for part in binding))
+
+
+@contextlib.contextmanager
+def _refusing_the_inexpressible() -> Iterator[None]:
     try:
-        parts = [part for each in (*conditions, *_guards(program)) for part in sympy.And.make_args(each)]
-        return tuple(dict.fromkeys(_check(part, symbols) for part in parts if _is_binding(part, symbols)))
+        yield
     except InexpressibleSize as error:
         raise XpucError(
             f"the model holds only for sizes that meet a condition which cannot be checked: {error}",
@@ -63,7 +74,7 @@ def describe_checks(
         ) from None
 
 
-def _guards(program: ExportedProgram) -> Iterator[sympy.Basic]:
+def guards_of(program: ExportedProgram) -> Iterator[sympy.Basic]:
     """The branches that tracing took on sizes. They are kept as Python text, which is read and never run."""
     leaves = iter(user_inputs(program).values())
     inputs: dict[str, Any] = {}
@@ -118,25 +129,47 @@ def _member(container: Any, field: str) -> Any:
     return container[field] if isinstance(container, dict) else getattr(container, field)
 
 
-def _is_binding(condition: sympy.Basic, symbols: Symbols) -> bool:
-    # Tracing asks of most sizes whether they are 1, to choose strides. The answer does not change a result.
-    if isinstance(condition, sympy.Ne) and 1 in condition.args:
+def _chooses_strides(guard: sympy.Basic, program: ExportedProgram) -> bool:
+    """PyTorch asks of most extents whether they are 1, and the answer changes no result.
+
+    If xpuc exported the model, it has noted the model's own questions. Otherwise those are known only by
+    being about something else than a computed extent.
+    """
+    if not isinstance(guard, sympy.Ne) or 1 not in guard.args:
         return False
-    return symbols.are_named(condition) and not symbols.imply(condition)
+    if noted_assumptions(program) is not None:
+        return True
+    asked = guard.lhs if guard.rhs == 1 else guard.rhs
+    values = pytree.tree_leaves([node.meta.get("val") for node in program.graph.nodes])
+    extents = {expression_of(n) for value in values if isinstance(value, torch.Tensor) for n in value.shape}
+    factors = {factor for extent in extents for factor in sympy.factor(extent).as_powers_dict()}
+    return not asked.is_Symbol and factors.issuperset(sympy.factor(asked).as_powers_dict())
 
 
-def _check(condition: sympy.Basic, symbols: Symbols) -> Check:
-    text = _describe(condition, symbols)
-    message = f"the model was exported for sizes where {text}"
-    if isinstance(condition, sympy.Eq | sympy.Ne):
-        left, right = map(symbols.size, condition.args)
-        return Check(left, "==" if isinstance(condition, sympy.Eq) else "!=", right, message)
-    if isinstance(condition, sympy.Rel):
-        strict = isinstance(condition, sympy.Lt | sympy.Gt)
-        return Check(
-            symbols.size(condition.lts), "<" if strict else "<=", symbols.size(condition.gts), message
-        )
-    return Check(0, "<", _margin(condition, symbols), message)
+def _least_size(guard: sympy.Basic, program: ExportedProgram) -> int:
+    """PyTorch's test for contiguity leaves `extent >= 2`. What else needs that is among the assumptions."""
+    is_about_layout = isinstance(guard, sympy.Ge) and guard.rhs == 2
+    return 2 if is_about_layout or noted_assumptions(program) is not None else 1
+
+
+def is_binding(condition: sympy.Basic, symbols: Symbols, least: int = 1) -> bool:
+    return symbols.are_named(condition) and not symbols.imply(condition, least)
+
+
+def as_check(condition: sympy.Basic, symbols: Symbols, reason: str = "") -> Check:
+    with _refusing_the_inexpressible():
+        message = reason or f"the model was exported for sizes where {_describe(condition, symbols)}"
+        if not isinstance(condition, sympy.Rel) or not _compares_integers(condition):
+            return Check(0, "<", _margin(condition, symbols), message)
+        if isinstance(condition, sympy.Eq | sympy.Ne):
+            left, right = map(symbols.size, condition.args)
+            return Check(left, "==" if isinstance(condition, sympy.Eq) else "!=", right, message)
+        left, right = symbols.size(condition.lts), symbols.size(condition.gts)
+        return Check(left, "<" if isinstance(condition, sympy.Lt | sympy.Gt) else "<=", right, message)
+
+
+def _compares_integers(relation: sympy.Rel) -> bool:
+    return all(side.is_integer for side in relation.args)
 
 
 def _margin(condition: sympy.Basic, symbols: Symbols) -> Size:
@@ -144,11 +177,20 @@ def _margin(condition: sympy.Basic, symbols: Symbols) -> Size:
     if isinstance(condition, sympy.And | sympy.Or):
         margins = [_margin(part, symbols) for part in condition.args]
         return ("min" if isinstance(condition, sympy.And) else "max", *margins)
+    if not isinstance(condition, sympy.Rel):
+        raise InexpressibleSize(str(condition))
+
+    def excess(larger: sympy.Expr, smaller: sympy.Expr) -> Size:
+        if _compares_integers(condition):
+            return symbols.size(larger - smaller)
+        return ("ceil", ("fadd", symbols.real(larger), ("fmul", -1, symbols.real(smaller))))
+
     if isinstance(condition, sympy.Eq | sympy.Ne):
-        gap = condition.lhs - condition.rhs
-        distance = ("max", symbols.size(gap), symbols.size(-gap))
+        distance = ("max", excess(*condition.args), excess(*reversed(condition.args)))
         return distance if isinstance(condition, sympy.Ne) else ("+", 1, ("*", -1, distance))
-    return symbols.size(condition.gts - condition.lts + int(isinstance(condition, sympy.Le | sympy.Ge)))
+    if isinstance(condition, sympy.Lt | sympy.Gt):
+        return excess(condition.gts, condition.lts)
+    return ("+", 1, ("*", -1, excess(condition.lts, condition.gts)))
 
 
 def _describe(condition: sympy.Basic, symbols: Symbols) -> str:
@@ -157,5 +199,5 @@ def _describe(condition: sympy.Basic, symbols: Symbols) -> str:
         return word.join(f"({_describe(part, symbols)})" for part in condition.args)
     if not isinstance(condition, sympy.Rel):
         raise InexpressibleSize(str(condition))
-    left, right = (format_size(symbols.size(side)) for side in condition.args)
+    left, right = (format_size(symbols.real(side)) for side in condition.args)
     return f"{left} {condition.rel_op} {right}"

@@ -3,21 +3,34 @@
 import contextlib
 import io
 import logging
+import traceback
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
-from unittest import mock
 
 import numpy as np
 import torch
+from torch._dynamo.exc import UserError, UserErrorType
 from torch.export import ExportedProgram
 from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.modules import transformer
 from torch.utils import _pytree as pytree
 
+from xpuc.compiler.frontend.assumptions import (
+    Assumptions,
+    note_assumptions,
+    recording_floor_divisions,
+    recording_model,
+    recording_operators,
+)
+from xpuc.compiler.frontend.interception import replacing
+from xpuc.compiler.frontend.plain_numbers import floats_in_order, passing_for_numbers
 from xpuc.compiler.frontend.ranges import Ranges, note_ranges
 from xpuc.compiler.frontend.scalar_indices import ScalarIndices
 from xpuc.compiler.frontend.sources import site_of_exception, summary_of
+from xpuc.compiler.frontend.squeezes import RankReads
 from xpuc.runtime.errors import XpucError
 
 Model: TypeAlias = torch.nn.Module | ExportedProgram
@@ -27,27 +40,18 @@ _CAPTURE_HINT = (
     "and returns only tensors (for a Hugging Face model, set use_cache=False)"
 )
 _DYNAMIC_HINT = (
-    "give each dynamic dimension a size of 2 or more in the example, since export fixes a size of 1; "
-    "otherwise declare the ranges that the model allows"
-)
-_FIXED_HINT = (
-    "give each dynamic dimension a size of 2 or more in the example, since export fixes a size of 1. "
-    "If it has, the model fixes it, as a loop over that axis or an RNN does: leave it out of dynamic_shapes"
+    "give each dynamic dimension a size of 2 or more in the example, since export fixes a size of 1, and "
+    "declare ranges that the model allows. If the model fixes a size, as a loop over that axis or an RNN "
+    "does, leave it out of dynamic_shapes"
 )
 _VALUE_HINT = (
     "Python cannot read a tensor's value while compiling. For an `if`, use torch.where; "
     "for x[i : i + n] = v, write x[i + torch.arange(n)] = v"
 )
 _SHAPES_HINT = 'give each input a dict of its dynamic axes: dynamic_shapes=({0: torch.export.Dim("batch")},)'
-_HINTS = {
-    "Long, Int": "make the input of indices an integer one, as in --input 1x128:int64",
-    "data-dependent expression": _VALUE_HINT,
-    "dynamic-shapes-validation": _SHAPES_HINT,
-    "Exporting a ScriptModule": "write it to a file with torch.jit.save, and compile that file",
-    "in output, which is not a known type": "return tensors, alone or in tuples, lists and dicts",
-}
-"""By a piece of PyTorch's message."""
-_VIOLATED = "Constraints violated"
+_INDEX_HINT = "make the input of indices an integer one, as in --input 1x128:int64"
+_SCRIPT_HINT = "write it to a file with torch.jit.save, and compile that file"
+_RESULT_HINT = "return tensors, alone or in tuples, lists and dicts"
 _RANGE_HINT = "the model takes only one size there: give that size instead of a range"
 
 
@@ -75,9 +79,26 @@ def exporting() -> Iterator[None]:
         # Export prints the partial graph when it meets a branch on data.
         contextlib.redirect_stderr(io.StringIO()),
         # nn.Transformer reads a mask to see whether it is the causal one. Applying it gives the same result.
-        mock.patch.object(transformer, "_detect_is_causal_mask", _is_declared_causal),
+        replacing(transformer, "_detect_is_causal_mask", _is_declared_causal),
     ):
         yield
+
+
+def exported(export: Callable[[], ExportedProgram]) -> ExportedProgram:
+    """Runs an export, and notes on its program what it assumed about sizes."""
+    assumptions = Assumptions()
+    with (
+        exporting(),
+        passing_for_numbers(),
+        floats_in_order(),
+        recording_model(assumptions),
+        recording_floor_divisions(assumptions),
+        recording_operators(assumptions),
+        RankReads(assumptions),
+    ):
+        program = export()
+    note_assumptions(program, assumptions)
+    return program
 
 
 def _is_declared_causal(mask: object, is_causal: bool | None = None, size: object = None) -> bool:
@@ -119,20 +140,46 @@ def _export(
             f"compiling {name} needs example inputs", "pass them as a tuple: compile(model, (x,))"
         )
     positional, named = _examples(args, kwargs)
-    hints = {"specialized it to be a constant": _FIXED_HINT, _VIOLATED: _DYNAMIC_HINT, **_HINTS}
-    if isinstance(dynamic_shapes, Ranges):
+    has_ranges = isinstance(dynamic_shapes, Ranges)
+    if has_ranges:
         dynamic_shapes = dynamic_shapes.for_export(module, positional, named)
-        hints = {_VIOLATED: _RANGE_HINT, **_HINTS}
+    export = partial(
+        torch.export.export, module, positional, named, dynamic_shapes=dynamic_shapes, strict=False
+    )
     try:
-        with exporting(), ScalarIndices():
-            return torch.export.export(module, positional, named, dynamic_shapes=dynamic_shapes, strict=False)
+        with ScalarIndices():
+            return exported(export)
     except Exception as error:
         site = site_of_exception(error)
-        hint = next((hint for sign, hint in hints.items() if sign in str(error)), _CAPTURE_HINT)
         raise XpucError(
             f"torch.export cannot capture {name}{f' at {site}' if site else ''}: {summary_of(error)}",
-            error.hint if isinstance(error, XpucError) else hint,
+            _hint_for(error, module, has_ranges),
         ) from error
+
+
+def _hint_for(error: Exception, module: torch.nn.Module, has_ranges: bool) -> str | None:
+    """By the error's type or, where that is a general one, by the function that raised it."""
+    raiser = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1].f_code.co_name
+    kind = error.error_type if isinstance(error, UserError) else None
+    if isinstance(error, XpucError):
+        return error.hint
+    if isinstance(module, torch.jit.ScriptModule):
+        return _SCRIPT_HINT
+    if isinstance(error, GuardOnDataDependentSymNode):
+        return _VALUE_HINT
+    if kind == UserErrorType.CONSTRAINT_VIOLATION or raiser == "make_constraints":
+        return _RANGE_HINT if has_ranges else _DYNAMIC_HINT
+    if kind == UserErrorType.INVALID_INPUT:
+        return _SHAPES_HINT
+    if raiser == "flat_fn" and not site_of_exception(error):
+        return _RESULT_HINT
+    return _INDEX_HINT if _has_float_indices(error) else _CAPTURE_HINT
+
+
+def _has_float_indices(error: Exception) -> bool:
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    lookups = (frame for frame in frames if frame.f_code is torch.nn.functional.embedding.__code__)
+    return any(torch.is_tensor(ids := each.f_locals["input"]) and ids.is_floating_point() for each in lookups)
 
 
 def sizes_with_lower_bounds(

@@ -20,17 +20,21 @@ from torch.export import ExportedProgram
 from torch.export._trace import _ignore_backend_decomps
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols, sym_eq
 from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend.aliases import ready_for_writes, written_nodes
+from xpuc.compiler.frontend.assumptions import Assumptions, recording_operators
 from xpuc.compiler.frontend.complex_numbers import involves_complex, make_real, with_complex_rules
+from xpuc.compiler.frontend.copies import COPYING_IF_NEEDED, conditions_for_copy
 from xpuc.compiler.frontend.decompositions import COMPOSITE_RULES, Unsupported
 from xpuc.compiler.frontend.decompositions.strides import BY_LAYOUT
 from xpuc.compiler.frontend.per_axis import spell_out_axes
+from xpuc.compiler.frontend.plain_numbers import floats_in_order
 from xpuc.compiler.frontend.random_state import add_random_state
 from xpuc.compiler.frontend.selections import Selections, is_index
 from xpuc.compiler.frontend.sources import origin_of_node
+from xpuc.compiler.frontend.squeezes import SQUEEZES, rank_matters
 from xpuc.passes.origin import Origin, Refusal
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.seeds import RANDOM_STATE
@@ -67,6 +71,8 @@ class Trace:
     states: list[str] = field(default_factory=list)
     conditions: list[sympy.Basic] = field(default_factory=list)
     """What the program asserts about its symbols, and what the decompositions assumed."""
+    assumptions: Assumptions = field(default_factory=Assumptions)
+    """What the operators relied on, which export takes for granted where it follows from sizes above 1."""
     refusals: list[Refusal] = field(default_factory=list)
 
 
@@ -110,7 +116,7 @@ def trace(
 
         changed = [index for index, final in enumerate(finals) if final is not tensors[index]]
         for index in changed:
-            if str(finals[index].shape) != str(tensors[index].shape):
+            if not sym_eq(finals[index].shape, tensors[index].shape):
                 name = [*inputs, *weights][index]
                 raise XpucError(f"the model changes the shape of {name} in place", "use an out-of-place view")
         result.mutated_inputs = [index for index in changed if index < len(inputs)]
@@ -121,13 +127,24 @@ def trace(
 
     values = [node.meta.get("val") for node in program.graph.nodes]
     fake_mode = detect_fake_mode(list(inputs.values()) or values) or FakeTensorMode(shape_env=ShapeEnv())
-    with fake_mode, torch.no_grad(), enable_python_dispatcher(), _ignore_backend_decomps():
+    with (
+        fake_mode,
+        torch.no_grad(),
+        enable_python_dispatcher(),
+        _ignore_backend_decomps(),
+        floats_in_order(),
+        recording_operators(result.assumptions),
+    ):
+        if fake_mode.shape_env:
+            # An operator whose result is cached would not ask its questions.
+            fake_mode.shape_env.fake_tensor_cache.clear()
         result.graph = make_fx(run, with_complex_rules(table))(*map(_fresh_like, examples)).graph
     if shape_env := fake_mode.shape_env:
         # A decomposition that finds two sizes unequal takes its general path, which serves equal ones too.
         guards = [guard.expr for guard in shape_env.guards if not isinstance(guard.expr, sympy.Ne)]
         assumed = [*result.conditions, *guards]
         result.conditions = [shape_env.replace(condition) for condition in assumed]
+        result.assumptions.settle(shape_env)
     _prune(result, len(inputs))
     if add_random_state(result.graph):
         result.weights.append(RANDOM_STATE.name)
@@ -193,6 +210,7 @@ class _Replay(fx.Interpreter):
         if n.op != "call_function":
             return super().run_node(n)
         origin = origin_of_node(n, next(self.calls))
+        self._note_assumptions(n, origin)
         value = self._call(n, origin)
         mode = get_proxy_mode()
         assert mode is not None
@@ -201,6 +219,16 @@ class _Replay(fx.Interpreter):
                 break
             node.meta["origin"] = origin
         return value
+
+    def _note_assumptions(self, node: fx.Node, origin: Origin) -> None:
+        """What the call does for an extent of 1 and not for the example."""
+        assumptions = self.result.assumptions
+        assumptions.origin = origin
+        if node.target in SQUEEZES and rank_matters(node):
+            assumptions.add_squeeze(node.all_input_nodes[0].meta["val"], *node.args[1:], **node.kwargs)
+        if node.target in COPYING_IF_NEEDED and self.written and not _unbacked(node):
+            reason = f"{origin.operator}{assumptions.place()} would give a view, and share later writes"
+            assumptions.requirements |= dict.fromkeys(conditions_for_copy(node), reason)
 
     def _call(self, node: fx.Node, origin: Origin) -> Any:
         args, kwargs = self.fetch_args_kwargs_from_env(node)
