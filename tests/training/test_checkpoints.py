@@ -73,7 +73,7 @@ def test_fp16_skips_an_overflow_and_keeps_wide_weights(step):
 
 
 def test_the_variance_of_one_sample_is_refused_as_in_eager(step):
-    with pytest.raises(xpuc.XpucError, match="batch norm needs more than one value"):
+    with pytest.raises(xpuc.XpucError, match="more than 1 value per channel"):
         step(X[:1], Y[:1])
     assert step.evaluate(X[:1]).shape == (1, 3)
 

@@ -158,7 +158,7 @@ def test_the_target_follows_dynamic_shapes_and_a_branch_on_one_sample_is_refused
     with load(xpuc.compile_training(model, loss_fn, optimizer, *examples, shapes, ["cpu"]), "cpu") as step:
         x, y = torch.randn(2, 1, 3), torch.randn(2, 1, 2)
         assert_same(step(x, y), eager_step(model, loss_fn, optimizer, x, y))
-        with pytest.raises(xpuc.XpucError, match="takes another branch for a batch of 1"):
+        with pytest.raises(xpuc.XpucError, match=r"batch = 1.*takes another branch at test_step"):
             step(x[:1], y[:1])
         assert_same(step.evaluate(x[:1]), model.eval()(x[:1]).detach())
 

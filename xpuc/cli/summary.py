@@ -9,7 +9,7 @@ from xpuc.runtime.artifact import Artifact
 from xpuc.runtime.dtypes import count_bytes
 from xpuc.runtime.manifest import FORMAT_VERSION, Manifest, TensorSpec, Variant
 from xpuc.runtime.schema import encode
-from xpuc.runtime.sizes import evaluate, format_size
+from xpuc.runtime.sizes import evaluate_or_zero, format_size
 from xpuc.runtime.wording import count, format_bytes, printable
 
 _Site: TypeAlias = tuple[str, tuple[str, ...]]
@@ -181,7 +181,7 @@ def _summarize_memory(variant: Variant, manifest: Manifest) -> dict[str, Any]:
     for entry, signature in manifest.signatures.items():
         symbols = {symbol.name: symbol.upper or symbol.lower for symbol in signature.symbols}
         for index in variant.programs[entry].named_buffers():
-            sizes[index] = evaluate(variant.buffers[index].nbytes, symbols)
+            sizes[index] = evaluate_or_zero(variant.buffers[index].nbytes, symbols)
     totals: Counter[str] = Counter()
     for index, nbytes in sizes.items():
         totals[variant.buffers[index].kind] += nbytes

@@ -14,7 +14,7 @@ from xpuc.runtime.dtypes import Array
 from xpuc.runtime.limits import check_launches
 from xpuc.runtime.manifest import Launch, Manifest, Variant
 from xpuc.runtime.memory import FAULT_BYTES, Memory, fault_error
-from xpuc.runtime.sizes import evaluate
+from xpuc.runtime.sizes import evaluate_or_zero
 from xpuc.runtime.submissions import Submissions, dispatches
 from xpuc.runtime.weights import as_stored
 
@@ -36,7 +36,7 @@ def initialize(
         memory.clear_fault()
     weights = {weight.name: weight for weight in manifest.weights}
     symbols = smallest_symbols(manifest.signatures)
-    sizes = [evaluate(buffer.nbytes, symbols) for buffer in variant.buffers]
+    sizes = [evaluate_or_zero(buffer.nbytes, symbols) for buffer in variant.buffers]
 
     def bring(indices: set[int]) -> None:
         for index in sorted(index for index in indices if index not in memory):

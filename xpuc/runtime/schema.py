@@ -16,7 +16,7 @@ from typing import Any, Literal, TypeAlias, TypeVar, Union, cast, get_args, get_
 
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.manifest import Launch, Manifest, Tree
-from xpuc.runtime.sizes import OPERATORS, Size
+from xpuc.runtime.sizes import FLOAT_OPERATORS, OPERATORS, ROUNDED_BITS, ROUNDINGS, Size
 
 _BINARY_OPERATORS = ("//", "%")
 _NON_FINITE = ("inf", "-inf", "nan")
@@ -169,6 +169,16 @@ def _decode_size(data: Any) -> Size:
     return _size_and_bits(data)[0]
 
 
+def _decode_float(data: Any) -> Size:
+    if _applies(data, FLOAT_OPERATORS, 2):
+        return (data[0], *map(_decode_float, data[1:]))
+    return _decode_size(data)
+
+
+def _applies(data: Any, operators: Iterable[str], count: int) -> bool:
+    return isinstance(data, list) and len(data) == count + 1 and type(data[0]) is str and data[0] in operators
+
+
 def _size_and_bits(data: Any) -> tuple[Size, float]:
     """With a bound on the bits of its value."""
     if type(data) is str:
@@ -176,6 +186,8 @@ def _size_and_bits(data: Any) -> tuple[Size, float]:
     if type(data) is int:
         size: Size = data
         bits: float = data.bit_length()
+    elif _applies(data, ROUNDINGS, 1):
+        size, bits = (data[0], _decode_float(data[1])), ROUNDED_BITS
     else:
         operator, *operands = data if isinstance(data, list) and len(data) > 1 else [None]
         is_known = isinstance(operator, str) and operator in OPERATORS

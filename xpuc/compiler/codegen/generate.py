@@ -22,11 +22,11 @@ from xpuc.compiler.codegen.schedules.rows_gpu import emit_gpu_rows
 from xpuc.compiler.codegen.schedules.vectors_cpu import REGISTER_LANES
 from xpuc.compiler.codegen.types import Type
 from xpuc.passes.dispatches import Dispatch
-from xpuc.passes.expr import ZERO, Expr, from_size, product
+from xpuc.passes.expr import ZERO, Expr, from_size, product, to_size
 from xpuc.passes.ops import data_of, is_tensor, walk
 from xpuc.passes.origin import Refusal
 from xpuc.passes.roots import arithmetic_cost
-from xpuc.runtime.sizes import DEVICE_LANES
+from xpuc.runtime.sizes import DEVICE_LANES, Size
 from xpuc.runtime.targets import Target
 
 Schedule: TypeAlias = Callable[[Kernel, Evaluator], str]
@@ -47,13 +47,13 @@ class Generated:
 
     binary: Binary
     schedule: str
-    symbols: tuple[str, ...]
+    symbols: tuple[Size, ...]
     choice: Choice | None
 
 
 def generate(dispatch: Dispatch, target: Target, prefer: Preference, *, keep_text: bool = False) -> Generated:
     tensors, asserts = dispatch.arguments + dispatch.results, dispatch.asserts
-    symbols = {name: dispatch.shapes.symbols[name] for name in _symbols_of(dispatch)}
+    symbols = {to_size(symbol): symbol for symbol in _symbols_of(dispatch)}
     emit = _schedule_for(dispatch, target)
     if emit in (emit_cpu_contraction, emit_cpu_attention):
         symbols[DEVICE_LANES] = REGISTER_LANES
@@ -109,7 +109,7 @@ def refusals_of(dispatch: Dispatch) -> list[Refusal]:
     return [Refusal.of(op, f"it needs {op.name}") for op in scalar_ops if not arithmetic.supports(op)]
 
 
-def _symbols_of(dispatch: Dispatch) -> tuple[str, ...]:
+def _symbols_of(dispatch: Dispatch) -> list[Expr]:
     shapes = dispatch.shapes
     sizes = [extent for argument in dispatch.arguments for extent in shapes.of(argument)] + list(
         dispatch.extents
@@ -118,5 +118,4 @@ def _symbols_of(dispatch: Dispatch) -> tuple[str, ...]:
         if op.name == "xpuc.size":
             sizes.append(from_size(data_of(op, "value"), shapes.symbols))
     sizes += [at for root in dispatch.roots for at in dispatch.position(root, dispatch.loops)]
-    used = {variable.name for size in sizes for variable in size.variables}
-    return tuple(name for name in shapes.symbols if name in used)
+    return shapes.symbols_in(sizes)

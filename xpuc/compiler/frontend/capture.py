@@ -29,8 +29,12 @@ def capture(
     *,
     differentiates: bool,
     culprit: str = "the training step",
+    restoring: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
 ) -> ExportedProgram:
-    """The program has the state as buffers under its names, and takes the arguments under theirs."""
+    """The program has the state as buffers under its names, and takes the arguments under theirs.
+
+    The function may be traced several times, each time within `restoring`.
+    """
     holder = _holding(state)
 
     def entry(*values: Any) -> Any:
@@ -51,6 +55,11 @@ def capture(
         strict=False,
         pre_dispatch=not differentiates,
     )
+
+    def export_once() -> ExportedProgram:
+        with restoring():
+            return exported(export)
+
     with (
         quiet(),
         blaming(culprit),
@@ -58,8 +67,8 @@ def capture(
         torch.inference_mode(False),
         torch.no_grad(),
     ):
-        program = exported(export)
-        compare_branches(program, Symbols(program), partial(exported, export))
+        program = export_once()
+        compare_branches(program, Symbols(program), export_once)
     return program
 
 

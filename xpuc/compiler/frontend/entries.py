@@ -12,7 +12,7 @@ import torch
 from torch_mlir import ir
 
 from xpuc.compiler.frontend.assignments import registered_slots
-from xpuc.compiler.frontend.export import Model, _examples
+from xpuc.compiler.frontend.export import Model, example_arguments
 from xpuc.compiler.frontend.model import ImportedModel, import_model
 from xpuc.compiler.frontend.python_state import refuse_kept_sizes, refuse_python_state
 from xpuc.compiler.frontend.rehearsal import Call, Rehearsal
@@ -104,7 +104,9 @@ def _rehearse(sources: Mapping[str, Source]) -> Rehearsal:
     for name, module in modules.items():
         source = sources[name]
         if source.args is not None or source.kwargs is not None:
-            rehearsal.add(name, Call(type(module).__name__, module, *_examples(source.args, source.kwargs)))
+            rehearsal.add(
+                name, Call(type(module).__name__, module, *example_arguments(source.args, source.kwargs))
+            )
     refuse_python_state(rehearsal)
     return rehearsal
 

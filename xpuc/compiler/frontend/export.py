@@ -127,7 +127,7 @@ def _given(
             "give dynamic_shapes to torch.export.export, or compile the module itself",
         )
     if args is not None or kwargs is not None:
-        _check_examples(model, pytree.tree_leaves(_examples(args, kwargs)))
+        _check_examples(model, pytree.tree_leaves(example_arguments(args, kwargs)))
     return model
 
 
@@ -139,7 +139,7 @@ def _export(
         raise XpucError(
             f"compiling {name} needs example inputs", "pass them as a tuple: compile(model, (x,))"
         )
-    positional, named = _examples(args, kwargs)
+    positional, named = example_arguments(args, kwargs)
     has_ranges = isinstance(dynamic_shapes, Ranges)
     if has_ranges:
         dynamic_shapes = dynamic_shapes.for_export(module, positional, named)
@@ -202,14 +202,14 @@ def sizes_with_lower_bounds(
         and dynamic_shapes
         and isinstance(dynamic_shapes, dict | tuple | list)
     ):
-        examples = _combine_args(model, *_examples(args, kwargs))
+        examples = _combine_args(model, *example_arguments(args, kwargs))
         if not isinstance(dynamic_shapes, dict):
             dynamic_shapes = dict(zip(examples, dynamic_shapes, strict=True))
         _tree_map_with_path(visit, examples, dynamic_shapes, tree_name="inputs")
     return found
 
 
-def _examples(
+def example_arguments(
     args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if isinstance(args, torch.Tensor | np.ndarray):

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 from torch_mlir import ir
 
+from xpuc.compiler.frontend.host_sizes import restore_host_sizes
 from xpuc.compiler.frontend.importer import import_graph
 from xpuc.compiler.frontend.symbols import Symbols
 from xpuc.passes.base import run_upstream
@@ -25,7 +26,7 @@ _PIPELINE = (
     "cse",
 )
 _DIALECTS = {"arith", "complex", "func", "linalg", "math", "tensor", "tm_tensor"}
-_OTHER_OPS = {"builtin.module", "cf.assert"}
+_OTHER_OPS = {"builtin.module", "cf.assert", "xpuc.size"}
 _REFUSED_OPS = {"tm_tensor.sort", "tm_tensor.topk", "tensor.insert", "tensor.generate"}
 
 
@@ -49,6 +50,7 @@ def lower_imported(module: ir.Module) -> None:
     with _as_lowering_error():
         module.operation.verify()
         run_upstream(module, *_PIPELINE)
+        restore_host_sizes(module)
         module.operation.verify()
     if leftovers := list(filter(_is_left_over, walk(module.operation))):
         raise LoweringError(f"{leftovers[0].name} remains", [o for op in leftovers for o in origins_of(op)])

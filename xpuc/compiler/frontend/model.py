@@ -12,6 +12,7 @@ from torch_mlir import ir
 
 from xpuc.compiler.failures import Reproducer, internal_error, reporting
 from xpuc.compiler.frontend.assignments import recording_assignments
+from xpuc.compiler.frontend.branches import compare_branches
 from xpuc.compiler.frontend.comparison import compare_with_eager
 from xpuc.compiler.frontend.decompositions import decomposition_table, fallback_for
 from xpuc.compiler.frontend.direct import LOWERINGS
@@ -70,9 +71,13 @@ def import_model(
     report, rehearsal = progress or (lambda step: None), rehearsal or Rehearsal([], {})
     if isinstance(model, torch.nn.Module):
         report("export")
-    with quiet():
+
+    def export() -> ExportedProgram:
         with rehearsal.restoring(), recording_assignments(model, rehearsal.note_sizes):
-            program = exported_program(model, args, kwargs, dynamic_shapes)
+            return exported_program(model, args, kwargs, dynamic_shapes)
+
+    with quiet():
+        program = export()
         weights = collect_weights(program)
     traced, module = _decompose_and_lower(program, weights, report, context)
     if isinstance(model, ExportedProgram):
@@ -83,6 +88,8 @@ def import_model(
         if expected := rehearsal.expected.pop(entry, None):
             compare_with_eager(program, expected)
         symbols = Symbols(program, sizes_with_lower_bounds(model, args, kwargs, dynamic_shapes))
+        if isinstance(model, torch.nn.Module):
+            compare_branches(program, symbols, export)
         signature = describe_signature(program, traced, symbols, model)
         signature = refusing_size_one(signature, model, program, traced, symbols)
     _annotate(module, traced, signature, weights)

@@ -18,7 +18,6 @@ from xpuc.compiler.frontend.python_state import refuse_kept_sizes
 from xpuc.compiler.frontend.rehearsal import Rehearsal
 from xpuc.compiler.options import CompileOptions
 from xpuc.compiler.pipeline import compile_model
-from xpuc.compiler.training.batch_of_one import branch_checks, variance_checks
 from xpuc.compiler.training.eager import compare, rehearse
 from xpuc.compiler.training.examples import Examples
 from xpuc.compiler.training.optimizer import Optimizer
@@ -56,19 +55,14 @@ def compile_step(
     programs = _programs(replace(step, after_forward=rehearsal.note_sizes), data_parallel, rehearsal)
     refuse_kept_sizes(rehearsal)
     artifact = compile_model({name: Source(each) for name, each in programs.items()}, options, progress)
-
-    signatures = {}
     for name, signature in artifact.manifest.signatures.items():
-        with rehearsal.restoring():
-            branches = list(branch_checks(step, signature, training=name != EVALUATE))
-            if name != UPDATE:
+        if name != UPDATE:
+            with rehearsal.restoring():
                 compare(name, programs[name], signature, rehearsal)
-        found = [*variance_checks(programs[name]), *branches]
-        signatures[name] = replace(signature, checks=tuple(dict.fromkeys([*signature.checks, *found])))
     weights = tuple(
         _as_saved(each, tensors.saved_as.get(each.name, [])) for each in artifact.manifest.weights
     )
-    manifest = replace(artifact.manifest, signatures=signatures, weights=weights, training=captured.described)
+    manifest = replace(artifact.manifest, weights=weights, training=captured.described)
     follow_optimizer(captured.described, optimizer)
     return replace(artifact, manifest=manifest)
 
@@ -87,8 +81,7 @@ def _programs(step: Step, data_parallel: bool, rehearsal: Rehearsal) -> dict[str
     settings = {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     def export(*arguments: Any, differentiates: bool) -> ExportedProgram:
-        with rehearsal.restoring():
-            return capture(*arguments, differentiates=differentiates)
+        return capture(*arguments, differentiates=differentiates, restoring=rehearsal.restoring)
 
     if data_parallel:
         first = export(step.gradients, state, examples.values, shapes, differentiates=True)

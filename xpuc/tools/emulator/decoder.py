@@ -338,7 +338,7 @@ class _Decoder:
             raise _NotUnderstood
 
         words = {"element_bytes": 4, "register_bytes": 4, "pitch": 4}
-        fields = {"destination": self._payload(loaded)}
+        fields: Fields = {"destination": self._payload(loaded)}
         if descriptor >> 18 & 1:
             # Spills: 1, 2, 4 or 8 registers, at an offset that counts in registers.
             opcode = machine.STORE if descriptor >> 17 & 1 else machine.LOAD

@@ -27,10 +27,10 @@ _FLAGS = (
     *("-fno-strict-aliasing", "-fwrapv", "-frounding-math", "-ffp-contract=off", "-fno-math-errno"),
 )
 
-ffi = FFI()
+ffi: Any = FFI()
 ffi.cdef((_FOLDER / "machine.h").read_text())
 
-machine: Any = ffi.dlopen(None)
+machine = ffi.dlopen(None)
 """The constants of machine.h, which need no library."""
 
 
