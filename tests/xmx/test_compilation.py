@@ -105,3 +105,12 @@ def test_a_variant_does_not_depend_on_the_other_targets():
         alone = xpuc.compile(MODEL, (IMAGE,), targets=[variant.target], precision="fp16")
         assert alone.manifest.variants[0].programs == variant.programs
         assert all(alone.modules[each.module] == together.modules[each.module] for each in variant.kernels)
+
+
+@pytest.mark.parametrize("activation", [nn.SiLU(), nn.Sigmoid(), nn.Tanh(), nn.GELU("tanh")], ids=str)
+def test_an_activation_does_not_pay_for_correctly_rounded_division(activation):
+    """With it, each of these takes over a thousand instructions."""
+    x = torch.cat([torch.randn(1020) * 4, torch.tensor([-88.5, -200, 200, 1e-30])])
+    artifact = assert_matches_eager(activation, x, targets=["dg2", "intel-gpu"])
+    (kernel,) = artifact.manifest.variants[0].kernels
+    assert len([line for line in assembly(artifact, kernel) if line != "illegal"]) < 350

@@ -190,7 +190,7 @@ def emit(op: ir.Operation, operands: Sequence[Value]) -> Value:
         predicate: int = ir.IntegerAttr(op.attributes["predicate"]).value
         return _COMPARISONS[op.name][predicate](*operands)
     if op.name == "arith.divf" and _is_approximate(op.operands[1]):
-        return operands[0] / operands[1]
+        return floats.divide_roughly(*operands)
     return OPERATIONS[op.name](*operands)
 
 

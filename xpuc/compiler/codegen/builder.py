@@ -31,6 +31,7 @@ class KernelBuilder:
         self.interface: list[tuple[str, str]] = []
         """The name and storage class of each global variable."""
         self.imports: set[str] = set()
+        self.divides_natively = False
         self.local_memory = 0
         self.uses_matrices = False
         self._globals, self._entry = globals_, entry

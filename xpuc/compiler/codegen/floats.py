@@ -8,6 +8,10 @@ import numpy as np
 from xpuc.compiler.codegen import integers
 from xpuc.compiler.codegen.builder import Variable
 from xpuc.compiler.codegen.values import Value
+from xpuc.runtime.spirv.binary import Op, assemble, instructions
+
+_FDIM, _NATIVE_DIVIDE = 24, 82
+"""Their numbers in the extended instruction set OpenCL.std."""
 
 
 def maximum(a: Value, b: Value) -> Value:
@@ -103,6 +107,31 @@ def split(x: Value) -> tuple[Value, Value]:
     """An f32 as a sum of two parts of 12 bits each. Products of such parts are exact, fused or not."""
     head = (bits_of(x) & -(2**12)).bitcast("f32")
     return head, x - head
+
+
+def divide_roughly(a: Value, b: Value) -> Value:
+    """Within a few ulp, for a divisor that is itself approximate.
+
+    Intel's GPU compiler is told to round every division correctly, which takes some 25 instructions on dg2.
+    """
+    k = a.k
+    if (k.target.flavour, k.target.family, a.type.element) != ("kernel", "gpu", "f32"):
+        return a / b
+    k.divides_natively = True
+    inverse = b.like(1).apply("CL.fdim", b)
+    # OpenCL promises no accuracy, and Intel's CPU runtime gives 12 bits. A Newton step doubles them.
+    # For a divisor of 0 or infinity the error is NaN, which `fmin` drops.
+    error = inverse.fma(-b, 1).apply("CL.fmin", 1)
+    return a * inverse.fma(error, inverse)
+
+
+def with_native_division(spirv: bytes) -> bytes:
+    """MLIR has no op for OpenCL's `native_divide`, so `fdim` stands for it until the module is serialized."""
+    body = list(instructions(spirv))
+    for opcode, operands in body:
+        if opcode == Op.ExtInst and operands[3] == _FDIM:
+            operands[3] = _NATIVE_DIVIDE
+    return assemble(spirv, body)
 
 
 def divide(a: Value, b: Value) -> Value:

@@ -11,6 +11,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import gpu
 
 from xpuc.compiler.codegen.builder import enum
+from xpuc.compiler.codegen.floats import with_native_division
 from xpuc.compiler.codegen.memory import AddressMemory, Memory, PointerMemory
 from xpuc.compiler.codegen.substitutions import builder_for
 from xpuc.compiler.codegen.types import I32, I64, Type, TypeTable
@@ -160,9 +161,10 @@ class Kernel:
         text = str(self._module) if keep_text else ""
         run_upstream(self._outer, "gpu-module-to-binary")
         (packed,) = self._outer.body.operations[0].attributes["objects"]
+        spirv = gpu.ObjectAttr(packed).object
         features = frozenset(_OPTIONAL_TYPES[each][0] for each in k.types.carriers & _OPTIONAL_TYPES.keys())
         return Binary(
-            gpu.ObjectAttr(packed).object,
+            with_native_division(spirv) if k.divides_natively else spirv,
             text,
             self._groups,
             self._group_size,

@@ -40,8 +40,9 @@ _INLINE: dict[str, Callable[..., Value]] = {
     "atan2": trigonometric.atan2,
 }
 
-_INLINE_ON_CPU = {"exp", "erf", "tanh"}
-"""Softmax and GELU spend their time in these, and a call to the CPU runtime's library is slower."""
+_FASTER_INLINE = {"cpu": {"exp", "erf", "tanh"}, "gpu": {"tanh"}}
+"""Softmax and GELU spend their time in these. A call to the CPU runtime's library is slower, and the library
+of Intel's GPUs would round its division correctly."""
 
 NAMES = tuple(_INLINE)
 
@@ -55,7 +56,7 @@ def call(name: str, x: Value, *others: Value) -> Value:
     target = x.k.target
     if x.type.element == "f64" and not has_f64_library(target):
         return softfloat.function(name, x.align(*others))
-    faster = target.family == "cpu" and name in _INLINE_ON_CPU and x.type.element == "f32"
+    faster = name in _FASTER_INLINE[target.family] and x.type.element == "f32"
     if target.flavour == "shader" or faster:
         return _INLINE[name](*x.align(*others))
     return x.apply(f"CL.{name}", *others)

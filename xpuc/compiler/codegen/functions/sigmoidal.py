@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from xpuc.compiler.codegen.floats import copy_sign, split
+from xpuc.compiler.codegen.floats import copy_sign, divide_roughly, split
 from xpuc.compiler.codegen.functions.exponential import exp_of_sum
 from xpuc.compiler.codegen.functions.series import at_most, polynomial
 from xpuc.compiler.codegen.values import Value
@@ -45,7 +45,7 @@ def _saturating_ratio(x: Value, top: Sequence[float], bottom: Sequence[float], l
 def _quotient(top: Value, bottom: Value) -> Value:
     """For a divisor from 1 up. NVIDIA's division branches for rare cases, so its lanes cannot overlap."""
     if top.k.target.flavour != "shader":
-        return top / bottom
+        return divide_roughly(top, bottom)
     root = bottom.apply("GL.InverseSqrt")
     inverse = root * root
     rough = top * inverse

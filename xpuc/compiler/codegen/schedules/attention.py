@@ -11,6 +11,7 @@ import numpy as np
 
 from xpuc.compiler.codegen import functions
 from xpuc.compiler.codegen.evaluator import Evaluator
+from xpuc.compiler.codegen.floats import divide_roughly
 from xpuc.compiler.codegen.schedules.space import Space, loops_at
 from xpuc.compiler.codegen.values import Value
 from xpuc.passes.dispatches import Dispatch
@@ -66,7 +67,9 @@ class Heads:
 
     def write(self, head: Expr, row: Expr, column: Expr, total: Value, weights: Value) -> None:
         """The epilogue, from a weighted sum of values and the sum of the weights."""
-        self.evaluator.totals[self.op.op.result] = weights.equals(0).select(0, total * (1 / weights))
+        self.evaluator.totals[self.op.op.result] = weights.equals(0).select(
+            0, total * divide_roughly(weights.like(1), weights)
+        )
         self.evaluator.store(self.evaluator.dispatch.results, self._index(head, row, column))
 
     def _index(self, head: Expr, *within: Expr) -> Index:
