@@ -120,14 +120,13 @@ def test_a_causal_model_takes_one_token_of_one_text():
     assert refused(program.signatures["main"]) == []
 
 
-def test_the_model_never_runs_on_real_tensors():
+def test_the_model_never_runs_on_real_tensors(capsys):
     def function(x):
-        kinds.add(is_fake(x))
+        print(is_fake(x))
         return x.squeeze() if x.shape[0] == 1 else x
 
-    kinds = set()
     import_model(Model(function), (X,), dynamic_shapes=({0: Dim("n")},))
-    assert kinds == {True}
+    assert set(capsys.readouterr().out.split()) == {"True"}
 
 
 def test_a_file_shows_a_branch_on_a_computed_size(tmp_path):
