@@ -10,6 +10,7 @@ from torch_mlir import ir
 from torch_mlir.extras.fx_importer import ContextCache, FxImporter, GraphNodeImporter
 
 from xpuc.compiler.frontend.direct import LOWERINGS, Builder, cast, shape_of
+from xpuc.compiler.frontend.narrow_integers import widen_integers
 from xpuc.compiler.frontend.symbols import Symbols, expression_of
 
 aten = torch.ops.aten
@@ -19,6 +20,7 @@ _IDENTITIES = (aten.clone.default, aten.alias.default, aten.detach.default, aten
 
 def import_graph(graph: fx.Graph, symbols: Symbols, context: ir.Context) -> ir.Module:
     """The graph as a function `@main`, mostly in the torch dialect."""
+    widen_integers(graph)
     importer = FxImporter(context=context, graph_node_importer_cls=functools.partial(_NodeImporter, symbols))
     importer._cc = _Locations(context)
     main = importer.import_stateless_graph(graph, func_name="main")

@@ -10,7 +10,6 @@ from typing import Any
 from torch._decomp import decomposition_table as every_decomposition
 from torch_mlir.extras.fx_decomp_util import get_decomposition_table
 
-from xpuc.compiler.frontend.decompositions import unsigned
 from xpuc.compiler.frontend.decompositions.rules import COMPOSITE_RULES, RULES, Rule, Unsupported
 from xpuc.compiler.frontend.registering import import_submodules
 
@@ -22,10 +21,7 @@ import_submodules(__name__)
 def decomposition_table(kept: Container[Any]) -> dict[Any, Rule]:
     """PyTorch's decompositions of the operators in `kept` are left out."""
     core = {operator: each for operator, each in get_decomposition_table().items() if operator not in kept}
-    table = core | RULES
-    return table | {
-        operator: unsigned.widening(operator, table.get(operator)) for operator in unsigned.OPERATORS
-    }
+    return core | RULES
 
 
 def fallback_for(operator: Any) -> Rule | None:

@@ -54,6 +54,8 @@ def floor_divide(x: Tensor, y: Any) -> Any:
 
 @rule(aten.div.Tensor_mode, aten.div.Scalar_mode)
 def divide(x: Tensor, y: Any, *, rounding_mode: str | None) -> Any:
+    if rounding_mode == "trunc" and not is_integral(torch.result_type(x, y)):
+        return (x / y).trunc()
     return floor_divide(x, y) if rounding_mode == "floor" else NotImplemented
 
 

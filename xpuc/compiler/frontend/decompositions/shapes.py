@@ -7,13 +7,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xpuc.compiler.frontend.decompositions.rules import aten, composite_rule, rule
+from xpuc.compiler.frontend.decompositions.rules import Rule, aten, composite_rule, rule
 
 
 @composite_rule(aten.view.default, aten._unsafe_view.default)
 def view(x: Tensor, shape: Sequence[int]) -> Tensor:
     """A rule may give its result other strides than the operator did, and then only a copy has this shape."""
     return x.reshape(shape)
+
+
+def _converting_source(operator: Any) -> Rule:
+    """PyTorch's own would promote the result instead."""
+
+    def scatter(x: Tensor, source: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return operator(x, source.to(x.dtype), *args, **kwargs)
+
+    return scatter
+
+
+for _operator in (aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default):
+    composite_rule(_operator)(_converting_source(_operator))
 
 
 @rule(aten.repeat.default)

@@ -159,24 +159,27 @@ def _arithmetic(b: Builder, node: fx.Node, x: Any, y: Any, alpha: Any = 1) -> ir
 
 @lowers(aten.div.Tensor_mode, aten.div.Scalar_mode)
 def _divide(b: Builder, node: fx.Node, x: Any, y: Any, rounding_mode: str | None) -> ir.Value | None:
-    if rounding_mode and example_of(node).is_floating_point():
-        return None
+    """A decomposition rounds the quotients of floats."""
     return _binary(b, node, _ARITHMETIC[aten.floor_divide if rounding_mode == "floor" else aten.div], x, y)
 
 
 def _binary(b: Builder, node: fx.Node, operation: _ByKind, x: Any, y: Any, alpha: Any = 1) -> ir.Value | None:
-    dtype = example_of(node).dtype
-    dtype = torch.float32 if dtype in HALVES else dtype
+    common = example_of(node).dtype
+    dtype = torch.float32 if common in HALVES else common
     combine, multiply = operation.pick(dtype), _ARITHMETIC[aten.mul].pick(dtype)
     if not combine or not multiply:
         return None
-    if alpha == 1:
-        return map_elements(b, node, [(x, dtype), (y, dtype)], combine, dtype)
+    # A tensor of integers is rounded to a half type on its way to float32. A lone number is not.
+    operands = [(each, common if getattr(example_of(each), "ndim", 0) else dtype) for each in (x, y)]
+    operands += [] if alpha == 1 else [(alpha, dtype)]
 
-    def scaled(left: ir.Value, right: ir.Value, factor: ir.Value) -> ir.Value:
-        return combine(left, multiply(right, factor))
+    def apply(*values: ir.Value) -> ir.Value:
+        left, right, *factor = (
+            _convert(b, value, given, dtype) for value, (_, given) in zip(values, operands, strict=True)
+        )
+        return combine(left, multiply(right, *factor) if factor else right)
 
-    return map_elements(b, node, [(x, dtype), (y, dtype), (alpha, dtype)], scaled, dtype)
+    return map_elements(b, node, operands, apply, dtype)
 
 
 @lowers(*_binary_overloads(_COMPARISONS))
