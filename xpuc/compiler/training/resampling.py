@@ -1,4 +1,4 @@
-"""`interpolate` with its own backward operator. While tracing it is a gather, whose gradient is a scatter."""
+"""`interpolate` as xpuc computes it, for captures under autograd, where PyTorch decomposes it at once."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,35 +7,29 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from xpuc.compiler.frontend.decompositions.rules import RULES, aten
+from xpuc.compiler.frontend.decompositions.resizing import Resizing
 
-_BACKWARD = {
-    ("nearest", 2): aten.upsample_nearest2d_backward,
-    ("nearest", 3): aten.upsample_nearest3d_backward,
-    ("nearest-exact", 2): aten._upsample_nearest_exact2d_backward,
-    ("nearest-exact", 3): aten._upsample_nearest_exact3d_backward,
-    ("bilinear", 2): aten.upsample_bilinear2d_backward,
-    ("trilinear", 3): aten.upsample_trilinear3d_backward,
-    ("bicubic", 2): aten.upsample_bicubic2d_backward,
-}
-"""By the mode and the number of axes. A lone axis may be too long for the matrix that these take."""
+_FILTERS = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
 
 
 def interpolate(x: Tensor, **options: Any) -> Any:
     """It takes the options as PyTorch hands them to an override: all of them, by name."""
-    mode, rank = options["mode"], x.ndim - 2
-    if (mode, rank) not in _BACKWARD or options["antialias"] or not x.requires_grad:
+    mode = options["mode"]
+    if mode == "area":
         return functional.interpolate(x, **options)
+    # PyTorch checks the options and works out the size. Nothing else of its result is used.
+    counts = functional.interpolate(x.detach(), **options).shape[2:]
     factor = None if options["recompute_scale_factor"] else options["scale_factor"]
-    scales = factor if isinstance(factor, tuple | list) else [factor] * rank
-    aligned = [] if "nearest" in mode else [bool(options["align_corners"])]
-    # Most of these operators cannot be traced for a dynamic size, but their rules can.
-    backward, shape = RULES[_BACKWARD[mode, rank].default], x.shape
-    return _WithGradient.apply(  # type: ignore[no-untyped-call]
-        x,
-        lambda: functional.interpolate(x, **options),
-        lambda grad: backward(grad, grad.shape[2:], shape, *aligned, *scales),
+    factors = factor if isinstance(factor, tuple | list) else [factor] * len(counts)
+    resizing = Resizing.of(
+        _FILTERS.get(mode, mode),
+        options["antialias"],
+        x.shape[2:],
+        counts,
+        factors,
+        bool(options["align_corners"]),
     )
+    return _WithGradient.apply(x, lambda: resizing.apply(x, x), resizing.gradient)  # type: ignore[no-untyped-call]
 
 
 class _WithGradient(torch.autograd.Function):

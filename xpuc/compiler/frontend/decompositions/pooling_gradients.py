@@ -1,6 +1,6 @@
-"""The gradients of pooling and of resampling, as reads. PyTorch's own decompositions scatter."""
+"""The gradients of pooling, as reads. PyTorch's own decompositions scatter."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -130,56 +130,3 @@ def _adaptive_average(rank: int, grad: Tensor, x: Tensor) -> Tensor:
 
 def _times(grad: Tensor, axis: int, matrix: Tensor) -> Tensor:
     return (grad.movedim(axis, -1) @ matrix).movedim(-1, axis)
-
-
-def _resampling(mode: str) -> Callable[..., Tensor]:
-    """Resampling is a matrix along each axis, which resampling the identity reveals."""
-
-    def backward(
-        grad: Tensor, output_size: Sequence[int], input_size: Sequence[int], *options: Any
-    ) -> Tensor:
-        rank, result = len(output_size), widen(grad)
-        aligned = options[:0] if "nearest" in mode else options[:1]
-        scales = [*options[len(aligned) :], *[None] * rank]
-        for axis, scale in zip(range(2, grad.ndim), scales, strict=False):
-            extent, count = input_size[axis], grad.shape[axis]
-            is_whole = statically_known_true(count % extent == 0) and scale in (None, count // extent)
-            if "nearest" in mode and is_whole:
-                result = torch.unflatten(result, axis, (extent, count // extent)).sum(axis + 1)
-                continue
-            places = torch.arange(extent, device=grad.device)
-            identity = (places[:, None] == places).to(result.dtype)[None, :, None]
-            matrix = _RESAMPLE_2D[mode](identity, [1, count], *aligned, None, scale)
-            result = _times(result, axis, matrix.reshape(extent, count).t())
-        return result.to(grad.dtype)
-
-    return backward
-
-
-_RESAMPLE_2D = {
-    "nearest": aten.upsample_nearest2d.default,
-    "nearest-exact": aten._upsample_nearest_exact2d.default,
-    "linear": aten.upsample_bilinear2d.default,
-    "cubic": aten.upsample_bicubic2d.default,
-    "linear-antialiased": aten._upsample_bilinear2d_aa.default,
-    "cubic-antialiased": aten._upsample_bicubic2d_aa.default,
-}
-
-rule(
-    aten.upsample_nearest1d_backward.default,
-    aten.upsample_nearest2d_backward.default,
-    aten.upsample_nearest3d_backward.default,
-)(_resampling("nearest"))
-rule(
-    aten._upsample_nearest_exact1d_backward.default,
-    aten._upsample_nearest_exact2d_backward.default,
-    aten._upsample_nearest_exact3d_backward.default,
-)(_resampling("nearest-exact"))
-rule(
-    aten.upsample_linear1d_backward.default,
-    aten.upsample_bilinear2d_backward.default,
-    aten.upsample_trilinear3d_backward.default,
-)(_resampling("linear"))
-rule(aten.upsample_bicubic2d_backward.default)(_resampling("cubic"))
-rule(aten._upsample_bilinear2d_aa_backward.default)(_resampling("linear-antialiased"))
-rule(aten._upsample_bicubic2d_aa_backward.default)(_resampling("cubic-antialiased"))

@@ -36,12 +36,14 @@ def write_strided(
     return x.flatten().index_put((places,), values.flatten().to(x.dtype)).reshape(x.shape)
 
 
-BY_LAYOUT: dict[Any, Callable[..., Tensor]] = {
+ADDRESSING: dict[Any, Callable[..., Tensor]] = {
     aten.as_strided.default: read_strided,
     aten.as_strided_.default: read_strided,
     aten.as_strided_copy.default: read_strided,
     aten.as_strided_scatter.default: write_strided,
 }
+
+BY_LAYOUT = dict(ADDRESSING)
 """For the model's own calls, which count on eager's strides. A rule may give its result others."""
 
 
