@@ -5,6 +5,7 @@ import torch
 from torch import fft
 
 from tests.support.eager import assert_matches_eager, compile_checked, load
+from xpuc import XpucError
 
 _ERRORS = {torch.complex64: 1e-6, torch.complex128: 2e-15}
 
@@ -32,6 +33,28 @@ def spectrogram_and_back(x):
 
 def test_a_spectrogram_and_back():
     assert_matches_eager(spectrogram_and_back, torch.randn(2, 100), targets=["cpu"])
+
+
+def test_windows_that_leave_a_gap_raise_as_in_eager():
+    def model(spectrum, window):
+        return torch.istft(spectrum, 8, hop_length=8, window=window, length=26)
+
+    spectrum = torch.randn(5, 4, dtype=torch.complex64)
+    artifact = assert_matches_eager(model, spectrum, torch.hamming_window(8), targets=["cpu"])
+    with pytest.raises(RuntimeError, match="window overlap add min"):
+        model(spectrum, torch.hann_window(8))
+    with load(artifact, "cpu") as run, pytest.raises(XpucError, match=r"aten\.istft: the windows leave"):
+        run(spectrum, torch.hann_window(8))
+
+
+def test_a_fixed_window_with_gaps_raises():
+    def model(spectrum):
+        return torch.istft(spectrum, 8, hop_length=8, window=torch.hann_window(8))
+
+    spectrum = torch.ones(5, 4, dtype=torch.complex64)
+    artifact = compile_checked(model, spectrum, targets=["cpu"])
+    with pytest.raises(XpucError, match="the windows leave"), load(artifact, "cpu") as run:
+        run(spectrum)
 
 
 def test_frequencies():
