@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.export import Dim
 
-from tests.support.eager import assert_matches_eager, compile_checked
+from tests.support.eager import assert_matches_eager, compile_checked, load
 from xpuc import XpucError
 
 X = torch.arange(24.0).reshape(4, 6)
@@ -32,6 +32,45 @@ def test_overlapping_windows_of_a_dynamic_length():
         further_inputs=[(torch.randn(9, 6),)],
         targets=["cpu"],
     )
+
+
+def test_an_input_whose_strides_matter_must_have_the_examples():
+    def model(x, y, z):
+        return (
+            (x * 2).as_strided((2, 2), (1, 1)),
+            y.as_strided((2,), (1,), 3) + 1,
+            (z @ z.T).as_strided((2,), (1,)),
+        )
+
+    rows = {0: Dim("rows", min=2, max=9)}
+    artifact = compile_checked(
+        model, X, X.clone(), X.clone(), dynamic_shapes=(rows, None, None), targets=["cpu"]
+    )
+    columns, later = X.T.contiguous().T, torch.cat([X, X])[4:]
+    with load(artifact, "cpu") as run:
+        for inputs in (X[1:], X, columns), (later, X, later):
+            torch.testing.assert_close(run(*inputs), model(*inputs))
+        for x in columns, columns.numpy():
+            with pytest.raises(XpucError, match=r"has the strides \[1, 4\], and the example had \[6, 1\]"):
+                run(x, X, X)
+        with pytest.raises(XpucError, match="starts at element 24"):
+            run(X, later, X)
+
+
+def test_strides_matter_to_a_write_through_reshape_only_if_it_is_seen():
+    def model(x, y):
+        seen, unseen = x * 2, y * 2
+        seen.flatten().add_(1)
+        return seen, unseen.flatten().add_(1)
+
+    columns = X.T.contiguous().T
+    artifact = assert_matches_eager(model, X, X.clone(), further_inputs=[(X, columns)], targets=["cpu"])
+    with load(artifact, "cpu") as run, pytest.raises(XpucError, match="has the strides"):
+        run(columns, X)
+
+
+def test_an_example_that_is_not_contiguous_is_followed():
+    assert_matches_eager(lambda x: x.as_strided((2, 2), (1, 1)) * 1, X.T, targets=["cpu"])
 
 
 @pytest.mark.parametrize(

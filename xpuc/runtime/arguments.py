@@ -1,12 +1,16 @@
 """Between a model's nested arguments and result, and the flat tensors of its signature."""
 
 import dataclasses
+import math
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from xpuc.runtime import tensors
+from xpuc.runtime.binding import bind_symbols
+from xpuc.runtime.device_tensors import DeviceTensor
 from xpuc.runtime.dtypes import Array
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.manifest import Signature, Tree
@@ -16,6 +20,13 @@ from xpuc.runtime.wording import count, list_some
 
 def flatten_arguments(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """What the call passes for each input. An argument that holds only constants may be left out."""
+    inputs = _flatten_call(signature, args, kwargs)
+    if signature.layouts:
+        _check_layouts(signature, inputs)
+    return inputs
+
+
+def _flatten_call(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     tree = signature.arguments
     if not kwargs and len(args) == len(tree.keys) and signature.is_flat:
         return list(args)
@@ -31,6 +42,37 @@ def flatten_arguments(signature: Signature, args: Sequence[Any], kwargs: Mapping
     leaves: list[Any] = [None] * len(signature.inputs)
     _flatten_dict(signature, tree, values, "", leaves)
     return leaves
+
+
+def _check_layouts(signature: Signature, inputs: Sequence[Any]) -> None:
+    """Only a tensor's elements reach the device, so kernels cannot follow other strides as eager would."""
+    views = [
+        value if isinstance(value, DeviceTensor) else tensors.to_array(value, spec.name)
+        for value, spec in zip(inputs, signature.inputs, strict=True)
+    ]
+    symbols = bind_symbols(signature, [view.shape for view in views])
+    for layout in signature.layouts:
+        value, view, name = inputs[layout.input], views[layout.input], signature.inputs[layout.input].name
+        strides, wanted = _strides_of(view), [evaluate(stride, symbols) for stride in layout.strides]
+        offset = value.storage_offset() if tensors.is_torch(value) else 0
+        if 0 in view.shape:
+            continue
+        if any(extent > 1 and a != b for extent, a, b in zip(view.shape, strides, wanted, strict=True)):
+            problem = f"has the strides {strides}, and the example had {wanted}"
+        elif layout.offset not in (None, offset):
+            problem = f"starts at element {offset} of its storage, and the example did at {layout.offset}"
+        else:
+            continue
+        raise XpucError(
+            f"the model's result depends on how its inputs lie in memory, and {name!r} {problem}",
+            "pass a copy that is laid out like the example, or compile with an example like this input",
+        )
+
+
+def _strides_of(view: Array | DeviceTensor) -> list[int]:
+    if isinstance(view, DeviceTensor):
+        return [math.prod(view.shape[axis + 1 :]) for axis in range(len(view.shape))]
+    return [stride // view.itemsize for stride in view.strides]
 
 
 def name_inputs(signature: Signature, given: Sequence[tuple[str | None, Array]]) -> dict[str, Array]:
