@@ -76,6 +76,13 @@ def test_nothing_overflows_on_the_way_to_a_result_that_fits():
     assert_each_close(model, z, 3e-6, "vulkan")
 
 
+def test_functions_at_infinity():
+    parts = (math.inf, -math.inf, math.nan, 0, 1, -2)
+    z = torch.tensor([complex(a, b) for a in parts for b in parts if math.isinf(a) or math.isinf(b)])
+    names = "exp log sqrt sin cos cosh tan tanh asin asinh acos acosh atan atanh"
+    assert_matches_eager(lambda z: [getattr(z, name)() for name in names.split()], z, targets=["cpu"])
+
+
 def test_zeros_and_infinities():
     z = torch.tensor([0, 1, -1j, complex(math.inf, math.nan), complex(-math.inf, 1), 200 + 0j])
 

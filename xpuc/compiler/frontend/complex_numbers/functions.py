@@ -1,4 +1,4 @@
-"""Elementary functions of `a + bi`. On a branch cut, the sign of a zero chooses the side, as in C."""
+"""Elementary functions of `a + bi`, with C's values at infinity and its sides of the branch cuts."""
 
 import math
 from collections.abc import Callable
@@ -34,16 +34,29 @@ def _scaled(size: Tensor, factor: Tensor) -> Tensor:
     return torch.where(factor == 0, factor, size * factor)
 
 
+def _is_infinite(a: Tensor, b: Tensor) -> Tensor:
+    return a.isinf() | b.isinf()
+
+
+def _turned(size: Tensor, angle: Tensor, is_extreme: Tensor) -> Tensor:
+    """`size * cos(angle)`. A size that is extreme, which is zero or infinite, outweighs an unknown angle."""
+    return torch.where(is_extreme & ~angle.isfinite(), size.abs(), size * angle.cos())
+
+
+def _polar(size: Tensor, angle: Tensor, exponent: Tensor) -> Parts:
+    """Of a size that is some number to the `exponent`."""
+    is_lost = (exponent == -math.inf) & ~angle.isfinite()
+    return _turned(size, angle, exponent.isinf()), _scaled(size, angle.sin()).masked_fill(is_lost, 0)
+
+
 @_function(aten.exp)
 def exp(a: Tensor, b: Tensor) -> Parts:
-    size = a.exp()
-    return size * b.cos(), _scaled(size, b.sin())
+    return _polar(a.exp(), b, a)
 
 
 @_function(aten.exp2)
 def exp2(a: Tensor, b: Tensor) -> Parts:
-    size, angle = a.exp2(), b * math.log(2)
-    return size * angle.cos(), _scaled(size, angle.sin())
+    return _polar(a.exp2(), b * math.log(2), a)
 
 
 @_function(aten.expm1)
@@ -55,8 +68,9 @@ def expm1(a: Tensor, b: Tensor) -> Parts:
 def log(a: Tensor, b: Tensor) -> Parts:
     """The modulus itself may overflow, and near 1 its logarithm would have few digits."""
     large, small = torch.maximum(a.abs(), b.abs()), torch.minimum(a.abs(), b.abs())
-    ratio = torch.where((large == 0) | large.isinf(), 0, small / large)
-    return large.log() + ratio.square().log1p() * 0.5, torch.atan2(b, a)
+    ratio = torch.where(large == 0, 0, small / large)
+    real = large.log() + ratio.square().log1p() * 0.5
+    return real.masked_fill(_is_infinite(a, b), math.inf), torch.atan2(b, a)
 
 
 @_function(aten.log2)
@@ -80,7 +94,7 @@ def log1p(a: Tensor, b: Tensor) -> Parts:
 
 @_function(aten.sqrt)
 def sqrt(a: Tensor, b: Tensor) -> Parts:
-    large = (a.abs() * 0.5 + torch.hypot(a * 0.5, b * 0.5)).sqrt()
+    large = (a.abs() * 0.5 + torch.hypot(a * 0.5, b * 0.5)).sqrt().masked_fill(b.isinf(), math.inf)
     small = torch.where((large == 0) | b.isinf(), b.abs(), b.abs() / (large * 2))
     return torch.where(a >= 0, large, small), torch.where(a >= 0, small, large).copysign(b)
 
@@ -97,12 +111,13 @@ def sigmoid(z: Tensor) -> Tensor:
 
 @_function(aten.sinh, aten.sin)
 def sinh(a: Tensor, b: Tensor) -> Parts:
-    return a.sinh() * b.cos(), _scaled(a.cosh(), b.sin())
+    return _turned(a.sinh(), b, a.isinf() | (a == 0)), _scaled(a.cosh(), b.sin())
 
 
 @_function(aten.cosh)
 def cosh(a: Tensor, b: Tensor) -> Parts:
-    return a.cosh() * b.cos(), _scaled(a.sinh(), b.sin())
+    imag = _scaled(a.sinh(), b.sin())
+    return _turned(a.cosh(), b, a.isinf()), imag.masked_fill((a == 0) & ~b.isfinite(), 0)
 
 
 @_function(aten.cos)
@@ -118,31 +133,43 @@ def tanh(a: Tensor, b: Tensor) -> Parts:
     near, slope = a.clamp(-_TANH_IS_FLAT, _TANH_IS_FLAT), b.tan()
     stretched = (slope * slope + 1) * near.sinh()
     divisor = stretched * near.sinh() + 1
-    return stretched * near.cosh() / divisor, slope / divisor * ((near.abs() - a.abs()) * 2).exp()
+    real, imag = stretched * near.cosh() / divisor, slope / divisor * ((near.abs() - a.abs()) * 2).exp()
+    real = torch.where(a.isinf(), a.sign(), torch.where(a == 0, a, real))
+    return real, imag.masked_fill(a.isinf() & ~b.isfinite(), 0)
+
+
+def _with_limit(a: Tensor, b: Tensor, finite: Parts, limit: Parts) -> Parts:
+    """`limit` where the operand is infinite."""
+    real, imag = (torch.where(_is_infinite(a, b), *pair) for pair in zip(limit, finite, strict=True))
+    return real, imag
 
 
 @_function(aten.asin, aten.asinh)
 def asin(a: Tensor, b: Tensor) -> Parts:
     (p, q), (r, s) = sqrt(1 - a, -b), sqrt(a + 1, b)
-    return torch.atan2(a, p * r - q * s), (p * s - q * r).asinh()
+    finite = torch.atan2(a, p * r - q * s), (p * s - q * r).asinh()
+    return _with_limit(a, b, finite, (torch.atan2(a, b.abs()), torch.full_like(b, math.inf).copysign(b)))
 
 
 @_function(aten.acos)
 def acos(a: Tensor, b: Tensor) -> Parts:
     (p, q), (r, s) = sqrt(1 - a, -b), sqrt(a + 1, b)
-    return torch.atan2(p, r) * 2, (q * r - p * s).asinh()
+    finite = torch.atan2(p, r) * 2, (q * r - p * s).asinh()
+    return _with_limit(a, b, finite, (torch.atan2(b.abs(), a), -torch.full_like(b, math.inf).copysign(b)))
 
 
 @_function(aten.acosh)
 def acosh(a: Tensor, b: Tensor) -> Parts:
     (p, q), (r, s) = sqrt(a - 1, b), sqrt(a + 1, b)
-    return (p * r + q * s).asinh(), torch.atan2(q, r) * 2
+    finite = (p * r + q * s).asinh(), torch.atan2(q, r) * 2
+    return _with_limit(a, b, finite, (torch.full_like(a, math.inf), torch.atan2(b, a)))
 
 
 @_function(aten.atanh, aten.atan)
 def atanh(a: Tensor, b: Tensor) -> Parts:
     (p, q), (r, s) = log1p(a, b), log1p(-a, -b)
-    return (p - r) * 0.5, (q - s) * 0.5
+    right_angle = torch.where(b.isnan(), b, torch.full_like(b, math.pi / 2).copysign(b))
+    return _with_limit(a, b, ((p - r) * 0.5, (q - s) * 0.5), (torch.zeros_like(a).copysign(a), right_angle))
 
 
 @complex_rule(aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar, aten.pow.Scalar)
