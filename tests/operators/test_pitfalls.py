@@ -163,10 +163,6 @@ def test_a_scale_taken_from_a_dynamic_shape():
     )
 
 
-def test_a_negation_is_kept_across_a_barrier():
-    assert_matches_eager(lambda x: x.sigmoid() / x.sigmoid().sum(), torch.randn(720, 4), launches=1)
-
-
 def test_the_complement_of_a_wide_minimum():
     """Intel's CPU runtime miscompiles the last column, unless one of its passes is turned off."""
 

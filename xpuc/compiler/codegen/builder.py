@@ -15,6 +15,7 @@ import ml_dtypes
 import numpy as np
 from torch_mlir import ir
 
+from xpuc.compiler.codegen.bounds import OWN_PREFIX, bound
 from xpuc.compiler.codegen.types import BOOL, I32, Type, TypeTable
 from xpuc.compiler.codegen.values import Value
 from xpuc.passes.expr import ZERO, Atom, Expr, Index, is_nonnegative, maximum, variable
@@ -34,12 +35,15 @@ class KernelBuilder:
         self.divides_natively = False
         self.local_memory = 0
         self.uses_matrices = False
+        self.iterations = ZERO
+        """In a shader, the most that a work-item's loops take in all, with one for leaving each."""
         self._globals, self._entry = globals_, entry
         self._cursor = ir.InsertionPoint(entry)
         self._scope: ChainMap[object, Any] = ChainMap()
         self._constants: dict[object, Value] = {}
         self._variables: dict[Atom, Value] = {}
-        self._functions: dict[str, Type] = {}
+        self._functions: dict[str, tuple[Type, Expr]] = {}
+        """The type of each one's result, and its iterations."""
         # Intel's CPU runtime follows every path through a loop's operands, which takes for ever once long
         # functions are inlined there. Its GPU compiler is quicker with calls too.
         self._callee_control = "DontInline" if target.flavour == "kernel" else "None"
@@ -122,9 +126,9 @@ class KernelBuilder:
         """Call the module's function `name`. The first call defines it, as what `body` gives."""
         if name not in self._functions:
             self._functions[name] = self._define_function(name, body, [each.type for each in arguments])
-        return self.value(
-            "FunctionCall", self._functions[name], *arguments, callee=ir.FlatSymbolRefAttr.get(name)
-        )
+        result, iterations = self._functions[name]
+        self.iterations += iterations
+        return self.value("FunctionCall", result, *arguments, callee=ir.FlatSymbolRefAttr.get(name))
 
     def call_imported(self, name: str, result: ir.Type | None, *arguments: ir.Value) -> ir.Operation:
         """Call a function that the driver provides, by its mangled name."""
@@ -144,7 +148,9 @@ class KernelBuilder:
             )
         return self.op("FunctionCall", result, *arguments, callee=ir.FlatSymbolRefAttr.get(name))
 
-    def _define_function(self, name: str, body: Callable[..., Value], parameters: Sequence[Type]) -> Type:
+    def _define_function(
+        self, name: str, body: Callable[..., Value], parameters: Sequence[Type]
+    ) -> tuple[Type, Expr]:
         function = self.op(
             "func",
             None,
@@ -161,13 +167,13 @@ class KernelBuilder:
         inner.op("ReturnValue", None, result.handle)
         signature = ir.FunctionType.get(inputs, [result.handle.type])
         function.attributes["function_type"] = ir.TypeAttr.get(signature)
-        return result.type
+        return result.type, inner.iterations
 
     # Indices
 
     def bind(self, value: Value, upper: Expr | int | None) -> Expr:
         """An index that stands for the int32 `value`, which lies from 0 to `upper` inclusive."""
-        return self.define(variable(f"%{len(self._variables)}", 0, upper), value)
+        return self.define(variable(f"{OWN_PREFIX}{len(self._variables)}", 0, upper), value)
 
     def define(self, index: Expr, value: Value) -> Expr:
         self._variables.update(dict.fromkeys(index.variables, value))
@@ -178,7 +184,7 @@ class KernelBuilder:
         if lanes == 1:
             return ZERO
         numbers = self.constant(tuple(range(lanes)), I32.with_lanes(lanes))
-        return self.define(variable(f"%lane{lanes}", 0, lanes - 1), numbers)
+        return self.define(variable(f"{OWN_PREFIX}lane{lanes}", 0, lanes - 1), numbers)
 
     def can_compute(self, index: Index) -> bool:
         return all(each in self._variables for at in index for each in at.variables)
@@ -265,13 +271,21 @@ class KernelBuilder:
         with self._inside(header):
             step = counter.get()
             self._branch_if(step < limit, body, merge)
-        with self._inside(body):
+        with self._inside(body), self._counting(Expr.of(count)):
             yield self.bind(step, count - 1)
             self.op("Branch", None, successors=[latch])
         with self._inside(latch):
             counter.set(step + 1)
             self.op("Branch", None, successors=[header])
         self.op("mlir.merge", None, at=ir.InsertionPoint(merge))
+
+    @contextmanager
+    def _counting(self, count: Expr) -> Iterator[None]:
+        """Adds a loop to `iterations`, with those in its body."""
+        before, self.iterations = self.iterations, ZERO
+        yield
+        if self.target.flavour == "shader":
+            self.iterations = before + maximum(bound(count, upper=True), 0) * (self.iterations + 1) + 1
 
     def strips(self, count: Expr, width: int) -> Iterator[tuple[Expr, int]]:
         """Loops over `count` in steps of `width`, then over the rest in steps of one.

@@ -157,7 +157,7 @@ def remainder(a: Value, b: Value) -> Value:
     info = np.finfo(f"float{a.type.bits}")
     (top, top_exponent), (bottom, exponent) = _unpack(a, info.nmant), _unpack(b, info.nmant)
     distance = integers.maximum(top_exponent - exponent, exponent.like(0))
-    rest = _shifted_remainder(top, distance, bottom, room=63 - info.nmant)
+    rest = _shifted_remainder(top, distance, bottom, info.nexp, room=63 - info.nmant)
     unit = (exponent << info.nmant).to(f"i{a.type.bits}").bitcast(a.type.element)
     result = copy_sign(rest.to(a.type.element) * float(info.eps) * unit, a)
     defined = is_finite(a) & (abs(b) > 0)
@@ -171,13 +171,13 @@ def _unpack(x: Value, fraction_bits: int) -> tuple[Value, Value]:
     return bits - (exponent - 1 << fraction_bits), exponent
 
 
-def _shifted_remainder(top: Value, distance: Value, bottom: Value, room: int) -> Value:
-    """`(top << distance) % bottom` by long division, `room` bits at a time."""
+def _shifted_remainder(top: Value, distance: Value, bottom: Value, exponent_bits: int, room: int) -> Value:
+    """`(top << distance) % bottom` by long division, `room` bits at a time. `distance` fits an exponent."""
     k = top.k
     farthest = reduce(integers.maximum, map(distance.lane, range(distance.type.lanes)))
     divisor = bottom.equals(0).select(1, bottom)
     rest, left = Variable(top), Variable(distance)
-    with k.loop(k.bind(farthest.to("i32") / room + 1, None)):
+    with k.loop(k.bind(farthest.to("i32") / room + 1, 2**exponent_bits // room + 1)):
         step = integers.minimum(left.get(), distance.like(room))
         rest.set((rest.get() << step).apply("UMod", divisor))
         left.set(left.get() - step)

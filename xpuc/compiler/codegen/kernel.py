@@ -49,6 +49,7 @@ class Binary:
     local_memory: int
     features: frozenset[Feature]
     uses_matrices: bool
+    iterations: Expr
 
 
 @dataclass(frozen=True)
@@ -171,6 +172,7 @@ class Kernel:
             k.local_memory,
             features,
             k.uses_matrices or self._subgroup_size is not None,
+            k.iterations,
         )
 
     def _declare_entry_point(self) -> None:

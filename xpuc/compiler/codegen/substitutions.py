@@ -29,7 +29,8 @@ class _Builder(KernelBuilder):
 class _IntelGpuBuilder(_Builder):
     """Compares bools as integers: Intel's 22.43 ends the process on a negation, or on comparing vectors.
 
-    Its kernels also run on Intel's CPU runtime, which mistakes the negation of a float.
+    Negates a float by multiplying, which is the same to a GPU. These kernels also run on Intel's CPU runtime,
+    which mistakes a negation before a barrier: see `xpuc.runtime.drivers.opencl.barriers`.
     """
 
     def value(self, name: str, type: Type, *operands: Value, **attributes: ir.Attribute) -> Value:
@@ -37,11 +38,8 @@ class _IntelGpuBuilder(_Builder):
             left, *others = (each.to("i32") for each in operands)
             right = others[0] if others else left.like(0)
             return super().value(_BOOL_COMPARISONS[name], type, left, right)
-        if name == "FNegate" and type.element != "f64":
-            # Intel's CPU runtime takes a bare negation to be the same in all work-items, and so keeps only
-            # one of its values across a barrier. The comparison ties it to its operand.
-            (x,) = operands
-            return x.equals(x).select(super().value(name, type, x), x)
+        if name == "FNegate" and not self.types.emulates(type):
+            return operands[0] * -1
         return super().value(name, type, *operands, **attributes)
 
 

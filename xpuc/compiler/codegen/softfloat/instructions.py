@@ -101,7 +101,7 @@ def _conversion(name: str, result: Type) -> Callable[[Value], Value]:
 def _loop_over_lanes(scalar: Callable[..., Value], operands: Sequence[Value]) -> Value:
     """A shader's calls are all inlined, so one in a loop builds much faster than one for each lane.
 
-    Short routines do without it, because Mesa 22's lavapipe ends a work-item's loops after 65,535 steps.
+    Short routines do without it, because an older lavapipe limits the iterations of a work-item's loops.
     """
     k, type = operands[0].k, operands[0].type
     if type.lanes == 1:
