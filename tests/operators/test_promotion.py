@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support.eager import assert_matches_eager
+from tests.support.eager import assert_matches_eager, compile_checked, load
 
 BYTES = torch.tensor([[200, 5, 255, 128], [0, 127, 129, 3]], dtype=torch.uint8)
 
@@ -18,7 +18,7 @@ def test_unsigned_operands_stay_positive_beside_floats(x):
             torch.atan2(x, y),
             torch.atan2(x, x.flip(0)),
             torch.ldexp(x, y),
-            torch.ldexp(y * 2.0**-126, x // 2),
+            torch.ldexp(y * 2.0**-126, x.byte()).log2(),
             x.div(y, rounding_mode="trunc"),
             y.slice_scatter(x[:1], 0, 1),
             y.select_scatter(x[0], 0, 1),
@@ -51,6 +51,20 @@ def test_bytes_among_integers():
         )
 
     assert_matches_eager(model, BYTES, BYTES.view(torch.int8).flip(1))
+
+
+def test_ldexp_reaches_across_the_whole_range():
+    def model(x, exponent):
+        return (
+            x.ldexp(exponent),
+            x.double().ldexp(exponent * 4),
+            x.half().ldexp(exponent),
+            x.ldexp(exponent / 9),
+        )
+
+    x, exponent = torch.tensor([[1e-30, 1e30, 3, 0, -1.5], [200, -200, -7, 999, 999]])
+    with load(compile_checked(model, x, exponent.long(), targets=["cpu"]), "cpu") as run:
+        torch.testing.assert_close(run(x, exponent.long()), model(x, exponent.long()), atol=0, rtol=1e-5)
 
 
 def test_integers_are_rounded_to_a_half_type_first():

@@ -148,6 +148,19 @@ def cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
     return x.to(dtype).float().cumprod(dim).to(dtype) if dtype in HALVES else NotImplemented
 
 
+@rule(aten.ldexp.Tensor)
+def times_power_of_two(x: Tensor, exponent: Tensor) -> Tensor:
+    """A whole exponent is applied in thirds, since its power may be out of range where the result is not."""
+    if not x.is_floating_point() or not is_integral(exponent.dtype):
+        return x * torch.pow(2.0, exponent)
+    result = widen(x)
+    bits, fraction, bias = (torch.int64, 52, 1023) if x.dtype == torch.float64 else (torch.int32, 23, 127)
+    whole = exponent.long().clamp(-3 * (bias - 1), 3 * (bias - 1)).to(bits)
+    for third in range(3):
+        result = result * ((whole + third) // 3 + bias << fraction).view(result.dtype)
+    return result.to(x.dtype)
+
+
 @rule(aten.hypot.default)
 def hypotenuse(x: Tensor, y: Tensor) -> Tensor:
     """The squares would overflow long before the result does."""
