@@ -54,8 +54,8 @@ def _widen(node: fx.Node, operands: list[fx.Node]) -> None:
     with graph.inserting_before(node):
         for operand in operands:
             node.replace_input_with(operand, convert(operand, _WIDER[operand.meta["val"].dtype]))
-    if (dtype := node.kwargs.get("dtype")) in _WIDER:
-        node.update_kwarg("dtype", _WIDER[dtype])
+    if isinstance(asked := node.kwargs.get("dtype"), torch.dtype):
+        node.update_kwarg("dtype", _WIDER.get(asked, asked))
     for result in (node, *(user for user in node.users if user.target is operator.getitem)):
         dtype, users = _dtype_of(result), list(result.users)
         result.meta["val"] = pytree.tree_map_only(Tensor, _widened, result.meta["val"])

@@ -44,8 +44,8 @@ class Selections:
         return taken
 
     def address(self, node: fx.Node, origin: Origin, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """A call that addresses the storage of `x`, whose layout in eager is known to the exported node."""
-        result = BY_LAYOUT[node.target](x, node.all_input_nodes[0].meta["val"], *args, **kwargs)
+        """A call that depends on the layout of `x` in eager, which is known to the exported node."""
+        result: Tensor = BY_LAYOUT[node.target](x, node.all_input_nodes[0].meta["val"], *args, **kwargs)
         if getattr(node.target, "is_view", False):
             reason = "the elements that it views are written later; use as_strided_copy or as_strided_scatter"
             self._watch((x, result), Refusal(origin, reason))

@@ -43,7 +43,7 @@ ADDRESSING: dict[Any, Callable[..., Tensor]] = {
     aten.as_strided_scatter.default: write_strided,
 }
 
-BY_LAYOUT = dict(ADDRESSING)
+BY_LAYOUT: dict[Any, Callable[..., Tensor]] = dict(ADDRESSING)
 """For the model's own calls, which count on eager's strides. A rule may give its result others."""
 
 
