@@ -1,21 +1,26 @@
 """Small random models, each made from a seed as Python source, so that a failure can be read and rerun.
 
-A step is kept only if eager PyTorch accepts it at every size. Inputs are multiples of a quarter, so that many
-values are exact; only those are compared, rounded or searched, where a last bit would change everything.
+A step is kept only if eager PyTorch accepts it at every size. Floats start as multiples of a quarter, so that
+many values are exact; only those are compared, rounded or searched, where a last bit would change everything.
+Integers are always exact, and half of their tensors span the whole range of their dtype.
 """
 
+import contextlib
 import math
 import random
 
 import torch
 import torch.nn.functional as F
+from torch.export import Dim
 
-from tests.support.eager import assert_matches_eager
+from tests.support.eager import assert_matches_eager, assert_same, compile_checked, load
+from xpuc import XpucError
 
 _SIZES = (1, 1, 2, 2, 3, 3, 4, 4, 5, 7, 8, 8, 12, 16, 17, 33, 64, 130)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 8e-2, "fp16": 1e-2, "bf16": 8e-2}
 _MOST_ELEMENTS = 40_000
+_NOT_FINITE = ("{x} / 0 * 0", "{x} / 0 - {x} / 0", "0 / {x}.float()", "{x} / 0 * ({x} != {x})")
 _STEPS = []
 
 
@@ -26,8 +31,11 @@ class Graph(torch.nn.Module):
         self.half_type = rng.choice([None] * 8 + [torch.float16, torch.bfloat16])
         self.precision = None if self.half_type else rng.choice([None] * 8 + ["fp16", "bf16"])
         self.sizes = [{"n": 6, "m": 9}]
-        if rng.random() < 0.3:
-            self.sizes += [{"n": 1, "m": 1}, {"n": rng.choice(_SIZES), "m": rng.choice(_SIZES)}]
+        if rng.random() < 0.5:
+            n, m = rng.choice([*_SIZES, 49]), rng.choice([*_SIZES, 49])
+            self.sizes += [{"n": 1, "m": 1}, {"n": n, "m": m}, {"n": 1, "m": m + 9}, {"n": n + 6, "m": 1}]
+        self.branches = False
+        """Whether Python code looks at a dynamic size, for which xpuc may refuse the model or a call."""
         self.values = [{} for _ in self.sizes]
         self.shapes, self.exact, self.inputs, self.lines = {}, set(), [], []
         self.make_steps()
@@ -45,14 +53,33 @@ class Graph(torch.nn.Module):
 
     def check(self, **options):
         first, *others = [tuple(values[name] for name in self.inputs) for values in self.values]
+        options["precision"] = self.precision
         if others:
-            dims = {name: torch.export.Dim(name, min=1, max=self.largest) for name in self.sizes[0]}
-            shapes = [{i: dims[n] for i, n in enumerate(self.shapes[x]) if n in dims} for x in self.inputs]
-            options["dynamic_shapes"] = (tuple(shapes),)
+            dims = {name: Dim(name, min=1, max=self.largest) for name in self.sizes[0]}
+            options["dynamic_shapes"] = self.dynamic_shapes(dims)
         tolerance = _TOLERANCES.get(self.half_type or self.precision, 1e-4)
-        assert_matches_eager(
-            self, *first, further_inputs=others, precision=self.precision, tolerance=tolerance, **options
-        )
+        try:
+            assert_matches_eager(self, *first, further_inputs=others, tolerance=tolerance, **options)
+        except XpucError as error:
+            # Export cannot prove that some steps hold at every size. With AUTO it leaves that to each call.
+            if not (self.branches or "Constraints violated" in str(error)):
+                raise
+            options["dynamic_shapes"] = self.dynamic_shapes(dict.fromkeys(self.sizes[0], Dim.AUTO))
+            self.check_right_or_refused([first, *others], tolerance, options)
+
+    def check_right_or_refused(self, calls, tolerance, options):
+        with _refusal_allowed():
+            artifact = compile_checked(self, *calls[0], **options)
+            for variant in artifact.manifest.variants:
+                with load(artifact, variant.target) as run:
+                    for number, call in enumerate(calls):
+                        with _refusal_allowed():
+                            assert_same(
+                                run(*call), self(*call), f"{variant.target}, call {number}", tolerance
+                            )
+
+    def dynamic_shapes(self, dims):
+        return (tuple({i: dims[n] for i, n in enumerate(self.shapes[x]) if n in dims} for x in self.inputs),)
 
     def make_steps(self):
         rng = self.random
@@ -62,13 +89,15 @@ class Graph(torch.nn.Module):
         for size in ["n", "m"][: rng.randint(1, 2)] if self.sizes[1:] else [0] * (rng.random() < 0.05):
             shape = shape or [1]
             shape[rng.randrange(len(shape))] = size
-        names = [self.new_input(shape, rng.choice(_INTEGERS) if rng.random() < 0.2 else self.real)]
+        names = [self.new_input(shape, rng.choice(_INTEGERS) if rng.random() < 0.5 else self.real)]
         for _ in range(rng.randint(2, 12) * 2):
             x = names[-1] if rng.random() < 0.75 else rng.choice(names)
             step, keeps_exact = rng.choice(_STEPS)
             if len(names) < 12 and (name := self.attempt(step, x, keeps_exact)):
                 names.append(name)
         results = [names[-1], *rng.choices(names, k=rng.choice([0, 0, 1, 2, 3]))]
+        if exact := [name for name in names if name in self.exact and rng.random() < 0.1]:
+            results.append(rng.choice(_NOT_FINITE).format(x=exact[-1]))
         self.lines.append(f"result = {', '.join(results)}")
 
     def attempt(self, step, x, keeps_exact):
@@ -79,6 +108,8 @@ class Graph(torch.nn.Module):
             return None
         if any(y.numel() > _MOST_ELEMENTS or y.ndim > 6 or y.ndim != found[0].ndim for y in found):
             return None
+        if "conv_transpose" in source and not found[0].numel():
+            return None  # PyTorch cannot trace it.
         exact = keeps_exact and all(name in self.exact for name in self.shapes if name in source)
         if not (exact := exact and all(map(_is_exact, found))):
             pairs = zip(self.values, found, strict=True)
@@ -86,6 +117,7 @@ class Graph(torch.nn.Module):
                 return None
         name = self.add_value(found, exact)
         self.lines.append(f"{name} = {source}")
+        self.branches |= " if " in source
         return name
 
     def add_value(self, found, exact):
@@ -109,6 +141,12 @@ class Graph(torch.nn.Module):
         generator = torch.Generator().manual_seed(self.random.getrandbits(32))
         if limit is not None:
             return torch.randint(0, limit, shape, generator=generator).to(dtype)
+        if dtype in _INTEGERS[:-1] and self.random.random() < 0.5:
+            limits = torch.iinfo(dtype)
+            numbers = torch.randint(limits.min, limits.max, shape, generator=generator)
+            corners = torch.tensor([limits.min, limits.max, limits.max // 2 + 1, 0])
+            choice = torch.randint(0, 16, shape, generator=generator)
+            return torch.where(choice < 4, corners[choice % 4], numbers).to(dtype)
         numbers = torch.randint(-6, 7, shape, generator=generator)
         return (
             numbers > 0
@@ -133,7 +171,9 @@ class Graph(torch.nn.Module):
         return f"self.{name}"
 
     def like(self, x, shape):
-        """An earlier value of this shape, or a new one."""
+        """An earlier value of this shape, or a new one, which may have another dtype."""
+        if self.random.random() < 0.3:
+            return self.new(shape, self.pick(*_INTEGERS, torch.uint8, self.real, self.real))
         same = [
             name for name in self.shapes if self.shapes[name] == shape and self.dtype(name) == self.dtype(x)
         ]
@@ -153,6 +193,15 @@ class Graph(torch.nn.Module):
         return self.random.choice(choices)
 
 
+@contextlib.contextmanager
+def _refusal_allowed():
+    try:
+        yield
+    except XpucError as error:
+        if "internal error" in str(error):
+            raise
+
+
 def _is_exact(tensor):
     if not tensor.is_floating_point():
         return True
@@ -162,8 +211,8 @@ def _is_exact(tensor):
 
 def _is_stable(x, y):
     """Whether `y` is of moderate size, and not what is left of `x` after cancellation."""
-    x, y = x.double().abs(), y.double().abs()
-    return not y.numel() or bool(y.max() < 1000 and y.mean() > max(0.1 * x.mean().nan_to_num(), 1e-3))
+    before, y = x.double().abs().mean().nan_to_num() if x.is_floating_point() else 0, y.double().abs()
+    return not y.numel() or bool(y.max() < 1000 and y.mean() > max(0.1 * before, 1e-3))
 
 
 def _step(weight=1, exact=True):
@@ -234,6 +283,54 @@ def _write_slice(g, x, shape):
 def _binary(g, x, shape):
     other = g.like(x, g.pick(shape, shape, [g.pick(n, 1) for n in shape[g.pick(0, 0, 1) :]]))
     return g.pick(f"{x} + {other}", f"{other} - {x}", f"{x} * {other}", f"torch.maximum({x}, {other})")
+
+
+@_step(3)
+def _integer_arithmetic(g, x, shape):
+    other = g.new(shape, g.pick(*_INTEGERS))
+    return g.pick(
+        f"{x} {g.pick('&', '|', '^')} {other}",
+        f"({x} | 0) {g.pick('<<', '>>')} ({other} & 7)",
+        f"~{x}",
+        f"({x} | 0) {g.pick('//', '%')} (({other} & -3) | 1)",
+        f"({x} | 0).{g.pick('fmod', 'remainder', 'floor_divide')}({g.pick(3, 7, 100)})",
+        f"({x} | 0).to({g.pick(*_INTEGERS)})",
+    )
+
+
+@_step(4, exact=False)
+def _promote(g, x, shape):
+    if x not in g.exact:
+        raise ValueError
+    pair = [x, g.new(shape, g.pick(*_INTEGERS, torch.uint8, g.real))]
+    g.random.shuffle(pair)
+    a, b = pair
+    return g.pick(
+        f"torch.{g.pick('atan2', 'atan2', 'hypot', 'copysign', 'fmax', 'logaddexp')}({a}, {b})",
+        f"torch.ldexp({a}, {b}.clamp(-2, 1))",
+        f"torch.stack([{a}, {b} / 2]).atan()",
+        f"{x}.{g.pick('atan', 'sigmoid', 'tanh', 'asinh', 'erf')}()",
+        f"{x} / {g.pick(3, -1, 200, 2**14, 2**30, 2**62)}",
+        f"({g.pick(f'-{x}.float()', f'{x}.float() * -1')}).softmax({g.dim(shape)})",
+    )
+
+
+@_step(4)
+def _use_sizes(g, x, shape):
+    dynamic = [dim for dim, n in enumerate(shape) if not isinstance(n, int)]
+    dim = g.random.choice(dynamic)
+    n, m = f"{x}.shape[{dim}]", f"{x}.shape[{g.random.choice(dynamic)}]"
+    length = g.pick(f"{n} * {g.pick(0.7, 0.1, 0.29)}", f"{n} * (1 / {n})", f"{n} / {m} * {m} / 2")
+    return g.pick(
+        f"{x} + {n} % 3",
+        f"{x} + torch.sym_int({length})",
+        f"{x}.narrow({dim}, 0, torch.sym_int({length}))",
+        f"{x}.repeat_interleave(2, {dim}).reshape(-1, 2)",
+        f"{x}.reshape(-1, {g.pick(1, 2, 3)})",
+        f"F.pixel_shuffle({x}.expand(4, *{x}.shape), 2)",
+        f"{x} * 2 if {n} == 1 and {m} {g.pick('== 1', '> 9')} else {x} + 1",
+        f"{x} * 2 if isinstance({n}, int) else {x} + 1",
+    )
 
 
 @_step(2)
@@ -335,8 +432,17 @@ def _pool(g, x, shape):
         f"F.max_pool{rank}d({x}, {window})",
         f"F.avg_pool{rank}d({x}, {window}, count_include_pad={g.pick(True, False)})",
         f"F.adaptive_avg_pool{rank}d({x}, {g.pick(1, 2, 3)})",
-        f"F.interpolate({x}, scale_factor=2.0)",
     )
+
+
+@_step(2)
+def _resize(g, x, shape):
+    rank = len(shape) - 2
+    smooth = [["linear"], ["bilinear", "bicubic"], ["trilinear"]][rank - 1]
+    mode = g.pick("nearest", "nearest-exact", *smooth * g.dtype(x).is_floating_point)
+    sizes = [g.pick(1, 2, 5, 14, 82, 123) for _ in range(rank)]
+    factors = [g.pick(2.0, 2.0, 0.7, 1.1, 1.5, 2.1) for _ in range(rank)]
+    return f"F.interpolate({x}, {g.pick(f'size={sizes}', f'scale_factor={factors}')}, mode={mode!r})"
 
 
 @_step(2)

@@ -1,4 +1,4 @@
-"""A fixed sample of random models. To search further, set SEEDS to a range such as 100:400."""
+"""Fixed samples of random models. To search further, set SEEDS to a range such as 300:900."""
 
 import os
 
@@ -6,11 +6,19 @@ import pytest
 
 from tests.operators.graphs import Graph
 
-_SAMPLE = "12:36"
 
-
-@pytest.mark.parametrize("seed", range(*map(int, os.environ.get("SEEDS", _SAMPLE).split(":"))))
-def test_matches_eager(seed):
+def check(seed):
     graph = Graph(seed)
     print(graph)
     graph.check()
+
+
+@pytest.mark.parametrize("seed", range(*map(int, os.environ.get("SEEDS", "0:20").split(":"))))
+def test_matches_eager(seed):
+    check(seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(20, 200))
+def test_more_match_eager(seed):
+    check(seed)
