@@ -163,6 +163,20 @@ def test_a_scale_taken_from_a_dynamic_shape():
     )
 
 
+def test_a_depthwise_convolution_of_a_volume():
+    def model(x, weight, bias):
+        return F.conv3d(x, weight, bias, (2, 1, 2), (1, 0, 1), (2, 1, 1), 3), F.conv3d(x, weight, groups=3)
+
+    weights = torch.randn(3, 1, 3, 2, 3), torch.randn(3)
+    assert_matches_eager(
+        model,
+        *(torch.randn(2, 3, 9, 4, 5), *weights),
+        dynamic_shapes=({0: Dim.DYNAMIC, 2: Dim.DYNAMIC}, None, None),
+        further_inputs=[(torch.randn(1, 3, 6, 4, 5), *weights)],
+        targets=["cpu"],
+    )
+
+
 def test_the_complement_of_a_wide_minimum():
     """Intel's CPU runtime miscompiles the last column, unless one of its passes is turned off."""
 

@@ -1,19 +1,20 @@
-"""A transposed convolution as a plain one. torch-mlir's own fails on some groups and paddings."""
+"""Transposed convolutions, and depthwise ones of volumes, as those that torch-mlir can lower."""
 
 import math
 from collections.abc import Sequence
 from operator import le
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from xpuc.compiler.frontend.decompositions.phases import phase_filters, phases_behind_places
-from xpuc.compiler.frontend.decompositions.rules import aten, rule
+from xpuc.compiler.frontend.decompositions.rules import aten, rule, widen
 from xpuc.compiler.frontend.per_axis import for_each_axis
 
 
 @rule(aten.convolution.default)
-def transposed_convolution(
+def convolution(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -24,11 +25,14 @@ def transposed_convolution(
     output_padding: Sequence[int],
     groups: int,
 ) -> Any:
-    if not transposed:
+    is_depthwise = groups > 1 and weight.shape[:2] == (groups, 1)
+    if not transposed and not (x.ndim == 5 and is_depthwise):
         return NotImplemented
     steps, crops, spacings, extras = (
         for_each_axis(each, x.ndim - 2) for each in (stride, padding, dilation, output_padding)
     )
+    if not transposed:
+        return _plane_by_plane(x, weight, bias, steps, crops, spacings, groups)
     is_even = all(
         isinstance(size, int) and size % step == 0 for size, step in zip(weight.shape[2:], steps, strict=True)
     )
@@ -46,6 +50,27 @@ def transposed_convolution(
     return aten.convolution(
         aten.constant_pad_nd(x, pads), mirrored, bias, ones, zeros, dilation, False, zeros, groups
     )
+
+
+def _plane_by_plane(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    steps: list[int],
+    padding: list[int],
+    spacings: list[int],
+    groups: int,
+) -> Tensor:
+    """A sum of 2-D convolutions, one for each plane of the filter, with the depth in the batch."""
+    padded = aten.constant_pad_nd(widen(x), [0, 0, 0, 0, padding[0], padding[0]]).transpose(1, 2)
+    depth = (padded.shape[1] - spacings[0] * (weight.shape[2] - 1) - 1) // steps[0] + 1
+    options = (steps[1:], padding[1:], spacings[1:], False, [0, 0], groups)
+    total = padded.new_zeros(()) if bias is None else widen(bias).reshape(-1, 1, 1)
+    for tap, plane in enumerate(widen(weight).unbind(2)):
+        images = padded.index_select(1, torch.arange(depth) * steps[0] + tap * spacings[0]).flatten(0, 1)
+        total = total + aten.convolution(images, plane, None, *options)
+    result: Tensor = torch.unflatten(total, 0, (x.shape[0], depth)).transpose(1, 2)
+    return result.to(x.dtype).contiguous()
 
 
 def _by_phases(
