@@ -60,9 +60,10 @@ def test_nearest_between_dynamic_sizes():
     assert_matches_eager(model, *first, dynamic_shapes=(FREE_IMAGE, FREE_IMAGE), further_inputs=others)
 
 
-def test_filters_with_a_factor_that_leaves_a_dynamic_size_as_it_is():
+@pytest.mark.parametrize("filters", [FILTERS[::4], pytest.param(FILTERS[1:], marks=pytest.mark.slow)])
+def test_filters_with_a_factor_that_leaves_a_dynamic_size_as_it_is(filters):
     def model(x):
-        return [F.interpolate(x, scale_factor=(1.125, 0.75), **options) for options in FILTERS]
+        return [F.interpolate(x, scale_factor=(1.125, 0.75), **options) for options in filters]
 
     assert_matches_eager(
         model,
@@ -95,15 +96,16 @@ def test_bytes_are_weighed_in_fixed_point(filters, size, targets):
 
 
 class Resizes(nn.Module):
-    def __init__(self):
+    def __init__(self, filters):
         super().__init__()
+        self.filters = filters
         self.line, self.image = (nn.Parameter(torch.randn(shape)) for shape in ((1, 2, 4), (1, 2, 2, 6)))
 
     def forward(self, x):
         calls = [
             *((self.line, {"mode": mode, "scale_factor": 1.2}) for mode in (*NEAREST, "linear")),
             *((self.image, {"mode": mode, "size": (82, 123)}) for mode in NEAREST),
-            *((self.image, {"scale_factor": (1.4, 1.1), **each}) for each in FILTERS[::2]),
+            *((self.image, {"scale_factor": (1.4, 1.1), **each}) for each in self.filters),
             (self.image, {"scale_factor": 2}),
             (x, {"scale_factor": (1.2, 1.5)}),
         ]
@@ -111,8 +113,9 @@ class Resizes(nn.Module):
         return sum((each * torch.arange(len(each)).cos()).sum() for each in results)
 
 
-def test_training():
-    model, batch = Resizes(), (torch.randn(1, 1, 4, 6), torch.tensor(-1e3))
+@pytest.mark.parametrize("filters", [FILTERS[:1], pytest.param(FILTERS[2::2], marks=pytest.mark.slow)])
+def test_training(filters):
+    model, batch = Resizes(filters), (torch.randn(1, 1, 4, 6), torch.tensor(-1e3))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     artifact = xpuc.compile_training(model, F.l1_loss, optimizer, batch[:1], batch[1], targets=["cpu"])
     with xpuc.load_compiled(artifact, device="cpu") as step:
