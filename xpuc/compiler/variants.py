@@ -180,6 +180,7 @@ class VariantBuilder:
             nbytes=to_size(bytes_of(dispatch)),
             sources=tuple(dict.fromkeys(origin.site for origin in origins if origin.site)),
             writes=tuple(zip(buffers[len(dispatch.arguments) :], sizes, strict=False)),
+            iterations=to_size(generated.binary.iterations),
         )
 
     def _kernel(self, dispatch: Dispatch) -> tuple[int, Generated] | None:

@@ -198,7 +198,7 @@ class Executor:
     def _make_plan(self, entry: str, shapes: Sequence[Shape], residence: Residence) -> Plan:
         signature, program = self._signatures[entry], self._variant.programs[entry]
         symbols = bind_symbols(signature, shapes)
-        check_launches(program.launches, symbols)
+        check_launches(program.launches, symbols, self._device.info)
         outputs = tuple((tuple(evaluate(n, symbols) for n in s.shape), s.dtype) for s in signature.outputs)
         for spec, (shape, _) in zip(signature.outputs, outputs, strict=True):
             if min(shape, default=0) < 0:

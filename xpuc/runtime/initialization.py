@@ -48,7 +48,7 @@ def initialize(
 
     named = {index for program in variant.programs.values() for index in program.named_buffers()}
     lasting = {index for index in named if variant.buffers[index].kind != "arena"}
-    check_launches(variant.init.launches, {})
+    check_launches(variant.init.launches, {}, device.info)
     chunks = list(_split(variant.init.launches, sizes))
     last_use = {index: chunk for chunk in chunks for launch in chunk for index in launch.buffers}
     for chunk in chunks:

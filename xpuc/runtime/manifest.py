@@ -79,6 +79,17 @@ class Tree:
 
 
 @dataclass(frozen=True)
+class Layout:
+    """How an input must lie in memory, because the model's result depends on that."""
+
+    input: int
+    strides: tuple[Size, ...]
+    """In elements."""
+    offset: int | None = None
+    """Of its first element in its storage, if that matters too."""
+
+
+@dataclass(frozen=True)
 class Signature:
     """What an entry point takes and gives, the same for every variant."""
 
@@ -91,6 +102,7 @@ class Signature:
     """Pairs of an input that the model writes and the output that holds its new value."""
     symbols: tuple[Symbol, ...] = ()
     checks: tuple[Check, ...] = ()
+    layouts: tuple[Layout, ...] = ()
 
     @cached_property
     def is_flat(self) -> bool:
@@ -227,6 +239,8 @@ class Launch:
     """For people: the lines of the model that went into it, such as `model.py:41 in Head.forward`."""
     writes: tuple[tuple[int, Size], ...] = ()
     """For `xpuc verify`: the buffer of each of its results, and how many bytes of it the result takes."""
+    iterations: Size = 0
+    """Of a shader: the most that a work-item's loops take in all, with one for leaving each."""
 
 
 @dataclass(frozen=True)

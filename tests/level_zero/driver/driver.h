@@ -159,6 +159,8 @@ typedef struct {
 
 /* Why the card would not build this module, or NULL. The module must pass before it is searched. */
 const char *find_spirv_fault(Spirv module, ze_device_handle_t device);
+/* xpuc/runtime/drivers/opencl/barriers.py says which modules the CPU runtime must not optimize, and why. */
+bool must_not_optimize(Spirv module);
 bool find_entry_point(Spirv module, const char *name, EntryPoint *entry);
 
 /* ---- memory.c ---- */

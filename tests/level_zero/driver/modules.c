@@ -36,7 +36,9 @@ static cl_program build(ze_device_handle_t device, Spirv spirv, const char *flag
         return NULL;
     }
     bool is_exact = flags && strstr(flags, "-ze-fp32-correctly-rounded-divide-sqrt");
-    const char *options = is_exact ? "-cl-fp32-correctly-rounded-divide-sqrt" : "";
+    char options[64];
+    strcpy(options, is_exact ? "-cl-fp32-correctly-rounded-divide-sqrt" : "");
+    strcat(options, must_not_optimize(spirv) ? " -cl-opt-disable" : "");
     cl_int status = cl.clBuildProgram(program, 1, &cl.device, options, NULL, NULL);
     *log = read_build_log(program);
     if (status == CL_SUCCESS)

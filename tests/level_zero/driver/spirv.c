@@ -54,6 +54,16 @@ const char *find_spirv_fault(Spirv module, ze_device_handle_t device) {
     return NULL;
 }
 
+bool must_not_optimize(Spirv module) {
+    FOR_EACH_INSTRUCTION(instruction, module) {
+        if (OPCODE(instruction) == SpvOpExecutionMode && instruction[2] == SpvExecutionModeSubgroupSize)
+            return false;
+        if (OPCODE(instruction) == SpvOpControlBarrier)
+            return true;
+    }
+    return false;
+}
+
 /* The first instruction with this opcode whose word at `position` is `id`. */
 static const uint32_t *find(Spirv module, SpvOp opcode, int position, uint32_t id) {
     FOR_EACH_INSTRUCTION(instruction, module) {

@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend.checks import describe_checks
 from xpuc.compiler.frontend.containers import keys_in
+from xpuc.compiler.frontend.input_layouts import describe_layouts
 from xpuc.compiler.frontend.symbols import InexpressibleSize, Symbols, expression_of
 from xpuc.compiler.frontend.trace import Trace, parameter_specs, user_inputs
 from xpuc.compiler.frontend.weights import dtype_name
@@ -38,6 +39,7 @@ def describe_signature(program: ExportedProgram, traced: Trace, symbols: Symbols
         tuple(mutations),
         symbols.bounds(),
         describe_checks(program, traced.conditions, symbols),
+        describe_layouts(program, symbols),
     )
 
 

@@ -64,6 +64,9 @@ def _touches_f64(node: fx.Node) -> bool:
     # Eager spaces integers out in float64, and the rounding of float32 would change them.
     if _operator_name(node) in ("aten.linspace", "aten.logspace") and is_integral(node.meta["val"].dtype):
         return True
+    # It also weighs the pixels of a uint8 image in float64.
+    if re.match(r"aten._?upsample_(?!nearest)", _operator_name(node)) and is_integral(node.meta["val"].dtype):
+        return True
     values = pytree.tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
     return any(getattr(value, "dtype", None) in (torch.float64, torch.complex128) for value in values)
 

@@ -280,11 +280,16 @@ class _Replay(fx.Interpreter):
 def _apply(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # Autocast chooses dtypes by operator, so it has to see the operator that the user called.
     is_plain = not torch.is_autocast_enabled("cpu")
-    if target in COMPOSITE_RULES and is_plain and (target.is_view or not involves_complex(args)):
+    if target in COMPOSITE_RULES and is_plain and (_takes_complex(target) or not involves_complex(args)):
         value = COMPOSITE_RULES[target](*args, **kwargs)
         if value is not NotImplemented:
             return value
     return target(*args, **kwargs)
+
+
+def _takes_complex(target: Any) -> bool:
+    """Whether its composite rule does."""
+    return bool(target.is_view) or target is aten.istft.default
 
 
 def _unbacked(node: fx.Node) -> set[sympy.Symbol]:

@@ -60,6 +60,8 @@ class DeviceInfo:
     """How many float32 one of a CPU's vector registers holds."""
     matrix_problem: str | None = None
     """Why this driver must not build code for the matrix unit that the device has."""
+    max_iterations: int | None = None
+    """Set if the driver ends a work-item's loops, without an error, after so many in all."""
 
     @property
     def identity(self) -> tuple[str | int, ...]:

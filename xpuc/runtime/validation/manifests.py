@@ -85,6 +85,12 @@ def _validate_signature(signature: Signature) -> None:
         _require_bound(spec.shape, symbols, f"the shape of {spec.name!r}")
     for check in signature.checks:
         _require_bound((check.left, check.right), symbols, "a check")
+    for layout in signature.layouts:
+        _require_indices((layout.input,), signature.inputs, "input")
+        _require(
+            len(layout.strides) == len(signature.inputs[layout.input].shape), "a layout has a wrong rank"
+        )
+        _require_bound(layout.strides, symbols, "a layout")
 
     _require(signature.arguments.kind == "dict", "the arguments are not a dict")
     arguments = list(_walk(signature.arguments))
@@ -180,6 +186,7 @@ def _validate_launch(launch: Launch, symbols: Collection[str]) -> None:
     """What depends on the symbols is checked when a call gives them values."""
     scalars = [scalar for scalar in launch.scalars if scalar != DEVICE_LANES]
     _require_bound((*scalars, *launch.groups, launch.work, launch.flops, launch.nbytes), symbols, "a launch")
+    _require_bound((launch.iterations,), symbols, "a launch's iterations")
     _require_bound((nbytes for _, nbytes in launch.writes), symbols, "a launch's result")
     _require({index for index, _ in launch.writes} <= set(launch.buffers), "a launch's result has no buffer")
     _require_groups(launch.groups)

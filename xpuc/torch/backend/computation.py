@@ -13,7 +13,7 @@ from torch.fx.traceback import preserve_node_meta
 
 from xpuc.compiler.frontend.capture import capture
 from xpuc.compiler.frontend.decompositions.rules import aten
-from xpuc.compiler.frontend.decompositions.strides import BY_LAYOUT
+from xpuc.compiler.frontend.decompositions.strides import ADDRESSING
 from xpuc.compiler.frontend.sources import origin_of_node
 from xpuc.compiler.frontend.symbols import expression_of
 from xpuc.passes.origin import Refusal, refusal_error
@@ -128,7 +128,7 @@ class Computation:
 
 class _Replay(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
-        if n.target in BY_LAYOUT:
+        if n.target in ADDRESSING:
             operand = n.all_input_nodes[0]
             if "val" not in operand.meta or _layout(self.env[operand]) != _layout(operand.meta["val"]):
                 raise refusal_error(

@@ -9,6 +9,7 @@ from functools import partial
 from xpuc.runtime.cache import CacheEntry
 from xpuc.runtime.drivers.native import Resource
 from xpuc.runtime.drivers.opencl import api as cl
+from xpuc.runtime.drivers.opencl.barriers import safe_options
 from xpuc.runtime.drivers.protocol import DeviceInfo
 from xpuc.runtime.errors import XpucError
 
@@ -20,26 +21,29 @@ class ProgramBuilder:
         self._api = api
         self._context = context
         self._device = device
-        self._options = options
-        self._identity = (*info.identity, options, *_processor_settings(api, device))
+        self._info, self._options = info, options
+        self._identity = (*info.identity, *_processor_settings(api, device))
 
     def build(self, spirv: bytes, owner: Resource) -> c_void_p:
         """A built program, which is released with `owner`."""
-        entry = CacheEntry(*self._identity, spirv)
+        options = self._options + safe_options(spirv, self._info)
+        entry = CacheEntry(*self._identity, options, spirv)
         if binary := entry.read():
             code = (byref(c_size_t(len(binary))), byref(c_char_p(binary)))
             with suppress(XpucError):
-                return self._create(owner, "clCreateProgramWithBinary", 1, byref(self._device), *code, None)
-        program = self._create(owner, "clCreateProgramWithIL", spirv, len(spirv))
+                return self._create(
+                    owner, options, "clCreateProgramWithBinary", 1, byref(self._device), *code, None
+                )
+        program = self._create(owner, options, "clCreateProgramWithIL", spirv, len(spirv))
         with suppress(XpucError):
             entry.write(self._binary_of(program))
         return program
 
-    def _create(self, owner: Resource, function: str, *arguments: object) -> c_void_p:
+    def _create(self, owner: Resource, options: bytes, function: str, *arguments: object) -> c_void_p:
         program = self._api.create(function, self._context, *arguments)
         owner.on_close(partial(self._api.functions[cl.RELEASES[function]], program))
         try:
-            self._api.call("clBuildProgram", program, 0, None, self._options, None, None)
+            self._api.call("clBuildProgram", program, 0, None, options, None, None)
         except XpucError as error:
             log = self._api.query_text(
                 "clGetProgramBuildInfo", program, self._device, cl.CL_PROGRAM_BUILD_LOG

@@ -5,7 +5,7 @@ from typing import Literal, TypeVar
 
 from xpuc.runtime.drivers.protocol import DeviceInfo
 from xpuc.runtime.drivers.vulkan import api as vk
-from xpuc.runtime.drivers.vulkan import structs
+from xpuc.runtime.drivers.vulkan import lavapipe, structs
 from xpuc.runtime.drivers.vulkan.instance import Instance
 from xpuc.runtime.errors import XpucError
 from xpuc.runtime.targets import Feature, MatrixShape
@@ -46,6 +46,8 @@ class Adapter:
         if not self._features_1_2.bufferDeviceAddress:
             raise XpucError(f"{self.name} lacks buffer device addresses")
         self.float_controls = self._ask_properties(structs.VkPhysicalDeviceFloatControlsProperties())
+        self._driver = self._ask_properties(structs.VkPhysicalDeviceDriverProperties())
+        self.is_faulty_lavapipe = lavapipe.is_faulty(self._driver.driverID, self.properties.driverVersion)
         self._subgroups = structs.VkPhysicalDeviceSubgroupSizeControlProperties()
         if self._size_control.computeFullSubgroups:
             self._ask_properties(self._subgroups)
@@ -56,8 +58,7 @@ class Adapter:
         return bool(self._size_control.subgroupSizeControl and stages & vk.VK_SHADER_STAGE_COMPUTE_BIT)
 
     def describe(self, index: int) -> DeviceInfo:
-        limits = self.properties.limits
-        driver = self._ask_properties(structs.VkPhysicalDeviceDriverProperties())
+        limits, driver = self.properties.limits, self._driver
         heaps = self.memory.memoryHeaps[: self.memory.memoryHeapCount]
         memory = max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
         return DeviceInfo(
@@ -77,6 +78,7 @@ class Adapter:
             # A block is longer than its contents by what it may take to align them.
             max_allocation=(min(memory, self._max_buffer_size()) // ALIGNMENT - 1) * ALIGNMENT,
             memory=memory,
+            max_iterations=lavapipe.MOST_ITERATIONS if self.is_faulty_lavapipe else None,
         )
 
     def _ask(self, function: str, answer: S) -> S:

@@ -7,7 +7,7 @@ from xpuc.runtime.cache import CacheEntry
 from xpuc.runtime.drivers.native import Resource
 from xpuc.runtime.drivers.protocol import DeviceInfo, KernelSource
 from xpuc.runtime.drivers.vulkan import api as vk
-from xpuc.runtime.drivers.vulkan import structs
+from xpuc.runtime.drivers.vulkan import lavapipe, structs
 from xpuc.runtime.drivers.vulkan.adapter import Adapter
 from xpuc.runtime.drivers.vulkan.context import Context
 from xpuc.runtime.drivers.vulkan.float_controls import fit_float_controls
@@ -18,6 +18,8 @@ def create_pipeline(
     context: Context, info: DeviceInfo, layout: c_void_p, source: KernelSource, owner: Resource
 ) -> c_void_p:
     spirv = fit_float_controls(source.spirv, context.adapter.float_controls)
+    if context.adapter.is_faulty_lavapipe:
+        spirv = lavapipe.hide_zeros(spirv)
     properties = context.adapter.properties
     driver = (*info.identity, properties.driverVersion, bytes(properties.pipelineCacheUUID))
     entry = CacheEntry(*driver, source.entry, source.subgroup_size or 0, spirv)
