@@ -27,7 +27,7 @@ bench: $(VENV)/.installed
 
 zoo: $(VENV)/.installed build/zoo/.installed
 	$(BIN)/python -m benchmarks.zoo --vision-python build/zoo/bin/python
-	$(BIN)/pytest tests/language/sweep_families.py
+	$(BIN)/pytest tests/pipelines/language/sweep_families.py
 
 build/zoo/.installed: benchmarks/zoo/requirements.txt
 	test -x build/zoo/bin/pip || $(PYTHON) -m venv build/zoo
@@ -37,7 +37,7 @@ build/zoo/.installed: benchmarks/zoo/requirements.txt
 # PyTorch's operator database against eager. OPTIONS=--record takes the outcomes as the new expectation.
 conformance: $(VENV)/.installed
 	$(BIN)/python -m tests.conformance --jobs 2 $(OPTIONS)
-	$(BIN)/pytest tests/operators/sweep_numerics.py
+	$(BIN)/pytest tests/compiler/operators/sweep_numerics.py
 
 # The same on the emulator, with the machine code for Arc A and Arc B.
 emulate: $(VENV)/.installed tools
@@ -46,16 +46,16 @@ emulate: $(VENV)/.installed tools
 # The readers of files and of --input, on new spoiled examples each time.
 EXAMPLES ?= 2000
 fuzz: $(VENV)/.installed
-	FUZZ_EXAMPLES=$(EXAMPLES) $(BIN)/pytest tests/fuzz
+	FUZZ_EXAMPLES=$(EXAMPLES) $(BIN)/pytest tests/format/fuzz
 
 # Training whole networks. PARTS="digits or resnet18" runs some of them.
 training: $(VENV)/.installed
-	$(BIN)/pytest tests/training/demonstrations.py --capture=no -k "$(PARTS)"
+	$(BIN)/pytest tests/pipelines/training/demonstrations.py --capture=no -k "$(PARTS)"
 
 # Intel's newest driver builds real models for a simulated GPU of each family, or of those in FAMILIES.
 simulate: $(VENV)/.installed tools
 	cat /opt/intel-gpu-sid/packages
-	$(BIN)/python -m tests.level_zero.simulation /opt/intel-gpu-sid/root $(FAMILIES)
+	$(BIN)/python -m tests.runtime.drivers.level_zero.simulation /opt/intel-gpu-sid/root $(FAMILIES)
 
 tools:
 	.ci/install-tools

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 import xpuc
 from benchmarks.models import Case, pretrained, relative_error
 from benchmarks.timing import print_row
-from xpuc.runtime.instruments.subject import Request, Subject
+from xpuc.tools.measure.subject import Request, Subject
 
 MODELS = ("resnet-50", "minilm", "distilgpt2")
 FAMILIES = ("dg2", "bmg")

@@ -17,13 +17,13 @@ import xpuc
 from benchmarks.models import Case, relative_error, seeded
 from benchmarks.other_models import OTHERS
 from benchmarks.timing import median_times, print_row
+from xpuc.format.dtypes import as_bytes
 from xpuc.runtime.drivers.native import copy_bytes
 from xpuc.runtime.drivers.protocol import Barrier, Copy
-from xpuc.runtime.dtypes import as_bytes
-from xpuc.runtime.instruments.subject import Request
-from xpuc.runtime.instruments.tune import tune
-from xpuc.runtime.submissions import Submissions, dispatches
-from xpuc.runtime.tuning import Tuning, merged, write_tuning
+from xpuc.runtime.execution.submissions import Submissions, dispatches
+from xpuc.targets.tuning import Tuning, merged, write_tuning
+from xpuc.tools.measure.subject import Request
+from xpuc.tools.measure.tune import tune
 
 TARGET = "vulkan-nvidia"
 _TARGETED = (("resnet-50", 1), ("minilm", 1), ("bert-base", 1), ("resnet-50", 32), ("bert-base", 32))

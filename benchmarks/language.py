@@ -12,7 +12,7 @@ import transformers
 
 import xpuc
 from benchmarks.timing import median_times, print_row
-from xpuc.runtime.language.decoder import Decoder
+from xpuc.pipelines.language.decoder import Decoder
 
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WEIGHTS = ("fp32", "int8", "int4")

@@ -7,9 +7,9 @@ import torch
 
 import xpuc
 from benchmarks.timing import median_times, print_row
+from xpuc.format.dtypes import as_bytes
+from xpuc.format.manifest import MAIN
 from xpuc.runtime.devices import default_devices
-from xpuc.runtime.dtypes import as_bytes
-from xpuc.runtime.manifest import MAIN
 
 
 def run() -> None:

@@ -16,17 +16,18 @@ from safetensors.torch import save_file
 from torch import nn
 
 import xpuc
-from tests.support.emulator import require_emulator
-from tests.support.level_zero import require_test_driver
-from tests.support.manual import PAGES, ROOT, anchors, blocks, prose, run_examples, sections
-from tests.support.vulkan import require_vulkan
+from tests.helpers.emulator import require_emulator
+from tests.helpers.level_zero import require_test_driver
+from tests.helpers.manual import PAGES, ROOT, anchors, blocks, prose, run_examples, sections
+from tests.helpers.vulkan import require_vulkan
 from xpuc.cli import main
-from xpuc.compiler import options, self_test
+from xpuc.compiler import options
 from xpuc.compiler.frontend.decompositions import COMPOSITE_RULES
 from xpuc.compiler.loading import load
-from xpuc.passes.registry import PASSES
-from xpuc.runtime.language.model import Generation
-from xpuc.runtime.targets import DEFAULT_TARGETS, TARGETS
+from xpuc.passes.order import PASSES
+from xpuc.pipelines.language.model import Generation
+from xpuc.targets.profiles import DEFAULT_TARGETS, TARGETS
+from xpuc.tools import self_test
 from xpuc.torch.distributed import DataParallel
 
 IMAGE = np.zeros((1, 3, 224, 224), np.float32)
@@ -55,7 +56,7 @@ def compile_classifier(name):
 
 def fake_hub(monkeypatch, model):
     """Every name on the hub becomes this model."""
-    from tests.language.families import byte_tokenizer
+    from tests.pipelines.language.families import byte_tokenizer
 
     model.save_pretrained("hub")
     byte_tokenizer().save_pretrained("hub")
@@ -126,7 +127,7 @@ def test_model_files(run_page, monkeypatch):
 
 
 def test_language_models(run_page, monkeypatch):
-    from tests.language.families import build
+    from tests.pipelines.language.families import build
 
     fake_hub(monkeypatch, build("gpt2", num_hidden_layers=1))
     assert "prefill" in run_page("language-models.md")

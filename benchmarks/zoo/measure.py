@@ -16,8 +16,8 @@ from benchmarks.models import Case, relative_error
 from benchmarks.zoo.models import ZOO, Writer
 from xpuc.compiler.language import compile_language_model
 from xpuc.compiler.options import CompileOptions
-from xpuc.runtime.language.decoder import Decoder
-from xpuc.runtime.manifest import DECODE, MAIN
+from xpuc.format.manifest import DECODE, MAIN
+from xpuc.pipelines.language.decoder import Decoder
 
 PROMPT = "The history of the printing press begins"
 NEW_TOKENS = 64

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import level_zero
-from xpuc.compiler import self_test
+from tests.helpers import level_zero
 from xpuc.runtime.model import CompiledModel
+from xpuc.tools import self_test
 
 
 def doctor(folder, *arguments, before="", gpus="4626", **variables):

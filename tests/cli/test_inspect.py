@@ -3,7 +3,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tests.runtime.models import affine, dynamic_echo, echo, vector, with_variants
-from xpuc.runtime.manifest import Native, Symbol
+from xpuc.format.manifest import Native, Symbol
 
 AFFINE = """\
 made by    xpuc 0

@@ -10,9 +10,10 @@ import torch
 import xpuc
 from xpuc.compiler import pipeline
 from xpuc.compiler.codegen import cache
-from xpuc.compiler.frontend import lower, model
-from xpuc.passes.registry import PASSES
-from xpuc.runtime.tuning import write_tuning
+from xpuc.compiler.frontend import model
+from xpuc.compiler.frontend.lowering import lower
+from xpuc.passes.order import PASSES
+from xpuc.targets.tuning import write_tuning
 
 
 class Net(torch.nn.Linear):
@@ -108,7 +109,7 @@ def test_decomposing(repeated, monkeypatch):
 def test_lowering_with_no_operator_to_blame(repeated, monkeypatch, step, command):
     plant(monkeypatch, lower, step)
     if step == "import_graph":
-        plant(monkeypatch, xpuc.compiler.frontend.reproducers, step)
+        plant(monkeypatch, xpuc.compiler.frontend.lowering.reproducers, step)
     monkeypatch.setattr(model, "failing_nodes", lambda *_: [])
     assert repeated("lowering to linalg", "planted")[0] == command
 

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from tests.passes.snippets import row_sums
-from xpuc.passes.registry import PASSES, run_passes
-from xpuc.runtime.targets import TARGETS
+from xpuc.passes.order import PASSES, run_passes
+from xpuc.targets.profiles import TARGETS
 
 MODULE = """
 func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {

@@ -7,8 +7,8 @@ from safetensors.numpy import load_file, save_file
 
 from tests.runtime.models import affine, doubler, dynamic_echo, echo, mapping, sequence, tensor, vector
 from xpuc import XpucError
-from xpuc.runtime.dtypes import DTYPES
-from xpuc.runtime.manifest import TensorSpec, Tree
+from xpuc.format.dtypes import DTYPES
+from xpuc.format.manifest import TensorSpec, Tree
 
 X = np.arange(4, dtype="f4")
 

@@ -1,4 +1,4 @@
-from xpuc.runtime.targets import TARGETS
+from xpuc.targets.profiles import TARGETS
 
 
 def test_every_target_is_listed(cli):

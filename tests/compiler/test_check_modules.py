@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import xpuc
+from tests.helpers.tools import require_program
 from tests.runtime.models import affine
-from tests.support.tools import require_program
 from xpuc import XpucError
 from xpuc.compiler.check_modules import check_modules
-from xpuc.runtime.manifest import Kernel
-from xpuc.runtime.targets import TARGETS
+from xpuc.format.manifest import Kernel
+from xpuc.targets.profiles import TARGETS
 
 DOUBLE = {"header": "OpCapability Float64", "types": "%double = OpTypeFloat 64"}
 EIGHT_WIDE = {"modes": "OpExecutionMode %run SubgroupSize 8", "subgroup_size": 8}

@@ -7,9 +7,9 @@ import torch
 
 import xpuc
 from benchmarks.models import seeded
-from tests.support.ocloc import disassemble
-from tests.support.tools import require_program
-from xpuc.runtime.targets import find_target
+from tests.helpers.ocloc import disassemble
+from tests.helpers.tools import require_program
+from xpuc.targets.profiles import find_target
 
 # The convolutions, and six linear layers in each of six blocks. Attention is a kernel of another kind, and
 # each model's last linear layer multiplies only a vector.

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import xpuc
-from tests.support.eager import assert_matches_eager, compile_checked
-from tests.support.tools import require_program
-from xpuc.compiler import native, ocloc
-from xpuc.compiler.zebin import read_kernels
+from tests.helpers.eager import assert_matches_eager, compile_checked
+from tests.helpers.tools import require_program
+from xpuc.compiler.native import builder as native
+from xpuc.compiler.native import ocloc
+from xpuc.compiler.native.zebin import read_kernels
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 

@@ -13,7 +13,7 @@ from tests.conformance import report, results
 from tests.conformance.case import run_case
 from tests.conformance.processes import in_processes, warm_up
 from tests.conformance.sweeps import SWEEPS
-from tests.support import level_zero
+from tests.helpers import level_zero
 
 
 def parse_arguments():

@@ -11,7 +11,7 @@ import xpuc
 from tests.conformance import compare
 from tests.conformance.results import Outcome, Result
 from tests.conformance.samples import ENTRIES
-from tests.support.eager import load
+from tests.helpers.eager import load
 
 _UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 _TIED = {"kthvalue", "median", "nanmedian", "topk"}

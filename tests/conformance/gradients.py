@@ -8,7 +8,7 @@ import torch
 
 from tests.conformance.results import Outcome, recorded
 from tests.conformance.samples import Sample, samples_of
-from xpuc.compiler.frontend.capture import capture
+from xpuc.compiler.frontend.capture.functions import capture
 
 _CANDIDATES = 8
 _recorded = functools.cache(recorded)

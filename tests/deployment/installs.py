@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support import level_zero
+from tests.helpers import level_zero
 
 HERE = Path(__file__).parent
 WORK = Path(os.environ["XPUC_TEST_INSTALLS"])

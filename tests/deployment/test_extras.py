@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import xpuc
-from xpuc.runtime.errors import warn_once
-from xpuc.runtime.extras import TORCH_RELEASES
+from xpuc.support.errors import warn_once
+from xpuc.support.extras import TORCH_RELEASES
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -48,7 +48,7 @@ def test_a_torch_that_the_compiler_cannot_be_imported_with_is_named(torch_versio
 
 def test_a_hugging_face_model_names_its_extra(monkeypatch, tmp_path):
     (tmp_path / "config.json").write_text("{}")
-    monkeypatch.delitem(sys.modules, "xpuc.compiler.loading.hugging_face", raising=False)
+    monkeypatch.delitem(sys.modules, "xpuc.compiler.loading.hugging_face.model", raising=False)
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(xpuc.XpucError, match=r"needs transformers.*\nhint: .*the extra `hub`"):
         xpuc.compile(tmp_path)

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 import xpuc
-from tests.support import level_zero
-from tests.support.eager import TARGETS
-from tests.support.vulkan import require_vulkan
+from tests.helpers import level_zero
+from tests.helpers.eager import TARGETS
+from tests.helpers.vulkan import require_vulkan
 from xpuc.runtime.drivers.opencl.wheel import find_library
 
 DEVICES = ("level_zero", "vulkan", "cpu")

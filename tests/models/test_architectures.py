@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support.eager import assert_matches_eager
+from tests.helpers.eager import assert_matches_eager
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
 TEXT = {**SMALL, "vocab_size": 50, "use_cache": False}

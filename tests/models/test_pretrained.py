@@ -12,9 +12,9 @@ import torch
 
 import xpuc
 from benchmarks.models import CHECKPOINTS, pretrained, relative_error
-from tests.support import level_zero, vulkan
-from tests.support.eager import assert_valid
-from tests.support.emulator import require_emulator
+from tests.helpers import level_zero, vulkan
+from tests.helpers.eager import assert_valid
+from tests.helpers.emulator import require_emulator
 
 MOST_LAUNCHES = {"resnet-50": 70, "minilm": 80, "distilgpt2": 70, "whisper-tiny-encoder": 55}
 DEVICES = ["cpu", "level_zero", "vulkan"]

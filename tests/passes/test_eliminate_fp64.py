@@ -1,9 +1,9 @@
 import pytest
 
-from tests.support.filecheck import check_pass, filecheck, run_pass
+from tests.helpers.filecheck import check_pass, filecheck, run_pass
 from xpuc.passes.eliminate_fp64 import EliminateFp64
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.targets import TARGETS
+from xpuc.support.errors import XpucError
+from xpuc.targets.profiles import TARGETS
 
 CPU, GPU = TARGETS["cpu"], TARGETS["intel-gpu"]
 

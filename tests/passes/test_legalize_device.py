@@ -1,9 +1,9 @@
 import pytest
 
-from tests.support.filecheck import check_pass, run_pass
+from tests.helpers.filecheck import check_pass, run_pass
 from xpuc.passes.legalize_device import LegalizeDevice
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.targets import TARGETS
+from xpuc.support.errors import XpucError
+from xpuc.targets.profiles import TARGETS
 
 LEGALIZE = LegalizeDevice(TARGETS["intel-gpu"])
 halves = pytest.mark.parametrize("half", ["f16", "bf16"])

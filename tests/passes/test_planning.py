@@ -4,16 +4,16 @@ import contextlib
 
 import pytest
 
+from tests.helpers.filecheck import check_pass, run_pass
 from tests.passes.snippets import dense_layer, dynamic, row_sums, squarings
-from tests.support.filecheck import check_pass, run_pass
 from xpuc import XpucError
-from xpuc.passes.fuse import Fuse
+from xpuc.passes.fusion.fuse import Fuse
 from xpuc.passes.hoist import Hoist
 from xpuc.passes.layouts import Layouts
 from xpuc.passes.normalize import Normalize
+from xpuc.passes.order import PASSES, run_passes
 from xpuc.passes.plan_memory import PlanMemory
-from xpuc.passes.registry import PASSES, run_passes
-from xpuc.runtime.targets import find_target
+from xpuc.targets.profiles import find_target
 
 TARGET = find_target("intel-gpu")
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.helpers.filecheck import check_pass, run_pass
 from tests.passes.snippets import dense_layer, dynamic, row_sums
-from tests.support.filecheck import check_pass, run_pass
 from xpuc import XpucError
 from xpuc.passes.expand_scans import ExpandScans
 from xpuc.passes.guard_indices import GuardIndices

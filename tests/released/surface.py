@@ -7,8 +7,8 @@ import click
 
 import xpuc
 from xpuc.cli import main
-from xpuc.runtime.language.model import Generation
-from xpuc.runtime.targets import TARGETS
+from xpuc.pipelines.language.model import Generation
+from xpuc.targets.profiles import TARGETS
 from xpuc.torch.distributed import DataParallel
 
 _PROTOCOLS = ("__call__", "__enter__", "__exit__", "__next__", "__array__")

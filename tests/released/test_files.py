@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.archives import members_of
-from tests.support.level_zero import require_test_driver
-from tests.support.vulkan import require_vulkan
+from tests.helpers.archives import members_of
+from tests.helpers.level_zero import require_test_driver
+from tests.helpers.vulkan import require_vulkan
 from xpuc import Artifact
-from xpuc.runtime.tuning import read_tuning
+from xpuc.targets.tuning import read_tuning
 
 HERE = Path(__file__).parent
 RELEASES = sorted(file.parent for file in HERE.glob("*/surface.json"))

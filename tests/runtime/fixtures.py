@@ -2,7 +2,7 @@ import pytest
 
 from tests.runtime.fake import FakeMachine
 from xpuc.runtime import drivers
-from xpuc.runtime.errors import warn_once
+from xpuc.support.errors import warn_once
 
 
 @pytest.fixture

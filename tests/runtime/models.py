@@ -6,8 +6,8 @@ import numpy as np
 
 from tests.runtime.fake import KERNELS
 from xpuc import Artifact
-from xpuc.runtime.dtypes import DTYPES
-from xpuc.runtime.manifest import (
+from xpuc.format.dtypes import DTYPES
+from xpuc.format.manifest import (
     Buffer,
     Kernel,
     Launch,

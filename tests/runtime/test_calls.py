@@ -9,8 +9,8 @@ from numpy.testing import assert_array_equal
 
 from tests.runtime.models import affine, doubler, dynamic_echo, echo, mapping, sequence, tensor, vector
 from xpuc import XpucError, load_compiled
-from xpuc.runtime.dtypes import DTYPES
-from xpuc.runtime.manifest import Check, Symbol, TensorSpec, Tree
+from xpuc.format.dtypes import DTYPES
+from xpuc.format.manifest import Check, Symbol, TensorSpec, Tree
 
 pytestmark = pytest.mark.usefixtures("machine")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tests.support.eager import compile_checked, load
+from tests.helpers.eager import compile_checked, load
 
 
 def resident_bytes():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import xpuc
-from tests.support.eager import TARGETS, assert_same, compile_checked, load
+from tests.helpers.eager import TARGETS, assert_same, compile_checked, load
 from xpuc import DeviceTensor, XpucError
 from xpuc.runtime.drivers.protocol import Download, Upload
 from xpuc.runtime.leases import Lease

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import xpuc
-from tests.support.eager import TARGETS, assert_same, assert_valid, load
+from tests.helpers.eager import TARGETS, assert_same, assert_valid, load
 
 
 class Codec(torch.nn.Module):

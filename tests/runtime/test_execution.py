@@ -18,9 +18,9 @@ from tests.runtime.models import (
     vector,
 )
 from xpuc import XpucError, load_compiled
-from xpuc.runtime import initialization
-from xpuc.runtime.executor import RECORDINGS_KEPT
-from xpuc.runtime.manifest import Buffer, Program, Symbol, Update, Weight
+from xpuc.format.manifest import Buffer, Program, Symbol, Update, Weight
+from xpuc.runtime.execution import initialization
+from xpuc.runtime.execution.executor import RECORDINGS_KEPT
 
 pytestmark = pytest.mark.usefixtures("machine")
 

@@ -7,7 +7,7 @@ import torch
 
 from tests.runtime.models import affine, echo, vector, with_variants
 from xpuc import XpucError, load_compiled
-from xpuc.runtime.manifest import Native
+from xpuc.format.manifest import Native
 from xpuc.runtime.selection import select
 
 DISCRETE = {}

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import torch
 
+from tests.helpers.eager import assert_matches_eager
 from tests.runtime.fake import INFO, FakeDevice
 from tests.runtime.models import accumulator, with_variants
-from tests.support.eager import assert_matches_eager
 from xpuc import XpucError, load_compiled
-from xpuc.runtime import executor
+from xpuc.format.manifest import Launch
 from xpuc.runtime.drivers.protocol import Barrier, Dispatch, Download, Upload
-from xpuc.runtime.manifest import Launch
-from xpuc.runtime.submissions import BUDGETS, MOST_GROUPS, Budget, Submissions, dispatches
+from xpuc.runtime.execution import executor
+from xpuc.runtime.execution.submissions import BUDGETS, MOST_GROUPS, Budget, Submissions, dispatches
 
 
 def slices(groups, work, kind="discrete"):

@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
-from xpuc.cli.common import Command, format_table, format_time
+from xpuc.cli.common import Command
 from xpuc.cli.measuring import heading, measuring_options, read_request
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.instruments.bench import bench
-from xpuc.runtime.wording import count, format_bytes
+from xpuc.support.errors import XpucError
+from xpuc.support.wording import count, format_bytes, format_table, format_time
+from xpuc.tools.measure.bench import bench
 
 
 @click.command("bench", cls=Command)

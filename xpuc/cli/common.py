@@ -1,15 +1,15 @@
 """What the commands share: how they fail, some options, and how they lay out text."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import click
 
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.files import check_writable
-from xpuc.runtime.wording import printable
+from xpuc.support.errors import XpucError
+from xpuc.support.files import check_writable
+from xpuc.support.wording import printable
 
 # The commands open files themselves, so that every failure reads alike.
 FILE = click.Path(path_type=Path, readable=False)
@@ -99,15 +99,3 @@ def check_output(output: Path, inputs: Iterable[Path]) -> None:
 
 def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
-
-
-def format_table(rows: Sequence[Sequence[object]], indent: str = "") -> str:
-    """Cells hold the model's names, which must not steer the terminal."""
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-    return "\n".join(indent + line for line in lines)
-
-
-def format_time(microseconds: float) -> str:
-    return f"{microseconds:.1f} us" if microseconds < 1000 else f"{microseconds / 1000:.2f} ms"

@@ -9,12 +9,12 @@ import click
 
 import xpuc
 from xpuc.cli.common import FILE, Command, check_name, check_output, mode_option
-from xpuc.cli.summary import format_summary, summarize
-from xpuc.runtime.arrays import split_name
-from xpuc.runtime.artifact import weights_beside
-from xpuc.runtime.files import hub_name
-from xpuc.runtime.targets import DEFAULT_TARGETS
-from xpuc.runtime.wording import format_bytes
+from xpuc.format.arrays import split_name
+from xpuc.format.artifact import weights_beside
+from xpuc.support.files import hub_name
+from xpuc.support.wording import format_bytes
+from xpuc.targets.profiles import DEFAULT_TARGETS
+from xpuc.tools.summary import format_summary, summarize
 
 
 @click.command("compile", cls=Command)

@@ -4,11 +4,11 @@ import textwrap
 
 import click
 
-from xpuc.cli.common import Command, format_table
+from xpuc.cli.common import Command
 from xpuc.runtime.devices import Candidate, find_cpu, list_devices
 from xpuc.runtime.drivers import DRIVERS
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.wording import format_bytes
+from xpuc.support.errors import XpucError
+from xpuc.support.wording import format_bytes, format_table
 
 
 @click.command("devices", cls=Command)

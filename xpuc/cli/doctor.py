@@ -8,10 +8,10 @@ import click
 
 from xpuc.cli.common import FILE, Command, check_name
 from xpuc.runtime.devices import Candidate
-from xpuc.runtime.doctor import examine
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.extras import importing_compiler
-from xpuc.runtime.wording import count
+from xpuc.support.errors import XpucError
+from xpuc.support.extras import importing_compiler
+from xpuc.support.wording import count
+from xpuc.tools.doctor import examine
 
 _REPORT = Path("xpuc-report.txt")
 
@@ -35,7 +35,7 @@ def doctor_command(device: str | None, self_test: bool, output: Path | None) -> 
 
 def _self_test(device: Candidate, heading: str, path: Path) -> None:
     with importing_compiler():
-        from xpuc.compiler.self_test import cases, run_case
+        from xpuc.tools.self_test import cases, run_case
 
     verdicts = []
     with _create(path) as report:

@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 
 from xpuc.cli.common import FILE, Command, loading_options
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.language.model import MAX_NEW_TOKENS, load_language_model
+from xpuc.pipelines.language.model import MAX_NEW_TOKENS, load_language_model
+from xpuc.support.errors import XpucError
 
 
 @click.command("generate", cls=Command)

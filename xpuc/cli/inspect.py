@@ -8,13 +8,13 @@ from typing import Any
 import click
 
 from xpuc.cli.common import FILE, Command, check_name, check_output, parse_sizes
-from xpuc.cli.page.document import render_page
-from xpuc.cli.page.measurements import read_profile
-from xpuc.cli.summary import describe_origin, format_kernels, format_summary, summarize
-from xpuc.runtime.artifact import Artifact, gather_weights, weights_beside
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.files import replacing
-from xpuc.runtime.wording import format_bytes, printable
+from xpuc.format.artifact import Artifact, gather_weights, weights_beside
+from xpuc.support.errors import XpucError
+from xpuc.support.files import replacing
+from xpuc.support.wording import format_bytes, printable
+from xpuc.tools.report.document import render_page
+from xpuc.tools.report.measurements import read_profile
+from xpuc.tools.summary import describe_origin, format_kernels, format_summary, summarize
 
 
 @click.command("inspect", cls=Command)

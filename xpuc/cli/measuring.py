@@ -7,9 +7,9 @@ from typing import Any
 import click
 
 from xpuc.cli.common import FILE, loading_options, parse_sizes
-from xpuc.runtime.arrays import read_named_arrays, split_name
-from xpuc.runtime.instruments.subject import Request
-from xpuc.runtime.wording import list_some
+from xpuc.format.arrays import read_named_arrays, split_name
+from xpuc.support.wording import list_some
+from xpuc.tools.measure.subject import Request
 
 _OPTIONS = (
     click.argument("path", metavar="ARTIFACT", type=FILE),

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import click
 
-from xpuc.cli.common import FILE, Command, format_table
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.extras import importing_compiler
-from xpuc.runtime.files import reading
-from xpuc.runtime.tuning import read_tuning
+from xpuc.cli.common import FILE, Command
+from xpuc.support.errors import XpucError
+from xpuc.support.extras import importing_compiler
+from xpuc.support.files import reading
+from xpuc.support.wording import format_table
+from xpuc.targets.tuning import read_tuning
 
 
 @click.command("opt", cls=Command)
@@ -44,10 +45,9 @@ def opt_command(
     FILE may be - for standard input. With no FILE, list the passes and their options' defaults.
     """
     with importing_compiler():
-        from xpuc.compiler.by_hand import run_stages
+        from xpuc.compiler.opt import run_stages
         from xpuc.compiler.options import CompileOptions
-        from xpuc.passes.options import format_defaults
-        from xpuc.passes.registry import PASSES
+        from xpuc.passes.order import PASSES, format_defaults
 
     options = CompileOptions([target], fp64, tuning=read_tuning(tuning) if tuning else {}, tunable=tunable)
     if file is not None:

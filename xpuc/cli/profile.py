@@ -6,14 +6,14 @@ from typing import Any
 
 import click
 
-from xpuc.cli.common import FILE, Command, check_name, check_output, format_table, format_time
+from xpuc.cli.common import FILE, Command, check_name, check_output
 from xpuc.cli.measuring import heading, measuring_options, read_request
-from xpuc.runtime.arrays import split_name
-from xpuc.runtime.artifact import weights_beside
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.files import replacing
-from xpuc.runtime.instruments.profile import Row, as_trace, profile
-from xpuc.runtime.wording import count, list_some
+from xpuc.format.arrays import split_name
+from xpuc.format.artifact import weights_beside
+from xpuc.support.errors import XpucError
+from xpuc.support.files import replacing
+from xpuc.support.wording import count, format_table, format_time, list_some
+from xpuc.tools.measure.profile import Row, as_trace, profile
 
 _COLUMNS = ("kernel", "launches", "time", "share", "GFLOP/s", "GB/s", "operators")
 

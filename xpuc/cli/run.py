@@ -7,15 +7,16 @@ from typing import Any
 import click
 import numpy as np
 
-from xpuc.cli.common import FILE, Command, check_output, format_table, loading_options
+from xpuc.cli.common import FILE, Command, check_output, loading_options
+from xpuc.format.arrays import read_named_arrays, split_name, write_arrays
+from xpuc.format.artifact import Artifact
+from xpuc.format.dtypes import Array
+from xpuc.format.manifest import Signature, Tree
+from xpuc.pipelines.load import load_compiled
 from xpuc.runtime.arguments import miscounted_inputs, name_inputs
-from xpuc.runtime.arrays import read_named_arrays, split_name, write_arrays
-from xpuc.runtime.artifact import Artifact
-from xpuc.runtime.dtypes import Array
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.load import load_compiled
-from xpuc.runtime.manifest import Signature, Tree
-from xpuc.runtime.sample_inputs import call_with, default_inputs
+from xpuc.support.errors import XpucError
+from xpuc.support.wording import format_table
+from xpuc.tools.sample_inputs import call_with, default_inputs
 
 _VALUES_SHOWN = 6
 _SUFFIXES = (".npy", ".npz", ".safetensors")

@@ -2,9 +2,10 @@
 
 import click
 
-from xpuc.cli.common import Command, format_table
-from xpuc.runtime.intel_gpus import FAMILIES
-from xpuc.runtime.targets import DEFAULT_TARGETS, TARGETS, Target, find_target
+from xpuc.cli.common import Command
+from xpuc.support.wording import format_table
+from xpuc.targets.intel_gpus import FAMILIES
+from xpuc.targets.profiles import DEFAULT_TARGETS, TARGETS, Target, find_target
 
 
 @click.command("targets", cls=Command)

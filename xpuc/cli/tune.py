@@ -7,11 +7,12 @@ from typing import Any
 
 import click
 
-from xpuc.cli.common import FILE, Command, check_name, format_table, format_time
+from xpuc.cli.common import FILE, Command, check_name
 from xpuc.cli.measuring import measuring_options, read_request
-from xpuc.runtime.files import check_writable
-from xpuc.runtime.instruments.tune import Timing, tune
-from xpuc.runtime.tuning import merged, read_tuning, write_tuning
+from xpuc.support.files import check_writable
+from xpuc.support.wording import format_table, format_time
+from xpuc.targets.tuning import merged, read_tuning, write_tuning
+from xpuc.tools.measure.tune import Timing, tune
 
 
 @click.command("tune", cls=Command)

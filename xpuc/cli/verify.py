@@ -11,19 +11,11 @@ from typing import Any
 import click
 
 from xpuc.api import fewer_collections
-from xpuc.cli.common import (
-    FILE,
-    Command,
-    format_table,
-    loading_options,
-    mode_option,
-    parse_sizes,
-    printable_lines,
-)
-from xpuc.runtime.artifact import Artifact
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.extras import importing_compiler
-from xpuc.runtime.wording import count, list_some
+from xpuc.cli.common import FILE, Command, loading_options, mode_option, parse_sizes, printable_lines
+from xpuc.format.artifact import Artifact
+from xpuc.support.errors import XpucError
+from xpuc.support.extras import importing_compiler
+from xpuc.support.wording import count, format_table, list_some
 
 Report = dict[str, Any]
 
@@ -77,7 +69,7 @@ def verify_command(
     artifact, fixed = Artifact.load(path), parse_sizes(sizes)
     with fewer_collections():
         with importing_compiler():
-            from xpuc.compiler.verification import Options, verify
+            from xpuc.tools.verify import Options, verify
 
         report = verify(artifact, model, Options((*files, *inputs), fixed, **options))
     gc.freeze()  # Python would spend a second collecting PyTorch's objects as it exits.

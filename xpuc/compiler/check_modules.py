@@ -6,11 +6,10 @@ runtime judges a variant by its manifest, so that must not claim less than the m
 
 from collections.abc import Iterator, Mapping
 
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.manifest import Kernel, Variant
-from xpuc.runtime.spirv.binary import Op
-from xpuc.runtime.spirv.declarations import FLOAT64, PREFETCH, Declarations
-from xpuc.runtime.targets import Flavour, Target
+from xpuc.format.manifest import Kernel, Variant
+from xpuc.format.spirv import FLOAT64, PREFETCH, Declarations, Op
+from xpuc.support.errors import XpucError
+from xpuc.targets.profiles import Flavour, Target
 
 _NEWEST_VERSION: dict[Flavour, tuple[int, int]] = {"kernel": (1, 2), "shader": (1, 5)}
 

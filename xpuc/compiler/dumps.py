@@ -5,8 +5,8 @@ from pathlib import Path
 
 from torch_mlir import ir
 
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.targets import Target
+from xpuc.support.errors import XpucError
+from xpuc.targets.profiles import Target
 
 
 class Dumps:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
-from xpuc.runtime.errors import XpucError
+from xpuc.support.errors import XpucError
 
 Reproducer: TypeAlias = Callable[[Path], list[str]]
 """Writes files to a folder, and gives the arguments with which `xpuc` fails on them."""

@@ -21,12 +21,12 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from xpuc.compiler.frontend import ImportedModel, Source
-from xpuc.compiler.frontend.export import quiet
-from xpuc.compiler.frontend.sources import origin_of_node
-from xpuc.compiler.frontend.trace import user_inputs
-from xpuc.passes.functions import functions
+from xpuc.compiler.frontend.capture.export import quiet
+from xpuc.compiler.frontend.capture.sources import origin_of_node
+from xpuc.compiler.frontend.tracing.trace import user_inputs
+from xpuc.ir.functions import functions
+from xpuc.ir.ops import to_attribute
 from xpuc.passes.lower_precision import WIDE_CALLS
-from xpuc.passes.ops import to_attribute
 
 aten = torch.ops.aten
 

@@ -5,15 +5,15 @@ from pathlib import PurePath
 
 from torch_mlir import ir
 
-from xpuc.compiler.codegen.emulation import computes_f64, emulation_work, is_emulated
 from xpuc.compiler.codegen.generate import work_of
-from xpuc.passes.dispatches import Dispatch
-from xpuc.passes.functions import INIT, callee_of, programs
-from xpuc.passes.ops import walk
-from xpuc.passes.origin import Origin, origins_of
-from xpuc.passes.shapes import Shapes
-from xpuc.runtime.manifest import Fp64Site, Fp64Treatment, Variant
-from xpuc.runtime.targets import Target
+from xpuc.compiler.codegen.math.emulation import computes_f64, emulation_work, is_emulated
+from xpuc.format.manifest import Fp64Site, Fp64Treatment, Variant
+from xpuc.ir.dispatches import Dispatch
+from xpuc.ir.functions import INIT, callee_of, programs
+from xpuc.ir.ops import walk
+from xpuc.ir.origin import Origin, origins_of
+from xpuc.ir.shapes import Shapes
+from xpuc.targets.profiles import Target
 
 _LAUNCH_WORK = 2**20
 """Multiply-adds that a GPU could do in the time that any launch takes."""

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import get_args
 
 from xpuc.passes.eliminate_fp64 import Fp64Mode
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.targets import DEFAULT_TARGETS, Target, find_target
-from xpuc.runtime.tuning import Tuning
+from xpuc.support.errors import XpucError
+from xpuc.targets.profiles import DEFAULT_TARGETS, Target, find_target
+from xpuc.targets.tuning import Tuning
 
 PRECISIONS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
 """Each with MLIR's name for its type."""

@@ -9,24 +9,26 @@ from torch_mlir import ir
 
 from xpuc.compiler.check_modules import check_modules
 from xpuc.compiler.codegen.cache import KernelCache
-from xpuc.compiler.codegen.schedules.contraction_xmx import xmx_width
+from xpuc.compiler.codegen.schedules.intel.gemm import xmx_width
 from xpuc.compiler.dumps import Dumps
 from xpuc.compiler.failures import internal_error, reporting
 from xpuc.compiler.fp16_range import mark_wide_calls
 from xpuc.compiler.fp64_report import report_fp64, users_fp64
 from xpuc.compiler.frontend import Source, import_entries
-from xpuc.compiler.native import NativeBuilder
+from xpuc.compiler.native.builder import NativeBuilder
 from xpuc.compiler.options import PRECISIONS, QUANTIZATIONS, CompileOptions
 from xpuc.compiler.probes import matrix_elements, probe_module
 from xpuc.compiler.recursion import deep_recursion
+from xpuc.compiler.reproducers import Trail, reproduce_generation
 from xpuc.compiler.stored_weights import mark_constants, stored_weights
-from xpuc.compiler.trails import Trail, reproduce_generation
 from xpuc.compiler.variants import VariantBuilder
+from xpuc.format.artifact import Artifact
+from xpuc.format.manifest import Manifest, Variant
+from xpuc.ir.functions import functions
 from xpuc.passes.base import Pass
 from xpuc.passes.eliminate_fp64 import EliminateFp64
 from xpuc.passes.expand_scans import ExpandScans
-from xpuc.passes.functions import functions
-from xpuc.passes.fuse import Fuse
+from xpuc.passes.fusion.fuse import Fuse
 from xpuc.passes.guard_indices import GuardIndices
 from xpuc.passes.hoist import Hoist
 from xpuc.passes.layouts import Layouts
@@ -37,13 +39,11 @@ from xpuc.passes.pack_filters import PackFilters
 from xpuc.passes.plan_memory import PlanMemory
 from xpuc.passes.quantize import Quantize
 from xpuc.passes.resolve_shapes import ResolveShapes, checks_of
-from xpuc.passes.split_depth import SplitDepth
+from xpuc.passes.split_k import SplitDepth
 from xpuc.passes.split_reductions import SplitReductions
 from xpuc.passes.widen_halves import WidenHalves
-from xpuc.runtime.artifact import Artifact
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.manifest import Manifest, Variant
-from xpuc.runtime.targets import Target
+from xpuc.support.errors import XpucError
+from xpuc.targets.profiles import Target
 from xpuc.version import __version__
 
 

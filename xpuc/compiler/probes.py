@@ -4,9 +4,9 @@ from typing import Literal
 
 from torch_mlir import ir
 
-from xpuc.passes.dispatches import Dispatch
-from xpuc.passes.functions import callee_of, programs
-from xpuc.passes.shapes import Shapes
+from xpuc.ir.dispatches import Dispatch
+from xpuc.ir.functions import callee_of, programs
+from xpuc.ir.shapes import Shapes
 
 PROBE_DTYPES: dict[str, Literal["float16", "bfloat16"]] = {"f16": "float16", "bf16": "bfloat16"}
 
@@ -24,7 +24,7 @@ def matrix_elements(module: ir.Module) -> list[str]:
 
 
 def probe_module(element: str, context: ir.Context) -> ir.Module:
-    """As the front end would import what `xpuc.runtime.manifest.Probe` describes."""
+    """As the front end would import what `xpuc.format.manifest.Probe` describes."""
     rows, columns, depth = PROBE_SHAPE
     left, right = f"tensor<{rows}x{depth}x{element}>", f"tensor<{depth}x{columns}x{element}>"
     product, widened = f"tensor<{rows}x{columns}xf32>", f"tensor<{rows}x{depth}xf32>"

@@ -5,12 +5,12 @@ from dataclasses import replace
 from torch_mlir import ir
 
 from xpuc.compiler.frontend import ImportedModel
-from xpuc.passes.functions import programs
-from xpuc.passes.ops import element_of
-from xpuc.runtime.dtypes import Array
-from xpuc.runtime.manifest import Quantization, Weight
-from xpuc.runtime.quantization import quantize, stored_shapes
-from xpuc.runtime.weights import as_stored
+from xpuc.format.dtypes import Array
+from xpuc.format.manifest import Quantization, Weight
+from xpuc.format.quantization import quantize, stored_shapes
+from xpuc.format.weights import as_stored
+from xpuc.ir.functions import programs
+from xpuc.ir.ops import element_of
 
 _HALF_TYPES = {"f16": "float16", "bf16": "bfloat16"}
 

@@ -7,19 +7,19 @@ from torch_mlir import ir
 
 from xpuc.compiler.codegen.cache import KernelCache, generate_with
 from xpuc.compiler.codegen.generate import Generated, refusals_of, work_of
-from xpuc.compiler.codegen.kernel import ENTRY
-from xpuc.compiler.costs import bytes_of, flops_of
+from xpuc.compiler.codegen.spirv.kernel import ENTRY
 from xpuc.compiler.probes import PROBE_DTYPES, PROBE_SHAPE
-from xpuc.passes.dispatches import Dispatch
-from xpuc.passes.expr import is_nonnegative, to_size
-from xpuc.passes.functions import INIT, Function, callee_of, programs
-from xpuc.passes.ops import data_of, element_bytes, is_tensor
-from xpuc.passes.origin import Origin, Refusal, origins_of, refusal_error
-from xpuc.passes.shapes import Shapes
-from xpuc.runtime.manifest import MAIN, Buffer, Kernel, Launch, Probe, Program, Trial, Update, Variant
-from xpuc.runtime.memory import FAULT_BYTES
-from xpuc.runtime.sizes import Size
-from xpuc.runtime.targets import Target
+from xpuc.format.manifest import MAIN, Buffer, Kernel, Launch, Probe, Program, Trial, Update, Variant
+from xpuc.format.sizes import Size
+from xpuc.ir.attention import Attention
+from xpuc.ir.dispatches import Dispatch
+from xpuc.ir.expr import Expr, is_nonnegative, minimum, product, to_size, total
+from xpuc.ir.functions import INIT, Function, callee_of, programs
+from xpuc.ir.ops import data_of, element_bytes, is_tensor
+from xpuc.ir.origin import Origin, Refusal, origins_of, refusal_error
+from xpuc.ir.shapes import Shapes
+from xpuc.runtime.execution.memory import FAULT_BYTES
+from xpuc.targets.profiles import Target
 
 _MOST_TRIALS = 8
 
@@ -246,3 +246,49 @@ def _origins(dispatch: Dispatch) -> list[Origin]:
 def _fault_message(op: ir.Operation) -> str:
     origin = Refusal.of(op).origin
     return f"{origin.operator}: {data_of(op, 'msg')}" + f" ({origin.site})" * bool(origin.site)
+
+
+_ARITHMETIC = {f"arith.{name}f" for name in ("add", "sub", "mul", "div", "rem", "maximum", "minimum")}
+
+
+def flops_of(dispatch: Dispatch) -> Expr:
+    """Floating-point operations as the model states them: `exp` is one, and nothing counts twice."""
+    shapes, counts = dispatch.shapes, []
+    for op in dispatch.function.operations:
+        if op.name == "linalg.generic":
+            generic = shapes.generic(op)
+            if steps := sum(map(_is_arithmetic, generic.steps)):
+                counts.append(product(shapes.extents(generic)) * steps)
+    if dispatch.attention:
+        counts.append(_attention_flops(dispatch.attention, shapes))
+    return total(counts)
+
+
+def bytes_of(dispatch: Dispatch) -> Expr:
+    """Each buffer once, but no more of it than the kernel can reach: a few rows of an embedding table."""
+    shapes = dispatch.shapes
+    reach = product(dispatch.extents)
+    if dispatch.attention:
+        reach = total(map(shapes.count, dispatch.attention.inputs))
+    reads = [(tensor, reach * len(list(tensor.uses))) for tensor in dispatch.arguments if is_tensor(tensor)]
+    writes = [(tensor, product(dispatch.extents)) for tensor in dispatch.results]
+    return total(
+        minimum(shapes.count(tensor), most) * element_bytes(tensor) for tensor, most in reads + writes
+    )
+
+
+def _is_arithmetic(step: ir.Operation) -> bool:
+    return step.name in _ARITHMETIC or (
+        step.name.startswith("math.") and isinstance(step.result.type, ir.FloatType)
+    )
+
+
+def _attention_flops(attention: Attention, shapes: Shapes) -> Expr:
+    """The two products, over the scores that a causal mask leaves."""
+    *batch, rows, depth = shapes.of(attention.query)
+    keys, width = shapes.of(attention.value)[-2:]
+    twice_the_scores = rows * keys * 2
+    if attention.is_causal:
+        side = minimum(rows, keys)
+        twice_the_scores = side * (side + 1) + (rows - side) * keys * 2
+    return product(batch) * twice_the_scores * (depth + width)

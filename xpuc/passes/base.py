@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from torch_mlir import ir
-from torch_mlir.passmanager import PassManager
 
 
 class Pass(ABC):
@@ -20,10 +19,3 @@ class Pass(ABC):
         with module.context, ir.Location.unknown():
             self.apply(module)
             module.operation.verify()
-
-
-def run_upstream(module: ir.Module, *passes: str) -> None:
-    """Run passes that come with MLIR or torch-mlir, each spelled as in a pass pipeline."""
-    manager = PassManager.parse(f"builtin.module({','.join(passes)})", module.context)
-    manager.enable_verifier(False)
-    manager.run(module.operation)

@@ -8,15 +8,14 @@ import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import arith
 
+from xpuc.ir.element_types import boundary_values, convert, nested_ops
+from xpuc.ir.functions import programs
+from xpuc.ir.ops import element_type, producer, values_of, with_element_type
+from xpuc.ir.origin import Refusal, origins_of, refusal_error
+from xpuc.ir.shapes import Shapes
 from xpuc.passes.base import Pass
-from xpuc.passes.conversions import convert
-from xpuc.passes.element_types import boundary_values, nested_ops
-from xpuc.passes.functions import programs
-from xpuc.passes.ops import element_type, producer, values_of, with_element_type
-from xpuc.passes.origin import Refusal, origins_of, refusal_error
-from xpuc.passes.shapes import Shapes
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.targets import Target
+from xpuc.support.errors import XpucError
+from xpuc.targets.profiles import Target
 
 Fp64Mode: TypeAlias = Literal["auto", "emulate", "native", "demote", "error"]
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from torch_mlir import ir
 from torch_mlir.dialects import arith, linalg, tensor
 
+from xpuc.ir.expr import ONE, ZERO, Expr, Index, ceil_div, product
+from xpuc.ir.functions import programs
+from xpuc.ir.generics import COMBINERS, make_generic, make_neutral
+from xpuc.ir.ops import body_of, create, data_of, erase_unused, is_used, operations
+from xpuc.ir.shapes import Shapes, make_empty, make_size, split_sizes, tensor_type
 from xpuc.passes.base import Pass
-from xpuc.passes.expr import ONE, ZERO, Expr, Index, ceil_div, product
-from xpuc.passes.functions import programs
-from xpuc.passes.generics import COMBINERS, make_generic, make_neutral
-from xpuc.passes.ops import body_of, create, data_of, erase_unused, is_used, operations
-from xpuc.passes.shapes import Shapes, make_empty, make_size, split_sizes, tensor_type
 
 
 @dataclass(frozen=True)

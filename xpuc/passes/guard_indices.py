@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
+from xpuc.format.sizes import format_size
+from xpuc.ir.expr import to_size
+from xpuc.ir.functions import programs
+from xpuc.ir.ops import create, data_of, producer, to_attribute, walk
+from xpuc.ir.shapes import Shapes, make_size
 from xpuc.passes.base import Pass
-from xpuc.passes.expr import to_size
-from xpuc.passes.functions import programs
-from xpuc.passes.ops import create, data_of, producer, to_attribute, walk
-from xpuc.passes.shapes import Shapes, make_size
-from xpuc.runtime.sizes import format_size
 
 _UNSIGNED_BELOW = 6
 """The number of `arith.cmpi`'s predicate `ult`, which a negative index fails too."""

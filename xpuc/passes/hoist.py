@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
+from xpuc.ir.functions import INIT, Function, Notes, functions, programs
+from xpuc.ir.generics import Roles, make_generic
+from xpuc.ir.ops import copy_op, dependencies, element_bytes, is_tensor, producer, values_of, walk
+from xpuc.ir.shapes import Shapes, make_empty
+from xpuc.ir.views import is_view
 from xpuc.passes.base import Pass
-from xpuc.passes.functions import INIT, Function, Notes, functions, programs
-from xpuc.passes.generics import Roles, make_generic
-from xpuc.passes.ops import copy_op, dependencies, element_bytes, is_tensor, producer, values_of, walk
 from xpuc.passes.quantize import INLINE
-from xpuc.passes.shapes import Shapes, make_empty
-from xpuc.passes.views import is_view
-from xpuc.runtime.errors import XpucError
+from xpuc.support.errors import XpucError
 
 _LARGEST_TABLE = 4 * 2**20
 """Bytes. Up to this, a result is worth keeping even if it is larger than the weights that it comes from."""

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
+from xpuc.ir.dispatches import Access, Dispatch, Layout
+from xpuc.ir.expr import Expr, Index
+from xpuc.ir.functions import INIT, Function, callee_of, programs
+from xpuc.ir.generics import Roles
+from xpuc.ir.ops import producer
+from xpuc.ir.shapes import Shapes
 from xpuc.passes.base import Pass
-from xpuc.passes.dispatches import Access, Dispatch, Layout
-from xpuc.passes.expr import Expr, Index
-from xpuc.passes.functions import INIT, Function, callee_of, programs
-from xpuc.passes.generics import Roles
-from xpuc.passes.ops import producer
 from xpuc.passes.pack_filters import is_packed
-from xpuc.passes.shapes import Shapes
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from typing import ClassVar
 from torch_mlir import ir
 from torch_mlir.dialects import arith, linalg, tensor
 
-from xpuc.passes.base import Pass, run_upstream
-from xpuc.passes.element_types import boundary_values, nested_ops
-from xpuc.passes.ops import element_type, values_of, with_element_type
-from xpuc.passes.origin import Refusal, refusal_error
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.targets import Target
+from xpuc.ir.element_types import boundary_values, nested_ops
+from xpuc.ir.ops import element_type, run_upstream, values_of, with_element_type
+from xpuc.ir.origin import Refusal, refusal_error
+from xpuc.passes.base import Pass
+from xpuc.support.errors import XpucError
+from xpuc.targets.profiles import Target
 
 _MOVES = ("arith.constant", "arith.truncf", "arith.bitcast")
 

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from torch_mlir import ir
 from torch_mlir.dialects import arith
 
-from xpuc.passes.attentions import ATTENTION, Attention
-from xpuc.passes.base import Pass
-from xpuc.passes.conversions import convert, view_again
-from xpuc.passes.functions import Function, programs
-from xpuc.passes.generics import Roles
-from xpuc.passes.ops import (
+from xpuc.ir.attention import ATTENTION, Attention
+from xpuc.ir.element_types import convert, view_again
+from xpuc.ir.functions import Function, programs
+from xpuc.ir.generics import Roles
+from xpuc.ir.ops import (
     body_of,
     create,
     data_of,
@@ -20,11 +19,12 @@ from xpuc.passes.ops import (
     to_attribute,
     with_element_type,
 )
-from xpuc.passes.origin import origins_of
-from xpuc.passes.scatters import scatter_of
-from xpuc.passes.shapes import Shapes
-from xpuc.passes.views import is_view
-from xpuc.runtime.overflow import OVERFLOW
+from xpuc.ir.origin import origins_of
+from xpuc.ir.scatter import scatter_of
+from xpuc.ir.shapes import Shapes
+from xpuc.ir.views import is_view
+from xpuc.passes.base import Pass
+from xpuc.runtime.execution.overflow import OVERFLOW
 
 WIDE_CALLS = "xpuc.wide_calls"
 """On a program: the calls whose operands stay in f32, by the numbers that their origins have."""

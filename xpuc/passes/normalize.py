@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from xpuc.passes.base import Pass, run_upstream
-from xpuc.passes.functions import programs
-from xpuc.passes.ops import create, data_of
+from xpuc.ir.functions import programs
+from xpuc.ir.ops import create, data_of, run_upstream
+from xpuc.passes.base import Pass
 
 _MOST_PIECES = 8
 

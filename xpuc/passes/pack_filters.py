@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
+from xpuc.ir.expr import product
+from xpuc.ir.functions import Function, programs
+from xpuc.ir.generics import Roles
+from xpuc.ir.ops import dependencies, producer
+from xpuc.ir.shapes import Shapes
+from xpuc.ir.views import make_copy
 from xpuc.passes.base import Pass
-from xpuc.passes.expr import product
-from xpuc.passes.functions import Function, programs
-from xpuc.passes.generics import Roles
-from xpuc.passes.ops import dependencies, producer
-from xpuc.passes.shapes import Shapes
-from xpuc.passes.views import make_copy
 
 PACKED = "xpuc.packed"
 """Marks a copy that is stored, in the layout that its one reader likes."""

@@ -6,17 +6,17 @@ from typing import Literal
 
 from torch_mlir import ir
 
+from xpuc.format.manifest import Quantization
+from xpuc.format.quantization import stored_shapes
+from xpuc.ir.element_types import convert, convert_scalar, view_again
+from xpuc.ir.functions import Function, programs
+from xpuc.ir.generics import Generic, Roles, make_generic
+from xpuc.ir.groups import domain_loops
+from xpuc.ir.ops import create, element_of, erase_unused, producer
+from xpuc.ir.origin import origins_of
+from xpuc.ir.shapes import Shapes
+from xpuc.ir.views import Read, is_view, trace
 from xpuc.passes.base import Pass
-from xpuc.passes.conversions import convert, convert_scalar, view_again
-from xpuc.passes.functions import Function, programs
-from xpuc.passes.generics import Generic, Roles, make_generic
-from xpuc.passes.groups import domain_loops
-from xpuc.passes.ops import create, element_of, erase_unused, producer
-from xpuc.passes.origin import origins_of
-from xpuc.passes.shapes import Shapes
-from xpuc.passes.views import Read, is_view, trace
-from xpuc.runtime.manifest import Quantization
-from xpuc.runtime.quantization import stored_shapes
 
 INLINE = "xpuc.inline"
 """Marks an op that is computed wherever it is read: neither hoisting nor fusion stores its result."""

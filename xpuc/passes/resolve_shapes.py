@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
+from xpuc.format.manifest import Check
+from xpuc.ir.expr import Expr, is_nonnegative, to_size
+from xpuc.ir.functions import Function, programs
+from xpuc.ir.ops import body_of, data_of, erase_unused, is_tensor, to_attribute, walk
+from xpuc.ir.origin import Refusal, origin_of, refusal_error
+from xpuc.ir.shapes import LARGEST_INDEX, Shapes, make_size
+from xpuc.ir.views import RESHAPES, is_view
 from xpuc.passes.base import Pass
-from xpuc.passes.expr import Expr, is_nonnegative, to_size
-from xpuc.passes.functions import Function, programs
-from xpuc.passes.ops import body_of, data_of, erase_unused, is_tensor, to_attribute, walk
-from xpuc.passes.origin import Refusal, origin_of, refusal_error
-from xpuc.passes.shapes import LARGEST_INDEX, Shapes, make_size
-from xpuc.passes.views import RESHAPES, is_view
-from xpuc.runtime.manifest import Check
 
 _TOO_LARGE = "a tensor may have at most 2**31 - 1 elements, and so may a step on the way to it"
 

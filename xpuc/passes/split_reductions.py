@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from torch_mlir import ir
 from torch_mlir.dialects import tensor
 
+from xpuc.ir.expr import ONE, ZERO, Expr, Index, maximum, product
+from xpuc.ir.functions import programs
+from xpuc.ir.generics import Fold, Generic, make_generic, make_neutral
+from xpuc.ir.groups import is_contraction
+from xpuc.ir.ops import copy_op, create, erase_unused, to_attribute
+from xpuc.ir.shapes import LARGEST_INDEX, Shapes, declared_shape, make_empty, split_sizes, tensor_type
 from xpuc.passes.base import Pass
-from xpuc.passes.expr import ONE, ZERO, Expr, Index, maximum, product
-from xpuc.passes.functions import programs
-from xpuc.passes.generics import Fold, Generic, make_generic, make_neutral
-from xpuc.passes.groups import is_contraction
-from xpuc.passes.ops import copy_op, create, erase_unused, to_attribute
-from xpuc.passes.shapes import LARGEST_INDEX, Shapes, declared_shape, make_empty, split_sizes, tensor_type
 
 _FEW_ROWS = 8
 

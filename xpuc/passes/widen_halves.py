@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from xpuc.passes.base import Pass
-from xpuc.passes.conversions import convert, convert_scalar
-from xpuc.passes.functions import Function, programs
-from xpuc.passes.ops import (
+from xpuc.ir.element_types import convert, convert_scalar
+from xpuc.ir.functions import Function, programs
+from xpuc.ir.ops import (
     element_bytes,
     element_of,
     element_type,
@@ -16,8 +15,9 @@ from xpuc.passes.ops import (
     walk,
     with_element_type,
 )
-from xpuc.passes.origin import Refusal, refusal_error
-from xpuc.passes.shapes import Shapes
+from xpuc.ir.origin import Refusal, refusal_error
+from xpuc.ir.shapes import Shapes
+from xpuc.passes.base import Pass
 
 _CONVERSIONS = ("arith.extf", "arith.truncf", "arith.convertf")
 

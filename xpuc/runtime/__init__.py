@@ -1,1 +1,1 @@
-"""Loads and runs artifacts. Nothing here imports torch, torch-mlir or the rest of xpuc."""
+"""A compiled model on a device: choosing the device, and calling the model."""

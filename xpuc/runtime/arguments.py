@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from xpuc.runtime import tensors
-from xpuc.runtime.binding import bind_symbols
+from xpuc.format import tensors
+from xpuc.format.dtypes import Array
+from xpuc.format.manifest import Signature, Tree
+from xpuc.format.sizes import evaluate
+from xpuc.format.symbols import bind_symbols
 from xpuc.runtime.device_tensors import DeviceTensor
-from xpuc.runtime.dtypes import Array
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.manifest import Signature, Tree
-from xpuc.runtime.sizes import evaluate
-from xpuc.runtime.wording import count, list_some
+from xpuc.support.errors import XpucError
+from xpuc.support.wording import count, list_some
 
 
 def flatten_arguments(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

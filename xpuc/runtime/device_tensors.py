@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from xpuc.runtime import interrupts
-from xpuc.runtime.binding import Shape
+from xpuc.format.dtypes import DTYPES, Array, as_bytes, count_bytes
+from xpuc.format.manifest import Signature
+from xpuc.format.symbols import Shape
 from xpuc.runtime.drivers.protocol import DeviceBuffer
-from xpuc.runtime.dtypes import DTYPES, Array, as_bytes, count_bytes
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.executor import Executor, Plan, Residence
+from xpuc.runtime.execution.executor import Executor, Plan, Residence
 from xpuc.runtime.leases import Lease
-from xpuc.runtime.manifest import Signature
+from xpuc.support import interrupts
+from xpuc.support.errors import XpucError
 
 _HOST_HINT = "pass its .numpy(), or load the one model with device=<the other model>"
 

@@ -6,10 +6,12 @@ import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from xpuc.runtime import drivers, forks, interrupts
+from xpuc.runtime import drivers
+from xpuc.runtime.drivers import forks
 from xpuc.runtime.drivers.protocol import DeviceInfo, TimingDevice
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.intel_gpus import VENDOR_ID
+from xpuc.support import interrupts
+from xpuc.support.errors import XpucError
+from xpuc.targets.intel_gpus import VENDOR_ID
 
 _NAME = re.compile(rf"({'|'.join(drivers.DRIVERS)}|xpu)(?::(\w+))?")
 

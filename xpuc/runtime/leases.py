@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from xpuc.runtime import interrupts
+from xpuc.runtime.drivers.forks import check_opened_here
 from xpuc.runtime.drivers.protocol import (
     Command,
     Device,
@@ -17,8 +17,8 @@ from xpuc.runtime.drivers.protocol import (
     KernelSource,
     Recording,
 )
-from xpuc.runtime.errors import HostMemoryError, XpucError
-from xpuc.runtime.forks import check_opened_here
+from xpuc.support import interrupts
+from xpuc.support.errors import HostMemoryError, XpucError
 
 _Made = TypeVar("_Made", bound=DeviceBuffer | DeviceKernel | Recording)
 _Result = TypeVar("_Result")

@@ -7,16 +7,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from xpuc.runtime import interrupts, tensors
+from xpuc.format import tensors
+from xpuc.format.dtypes import DTYPES, Array
+from xpuc.format.manifest import Signature, TensorSpec
+from xpuc.format.weights import as_state_dict
 from xpuc.runtime.arguments import build_tree, flatten_arguments
 from xpuc.runtime.device_tensors import DeviceTensor, TensorStore, residence_of, staying_outputs
-from xpuc.runtime.dtypes import DTYPES, Array
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.executor import Executor
+from xpuc.runtime.execution.executor import Executor
 from xpuc.runtime.leases import Lease, SharedDevice, closed_error
-from xpuc.runtime.manifest import Signature, TensorSpec
 from xpuc.runtime.placement import Placement
-from xpuc.runtime.weights import as_state_dict
+from xpuc.support import interrupts
+from xpuc.support.errors import XpucError
 
 _Result = TypeVar("_Result")
 

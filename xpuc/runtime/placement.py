@@ -1,17 +1,27 @@
-"""All that is settled before a model is loaded: the device, the variant and the weights."""
+"""All that is settled before a model is loaded: the device, the variant and the weights.
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+A variant that uses a matrix unit must first pass a known-answer test on the device. Drivers build the
+built-in without complaint for GPUs that lack the unit, so only a result is evidence.
+"""
 
-from xpuc.runtime.artifact import Artifact, gather_weights
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from xpuc.format.artifact import Artifact, gather_weights
+from xpuc.format.dtypes import DTYPES, Array
+from xpuc.format.manifest import MAIN, Probe, Program, Variant
+from xpuc.format.seeds import seeded
+from xpuc.format.weights import Checkpoint
 from xpuc.runtime.devices import Candidate
-from xpuc.runtime.dtypes import Array
-from xpuc.runtime.fallback import trusted_variant
-from xpuc.runtime.manifest import Variant
-from xpuc.runtime.probes import without_probes
-from xpuc.runtime.seeds import seeded
-from xpuc.runtime.selection import select
-from xpuc.runtime.weights import Checkpoint
+from xpuc.runtime.drivers.protocol import Device
+from xpuc.runtime.execution.executor import Executor
+from xpuc.runtime.selection import portable_target, select
+from xpuc.support import interrupts
+from xpuc.support.errors import XpucError, warn_once
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,3 +39,116 @@ def place(
     candidate, variant = select(artifact.manifest, device, target, artifact.skipped)
     variant = trusted_variant(artifact, candidate, variant, forced=target is not None)
     return Placement(artifact, candidate, without_probes(variant), arrays)
+
+
+def trusted_variant(artifact: Artifact, candidate: Candidate, variant: Variant, *, forced: bool) -> Variant:
+    """`variant`, unless it needs a matrix unit that fails its known-answer test on this device."""
+    failure = find_failure(artifact, candidate, variant)
+    if failure is None:
+        return variant
+    problem = f"{candidate} fails the matrix unit's test for the variant {variant.target}: {failure.reason}"
+    portable = None if forced else _portable_variant(artifact, candidate)
+    if portable is not None:
+        warn_once(f"xpuc: {problem}; using the slower variant {portable.target} instead")
+        return portable
+    if candidate.info.emulates:
+        raise XpucError(
+            problem, "this is a fault in xpuc, its emulator or Intel's compiler; please report it"
+        )
+    if failure.blames_matrix_unit:
+        other = portable_target(candidate.info)
+        remedy = "leave out the target" if forced else f"compile with --target {other} too"
+        raise XpucError(problem, f"update the GPU's driver, or {remedy} to run without the matrix unit")
+    warn_once(f"xpuc: {problem}; DO NOT TRUST any result from this device")
+    return variant
+
+
+def _portable_variant(artifact: Artifact, candidate: Candidate) -> Variant | None:
+    others = tuple(variant for variant in artifact.manifest.variants if not variant.probes)
+    try:
+        return select(replace(artifact.manifest, variants=others), candidate.name, None, {})[1]
+    except XpucError:
+        return None
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: str
+    blames_matrix_unit: bool = True
+    """False if a plain kernel is wrong too, as on a simulated device: no other variant would do better."""
+
+
+_verdicts: dict[object, Failure | None] = {}
+_lock = threading.Lock()
+
+
+def find_failure(artifact: Artifact, candidate: Candidate, variant: Variant) -> Failure | None:
+    """How the device fails the variant's probes. Equal probes give a result once on a device in a process."""
+    for probe in variant.probes:
+        alone = _with_programs(variant, probe.init, {MAIN: probe.program})
+        code = tuple((bytes(artifact.modules[k.module]), k.native is not None) for k in alone.kernels)
+        key = (candidate.info, code)
+        with _lock:
+            if key not in _verdicts:
+                with interrupts.held(), closing(candidate.open()) as device:
+                    try:
+                        _verdicts[key] = _run(
+                            device, artifact, replace(alone, buffers=probe.buffers, trials=()), probe
+                        )
+                    except XpucError as error:
+                        # Not remembered: the cause may pass, as a lack of memory does.
+                        # A build log follows the first line, and differs from one try to the next.
+                        cause = error.message.partition("\n")[0]
+                        return Failure(f"the {probe.dtype} test does not run: {cause}")
+        if _verdicts[key]:
+            return _verdicts[key]
+    return None
+
+
+def without_probes(variant: Variant) -> Variant:
+    """The variant with only the kernels that the model launches."""
+    return _with_programs(variant, variant.init, variant.programs) if variant.probes else variant
+
+
+def _with_programs(variant: Variant, init: Program, programs: dict[str, Program]) -> Variant:
+    used = sorted({launch.kernel for program in (init, *programs.values()) for launch in program.launches})
+    numbers = {old: new for new, old in enumerate(used)}
+
+    def renumber(program: Program) -> Program:
+        launches = tuple(replace(launch, kernel=numbers[launch.kernel]) for launch in program.launches)
+        return replace(program, launches=launches)
+
+    return replace(
+        variant,
+        kernels=tuple(variant.kernels[number] for number in used),
+        init=renumber(init),
+        programs={name: renumber(program) for name, program in programs.items()},
+        probes=(),
+    )
+
+
+def _run(device: Device, artifact: Artifact, variant: Variant, probe: Probe) -> Failure | None:
+    left, right = _operand((probe.rows, probe.depth), 7), _operand(probe.weight.shape, 11)
+    weights = {probe.weight.name: right.astype(DTYPES[probe.dtype])}
+    manifest = replace(
+        artifact.manifest,
+        signatures={MAIN: probe.signature},
+        weights=(probe.weight,),
+        variants=(variant,),
+        main=MAIN,
+    )
+    model = replace(artifact, manifest=manifest, weights=weights, weights_file=None)
+    executor = Executor(device, model, variant, weights)
+    plan = executor.plan(MAIN, (left.shape,))
+    product, widened = executor.run(plan, [left.astype(DTYPES[probe.dtype])])
+    if not np.array_equal(widened, left):
+        return Failure("even a plain copy is wrong, as on a simulated device", blames_matrix_unit=False)
+    if wrong := np.count_nonzero(product != left @ right):
+        return Failure(f"{wrong} of the {product.size} elements of a {probe.dtype} product are wrong")
+    return None
+
+
+def _operand(shape: Sequence[int], seed: int) -> Array:
+    """Integers from -8 to 7 with no pattern that would hide a mix-up. Any order of adding them is exact."""
+    places = np.arange(np.prod(shape), dtype=np.int64).reshape(shape) + seed
+    return (places**3 * seed % 65521 % 16 - 8).astype(np.int32)

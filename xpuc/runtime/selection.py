@@ -1,19 +1,21 @@
 """Choosing a device, and the variant to run on it."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from xpuc.runtime.capacity import find_shortage
+from xpuc.format.later_variants import NEWER_XPUC, describe_skipped
+from xpuc.format.manifest import Manifest, Variant
+from xpuc.format.sizes import evaluate_or_zero
+from xpuc.format.symbols import smallest_symbols
 from xpuc.runtime.devices import Candidate, default_devices, named_devices
 from xpuc.runtime.drivers.protocol import DeviceInfo
-from xpuc.runtime.errors import XpucError, warn_once
-from xpuc.runtime.intel_gpus import FAMILIES, family_of
-from xpuc.runtime.intel_releases import NEWER_DRIVER
-from xpuc.runtime.later_variants import NEWER_XPUC, describe_skipped
-from xpuc.runtime.manifest import Manifest, Variant
-from xpuc.runtime.native_binaries import has_binaries_for, without_faulty_binaries
-from xpuc.runtime.targets import DEFAULT_TARGETS, TARGETS, Target, find_target
+from xpuc.support.errors import XpucError, warn_once
+from xpuc.support.wording import format_bytes, list_some
+from xpuc.targets.intel_gpus import FAMILIES, family_of, family_of_chip, may_be_chip
+from xpuc.targets.intel_releases import NEWER_DRIVER
+from xpuc.targets.profiles import DEFAULT_TARGETS, TARGETS, Target, find_target
 
 
 @dataclass(frozen=True)
@@ -210,3 +212,73 @@ def _announce(chosen: Candidate, refused: Sequence[_Refusal], is_default: bool) 
         warn_once("\n".join([heading, *(reason for each in faster for reason in each.reasons[:1])]))
     elif is_default and kind == "cpu":
         warn_once(f"xpuc: no GPU found, so running on {where}")
+
+
+def find_shortage(variant: Variant, manifest: Manifest, info: DeviceInfo) -> str | None:
+    """What the device lacks even for the smallest inputs."""
+    symbols = smallest_symbols(manifest.signatures)
+    sizes = [evaluate_or_zero(buffer.nbytes, symbols) for buffer in variant.buffers]
+    if (largest := max(sizes, default=0)) > info.max_allocation:
+        name = describe_buffer(variant, manifest, sizes.index(largest))
+        return (
+            f"needs an allocation of {_exactly(largest)} for {name}, "
+            f"and the device allows {_exactly(info.max_allocation)}"
+        )
+    # What only init names is freed as init goes.
+    lasting = {index for program in variant.programs.values() for index in program.named_buffers()}
+    if (needed := sum(sizes[index] for index in lasting)) > info.memory:
+        return f"needs {_exactly(needed)} of memory, and the device has {_exactly(info.memory)}"
+    return None
+
+
+def describe_buffer(variant: Variant, manifest: Manifest, index: int) -> str:
+    """What a buffer holds, in the model's names. An arena holds several tensors in turn."""
+    buffer = variant.buffers[index]
+    if buffer.kind == "weight":
+        return f"the weight {buffer.name!r}"
+    if buffer.kind == "derived" and (sources := _weights_behind(variant, index)):
+        return f"the repacked weight {list_some(map(repr, sources))}"
+    for entry, program in variant.programs.items():
+        signature = manifest.signatures[entry]
+        if index in program.inputs:
+            return f"the input {signature.inputs[program.inputs.index(index)].name!r}"
+        if index in program.outputs:
+            return f"the result {signature.outputs[program.outputs.index(index)].name!r}"
+    launches = [
+        launch for program in (variant.init, *variant.programs.values()) for launch in program.launches
+    ]
+    operators = dict.fromkeys(name for each in launches if index in each.buffers for name in each.operators)
+    return "an intermediate tensor" + (f" of {list_some(operators)}" if operators else "")
+
+
+def _weights_behind(variant: Variant, index: int) -> list[str]:
+    first = next((launch.buffers for launch in variant.init.launches if index in launch.buffers), ())
+    return [variant.buffers[other].name for other in first if variant.buffers[other].kind == "weight"]
+
+
+def _exactly(nbytes: int) -> str:
+    """With the count, since a need and a limit may round alike."""
+    return format_bytes(nbytes) + (f" ({nbytes:,} bytes)" if nbytes >= 2**10 else "")
+
+
+def native_problem(variant: Variant, chip: str, ocloc_version: str) -> str | None:
+    """Why what this version of ocloc builds of the variant for `chip` must be neither shipped nor run."""
+    family = family_of_chip(chip)
+    return family.xmx_problem("ocloc", ocloc_version) if family and variant.matrix else None
+
+
+def without_faulty_binaries(variant: Variant, manifest: Manifest) -> Variant:
+    """The variant as a driver may get it: with only its SPIR-V, if its binaries have a problem."""
+    for chip in {kernel.native.chip for kernel in variant.kernels if kernel.native}:
+        if problem := native_problem(variant, chip, manifest.tools.get("ocloc", "")):
+            logging.getLogger("xpuc").debug(
+                "xpuc: using SPIR-V instead of the native binaries of %s: %s", variant.target, problem
+            )
+            return replace(variant, kernels=tuple(replace(each, native=None) for each in variant.kernels))
+    return variant
+
+
+def has_binaries_for(info: DeviceInfo, variant: Variant, manifest: Manifest) -> bool:
+    """Whether the device can run the whole variant without building anything."""
+    natives = [kernel.native for kernel in without_faulty_binaries(variant, manifest).kernels]
+    return all(native and may_be_chip(native.chip, info.vendor_id, info.device_id) for native in natives)

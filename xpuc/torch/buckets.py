@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from xpuc.runtime.dtypes import Array, as_bytes
+from xpuc.format.dtypes import Array, as_bytes
 
 BUCKET_BYTES = 25 * 2**20
 

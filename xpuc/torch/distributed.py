@@ -12,20 +12,20 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from xpuc.runtime import tensors
+from xpuc.format import tensors
+from xpuc.format.artifact import Artifact, gather_weights
+from xpuc.format.dtypes import Array
+from xpuc.format.manifest import GRADIENTS
+from xpuc.format.seeds import checked_seed
+from xpuc.pipelines.load import load_compiled
+from xpuc.pipelines.training.hyperparameters import Groups, Rates, step_arguments
+from xpuc.pipelines.training.model import TrainingModel, resume
 from xpuc.runtime.arguments import flatten_arguments
-from xpuc.runtime.artifact import Artifact, gather_weights
 from xpuc.runtime.devices import named_devices
-from xpuc.runtime.dtypes import Array
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.files import PathLike
-from xpuc.runtime.load import load_compiled
-from xpuc.runtime.manifest import GRADIENTS
-from xpuc.runtime.seeds import checked_seed
 from xpuc.runtime.selection import requested_device, select
-from xpuc.runtime.training.hyperparameters import Groups, Rates, step_arguments
-from xpuc.runtime.training.model import TrainingModel, resume
-from xpuc.runtime.wording import count, list_some
+from xpuc.support.errors import XpucError
+from xpuc.support.files import PathLike
+from xpuc.support.wording import count, list_some
 from xpuc.torch.buckets import from_first_rank, weighted_sums
 
 

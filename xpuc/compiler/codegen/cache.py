@@ -3,15 +3,13 @@
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import cast
 
 from xpuc.compiler.codegen.generate import Generated, generate
-from xpuc.passes.dispatches import Dispatch
-from xpuc.runtime.targets import Target
-from xpuc.runtime.tuning import Tuning, merged, read_tuning
+from xpuc.ir.dispatches import Dispatch
+from xpuc.targets.profiles import Target
+from xpuc.targets.tuning import SHIPPED_TUNING, Tuning, merged, read_tuning
 
-SHIPPED_TUNING = Path(__file__).with_name("tuning.json")
 _USEFUL_LOCAL_MEMORY = 64 * 2**10
 """A larger work-group would have a core to itself. Hiding the rest lets GPUs with more share kernels."""
 

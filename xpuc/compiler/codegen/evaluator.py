@@ -11,18 +11,17 @@ from typing import TypeAlias
 import numpy as np
 from torch_mlir import ir
 
-from xpuc.compiler.codegen import arithmetic
-from xpuc.compiler.codegen.builder import KernelBuilder, enum
-from xpuc.compiler.codegen.memory import Memory
-from xpuc.compiler.codegen.types import Type
-from xpuc.compiler.codegen.values import Value
-from xpuc.passes.dispatches import Dispatch
-from xpuc.passes.expr import ZERO, Expr, Index, apply, linearize
-from xpuc.passes.generics import Generic
-from xpuc.passes.ops import data_of, is_tensor, producer
-from xpuc.passes.scatters import Scatter
-from xpuc.passes.shapes import LARGEST_INDEX
-from xpuc.passes.views import Read, confine, reads
+from xpuc.compiler.codegen.math import arithmetic
+from xpuc.compiler.codegen.spirv.builder import KernelBuilder, Value, enum
+from xpuc.compiler.codegen.spirv.memory import Memory
+from xpuc.compiler.codegen.spirv.types import Type
+from xpuc.ir.dispatches import Dispatch
+from xpuc.ir.expr import ZERO, Expr, Index, apply, linearize
+from xpuc.ir.generics import Generic
+from xpuc.ir.ops import data_of, is_tensor, producer
+from xpuc.ir.scatter import Scatter
+from xpuc.ir.shapes import LARGEST_INDEX
+from xpuc.ir.views import Read, confine, reads
 
 Scalar: TypeAlias = Value | Expr
 """Arithmetic on loop indices stays symbolic while it can, so that a lookup can load whole vectors."""

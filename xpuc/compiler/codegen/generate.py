@@ -4,30 +4,30 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from xpuc.compiler.codegen import arithmetic
-from xpuc.compiler.codegen.emulation import emulation_work
 from xpuc.compiler.codegen.evaluator import Evaluator, Faults
-from xpuc.compiler.codegen.kernel import Binary, Choice, Kernel, Preference
-from xpuc.compiler.codegen.schedules.attention import has_few_rows
-from xpuc.compiler.codegen.schedules.attention_cpu import emit_cpu_attention, emit_cpu_row_attention
-from xpuc.compiler.codegen.schedules.attention_gpu import emit_gpu_attention
-from xpuc.compiler.codegen.schedules.attention_gpu_row import emit_gpu_row_attention
-from xpuc.compiler.codegen.schedules.contraction import is_thin
-from xpuc.compiler.codegen.schedules.contraction_cpu import emit_cpu_contraction
-from xpuc.compiler.codegen.schedules.contraction_gpu import emit_gpu_contraction
-from xpuc.compiler.codegen.schedules.contraction_thin import emit_gpu_thin_contraction
-from xpuc.compiler.codegen.schedules.contraction_xmx import emit_xmx_contraction, uses_xmx
-from xpuc.compiler.codegen.schedules.rows_cpu import emit_cpu_rows
-from xpuc.compiler.codegen.schedules.rows_gpu import emit_gpu_rows
-from xpuc.compiler.codegen.schedules.vectors_cpu import REGISTER_LANES
-from xpuc.compiler.codegen.types import Type
-from xpuc.passes.dispatches import Dispatch
-from xpuc.passes.expr import ZERO, Expr, from_size, product, to_size
-from xpuc.passes.ops import data_of, is_tensor, walk
-from xpuc.passes.origin import Refusal
-from xpuc.passes.roots import arithmetic_cost
-from xpuc.runtime.sizes import DEVICE_LANES, Size
-from xpuc.runtime.targets import Target
+from xpuc.compiler.codegen.math import arithmetic
+from xpuc.compiler.codegen.math.emulation import emulation_work
+from xpuc.compiler.codegen.schedules.common.attention import has_few_rows
+from xpuc.compiler.codegen.schedules.common.gemm import is_thin
+from xpuc.compiler.codegen.schedules.cpu.attention import emit_cpu_attention, emit_cpu_row_attention
+from xpuc.compiler.codegen.schedules.cpu.gemm import emit_cpu_contraction
+from xpuc.compiler.codegen.schedules.cpu.rows import emit_cpu_rows
+from xpuc.compiler.codegen.schedules.cpu.vectors import REGISTER_LANES
+from xpuc.compiler.codegen.schedules.gpu.attention import emit_gpu_attention
+from xpuc.compiler.codegen.schedules.gpu.decode_attention import emit_gpu_row_attention
+from xpuc.compiler.codegen.schedules.gpu.gemm import emit_gpu_contraction
+from xpuc.compiler.codegen.schedules.gpu.gemv import emit_gpu_thin_contraction
+from xpuc.compiler.codegen.schedules.gpu.rows import emit_gpu_rows
+from xpuc.compiler.codegen.schedules.intel.gemm import emit_xmx_contraction, uses_xmx
+from xpuc.compiler.codegen.spirv.kernel import Binary, Choice, Kernel, Preference
+from xpuc.compiler.codegen.spirv.types import Type
+from xpuc.format.sizes import DEVICE_LANES, Size
+from xpuc.ir.dispatches import Dispatch
+from xpuc.ir.expr import ZERO, Expr, from_size, product, to_size
+from xpuc.ir.ops import data_of, is_tensor, walk
+from xpuc.ir.origin import Refusal
+from xpuc.passes.fusion.roots import arithmetic_cost
+from xpuc.targets.profiles import Target
 
 Schedule: TypeAlias = Callable[[Kernel, Evaluator], str]
 """Emits a kernel's body, and returns its description."""

@@ -11,19 +11,18 @@ import numpy as np
 import torch
 from torch_mlir import ir
 
-from xpuc.compiler.frontend.assignments import registered_slots
-from xpuc.compiler.frontend.export import Model, example_arguments
+from xpuc.compiler.frontend.capture.assignments import registered_slots
+from xpuc.compiler.frontend.capture.export import Model, example_arguments
+from xpuc.compiler.frontend.capture.shared_memory import shared_memory_error
+from xpuc.compiler.frontend.eager.python_state import refuse_kept_sizes, refuse_python_state
+from xpuc.compiler.frontend.eager.rehearsal import Call, Rehearsal
 from xpuc.compiler.frontend.model import ImportedModel, import_model
-from xpuc.compiler.frontend.python_state import refuse_kept_sizes, refuse_python_state
-from xpuc.compiler.frontend.rehearsal import Call, Rehearsal
-from xpuc.compiler.frontend.shared_memory import shared_memory_error
-from xpuc.passes.context import new_context
-from xpuc.passes.functions import INIT, Function, programs
-from xpuc.passes.ops import data_of, to_attribute
-from xpuc.runtime.dtypes import Array
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.manifest import MAIN, Weight
-from xpuc.runtime.weights import same_values
+from xpuc.format.dtypes import Array
+from xpuc.format.manifest import MAIN, Weight
+from xpuc.format.weights import same_values
+from xpuc.ir.functions import INIT, Function, programs
+from xpuc.ir.ops import data_of, new_context, to_attribute
+from xpuc.support.errors import XpucError
 
 
 @dataclass(frozen=True)

@@ -11,28 +11,28 @@ from torch.export import ExportedProgram
 from torch_mlir import ir
 
 from xpuc.compiler.failures import Reproducer, internal_error, reporting
-from xpuc.compiler.frontend.assignments import recording_assignments
-from xpuc.compiler.frontend.branches import compare_branches
-from xpuc.compiler.frontend.comparison import compare_with_eager
+from xpuc.compiler.frontend.capture.assignments import recording_assignments
+from xpuc.compiler.frontend.capture.export import Model, exported_program, quiet, sizes_with_lower_bounds
+from xpuc.compiler.frontend.capture.lost_assignments import refuse_lost_assignments
+from xpuc.compiler.frontend.capture.shared_memory import with_shared_writes
+from xpuc.compiler.frontend.capture.weights import Weights, collect_weights
 from xpuc.compiler.frontend.decompositions import decomposition_table, fallback_for
-from xpuc.compiler.frontend.direct import LOWERINGS
-from xpuc.compiler.frontend.export import Model, exported_program, quiet, sizes_with_lower_bounds
-from xpuc.compiler.frontend.lost_assignments import refuse_lost_assignments
-from xpuc.compiler.frontend.lower import LoweringError, failing_nodes, lower
-from xpuc.compiler.frontend.rehearsal import Rehearsal
-from xpuc.compiler.frontend.reproducers import reproduce_import, reproduce_lowering
-from xpuc.compiler.frontend.shared_memory import with_shared_writes
+from xpuc.compiler.frontend.eager.comparison import compare_with_eager
+from xpuc.compiler.frontend.eager.rehearsal import Rehearsal
+from xpuc.compiler.frontend.lowering.direct import LOWERINGS
+from xpuc.compiler.frontend.lowering.lower import LoweringError, failing_nodes, lower
+from xpuc.compiler.frontend.lowering.reproducers import reproduce_import, reproduce_lowering
 from xpuc.compiler.frontend.signature import describe_signature
-from xpuc.compiler.frontend.size_one import refusing_size_one
-from xpuc.compiler.frontend.symbols import Symbols
-from xpuc.compiler.frontend.trace import Trace, trace
-from xpuc.compiler.frontend.weights import Weights, collect_weights
-from xpuc.passes.functions import Notes
-from xpuc.passes.ops import to_attribute
-from xpuc.passes.origin import Refusal, refusal_error
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.manifest import MAIN, Signature, TensorSpec, Weight
-from xpuc.runtime.seeds import RANDOM_STATE, initial_state
+from xpuc.compiler.frontend.sizes.branches import compare_branches
+from xpuc.compiler.frontend.sizes.size_one import refusing_size_one
+from xpuc.compiler.frontend.sizes.symbols import Symbols
+from xpuc.compiler.frontend.tracing.trace import Trace, trace
+from xpuc.format.manifest import MAIN, Signature, TensorSpec, Weight
+from xpuc.format.seeds import RANDOM_STATE, initial_state
+from xpuc.ir.functions import Notes
+from xpuc.ir.ops import to_attribute
+from xpuc.ir.origin import Refusal, refusal_error
+from xpuc.support.errors import XpucError
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from xpuc.compiler.frontend.checks import describe_checks
-from xpuc.compiler.frontend.containers import keys_in
-from xpuc.compiler.frontend.input_layouts import describe_layouts
-from xpuc.compiler.frontend.symbols import InexpressibleSize, Symbols, expression_of
-from xpuc.compiler.frontend.trace import Trace, parameter_specs, user_inputs
-from xpuc.compiler.frontend.weights import dtype_name
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.manifest import Signature, TensorSpec, Tree
+from xpuc.compiler.frontend.capture.containers import keys_in
+from xpuc.compiler.frontend.capture.weights import dtype_name
+from xpuc.compiler.frontend.sizes.checks import describe_checks
+from xpuc.compiler.frontend.sizes.symbols import InexpressibleSize, Symbols, expression_of
+from xpuc.compiler.frontend.tracing.input_layouts import describe_layouts
+from xpuc.compiler.frontend.tracing.trace import Trace, parameter_specs, user_inputs
+from xpuc.format.manifest import Signature, TensorSpec, Tree
+from xpuc.support.errors import XpucError
 
 
 def describe_signature(program: ExportedProgram, traced: Trace, symbols: Symbols, model: object) -> Signature:

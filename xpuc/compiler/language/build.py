@@ -9,16 +9,16 @@ from torch.export import Dim
 from transformers import GenerationMixin
 
 from xpuc.compiler.frontend import Source
-from xpuc.compiler.frontend.export import quiet
+from xpuc.compiler.frontend.capture.export import quiet
 from xpuc.compiler.language.positions import longest_context
 from xpuc.compiler.language.settings import generation_settings
 from xpuc.compiler.language.step import EXAMPLE_TOKENS, step_inputs, with_cache
 from xpuc.compiler.options import CompileOptions
 from xpuc.compiler.pipeline import compile_model
-from xpuc.runtime.artifact import Artifact
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.language.settings import SETTINGS
-from xpuc.runtime.manifest import DECODE, PREFILL, TOKENIZER, Language
+from xpuc.format.artifact import Artifact
+from xpuc.format.manifest import DECODE, PREFILL, TOKENIZER, Language
+from xpuc.pipelines.language.settings import SETTINGS
+from xpuc.support.errors import XpucError
 
 DEFAULT_CONTEXT = 2048
 _SHORTEST_CONTEXT = 8

@@ -6,10 +6,10 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.language.settings import Settings
-from xpuc.runtime.schema import decode, encode
-from xpuc.runtime.wording import list_some
+from xpuc.format.schema import decode, encode
+from xpuc.pipelines.language.settings import Settings
+from xpuc.support.errors import XpucError
+from xpuc.support.wording import list_some
 
 _FOLLOWED = {field.name for field in fields(Settings)}
 _WITHOUT_EFFECT = {

@@ -11,10 +11,10 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from xpuc.compiler.fp16_range import fits_fp16, random_tokens
-from xpuc.compiler.frontend.sources import summary_of
-from xpuc.compiler.language.cache import LayerBuffers, cache_over
+from xpuc.compiler.frontend.capture.sources import summary_of
+from xpuc.compiler.language.kv_cache import LayerBuffers, cache_over
 from xpuc.compiler.language.positions import fix_frequencies
-from xpuc.runtime.errors import XpucError
+from xpuc.support.errors import XpucError
 
 EXAMPLE_TOKENS = 32
 """Enough to show how large a model's values get, which decides what may be fp16."""

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from xpuc.compiler.loading.modes import BATCH_COUNTER
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.wording import list_some
+from xpuc.support.errors import XpucError
+from xpuc.support.wording import list_some
 
 
 def find_original(

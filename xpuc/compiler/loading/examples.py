@@ -10,14 +10,14 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from xpuc.compiler.frontend import Source
-from xpuc.compiler.frontend.ranges import Range, Ranges
-from xpuc.compiler.frontend.trace import user_inputs
-from xpuc.compiler.frontend.weights import dtype_name
+from xpuc.compiler.frontend.capture.weights import dtype_name
+from xpuc.compiler.frontend.sizes.ranges import Range, Ranges
+from xpuc.compiler.frontend.tracing.trace import user_inputs
 from xpuc.compiler.loading.loaded import flags
-from xpuc.compiler.loading.spellings import Input
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.tensors import to_torch
-from xpuc.runtime.wording import count
+from xpuc.compiler.loading.shape_syntax import Input
+from xpuc.format.tensors import to_torch
+from xpuc.support.errors import XpucError
+from xpuc.support.wording import count
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 _IMAGE_RANK = 4

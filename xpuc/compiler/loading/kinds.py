@@ -9,11 +9,11 @@ from typing import BinaryIO
 from torch.export.pt2_archive import constants
 
 from xpuc.compiler.loading.loaded import cut_short, incompatible
-from xpuc.runtime.arrays import starts_safetensors
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.files import reading
-from xpuc.runtime.open_files import OpenFile
-from xpuc.runtime.safetensors import read_header
+from xpuc.format.arrays import starts_safetensors
+from xpuc.format.safetensors import read_header
+from xpuc.support.errors import XpucError
+from xpuc.support.files import reading
+from xpuc.support.open_files import OpenFile
 
 
 class Kind(Enum):

@@ -13,24 +13,24 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend import Source
-from xpuc.compiler.frontend.export import quiet
-from xpuc.compiler.loading.checkpoints import module_in
+from xpuc.compiler.frontend.capture.export import quiet
 from xpuc.compiler.loading.examples import float_dtype, lacking_inputs, source_for
-from xpuc.compiler.loading.exported import load_exported
-from xpuc.compiler.loading.exported_aliases import checked_program
+from xpuc.compiler.loading.exported.aliases import checked_program
+from xpuc.compiler.loading.exported.program import load_exported
 from xpuc.compiler.loading.kinds import Kind, recognize
 from xpuc.compiler.loading.loaded import Loaded, flags, needs_trust
 from xpuc.compiler.loading.modes import Mode, checked_mode, layers_in_training
-from xpuc.compiler.loading.pickled import Reader
-from xpuc.compiler.loading.spellings import Input
-from xpuc.compiler.loading.torchscript import load_torchscript
-from xpuc.compiler.loading.user_code import find_factory, importing_from
-from xpuc.runtime.errors import XpucError, warn_once
-from xpuc.runtime.extras import importing_hub
-from xpuc.runtime.files import PathLike, as_path, hub_name, reading
-from xpuc.runtime.tensors import to_torch
-from xpuc.runtime.weights import open_weights
-from xpuc.runtime.wording import list_some
+from xpuc.compiler.loading.pickled.checkpoints import module_in
+from xpuc.compiler.loading.pickled.reader import Reader
+from xpuc.compiler.loading.pickled.user_code import find_factory, importing_from
+from xpuc.compiler.loading.shape_syntax import Input
+from xpuc.compiler.loading.torchscript.module import load_torchscript
+from xpuc.format.tensors import to_torch
+from xpuc.format.weights import open_weights
+from xpuc.support.errors import XpucError, warn_once
+from xpuc.support.extras import importing_hub
+from xpuc.support.files import PathLike, as_path, hub_name, reading
+from xpuc.support.wording import list_some
 
 
 def load_model(
@@ -115,7 +115,7 @@ def _load_pretrained(place: Path | str, trust: bool, float32: bool) -> Loaded:
             "give a model file, or a folder from save_pretrained",
         )
     with importing_hub():
-        from xpuc.compiler.loading.hugging_face import load_pretrained
+        from xpuc.compiler.loading.hugging_face.model import load_pretrained
     return load_pretrained(place, trust, float32)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.export import ExportedProgram
 
 from xpuc.compiler.frontend import Source
-from xpuc.runtime.errors import XpucError
+from xpuc.support.errors import XpucError
 
 
 @dataclass(frozen=True)

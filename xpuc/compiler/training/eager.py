@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from xpuc.compiler.frontend.comparison import compare_with_eager
-from xpuc.compiler.frontend.python_state import refuse_python_state
-from xpuc.compiler.frontend.rehearsal import Call, Rehearsal
+from xpuc.compiler.frontend.eager.comparison import compare_with_eager
+from xpuc.compiler.frontend.eager.python_state import refuse_python_state
+from xpuc.compiler.frontend.eager.rehearsal import Call, Rehearsal
 from xpuc.compiler.training.examples import TARGET
 from xpuc.compiler.training.step import Step
-from xpuc.runtime.binding import bind_symbols
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.manifest import EVALUATE, STEP, Signature
+from xpuc.format.manifest import EVALUATE, STEP, Signature
+from xpuc.format.symbols import bind_symbols
+from xpuc.support.errors import XpucError
 
 _SAMPLES = 8
 """A whole batch, with its activations, may be too much for the machine that compiles."""

@@ -12,10 +12,10 @@ from torch.export.graph_signature import OutputKind
 from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend import Source
-from xpuc.compiler.frontend.capture import capture
+from xpuc.compiler.frontend.capture.functions import capture
 from xpuc.compiler.frontend.decompositions.rules import HALVES
-from xpuc.compiler.frontend.python_state import refuse_kept_sizes
-from xpuc.compiler.frontend.rehearsal import Rehearsal
+from xpuc.compiler.frontend.eager.python_state import refuse_kept_sizes
+from xpuc.compiler.frontend.eager.rehearsal import Rehearsal
 from xpuc.compiler.options import CompileOptions
 from xpuc.compiler.pipeline import compile_model
 from xpuc.compiler.training.eager import compare, rehearse
@@ -23,10 +23,10 @@ from xpuc.compiler.training.examples import Examples
 from xpuc.compiler.training.optimizer import Optimizer
 from xpuc.compiler.training.step import Step
 from xpuc.compiler.training.tensors import ModuleTensors
-from xpuc.runtime.artifact import Artifact
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.manifest import EVALUATE, GRADIENTS, STEP, UPDATE, Weight
-from xpuc.runtime.training.hyperparameters import as_arguments, follow_optimizer
+from xpuc.format.artifact import Artifact
+from xpuc.format.manifest import EVALUATE, GRADIENTS, STEP, UPDATE, Weight
+from xpuc.pipelines.training.hyperparameters import as_arguments, follow_optimizer
+from xpuc.support.errors import XpucError
 
 
 def compile_step(

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.export import Dim
 from torch.utils import _pytree as pytree
 
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.manifest import HYPERPARAMETERS, LEARNING_RATE
+from xpuc.format.manifest import HYPERPARAMETERS, LEARNING_RATE
+from xpuc.support.errors import XpucError
 
 TARGET = "target"
 _LARGEST_BATCH = 2**16

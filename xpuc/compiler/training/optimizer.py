@@ -10,9 +10,9 @@ from torch import Tensor
 
 from xpuc.compiler.frontend.decompositions.rules import widen
 from xpuc.compiler.training.updates import UPDATES, Update
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.manifest import HYPERPARAMETERS, LEARNING_RATE, LOSS_SCALE, Training
-from xpuc.runtime.training.hyperparameters import options_of, rows_of, scheduled_in
+from xpuc.format.manifest import HYPERPARAMETERS, LEARNING_RATE, LOSS_SCALE, Training
+from xpuc.pipelines.training.hyperparameters import options_of, rows_of, scheduled_in
+from xpuc.support.errors import XpucError
 
 _CLEAN_STEPS = "xpuc:steps_since_overflow"
 _FIRST_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000

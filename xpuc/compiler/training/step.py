@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch._functorch._aot_autograd.functional_utils import has_data_mutation
 
-from xpuc.compiler.frontend.capture import blaming
+from xpuc.compiler.frontend.capture.functions import blaming
 from xpuc.compiler.training.examples import TARGET, Examples
 from xpuc.compiler.training.optimizer import Optimizer, State
 from xpuc.compiler.training.tensors import ModuleTensors
-from xpuc.runtime.errors import XpucError
+from xpuc.support.errors import XpucError
 
 
 @dataclass(frozen=True)

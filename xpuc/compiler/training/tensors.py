@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from xpuc.compiler.frontend.assignments import Slot, fits
-from xpuc.compiler.frontend.rehearsal import Rehearsal
-from xpuc.compiler.frontend.shared_memory import overlapping, shared_memory_error, view_like
-from xpuc.compiler.frontend.snapshots import Snapshot
+from xpuc.compiler.frontend.capture.assignments import Slot, fits
+from xpuc.compiler.frontend.capture.shared_memory import overlapping, shared_memory_error, view_like
+from xpuc.compiler.frontend.eager.rehearsal import Rehearsal
+from xpuc.compiler.frontend.eager.snapshots import Snapshot
 from xpuc.compiler.training.resampling import interpolate
 from xpuc.compiler.training.sites import noting_site
-from xpuc.runtime.errors import XpucError
+from xpuc.support.errors import XpucError
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -11,11 +12,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from xpuc.runtime.drivers.protocol import DeviceInfo, HostBytes, KernelSource
-from xpuc.runtime.drivers.sources import check_source
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.forks import check_opened_here
-from xpuc.runtime.workers import run_together
+from xpuc.format.dtypes import HostBytes
+from xpuc.format.spirv import EXECUTION_MODELS, Op, boundaries, has_header, literal
+from xpuc.runtime.drivers.forks import check_opened_here
+from xpuc.runtime.drivers.protocol import DeviceInfo, KernelSource
+from xpuc.support.errors import XpucError
+from xpuc.support.workers import run_together
+from xpuc.targets.profiles import Flavour
 
 _PIECE_BYTES = 3 * 2**20
 _MOST_PIECES = 4
@@ -196,3 +199,43 @@ def _naming(source: KernelSource) -> Iterator[None]:
         yield
     except XpucError as error:
         raise XpucError(f"cannot build kernel {source.name}: {error.message}", error.hint) from None
+
+
+_ENTRY_POINT = int(Op.EntryPoint)
+"""Every instruction is compared with it, and an enum's member is slow to look up."""
+
+
+def check_source(source: KernelSource, info: DeviceInfo) -> None:
+    """This is no validator: it catches a damaged module, and one that is meant for another device."""
+    if problem := _find_damage(source, info.flavour):
+        raise XpucError(problem, "compile the model again")
+    if problem := _find_mismatch(source, info):
+        raise XpucError(problem, "choose another target or device")
+
+
+def _find_damage(source: KernelSource, flavour: Flavour) -> str | None:
+    spirv = source.spirv
+    if not has_header(spirv):
+        return "its module is not SPIR-V"
+    words = array("I", spirv).tolist()
+    try:
+        starts = boundaries(words)[:-1]
+    except ValueError:
+        return "its SPIR-V module is damaged"
+    if not starts or words[starts[-1]] & 0xFFFF != Op.FunctionEnd:
+        return "its SPIR-V module is cut short"
+    name = literal(source.entry)
+    has_entry = any(
+        words[start + 3 : start + 3 + len(name)] == name and words[start + 1] == EXECUTION_MODELS[flavour]
+        for start in starts
+        if words[start] & 0xFFFF == _ENTRY_POINT
+    )
+    return None if has_entry else f"its module has no entry point {source.entry} in the {flavour} flavour"
+
+
+def _find_mismatch(source: KernelSource, info: DeviceInfo) -> str | None:
+    if source.group_size > info.max_group_size:
+        return f"it needs work-groups of {source.group_size}, and {info.name} allows {info.max_group_size}"
+    if source.subgroup_size is not None and source.subgroup_size not in info.subgroup_sizes:
+        return f"it needs sub-groups of {source.subgroup_size}, which {info.name} does not have"
+    return None

@@ -11,15 +11,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeAlias, runtime_checkable
 
-import numpy as np
-from numpy.typing import NDArray
-
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.manifest import Launch
-from xpuc.runtime.targets import Feature, Flavour, MatrixShape
-
-PUSH_CONSTANT_BYTES = 128
-"""The least that Vulkan guarantees (`maxPushConstantsSize`)."""
+from xpuc.format.dtypes import HostBytes
+from xpuc.format.manifest import Launch
+from xpuc.support.errors import XpucError
+from xpuc.targets.profiles import Feature, Flavour, MatrixShape
 
 BUFFER_ALIGNMENT = 64
 """Kernels assume that every buffer starts at a multiple of this."""
@@ -30,9 +25,6 @@ one block, whose length it rounds up to a power of two of at most this many byte
 
 INTEL_BUILD_FLAGS = "-ze-fp32-correctly-rounded-divide-sqrt"
 """For Level Zero and ocloc alike, which else multiply by a reciprocal and can get floor(x / y) wrong."""
-
-HostBytes: TypeAlias = NDArray[np.uint8]
-"""A contiguous, one-dimensional view of host memory."""
 
 
 @dataclass(frozen=True)

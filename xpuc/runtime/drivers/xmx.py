@@ -1,7 +1,7 @@
 """What Level Zero and OpenCL make of an Intel GPU's matrix unit, XMX."""
 
-from xpuc.runtime.intel_gpus import family_of, xmx_shape
-from xpuc.runtime.targets import MatrixShape
+from xpuc.targets.intel_gpus import family_of, xmx_shape
+from xpuc.targets.profiles import MatrixShape
 
 
 def xmx_shapes(subgroup_sizes: frozenset[int]) -> frozenset[MatrixShape]:

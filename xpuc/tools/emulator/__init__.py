@@ -4,7 +4,7 @@
 `executor` runs those in C, and `driver` puts all that behind the runtime's driver protocol.
 """
 
-from xpuc.runtime.extras import importing_emulator
+from xpuc.support.extras import importing_emulator
 
 with importing_emulator():
     from xpuc.tools.emulator.driver import EmulatorDriver

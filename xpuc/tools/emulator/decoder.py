@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from xpuc.runtime.errors import XpucError
+from xpuc.support.errors import XpucError
 from xpuc.tools.emulator.executor import ffi, machine
 from xpuc.tools.emulator.gpus import Gpu
 

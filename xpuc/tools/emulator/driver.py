@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 
-from xpuc.compiler.zebin import NativeKernel, read_kernels
-from xpuc.runtime import interrupts
+from xpuc.compiler.native.zebin import NativeKernel, read_kernels
+from xpuc.format.dtypes import HostBytes
+from xpuc.format.sizes import evaluate
 from xpuc.runtime.drivers.native import (
     Resource,
     build_all,
@@ -23,18 +24,17 @@ from xpuc.runtime.drivers.protocol import (
     DeviceInfo,
     Dispatch,
     Download,
-    HostBytes,
     KernelSource,
     PartlyRun,
     TimedRecording,
     Upload,
     timing_error,
 )
-from xpuc.runtime.errors import XpucError, warn_once
-from xpuc.runtime.intel_gpus import LARGEST_BUFFER, VENDOR_ID, family_of, product_name
-from xpuc.runtime.memory import FAULT_BYTES
-from xpuc.runtime.sizes import evaluate
-from xpuc.runtime.targets import Feature
+from xpuc.runtime.execution.memory import FAULT_BYTES
+from xpuc.support import interrupts
+from xpuc.support.errors import XpucError, warn_once
+from xpuc.targets.intel_gpus import LARGEST_BUFFER, VENDOR_ID, family_of, product_name
+from xpuc.targets.profiles import Feature
 from xpuc.tools.emulator import executor
 from xpuc.tools.emulator.executor import Memory
 from xpuc.tools.emulator.faults import describe_fault, describe_kernel

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from xpuc.runtime.manifest import Launch
-from xpuc.runtime.wording import list_some
+from xpuc.format.manifest import Launch
+from xpuc.support.wording import list_some
 from xpuc.tools.emulator.decoder import Code
 from xpuc.tools.emulator.executor import machine
 

@@ -4,8 +4,8 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from xpuc.compiler.zebin import NativeKernel
-from xpuc.runtime.errors import XpucError
+from xpuc.compiler.native.zebin import NativeKernel
+from xpuc.support.errors import XpucError
 from xpuc.tools.emulator.decoder import decode, disassemble
 from xpuc.tools.emulator.executor import Launch, Memory, machine
 from xpuc.tools.emulator.gpus import Gpu

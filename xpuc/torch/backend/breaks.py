@@ -10,7 +10,7 @@ from torch._dynamo.callback import callback_handler
 from torch._dynamo.eval_frame import innermost_backend
 from torch._dynamo.utils import graph_break_reasons
 
-from xpuc.runtime.errors import warn_once
+from xpuc.support.errors import warn_once
 
 _SHARED = "this module, and until torch.compiler.reset() any other whose own class is from torch.nn,"
 """Dynamo calls all of those through one wrapper, and it is the wrapper that it gives up."""

@@ -11,13 +11,13 @@ from torch import Tensor, fx
 from torch.export import Dim, ExportedProgram
 from torch.fx.traceback import preserve_node_meta
 
-from xpuc.compiler.frontend.capture import capture
+from xpuc.compiler.frontend.capture.functions import capture
+from xpuc.compiler.frontend.capture.sources import origin_of_node
 from xpuc.compiler.frontend.decompositions.rules import aten
 from xpuc.compiler.frontend.decompositions.strides import ADDRESSING
-from xpuc.compiler.frontend.sources import origin_of_node
-from xpuc.compiler.frontend.symbols import expression_of
-from xpuc.passes.origin import Refusal, refusal_error
-from xpuc.runtime.binding import Shape
+from xpuc.compiler.frontend.sizes.symbols import expression_of
+from xpuc.format.symbols import Shape
+from xpuc.ir.origin import Refusal, refusal_error
 from xpuc.torch.backend.saved import SAVED, as_traced, axis_order, steps_of
 
 _LEAST_BOUND = 2**16

@@ -10,7 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._guards import TracingContext
 
-from xpuc.compiler.loading.torchscript_transformers import encoder_layer, multi_head_attention
+from xpuc.compiler.loading.torchscript.transformers import encoder_layer, multi_head_attention
 from xpuc.compiler.training.resampling import interpolate
 from xpuc.torch.backend.breaks import watch_for_breaks
 from xpuc.torch.backend.graph import Graph

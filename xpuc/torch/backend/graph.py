@@ -10,9 +10,9 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from xpuc.compiler.frontend.symbols import expression_of
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.tensors import to_torch
+from xpuc.compiler.frontend.sizes.symbols import expression_of
+from xpuc.format.tensors import to_torch
+from xpuc.support.errors import XpucError
 from xpuc.torch.backend.computation import Computation, Port, carrier
 from xpuc.torch.backend.programs import Programs
 from xpuc.torch.backend.saved import SAVED, base_of, deposit, outputs_of, redeem

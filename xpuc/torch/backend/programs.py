@@ -18,17 +18,17 @@ from torch.utils._python_dispatch import _disable_current_modes
 from xpuc.compiler.frontend import Source
 from xpuc.compiler.options import CompileOptions
 from xpuc.compiler.pipeline import compile_model
-from xpuc.runtime.archive import write_archive
-from xpuc.runtime.artifact import Artifact
-from xpuc.runtime.binding import Shape, bind_symbols
-from xpuc.runtime.cache import CacheEntry
+from xpuc.format.archive import write_archive
+from xpuc.format.artifact import Artifact
+from xpuc.format.seeds import RANDOM_STATE
+from xpuc.format.symbols import Shape, bind_symbols
+from xpuc.pipelines.load import load_compiled
 from xpuc.runtime.devices import default_devices, named_devices
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.load import load_compiled
 from xpuc.runtime.model import CompiledModel
-from xpuc.runtime.seeds import RANDOM_STATE
 from xpuc.runtime.selection import announce_matrix_problem, best_target, portable_target, requested_device
-from xpuc.runtime.targets import find_target
+from xpuc.support.cache import CacheEntry
+from xpuc.support.errors import XpucError
+from xpuc.targets.profiles import find_target
 from xpuc.torch.backend.computation import Computation
 from xpuc.version import __version__
 

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import CheckpointPolicy
 
 from xpuc.runtime.device_tensors import DeviceTensor
-from xpuc.runtime.errors import XpucError
+from xpuc.support.errors import XpucError
 
 SAVED = "xpuc.saved"
 """On the forward graph's result and the backward graph's input: the order of the axes on the device."""

@@ -8,7 +8,7 @@ from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend.complex_numbers.rules import involves_complex, is_complex
 from xpuc.compiler.frontend.primitives import join, part
-from xpuc.passes.origin import Refusal
+from xpuc.ir.origin import Refusal
 
 aten = torch.ops.aten
 

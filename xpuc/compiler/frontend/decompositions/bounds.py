@@ -2,7 +2,7 @@
 
 import torch
 
-from xpuc.passes.shapes import LARGEST_INDEX
+from xpuc.ir.shapes import LARGEST_INDEX
 
 
 def largest_value(size: int | torch.SymInt) -> int:

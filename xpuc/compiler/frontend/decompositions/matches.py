@@ -15,7 +15,7 @@ from xpuc.compiler.frontend.decompositions.bounds import largest_value
 from xpuc.compiler.frontend.decompositions.ordering import order_of, places_along
 from xpuc.compiler.frontend.decompositions.scans import scan_rounds
 from xpuc.compiler.frontend.primitives import count_below
-from xpuc.passes.shapes import LARGEST_INDEX
+from xpuc.ir.shapes import LARGEST_INDEX
 
 _FEW_PLACES, _FEW_INDICES, _FEW_COMPARISONS = 64, 16, 2**22
 """Below any of these, comparing is as quick as sorting."""

@@ -4,13 +4,13 @@ from ctypes import c_void_p
 from functools import partial
 from typing import Any
 
-from xpuc.runtime import interrupts
 from xpuc.runtime.drivers.level_zero import abi
 from xpuc.runtime.drivers.level_zero.discovery import Gpu
 from xpuc.runtime.drivers.level_zero.loader import DEVICE_LOST, Loader, failure
 from xpuc.runtime.drivers.native import Resource
 from xpuc.runtime.drivers.protocol import PartlyRun
-from xpuc.runtime.errors import XpucError
+from xpuc.support import interrupts
+from xpuc.support.errors import XpucError
 
 _FOREVER = 2**64 - 1
 # Python handles Ctrl-C only between native calls, so a wait must be short. But Intel's driver looks for a
@@ -110,3 +110,36 @@ class Child(Holder):
     def _release(self) -> None:
         self.context.drain(interruptible=False)
         super()._release()
+
+
+_NO_EVENTS = (None, 0, None)
+
+
+class CommandList(Child):
+    def __init__(self, context: Context, owner: Resource | None = None) -> None:
+        super().__init__(context, owner)
+        description = abi.ze_command_list_desc_t(commandQueueGroupOrdinal=context.gpu.queue_group)
+        with self.closing_on_error():
+            self._handle = self.create("zeCommandList", context.handle, context.gpu.handle, description)
+
+    def copy(self, *, source: int, destination: int, nbytes: int) -> None:
+        self.loader.call(
+            "zeCommandListAppendMemoryCopy", self._handle, destination, source, nbytes, *_NO_EVENTS
+        )
+
+    def launch(self, kernel: int, groups: tuple[int, int, int], signal: int | None = None) -> None:
+        """The list takes a copy of the arguments and the group size that the kernel has now."""
+        count = abi.ze_group_count_t(*groups)
+        self.loader.call("zeCommandListAppendLaunchKernel", self._handle, kernel, count, signal, 0, None)
+
+    def barrier(self) -> None:
+        self.loader.call("zeCommandListAppendBarrier", self._handle, *_NO_EVENTS)
+
+    def seal(self) -> None:
+        self.loader.call("zeCommandListClose", self._handle)
+
+    def execute(self) -> None:
+        self.context.execute(self._handle)
+
+    def reset(self) -> None:
+        self.loader.call("zeCommandListReset", self._handle)

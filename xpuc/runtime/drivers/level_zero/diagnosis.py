@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from xpuc.runtime.drivers.level_zero.loader import INSTALL_DRIVER
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.intel_gpus import VENDOR_ID, product_name
-from xpuc.runtime.intel_releases import NEWER_DRIVER
+from xpuc.support.errors import XpucError
+from xpuc.targets.intel_gpus import VENDOR_ID, product_name
+from xpuc.targets.intel_releases import NEWER_DRIVER
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 DEVICE_FILES = Path("/dev")

@@ -8,10 +8,10 @@ from xpuc.runtime.drivers.level_zero.diagnosis import explain_absence
 from xpuc.runtime.drivers.level_zero.loader import Loader, failure
 from xpuc.runtime.drivers.protocol import DeviceInfo
 from xpuc.runtime.drivers.xmx import xmx_problem, xmx_shapes
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.intel_gpus import LARGEST_BUFFER, family_of, product_name
-from xpuc.runtime.intel_releases import NEWER_DRIVER
-from xpuc.runtime.targets import Feature
+from xpuc.support.errors import XpucError
+from xpuc.targets.intel_gpus import LARGEST_BUFFER, family_of, product_name
+from xpuc.targets.intel_releases import NEWER_DRIVER
+from xpuc.targets.profiles import Feature
 
 _SPIRV_VERSION = (1, 2)
 

@@ -18,7 +18,7 @@ from xpuc.runtime.drivers.protocol import (
     TimedRecording,
     TimingDevice,
 )
-from xpuc.runtime.errors import XpucError
+from xpuc.support.errors import XpucError
 
 
 class LevelZeroDriver:

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 from xpuc.runtime.drivers.level_zero import abi
 from xpuc.runtime.drivers.level_zero.abi import Result
 from xpuc.runtime.drivers.native import DEVICE_LOST_HINT, declare, load_library
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.intel_releases import RELEASES_URL
+from xpuc.support.errors import XpucError
+from xpuc.targets.intel_releases import RELEASES_URL
 
 T = TypeVar("T", bound=abi.Tagged)
 

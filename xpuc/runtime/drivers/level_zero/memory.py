@@ -6,14 +6,14 @@ from functools import partial
 
 import numpy as np
 
+from xpuc.format.dtypes import HostBytes
 from xpuc.runtime.drivers.level_zero import abi
 from xpuc.runtime.drivers.level_zero.abi import Result
-from xpuc.runtime.drivers.level_zero.command_list import CommandList
-from xpuc.runtime.drivers.level_zero.context import Child, Context
+from xpuc.runtime.drivers.level_zero.context import Child, CommandList, Context
 from xpuc.runtime.drivers.level_zero.loader import FREE_DEVICE_MEMORY, failure
 from xpuc.runtime.drivers.native import Resource, check_allocation, check_fits, view_memory
-from xpuc.runtime.drivers.protocol import BUFFER_ALIGNMENT, DeviceInfo, HostBytes
-from xpuc.runtime.errors import XpucError
+from xpuc.runtime.drivers.protocol import BUFFER_ALIGNMENT, DeviceInfo
+from xpuc.support.errors import XpucError
 
 CHUNK_BYTES = 8 * 2**20
 

@@ -5,23 +5,14 @@ from ctypes import c_void_p
 from itertools import repeat
 from typing import TypeVar
 
+from xpuc.format.dtypes import HostBytes
 from xpuc.runtime.drivers.level_zero import abi
-from xpuc.runtime.drivers.level_zero.command_list import CommandList
-from xpuc.runtime.drivers.level_zero.context import Child, Context
+from xpuc.runtime.drivers.level_zero.context import Child, CommandList, Context
 from xpuc.runtime.drivers.level_zero.kernel import LevelZeroKernel
 from xpuc.runtime.drivers.level_zero.memory import LevelZeroBuffer, Staging
 from xpuc.runtime.drivers.native import check_fits, check_transfers, copy_bytes, expect, spans_of
-from xpuc.runtime.drivers.protocol import (
-    Barrier,
-    Command,
-    Copy,
-    DeviceBuffer,
-    Dispatch,
-    Download,
-    HostBytes,
-    Upload,
-)
-from xpuc.runtime.errors import XpucError
+from xpuc.runtime.drivers.protocol import Barrier, Command, Copy, DeviceBuffer, Dispatch, Download, Upload
+from xpuc.support.errors import XpucError
 
 T = TypeVar("T", bound=Child)
 

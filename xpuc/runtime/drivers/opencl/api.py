@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import Any
 
 from xpuc.runtime.drivers.native import DEVICE_LOST_HINT, declare
-from xpuc.runtime.errors import XpucError
+from xpuc.support.errors import XpucError
 
 CL_TRUE = 1
 CL_FALSE = 0

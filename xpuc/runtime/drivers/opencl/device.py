@@ -5,6 +5,7 @@ from ctypes import byref, c_int32, c_size_t, c_uint64, c_void_p, sizeof
 from functools import partial
 from operator import length_hint
 
+from xpuc.format.dtypes import HostBytes
 from xpuc.runtime.drivers.native import (
     Resource,
     address_of,
@@ -25,7 +26,6 @@ from xpuc.runtime.drivers.protocol import (
     DeviceKernel,
     Dispatch,
     Download,
-    HostBytes,
     KernelSource,
     PartlyRun,
     Recording,

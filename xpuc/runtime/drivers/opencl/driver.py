@@ -11,9 +11,9 @@ from xpuc.runtime.drivers.opencl.device import OpenCLDevice
 from xpuc.runtime.drivers.opencl.wheel import INSTALL_HINT, load_cpu_runtime
 from xpuc.runtime.drivers.protocol import DeviceInfo, TimingDevice
 from xpuc.runtime.drivers.xmx import xmx_problem, xmx_shapes
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.intel_gpus import VENDOR_ID
-from xpuc.runtime.targets import Feature
+from xpuc.support.errors import XpucError
+from xpuc.targets.intel_gpus import VENDOR_ID
+from xpuc.targets.profiles import Feature
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from contextlib import suppress
 from ctypes import byref, c_char_p, c_size_t, c_void_p, sizeof
 from functools import partial
 
-from xpuc.runtime.cache import CacheEntry
+from xpuc.format.spirv import Op, instructions
 from xpuc.runtime.drivers.native import Resource
 from xpuc.runtime.drivers.opencl import api as cl
-from xpuc.runtime.drivers.opencl.barriers import safe_options
 from xpuc.runtime.drivers.protocol import DeviceInfo
-from xpuc.runtime.errors import XpucError
+from xpuc.support.cache import CacheEntry
+from xpuc.support.errors import XpucError
 
 
 class ProgramBuilder:
@@ -67,3 +67,13 @@ def _processor_settings(api: cl.Api, device: c_void_p) -> list[bytes | str]:
     width = api.query("clGetDeviceInfo", device, cl.CL_DEVICE_NATIVE_VECTOR_WIDTH_FLOAT)
     variables = [f"{name}={value}" for name, value in os.environ.items() if name.startswith("CL_CONFIG_")]
     return [width, *sorted(variables)]
+
+
+def safe_options(spirv: bytes, info: DeviceInfo) -> bytes:
+    """What to add to a module's build options. The kernels of the target `cpu` have no barriers.
+
+    Intel's CPU runtime takes the negation of a float to be the same in all work-items, and so keeps only one
+    of its values across a barrier. Kernels hold no negation, but its optimizer makes them out of `x * -1`.
+    """
+    is_exposed = info.kind == "cpu" and any(each.opcode == Op.ControlBarrier for each in instructions(spirv))
+    return b" -cl-opt-disable" if is_exposed else b""

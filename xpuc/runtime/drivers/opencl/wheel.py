@@ -9,8 +9,8 @@ import os
 import sys
 from pathlib import Path
 
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.extras import install_hint
+from xpuc.support.errors import XpucError
+from xpuc.support.extras import install_hint
 
 INSTALL_HINT = install_hint("cpu")
 

@@ -7,8 +7,8 @@ from xpuc.runtime.drivers.protocol import DeviceInfo
 from xpuc.runtime.drivers.vulkan import api as vk
 from xpuc.runtime.drivers.vulkan import lavapipe, structs
 from xpuc.runtime.drivers.vulkan.instance import Instance
-from xpuc.runtime.errors import XpucError
-from xpuc.runtime.targets import Feature, MatrixShape
+from xpuc.support.errors import XpucError
+from xpuc.targets.profiles import Feature, MatrixShape
 
 ALIGNMENT = 256
 """Of every buffer. Kernels need less; this is the widest memory transaction of a GPU."""

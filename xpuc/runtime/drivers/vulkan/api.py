@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import Any
 
 from xpuc.runtime.drivers.native import DEVICE_LOST_HINT
-from xpuc.runtime.errors import XpucError
+from xpuc.support.errors import XpucError
 
 VK_API_VERSION_1_2 = 1 << 22 | 2 << 12
 VK_API_VERSION_1_3 = 1 << 22 | 3 << 12

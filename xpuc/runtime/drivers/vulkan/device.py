@@ -8,6 +8,8 @@ from itertools import groupby
 
 import numpy as np
 
+from xpuc.format.dtypes import HostBytes
+from xpuc.format.spirv import PUSH_CONSTANT_BYTES
 from xpuc.runtime.drivers.native import (
     Resource,
     build_all,
@@ -18,7 +20,6 @@ from xpuc.runtime.drivers.native import (
     spans_of,
 )
 from xpuc.runtime.drivers.protocol import (
-    PUSH_CONSTANT_BYTES,
     Barrier,
     Command,
     Copy,
@@ -27,7 +28,6 @@ from xpuc.runtime.drivers.protocol import (
     DeviceKernel,
     Dispatch,
     Download,
-    HostBytes,
     KernelSource,
     Recording,
     TimedRecording,
@@ -41,7 +41,7 @@ from xpuc.runtime.drivers.vulkan.memory import Pool, Span, Staging
 from xpuc.runtime.drivers.vulkan.pipeline import create_pipeline
 from xpuc.runtime.drivers.vulkan.queue import COMPUTE, HOST, TRANSFER, CommandBuffer, Queue
 from xpuc.runtime.drivers.vulkan.transfers import Transfers
-from xpuc.runtime.errors import XpucError
+from xpuc.support.errors import XpucError
 
 
 class VulkanDevice(Resource):

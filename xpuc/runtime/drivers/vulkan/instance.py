@@ -10,7 +10,7 @@ from typing import Any
 from xpuc.runtime.drivers.native import Resource, declare, load_library
 from xpuc.runtime.drivers.vulkan import api as vk
 from xpuc.runtime.drivers.vulkan.structs import VkApplicationInfo, VkInstanceCreateInfo, ref
-from xpuc.runtime.errors import XpucError
+from xpuc.support.errors import XpucError
 
 INSTALL_HINT = "install the GPU's Vulkan driver (on Debian, for Intel and AMD: mesa-vulkan-drivers)"
 

@@ -7,7 +7,7 @@ they skip the arithmetic, whatever the shader asks for: NaN * 0, 0 / 0 and -3 * 
 from array import array
 from collections.abc import Iterator
 
-from xpuc.runtime.spirv.binary import HEADER_WORDS, Instruction, Op, assemble, instructions
+from xpuc.format.spirv import HEADER_WORDS, Instruction, Op, assemble, instructions
 
 MOST_ITERATIONS = 65535
 """Of all of a work-item's loops together. Leaving a loop takes one."""

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from xpuc.format.dtypes import HostBytes
 from xpuc.runtime.drivers.native import Resource, copy_bytes, view_memory
-from xpuc.runtime.drivers.protocol import HostBytes
 from xpuc.runtime.drivers.vulkan import api as vk
 from xpuc.runtime.drivers.vulkan import structs
 from xpuc.runtime.drivers.vulkan.adapter import ALIGNMENT

@@ -8,12 +8,12 @@ import time
 from ctypes import byref, c_void_p
 from functools import partial
 
-from xpuc.runtime import interrupts
 from xpuc.runtime.drivers.native import Resource
 from xpuc.runtime.drivers.vulkan import api as vk
 from xpuc.runtime.drivers.vulkan import structs
 from xpuc.runtime.drivers.vulkan.context import Context
 from xpuc.runtime.drivers.vulkan.memory import Span
+from xpuc.support import interrupts
 
 COMPUTE = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
 TRANSFER = vk.VK_PIPELINE_STAGE_TRANSFER_BIT

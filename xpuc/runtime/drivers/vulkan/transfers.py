@@ -1,6 +1,6 @@
 """Reads and writes outside a recording, through one staging area."""
 
-from xpuc.runtime.drivers.protocol import HostBytes
+from xpuc.format.dtypes import HostBytes
 from xpuc.runtime.drivers.vulkan.memory import Pool, Span, Staging, align
 from xpuc.runtime.drivers.vulkan.queue import HOST, TRANSFER, CommandBuffer, Queue
 

@@ -16,9 +16,9 @@ import numpy as np
 from cffi import FFI
 from numpy.typing import NDArray
 
-from xpuc.runtime.cache import CacheEntry
-from xpuc.runtime.drivers.protocol import HostBytes
-from xpuc.runtime.errors import XpucError
+from xpuc.format.dtypes import HostBytes
+from xpuc.support.cache import CacheEntry
+from xpuc.support.errors import XpucError
 
 _FOLDER = Path(__file__).parent
 _FLAGS = (

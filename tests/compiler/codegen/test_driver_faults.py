@@ -1,0 +1,66 @@
+"""What Intel's CPU runtime and older releases of lavapipe would get wrong if they were left to it."""
+
+import subprocess
+
+import pytest
+import torch
+from torch.export import Dim
+
+import xpuc
+from tests.helpers.eager import assert_matches_eager, assert_same, compile_checked, load
+from tests.helpers.tools import require_program
+from xpuc.runtime.drivers import load_driver
+from xpuc.runtime.drivers.vulkan.lavapipe import hide_zeros
+
+
+def test_negations_are_kept_across_barriers():
+    def model(whole, x, weight):
+        negations = (
+            -whole.float(),
+            x * -1,
+            x / -1,
+            x.copysign(-1),
+            x * (torch.arange(17) * 0 - 1),
+        )
+        return [each.softmax(-1) for each in negations], (x * -1) @ weight, x.sigmoid() / x.sigmoid().sum()
+
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randint(-5, 6, shape, generator=generator) for shape in ((384, 17), (384, 17), (17, 40))]
+    inputs[1:] = (each / 4 for each in inputs[1:])
+    artifact = assert_matches_eager(model, *inputs, targets=["intel-gpu"])
+    with xpuc.load_compiled(artifact, device="cpu", target="intel-gpu") as run:
+        assert_same(run(*inputs), model(*inputs))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow)])
+def test_arithmetic_with_a_known_zero_is_not_skipped(dtype):
+    def model(x, whole):
+        zeros = (0, -0.0, torch.zeros_like(x), (whole * 0).to(dtype), torch.arange(4) > 2, x > x)
+        results = [x - x, x / x, x + -x, x.new_zeros(()) / x, 0 - x, x + 0, x.new_zeros(8, 2) @ x]
+        results += [x * zero for zero in zeros] + [x / zero for zero in zeros[:3]]
+        return results, [each.signbit() & ~each.isnan() for each in results]
+
+    x = torch.tensor([[torch.nan, torch.inf, -torch.inf, 1], [-3, 0, -0.0, torch.nan]], dtype=dtype)
+    targets = ["cpu", "intel-gpu", "vulkan"]
+    artifact = assert_matches_eager(model, x, torch.arange(8).view(2, 4), targets=targets)
+    validate = [require_program("spirv-val"), "--target-env", "vulkan1.2", "-"]
+    for name, spirv in artifact.modules.items():
+        if name.startswith("vulkan/"):
+            subprocess.run(validate, input=hide_zeros(bytes(spirv)), check=True)
+
+
+def test_a_loop_is_never_cut_short():
+    """An older lavapipe refuses the last call, and any other driver gets it right."""
+    sizes = ({1: Dim("n")},)
+    artifact = compile_checked(
+        lambda x: x.amax(1), torch.ones(9, 5), dynamic_shapes=sizes, targets=["vulkan"]
+    )
+    x = torch.zeros(9, 2_200_000)
+    x[:, -1] = 1
+    with load(artifact, "vulkan") as run:
+        assert run(x[:, -2_000_000:]).tolist() == [1] * 9
+        if load_driver("vulkan").devices()[0].max_iterations is None:
+            assert run(x).tolist() == [1] * 9
+        else:
+            with pytest.raises(xpuc.XpucError, match="would stop it after 65,535"):
+                run(x)

@@ -1,0 +1,24 @@
+"""Fixed samples of random models. To search further, set SEEDS to a range such as 300:900."""
+
+import os
+
+import pytest
+
+from tests.compiler.operators.graphs import Graph
+
+
+def check(seed):
+    graph = Graph(seed)
+    print(graph)
+    graph.check()
+
+
+@pytest.mark.parametrize("seed", range(*map(int, os.environ.get("SEEDS", "0:14").split(":"))))
+def test_matches_eager(seed):
+    check(seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(14, 200))
+def test_more_match_eager(seed):
+    check(seed)

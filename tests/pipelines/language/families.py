@@ -1,0 +1,84 @@
+"""Tiny language models with seeded weights, and the check that all of them must pass."""
+
+import tokenizers
+import torch
+import transformers
+
+from tests.helpers.eager import assert_same, load
+from xpuc.pipelines.language.decoder import Decoder
+
+CONTEXT = 80
+"""More than one step of the attention window, and no multiple of it."""
+
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}\n{{ m.role }}: {{ m.content }}\n{% endfor %}\n"
+    "{% if add_generation_prompt %}me:{% endif %}"
+)
+
+_SHARED = {
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "intermediate_size": 24,
+    "vocab_size": 258,
+    "max_position_embeddings": CONTEXT,
+    "initializer_range": 0.3,
+    "pad_token_id": None,
+    "bos_token_id": 256,
+    "eos_token_id": 257,
+}
+_GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
+_SLIDING = {**_GROUPED, "sliding_window": 5}
+
+FAMILIES = {
+    "bloom": {},
+    "falcon": {},
+    "gemma": _GROUPED,
+    "gemma2": _SLIDING,
+    "gemma3_text": _SLIDING,
+    "gpt2": {},
+    "gpt_neox": {},
+    "gptj": {"rotary_dim": 4},
+    "llama": _GROUPED,
+    "mistral": _SLIDING,
+    "mixtral": {**_GROUPED, "num_local_experts": 4},
+    "opt": {"ffn_dim": 24, "word_embed_proj_dim": 16},
+    "phi": {},
+    "phi3": {
+        "max_position_embeddings": 4 * CONTEXT,
+        "original_max_position_embeddings": CONTEXT,
+        "rope_parameters": {"rope_type": "longrope", "short_factor": [1.5] * 4, "long_factor": [4.0] * 4},
+    },
+    "qwen2": _GROUPED,
+    "qwen3": _GROUPED,
+}
+
+
+def build(family, **changes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **_SHARED | FAMILIES.get(family, {}) | changes)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def byte_tokenizer():
+    """A token for each byte."""
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(letters)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["<s>", "</s>"])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+@torch.no_grad()
+def assert_same_logits(model, artifact, target, tolerance=1e-4):
+    """One token and many, across a step of the window, to a full cache, and back over old entries."""
+    tokens = torch.randint(256, (1, CONTEXT), generator=torch.Generator().manual_seed(1))
+    wanted = model(tokens).logits[0]
+    with load(artifact, target) as run:
+        decoder = Decoder(run, CONTEXT)
+        for length in (1, 7, 8, 64, 65, CONTEXT - 1, CONTEXT, 3):
+            found = decoder.logits_after(tokens[0, :length].tolist())
+            assert_same(found, wanted[length - 1], f"after {length} tokens", tolerance)

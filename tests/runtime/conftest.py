@@ -1,3 +1,0 @@
-from tests.runtime.fixtures import machine
-
-__all__ = ["machine"]

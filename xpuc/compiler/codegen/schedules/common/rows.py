@@ -1,0 +1,147 @@
+"""What the GPU's and the CPU's general schedules share: all the work of one row of a dispatch.
+
+A row is one step of the parallel loops. Its reductions run one after another, each sweeping the reduced
+loops, and a last sweep writes the results that are as large as the row. An elementwise dispatch is the case
+with no reduced loops.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from xpuc.compiler.codegen.evaluator import Evaluator, Step
+from xpuc.compiler.codegen.math.arithmetic import OPERATIONS
+from xpuc.compiler.codegen.schedules.common.space import Place, Space, loops_at
+from xpuc.compiler.codegen.spirv.builder import Value, Variable
+from xpuc.compiler.codegen.spirv.types import Type
+from xpuc.ir.dispatches import Dispatch
+from xpuc.ir.expr import ZERO, Expr, Index
+from xpuc.ir.generics import Fold, Generic, neutral_of
+
+BLOCK_STEPS = 256
+"""Terms that one accumulator takes before it is added to the total. It bounds the error of long sums."""
+
+_SHORTEST_RUN = 8
+
+
+@dataclass(frozen=True)
+class Walk:
+    """The order in which to count through a dispatch's loops."""
+
+    rows: Space
+    steps: Space
+    along_row: bool
+    """Whether neighbours in memory lie along the reduced loops, so that vectors should too."""
+    any_order: bool
+    """Whether every reduction may be split up."""
+    offsets: list[Expr]
+
+    @staticmethod
+    def of(dispatch: Dispatch) -> "Walk":
+        loads, stores = dispatch.loads(), dispatch.stores()
+        offsets = [access.offset for access in loads + stores]
+        # A load may stand still mid-domain, as all but one piece of a concatenation do.
+        moving = (each for each in offsets if any(dispatch.stride(each, dim) for dim in dispatch.reduced))
+        main = next(moving, (loads + stores if dispatch.reduced else stores)[0].offset)
+        any_order = all(reduction.fold for reduction in dispatch.reductions)
+        steps = (
+            Space.by_stride(dispatch, dispatch.reduced, main)
+            if any_order
+            else Space(dispatch, dispatch.reduced)
+        )
+        rows = Space.by_stride(dispatch, dispatch.parallel, main)
+        is_long = steps.is_contiguous(main) and steps.split(offsets)[1].size.typical >= _SHORTEST_RUN
+        return Walk(
+            rows, steps, any_order and bool(steps.dims) and (is_long or not rows.dims), any_order, offsets
+        )
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One step of a sweep."""
+
+    place: Place
+    counts: Value | None = None
+    """Where it is false, a lane or a work-item repeats another and must not be counted."""
+    stores: Value | None = None
+    """If it is false, the step has nothing to write."""
+
+
+class Row(ABC):
+    def __init__(self, evaluator: Evaluator, place: Place, lanes: int, *, along_row: bool) -> None:
+        self.evaluator, self.k, self.dispatch = evaluator, evaluator.k, evaluator.dispatch
+        self.place, self.lanes, self.along_row = place, lanes, along_row
+
+    @abstractmethod
+    def sweep(self) -> Iterator[Iterator[Visit]]:
+        """Loops over this work-item's share of the row, in blocks of at most `BLOCK_STEPS` visits."""
+
+    def join(self, partial: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """The whole row's result, from this work-item's."""
+        return partial
+
+    def emit(self, writes_row: Value | None = None, writes_steps: Value | None = None) -> None:
+        """The conditions say whether this work-item stores the row's own results, and its steps'."""
+        evaluator, dispatch = self.evaluator, self.dispatch
+        start = loops_at(dispatch, self.place)
+        reductions = {generic.op: generic for generic in dispatch.reductions}
+        for root in dispatch.roots:
+            if generic := reductions.get(root):
+                totals = (
+                    [self._fold(generic, generic.fold)]
+                    if generic.fold
+                    else self._accumulate_in_order(generic)
+                )
+                evaluator.totals.update(zip(root.results, totals, strict=True))
+                continue
+            for result in () if dispatch.scatter else root.results:
+                if not dispatch.spans_reduction(result):
+                    evaluator.element(result, dispatch.index_of(result, start))  # Once, outside the sweeps.
+
+        spanning = [result for result in dispatch.results if dispatch.spans_reduction(result)]
+        evaluator.store([result for result in dispatch.results if result not in spanning], start, writes_row)
+        for block in self.sweep() if spanning else ():
+            for visit in block:
+                evaluator.store(
+                    spanning, loops_at(dispatch, self.place, visit.place), both(writes_steps, visit.stores)
+                )
+
+    def _position(self, generic: Generic, *steps: Place) -> Index:
+        return self.dispatch.position(generic.op, loops_at(self.dispatch, self.place, *steps))
+
+    def _visits(self) -> Iterator[Iterator[Visit]]:
+        is_empty = any(self.dispatch.extents[dim] == ZERO for dim in self.dispatch.reduced)
+        return iter(()) if is_empty else self.sweep()
+
+    def _fold(self, generic: Generic, fold: Fold) -> Value:
+        combine, type = OPERATIONS[fold.combiner], Type.of(fold.term.type).with_lanes(self.lanes)
+        neutral = self.k.constant(neutral_of(fold.combiner, type.bits), type)
+        total = Variable(neutral)
+        for block in self._visits():
+            partial = Variable(neutral)
+            for visit in block:
+                term = Step(self.evaluator, generic, self._position(generic, visit.place)).value(fold.term)
+                partial.set(
+                    combine(partial.get(), visit.counts.select(term, neutral) if visit.counts else term)
+                )
+            total.set(combine(total.get(), partial.get()))
+
+        result = total.get().fold(combine) if self.along_row else total.get()
+        start = self.evaluator.operand(generic, generic.inputs, self._position(generic))
+        return combine(start, self.join(result, combine))
+
+    def _accumulate_in_order(self, generic: Generic) -> list[Value]:
+        outputs = range(generic.inputs, len(generic.operands))
+        starts = [self.evaluator.operand(generic, place, self._position(generic)) for place in outputs]
+        totals = [Variable(start.spread(self.lanes)) for start in starts]
+        for block in self._visits():
+            for visit in block:
+                position = self._position(generic, visit.place)
+                step = Step(self.evaluator, generic, position, [total.get() for total in totals])
+                for total, value in zip(totals, list(map(step.value, generic.yielded)), strict=True):
+                    total.set(value)
+        return [total.get() for total in totals]
+
+
+def both(first: Value | None, second: Value | None) -> Value | None:
+    return first & second if first and second else first or second

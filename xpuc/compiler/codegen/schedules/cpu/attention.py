@@ -1,0 +1,224 @@
+"""Attention on a CPU. A work-item takes some rows of one head, and goes through the keys block by block."""
+
+from collections.abc import Callable, Iterator
+from operator import add
+
+from xpuc.compiler.codegen.evaluator import Evaluator
+from xpuc.compiler.codegen.schedules.common.attention import LOWEST, Heads, larger, weight
+from xpuc.compiler.codegen.schedules.cpu.vectors import (
+    LANES,
+    PAIR,
+    VECTOR,
+    RegisterTile,
+    chunk,
+    is_too_coarse,
+    panels_in_registers,
+    share,
+    strips_of_rows,
+    vectors,
+)
+from xpuc.compiler.codegen.spirv.builder import KernelBuilder, Value, Variable
+from xpuc.compiler.codegen.spirv.kernel import Kernel
+from xpuc.compiler.codegen.spirv.memory import private_memory
+from xpuc.compiler.codegen.spirv.types import F32
+from xpuc.ir.expr import ZERO, Expr, ceil_div, minimum
+from xpuc.targets.profiles import Target
+
+_MOST_PAIRS = 4
+"""Of panels of rows. They share the copying of each block."""
+_KEYS = 64
+"""In a block. It stays in the first cache while the rows' own arrays pass by."""
+_STRIP = 4
+"""Sums in flight for each panel of rows. They take eight registers, with AVX2 and with AVX-512."""
+
+
+def emit_cpu_attention(kernel: Kernel, evaluator: Evaluator) -> str:
+    heads = Heads(evaluator)
+    pairs = _pairs_for(heads, kernel.k.target)
+    tiles = ceil_div(heads.rows, pairs * PAIR)
+    item, _ = kernel.grid(heads.batch.size * tiles)
+    _Tile(heads, item // tiles, item % tiles * pairs * PAIR, pairs).emit()
+    return f"attention, {pairs * PAIR} rows by {_KEYS} keys"
+
+
+def _pairs_for(heads: Heads, target: Target) -> int:
+    """As many as leave work for every core. A dynamic batch may be small."""
+    batch, pairs = max(int(heads.batch.size.interval[0]), 1), max(-(-heads.rows.typical // PAIR), 1)
+    tiles = -(-pairs // _MOST_PAIRS)
+    while tiles < pairs and is_too_coarse(batch * tiles, target):
+        tiles += 1
+    return share(pairs, tiles, 1)
+
+
+class _Tile:
+    """Lanes run along the rows, in panels of one vector, so that the softmax never crosses lanes."""
+
+    def __init__(self, heads: Heads, head: Expr, first: Expr, pairs: int) -> None:
+        self.heads, self.k, self.head, self.first = heads, heads.k, head, first
+        self.rows = chunk(heads.rows, first, pairs * PAIR)
+        self.stride = share(max(heads.depth, heads.columns), 1, LANES)
+        self.block = private_memory(self.k, VECTOR, _KEYS * self.stride)
+        """The keys, and then the values."""
+        self.queries, self.scores, self.totals, self.peaks, self.sums, self.shrinks = (
+            _Lines(self.k, lines, pairs) for lines in (heads.depth, _KEYS, self.stride, 1, 1, 1)
+        )
+
+    def emit(self) -> None:
+        k, heads = self.k, self.heads
+        self._start()
+        seen = heads.keys_seen(self.first + self.rows)
+        with k.loop(ceil_div(seen, _KEYS)) as number:
+            first, count = number * _KEYS, chunk(seen, number * _KEYS, _KEYS)
+            self._pack(heads.key, first, count, heads.depth)
+            for pair, keys in self._pairs(first, count):
+                depth = Expr.of(heads.depth)
+                self._multiply(pair, (keys, depth), (self.stride, 1), self.queries, self.scores.store)
+                with k.loop(self._panels(pair)) as panel:
+                    self._weigh(pair, panel * LANES + k.lane(LANES), first, keys)
+            self._pack(heads.value, first, count, heads.columns)
+            for pair, keys in self._pairs(first, count):
+                columns = Expr.of(heads.columns)
+                self._multiply(pair, (columns, keys), (1, self.stride), self.scores, self._add_values)
+        for pair, row in self._each_row():
+            for start, width in vectors(k, Expr.of(heads.columns), Expr.of(heads.columns)):
+                column = start + k.lane(width)
+                total, weights = self.totals.load(pair, column, row), self.sums.load(pair, ZERO, row)
+                heads.write(self.head, self.first + pair * PAIR + row, column, total, weights)
+
+    def _pairs(self, first: Expr, count: Expr) -> Iterator[tuple[Expr, Expr]]:
+        """Loops over those that see any of a block's keys, with how many they see."""
+        with self.k.loop(ceil_div(self.rows, PAIR)) as pair:
+            seen = self.first + (pair + 1) * PAIR - first if self.heads.op.is_causal else count
+            with self.k.when(self.k.holds([seen - 1])):
+                yield pair, minimum(count, seen)
+
+    def _panels(self, pair: Expr) -> Expr:
+        return ceil_div(chunk(self.rows, pair * PAIR, PAIR), LANES)
+
+    def _each_row(self) -> Iterator[tuple[Expr, Expr]]:
+        k = self.k
+        with k.loop(ceil_div(self.rows, PAIR)) as pair, k.loop(chunk(self.rows, pair * PAIR, PAIR)) as row:
+            yield pair, row
+
+    def _start(self) -> None:
+        k, depth = self.k, Expr.of(self.heads.depth)
+        self.peaks.fill(LOWEST)
+        for lines in (self.sums, self.totals, self.queries):
+            lines.fill(0)
+        for pair, row in self._each_row():
+            for start, width in vectors(k, depth, depth):
+                step = start + k.lane(width)
+                query = self.heads.query(self.head, self.first + pair * PAIR + row, step)
+                self.queries.store(pair, step, row, query)
+
+    def _pack(self, load: Callable[[Expr, Expr, Expr], Value], first: Expr, count: Expr, length: int) -> None:
+        k = self.k
+        with k.loop(count) as key:
+            for start, width in vectors(k, Expr.of(length), Expr.of(length)):
+                step = start + k.lane(width)
+                self.block.store(key * self.stride + step, load(self.head, first + key, step))
+
+    def _multiply(
+        self,
+        pair: Expr,
+        sizes: tuple[Expr, Expr],
+        strides: tuple[int, int],
+        right: "_Lines",
+        finish: Callable[[Expr, Expr, Expr, Value], None],
+    ) -> None:
+        """So many lines and steps of the block, times `right`. Those that pad the last strip give garbage."""
+        k, (lines, steps) = self.k, sizes
+        for panels in panels_in_registers(k, self._panels(pair)):
+            for own in strips_of_rows(k, lines, _STRIP, 0):
+                registers = RegisterTile(k, own, [panel * LANES + k.lane(LANES) for panel in panels])
+                with k.loop(steps) as step:
+                    registers.add(
+                        [step],
+                        lambda line, step: self.block.load(line * strides[0] + step * strides[1]),
+                        lambda rows, step: right.load(pair, step, rows),
+                    )
+                for (line, rows), total in registers.totals.items():
+                    finish(pair, line, rows, total.get())
+
+    def _weigh(self, pair: Expr, rows: Expr, first: Expr, count: Expr) -> None:
+        """Turn the products into weights."""
+        k, before = self.k, self.peaks.load(pair, ZERO, rows)
+        running = Variable(before)
+        with k.loop(count) as key:
+            product = self.scores.load(pair, key, rows)
+            score = self.heads.score(product, self.head, self.first + pair * PAIR + rows, first + key)
+            self.scores.store(pair, key, rows, score)
+            running.set(larger(running.get(), score))
+        peak, added = running.get(), Variable(k.constant(0, VECTOR))
+        with k.loop(count) as key:
+            each = weight(self.scores.load(pair, key, rows), peak)
+            self.scores.store(pair, key, rows, each)
+            added.set(added.get() + each)
+        shrink = weight(before, peak)
+        self.peaks.store(pair, ZERO, rows, peak)
+        self.shrinks.store(pair, ZERO, rows, shrink)
+        self.sums.store(pair, ZERO, rows, self.sums.load(pair, ZERO, rows).fma(shrink, added.get()))
+
+    def _add_values(self, pair: Expr, column: Expr, rows: Expr, added: Value) -> None:
+        total = self.totals.load(pair, column, rows).fma(self.shrinks.load(pair, ZERO, rows), added)
+        self.totals.store(pair, column, rows, total)
+
+
+class _Lines:
+    """For each pair of panels, some lines that hold a number for each of its rows."""
+
+    def __init__(self, k: KernelBuilder, lines: int, pairs: int) -> None:
+        self._k, self._lines, self._count = k, lines, pairs * lines * PAIR
+        self._memory = private_memory(k, VECTOR, self._count)
+
+    def load(self, pair: Expr, line: Expr, row: Expr) -> Value:
+        return self._memory.load((pair * self._lines + line) * PAIR + row)
+
+    def store(self, pair: Expr, line: Expr, row: Expr, value: Value) -> None:
+        self._memory.store((pair * self._lines + line) * PAIR + row, value)
+
+    def fill(self, number: float) -> None:
+        with self._k.loop(self._count // LANES) as step:
+            self._memory.store(step * LANES + self._k.lane(LANES), self._k.constant(number, VECTOR))
+
+
+def emit_cpu_row_attention(kernel: Kernel, evaluator: Evaluator) -> str:
+    """One row a work-item, with lanes along the keys' and the values' own axis."""
+    k, heads = kernel.k, Heads(evaluator)
+    item, _ = kernel.grid(heads.batch.size * heads.rows)
+    head, row = item // heads.rows, item % heads.rows
+    query, scores, totals = (private_memory(k, VECTOR, size) for size in (heads.depth, _KEYS, heads.columns))
+    depth, columns, zero = Expr.of(heads.depth), Expr.of(heads.columns), k.constant(0, F32)
+    for start, width in k.strips(depth, LANES):
+        query.store(start + k.lane(width), heads.query(head, row, start + k.lane(width)))
+    for start, width in k.strips(columns, LANES):
+        totals.store(start + k.lane(width), zero)
+
+    def product(key: Expr) -> Value:
+        parts = {width: Variable(zero.spread(width)) for width in (LANES, 1)}
+        for start, width in k.strips(depth, LANES):
+            step = start + k.lane(width)
+            parts[width].set(query.load(step).fma(heads.key(head, key, step).to("f32"), parts[width].get()))
+        return parts[LANES].get().fold(add) + parts[1].get()
+
+    peak, weights, seen = Variable(zero.like(LOWEST)), Variable(zero), heads.keys_seen(row + 1)
+    with k.loop(ceil_div(seen, _KEYS)) as number:
+        first, count, before = number * _KEYS, chunk(seen, number * _KEYS, _KEYS), peak.get()
+        with k.loop(count) as key:
+            score = heads.score(product(first + key), head, row, first + key)
+            scores.store(key, score)
+            peak.set(larger(peak.get(), score))
+        shrink = weight(before, peak.get())
+        weights.set(weights.get() * shrink)
+        for start, width in k.strips(count, LANES):
+            each = weight(scores.load(start + k.lane(width)), peak.get())
+            scores.store(start + k.lane(width), each)
+            weights.set(weights.get() + each.fold(add))
+        for start, width in k.strips(columns, LANES):
+            column, added = start + k.lane(width), Variable(zero.spread(width))
+            with k.loop(count) as key:
+                added.set(scores.load(key).fma(heads.value(head, first + key, column).to("f32"), added.get()))
+            totals.store(column, totals.load(column).fma(shrink, added.get()))
+    for start, width in k.strips(columns, LANES):
+        heads.write(head, row, start + k.lane(width), totals.load(start + k.lane(width)), weights.get())
+    return f"attention, 1 row by {_KEYS} keys"

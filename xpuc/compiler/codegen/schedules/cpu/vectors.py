@@ -1,0 +1,111 @@
+"""What the CPU's schedules share: blocks, vectors, and a tile of sums in registers."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from xpuc.compiler.codegen.schedules.common.space import divides
+from xpuc.compiler.codegen.spirv.builder import KernelBuilder, Value, Variable
+from xpuc.compiler.codegen.spirv.types import F32
+from xpuc.format.sizes import DEVICE_LANES
+from xpuc.ir.expr import ZERO, Expr, minimum, variable
+from xpuc.targets.profiles import Target
+
+REGISTER_LANES = variable(DEVICE_LANES, 1, None)
+"""Known only on the machine that runs the kernel, which picks its register tile by it."""
+
+LANES = 16
+PAIR = 2 * LANES
+VECTOR = F32.with_lanes(LANES)
+
+
+def chunk(size: Expr, start: Expr, length: int) -> Expr:
+    """How many of `length` elements from `start`, a multiple of `length`, lie below `size`."""
+    return Expr.of(length) if divides(length, size) else minimum(size - start, length)
+
+
+def share(size: int, blocks: int, unit: int) -> int:
+    """The length of each of `blocks` that cover `size`, in whole units."""
+    return -(-size // (blocks * unit)) * unit
+
+
+def staggered(length: int) -> int:
+    """A stride of an odd number of cache lines, so that neighbouring lines do not evict one another."""
+    return (-(-length // LANES) | 1) * LANES
+
+
+def is_too_coarse(items: int, target: Target) -> bool:
+    """Whether cores would stand idle: there are too few work-items, or a few and one left over."""
+    return items < target.compute_units or (items < 4 * target.compute_units and items % 2 == 1)
+
+
+def widest_in(size: Expr, widest: int = LANES) -> int:
+    """The widest vector that divides `size`."""
+    lanes = math.gcd(size.content, widest)
+    return lanes if lanes >= 4 else 1
+
+
+def vectors(k: KernelBuilder, count: Expr, size: Expr, widest: int = LANES) -> Iterator[tuple[Expr, int]]:
+    """As `k.strips`, for a block of `size` that starts at a whole vector. The rest goes in narrower ones."""
+    whole, narrow = count // widest, widest_in(size, widest)
+    if whole != 0:
+        with k.loop(whole) as step:
+            yield step * widest, widest
+    if narrow < widest and count % widest != 0:
+        with k.loop(count % widest // narrow) as step:
+            yield whole * widest + step * narrow, narrow
+
+
+def strip_for(rows: int, longest: int = 6) -> int:
+    """Rows in registers at once. Six take twelve: one panel wide with AVX2, and two with AVX-512.
+
+    Each strip loads the panels again, which costs about as much as half a row.
+    """
+    return min(range(longest, 3, -1), key=lambda strip: -(-rows // strip) * (strip + 0.5))
+
+
+def panels_in_registers(k: KernelBuilder, panels: Expr) -> Iterator[Sequence[Expr]]:
+    """One or two panels: both at once where the registers hold them, and else in turn."""
+    together = k.holds([REGISTER_LANES - LANES, panels - 2]) if panels != 1 else None
+    if together is None:
+        yield [ZERO]
+        return
+    with k.when(together):
+        yield [ZERO, Expr.of(1)]
+    with k.when(~together), k.loop(panels) as panel:
+        yield [panel]
+
+
+class RegisterTile:
+    """A vector of sums for each row and panel."""
+
+    def __init__(
+        self, k: KernelBuilder, rows: Sequence[Expr], panels: Sequence[Expr], lanes: int = LANES
+    ) -> None:
+        self._rows, self._panels, self._lanes = rows, panels, lanes
+        zero = k.constant(0, F32.with_lanes(lanes))
+        self.totals = {(row, panel): Variable(zero) for row in rows for panel in panels}
+
+    def add(
+        self, steps: Sequence[Expr], left: Callable[[Expr, Expr], Value], right: Callable[[Expr, Expr], Value]
+    ) -> None:
+        """For each step, a scalar `left(row, step)` times a vector `right(panel, step)`."""
+        sums = {place: total.get() for place, total in self.totals.items()}
+        for step in steps:
+            rights = {panel: right(panel, step) for panel in self._panels}
+            for row in self._rows:
+                factor = left(row, step).spread(self._lanes)
+                for panel, each in rights.items():
+                    sums[row, panel] = factor.fma(each, sums[row, panel])
+        for place, total in self.totals.items():
+            total.set(sums[place])
+
+
+def strips_of_rows(k: KernelBuilder, rows: Expr, strip: int, rest: int) -> Iterator[list[Expr]]:
+    """Loops over `rows`. With `rest`, that many may be left for a shorter strip; else the last is padded."""
+    whole = rows // strip if rest else (rows + strip - 1) // strip
+    if whole != 0:
+        with k.loop(whole) as number:
+            yield [number * strip + each for each in range(strip)]
+    if rest:
+        with k.when(k.below(whole * strip, rows)):
+            yield [whole * strip + each for each in range(rest)]

@@ -1,0 +1,1 @@
+"""Schedules for Intel's matrix unit, XMX."""

@@ -1,0 +1,260 @@
+"""A module or a program, with its examples, as an exported program."""
+
+import contextlib
+import io
+import logging
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch._dynamo.exc import UserError, UserErrorType
+from torch.export import ExportedProgram
+from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.nn.modules import transformer
+from torch.utils import _pytree as pytree
+
+from xpuc.compiler.frontend.capture.interception import replacing
+from xpuc.compiler.frontend.capture.scalar_indices import ScalarIndices
+from xpuc.compiler.frontend.capture.sources import site_of_exception, summary_of
+from xpuc.compiler.frontend.sizes.assumptions import (
+    Assumptions,
+    note_assumptions,
+    recording_floor_divisions,
+    recording_model,
+    recording_operators,
+)
+from xpuc.compiler.frontend.sizes.plain_numbers import floats_in_order, passing_for_numbers
+from xpuc.compiler.frontend.sizes.ranges import Ranges, note_ranges
+from xpuc.compiler.frontend.sizes.squeezes import RankReads
+from xpuc.support.errors import XpucError
+
+Model: TypeAlias = torch.nn.Module | ExportedProgram
+
+_CAPTURE_HINT = (
+    "check that the model runs on the example inputs or --input, does not branch on the values in tensors, "
+    "and returns only tensors (for a Hugging Face model, set use_cache=False)"
+)
+_DYNAMIC_HINT = (
+    "give each dynamic dimension a size of 2 or more in the example, since export fixes a size of 1, and "
+    "declare ranges that the model allows. If the model fixes a size, as a loop over that axis or an RNN "
+    "does, leave it out of dynamic_shapes"
+)
+_VALUE_HINT = (
+    "Python cannot read a tensor's value while compiling. For an `if`, use torch.where; "
+    "for x[i : i + n] = v, write x[i + torch.arange(n)] = v"
+)
+_SHAPES_HINT = 'give each input a dict of its dynamic axes: dynamic_shapes=({0: torch.export.Dim("batch")},)'
+_INDEX_HINT = "make the input of indices an integer one, as in --input 1x128:int64"
+_SCRIPT_HINT = "write it to a file with torch.jit.save, and compile that file"
+_RESULT_HINT = "return tensors, alone or in tuples, lists and dicts"
+_RANGE_HINT = "the model takes only one size there: give that size instead of a range"
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """PyTorch logs and warns about its own internals, and logs the errors that it then raises."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    # torch-mlir logs to the root logger, which would give itself a handler and so defeat `basicConfig`.
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.root.removeHandler(placeholder)
+        logging.disable(disabled)
+
+
+@contextlib.contextmanager
+def exporting() -> Iterator[None]:
+    """What any export needs around it."""
+    with (
+        # Export prints the partial graph when it meets a branch on data.
+        contextlib.redirect_stderr(io.StringIO()),
+        # nn.Transformer reads a mask to see whether it is the causal one. Applying it gives the same result.
+        replacing(transformer, "_detect_is_causal_mask", _is_declared_causal),
+    ):
+        yield
+
+
+def exported(export: Callable[[], ExportedProgram]) -> ExportedProgram:
+    """Runs an export, and notes on its program what it assumed about sizes."""
+    assumptions = Assumptions()
+    with (
+        exporting(),
+        passing_for_numbers(),
+        floats_in_order(),
+        recording_model(assumptions),
+        recording_floor_divisions(assumptions),
+        recording_operators(assumptions),
+        RankReads(assumptions),
+    ):
+        program = export()
+    note_assumptions(program, assumptions)
+    return program
+
+
+def _is_declared_causal(mask: object, is_causal: bool | None = None, size: object = None) -> bool:
+    return is_causal is True
+
+
+def exported_program(
+    model: Model, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
+) -> ExportedProgram:
+    program = (_export if isinstance(model, torch.nn.Module) else _given)(model, args, kwargs, dynamic_shapes)
+    note_ranges(program, dynamic_shapes)
+    return program
+
+
+def _given(
+    model: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
+) -> ExportedProgram:
+    if not isinstance(model, ExportedProgram):
+        raise XpucError(
+            f"cannot compile an object of type {type(model).__name__}",
+            "pass a torch.nn.Module, an ExportedProgram or the path of a model file",
+        )
+    if not isinstance(dynamic_shapes, Ranges | None):
+        raise XpucError(
+            "dynamic_shapes cannot change a program that is already exported",
+            "give dynamic_shapes to torch.export.export, or compile the module itself",
+        )
+    if args is not None or kwargs is not None:
+        _check_examples(model, pytree.tree_leaves(example_arguments(args, kwargs)))
+    return model
+
+
+def _export(
+    module: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
+) -> ExportedProgram:
+    name = type(module).__name__
+    if args is None and kwargs is None:
+        raise XpucError(
+            f"compiling {name} needs example inputs", "pass them as a tuple: compile(model, (x,))"
+        )
+    positional, named = example_arguments(args, kwargs)
+    has_ranges = isinstance(dynamic_shapes, Ranges)
+    if has_ranges:
+        dynamic_shapes = dynamic_shapes.for_export(module, positional, named)
+    export = partial(
+        torch.export.export, module, positional, named, dynamic_shapes=dynamic_shapes, strict=False
+    )
+    try:
+        with ScalarIndices():
+            return exported(export)
+    except Exception as error:
+        site = site_of_exception(error)
+        raise XpucError(
+            f"torch.export cannot capture {name}{f' at {site}' if site else ''}: {summary_of(error)}",
+            _hint_for(error, module, has_ranges),
+        ) from error
+
+
+def _hint_for(error: Exception, module: torch.nn.Module, has_ranges: bool) -> str | None:
+    """By the error's type or, where that is a general one, by the function that raised it."""
+    raiser = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1].f_code.co_name
+    kind = error.error_type if isinstance(error, UserError) else None
+    if isinstance(error, XpucError):
+        return error.hint
+    if isinstance(module, torch.jit.ScriptModule):
+        return _SCRIPT_HINT
+    if isinstance(error, GuardOnDataDependentSymNode):
+        return _VALUE_HINT
+    if kind == UserErrorType.CONSTRAINT_VIOLATION or raiser == "make_constraints":
+        return _RANGE_HINT if has_ranges else _DYNAMIC_HINT
+    if kind == UserErrorType.INVALID_INPUT:
+        return _SHAPES_HINT
+    if raiser == "flat_fn" and not site_of_exception(error):
+        return _RESULT_HINT
+    return _INDEX_HINT if _has_float_indices(error) else _CAPTURE_HINT
+
+
+def _has_float_indices(error: Exception) -> bool:
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    lookups = (frame for frame in frames if frame.f_code is torch.nn.functional.embedding.__code__)
+    return any(torch.is_tensor(ids := each.f_locals["input"]) and ids.is_floating_point() for each in lookups)
+
+
+def sizes_with_lower_bounds(
+    model: Model, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
+) -> set[str]:
+    """The sizes that `dynamic_shapes` gives a minimum above 1, as export spells them: `L['x'].size()[0]`."""
+    found: set[str] = set()
+
+    def visit(path: Any, example: Any, dims: Any) -> None:
+        listed = enumerate(dims) if isinstance(dims, tuple | list) else ()
+        for axis, dim in dims.items() if isinstance(dims, dict) else listed:
+            root = getattr(dim, "root", dim)
+            if (getattr(root, "min", None) or 0) > 1:
+                found.update(
+                    [f"L{pytree.keystr(path)}.size()[{axis % example.ndim}]", getattr(root, "__name__", "")]
+                )
+
+    if (
+        isinstance(model, torch.nn.Module)
+        and dynamic_shapes
+        and isinstance(dynamic_shapes, dict | tuple | list)
+    ):
+        examples = _combine_args(model, *example_arguments(args, kwargs))
+        if not isinstance(dynamic_shapes, dict):
+            dynamic_shapes = dict(zip(examples, dynamic_shapes, strict=True))
+        _tree_map_with_path(visit, examples, dynamic_shapes, tree_name="inputs")
+    return found
+
+
+def example_arguments(
+    args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(args, torch.Tensor | np.ndarray):
+        args = (args,)
+    if not isinstance(args, tuple | list | None) or not isinstance(kwargs, Mapping | None):
+        raise XpucError(
+            "the example inputs must be a tuple `args` and a dict `kwargs`",
+            'for example compile(model, (x,), kwargs={"mask": mask})',
+        )
+    seen: set[int] = set()
+
+    def distinct(example: Any) -> Any:
+        if isinstance(example, np.ndarray):
+            return torch.from_numpy(example.copy())
+        if not isinstance(example, torch.Tensor):
+            return example
+        # Given one tensor twice, export reads both parameters from the same input.
+        if id(example) in seen:
+            return example.detach().clone()
+        seen.add(id(example))
+        return example
+
+    return pytree.tree_map(distinct, tuple(args or ())), pytree.tree_map(distinct, dict(kwargs or {}))
+
+
+def _check_examples(program: ExportedProgram, examples: list[Any]) -> None:
+    """An exported program needs no examples, but ones that it would refuse show a misunderstanding."""
+    names = set(program.graph_signature.user_inputs)
+    values = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in names]
+    expected = [value for value in values if isinstance(value, torch.Tensor)]
+    given = [example for example in examples if isinstance(example, torch.Tensor)]
+    if not given or (len(given) == len(expected) and all(any(_fits(g, e) for g in given) for e in expected)):
+        return
+    raise XpucError(
+        f"the program was exported for {_list(expected)}, and the examples are {_list(given)}",
+        "leave the examples out, or export the model again with them",
+    )
+
+
+def _fits(given: torch.Tensor, expected: torch.Tensor) -> bool:
+    if (given.dtype, given.ndim) != (expected.dtype, expected.ndim):
+        return False
+    pairs = zip(given.shape, expected.shape, strict=True)
+    return all(isinstance(wanted, torch.SymInt) or extent == wanted for extent, wanted in pairs)
+
+
+def _list(tensors: list[torch.Tensor]) -> str:
+    return ", ".join(f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in tensors) or "no tensors"

@@ -1,0 +1,96 @@
+"""Finding the user's own line behind a node or an exception."""
+
+import os
+import re
+import sys
+import traceback
+from pathlib import PurePath
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from xpuc.compiler.frontend.decompositions.rules import is_integral
+from xpuc.ir.origin import Origin
+
+_FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
+# The frames in a file may be from another machine, so PyTorch's are known by their place in any installation.
+_TORCH_FILE = re.compile(r"(^|-packages[/\\])torch[/\\]")
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<eval_with_key>")
+_COMPILER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGES = sys.stdlib_module_names | {"numpy", "sympy", "torch", "xpuc"}
+
+
+def is_library(module: object) -> bool:
+    """Whether a module of this name is Python's, NumPy's, PyTorch's or xpuc's, and so no part of a model."""
+    return isinstance(module, str) and module.partition(".")[0] in _PACKAGES
+
+
+def current_site() -> str:
+    """The innermost line of the model that is running, or nothing."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") == "xpuc.compiler.frontend.eager.rehearsal":
+            break
+        if not is_library(frame.f_globals.get("__name__")):
+            return f"{os.path.basename(frame.f_code.co_filename)}:{line} in {frame.f_code.co_name}"
+    return ""
+
+
+def origin_of_node(node: fx.Node, call: int) -> Origin:
+    # The compiler has `forward` methods of its own, such as the one that runs a TorchScript graph.
+    traced = _FRAME.findall(node.meta.get("stack_trace") or "")
+    frames = [frame for frame in traced if not frame[0].startswith(_COMPILER)]
+    classes = [str(kind) for _, kind in node.meta.get("nn_module_stack", {}).values()]
+    own_frames = [frame for frame in frames if _is_users(frame[0])]
+    if own_frames:
+        frames, classes = own_frames, [kind for kind in classes if not kind.startswith("torch.")]
+    file, line, function = frames[-1] if frames else ("", 0, "")
+    if function == "forward" and classes:
+        function = f"{classes[-1].rpartition('.')[2]}.forward"
+    return Origin(_operator_name(node), file, int(line), function, _touches_f64(node), call)
+
+
+def _is_users(file: str) -> bool:
+    return not file.startswith(_LIBRARIES) and not _TORCH_FILE.search(file)
+
+
+def _operator_name(node: fx.Node) -> str:
+    if isinstance(node.target, torch._ops.OpOverload):
+        return str(node.target.overloadpacket)
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def _touches_f64(node: fx.Node) -> bool:
+    # Eager spaces integers out in float64, and the rounding of float32 would change them.
+    if _operator_name(node) in ("aten.linspace", "aten.logspace") and is_integral(node.meta["val"].dtype):
+        return True
+    # It also weighs the pixels of a uint8 image in float64.
+    if re.match(r"aten._?upsample_(?!nearest)", _operator_name(node)) and is_integral(node.meta["val"].dtype):
+        return True
+    values = pytree.tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
+    return any(getattr(value, "dtype", None) in (torch.float64, torch.complex128) for value in values)
+
+
+def site_of_exception(error: BaseException) -> str:
+    """The innermost line of the model that was running, or nothing."""
+    frames = [
+        each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(_COMPILER)
+    ]
+    inside = [frame.name == "forward" and _is_users(frame.filename) for frame in frames]
+    if not any(inside):
+        return ""
+    python = os.path.dirname(os.__file__)
+    own = [frame for frame in frames[inside.index(True) :] if _is_users(frame.filename)]
+    last = [frame for frame in own if os.path.dirname(frame.filename) != python][-1]
+    return f"{PurePath(last.filename).name}:{last.lineno} in {last.name}"
+
+
+def summary_of(error: BaseException) -> str:
+    """The first paragraph of an error of PyTorch's, which may go on for pages, and the fixes it suggests."""
+    text = str(error).strip()
+    first = text.split("\n\n")[0].partition("Suggested fixes:")[0]
+    first = re.sub(r"For more information, run with \S+", "", first)
+    lines = [line.rstrip()[:400] for line in first.splitlines()[:4]]
+    if fixes := re.search(r"Suggested fixes:(\n  .*)+", text):
+        lines.append(fixes[0])
+    return "\n".join(lines) or type(error).__name__

@@ -1,0 +1,1 @@
+"""Running a model in PyTorch, to find what capturing it would miss."""

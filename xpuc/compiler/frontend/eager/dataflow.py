@@ -1,0 +1,225 @@
+"""Running a model in PyTorch while numbering what it computes, and undoing what it writes.
+
+This is value numbering: two tensors get one number if the same operators made them of the same operands. So
+calls are compared by what they compute, and not by values that may happen to agree.
+"""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Hashable, Iterator
+from numbers import Number
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from xpuc.compiler.frontend.capture.sources import current_site
+
+aten = torch.ops.aten
+
+_SEED = 0x5EED_F00D
+"""One that no model is likely to set itself."""
+_MOST_ELEMENTS = 2**31
+_OVERWRITING = (aten.copy_, aten.fill_, aten.zero_)
+_UNINITIALIZED = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
+_PLAIN = (Number, str, torch.dtype, torch.memory_format)
+_STATISTICS = ("running_mean", "running_var")
+"""The norms write these arguments, and their schemas do not say so."""
+
+
+class Dataflow(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.memory = WeakIdKeyDictionary()
+        """The number of what each storage holds. It outlasts a call, though the values are put back."""
+        self._numbers: dict[Hashable, int] = {}
+        self._random: set[int] = set()
+        self._begin(0)
+
+    def _begin(self, turn: int) -> None:
+        self.sites: dict[int, str] = {}
+        """The user's line for each number that the call has computed."""
+        self.scalars: set[int] = set()
+        """Those that it has read into Python."""
+        self._written: dict[int, tuple[UntypedStorage, Tensor | None]] = {}
+        """The storages from before the call that it has written, and their bytes unless all were zero."""
+        self.precision = 0.0
+        """The largest epsilon among its dtypes."""
+        self.has_values = True
+        """False once an operator has refused its operands, as it may those of an invented example."""
+        self.seeds: dict[bytes, str] = {}
+        """The states of generators that it drew from, and where, unless its own draws led to them."""
+        self._turn, self._draws = turn, 0
+        self._own = WeakIdKeyDictionary()
+        self._generator_states = {generator_state(torch.default_generator)}
+
+    @contextlib.contextmanager
+    def call(self, turn: int = 0) -> Iterator[None]:
+        """The inputs and the random numbers of calls with the same `turn` get the same numbers."""
+        with torch.no_grad(), torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(_SEED)
+            self._begin(turn)
+            try:
+                yield
+            finally:
+                for storage, before in self._written.values():
+                    _bytes_of(storage).zero_() if before is None else _bytes_of(storage).copy_(before)
+
+    def given(self, example: Tensor, place: int) -> Tensor:
+        """A copy, as the call's input at that place."""
+        has_values = not (example.is_meta or torch._subclasses.fake_tensor.is_fake(example))
+        tensor = example.detach().clone() if has_values else torch.zeros(example.shape, dtype=example.dtype)
+        self.has_values &= has_values
+        self._own[tensor.untyped_storage()] = True
+        self.renew(tensor, ("input", place))
+        return tensor
+
+    def renew(self, tensor: Tensor, name: Hashable) -> None:
+        """It has another value in each turn."""
+        self.memory[tensor.untyped_storage()] = self._number((name, self._turn))
+
+    def assign(self, tensor: Tensor, value: Tensor) -> None:
+        """Numbers it as if the value had been copied into it."""
+        rest = None if _fills_storage(tensor) else self.describe(tensor)
+        self.memory[tensor.untyped_storage()] = self._number(
+            (self.describe(value), rest), self.is_random(value)
+        )
+
+    def describe(self, value: Any) -> Hashable:
+        if isinstance(value, Tensor):
+            return self._held(value), value.shape, value.stride(), value.storage_offset(), value.dtype
+        if isinstance(value, list | tuple):
+            return tuple(map(self.describe, value))
+        return repr(value) if isinstance(value, _PLAIN) else type(value).__name__
+
+    def has_written(self, tensor: Tensor) -> bool:
+        return tensor.layout == torch.strided and id(tensor.untyped_storage()) in self._written
+
+    def is_random(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and self._held(value) in self._random
+
+    def _held(self, tensor: Tensor) -> int:
+        storage = tensor.untyped_storage()
+        if storage not in self.memory:
+            self.memory[storage] = self._number(storage)
+        number: int = self.memory[storage]
+        return number
+
+    def _number(self, key: Hashable, is_random: bool = False) -> int:
+        number = self._numbers.setdefault(key, len(self._numbers))
+        if is_random:
+            self._random.add(number)
+        return number
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        named = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+        written = _written(func, named)
+        for tensor in written:
+            self._save(tensor.untyped_storage())
+        if func is aten.lift_fresh.default:
+            digest = hashlib.sha256(_bytes_of(args[0].untyped_storage()).numpy().data).digest()
+            self._note(args[0], self._number(digest))
+            return func(*args)
+
+        operands = self._operands(func, named)
+        key: Hashable = func, self.describe(operands)
+        may_draw = torch.Tag.nondeterministic_seeded in func.tags
+        generator = named.get("generator") or torch.default_generator
+        state = generator_state(generator) if may_draw else b""
+        result = self._run(func, args, kwargs)
+        is_random = any(map(self.is_random, _tensors(operands)))
+        if may_draw and state != generator_state(generator):
+            if state not in self._generator_states:
+                self.seeds[state] = current_site()
+            self._generator_states.add(generator_state(generator))
+            self._draws += 1
+            key, is_random = (key, self._turn, self._draws), True
+
+        if isinstance(result, bool | int | float):
+            self.scalars.add(self._number(key))
+            self.sites.setdefault(self._number(key), current_site())
+        fresh = [each for each in _tensors(result) if each.untyped_storage() not in self.memory]
+        for place, tensor in enumerate([*fresh, *written]):
+            self._note(tensor, self._number((key, place), is_random))
+        for tensor in fresh:
+            self._own[tensor.untyped_storage()] = True
+        return result
+
+    def _operands(self, func: Any, named: dict[str, Any]) -> list[Any]:
+        """Those that the result depends on. Some operators take only a tensor's shape."""
+        operands, name = list(named.values()), func.overloadpacket.__name__
+        for tensor in _tensors(operands):
+            self._held(tensor)
+        if name.startswith("new_") or name.endswith("_like"):
+            operands[0] = operands[0].dtype, name.endswith("_like") and operands[0].shape
+        elif func.overloadpacket in _OVERWRITING and _fills_storage(operands[0]):
+            operands[0] = operands[0].dtype, operands[0].shape, operands[0].stride()
+        return operands
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            if not func.is_view and any(each.numel() >= _MOST_ELEMENTS for each in _tensors(args)):
+                raise MemoryError
+            result = func(*args, **kwargs)
+        except (RuntimeError, IndexError):
+            self.has_values = False
+            return _made_up(func, args, kwargs)
+        return result.zero_() if func.overloadpacket in _UNINITIALIZED else result
+
+    def _note(self, tensor: Tensor, number: int) -> None:
+        self.memory[tensor.untyped_storage()] = number
+        self.sites.setdefault(number, current_site())
+        if tensor.is_floating_point():
+            self.precision = max(self.precision, torch.finfo(tensor.dtype).eps)
+
+    def _save(self, storage: UntypedStorage) -> None:
+        if storage not in self._own and id(storage) not in self._written:
+            # A KV cache is large, and starts empty.
+            before = _bytes_of(storage)
+            self._written[id(storage)] = storage, before.clone() if before.any() else None
+
+
+def _written(func: Any, named: dict[str, Any]) -> list[Tensor]:
+    trains = named.get("training") or named.get("use_input_stats")
+    return _tensors(
+        [
+            named.get(each.name)
+            for each in func._schema.arguments
+            if (each.alias_info and each.alias_info.is_write and torch.Tag.inplace_view not in func.tags)
+            or (trains and each.name in _STATISTICS)
+        ]
+    )
+
+
+def _made_up(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Zeros in the shape of the operator's result."""
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        args, kwargs = pytree.tree_map_only(Tensor, mode.from_tensor, (args, kwargs))
+        result = func(*args, **kwargs)
+    if any(each.numel() >= _MOST_ELEMENTS for each in _tensors(result)):
+        raise MemoryError
+    return pytree.tree_map_only(Tensor, lambda each: torch.zeros(each.shape, dtype=each.dtype), result)
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    if isinstance(values, list | tuple):
+        return [tensor for value in values for tensor in _tensors(value)]
+    return [values] if isinstance(values, Tensor) else []
+
+
+def _fills_storage(tensor: Tensor) -> bool:
+    return tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+def _bytes_of(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def generator_state(generator: torch.Generator) -> bytes:
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        return generator.get_state().numpy().tobytes()

@@ -1,0 +1,133 @@
+"""Refusing a model whose result depends on Python state that its calls change, or on a draw or a clock.
+
+Capture records one call, so every compiled call starts from the Python state of the first. That suits a table
+that is built on first use, or a count that nothing reads. Two tests tell those from real state:
+
+- A second call must compute the same from the state that the first one left as from the state that it found.
+- Whatever goes on changing, or holds a dynamic size, is replaced by an unknown value. The call must still
+  compute the same, whichever way it branches on that value.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from numbers import Number
+from typing import Any
+
+import numpy as np
+from torch import Generator, Tensor
+
+from xpuc.compiler.frontend.eager.rehearsal import Call, Outcome, Rehearsal
+from xpuc.compiler.frontend.eager.snapshots import Place, differing_places
+from xpuc.compiler.frontend.eager.unknowns import Probe, Unknown, stand_in
+from xpuc.support.errors import XpucError
+from xpuc.support.wording import list_some
+
+_MOST_PROBES = 24
+
+
+def refuse_python_state(rehearsal: Rehearsal) -> None:
+    for writer, first in rehearsal.firsts.values():
+        if first.changes or rehearsal.snapshot.unrepeatable or rehearsal.sizes:
+            _check_calls_after(writer, first, rehearsal)
+
+
+def refuse_kept_sizes(rehearsal: Rehearsal) -> None:
+    """The same once more, if capture has shown variables that keep a dynamic size."""
+    if rehearsal.sizes:
+        refuse_python_state(rehearsal)
+
+
+def _check_calls_after(writer: Call, first: Outcome, rehearsal: Rehearsal) -> None:
+    as_left = partial(rehearsal.snapshot.restore, first.changes)
+    second = rehearsal.run(writer, first, as_left)
+    same = partial(_same, first.memory | second.memory)
+    changed = differing_places(first.changes, second.changes, same)
+    # What is drawn from one of PyTorch's generators is drawn on the device.
+    moving = [place for place in changed if not isinstance(place.get(), Generator)]
+    moving += [*rehearsal.snapshot.unrepeatable, *rehearsal.sizes]
+    for reader, _ in rehearsal.firsts.values():
+        compiled = rehearsal.run(reader, first)
+        eager = second if reader is writer else rehearsal.run(reader, first, as_left)
+        if moving:
+            _probe(reader, first, eager, moving, rehearsal)
+        if not eager.computes_as(compiled):
+            names = dict.fromkeys(place.name for place in differing_places({}, first.changes, same))
+            raise _state_error(writer, list(names), _parting_site(eager, compiled))
+
+
+def _probe(call: Call, first: Outcome, eager: Outcome, moving: Sequence[Place], rehearsal: Rehearsal) -> None:
+    unknown = dict.fromkeys(moving)
+    plans: list[Mapping[str, bool]] = [{}]
+    for count in itertools.count(1):
+        probe = Probe(plans.pop())
+        outcome = rehearsal.run(call, first, partial(_hide, list(unknown), first, probe, rehearsal))
+        if probe.is_stuck or not outcome.computes_as(eager) or count == _MOST_PROBES:
+            if not probe.uses:
+                raise _state_error(call, [place.name for place in moving], _parting_site(outcome, eager))
+            raise _use_error(call, *max(reversed(probe.uses), key=lambda use: bool(use[1])))
+        same = partial(_same, eager.memory | outcome.memory)
+        if reached := set(differing_places(eager.changes, outcome.changes, same)) - set(unknown):
+            unknown |= dict.fromkeys(reached)
+            plans = [{}]
+        else:
+            plans += _other_branches(probe)
+        if not plans:
+            return
+
+
+def _hide(places: Sequence[Place], first: Outcome, probe: Probe, rehearsal: Rehearsal) -> None:
+    rehearsal.snapshot.restore(first.changes)
+    for place in places:
+        if place.can_be_set():
+            place.set(stand_in(probe, place.name, place.get()))
+
+
+def _other_branches(probe: Probe) -> Iterator[dict[str, bool]]:
+    answers = dict(probe.answers)
+    for question in probe.questions:
+        if question not in answers:
+            yield answers | {question: True}
+            answers[question] = False
+
+
+def _same(memory: Mapping[Any, int], a: Any, b: Any) -> bool:
+    """Whether two objects hold the same value, as far as that can be told."""
+    if a is b or type(a) is not type(b) or isinstance(a, Unknown):
+        return a is b
+    if isinstance(a, Tensor):
+        held = [(memory.get(x.untyped_storage(), x.data_ptr()), x.shape, x.storage_offset()) for x in (a, b)]
+        return held[0] == held[1]
+    if isinstance(a, dict):
+        return _same(memory, list(a.items()), list(b.items()))
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(partial(_same, memory), a, b))
+    if isinstance(a, np.ndarray | np.generic):
+        return bool(a.shape == b.shape and a.tobytes() == b.tobytes())
+    return isinstance(a, Number | str | bytes | set | frozenset | range | slice) and bool(a == b)
+
+
+def _parting_site(a: Outcome, b: Outcome) -> str:
+    """The first line that computes something in only one of two calls."""
+    sites = (site for x, y in ((a, b), (b, a)) for number, site in x.sites.items() if number not in y.sites)
+    return next(sites, "")
+
+
+def _use_error(call: Call, unknown: Unknown, site: str) -> XpucError:
+    if not unknown.is_drawn_:
+        return _state_error(call, [unknown.name_], site)
+    return XpucError(
+        f"{call.culprit} depends on {unknown.name_}{site and ' at '}{site}, which gives another value in "
+        "each call; Python runs only while compiling, so a compiled model would keep the first",
+        "draw with torch.rand or torch.randn and choose with torch.where, or make the value an input",
+    )
+
+
+def _state_error(call: Call, names: Sequence[str], site: str) -> XpucError:
+    return XpucError(
+        f"{call.culprit} changes {list_some(names) or 'Python state'} in a call, and a later one depends on "
+        f"that{site and ' at '}{site}; a compiled model keeps only parameters and buffers between calls, "
+        "each in its first shape and dtype",
+        "give register_buffer a tensor of its full size, or make it an input and a result. "
+        "If it changes only once, call the model before compiling it",
+    )

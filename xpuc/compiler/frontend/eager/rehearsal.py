@@ -1,0 +1,203 @@
+"""Calling a model's entry points in PyTorch before they are captured, and leaving no trace of it."""
+
+import contextlib
+import io
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch._export.utils import _compiling_state_context
+from torch.utils import _pytree as pytree
+
+from xpuc.compiler.frontend.capture.assignments import Slot, fits, sharing_memory
+from xpuc.compiler.frontend.capture.export import exporting, quiet
+from xpuc.compiler.frontend.eager.comparison import Expected, summarized
+from xpuc.compiler.frontend.eager.dataflow import Dataflow
+from xpuc.compiler.frontend.eager.snapshots import Changes, Place, Snapshot
+from xpuc.compiler.frontend.eager.unknowns import Needed
+from xpuc.support.errors import XpucError
+
+
+@dataclass(frozen=True)
+class Call:
+    """An entry point, with its example."""
+
+    culprit: str
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    trained: Sequence[Tensor] = ()
+    """The parameters that an optimizer changes after it."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a call computed, in the numbers of a `Dataflow`, and the Python state that it left."""
+
+    results: Hashable
+    """With the tensors that it left behind. None, if it failed."""
+    scalars: set[int]
+    sites: dict[int, str]
+    changes: Changes
+    memory: dict[Any, int]
+
+    def computes_as(self, other: "Outcome") -> bool:
+        return self.results == other.results and self.scalars <= other.scalars
+
+
+class Rehearsal:
+    def __init__(self, roots: Sequence[Any], slots: Mapping[str, Slot]) -> None:
+        """The compiled model keeps the tensors that are assigned to `slots`."""
+        self.snapshot, self.flow = Snapshot(*roots), Dataflow()
+        self.firsts: dict[str, tuple[Call, Outcome]] = {}
+        """For each entry point that PyTorch can run on its example."""
+        self.expected: dict[str, Expected] = {}
+        """For those whose example has valid values too."""
+        self.sizes: list[Place] = []
+        """The variables in which export has left a dynamic size."""
+        self.constants: dict[Tensor, Tensor] = {}
+        """The tensors outside the slots that a call writes in place, with their first values."""
+        self._slots = slots
+        self._tensors = {name: table[key] for name, (table, key) in slots.items()}
+        self._sharing = sharing_memory(self._tensors)
+
+    def add(self, entry: str, call: Call) -> bool:
+        """Makes its first call, and tells whether that worked. If not, capturing it will say why."""
+        if any(nn.parameter.is_lazy(each) or each.is_meta for each in self._tensors.values()):
+            return False
+        outcome = self.run(call, entry=entry)
+        if outcome.results is None:
+            # A model may check its inputs' values only outside export, and the example may be invented.
+            call = replace(call, function=partial(_while_exporting, call.function))
+            outcome = self.run(call, entry=entry)
+        if outcome.results is None:
+            return False
+        generators = {each.first for each in self.snapshot.holders_of(torch.Generator)}
+        if sites := [site for state, site in self.flow.seeds.items() if state not in generators]:
+            raise XpucError(
+                f"{call.culprit} seeds a generator before it draws{sites[0] and ' at '}{sites[0]}, "
+                "and a compiled model draws other numbers in each call",
+                "draw them once in __init__ and give them to register_buffer, or leave the seed out",
+            )
+        held = set(self._tensors.values())
+        for tensor in (each.subject for each in self.snapshot.holders_of(Tensor)):
+            if self.flow.has_written(tensor) and tensor not in held:
+                self.constants[tensor] = tensor.detach().clone()
+        self.firsts[entry] = call, outcome
+        return True
+
+    @contextlib.contextmanager
+    def restoring(self) -> Iterator[None]:
+        """Export leaves its own tensors in the model's variables, and may write to real ones."""
+        try:
+            yield
+        finally:
+            self.snapshot.restore()
+            for tensor, value in self.constants.items():
+                tensor.detach().copy_(value)
+
+    def note_sizes(self) -> None:
+        """Call this at the end of a call that is being captured."""
+        for holder, contents in self.snapshot.changes().items():
+            for key, value in contents.items() if isinstance(contents, dict) else ():
+                parts = value if isinstance(value, tuple) else [value]
+                if any(isinstance(each, torch.SymInt | torch.SymFloat) for each in parts):
+                    self.sizes.append(Place(holder, key))
+
+    def run(
+        self,
+        call: Call,
+        after: Outcome | None = None,
+        prepare: Callable[[], None] = lambda: None,
+        entry: str | None = None,
+    ) -> Outcome:
+        """A first call, or one with the tensors that `after` left. `prepare` sets the Python state."""
+        flow = self.flow
+        flow.memory.clear()
+        flow.memory.update(after.memory if after else {})
+        try:
+            with _as_for_export(), flow.call(turn=after is not None):
+                prepare()
+                results = None
+                with contextlib.suppress(Exception, Needed):
+                    results = self._results(call, entry)
+                return Outcome(results, flow.scalars, flow.sites, self.snapshot.changes(), dict(flow.memory))
+        finally:
+            self.snapshot.restore()
+
+    def _results(self, call: Call, entry: str | None) -> Hashable:
+        flow = self.flow
+        leaves, spec = pytree.tree_flatten((tuple(call.args), dict(call.kwargs)))
+        leaves = [flow.given(each, n) if isinstance(each, Tensor) else each for n, each in enumerate(leaves)]
+        args, kwargs = pytree.tree_unflatten(leaves, spec)
+        with flow, self.snapshot.watching():
+            returned = call.function(*args, **kwargs)
+        results = [*pytree.tree_leaves(returned), *leaves]
+        described = flow.describe(results)
+
+        assigned = self._assigned(call)
+        if entry is not None and flow.has_values:
+            changed = {n: t for n, t in self._tensors.items() if flow.has_written(t)}
+            self.expected[entry] = Expected(
+                call.culprit,
+                pytree.tree_leaves((tuple(call.args), dict(call.kwargs))),
+                [summarized(each, flow) for each in pytree.tree_leaves(returned)],
+                {name: summarized(each, flow) for name, each in (changed | assigned).items()},
+                flow.precision,
+            )
+        for name, value in assigned.items():
+            table, key = self._slots[name]
+            table[key] = self._tensors[name]
+            flow.assign(table[key], value)
+        states = flow.describe([*self._tensors.values(), *self.constants])
+        for place, parameter in enumerate(call.trained):
+            flow.renew(parameter, place)
+        return described, states
+
+    def _assigned(self, call: Call) -> dict[str, Tensor]:
+        """The new tensors in the slots, where copying them into the old ones comes to the same."""
+        now = {name: table.get(key) for name, (table, key) in self._slots.items()}
+        # A parameter that takes the place of a trained one is not trained.
+        trained = set(call.trained)
+        assigned: dict[str, Any] = {
+            name: now[name]
+            for name, old in self._tensors.items()
+            if now[name] is not old
+            and fits(now[name], old)
+            and name not in self._sharing
+            and old not in trained
+        }
+        written = [name for name, old in self._tensors.items() if self.flow.has_written(old)]
+        # An assignment may tie two slots, and then a write to one reaches the other.
+        tied = {
+            name
+            for name, new in assigned.items()
+            for other, tensor in now.items()
+            if other != name
+            and (name in written or other in written)
+            and isinstance(tensor, Tensor)
+            and tensor.untyped_storage() is new.untyped_storage()
+        }
+        return {name: new for name, new in assigned.items() if name not in tied}
+
+
+def _while_exporting(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _compiling_state_context():
+        return function(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _as_for_export() -> Iterator[None]:
+    with (
+        quiet(),
+        exporting(),
+        contextlib.redirect_stdout(io.StringIO()),
+        torch.compiler.set_stance("force_eager"),
+        # The fast path of PyTorch's transformer layers gives zeros where the sequence is padded.
+        mock.patch.object(torch.backends.mha, "get_fastpath_enabled", lambda: False),
+    ):
+        yield

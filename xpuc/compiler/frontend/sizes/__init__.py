@@ -1,0 +1,1 @@
+"""Dynamic sizes: their symbols, and what a trace assumed about them."""

@@ -1,0 +1,203 @@
+"""What export assumed about the symbols beyond their bounds, as checks for the host."""
+
+import ast
+import contextlib
+import operator
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+from torch.utils._sympy import functions
+
+from xpuc.compiler.frontend.sizes.assumptions import noted_assumptions
+from xpuc.compiler.frontend.sizes.symbols import InexpressibleSize, Symbols, expression_of
+from xpuc.compiler.frontend.tracing.trace import parameter_specs, user_inputs
+from xpuc.format.manifest import Check
+from xpuc.format.sizes import Size, format_size
+from xpuc.support.errors import XpucError
+
+# Inputs are made dense before a kernel sees them, so it does not matter how the examples lay in memory.
+_LAYOUT = ("stride", "storage_offset", "_base")
+_SYNTAX: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Pow: operator.pow,
+    ast.Div: functions.FloatTrueDiv,
+    ast.FloorDiv: functions.FloorDiv,
+    ast.Mod: functions.PythonMod,
+    ast.USub: operator.neg,
+    ast.Not: sympy.Not,
+    ast.And: sympy.And,
+    ast.Or: sympy.Or,
+    ast.Eq: sympy.Eq,
+    ast.NotEq: sympy.Ne,
+    ast.Lt: sympy.Lt,
+    ast.LtE: sympy.Le,
+    ast.Gt: sympy.Gt,
+    ast.GtE: sympy.Ge,
+}
+_CALLS: dict[str, Callable[..., Any]] = {
+    "min": functions.Min,
+    "max": functions.Max,
+    "float": functions.ToFloat,
+    "torch.sym_float": functions.ToFloat,
+    "math.trunc": functions.TruncToInt,
+    "math.floor": functions.FloorToInt,
+    "math.ceil": functions.CeilToInt,
+    "round": functions.RoundToInt,
+}
+
+
+def describe_checks(
+    program: ExportedProgram, conditions: Iterable[sympy.Basic], symbols: Symbols
+) -> tuple[Check, ...]:
+    with _refusing_the_inexpressible():
+        guards = [guard for guard in guards_of(program) if not _chooses_strides(guard, program)]
+    parts = [part for each in (*conditions, *guards) for part in sympy.And.make_args(each)]
+    binding = (part for part in parts if is_binding(part, symbols, least=_least_size(part, program)))
+    return tuple(dict.fromkeys(as_check(part, symbols) for part in binding))
+
+
+@contextlib.contextmanager
+def _refusing_the_inexpressible() -> Iterator[None]:
+    try:
+        yield
+    except InexpressibleSize as error:
+        raise XpucError(
+            f"the model holds only for sizes that meet a condition which cannot be checked: {error}",
+            "make those dimensions static, or work out sizes with +, *, // and %",
+        ) from None
+
+
+def guards_of(program: ExportedProgram) -> Iterator[sympy.Basic]:
+    """The branches that tracing took on sizes. They are kept as Python text, which is read and never run."""
+    leaves = iter(user_inputs(program).values())
+    inputs: dict[str, Any] = {}
+    declared = parameter_specs(program)
+    for name, spec in declared.items():
+        inputs[name] = pytree.tree_unflatten([next(leaves) for _ in range(spec.num_leaves)], spec)
+    for name, value in list(inputs.items()):
+        # The members of `*args` are the parameters `args_0`, `args_1`, ...
+        if (member := re.fullmatch(r"(.+)_(\d+)", name)) and member[1] not in declared:
+            inputs.setdefault(member[1], {})[int(member[2])] = value
+    for code in program._guards_code:
+        try:
+            guard = ast.parse(code, mode="eval").body
+            if not any(getattr(node, "attr", "") in _LAYOUT for node in ast.walk(guard)):
+                yield sympy.sympify(_read(guard, inputs), strict=True)
+        except (SyntaxError, LookupError, AttributeError, TypeError, ValueError):
+            raise InexpressibleSize(code) from None
+
+
+def _read(node: ast.expr, inputs: dict[str, Any]) -> Any:
+    def read(*nodes: ast.expr) -> list[Any]:
+        return [_read(each, inputs) for each in nodes]
+
+    match node:
+        case ast.Constant(value=int() | float() as number):
+            return sympy.sympify(number)
+        case ast.Name(id="L"):
+            return inputs
+        case ast.Subscript(value=ast.Call(func=ast.Attribute(value=tensor, attr="size")), slice=axis):
+            return expression_of(_read(tensor, inputs).shape[ast.literal_eval(axis)])
+        case ast.Subscript(value=container, slice=key):
+            return _read(container, inputs)[ast.literal_eval(key)]
+        case ast.Attribute(value=container, attr=field):
+            return _member(_read(container, inputs), field)
+        case ast.BinOp(left=left, op=op, right=right):
+            return _SYNTAX[type(op)](*read(left, right))
+        case ast.UnaryOp(op=op, operand=operand):
+            return _SYNTAX[type(op)](*read(operand))
+        case ast.BoolOp(op=op, values=values):
+            return _SYNTAX[type(op)](*read(*values))
+        case ast.Compare(left=left, ops=ops, comparators=others):
+            terms = read(left, *others)
+            return sympy.And(*(_SYNTAX[type(op)](*terms[i : i + 2]) for i, op in enumerate(ops)))
+        case ast.Call(func=function, args=arguments):
+            return _CALLS[ast.unparse(function)](*read(*arguments))
+    raise ValueError(ast.dump(node))
+
+
+def _member(container: Any, field: str) -> Any:
+    if isinstance(container, torch.Tensor) or field.startswith("_"):
+        raise LookupError(field)
+    return container[field] if isinstance(container, dict) else getattr(container, field)
+
+
+def _chooses_strides(guard: sympy.Basic, program: ExportedProgram) -> bool:
+    """PyTorch asks of most extents whether they are 1, and the answer changes no result.
+
+    If xpuc exported the model, it has noted the model's own questions. Otherwise those are known only by
+    being about something else than a computed extent.
+    """
+    if not isinstance(guard, sympy.Ne) or 1 not in guard.args:
+        return False
+    if noted_assumptions(program) is not None:
+        return True
+    asked = guard.lhs if guard.rhs == 1 else guard.rhs
+    values = pytree.tree_leaves([node.meta.get("val") for node in program.graph.nodes])
+    extents = {expression_of(n) for value in values if isinstance(value, torch.Tensor) for n in value.shape}
+    factors = {factor for extent in extents for factor in sympy.factor(extent).as_powers_dict()}
+    return not asked.is_Symbol and factors.issuperset(sympy.factor(asked).as_powers_dict())
+
+
+def _least_size(guard: sympy.Basic, program: ExportedProgram) -> int:
+    """PyTorch's test for contiguity leaves `extent >= 2`. What else needs that is among the assumptions."""
+    is_about_layout = isinstance(guard, sympy.Ge) and guard.rhs == 2
+    return 2 if is_about_layout or noted_assumptions(program) is not None else 1
+
+
+def is_binding(condition: sympy.Basic, symbols: Symbols, least: int = 1) -> bool:
+    return symbols.are_named(condition) and not symbols.imply(condition, least)
+
+
+def as_check(condition: sympy.Basic, symbols: Symbols, reason: str = "") -> Check:
+    with _refusing_the_inexpressible():
+        message = reason or f"the model was exported for sizes where {_describe(condition, symbols)}"
+        if not isinstance(condition, sympy.Rel) or not _compares_integers(condition):
+            return Check(0, "<", _margin(condition, symbols), message)
+        if isinstance(condition, sympy.Eq | sympy.Ne):
+            left, right = map(symbols.size, condition.args)
+            return Check(left, "==" if isinstance(condition, sympy.Eq) else "!=", right, message)
+        left, right = symbols.size(condition.lts), symbols.size(condition.gts)
+        return Check(left, "<" if isinstance(condition, sympy.Lt | sympy.Gt) else "<=", right, message)
+
+
+def _compares_integers(relation: sympy.Rel) -> bool:
+    return all(side.is_integer for side in relation.args)
+
+
+def _margin(condition: sympy.Basic, symbols: Symbols) -> Size:
+    """A size that is positive exactly where the condition holds."""
+    if isinstance(condition, sympy.And | sympy.Or):
+        margins = [_margin(part, symbols) for part in condition.args]
+        return ("min" if isinstance(condition, sympy.And) else "max", *margins)
+    if not isinstance(condition, sympy.Rel):
+        raise InexpressibleSize(str(condition))
+
+    def excess(larger: sympy.Expr, smaller: sympy.Expr) -> Size:
+        if _compares_integers(condition):
+            return symbols.size(larger - smaller)
+        return ("ceil", ("fadd", symbols.real(larger), ("fmul", -1, symbols.real(smaller))))
+
+    if isinstance(condition, sympy.Eq | sympy.Ne):
+        distance = ("max", excess(*condition.args), excess(*reversed(condition.args)))
+        return distance if isinstance(condition, sympy.Ne) else ("+", 1, ("*", -1, distance))
+    if isinstance(condition, sympy.Lt | sympy.Gt):
+        return excess(condition.gts, condition.lts)
+    return ("+", 1, ("*", -1, excess(condition.lts, condition.gts)))
+
+
+def _describe(condition: sympy.Basic, symbols: Symbols) -> str:
+    if isinstance(condition, sympy.And | sympy.Or):
+        word = " and " if isinstance(condition, sympy.And) else " or "
+        return word.join(f"({_describe(part, symbols)})" for part in condition.args)
+    if not isinstance(condition, sympy.Rel):
+        raise InexpressibleSize(str(condition))
+    left, right = (format_size(symbols.real(side)) for side in condition.args)
+    return f"{left} {condition.rel_op} {right}"

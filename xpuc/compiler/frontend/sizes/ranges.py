@@ -1,0 +1,64 @@
+"""Dynamic dimensions by name and range, as `--input` spells them.
+
+Export refuses a named `Dim` unless it can prove every condition on it. So these are exported without names,
+which leaves the conditions to be checked at each call, and the program carries the names beside its graph.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.utils import _pytree as pytree
+
+from xpuc.compiler.frontend.tracing.trace import user_inputs
+
+_NOTE = "xpuc.ranges"
+
+
+@dataclass(frozen=True)
+class Range:
+    """Dimensions of one name are equal. A bound that is left out is whatever the model allows."""
+
+    name: str | None = None
+    lower: int | None = None
+    upper: int | None = None
+    required: bool = True
+    """Whether it is an error if the model allows less."""
+
+    def __str__(self) -> str:
+        bounds = f"{self.lower or ''}..{self.upper or ''}" if self.lower or self.upper else None
+        return ":".join(filter(None, [self.name, bounds])) or "?"
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """A form of `dynamic_shapes`: the ranges of each input tensor in turn, by axis."""
+
+    tensors: tuple[Mapping[int, Range], ...]
+
+    def for_export(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        shapes = ShapesCollection()
+        examples = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        for example, ranges in zip(examples, self.tensors, strict=True):
+            shapes[example] = {axis: _as_dim(each) for axis, each in ranges.items()}
+        return shapes.dynamic_shapes(module, args, kwargs)
+
+
+def _as_dim(declared: Range) -> Any:
+    lower = max(declared.lower or 0, 2)
+    # Export would fix a size that can only be 2.
+    upper = None if declared.upper == lower else declared.upper
+    return (Dim.DYNAMIC if declared.required else Dim.AUTO)(min=lower, max=upper)
+
+
+def note_ranges(program: ExportedProgram, dynamic_shapes: Any) -> None:
+    program.graph_module.meta[_NOTE] = dynamic_shapes.tensors if isinstance(dynamic_shapes, Ranges) else ()
+
+
+def noted_ranges(program: ExportedProgram) -> dict[tuple[str, int], Range]:
+    """By the input's name in the graph, and the axis."""
+    names = [name for name, example in user_inputs(program).items() if isinstance(example, torch.Tensor)]
+    noted = zip(names, program.graph_module.meta.get(_NOTE, ()), strict=False)
+    return {(name, axis): each for name, ranges in noted for axis, each in ranges.items()}

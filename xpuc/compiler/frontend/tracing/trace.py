@@ -1,0 +1,337 @@
+"""One run over an exported graph that removes mutation, applies the decompositions and records origins.
+
+`ExportedProgram.run_decompositions` does the first two, but it rebuilds the module and its signature on the
+way, stops at the first operator that fails, and does not tell which call each new node came from.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.export import ExportedProgram
+from torch.export._trace import _ignore_backend_decomps
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols, sym_eq
+from torch.utils import _pytree as pytree
+
+from xpuc.compiler.frontend.capture.sources import origin_of_node
+from xpuc.compiler.frontend.complex_numbers import involves_complex, make_real, with_complex_rules
+from xpuc.compiler.frontend.decompositions import COMPOSITE_RULES, Unsupported
+from xpuc.compiler.frontend.decompositions.strides import BY_LAYOUT
+from xpuc.compiler.frontend.per_axis import spell_out_axes
+from xpuc.compiler.frontend.sizes.assumptions import Assumptions, recording_operators
+from xpuc.compiler.frontend.sizes.copies import COPYING_IF_NEEDED, conditions_for_copy
+from xpuc.compiler.frontend.sizes.plain_numbers import floats_in_order
+from xpuc.compiler.frontend.sizes.squeezes import SQUEEZES, rank_matters
+from xpuc.compiler.frontend.tracing.aliases import ready_for_writes, written_nodes
+from xpuc.compiler.frontend.tracing.random_state import add_random_state
+from xpuc.compiler.frontend.tracing.selections import Selections, is_index
+from xpuc.format.seeds import RANDOM_STATE
+from xpuc.ir.origin import Origin, Refusal
+from xpuc.support.errors import XpucError
+
+aten = torch.ops.aten
+higher_order = torch.ops.higher_order
+
+_WEIGHT_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_MUTATION_KINDS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION, OutputKind.USER_INPUT_MUTATION)
+_ANNOTATIONS = (
+    aten._assert_tensor_metadata.default,
+    aten.sym_constrain_range.default,
+    aten.sym_constrain_range_for_size.default,
+)
+_RESOLVING = {aten.resolve_conj.default: torch.Tensor.is_conj, aten.resolve_neg.default: torch.Tensor.is_neg}
+"""They copy a tensor that has this flag. The rules conjugate at once, so only export's examples have it."""
+_UNKNOWN = object()
+"""Stands for a value whose size depends on the data."""
+
+
+@dataclass
+class Trace:
+    """A functional graph whose nodes have an `origin` in their metadata.
+
+    It takes the input tensors, then `weights`. It returns the tensors among `results`, then the new values
+    of `mutated_inputs`, then those of `states`.
+    """
+
+    graph: fx.Graph = field(default_factory=fx.Graph)
+    weights: list[str] = field(default_factory=list)
+    results: list[Any] = field(default_factory=list)
+    """The leaves of the model's result: fake tensors, symbolic integers and constants."""
+    mutated_inputs: list[int] = field(default_factory=list)
+    states: list[str] = field(default_factory=list)
+    conditions: list[sympy.Basic] = field(default_factory=list)
+    """What the program asserts about its symbols, and what the decompositions assumed."""
+    assumptions: Assumptions = field(default_factory=Assumptions)
+    """What the operators relied on, which export takes for granted where it follows from sizes above 1."""
+    refusals: list[Refusal] = field(default_factory=list)
+
+
+def user_inputs(program: ExportedProgram) -> dict[str, Any]:
+    """The example value of each leaf of the arguments, by the name of its placeholder."""
+    pairs = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
+    return {
+        node.name: getattr(spec.arg, "value", node.meta.get("val"))
+        for spec, node in pairs
+        if spec.kind == InputKind.USER_INPUT
+    }
+
+
+def parameter_specs(program: ExportedProgram) -> dict[str, pytree.TreeSpec]:
+    """How the leaves of the arguments nest, for each parameter of the model."""
+    positional, named = program.call_spec.in_spec.children()
+    call = program.module_call_graph[0].signature
+    names = list(call.forward_arg_names or ()) if call else []
+    names = [name for name in names if name not in named.context][: positional.num_children]
+    names += [f"arg{index}" for index in range(len(names), positional.num_children)]
+    return dict(zip([*names, *named.context], [*positional.children(), *named.children()], strict=True))
+
+
+def trace(
+    program: ExportedProgram, owners: Mapping[str, str], table: Mapping[Any, Callable[..., Any]]
+) -> Trace:
+    result = Trace()
+    inputs = {name: value for name, value in user_inputs(program).items() if isinstance(value, torch.Tensor)}
+    weights = _used_weights(program, owners)
+    result.weights = list(weights)
+    examples = [*inputs.values(), *weights.values()]
+
+    def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        with FunctionalTensorMode():
+            wrapped = [FunctionalTensor.to_functional(tensor) for tensor in tensors]
+            by_input = dict(zip(inputs, wrapped, strict=False))
+            by_weight = dict(zip(weights, wrapped[len(inputs) :], strict=True))
+            leaves = _replay(program, by_input, {n: by_weight.get(o) for n, o in owners.items()}, result)
+            result.results = pytree.tree_map_only(FunctionalTensor, FunctionalTensor.from_functional, leaves)
+            finals = [tensor.from_functional() for tensor in wrapped]
+
+        changed = [index for index, final in enumerate(finals) if final is not tensors[index]]
+        for index in changed:
+            if not sym_eq(finals[index].shape, tensors[index].shape):
+                name = [*inputs, *weights][index]
+                raise XpucError(f"the model changes the shape of {name} in place", "use an out-of-place view")
+        result.mutated_inputs = [index for index in changed if index < len(inputs)]
+        result.states = [result.weights[index - len(inputs)] for index in changed if index >= len(inputs)]
+        return [leaf for leaf in result.results if isinstance(leaf, torch.Tensor)] + [
+            finals[i] for i in changed
+        ]
+
+    values = [node.meta.get("val") for node in program.graph.nodes]
+    fake_mode = detect_fake_mode(list(inputs.values()) or values) or FakeTensorMode(shape_env=ShapeEnv())
+    with (
+        fake_mode,
+        torch.no_grad(),
+        enable_python_dispatcher(),
+        _ignore_backend_decomps(),
+        floats_in_order(),
+        recording_operators(result.assumptions),
+    ):
+        if fake_mode.shape_env:
+            # An operator whose result is cached would not ask its questions.
+            fake_mode.shape_env.fake_tensor_cache.clear()
+        result.graph = make_fx(run, with_complex_rules(table))(*map(_fresh_like, examples)).graph
+    if shape_env := fake_mode.shape_env:
+        # A decomposition that finds two sizes unequal takes its general path, which serves equal ones too.
+        guards = [guard.expr for guard in shape_env.guards if not isinstance(guard.expr, sympy.Ne)]
+        assumed = [*result.conditions, *guards]
+        result.conditions = [shape_env.replace(condition) for condition in assumed]
+        result.assumptions.settle(shape_env)
+    _prune(result, len(inputs))
+    if add_random_state(result.graph):
+        result.weights.append(RANDOM_STATE.name)
+        result.states.append(RANDOM_STATE.name)
+    for node in result.graph.nodes:
+        spell_out_axes(node)
+    return result
+
+
+def _fresh_like(example: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
+
+
+def _used_weights(program: ExportedProgram, owners: Mapping[str, str]) -> dict[str, torch.Tensor]:
+    written = {spec.target for spec in program.graph_signature.output_specs if spec.kind in _MUTATION_KINDS}
+    tensors: dict[str, Any] = {**program.state_dict, **program.constants}
+    weights = {}
+    for spec, node in zip(program.graph_signature.input_specs, program.graph.nodes, strict=False):
+        if spec.kind in _WEIGHT_KINDS and spec.target and (node.users or spec.target in written):
+            weights[owners[spec.target]] = tensors[spec.target]
+    return weights
+
+
+def _replay(
+    program: ExportedProgram, inputs: Mapping[str, Any], weights: Mapping[str, Any], result: Trace
+) -> list[Any]:
+    """Run the program on these tensors, and return the leaves of its result."""
+    leaves = user_inputs(program) | dict(inputs)
+    for name, leaf in leaves.items():
+        if isinstance(leaf, torch.SymInt | torch.SymFloat | torch.SymBool):
+            raise XpucError(
+                f"the argument {name} is a number that was exported as dynamic",
+                "pass it as a tensor, take it from a tensor's shape, or leave it out of dynamic_shapes",
+            )
+    specs = program.graph_signature.input_specs
+    arguments = [weights.get(spec.target) if spec.target else leaves.get(spec.arg.name) for spec in specs]
+    selections = Selections()
+    outputs = _Replay(program.graph_module, result, itertools.count(1), selections).run(*arguments)
+    result.refusals += selections.refusals()
+
+    # A program that was made functional before returns what it would have written.
+    pairs = list(zip(program.graph_signature.output_specs, outputs, strict=True))
+    for spec, output in pairs:
+        if spec.kind in _MUTATION_KINDS and spec.target and output is not _UNKNOWN:
+            (inputs if spec.kind == OutputKind.USER_INPUT_MUTATION else weights)[spec.target].copy_(output)
+    return [output for spec, output in pairs if spec.kind == OutputKind.USER_OUTPUT]
+
+
+class _Replay(fx.Interpreter):
+    """Goes on past a call that it has to refuse, so that one error can list them all."""
+
+    def __init__(
+        self, module: fx.GraphModule, result: Trace, calls: "itertools.count[int]", selections: Selections
+    ) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self.result = result
+        self.calls = calls
+        self.selections = selections
+        self.written = written_nodes(module.graph)
+
+    def run_node(self, n: fx.Node) -> Any:
+        if n.op != "call_function":
+            return super().run_node(n)
+        origin = origin_of_node(n, next(self.calls))
+        self._note_assumptions(n, origin)
+        value = self._call(n, origin)
+        mode = get_proxy_mode()
+        assert mode is not None
+        for node in reversed(mode.tracer.graph.nodes):
+            if "origin" in node.meta:
+                break
+            node.meta["origin"] = origin
+        return value
+
+    def _note_assumptions(self, node: fx.Node, origin: Origin) -> None:
+        """What the call does for an extent of 1 and not for the example."""
+        assumptions = self.result.assumptions
+        assumptions.origin = origin
+        if node.target in SQUEEZES and rank_matters(node):
+            assumptions.add_squeeze(node.all_input_nodes[0].meta["val"], *node.args[1:], **node.kwargs)
+        if node.target in COPYING_IF_NEEDED and self.written and not _unbacked(node):
+            reason = f"{origin.operator}{assumptions.place()} would give a view, and share later writes"
+            assumptions.requirements |= dict.fromkeys(conditions_for_copy(node), reason)
+
+    def _call(self, node: fx.Node, origin: Origin) -> Any:
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        if node.target in (higher_order.wrap_with_set_grad_enabled, higher_order.wrap_with_autocast):
+            return self._inline(node, args)
+        if is_index(node):
+            # The copy keeps the value that the tensor has now.
+            return args[0] if args[0] is _UNKNOWN else args[0].clone()
+        if node.target is aten.select.int and isinstance(args[2], torch.Tensor) and args[0] is not _UNKNOWN:
+            return self.selections.gather(args[0], args[1], args[2], origin)
+        if _unbacked(node) - set().union(*map(_unbacked, node.all_input_nodes)):
+            if isinstance(node.meta["val"], torch.SymInt | torch.SymFloat | torch.SymBool):
+                return self._refuse(node, origin, "it reads a value from a tensor into Python")
+            return self._refuse(node, origin, "the result's size depends on the data")
+        if any(leaf is _UNKNOWN for leaf in pytree.tree_leaves((args, kwargs))):
+            return _stand_in(node)
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
+            return self._refuse(node, origin, "it runs a graph of its own")
+        if node.target in _RESOLVING and _RESOLVING[node.target](node.all_input_nodes[0].meta["val"]):
+            return args[0].clone()
+        if node.target in _ANNOTATIONS:
+            return None
+        if node.target is aten._assert_scalar.default:
+            if isinstance(args[0], torch.SymBool):
+                self.result.conditions.append(args[0].node.expr)
+            return None
+        try:
+            if node.target in BY_LAYOUT:
+                return self.selections.address(node, origin, *args, **kwargs)
+            value = _apply(node.target, args, kwargs)
+            return ready_for_writes(node, value) if node in self.written else value
+        except Unsupported as error:
+            return self._refuse(node, origin, str(error))
+        except Exception as error:
+            return self._refuse(node, origin, f"PyTorch cannot decompose it: {type(error).__name__}")
+
+    def _inline(self, node: fx.Node, args: tuple[Any, ...]) -> Any:
+        """The body of a `with torch.no_grad()` or a `with torch.autocast(...)`."""
+        if node.target is higher_order.wrap_with_set_grad_enabled:
+            return _Replay(args[1], self.result, self.calls, self.selections).run(*args[2:])
+        with torch.autocast(*args[:4]):
+            return _Replay(args[4], self.result, self.calls, self.selections).run(*args[5:])
+
+    def _refuse(self, node: fx.Node, origin: Origin, reason: str) -> Any:
+        self.result.refusals.append(Refusal(origin, reason))
+        return _stand_in(node)
+
+
+def _apply(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # Autocast chooses dtypes by operator, so it has to see the operator that the user called.
+    is_plain = not torch.is_autocast_enabled("cpu")
+    if target in COMPOSITE_RULES and is_plain and (_takes_complex(target) or not involves_complex(args)):
+        value = COMPOSITE_RULES[target](*args, **kwargs)
+        if value is not NotImplemented:
+            return value
+    return target(*args, **kwargs)
+
+
+def _takes_complex(target: Any) -> bool:
+    """Whether its composite rule does."""
+    return bool(target.is_view) or target is aten.istft.default
+
+
+def _unbacked(node: fx.Node) -> set[sympy.Symbol]:
+    kinds = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+    values = [leaf for leaf in pytree.tree_leaves(node.meta.get("val")) if isinstance(leaf, kinds)]
+    return set(free_unbacked_symbols(values))
+
+
+def _stand_in(node: fx.Node) -> Any:
+    if _unbacked(node):
+        return _UNKNOWN
+
+    def zeros(example: torch.Tensor) -> torch.Tensor:
+        return torch.zeros(example.shape, dtype=example.dtype)
+
+    return pytree.tree_map_only(torch.Tensor, zeros, node.meta.get("val"))
+
+
+def _prune(result: Trace, input_count: int) -> None:
+    """Drop what no result needs, and refuse what must not reach torch-mlir."""
+    graph = result.graph
+    for node in graph.nodes:
+        # What follows the last call is the writing back of mutations.
+        origin = node.meta.setdefault("origin", Origin("aten.copy_"))
+        if _writes_through_view(node):
+            result.refusals.append(Refusal(origin))
+    result.refusals += make_real(graph)
+    if not result.refusals:
+        graph.eliminate_dead_code(is_impure_node=lambda node: node.op in ("placeholder", "output"))
+    placeholders = list(graph.find_nodes(op="placeholder"))[input_count:]
+    for name, node in zip(list(result.weights), placeholders, strict=True):
+        if not node.users and name not in result.states:
+            graph.erase_node(node)
+            result.weights.remove(name)
+
+    for node in graph.nodes:
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            result.refusals.append(Refusal(node.meta["origin"], "xpuc cannot draw from its distribution"))
+
+
+def _writes_through_view(node: fx.Node) -> bool:
+    """A few of PyTorch's decompositions do, after mutation has been removed, and the write would be lost."""
+    if not isinstance(node.target, torch._ops.OpOverload) or not node.target._schema.is_mutable:
+        return False
+    return any(getattr(operand.target, "is_view", False) for operand in node.all_input_nodes[:1])

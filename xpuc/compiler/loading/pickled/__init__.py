@@ -1,0 +1,1 @@
+"""Files from `torch.save`, and the user's code that they need."""

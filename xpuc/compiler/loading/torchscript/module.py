@@ -1,0 +1,134 @@
+"""A file from `torch.jit.save`, traced or scripted, as an ordinary module."""
+
+import ast
+import inspect
+import io
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from xpuc.compiler.frontend import Source
+from xpuc.compiler.frontend.capture.sources import summary_of
+from xpuc.compiler.loading.effects import has_effects
+from xpuc.compiler.loading.loaded import Loaded, cut_short, incompatible, needs_trust
+from xpuc.compiler.loading.modes import Mode, settle_module
+from xpuc.compiler.loading.pickled.reader import Reader
+from xpuc.compiler.loading.torchscript.constants import tie_constants
+from xpuc.compiler.loading.torchscript.interpreter import Layer, run_graph
+from xpuc.compiler.loading.torchscript.modes import settle_traces
+from xpuc.support.errors import XpucError
+
+_TRACED_INPUTS = "traced_inputs"
+_LITERALS = ("annotate", "float", "complex", "torch.device")
+"""The calls that TorchScript spells constants with."""
+
+
+def load_torchscript(path: Path, trust: bool, mode: Mode) -> Loaded:
+    try:
+        with path.open("rb") as file:
+            archive = torch._C.PyTorchFileReader(file)
+            if not trust and (reason := next(_run_by_loading(archive), None)):
+                raise needs_trust(path, reason)
+            examples = _traced_inputs(archive, path, trust)
+            file.seek(0)
+            script = torch.jit.load(file, map_location="cpu")
+    except XpucError:
+        raise
+    except Exception as error:
+        raise _explain(error, path) from error
+    if not script._c._has_method("forward"):
+        raise XpucError(f"{path} has no method `forward`", "save a module that has one")
+    settle_traces(script, path, mode)
+    graph = script.inlined_graph
+    if not trust and (operator := next(_with_effects(graph), None)):
+        raise needs_trust(path, f"calls {operator}")
+    module = _as_module(script, graph)
+    settle_module(module, path, mode)
+    tie_constants(graph, module)
+    return Loaded(module, None if examples is None else Source(module, tuple(examples)))
+
+
+def _run_by_loading(archive: Any) -> Iterator[str]:
+    """Loading calls each `__setstate__`, and evaluates the default values of parameters."""
+    for record in archive.get_all_records():
+        if not record.lower().endswith(".py"):
+            continue
+        code = archive.get_record(record)
+        if b"__setstate__" in code:
+            yield "defines __setstate__"
+        try:
+            signatures = [node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.arguments)]
+        except (SyntaxError, ValueError):
+            yield f"has code that cannot be checked, in {record}"
+            continue
+        for default in (each for node in signatures for each in (*node.defaults, *node.kw_defaults) if each):
+            for call in ast.walk(default):
+                if isinstance(call, ast.Call) and ast.unparse(call.func) not in _LITERALS:
+                    yield f"calls {ast.unparse(call.func)} for a default value"
+
+
+def _with_effects(block: Any) -> Iterator[str]:
+    for node in block.nodes():
+        if has_effects(*node.kind().split("::")):
+            yield node.kind()
+        for inner in node.blocks():
+            yield from _with_effects(inner)
+
+
+def _traced_inputs(archive: Any, path: Path, trust: bool) -> Any:
+    if not archive.has_record(f"{_TRACED_INPUTS}.pkl"):
+        return None
+
+    def storage(reference: tuple[Any, ...]) -> Any:
+        _, kind, key, *_ = reference
+        data = torch.UntypedStorage.from_buffer(
+            archive.get_record(f"{_TRACED_INPUTS}/{key}"), dtype=torch.uint8
+        )
+        return torch.storage.TypedStorage(wrap_storage=data, dtype=kind.dtype, _internal=True)
+
+    pickled = io.BytesIO(archive.get_record(f"{_TRACED_INPUTS}.pkl"))
+    return Reader(path, trust).read(pickled, storage).get("forward")
+
+
+def _as_module(script: Any, graph: Any) -> nn.Module:
+    """Export cannot follow sizes through TorchScript's own interpreter, so `forward` runs the graph."""
+    module = Layer(script)
+    parameters = [
+        inspect.Parameter(
+            argument.name,
+            inspect.Parameter.POSITIONAL_OR_KEYWORD,
+            default=argument.default_value if argument.has_default_value() else inspect.Parameter.empty,
+        )
+        for argument in script.forward.schema.arguments[1:]
+    ]
+    signature = inspect.Signature(parameters)
+
+    def forward(self: Layer, /, *args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return run_graph(graph, self, *bound.arguments.values())
+
+    itself = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    forward.__dict__["__signature__"] = inspect.Signature([itself, *parameters])
+    module.__class__ = type(script.original_name, (Layer,), {"forward": forward})
+    return module
+
+
+def _explain(error: Exception, path: Path) -> XpucError:
+    text = str(error)
+    if unknown := re.search(r"Unknown builtin op: ((\w+)::\w+)", text):
+        if unknown[2] in ("aten", "prim"):
+            return incompatible(path, f"it calls {unknown[1]}")
+        return XpucError(f"{path} calls {unknown[1]}, which is not PyTorch's", "save the model without it")
+    if "with version" in text or "Arguments for call are not valid" in text:
+        return incompatible(path, summary_of(error))
+    if "PytorchStreamReader" in text:
+        return cut_short(path)
+    return XpucError(
+        f"cannot load the TorchScript in {path}: {summary_of(error)}",
+        "it may be damaged; copy or save it again",
+    )

@@ -1,0 +1,1 @@
+"""Machine code for Intel GPUs, from Intel's offline compiler."""

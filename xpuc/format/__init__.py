@@ -1,0 +1,1 @@
+"""The .xpu file: its manifest, sizes, dtypes, archive, weights and validation."""

@@ -1,0 +1,400 @@
+"""What an artifact says about itself. docs/artifact-format.md describes the stored form."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, TypeAlias
+
+from xpuc.format.sizes import Size, format_size
+from xpuc.targets.profiles import Family, Feature, Flavour, MatrixShape
+
+FORMAT_VERSION = 1
+
+MAIN = "main"
+"""The name of the entry point that a module's `forward` becomes."""
+
+PREFILL, DECODE = "prefill", "decode"
+"""The entry points of a language model, for several tokens and for one."""
+
+STEP, GRADIENTS, UPDATE, EVALUATE = "step", "gradients", "update", "evaluate"
+"""The entry points of a training artifact. It has either the first, or the two halves that follow."""
+
+LEARNING_RATE, HYPERPARAMETERS = "lr", "hyperparameters"
+"""The last arguments of `STEP` and of `UPDATE`: a rate for each parameter group, and then, if `Training` has
+`hyperparameters`, a row for each: by group, and by name within it. A row is the value, and 1 minus it."""
+
+LOSS_SCALE = "xpuc:loss_scale"
+"""The state that holds the factor of the loss, where training is in fp16."""
+
+TOKENIZER = "tokenizer.json"
+"""The archive member that holds a language model's tokenizer."""
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    dtype: str
+    """As NumPy and PyTorch both spell it: `float32`, `bfloat16`, `int64`, `bool`."""
+    shape: tuple[Size, ...]
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """A dimension that the inputs of a call set, within inclusive bounds."""
+
+    name: str
+    lower: int
+    upper: int | None
+
+    def __str__(self) -> str:
+        if self.upper is None:
+            return f"{self.name} >= {self.lower}"
+        return f"{self.lower} <= {self.name} <= {self.upper}"
+
+
+@dataclass(frozen=True)
+class Check:
+    """A condition on a call's symbols, tested on the host before anything is launched."""
+
+    left: Size
+    relation: Literal["==", "!=", "<", "<="]
+    right: Size
+    message: str
+
+
+@dataclass(frozen=True)
+class Tree:
+    """How flat tensors nest in a model's arguments or result."""
+
+    kind: Literal["tensor", "constant", "size", "tuple", "list", "dict"]
+    index: int = 0
+    """Of a tensor: its place in the signature's inputs or outputs."""
+    value: bool | int | float | str | None = None
+    """Of a constant, which export fixed."""
+    size: Size = 0
+    """Of an integer result that follows from the symbols."""
+    children: tuple["Tree", ...] = ()
+    keys: tuple[str | int, ...] = ()
+    """Of a dict: one for each child."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How an input must lie in memory, because the model's result depends on that."""
+
+    input: int
+    strides: tuple[Size, ...]
+    """In elements."""
+    offset: int | None = None
+    """Of its first element in its storage, if that matters too."""
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What an entry point takes and gives, the same for every variant."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    arguments: Tree
+    """A dict from the parameters' names, in the order that positional arguments take."""
+    result: Tree
+    mutations: tuple[tuple[int, int], ...] = ()
+    """Pairs of an input that the model writes and the output that holds its new value."""
+    symbols: tuple[Symbol, ...] = ()
+    checks: tuple[Check, ...] = ()
+    layouts: tuple[Layout, ...] = ()
+
+    @cached_property
+    def is_flat(self) -> bool:
+        """Whether the arguments are just the inputs, in their order."""
+        return all(tree == Tree("tensor", place) for place, tree in enumerate(self.arguments.children))
+
+    def __repr__(self) -> str:
+        """Such as `(x: float32[batch, 3], scale=2) -> float32[batch] where 1 <= batch <= 8`."""
+        parameters = [
+            f"{name}{'=' if tree.kind == 'constant' else ': '}{_format_tree(tree, self.inputs)}"
+            for name, tree in zip(self.arguments.keys, self.arguments.children, strict=True)
+        ]
+        text = f"({', '.join(parameters)}) -> {_format_tree(self.result, self.outputs)}"
+        return f"{text} where {', '.join(map(str, self.symbols))}" if self.symbols else text
+
+
+def _format_tree(tree: Tree, tensors: Sequence[TensorSpec]) -> str:
+    if tree.kind == "tensor":
+        spec = tensors[tree.index]
+        return f"{spec.dtype}[{', '.join(map(format_size, spec.shape))}]"
+    if tree.kind == "constant":
+        return repr(tree.value)
+    if tree.kind == "size":
+        return format_size(tree.size)
+    items = [_format_tree(child, tensors) for child in tree.children]
+    if tree.kind == "dict":
+        return "{" + ", ".join(f"{key!r}: {item}" for key, item in zip(tree.keys, items, strict=True)) + "}"
+    if tree.kind == "list":
+        return f"[{', '.join(items)}]"
+    return f"({', '.join(items)}{',' if len(items) == 1 else ''})"
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """A weight's elements are signed codes, each times the scale of its group."""
+
+    bits: Literal[4, 8]
+    axis: int
+    """Groups lie along it, and so do the two 4-bit codes of a byte, the first in the low half."""
+    group: int
+    shape: tuple[int, ...]
+    """The weight's shape in the model."""
+    scales: str
+    """The name of the weight that holds them."""
+    dtype: Literal["float16", "float32"]
+    """The type whose range the elements must fit, since kernels convert them to it."""
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter, buffer or tensor constant, as it is stored."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    model_dtype: str
+    """Its dtype in the model, which differs from `dtype` where `precision` narrowed it."""
+    aliases: tuple[str, ...] = ()
+    """The other names of a tied weight."""
+    persistent: bool = True
+    """Whether the model's `state_dict()` lists it. If not, it always travels in the artifact."""
+    mutable: bool = False
+    """Whether it is state: a value that calls update on the device."""
+    quantization: Quantization | None = None
+    """If set, `dtype` and `shape` are those of its codes."""
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """One device allocation.
+
+    A `weight` holds the stored weight `name`. A `derived` buffer is computed from weights by the init
+    program. An `arena` holds one temporary after another, inputs and outputs among them. The `fault` buffer
+    is one int32, zero until a kernel meets a bad index.
+    """
+
+    kind: Literal["weight", "derived", "arena", "fault"]
+    nbytes: Size
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Native:
+    """A kernel as Intel's offline compiler built it for one chip."""
+
+    member: str
+    """The archive member that holds its binary, which several kernels may share."""
+    entry: str
+    chip: str
+    """As that compiler names it: `acm-g10`."""
+    simd_width: int
+    local_memory: int
+    spill_bytes: int
+    """For each hardware thread."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    module: str
+    """The archive member that holds its SPIR-V."""
+    entry: str
+    group_size: int
+    """Work-items along x; groups are one-dimensional."""
+    local_memory: int
+    schedule: str
+    """For people: the schedule and its tile sizes."""
+    subgroup_size: int | None = None
+    """Set if it relies on full sub-groups of this size."""
+    native: Native | None = None
+
+    def members(self) -> tuple[str, ...]:
+        return (self.module, self.native.member) if self.native else (self.module,)
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: int
+    buffers: tuple[int, ...]
+    scalars: tuple[Size, ...]
+    """The int32 arguments, which follow the buffers. The last is 0, or the first group of a slice along x."""
+    groups: tuple[Size, Size, Size]
+    """A launch with no groups is skipped; its barrier is not."""
+    barrier: bool
+    """Whether every earlier launch must finish first."""
+    operators: tuple[str, ...] = ()
+    """For people: the PyTorch operators that went into it."""
+    work: Size = 0
+    """Roughly how long it takes, in multiply-adds."""
+    flops: Size = 0
+    """For people: the floating-point operations that the model asks of it."""
+    nbytes: Size = 0
+    """For people: what it must read and write of its buffers, counting each element once."""
+    sources: tuple[str, ...] = ()
+    """For people: the lines of the model that went into it, such as `model.py:41 in Head.forward`."""
+    writes: tuple[tuple[int, Size], ...] = ()
+    """For `xpuc verify`: the buffer of each of its results, and how many bytes of it the result takes."""
+    iterations: Size = 0
+    """Of a shader: the most that a work-item's loops take in all, with one for leaving each."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A kernel with another tile, for `xpuc tune` to time. It takes the same arguments."""
+
+    instead_of: str
+    """That kernel's module."""
+    problem: str
+    tile: str
+    kernel: Kernel
+    groups: tuple[Size, Size, Size]
+
+
+@dataclass(frozen=True)
+class Update:
+    """After the last launch, the state in buffer `state` takes its new value from buffer `source`."""
+
+    state: int
+    source: int
+
+
+@dataclass(frozen=True)
+class Program:
+    launches: tuple[Launch, ...]
+    inputs: tuple[int, ...] = ()
+    """The buffer of each input of the signature. Inputs and outputs are dense and row-major."""
+    outputs: tuple[int, ...] = ()
+    updates: tuple[Update, ...] = ()
+    faults: tuple[str, ...] = ()
+    """A value n in the fault buffer raises `faults[n - 1]`."""
+
+    def named_buffers(self) -> set[int]:
+        launched = (index for launch in self.launches for index in launch.buffers)
+        updated = (index for update in self.updates for index in (update.state, update.source))
+        return {*self.inputs, *self.outputs, *launched, *updated}
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The known-answer test of a matrix unit. It has its own buffers, and its kernels are the variant's.
+
+    It multiplies an input by a weight, which `init` packs. A plain kernel also widens the input.
+    """
+
+    dtype: Literal["float16", "bfloat16"]
+    rows: int
+    columns: int
+    depth: int
+    buffers: tuple[Buffer, ...]
+    init: Program
+    program: Program
+
+    @property
+    def weight(self) -> Weight:
+        return Weight("right", self.dtype, (self.depth, self.columns), self.dtype)
+
+    @property
+    def signature(self) -> Signature:
+        left = TensorSpec("left", self.dtype, (self.rows, self.depth))
+        product = TensorSpec("product", "float32", (self.rows, self.columns))
+        return Signature(
+            inputs=(left,),
+            outputs=(product, TensorSpec("widened", "float32", left.shape)),
+            arguments=Tree("dict", children=(Tree("tensor"),), keys=("left",)),
+            result=Tree("tuple", children=(Tree("tensor", 0), Tree("tensor", 1))),
+        )
+
+
+Fp64Treatment: TypeAlias = Literal["native", "emulated", "demoted"]
+
+
+@dataclass(frozen=True)
+class Fp64Site:
+    """For people: a line of the model that asks for float64, and what became of it."""
+
+    source: str
+    operators: tuple[str, ...]
+    treatment: Fp64Treatment
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The model compiled for one target. It states its own needs, so it outlives changes to the profiles."""
+
+    target: str
+    flavour: Flavour
+    family: Family
+    features: tuple[Feature, ...]
+    subgroup_size: int | None
+    matrix: MatrixShape | None
+    kernels: tuple[Kernel, ...]
+    buffers: tuple[Buffer, ...]
+    init: Program
+    """Runs once, at load. A buffer that no entry point names is freed after its last use here."""
+    programs: dict[str, Program]
+    """One for each entry point."""
+    notes: tuple[str, ...] = ()
+    """For people: what the compiler had to leave out."""
+    probes: tuple[Probe, ...] = ()
+    """One for each type that it multiplies on Intel's matrix unit."""
+    fp64_sites: tuple[Fp64Site, ...] = ()
+    emulation_percent: int = 0
+    """For people: an estimate of how much of a call's time goes into emulating float64."""
+    trials: tuple[Trial, ...] = ()
+
+    @property
+    def every_kernel(self) -> tuple[Kernel, ...]:
+        return (*self.kernels, *(trial.kernel for trial in self.trials))
+
+
+@dataclass(frozen=True)
+class Language:
+    """What it takes to generate text, besides the two entry points and the tokenizer."""
+
+    context_length: int
+    """How many tokens the cache holds."""
+    end_tokens: tuple[int, ...]
+    special_tokens: dict[str, str]
+    """By the names that a chat template knows them under: `bos_token`, `eos_token`."""
+    chat_template: str = ""
+    settings: str = ""
+    """The archive member that holds the checkpoint's settings for generating. Older artifacts have none."""
+
+
+@dataclass(frozen=True)
+class Training:
+    optimizer: str
+    """The name of its class."""
+    learning_rates: tuple[float, ...]
+    """Of each parameter group, for a call that gives none."""
+    hyperparameters: tuple[dict[str, float], ...] = ()
+    """Of each group, the other numbers that a call may set. Adam's betas are `beta1` and `beta2`."""
+    fixed: tuple[dict[str, float], ...] = ()
+    """Of each group, the options that are compiled in. True is 1."""
+    scheduled: tuple[str, ...] = ()
+    """What a scheduler moves, and so every call must give: `lr`, or hyperparameters."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    tools: dict[str, str]
+    """The versions of xpuc, torch and torch-mlir that made it."""
+    options: dict[str, bool | int | float | str | None]
+    """The arguments of `compile` that shaped it."""
+    signatures: dict[str, Signature]
+    """One for each entry point."""
+    weights: tuple[Weight, ...]
+    variants: tuple[Variant, ...]
+    weights_digest: str = ""
+    """Of the external weights, if it was saved with them. Their file carries the same."""
+    zeros: tuple[str, ...] = ()
+    """The weights that its file leaves out because all their bytes are zero, as an empty cache's are."""
+    main: str = MAIN
+    """The entry point that calling the model runs."""
+    language: Language | None = None
+    training: Training | None = None

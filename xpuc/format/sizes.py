@@ -1,0 +1,111 @@
+"""Size expressions: extents, byte counts and grids that depend on a call's symbolic dimensions.
+
+An expression is data: an integer, a symbol's name, or a tuple of an operator and its operands, such as
+`("*", 4, "batch", ("+", "tokens", 1))`. Where a model rounds a float to get a size, the one operand of that
+rounding is an expression in float64, such as `("floor", ("fdiv", "height", 3))`.
+"""
+
+import contextlib
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+from xpuc.support.errors import XpucError
+
+Size: TypeAlias = "int | str | tuple[Size, ...]"
+
+DEVICE_LANES = "device.lanes"
+"""A name that a launch's scalars may use besides the symbols: how many float32 a vector register holds."""
+
+OPERATORS: dict[str, Callable[[Sequence[int]], int]] = {
+    "+": sum,
+    "*": math.prod,
+    "//": lambda operands: operands[0] // operands[1],
+    "%": lambda operands: operands[0] % operands[1],
+    "min": min,
+    "max": max,
+}
+ROUNDINGS: dict[str, Callable[[float], int]] = {
+    "trunc": math.trunc,
+    "floor": math.floor,
+    "ceil": math.ceil,
+    "round": round,
+}
+FLOAT_OPERATORS: dict[str, Callable[[float, float], float]] = {
+    "fadd": operator.add,
+    "fmul": operator.mul,
+    "fdiv": operator.truediv,
+    "fmin": min,
+    "fmax": max,
+    "pow": math.pow,
+    "ldexp": lambda mantissa, exponent: math.ldexp(mantissa, int(exponent)),
+}
+ROUNDED_BITS = 64
+"""A rounded float has no more."""
+
+_INFIX = {"fadd": "+", "fmul": "*", "fdiv": "/", "pow": "**"}
+
+
+class UndefinedSizeError(XpucError, ZeroDivisionError):
+    """For users where nothing catches it, and for callers that can say more."""
+
+
+def evaluate(size: Size, symbols: Mapping[str, int]) -> int:
+    if isinstance(size, int):
+        return size
+    if isinstance(size, str):
+        return symbols[size]
+    name, *operands = size
+    try:
+        if name not in ROUNDINGS:
+            return OPERATORS[str(name)]([evaluate(operand, symbols) for operand in operands])
+        rounded = ROUNDINGS[str(name)](_evaluate_float(operands[0], symbols))
+        if rounded.bit_length() <= ROUNDED_BITS:
+            return rounded
+    except ZeroDivisionError:
+        raise UndefinedSizeError(f"the model's size {format_size(size)} divides by zero") from None
+    except (OverflowError, ValueError):
+        pass
+    raise UndefinedSizeError(f"the model's size {format_size(size)} is too large, or not a number")
+
+
+def _evaluate_float(size: Size, symbols: Mapping[str, int]) -> float:
+    if isinstance(size, tuple) and size[0] in FLOAT_OPERATORS:
+        return FLOAT_OPERATORS[str(size[0])](*(_evaluate_float(operand, symbols) for operand in size[1:]))
+    return float(evaluate(size, symbols))
+
+
+def evaluate_or_zero(size: Size, symbols: Mapping[str, int]) -> int:
+    """For symbols at their bounds, where a size may be undefined because the checks allow no such call."""
+    try:
+        return evaluate(size, symbols)
+    except UndefinedSizeError:
+        return 0
+
+
+def symbols_in(size: Size) -> set[str]:
+    if isinstance(size, int):
+        return set()
+    if isinstance(size, str):
+        return {size}
+    return {name for operand in size[1:] for name in symbols_in(operand)}
+
+
+def format_size(size: Size) -> str:
+    """The expression as a person would write it."""
+    if not isinstance(size, tuple):
+        return str(size)
+    name, *operands = size
+    if name == "ldexp" and not symbols_in(size):
+        with contextlib.suppress(OverflowError, UndefinedSizeError):
+            return str(_evaluate_float(size, {}))
+    sign = _INFIX.get(str(name), str(name))
+    if sign.isalpha():
+        return f"{sign}({', '.join(map(format_size, operands))})"
+    terms = [f"({format_size(term)})" if _is_compound(term) else format_size(term) for term in operands]
+    return f" {sign} ".join(terms)
+
+
+def _is_compound(size: Size) -> bool:
+    return isinstance(size, tuple) and size[0] != "ldexp"

@@ -1,0 +1,346 @@
+"""What an artifact must pass before a driver sees any of it.
+
+The manifest must agree with itself, so that the runtime can follow its indices, and with its kernels' SPIR-V,
+since a driver takes both on trust.
+"""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import replace
+
+from xpuc.format.dtypes import DTYPES, count_bytes
+from xpuc.format.manifest import (
+    MAIN,
+    Buffer,
+    Kernel,
+    Launch,
+    Manifest,
+    Probe,
+    Program,
+    Signature,
+    TensorSpec,
+    Tree,
+    Variant,
+    Weight,
+)
+from xpuc.format.quantization import stored_shapes
+from xpuc.format.schema import ManifestError
+from xpuc.format.sizes import DEVICE_LANES, Size, evaluate, symbols_in
+from xpuc.format.spirv import FLOAT64, PREFETCH, PUSH_CONSTANT_BYTES, Declarations, has_header
+from xpuc.format.symbols import INT32, find_sources, smallest_symbols
+
+_LARGEST_PROBE = 1024
+_MOST_AXES = 64
+_MOST_PADDING = 2**16
+"""By which a group of quantized elements may be longer than its axis."""
+
+
+def validate(manifest: Manifest, modules: Mapping[str, bytes]) -> None:
+    _require(manifest.main in manifest.signatures, f"there is no entry point {manifest.main!r}")
+    _require(bool(manifest.variants), "there is no variant")
+    _require_distinct([variant.target for variant in manifest.variants], "variants")
+    _require_distinct([weight.name for weight in manifest.weights], "weights")
+    for weight in manifest.weights:
+        _require_dtypes(weight.name, weight.dtype, weight.model_dtype)
+        _require_shape(weight.name, weight.shape)
+    weights = {weight.name: weight for weight in manifest.weights}
+    _validate_quantization(weights)
+    _validate_purpose(manifest)
+    for signature in manifest.signatures.values():
+        _validate_signature(signature)
+    for variant in manifest.variants:
+        _validate_variant(variant, manifest.signatures, weights)
+    validate_kernels(manifest.variants, modules)
+
+
+def _validate_purpose(manifest: Manifest) -> None:
+    if manifest.language:
+        _require(manifest.language.context_length > 0, "the context holds no token")
+    for rate in manifest.training.learning_rates if manifest.training else ():
+        _require(0 <= rate < math.inf, f"a learning rate is {rate}")
+    if training := manifest.training:
+        counts = {len(training.hyperparameters), len(training.fixed)}
+        _require(counts in ({0}, {len(training.learning_rates)}), "the parameter groups differ in number")
+        for name, value in (item for group in training.hyperparameters for item in group.items()):
+            _require(0 <= value < math.inf, f"the hyperparameter {name!r} is {value}")
+
+
+def _validate_quantization(weights: Mapping[str, Weight]) -> None:
+    for name, weight in weights.items():
+        if form := weight.quantization:
+            is_sound = 0 <= form.axis < len(form.shape) and min(form.group, *form.shape) > 0
+            _require(is_sound and form.group % 2 == 0, f"{name!r} has bad groups")
+            _require(form.group <= form.shape[form.axis] + _MOST_PADDING, f"{name!r} has too long groups")
+            _require(form.scales in weights, f"{name!r} has no scales")
+            fits = (weight.shape, weights[form.scales].shape) == stored_shapes(form)
+            _require(fits and weight.dtype == "int8", f"{name!r} is not stored as its quantization says")
+
+
+def _validate_signature(signature: Signature) -> None:
+    symbols = find_sources(signature)
+    _require(symbols.keys() <= {symbol.name for symbol in signature.symbols}, "a symbol has no bounds")
+    _require_distinct([symbol.name for symbol in signature.symbols], "symbols")
+    for symbol in signature.symbols:
+        is_sound = abs(symbol.lower) < 2**32 and (symbol.upper is None or symbol.lower <= symbol.upper)
+        _require(is_sound and symbol.name != DEVICE_LANES, f"{symbol.name!r} has a bad range")
+    for spec in signature.inputs + signature.outputs:
+        _require_dtypes(spec.name, spec.dtype)
+        _require_shape(spec.name, spec.shape)
+        _require_bound(spec.shape, symbols, f"the shape of {spec.name!r}")
+    for check in signature.checks:
+        _require_bound((check.left, check.right), symbols, "a check")
+    for layout in signature.layouts:
+        _require_indices((layout.input,), signature.inputs, "input")
+        _require(
+            len(layout.strides) == len(signature.inputs[layout.input].shape), "a layout has a wrong rank"
+        )
+        _require_bound(layout.strides, symbols, "a layout")
+
+    _require(signature.arguments.kind == "dict", "the arguments are not a dict")
+    arguments = list(_walk(signature.arguments))
+    _require(all(node.kind != "size" for node in arguments), "an argument is a size")
+    places = sorted(node.index for node in arguments if node.kind == "tensor")
+    _require(places == list(range(len(signature.inputs))), "the arguments do not name each input once")
+    for node in _walk(signature.result):
+        _require_bound((node.size,), symbols, "the result")
+        if node.kind == "tensor":
+            _require_indices((node.index,), signature.outputs, "output")
+
+    for written, value in signature.mutations:
+        _require_indices((written,), signature.inputs, "input")
+        _require_indices((value,), signature.outputs, "output")
+        old, new = signature.inputs[written], signature.outputs[value]
+        pairs = zip(old.shape, new.shape, strict=False)
+        differ = any(a != b for a, b in pairs if isinstance(a, int) and isinstance(b, int))
+        _require(
+            len(old.shape) == len(new.shape) and not differ, f"{old.name!r} is given a value of another shape"
+        )
+
+
+def _walk(tree: Tree) -> Iterator[Tree]:
+    if tree.kind == "dict":
+        _require(len(set(tree.keys)) == len(tree.keys) == len(tree.children), "a dict lacks one key a child")
+    _require(tree.kind in ("tuple", "list", "dict") or not tree.children, f"a {tree.kind} has children")
+    yield tree
+    for child in tree.children:
+        yield from _walk(child)
+
+
+def _validate_variant(
+    variant: Variant, signatures: Mapping[str, Signature], weights: Mapping[str, Weight]
+) -> None:
+    smallest = smallest_symbols(signatures)
+    for trial in variant.trials:
+        _require_groups(trial.groups)
+    _require_bound((size for trial in variant.trials for size in trial.groups), smallest, "a trial")
+    for buffer in variant.buffers:
+        _validate_buffer(buffer, weights, smallest)
+    _require(sum(buffer.kind == "fault" for buffer in variant.buffers) <= 1, "there are two fault buffers")
+
+    init = variant.init
+    _require(not (init.inputs or init.outputs or init.updates), "init has inputs, outputs or updates")
+    _validate_program(init, variant, ())
+    _require(variant.programs.keys() == signatures.keys(), "the programs and signatures differ")
+    for name, program in variant.programs.items():
+        _validate_entry_point(program, signatures[name], variant, weights)
+    derived = {
+        index for index, buffer in enumerate(variant.buffers) if buffer.kind == "derived" and buffer.nbytes
+    }
+    read = {index for program in variant.programs.values() for index in program.named_buffers()}
+    _require(derived & read <= init.named_buffers(), "init does not fill every derived buffer")
+    for probe in variant.probes:
+        _validate_probe(probe, variant)
+
+
+def _validate_probe(probe: Probe, variant: Variant) -> None:
+    sizes = (probe.rows, probe.columns, probe.depth)
+    _require(all(0 < size <= _LARGEST_PROBE for size in sizes), "a probe has a bad size")
+    alone = replace(
+        variant, buffers=probe.buffers, init=probe.init, programs={MAIN: probe.program}, probes=(), trials=()
+    )
+    _validate_variant(alone, {MAIN: probe.signature}, {probe.weight.name: probe.weight})
+
+
+def _validate_buffer(buffer: Buffer, weights: Mapping[str, Weight], symbols: Collection[str]) -> None:
+    """A size that depends on the symbols is checked when a call gives them values."""
+    _require_bound((buffer.nbytes,), symbols if buffer.kind == "arena" else (), f"a {buffer.kind} buffer")
+    if symbols_in(buffer.nbytes):
+        return
+    try:
+        nbytes = evaluate(buffer.nbytes, {})
+    except ZeroDivisionError:
+        raise ManifestError("a buffer's size divides by zero") from None
+    _require(nbytes >= 0, f"a buffer has {nbytes} bytes")
+    if buffer.kind == "weight":
+        _require(buffer.name in weights, f"a buffer holds the unknown weight {buffer.name!r}")
+        weight = weights[buffer.name]
+        _require(nbytes >= count_bytes(weight.dtype, weight.shape), f"{weight.name!r} overflows its buffer")
+
+
+def _validate_program(program: Program, variant: Variant, symbols: Collection[str]) -> None:
+    _require_indices(program.named_buffers(), variant.buffers, "buffer")
+    for launch in program.launches:
+        _require_indices((launch.kernel,), variant.kernels, "kernel")
+        _validate_launch(launch, symbols)
+    has_fault_buffer = any(buffer.kind == "fault" for buffer in variant.buffers)
+    _require(has_fault_buffer or not program.faults, "there are faults but no fault buffer")
+
+
+def _validate_launch(launch: Launch, symbols: Collection[str]) -> None:
+    """What depends on the symbols is checked when a call gives them values."""
+    scalars = [scalar for scalar in launch.scalars if scalar != DEVICE_LANES]
+    _require_bound((*scalars, *launch.groups, launch.work, launch.flops, launch.nbytes), symbols, "a launch")
+    _require_bound((launch.iterations,), symbols, "a launch's iterations")
+    _require_bound((nbytes for _, nbytes in launch.writes), symbols, "a launch's result")
+    _require({index for index, _ in launch.writes} <= set(launch.buffers), "a launch's result has no buffer")
+    _require_groups(launch.groups)
+    for scalar in scalars:
+        _require(not isinstance(scalar, int) or scalar in INT32, f"the scalar {scalar} is past int32")
+
+
+def _validate_entry_point(
+    program: Program, signature: Signature, variant: Variant, weights: Mapping[str, Weight]
+) -> None:
+    symbols = find_sources(signature)
+    _validate_program(program, variant, symbols)
+    _require_bound((variant.buffers[index].nbytes for index in program.named_buffers()), symbols, "a buffer")
+    _require(len(program.inputs) == len(signature.inputs), "a program's inputs are not its signature's")
+    _require(len(program.outputs) == len(signature.outputs), "a program's outputs are not its signature's")
+    _require(all(variant.buffers[i].kind == "arena" for i in program.inputs), "an input is not in an arena")
+    _require(
+        all(variant.buffers[i].kind != "fault" for i in program.outputs), "an output is the fault buffer"
+    )
+    places = zip(signature.inputs + signature.outputs, program.inputs + program.outputs, strict=True)
+    for spec, index in places:
+        _require_room(spec, variant, index)
+    _require_distinct([update.state for update in program.updates], "updates")
+    for update in program.updates:
+        state = variant.buffers[update.state]
+        _require(state.kind == "weight" and weights[state.name].mutable, "an update writes what is not state")
+        _require_room(weights[state.name], variant, update.source)
+
+
+def _require_room(tensor: TensorSpec | Weight, variant: Variant, index: int) -> None:
+    room, extents = variant.buffers[index].nbytes, [n for n in tensor.shape if isinstance(n, int)]
+    if isinstance(room, int) and len(extents) == len(tensor.shape):
+        nbytes = count_bytes(tensor.dtype, extents)
+        _require(nbytes <= room, f"{nbytes} bytes do not fit buffer {index}")
+
+
+def _require_groups(groups: Iterable[Size]) -> None:
+    for count in groups:
+        _require(not isinstance(count, int) or 0 <= count < INT32.stop, f"a launch has {count} groups")
+
+
+def _require_shape(name: str, shape: Collection[Size]) -> None:
+    _require(len(shape) <= _MOST_AXES, f"{name!r} has {len(shape)} axes")
+    extents = [extent for extent in shape if isinstance(extent, int)]
+    _require(min(extents, default=0) >= 0, f"{name!r} has a negative extent")
+    _require(math.prod(filter(None, extents)) < 2**59, f"{name!r} has too many elements")
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ManifestError(problem)
+
+
+def _require_distinct(names: Collection[object], what: str) -> None:
+    _require(len(set(names)) == len(names), f"two {what} are for the same thing")
+
+
+def _require_dtypes(name: str, *dtypes: str) -> None:
+    for dtype in dtypes:
+        _require(dtype in DTYPES, f"{name!r} has the unknown dtype {dtype!r}")
+
+
+def _require_indices(indices: Iterable[int], items: Sized, what: str) -> None:
+    for index in indices:
+        _require(0 <= index < len(items), f"there is no {what} {index}")
+
+
+def _require_bound(sizes: Iterable[Size], symbols: Collection[str], what: str) -> None:
+    for size in sizes:
+        for name in () if isinstance(size, int) else symbols_in(size):
+            _require(name in symbols, f"{what} depends on {name!r}, which no input sets for it")
+
+
+ELF_MAGIC = b"\x7fELF"
+_ADDRESS_BYTES, _SCALAR_BYTES = 8, 4
+
+
+def validate_kernels(variants: Sequence[Variant], modules: Mapping[str, bytes]) -> None:
+    """The variants' indices must have been checked."""
+    declared: dict[bytes, Declarations] = {}
+    for variant in variants:
+        for kernel, given in _arguments_given(variant):
+            spirv = bytes(modules.get(kernel.module, b""))
+            if spirv not in declared:
+                declared[spirv] = _read(spirv, kernel.module)
+            module = declared[spirv]
+            problems = list(_check_description(kernel, modules))
+            # A module with no entry point declares nothing to compare with, and no driver builds it.
+            if module.entry is not None:
+                problems += _check_module(module, kernel, variant)
+                problems += (problem for counts in given for problem in _check_arguments(module, *counts))
+            if problems:
+                raise ManifestError(f"{kernel.module} {problems[0]}")
+
+
+def _arguments_given(variant: Variant) -> Iterator[tuple[Kernel, list[tuple[int, int]]]]:
+    """Each kernel, with the numbers of buffers and of scalars that its launches pass."""
+    programs = [variant.init, *variant.programs.values()]
+    programs += [program for probe in variant.probes for program in (probe.init, probe.program)]
+    given: dict[str, set[tuple[int, int]]] = {kernel.module: set() for kernel in variant.kernels}
+    for launch in (launch for program in programs for launch in program.launches):
+        counts = (len(launch.buffers), len(launch.scalars))
+        given[variant.kernels[launch.kernel].module].add(counts)
+    yield from ((kernel, sorted(given[kernel.module])) for kernel in variant.kernels)
+    for trial in variant.trials:
+        if trial.instead_of not in given:
+            raise ManifestError(f"a trial stands in for {trial.instead_of}, which is not of its variant")
+        yield trial.kernel, sorted(given[trial.instead_of])
+
+
+def _read(spirv: bytes, name: str) -> Declarations:
+    if not has_header(spirv):
+        raise ManifestError(f"{name} is not a SPIR-V module")
+    try:
+        return Declarations.read(spirv)
+    except (LookupError, ValueError) as error:
+        raise ManifestError(f"{name} is a malformed SPIR-V module") from error
+
+
+def _check_description(kernel: Kernel, modules: Mapping[str, bytes]) -> Iterator[str]:
+    if kernel.group_size <= 0 or kernel.local_memory < 0:
+        yield "has a bad work-group"
+    if kernel.subgroup_size is not None and not 0 < kernel.subgroup_size <= kernel.group_size:
+        yield f"cannot have sub-groups of {kernel.subgroup_size}"
+    if not kernel.entry.isascii() or (kernel.native and not kernel.native.entry.isascii()):
+        yield "has a bad name"
+    if kernel.native and modules.get(kernel.native.member, b"")[:4] != ELF_MAGIC:
+        yield f"has native code, but {kernel.native.member} is not a binary"
+
+
+def _check_module(module: Declarations, kernel: Kernel, variant: Variant) -> Iterator[str]:
+    if (module.entry, module.flavour) != (kernel.entry, variant.flavour):
+        yield f"has no entry point {kernel.entry!r} in the {variant.flavour} flavour"
+    if module.group_size not in (None, kernel.group_size):
+        yield f"has work-groups of {module.group_size}, and the manifest says {kernel.group_size}"
+    # A shader gets its sub-group size from the pipeline.
+    if module.flavour == "kernel" and module.subgroup_size != kernel.subgroup_size:
+        yield f"has sub-groups of {module.subgroup_size}, and the manifest says {kernel.subgroup_size}"
+    if module.local_memory > kernel.local_memory:
+        yield f"takes more than the {kernel.local_memory} bytes of local memory that the manifest says"
+    # A driver for a GPU without float64 may end the process on it.
+    if FLOAT64 in module.capabilities and "float64" not in variant.features:
+        yield "uses float64, which its variant does not state"
+    if set(module.imports) - {PREFETCH} and variant.matrix is None:
+        yield "uses a matrix unit, which its variant does not state"
+
+
+def _check_arguments(module: Declarations, buffers: int, scalars: int) -> Iterator[str]:
+    given = (_ADDRESS_BYTES,) * buffers + (_SCALAR_BYTES,) * scalars
+    if module.flavour == "shader" and sum(given) > PUSH_CONSTANT_BYTES:
+        given = (_ADDRESS_BYTES,)
+    if module.arguments != given:
+        yield f"does not take the {buffers} buffers and {scalars} scalars that a launch passes"

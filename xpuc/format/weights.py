@@ -1,0 +1,165 @@
+"""Matching a checkpoint to the weights that a manifest lists."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from xpuc.format.dtypes import DTYPES, Array, as_bytes, is_bfloat16
+from xpuc.format.manifest import Weight
+from xpuc.format.quantization import dequantize, quantize
+from xpuc.format.safetensors import Header, open_tensors
+from xpuc.format.tensors import to_array
+from xpuc.format.weight_store import FileTensor, Tensor, WeightStore
+from xpuc.support.errors import XpucError
+from xpuc.support.files import PathLike, as_path
+from xpuc.support.wording import count, list_some
+
+Checkpoint: TypeAlias = PathLike | Mapping[str, Any]
+
+DIGEST_KEY = "xpuc.weights_digest"
+"""In the metadata of an artifact's external weights."""
+CHECKPOINT_DIGEST_KEY = "xpuc.checkpoint_digest"
+"""In that of a training step's checkpoint."""
+_GIVEN = "the given weights"
+
+
+def match_weights(wanted: Sequence[Weight], tensors: Mapping[str, Any]) -> dict[str, Array]:
+    """A view of each wanted weight, in the dtype that it is given in: `as_stored` casts them one at a time.
+
+    A quantized weight is quantized here, unless its scales are given too.
+    """
+    return {name: np.asarray(each) for name, each in _quantized(wanted, tensors, _GIVEN).items()}
+
+
+def store_weights(wanted: Sequence[Weight], checkpoint: Checkpoint) -> WeightStore:
+    """As `match_weights`, but they do not follow later changes to the checkpoint."""
+    if isinstance(checkpoint, Mapping):
+        return WeightStore.of(_quantized(wanted, checkpoint, _GIVEN))
+    if isinstance(checkpoint, str | os.PathLike):
+        path = as_path(checkpoint)
+        return store_file_weights(wanted, open_weights(path), path)
+    raise XpucError(
+        f"weights cannot be of type {type(checkpoint).__name__}",
+        "pass the path of a safetensors file, or a mapping such as model.state_dict()",
+    )
+
+
+def store_file_weights(wanted: Sequence[Weight], header: Header, path: Path) -> WeightStore:
+    return WeightStore.of(_quantized(wanted, header.tensors, f"the weights in {path}"))
+
+
+def _quantized(wanted: Sequence[Weight], tensors: Mapping[str, Any], origin: str) -> dict[str, Tensor]:
+    forms = {w.name: form for w in wanted if (form := w.quantization) and form.scales not in tensors}
+    scales = {form.scales for form in forms.values()}
+    given = [
+        replace(weight, dtype=weight.model_dtype, shape=form.shape)
+        if (form := forms.get(weight.name))
+        else weight
+        for weight in wanted
+        if weight.name not in scales
+    ]
+    arrays = _match(given, tensors, origin)
+    for name, form in forms.items():
+        arrays[name], arrays[form.scales] = quantize(np.asarray(arrays[name]), form, name)
+    return arrays
+
+
+def as_state_dict(weights: Sequence[Weight], read: Callable[[Weight], Array]) -> dict[str, Array]:
+    """The persistent weights as the model has them. `read` gives one as it is stored."""
+    named = {weight.name: weight for weight in weights}
+    scales = {weight.quantization.scales for weight in weights if weight.quantization}
+    state: dict[str, Array] = {}
+    for weight in weights:
+        if weight.persistent and weight.name not in scales:
+            value = read(weight)
+            if form := weight.quantization:
+                value = dequantize(value, read(named[form.scales]), form)
+            value = value.astype(DTYPES[weight.model_dtype], copy=False)
+            state.update(dict.fromkeys((weight.name, *weight.aliases), value))
+    return state
+
+
+def _match(wanted: Sequence[Weight], tensors: Mapping[str, Any], origin: str) -> dict[str, Tensor]:
+    arrays, missing, unfit = {}, [], []
+    for weight in wanted:
+        names = [name for name in (weight.name, *weight.aliases) if name in tensors]
+        if not names:
+            missing.append(weight.name)
+            continue
+        array, *twins = (_as_tensor(tensors[name], name) for name in names)
+        arrays[weight.name] = array
+        if array.shape != weight.shape:
+            unfit.append(f"{names[0]} has shape {list(array.shape)} instead of {list(weight.shape)}")
+        elif weight.quantization and weight.dtype == "int8" != array.dtype.name:
+            unfit.append(f"{names[0]} comes with scales, but is {array.dtype.name} instead of int8")
+        elif _kind(array.dtype) not in (_kind(DTYPES[weight.model_dtype]), _kind(DTYPES[weight.dtype])):
+            unfit.append(f"{names[0]} is {array.dtype.name} instead of {weight.model_dtype}")
+        elif not all(same_values(np.asarray(array), np.asarray(twin)) for twin in twins):
+            unfit.append(f"{' and '.join(names)} are tied in the model, but differ")
+
+    if missing:
+        known = {name for weight in wanted for name in (weight.name, *weight.aliases)}
+        unused = [name for name in tensors if name not in known]
+        unfit.append(f"{count(len(missing), 'weight')} missing: {list_some(missing)}")
+        unfit += [f"{count(len(unused), 'name')} not in the model: {list_some(unused)}"] if unused else []
+    if unfit:
+        lines = unfit if len(unfit) <= 12 else [*unfit[:9], f"({len(unfit) - 11} more)", *unfit[-2:]]
+        raise XpucError(
+            "\n  ".join([f"{origin} do not fit the model", *lines]),
+            "use the names and shapes of the compiled model's state_dict()",
+        )
+    return arrays
+
+
+def _as_tensor(value: object, name: str) -> Tensor:
+    return value if isinstance(value, FileTensor) else to_array(value, name)
+
+
+def as_stored(array: Array, weight: Weight) -> Array:
+    try:
+        with np.errstate(over="raise"):
+            return array.astype(DTYPES[weight.dtype], copy=False)
+    except FloatingPointError as error:
+        wider = "the precision bf16 or fp32" if weight.dtype == "float16" else "a wider precision"
+        raise XpucError(
+            f"the weight {weight.name!r} has values too large for {weight.dtype}",
+            f"compile with {wider}",
+        ) from error
+
+
+def digest_of(arrays: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(arrays):
+        array = np.asarray(arrays[name])
+        digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+        digest.update(as_bytes(array).data)
+    return digest.hexdigest()
+
+
+def open_weights(path: Path) -> Header:
+    """A safetensors file. If xpuc wrote it, it is held to the digest that it carries."""
+    tensors, metadata = header = open_tensors(path)
+    marks = {metadata[key] for key in (DIGEST_KEY, CHECKPOINT_DIGEST_KEY) if key in metadata}
+    if marks and marks != {digest_of(tensors)}:
+        raise XpucError(
+            f"{path} is damaged: its tensors have changed since it was saved",
+            "copy it again; if they were changed on purpose, save them without xpuc's metadata",
+        )
+    return header
+
+
+def _kind(dtype: np.dtype[Any]) -> str:
+    return "f" if is_bfloat16(dtype) else dtype.kind
+
+
+def same_values(first: Array, second: Array) -> bool:
+    if first.__array_interface__ == second.__array_interface__:
+        return True
+    is_alike = (first.dtype, first.shape) == (second.dtype, second.shape)
+    return is_alike and np.array_equal(as_bytes(first), as_bytes(second))

@@ -1,0 +1,1 @@
+"""xpuc's dialect, index expressions, and typed views of linalg ops."""

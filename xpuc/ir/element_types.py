@@ -1,0 +1,65 @@
+"""Where the scalar types of a module are found, and ops that convert between float types."""
+
+from collections.abc import Iterator
+
+from torch_mlir import ir
+
+from xpuc.ir.generics import make_generic
+from xpuc.ir.ops import body_of, create, is_tensor, walk, with_element_type
+from xpuc.ir.shapes import Shapes, make_empty
+
+_ROLES = {"xpuc.input": "the input", "xpuc.weight": "the weight", "xpuc.state": "the buffer"}
+
+
+def nested_ops(module: ir.Module) -> list[ir.Operation]:
+    """What the functions compute, in order, with each op before those in its body."""
+    return [
+        op for op in walk(module.operation) if op.name not in ("builtin.module", "func.func", "func.return")
+    ]
+
+
+def boundary_values(module: ir.Module) -> Iterator[tuple[ir.Value, str]]:
+    """The results and the arguments of the functions, each with words for it that a user knows."""
+    for function in module.body:
+        if function.operation.name != "func.func" or function.is_external:
+            continue
+        block = function.entry_block
+        for index, result in enumerate(block.operations[len(block.operations) - 1].operands):
+            yield result, f"result {index}"
+        tags = function.attributes.get("arg_attrs")
+        for index, argument in enumerate(block.arguments):
+            named = [
+                f"{_ROLES[tag.name]} {tag.attr.value!r}"
+                for tag in (tags[index] if tags else ())
+                if tag.name in _ROLES
+            ]
+            yield argument, named[0] if named else f"argument {index}"
+
+
+def convert_scalar(scalar: ir.Value, type: ir.Type) -> ir.Value:
+    return create("arith.extf" if type.width > scalar.type.width else "arith.truncf", type, scalar).result
+
+
+def convert(value: ir.Value, element: ir.Type, shapes: Shapes) -> ir.Value:
+    """A tensor or a scalar."""
+    if not is_tensor(value):
+        return convert_scalar(value, element)
+    empty = make_empty(with_element_type(value.type, element), shapes.of(value))
+    return make_generic([value], empty, lambda scalar, _: convert_scalar(scalar, element))
+
+
+def view_again(view: ir.Operation, source: ir.Value, shapes: Shapes) -> ir.Value:
+    """The same view of `source`, which has another element type than the view's own."""
+    element = source.type.element_type
+    type = with_element_type(view.result.type, element)
+    if view.name == "linalg.generic":
+        maps = view.attributes["indexing_maps"]
+        return make_generic([source], make_empty(type, shapes.of(view.result)), lambda x, _: x, maps)
+    copy = view.clone().operation
+    copy.operands[0] = source
+    copy.result.set_type(type)
+    if view.name == "tensor.pad":
+        terminator = body_of(copy).operations[-1]
+        with ir.InsertionPoint(copy):
+            terminator.operands[0] = convert_scalar(terminator.operands[0], element)
+    return copy.result

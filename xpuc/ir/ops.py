@@ -1,0 +1,145 @@
+"""Walking, copying and making ops, and the attributes that hold sizes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch_mlir import ir
+from torch_mlir.dialects import torch as torch_dialect
+from torch_mlir.passmanager import PassManager
+
+
+def operations(block: ir.Block) -> list[ir.Operation]:
+    return [op.operation for op in block.operations]
+
+
+def body_of(op: ir.Operation) -> ir.Block:
+    return op.regions[0].blocks[0]
+
+
+def walk(op: ir.Operation) -> list[ir.Operation]:
+    """`op` and every op inside it, in the order of the text."""
+    ops = []
+
+    def visit(inner: ir.Operation) -> ir.WalkResult:
+        ops.append(inner)
+        return ir.WalkResult.ADVANCE
+
+    op.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return ops
+
+
+def values_of(op: ir.Operation) -> list[ir.Value]:
+    """Its operands, its results and the arguments of its body."""
+    arguments = [argument for region in op.regions for block in region for argument in block.arguments]
+    return [*op.operands, *op.results, *arguments]
+
+
+def producer(value: ir.Value) -> ir.Operation | None:
+    owner = value.owner
+    return None if isinstance(owner, ir.Block) else owner.operation
+
+
+def is_used(value: ir.Value) -> bool:
+    return any(True for _ in value.uses)
+
+
+def is_tensor(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.RankedTensorType)
+
+
+def element_type(type: ir.Type) -> ir.Type:
+    """A tensor's element type, or a scalar's own."""
+    return type.element_type if isinstance(type, ir.RankedTensorType) else type
+
+
+def element_of(value: ir.Value) -> str:
+    """The name of its element type."""
+    return str(element_type(value.type))
+
+
+def element_bytes(value: ir.Value) -> int:
+    element = element_of(value)
+    return 8 if element == "index" else max(int(element.lstrip("bfi")) // 8, 1)
+
+
+def with_element_type(type: ir.Type, element: ir.Type) -> ir.Type:
+    return ir.RankedTensorType.get(type.shape, element) if isinstance(type, ir.RankedTensorType) else element
+
+
+def dependencies(op: ir.Operation) -> list[ir.Value]:
+    """Its operands, and the values from outside that its body uses."""
+    values = dict.fromkeys(op.operands)
+    if len(op.regions):
+        body = body_of(op)
+        inside = set(body.arguments)
+        for inner in operations(body):
+            values.update(dict.fromkeys(value for value in inner.operands if value not in inside))
+            inside.update(inner.results)
+    return list(values)
+
+
+def copy_op(op: ir.Operation, values: dict[ir.Value, ir.Value], at: ir.InsertionPoint) -> ir.Operation:
+    """A copy that uses `values[v]` in the place of `v`. The copy's results join `values`."""
+    copy = op.clone(at).operation
+    for inner in walk(copy):
+        for place, operand in enumerate(inner.operands):
+            if operand in values:
+                inner.operands[place] = values[operand]
+    values.update(zip(op.results, copy.results, strict=True))
+    return copy
+
+
+def create(
+    name: str, result: ir.Type | None, *operands: ir.Value, **attributes: ir.Attribute
+) -> ir.Operation:
+    """A new op at the current insertion point and location."""
+    return ir.Operation.create(name, [] if result is None else [result], operands, attributes)
+
+
+def erase_unused(block: ir.Block) -> None:
+    """Upstream's dead-code elimination would keep `xpuc.size`, an op that it does not know."""
+    for op in reversed(operations(block)):
+        if len(op.results) and not any(map(is_used, op.results)):
+            op.erase()
+
+
+def to_attribute(data: int | str | Sequence[Any] | Mapping[str, Any]) -> ir.Attribute:
+    """Integers and strings, nested in sequences and mappings. A `Size` is such data."""
+    if isinstance(data, int):
+        return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), data)
+    if isinstance(data, str):
+        return ir.StringAttr.get(data)
+    if isinstance(data, Mapping):
+        return ir.DictAttr.get({key: to_attribute(value) for key, value in data.items()})
+    return ir.ArrayAttr.get([to_attribute(item) for item in data])
+
+
+def from_attribute(attribute: ir.Attribute) -> Any:
+    if isinstance(attribute, ir.DictAttr):
+        return {entry.name: from_attribute(entry.attr) for entry in attribute}
+    if isinstance(attribute, ir.ArrayAttr):
+        return tuple(map(from_attribute, attribute))
+    return attribute.value
+
+
+def data_of(op: ir.Operation, name: str, default: Any = None) -> Any:
+    return from_attribute(op.attributes[name]) if name in op.attributes else default
+
+
+def new_context() -> ir.Context:
+    context = ir.Context()
+    torch_dialect.register_dialect(context)
+    context.allow_unregistered_dialects = True  # For `xpuc.size`.
+    # A pool of threads would not survive a fork, and Python holds up the passes anyway.
+    context.enable_multithreading(False)
+    # Running a pass loads the dialects that it makes, which the bindings have no other way to ask for.
+    empty = ir.Module.create(ir.Location.unknown(context))
+    run_upstream(empty, "torch-func-backend-type-conversion", "func.func(convert-torch-to-tmtensor)")
+    return context
+
+
+def run_upstream(module: ir.Module, *passes: str) -> None:
+    """Run passes that come with MLIR or torch-mlir, each spelled as in a pass pipeline."""
+    manager = PassManager.parse(f"builtin.module({','.join(passes)})", module.context)
+    manager.enable_verifier(False)
+    manager.run(module.operation)

@@ -1,0 +1,1 @@
+"""Splitting a program into dispatches, each of which becomes one kernel."""

@@ -1,0 +1,188 @@
+"""Split each program into dispatches: private functions that become one kernel each."""
+
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from xpuc.ir.attention import ATTENTION
+from xpuc.ir.expr import to_size
+from xpuc.ir.functions import Function, Notes, programs
+from xpuc.ir.generics import Generic
+from xpuc.ir.groups import Group
+from xpuc.ir.ops import copy_op, dependencies, erase_unused, producer, to_attribute
+from xpuc.ir.origin import Refusal, refusal_error
+from xpuc.ir.scatter import SCATTER, Scatter, expendable_destinations, scatter_of
+from xpuc.ir.shapes import Shapes
+from xpuc.ir.views import JOINS, VIEWS, make_copy
+from xpuc.passes.base import Pass
+from xpuc.passes.fusion.roots import find_roots
+
+_MOST_ROOTS = 16
+_MOST_BUFFERS = 48
+_KNOWN = {
+    *VIEWS,
+    *JOINS,
+    ATTENTION,
+    SCATTER,
+    "tensor.empty",
+    "tensor.extract",
+    "tensor.from_elements",
+    "xpuc.size",
+}
+
+
+@dataclass(frozen=True)
+class Fuse(Pass):
+    """A root joins the last kernel that it depends on, where `groups` finds that it can.
+
+    A dispatch records its loops in `xpuc.domain` and `xpuc.reduced`, and each root its `xpuc.position`.
+    """
+
+    name = "fuse"
+
+    def apply(self, module: ir.Module) -> None:
+        shapes = Shapes(module)
+        found = programs(module)
+        _refuse_unknown([op for program in found for op in program.operations], shapes)
+        for program in found:
+            _copy_destinations(program, shapes)
+            _copy_results(program, shapes)
+            _Fusion(module, program, shapes).run()
+        for program in found:
+            erase_unused(program.body)
+
+
+def _refuse_unknown(ops: list[ir.Operation], shapes: Shapes) -> None:
+    def is_known(op: ir.Operation) -> bool:
+        if op.name == "linalg.generic":
+            generic = shapes.generic(op)
+            return all(
+                _fills(generic, place, shapes) for place in range(generic.inputs, len(generic.operands))
+            )
+        return op.name in _KNOWN or op.name.startswith(("arith.", "math."))
+
+    if unknown := [Refusal.of(op) for op in ops if not is_known(op)]:
+        raise refusal_error(unknown)
+
+
+def _fills(generic: Generic, output: int, shapes: Shapes) -> bool:
+    """Whether its parallel loops reach each element of an output exactly once."""
+    axes = list(zip(generic.plain_loops(output), shapes.of(generic.operands[output]), strict=True))
+    loops = sorted(loop for loop, _ in axes if loop is not None)
+    return loops == generic.parallel and all(loop is not None or extent == 1 for loop, extent in axes)
+
+
+def _copy_destinations(program: Function, shapes: Shapes) -> None:
+    """A scatter writes into a copy, unless the original is expendable. Most of these copies fuse away."""
+    expendable = expendable_destinations(program)
+    for scatter in [Scatter(op) for op in program.operations if op.name == SCATTER]:
+        if scatter.destination not in expendable:
+            with ir.InsertionPoint(scatter.op), scatter.op.location:
+                scatter.op.operands[1] = make_copy(scatter.destination, shapes)
+
+
+def _copy_results(program: Function, shapes: Shapes) -> None:
+    """Each result needs a buffer of its own, even one that is a view. Most of these copies fuse away."""
+    claimed = set()
+    for place, (result, notes) in enumerate(zip(program.results, program.result_notes, strict=True)):
+        if result not in claimed and _has_its_buffer(result, notes, program):
+            claimed.add(result)
+        else:
+            with program.end, result.location:
+                program.terminator.operands[place] = make_copy(result, shapes)
+
+
+def _has_its_buffer(result: ir.Value, notes: Notes, program: Function) -> bool:
+    """A scatter's result has, unless that is another state's buffer, or it may get another layout."""
+    base = result
+    while scatter := scatter_of(base):
+        base = scatter.destination
+    is_own = producer(base) is not None or program.states.get(base, "") == notes.get("xpuc.state")
+    return base != result and is_own and "xpuc.derived" not in notes
+
+
+class _Fusion:
+    def __init__(self, module: ir.Module, program: Function, shapes: Shapes) -> None:
+        self.module, self.program, self.shapes = module, program, shapes
+        self.order = {op: place for place, op in enumerate(program.operations)}
+        self.roots = dict.fromkeys(find_roots(program, shapes))
+        self.cones = {root: self._cone(root) for root in self.roots}
+
+    def _cone(self, root: ir.Operation) -> tuple[set[ir.Operation], set[ir.Value]]:
+        """The ops computed on the spot for `root`, and the arguments and roots' results that they read."""
+        ops, leaves, pending = {root}, set(), dependencies(root)
+        while pending:
+            value = pending.pop()
+            op = producer(value)
+            if op is None or op in self.roots:
+                leaves.add(value)
+            elif op not in ops:
+                ops.add(op)
+                pending += dependencies(op)
+        return ops, leaves
+
+    def run(self) -> None:
+        groups = self._group()
+        wanted = set(self.program.results)
+        for group in groups:
+            wanted |= {leaf for leaf in self._leaves(group) if producer(leaf) not in group.positions}
+        values = {argument: argument for argument in self.program.arguments}
+        for number, group in enumerate(groups):
+            name = f"{self.program.name}_{number}"
+            while name in self.shapes.functions:
+                name += "_"
+            self._outline(group, name, wanted, values)
+        self.program.set_results([values[each] for each in self.program.results], self.program.result_notes)
+
+    def _leaves(self, group: Group) -> set[ir.Value]:
+        return {leaf for root in group.positions for leaf in self.cones[root][1]}
+
+    def _group(self) -> list[Group]:
+        groups: list[Group] = []
+        home: dict[ir.Operation | None, int] = {}
+        for root in self.roots:
+            leaves = self.cones[root][1]
+            last = max((home.get(producer(leaf), -1) for leaf in leaves), default=-1)
+            if (
+                last >= 0
+                and self._has_room(groups[last], leaves)
+                and (joined := groups[last].joined_by(root))
+            ):
+                groups[last], home[root] = joined, last
+            else:
+                home[root] = len(groups)
+                groups.append(Group.around(root, self.shapes, self.roots).start(root))
+        return groups
+
+    def _has_room(self, group: Group, leaves: set[ir.Value]) -> bool:
+        return len(group.positions) < _MOST_ROOTS and len(self._leaves(group) | leaves) <= _MOST_BUFFERS
+
+    def _outline(
+        self, group: Group, name: str, wanted: set[ir.Value], values: dict[ir.Value, ir.Value]
+    ) -> None:
+        """Copy the group into a function and call that. `values` maps the program's old values to new."""
+        dispatch = Function.create(self.module, name, private=True)
+        ops = sorted(
+            {op for root in group.positions for op in self.cones[root][0]}, key=self.order.__getitem__
+        )
+        copies: dict[ir.Value, ir.Value] = {}
+        arguments, end = [], dispatch.end
+        for op in ops:
+            for value in dependencies(op):
+                if value not in copies:
+                    copies[value] = dispatch.add_argument(value.type, self.shapes.notes(value))
+                    arguments.append(values[value])
+            copy = copy_op(op, copies, end)
+            if op in group.positions:
+                copy.attributes["xpuc.position"] = to_attribute([to_size(at) for at in group.positions[op]])
+
+        results = [result for root in group.positions for result in root.results if result in wanted]
+        dispatch.set_results([copies[result] for result in results], [{} for _ in results])
+        dispatch.op.attributes["xpuc.domain"] = to_attribute([to_size(extent) for extent in group.extents])
+        dispatch.op.attributes["xpuc.reduced"] = to_attribute(group.reduced)
+        dispatch.commit()
+        callee = {"callee": ir.FlatSymbolRefAttr.get(name)}
+        call = ir.Operation.create(
+            "func.call", [each.type for each in results], arguments, callee, ip=self.program.end
+        )
+        values.update(zip(results, call.results, strict=True))

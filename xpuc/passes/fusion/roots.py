@@ -1,0 +1,133 @@
+"""Which ops get a place of their own in a kernel. The others are computed again wherever they are read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from xpuc.ir.attention import ATTENTION, Attention
+from xpuc.ir.functions import Function
+from xpuc.ir.ops import dependencies, is_tensor
+from xpuc.ir.scatter import SCATTER, Scatter
+from xpuc.ir.shapes import Shapes
+from xpuc.ir.views import JOINS, is_view
+from xpuc.passes.pack_filters import PACKED
+from xpuc.passes.quantize import INLINE
+
+_CHEAP = 8
+"""Arithmetic operations that cost about as much as storing an element and loading it again."""
+_MOST_WORK = 96
+_MOST_LOADS = 10
+_MOST_TWISTS = 8
+_TWISTS = {"tensor.collapse_shape", "tensor.reshape", "tensor.pad"}
+"""Views that nest an index in a quotient or a clamp. Each can double the length of the expression."""
+_FREE = {"arith.constant", "arith.index_cast", "arith.cmpi", "cf.assert", "linalg.index"}
+
+
+@dataclass(frozen=True)
+class _Cost:
+    """Of one element, counted back to the roots and arguments."""
+
+    work: int
+    loads: frozenset[ir.Value]
+    twists: int = 0
+
+
+@dataclass(frozen=True)
+class _Use:
+    """An op that computes with a value, which it may see through views."""
+
+    user: ir.Operation
+    repeats: bool
+    """Whether it reads an element more than once."""
+    in_inner_loop: bool
+
+
+def find_roots(function: Function, shapes: Shapes) -> list[ir.Operation]:
+    """In program order."""
+    ops, returned = function.operations, set(function.results)
+    # A scatter writes into its destination, which must therefore lie in memory.
+    stored = returned | {
+        value for op in ops if op.name == SCATTER for value in (Scatter(op).destination, op.result)
+    }
+    users: dict[ir.Value, list[ir.Operation]] = {}
+    for op in ops:
+        for value in dependencies(op):
+            users.setdefault(value, []).append(op)
+
+    def readers(value: ir.Value, repeatedly: bool) -> Iterator[_Use]:
+        for user in users.get(value, ()):
+            again = repeatedly or _reads_repeatedly(user, value, shapes)
+            if is_view(user, shapes):
+                yield from readers(user.result, again)
+            else:
+                # Stored, an attention's bias could take the square of the sequence's length.
+                is_bias = user.name == ATTENTION and value not in Attention(user).factors
+                yield _Use(user, again, _reduces(user, shapes) and not is_bias)
+
+    costs = {argument: _Cost(0, frozenset([argument])) for argument in function.arguments}
+    roots = []
+    for op in ops:
+        parts = [costs[value] for value in dependencies(op)]
+        work = 0 if INLINE in op.attributes else arithmetic_cost(op)
+        cost = _Cost(
+            work + sum(part.work for part in parts),
+            frozenset().union(*(part.loads for part in parts)),
+            (op.name in _TWISTS) + max((part.twists for part in parts), default=0),
+        )
+        uses = [use for result in op.results for use in readers(result, False)] if work else []
+        if (
+            _reduces(op, shapes)
+            or not stored.isdisjoint(op.results)
+            or PACKED in op.attributes
+            or cost.twists > _MOST_TWISTS
+            or _pays_to_keep(op, cost, uses, shapes)
+        ):
+            roots.append(op)
+            costs.update({result: _Cost(0, frozenset([result])) for result in op.results})
+        else:
+            costs.update(dict.fromkeys(op.results, cost))
+    return roots
+
+
+def _pays_to_keep(op: ir.Operation, cost: _Cost, uses: list[_Use], shapes: Shapes) -> bool:
+    if not uses:
+        return False
+    if cost.work > _MOST_WORK or len(cost.loads) > _MOST_LOADS:
+        return True
+    costly = cost.work > _CHEAP
+    if any(use.repeats and (costly or (cost.loads and use.in_inner_loop)) for use in uses):
+        return True
+    count = shapes.count(op.results[0]).typical
+    full_loads = sum(shapes.count(load).typical >= count for load in cost.loads)
+    return len({use.user for use in uses}) > 1 and (costly or full_loads > 1)
+
+
+def _reduces(op: ir.Operation, shapes: Shapes) -> bool:
+    return op.name == ATTENTION or (op.name == "linalg.generic" and bool(shapes.generic(op).reduced))
+
+
+def _reads_repeatedly(user: ir.Operation, value: ir.Value, shapes: Shapes) -> bool:
+    if user.name == ATTENTION:
+        return value in Attention(user).factors
+    if user.name != "linalg.generic":
+        return bool(user.name == SCATTER and value == Scatter(user).indices)
+    generic = shapes.generic(user)
+    if value not in generic.operands:
+        return is_tensor(value)
+    place = generic.operands.index(value)
+    if place >= generic.inputs:
+        return False
+    plain = generic.plain_loops(place)
+    return any(extent != 1 and loop not in plain for loop, extent in enumerate(shapes.extents(generic)))
+
+
+def arithmetic_cost(op: ir.Operation) -> int:
+    """Of one element, in simple operations. Zero for what only moves data or makes a constant."""
+    if op.name in JOINS:
+        return 2 * len(op.operands)
+    if op.name != "linalg.generic":
+        return 0
+    names = [step.operation.name for step in op.regions[0].blocks[0].operations][:-1]
+    slow = [name for name in names if name.startswith(("math.", "arith.div", "arith.rem", "tensor.extract"))]
+    return max(len([name for name in names if name not in _FREE]), bool(names)) + _CHEAP * len(slow)

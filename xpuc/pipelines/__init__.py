@@ -1,0 +1,1 @@
+"""Whole jobs over compiled models: generating text, and training."""

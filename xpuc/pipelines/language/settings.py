@@ -1,0 +1,61 @@
+"""A checkpoint's settings for generating text, which travel in an archive member beside the tokenizer."""
+
+import json
+from dataclasses import dataclass
+
+from xpuc.format.documents import parse_document
+from xpuc.format.schema import decode, encode
+from xpuc.support.errors import XpucError
+
+SETTINGS = "generation.json"
+"""The name that the compiler gives the member."""
+
+
+@dataclass(frozen=True)
+class SequenceBias:
+    """What is added to the logit of the last of `tokens`, when the text ends with the others."""
+
+    tokens: tuple[int, ...]
+    bias: float
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each has the name and the meaning that it has in transformers. The defaults do nothing."""
+
+    max_new_tokens: int | None = None
+    max_length: int | None = None
+    min_new_tokens: int | None = None
+    min_length: int = 0
+    stop_strings: tuple[str, ...] = ()
+    sequence_bias: tuple[SequenceBias, ...] = ()
+    repetition_penalty: float = 1.0
+    encoder_repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
+    encoder_no_repeat_ngram_size: int = 0
+    bad_words_ids: tuple[tuple[int, ...], ...] = ()
+    forced_bos_token_id: tuple[int, ...] = ()
+    forced_eos_token_id: tuple[int, ...] = ()
+    remove_invalid_values: bool = False
+    exponential_decay_length_penalty: tuple[int, float] | None = None
+    suppress_tokens: tuple[int, ...] = ()
+    begin_suppress_tokens: tuple[int, ...] = ()
+    split_special_tokens: bool = False
+    """A setting of the tokenizer that tokenizer.json does not hold."""
+
+    def __post_init__(self) -> None:
+        for name in ("max_new_tokens", "repetition_penalty", "encoder_repetition_penalty"):
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise ValueError(f"{name} is {value}, and must be above 0")
+        if not all([*self.bad_words_ids, *(each.tokens for each in self.sequence_bias)]):
+            raise ValueError("bad_words_ids or sequence_bias has an empty sequence")
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(encode(self), sort_keys=True).encode()
+
+    @staticmethod
+    def from_bytes(member: bytes) -> "Settings":
+        try:
+            return decode(Settings, parse_document(member, SETTINGS), SETTINGS)
+        except ValueError as error:
+            raise XpucError(f"the artifact is damaged: {error}", "compile the model again") from error

@@ -1,0 +1,77 @@
+"""Between text and tokens."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from xpuc.support.errors import XpucError
+from xpuc.support.extras import importing_generation
+
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+
+
+class Tokenizer:
+    def __init__(self, saved: bytes, split_special_tokens: bool = False) -> None:
+        with importing_generation():
+            import tokenizers
+        with _reporting(f"tokenizers {tokenizers.__version__} cannot read the artifact's tokenizer"):
+            self._tokenizer = tokenizers.Tokenizer.from_buffer(saved)
+        # A tokenizer remembers both from its last use, and would cut a long prompt without a word.
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._tokenizer.encode_special_tokens = split_special_tokens
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise XpucError(
+                f"the prompt is not valid Unicode at character {error.start}", "convert it to UTF-8"
+            ) from None
+        with _reporting("the artifact's tokenizer fails on the prompt"):
+            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def stream(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
+        """The text that `tokens` add to `prompt`, in pieces of whole characters.
+
+        A token's text depends on the one before it, which decides on a leading space. So each piece is
+        decoded behind the last.
+        """
+        shown, pending = list(prompt), []
+        for token in tokens:
+            pending.append(token)
+            piece = self._added_text(shown, pending)
+            if piece and not piece.endswith(_INCOMPLETE):
+                yield piece
+                shown, pending = pending, []
+        if piece := self._added_text(shown, pending):
+            yield piece
+
+    def completes(self, tokens: Sequence[int], strings: Sequence[str]) -> bool:
+        """Whether one of `strings` ends within the text of the last token. It may begin in any before."""
+        if not strings:
+            return False
+        with _reporting("the artifact's tokenizer fails on the model's tokens"):
+            before, after = (
+                self._tokenizer.decode(each, skip_special_tokens=False) for each in (tokens[:-1], tokens)
+            )
+        start = len(before.rstrip(_INCOMPLETE))
+        return any(each in after[max(start - len(each) + 1, 0) :] for each in strings if each)
+
+    def _added_text(self, shown: list[int], pending: list[int]) -> str:
+        with _reporting("the artifact's tokenizer fails on the model's tokens"):
+            before, after = self._tokenizer.decode(shown), self._tokenizer.decode(shown + pending)
+            # With byte fallback, a stray byte makes replacement characters of the valid ones before it too.
+            return str(after[len(before) :] if after.startswith(before) else self._tokenizer.decode(pending))
+
+
+@contextmanager
+def _reporting(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        # The library raises no narrower type than Exception, and a panic in its Rust is not even that.
+        if isinstance(error, Exception) or type(error).__name__ == "PanicException":
+            raise XpucError(
+                f"{problem}: {error}", "upgrade tokenizers, or compile the model again"
+            ) from error
+        raise

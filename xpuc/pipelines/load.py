@@ -1,0 +1,40 @@
+"""Loading an artifact onto a device."""
+
+from xpuc.format.artifact import Artifact
+from xpuc.format.weights import Checkpoint
+from xpuc.pipelines.training import TrainingModel
+from xpuc.runtime.model import CompiledModel, device_of
+from xpuc.runtime.placement import place
+from xpuc.support.errors import HostMemoryError
+from xpuc.support.files import PathLike
+
+
+def load_compiled(
+    path: PathLike | Artifact,
+    device: str | CompiledModel | None = None,
+    target: str | None = None,
+    weights: Checkpoint | None = None,
+    *,
+    seed: int | None = None,
+) -> CompiledModel:
+    """Load a compiled model onto a device. What `compile_training` made becomes a `TrainingModel`.
+
+    Args:
+        path: A saved artifact, or one that `xpuc.compile` returned.
+        device: `level_zero[:N]` (or `xpu[:N]`), `vulkan[:N]`, `opencl[:N]`, `cpu`, `emulator:dg2` or
+            `emulator:bmg`. The default is `XPUC_DEVICE`, and then the first to suit of: discrete Intel
+            GPU, integrated Intel GPU, other GPU, CPU. A loaded model stands for its device, and the two
+            can then exchange `DeviceTensor`s.
+        target: The variant to run, instead of the best that the device can.
+        weights: A safetensors file, or a mapping such as `model.state_dict()`, to use instead of the
+            artifact's own weights.
+        seed: Fixes the random numbers that the model draws. By default each load has a seed of its own.
+    """
+    name, shared = (device.device, device_of(device)) if isinstance(device, CompiledModel) else (device, None)
+    try:
+        artifact = path if isinstance(path, Artifact) else Artifact.load(path)
+        placement = place(artifact, name, target, weights, seed)
+    except MemoryError as error:
+        raise HostMemoryError.of(error) from error
+    kind = TrainingModel if artifact.manifest.training else CompiledModel
+    return kind(placement, shared)

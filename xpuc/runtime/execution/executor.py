@@ -1,0 +1,292 @@
+"""A variant on an open device: each entry point is recorded once for a set of input shapes, then replayed."""
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from xpuc.format.artifact import Artifact
+from xpuc.format.dtypes import DTYPES, Array, as_bytes, count_bytes
+from xpuc.format.manifest import Kernel, Program, Variant, Weight
+from xpuc.format.seeds import seeded
+from xpuc.format.sizes import evaluate
+from xpuc.format.symbols import Shape, bind_symbols, too_large
+from xpuc.format.weight_store import WeightStore
+from xpuc.format.weights import as_stored
+from xpuc.runtime.drivers.protocol import (
+    Copy,
+    Device,
+    DeviceBuffer,
+    Download,
+    KernelSource,
+    NativeSource,
+    PartlyRun,
+    Upload,
+)
+from xpuc.runtime.execution.initialization import initialize
+from xpuc.runtime.execution.memory import FAULT_BYTES, Memory, fault_error
+from xpuc.runtime.execution.state import State
+from xpuc.runtime.execution.submissions import Submissions, check_launches, dispatches, run_copies
+from xpuc.runtime.selection import describe_buffer
+from xpuc.support import interrupts
+from xpuc.support.errors import XpucError
+from xpuc.support.wording import format_bytes
+
+RECORDINGS_KEPT = 32
+
+T = TypeVar("T")
+_Transfers: TypeAlias = list[tuple[int, int]]
+"""The index of a buffer, and how many of its bytes."""
+
+
+class Residence(NamedTuple):
+    """The numbers of the inputs that are on the device already, and of the outputs that stay there."""
+
+    inputs: tuple[int, ...] = ()
+    outputs: tuple[int, ...] = ()
+
+
+ALL_ON_HOST = Residence()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """An entry point, ready for inputs of certain shapes."""
+
+    program: Program
+    symbols: dict[str, int]
+    outputs: tuple[tuple[Shape, str], ...]
+    """The shape and the dtype of each."""
+    downloads: tuple[tuple[Shape, np.dtype[Any]], ...]
+    """Those of the outputs that go to the host."""
+    residence: Residence
+    submissions: Submissions
+    is_fragile: bool
+    """Whether it writes state in one submission and goes on in another."""
+
+
+def kernel_source(kernel: Kernel, modules: Mapping[str, bytes]) -> KernelSource:
+    native = kernel.native
+    prebuilt = NativeSource(modules[native.member], native.entry, native.chip) if native else None
+    return KernelSource(
+        modules[kernel.module], kernel.entry, kernel.group_size, kernel.subgroup_size, prebuilt, kernel.module
+    )
+
+
+class Executor:
+    def __init__(
+        self, device: Device, artifact: Artifact, variant: Variant, arrays: Mapping[str, Array]
+    ) -> None:
+        self._device = device
+        self._manifest, self._variant = artifact.manifest, variant
+        self._signatures = artifact.manifest.signatures
+        self._plans: OrderedDict[tuple[str, tuple[Shape, ...], Residence], Plan] = OrderedDict()
+
+        weights = {weight.name: weight for weight in artifact.manifest.weights}
+        self._weights = {i: weights[b.name] for i, b in enumerate(variant.buffers) if b.kind == "weight"}
+        self._places = {weight.name: index for index, weight in self._weights.items()}
+        # What `reset` and `load_checkpoint` go back to must outlast an overwritten file.
+        trains = artifact.manifest.training is not None
+        self._arrays = WeightStore.of(arrays).detached(
+            name for name, each in weights.items() if each.mutable or (trains and not each.persistent)
+        )
+
+        sources = [kernel_source(kernel, artifact.modules) for kernel in variant.kernels]
+        self.kernels = device.build(sources) if sources else []
+        self.memory = Memory(device, variant)
+        self.state = State(device, self.memory, self._weights)
+        initialize(self.memory, device, self.kernels, artifact.manifest, variant, self._arrays)
+        for entry, signature in self._signatures.items():
+            if not signature.symbols:
+                self.plan(
+                    entry, tuple(tuple(evaluate(n, {}) for n in spec.shape) for spec in signature.inputs)
+                )
+
+    def plan(self, entry: str, shapes: tuple[Shape, ...], residence: Residence = ALL_ON_HOST) -> Plan:
+        """Valid until the next is asked for. Shapes that the entry point cannot take are refused here."""
+        key = (entry, shapes, residence)
+        plan = self._plans.get(key)
+        if plan is None:
+            self.state.settle()
+            try:
+                with interrupts.held():
+                    plan = self._plans[key] = self._make_plan(*key)
+            except ZeroDivisionError as error:
+                raise XpucError(f"a size in the model divides by zero for the shapes {shapes}") from error
+        self._plans.move_to_end(key)
+        return plan
+
+    def run(self, plan: Plan, inputs: Sequence[Array]) -> list[Array]:
+        """From the inputs that are on the host to the outputs that go there."""
+        program, state = plan.program, self.state
+        if state.unchecked or state.torn_by:
+            state.settle()
+        outputs, uploads, downloads = [], [], []
+        for array in inputs:
+            if array.size:
+                uploads.append(as_bytes(array))
+        for shape, dtype in plan.downloads:
+            outputs.append(array := np.empty(shape, dtype))
+            if array.size:
+                downloads.append(as_bytes(array))
+        if program.faults:
+            fault = np.zeros(1, np.int32)
+            downloads.append(as_bytes(fault))
+            state.unchecked = program
+        try:
+            if plan.is_fragile:
+                with state.writing("a call"):
+                    plan.submissions.run(uploads, downloads)
+            else:
+                plan.submissions.run(uploads, downloads)
+        except PartlyRun:
+            state.torn_by = "a call" if program.updates else ""
+            raise
+        if program.faults and fault[0]:
+            state.settle()
+            raise fault_error(program.faults, int(fault[0]), outputs)
+        state.unchecked = None
+        return outputs
+
+    def copy_in(self, plan: Plan, inputs: Mapping[int, DeviceBuffer], nbytes: Sequence[int]) -> None:
+        """Before `run`: the inputs that are on the device."""
+        places = plan.program.inputs
+        run_copies(
+            self._device, [Copy(buffer, self.memory[places[i]], nbytes[i]) for i, buffer in inputs.items()]
+        )
+
+    def copy_out(self, plan: Plan, outputs: Mapping[int, DeviceBuffer]) -> None:
+        """After `run`: the outputs that stay."""
+        places, nbytes = plan.program.outputs, [count_bytes(dtype, shape) for shape, dtype in plan.outputs]
+        run_copies(
+            self._device, [Copy(self.memory[places[i]], buffer, nbytes[i]) for i, buffer in outputs.items()]
+        )
+
+    def read_weight(self, weight: Weight) -> Array:
+        """Its current value, in the stored dtype. One that init consumed is read where it was loaded from."""
+        self.state.settle()
+        index = self._places.get(weight.name)
+        if index is not None and index in self.memory:
+            return self.memory.read(index, weight.dtype, weight.shape)
+        return as_stored(self._arrays[weight.name], weight).copy()
+
+    def reset(self, seed: int | None = None) -> None:
+        if seed is not None:
+            self._arrays = seeded(self._arrays, seed)
+        if self.state.torn_by:
+            self.restart({})
+            return
+        self.state.settle()
+        with self.state.writing("a reset"):
+            for index, weight in self._weights.items():
+                if weight.mutable and index in self.memory:
+                    self.memory.write(index, as_stored(self._arrays[weight.name], weight))
+
+    def restart(self, changed: Mapping[str, Array]) -> None:
+        """As if loaded with these weights. Writing them would not do, since init folds and packs some."""
+        arrays = self._arrays | changed
+        with self.state.writing("loading the weights"):
+            self.state.unchecked = None
+            self._arrays = arrays
+            self._free_temporaries()
+            self.memory.free_all()
+            initialize(self.memory, self._device, self.kernels, self._manifest, self._variant, self._arrays)
+
+    def _make_plan(self, entry: str, shapes: Sequence[Shape], residence: Residence) -> Plan:
+        signature, program = self._signatures[entry], self._variant.programs[entry]
+        symbols = bind_symbols(signature, shapes)
+        check_launches(program.launches, symbols, self._device.info)
+        outputs = tuple((tuple(evaluate(n, symbols) for n in s.shape), s.dtype) for s in signature.outputs)
+        for spec, (shape, _) in zip(signature.outputs, outputs, strict=True):
+            if min(shape, default=0) < 0:
+                raise XpucError(f"the inputs are too small: {spec.name!r} would have shape {list(shape)}")
+
+        input_bytes = [count_bytes(spec.dtype, shapes[i]) for i, spec in enumerate(signature.inputs)]
+        output_bytes = [count_bytes(dtype, shape) for shape, dtype in outputs]
+        uploads = list(zip(program.inputs, input_bytes, strict=True))
+        downloads = list(zip(program.outputs, output_bytes, strict=True))
+        arenas = self._arena_sizes(program, symbols, uploads + downloads)
+        uploads, downloads = _without(uploads, residence.inputs), _without(downloads, residence.outputs)
+        if program.faults and self.memory.fault is not None:
+            downloads.append((self.memory.fault, FAULT_BYTES))
+
+        def record() -> Submissions:
+            try:
+                self._make_room(arenas)
+                return self._record(program, symbols, uploads, downloads)
+            except XpucError:
+                self._free_temporaries()
+                raise
+
+        has_others = bool(self._plans)
+        try:
+            submissions = record()
+        except XpucError:
+            if not has_others:
+                raise
+            # The memory that it lacked may have been that of other shapes, or the room to grow in.
+            submissions = record()
+        downloaded = tuple((shape, DTYPES[dtype]) for shape, dtype in _without(outputs, residence.outputs))
+        is_fragile = submissions.is_split and any(each.source == each.state for each in program.updates)
+        return Plan(program, symbols, outputs, downloaded, residence, submissions, is_fragile)
+
+    def _record(
+        self, program: Program, symbols: Mapping[str, int], uploads: _Transfers, downloads: _Transfers
+    ) -> Submissions:
+        return Submissions(
+            self._device,
+            dispatches(program.launches, self.kernels, self.memory, symbols, self._device),
+            before=[
+                *(Upload(self.memory[index], nbytes) for index, nbytes in uploads),
+                *self.state.before(program),
+            ],
+            after=[
+                *(Download(self.memory[index], nbytes) for index, nbytes in downloads),
+                *self.state.after(program),
+            ],
+        )
+
+    def _arena_sizes(
+        self, program: Program, symbols: Mapping[str, int], transfers: _Transfers
+    ) -> dict[int, int]:
+        buffers = self._variant.buffers
+        sizes = {index: evaluate(buffers[index].nbytes, symbols) for index in program.named_buffers()}
+        copies = [(update.source, self.state.nbytes(update.state)) for update in program.updates]
+        for index, nbytes in transfers + copies:
+            if nbytes > max(sizes[index], 0):
+                raise XpucError(f"the artifact is damaged: {nbytes} bytes do not fit buffer {index}")
+
+        arenas = {index: nbytes for index, nbytes in sizes.items() if buffers[index].kind == "arena"}
+        largest, limit = max(arenas.values(), default=0), self._device.info.max_allocation
+        if largest > limit:
+            name = describe_buffer(self._variant, self._manifest, max(arenas, key=arenas.__getitem__))
+            problem = (
+                f"{name} would take {format_bytes(largest)}, and the device allows {format_bytes(limit)}"
+            )
+            raise too_large(symbols, problem)
+        return arenas
+
+    def _make_room(self, arenas: Mapping[int, int]) -> None:
+        if self.memory.holds(arenas):
+            self._forget_plans(keep=RECORDINGS_KEPT - 1)
+        else:
+            # Recordings name the buffers that are about to be replaced.
+            self._forget_plans(keep=0)
+            self.memory.grow(arenas)
+
+    def _free_temporaries(self) -> None:
+        self._forget_plans(keep=0)
+        for index, buffer in enumerate(self._variant.buffers):
+            if buffer.kind == "arena":
+                self.memory.free(index)
+
+    def _forget_plans(self, keep: int) -> None:
+        while len(self._plans) > keep:
+            _, plan = self._plans.popitem(last=False)
+            plan.submissions.close()
+
+
+def _without(items: Sequence[T], places: Sequence[int]) -> list[T]:
+    return [item for place, item in enumerate(items) if place not in places]

@@ -1,0 +1,84 @@
+"""A variant's buffers on a device."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from xpuc.format.dtypes import DTYPES, Array, as_bytes
+from xpuc.format.manifest import Variant
+from xpuc.runtime.drivers.protocol import BUFFER_ALIGNMENT, READ_SLACK, Device, DeviceBuffer
+from xpuc.runtime.execution.overflow import OVERFLOW, Fp16OverflowError
+from xpuc.support.errors import XpucError
+
+FAULT_BYTES = 4
+
+
+class Memory:
+    """The buffers that exist at the moment, by their index in the variant."""
+
+    def __init__(self, device: Device, variant: Variant) -> None:
+        self._device = device
+        self._buffers: dict[int, DeviceBuffer] = {}
+        self.capacities: dict[int, int] = {}
+        kinds = [buffer.kind for buffer in variant.buffers]
+        self.fault = kinds.index("fault") if "fault" in kinds else None
+
+    def __contains__(self, index: int) -> bool:
+        return index in self._buffers
+
+    def __getitem__(self, index: int) -> DeviceBuffer:
+        return self._buffers[index]
+
+    def allocate(self, index: int, nbytes: int) -> None:
+        """Replace the buffer with one of at least `nbytes`. Drivers take no empty buffer."""
+        self.free(index)
+        capacity = max(nbytes + -nbytes % BUFFER_ALIGNMENT, BUFFER_ALIGNMENT)
+        info = self._device.info
+        slack = READ_SLACK if info.flavour == "kernel" and info.kind != "cpu" else 0
+        self._buffers[index] = self._device.allocate(min(capacity + slack, info.max_allocation))
+        self.capacities[index] = min(capacity, info.max_allocation)
+
+    def free(self, index: int) -> None:
+        if index in self._buffers:
+            del self.capacities[index]
+            self._buffers.pop(index).close()
+
+    def free_all(self) -> None:
+        for index in list(self._buffers):
+            self.free(index)
+
+    def holds(self, sizes: Mapping[int, int]) -> bool:
+        return all(index in self and nbytes <= self.capacities[index] for index, nbytes in sizes.items())
+
+    def grow(self, sizes: Mapping[int, int]) -> None:
+        """Make room, losing the contents. It grows by half, so that slowly rising sizes seldom need it."""
+        for index, nbytes in sizes.items():
+            if not self.holds({index: nbytes}):
+                self.allocate(index, max(nbytes, self.capacities.get(index, 0) * 3 // 2))
+
+    def write(self, index: int, array: Array) -> None:
+        if array.size:
+            self[index].write(as_bytes(array))
+
+    def read(self, index: int, dtype: str, shape: Sequence[int]) -> Array:
+        array = np.empty(shape, DTYPES[dtype])
+        if array.size:
+            self[index].read(as_bytes(array))
+        return array
+
+    def read_fault(self) -> int:
+        return 0 if self.fault is None else int(self.read(self.fault, "int32", ()))
+
+    def clear_fault(self) -> None:
+        if self.fault is not None:
+            self.write(self.fault, np.zeros(1, np.int32))
+
+
+def fault_error(faults: Sequence[str], code: int, outputs: Sequence[Array] = ()) -> XpucError:
+    if 0 < code <= len(faults):
+        if OVERFLOW in faults[code - 1]:
+            return Fp16OverflowError.of(faults[code - 1], outputs)
+        return XpucError(
+            faults[code - 1], "check the values of the inputs, such as indices, labels and divisors"
+        )
+    return XpucError(f"a kernel reported the unknown fault {code}")

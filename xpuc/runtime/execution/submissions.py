@@ -1,0 +1,167 @@
+"""From a program's launches to recorded commands, in pieces short enough for a GPU's watchdog.
+
+An operating system resets a GPU that spends too long on one piece of work: Linux's i915 after 0.64 s without
+a chance to preempt, Windows after 2 s. Ordinary calls are far below the bounds here, and are one submission.
+A processor has no watchdog, but work that has been submitted to it cannot be stopped by Ctrl-C.
+"""
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+from xpuc.format.dtypes import HostBytes
+from xpuc.format.manifest import Launch
+from xpuc.format.sizes import DEVICE_LANES, evaluate
+from xpuc.format.symbols import INT32, too_large
+from xpuc.runtime.drivers.protocol import (
+    Barrier,
+    Command,
+    Copy,
+    Device,
+    DeviceInfo,
+    DeviceKernel,
+    Dispatch,
+    Recording,
+)
+from xpuc.runtime.execution.memory import Memory
+from xpuc.support import interrupts
+from xpuc.support.errors import XpucError
+
+MOST_GROUPS = 65535
+"""Along an axis, the least that Vulkan guarantees."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    """In the multiply-adds of `Launch.work`."""
+
+    dispatch: float
+    submission: float
+    least_groups: int = 1
+    """In a slice of a dispatch."""
+
+
+_CORES = os.cpu_count() or 1
+
+BUDGETS = {
+    # A tenth and four tenths of a second at 40 billion a second, a tenth of a small integrated GPU's peak.
+    "integrated": Budget(2**32, 2**34),
+    "discrete": Budget(2**35, 2**37),
+    # A quarter of a second at 35 billion a second on each core, in slices that leave no core idle for long.
+    "cpu": Budget(_CORES * 2**33, _CORES * 2**33, least_groups=16 * _CORES),
+    "software": Budget(_CORES * 2**28, _CORES * 2**28, least_groups=4 * _CORES),
+}
+
+
+def _budget_of(info: DeviceInfo) -> Budget:
+    """A processor that imitates a GPU is many times slower than one that runs its own kernels."""
+    imitates = info.emulates or (info.kind, info.flavour) == ("cpu", "shader")
+    return BUDGETS["software" if imitates else info.kind]
+
+
+class Submissions:
+    """Runs like one `Recording`. `before` holds the uploads and `after` the downloads."""
+
+    def __init__(
+        self,
+        device: Device,
+        work: Iterable[tuple[Command, int]],
+        before: Sequence[Command] = (),
+        after: Sequence[Command] = (),
+    ) -> None:
+        batches, spent, budget = [[*before, Barrier()]], 0, _budget_of(device.info)
+        for command, cost in work:
+            if spent and spent + cost > budget.submission:
+                batches.append([])
+                spent = 0
+            batches[-1].append(command)
+            spent += cost
+        batches[-1] += [Barrier(), *after]
+        self._recordings: list[Recording] = []
+        try:
+            for commands in filter(None, map(_tidy, batches)):
+                self._recordings.append(device.record(commands))
+        except BaseException:
+            self.close()
+            raise
+        self.is_split = len(self._recordings) > 1
+
+    def run(self, uploads: Sequence[HostBytes] = (), downloads: Sequence[HostBytes] = ()) -> None:
+        last = len(self._recordings) - 1
+        if not last:
+            self._recordings[0].run(uploads, downloads)
+            return
+        for place, recording in enumerate(self._recordings):
+            interrupts.allow()
+            recording.run(() if place else uploads, downloads if place == last else ())
+
+    def close(self) -> None:
+        for recording in self._recordings:
+            recording.close()
+
+
+def has_groups(launch: Launch, symbols: Mapping[str, int]) -> bool:
+    """One that has none is skipped."""
+    return all(evaluate(size, symbols) > 0 for size in launch.groups)
+
+
+def run_copies(device: Device, copies: Sequence[Copy]) -> None:
+    """It makes a recording, so the caller holds interrupts."""
+    if copies:
+        with closing(Submissions(device, (), after=copies)) as submissions:
+            submissions.run()
+
+
+def dispatches(
+    launches: Iterable[Launch],
+    kernels: Sequence[DeviceKernel],
+    memory: Memory,
+    symbols: Mapping[str, int],
+    device: Device,
+) -> Iterator[tuple[Command, int]]:
+    """The commands for `launches`, each with its share of the work."""
+    symbols = {**symbols, DEVICE_LANES: device.info.vector_lanes}
+    budget = _budget_of(device.info)
+    for launch in launches:
+        if launch.barrier:
+            yield Barrier(), 0
+        x, y, z = (evaluate(size, symbols) for size in launch.groups)
+        if min(x, y, z) <= 0:
+            continue
+        kernel, buffers = kernels[launch.kernel], tuple(memory[index] for index in launch.buffers)
+        scalars = tuple(evaluate(size, symbols) for size in launch.scalars[:-1])
+        work = evaluate(launch.work, symbols)
+        slices = max(work / budget.dispatch, 1)
+        step = min(max(math.ceil(x / math.ceil(slices)), budget.least_groups), MOST_GROUPS)
+        for first in range(0, x, step):
+            count = min(step, x - first)
+            dispatch = Dispatch(kernel, buffers, (*scalars, first), (count, y, z), launch, symbols)
+            yield dispatch, work * count // x
+
+
+def _tidy(commands: Iterable[Command]) -> list[Command]:
+    """Without empty transfers, which drivers do not take, and without barriers that order nothing."""
+    kept: list[Command] = []
+    barrier = False
+    for command in commands:
+        if isinstance(command, Barrier):
+            barrier = bool(kept)
+        elif isinstance(command, Dispatch) or command.nbytes:
+            kept += [Barrier(), command] if barrier else [command]
+            barrier = False
+    return kept
+
+
+def check_launches(launches: Iterable[Launch], symbols: Mapping[str, int], device: DeviceInfo) -> None:
+    for launch in launches:
+        for size in launch.scalars + launch.groups:
+            if size != DEVICE_LANES and (value := evaluate(size, symbols)) not in INT32:
+                raise too_large(symbols, f"a kernel would have to count to {value}, which is past int32")
+        if device.max_iterations and (count := evaluate(launch.iterations, symbols)) > device.max_iterations:
+            raise XpucError(
+                f"the kernel for {', '.join(launch.sources or launch.operators)} may loop {count:,} times, "
+                f"and the driver of {device.name} would stop it after {device.max_iterations:,}",
+                "use the device `cpu`, or update Mesa to 26.2 or later",
+            )

@@ -1,1 +1,0 @@
-"""Watching a compiled model on a device, for `xpuc bench`, `profile`, `tune` and `verify`."""

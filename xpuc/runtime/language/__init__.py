@@ -1,5 +1,0 @@
-"""Generating text with a compiled language model. Only this needs the extra `generate`."""
-
-from xpuc.runtime.language.model import LanguageModel, load_language_model
-
-__all__ = ["LanguageModel", "load_language_model"]

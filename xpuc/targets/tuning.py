@@ -1,0 +1,47 @@
+"""Tuning files, which say what tile a contraction should get on a target."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TypeAlias
+
+from xpuc.support.errors import XpucError
+from xpuc.support.files import reading, replacing
+
+SHIPPED_TUNING = Path(__file__).with_name("tuning.json")
+
+Tuning: TypeAlias = Mapping[str, Mapping[str, str]]
+"""By problem and then by target, the name of a tile. One that the compiler does not offer is passed over."""
+
+_VERSION = 1
+
+
+def read_tuning(path: Path) -> Tuning:
+    with reading(path) as file:
+        try:
+            document = json.load(file)
+        except (ValueError, RecursionError):
+            document = None
+    version = document.get("tuning_version") if isinstance(document, dict) else None
+    if type(version) is int and version > _VERSION:
+        raise XpucError(f"{path} was written by a newer xpuc", "install that one, or tune again")
+    tiles = document.get("tiles") if version == _VERSION else None
+    if not isinstance(tiles, dict) or not all(map(_names_tiles, tiles.values())):
+        raise XpucError(f"{path} is not a tuning file", "`xpuc tune model.xpu` writes one")
+    return tiles
+
+
+def _names_tiles(entry: object) -> bool:
+    return isinstance(entry, dict) and all(isinstance(tile, str) for tile in entry.values())
+
+
+def write_tuning(path: Path, tuning: Tuning) -> None:
+    with replacing(path) as file:
+        file.write(
+            json.dumps({"tuning_version": _VERSION, "tiles": tuning}, indent=1, sort_keys=True).encode()
+        )
+        file.write(b"\n")
+
+
+def merged(older: Tuning, newer: Tuning) -> Tuning:
+    return {problem: {**older.get(problem, {}), **newer.get(problem, {})} for problem in (*older, *newer)}

@@ -1,0 +1,138 @@
+"""Where a call's time goes on the device, launch by launch. The emulator gives counts instead."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+from xpuc.format.manifest import Launch
+from xpuc.format.sizes import evaluate
+from xpuc.runtime.drivers.protocol import CountingDevice
+from xpuc.tools.measure.bench import warm_up
+from xpuc.tools.measure.ceilings import Ceilings, measure_ceilings
+from xpuc.tools.measure.subject import Request, Subject
+from xpuc.tools.measure.watched import Span
+
+_WARM_UP_SECONDS = 0.1
+
+Row = dict[str, Any]
+
+
+def profile(request: Request, calls: int) -> dict[str, Any]:
+    """The report that docs/profiling.md describes."""
+    with closing(Subject(request, timed=True)) as subject:
+        if subject.counter:
+            return {**subject.describe(), "kernels": _counts_by_kernel(subject, subject.counter)}
+        warm_up(subject, _WARM_UP_SECONDS)
+        runs = []
+        for _ in range(calls):
+            subject.device.forget_spans()
+            runs.append((subject.time_call(), subject.device.spans()))
+    with closing(subject.candidate.open()) as device:
+        ceilings = measure_ceilings(device)
+
+    # One real call, so that the launches add up to it and lie on one timeline.
+    seconds, spans = sorted(runs, key=lambda run: run[0])[len(runs) // 2]
+    launches = [_launch_row(subject, *each, ceilings) for each in _by_launch(subject, spans)]
+    return {
+        **subject.describe(),
+        "calls": calls,
+        "call_us": 1e6 * seconds,
+        "kernels_us": sum(row["time_us"] for row in launches),
+        "ceilings": {"gflops": ceilings.gflops, "gbps": ceilings.gbps},
+        "kernels": _by_kernel(launches, ceilings),
+        "launches": launches,
+    }
+
+
+def as_trace(report: dict[str, Any]) -> dict[str, Any]:
+    """In Chrome's trace event format, which Perfetto opens."""
+    track = {"pid": 1, "tid": 1}
+    names = {"process_name": report["device_name"], "thread_name": report["entry"]}
+    events = [{"ph": "M", "name": kind, "args": {"name": name}, **track} for kind, name in names.items()]
+    for row in report["launches"]:
+        name = ", ".join(row["operators"]) or row["kernel"]
+        events.append(
+            {"ph": "X", "name": name, "ts": row["start_us"], "dur": row["time_us"], "args": row, **track}
+        )
+    return {"traceEvents": events, "displayTimeUnit": "ns"}
+
+
+def _by_launch(subject: Subject, spans: Sequence[Span]) -> Iterator[tuple[int, Launch, list[Span]]]:
+    """An empty launch has no dispatch, and a long one has several, which share its groups."""
+    remaining = iter(spans)
+    for index, launch in enumerate(subject.variant.programs[subject.entry].launches):
+        groups = [evaluate(size, subject.symbols) for size in launch.groups]
+        slices: list[Span] = []
+        while min(groups) > 0:
+            slices.append(next(remaining))
+            groups[0] -= slices[-1].dispatch.groups[0]
+        if slices:
+            yield index, launch, slices
+
+
+def _launch_row(subject: Subject, index: int, launch: Launch, slices: list[Span], ceilings: Ceilings) -> Row:
+    kernel = subject.variant.kernels[launch.kernel]
+    row = {
+        "index": index,
+        "kernel": kernel.module,
+        "schedule": kernel.schedule,
+        "operators": list(launch.operators),
+        "matrix_unit": kernel.subgroup_size is not None,
+        "start_us": slices[0].start / 1e3,
+        "time_us": sum(each.end - each.start for each in slices) / 1e3,
+        "flops": evaluate(launch.flops, subject.symbols),
+        "bytes": evaluate(launch.nbytes, subject.symbols),
+    }
+    return row | _rates(row, ceilings)
+
+
+def _by_kernel(launches: Sequence[Row], ceilings: Ceilings) -> list[Row]:
+    """The slowest first."""
+    groups: dict[str, list[Row]] = {}
+    for row in launches:
+        groups.setdefault(row["kernel"], []).append(row)
+    totals = []
+    for rows in groups.values():
+        total = {key: rows[0][key] for key in ("kernel", "schedule", "matrix_unit")}
+        total["operators"] = list(dict.fromkeys(name for row in rows for name in row["operators"]))
+        total["launches"] = len(rows)
+        total |= {key: sum(row[key] for row in rows) for key in ("time_us", "flops", "bytes")}
+        totals.append(total | _rates(total, ceilings))
+    return sorted(totals, key=lambda row: -row["time_us"])
+
+
+def _counts_by_kernel(subject: Subject, counter: CountingDevice) -> list[Row]:
+    """The one with the most instructions first."""
+    launches: dict[int, dict[int, Launch]] = defaultdict(dict)
+    totals: dict[int, Counter[str]] = defaultdict(Counter)
+    for dispatch, counts in subject.count_call(counter):
+        assert dispatch.launch
+        launches[dispatch.launch.kernel][id(dispatch.launch)] = dispatch.launch
+        totals[dispatch.launch.kernel].update(counts)
+    rows: list[Row] = [
+        {
+            "kernel": subject.variant.kernels[number].module,
+            "schedule": subject.variant.kernels[number].schedule,
+            "operators": list(dict.fromkeys(name for each in own.values() for name in each.operators)),
+            "launches": len(own),
+            "instructions": totals[number].pop("instructions"),
+            "dpas": totals[number].pop("dpas"),
+            "bytes": dict(sorted(totals[number].items())),
+        }
+        for number, own in launches.items()
+    ]
+    return sorted(rows, key=lambda row: -row["instructions"])
+
+
+def _rates(row: Row, ceilings: Ceilings) -> Row:
+    """None where the launch was too short for the device's clock, or the ceiling is not the matrix unit's."""
+    if row["time_us"] <= 0:
+        return dict.fromkeys(("gflops", "gbps", "compute_share", "bandwidth_share"))
+    gflops, gbps = (row[key] / row["time_us"] / 1e3 for key in ("flops", "bytes"))
+    return {
+        "gflops": gflops,
+        "gbps": gbps,
+        "compute_share": None if row["matrix_unit"] else gflops / ceilings.gflops,
+        "bandwidth_share": gbps / ceilings.gbps,
+    }

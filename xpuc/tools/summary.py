@@ -1,0 +1,216 @@
+"""An artifact in figures, for `compile` and `inspect`."""
+
+from collections import Counter
+from pathlib import PurePosixPath
+from typing import Any, TypeAlias
+
+from xpuc.format.artifact import Artifact
+from xpuc.format.dtypes import count_bytes
+from xpuc.format.manifest import FORMAT_VERSION, Manifest, TensorSpec, Variant
+from xpuc.format.schema import encode
+from xpuc.format.sizes import evaluate_or_zero, format_size
+from xpuc.support.wording import count, format_bytes, format_table, printable
+
+_Site: TypeAlias = tuple[str, tuple[str, ...]]
+
+
+def summarize(artifact: Artifact) -> dict[str, Any]:
+    """What `inspect --json` prints."""
+    manifest = artifact.manifest
+    signature = manifest.signatures[manifest.main]
+    quantized = {w.name: f"int{w.quantization.bits}" for w in manifest.weights if w.quantization}
+    return {
+        "format_version": FORMAT_VERSION,
+        "tools": manifest.tools,
+        "options": manifest.options,
+        "signature": str(signature),
+        "entries": {name: str(each) for name, each in manifest.signatures.items()},
+        "inputs": [_summarize_tensor(spec) for spec in signature.inputs],
+        "outputs": [_summarize_tensor(spec) for spec in signature.outputs],
+        "symbols": encode(signature.symbols),
+        "weights": {
+            "count": len(manifest.weights) - len(quantized),
+            "bytes": sum(count_bytes(weight.dtype, weight.shape) for weight in manifest.weights),
+            "mutable": [weight.name for weight in manifest.weights if weight.mutable],
+            "quantized": quantized,
+            "file": artifact.weights_file and str(artifact.weights_file),
+        },
+        "variants": [_summarize_variant(variant, manifest) for variant in manifest.variants],
+        "skipped": dict(artifact.skipped),
+    }
+
+
+def describe_origin(summary: dict[str, Any]) -> dict[str, str]:
+    tools = ", ".join(f"{name} {version}" for name, version in summary["tools"].items())
+    options = ", ".join(f"{name}={value}" for name, value in summary["options"].items() if value is not None)
+    return {"made by": tools, "options": options or "none"}
+
+
+def describe_weights(summary: dict[str, Any]) -> str:
+    weights = summary["weights"]
+    line = f"{count(weights['count'], 'tensor')}, {format_bytes(weights['bytes'])}"
+    line += f", {len(weights['mutable'])} mutable" if weights["mutable"] else ""
+    line += "".join(f", {n} as {kind}" for kind, n in sorted(Counter(weights["quantized"].values()).items()))
+    line += ", none quantized" if summary["options"].get("quantize") and not weights["quantized"] else ""
+    return line + (f", in {weights['file']}" if weights["file"] else "")
+
+
+def format_summary(summary: dict[str, Any]) -> str:
+    summary = _printable(summary)
+    rows: list[list[object]] = [
+        ["target", "launches", "kernels", "weights on device", "temporaries", "needs"]
+    ]
+    for variant in summary["variants"]:
+        memory = variant["memory"]
+        temporaries = format_bytes(memory["arena_bytes"]) + ("" if memory["bounded"] else " or more")
+        counts = [variant["launches"], len(variant["kernels"])]
+        rows.append(
+            [
+                variant["target"],
+                *counts,
+                format_bytes(memory["weight_bytes"]),
+                temporaries,
+                describe_needs(variant),
+            ]
+        )
+    entries = [f"{name}{signature}" for name, signature in summary["entries"].items()]
+    signatures = "\n           ".join(entries) if len(entries) > 1 else summary["signature"]
+    text = f"signature  {signatures}\nweights    {describe_weights(summary)}\n\n{format_table(rows)}"
+    remarks = [f"{each['target']}: {line}" for each in summary["variants"] for line in variant_remarks(each)]
+    remarks += [f"{target}: skipped, as it {reason}" for target, reason in summary["skipped"].items()]
+    sections = [text, _format_fp64(summary["variants"]), "\n".join(remarks)]
+    return "\n\n".join(filter(None, sections))
+
+
+def format_kernels(variant: dict[str, Any]) -> str:
+    native_columns = ["SIMD", "spills"] if any(kernel["native"] for kernel in variant["kernels"]) else []
+    rows: list[list[object]] = [
+        ["kernel", "launches", "group", "local memory", *native_columns, "schedule", "operators"]
+    ]
+    for kernel in variant["kernels"]:
+        launches = kernel["launches"] or ("init" if kernel["init_launches"] else 0)
+        native = kernel["native"]
+        sizes = [kernel["group_size"], format_bytes((native or kernel)["local_memory"])]
+        if native_columns:
+            sizes += [native["simd_width"], format_bytes(native["spill_bytes"])] if native else ["-", "-"]
+        rows.append([kernel["name"], launches, *sizes, kernel["schedule"], ", ".join(kernel["operators"])])
+    return f"{printable(variant['target'])}\n{format_table(rows, indent='  ')}"
+
+
+def _printable(value: Any) -> Any:
+    """Names are the model's, and must not steer the terminal."""
+    if isinstance(value, dict):
+        return {printable(key): _printable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_printable(item) for item in value]
+    return printable(value) if isinstance(value, str) else value
+
+
+def _format_fp64(variants: list[dict[str, Any]]) -> str:
+    rows: list[list[object]] = [["float64 at", "treatment", "operators"]]
+    for (source, operators), treatments in gather_fp64_sites(variants).items():
+        done = "; ".join(f"{how} on {', '.join(targets)}" for how, targets in treatments.items())
+        rows.append([source, done, ", ".join(operators)])
+    return "\n".join(filter(None, [format_table(rows), slow_emulation(variants)])) if rows[1:] else ""
+
+
+def gather_fp64_sites(variants: list[dict[str, Any]]) -> dict[_Site, dict[str, list[str]]]:
+    """For each line and its operators, the targets by their treatment of it."""
+    sites: dict[_Site, dict[str, list[str]]] = {}
+    for variant in variants:
+        for site in variant["fp64_sites"]:
+            treatments = sites.setdefault((site["source"] or "an unknown line", tuple(site["operators"])), {})
+            treatments.setdefault(site["treatment"], []).append(variant["target"])
+    return sites
+
+
+def slow_emulation(variants: list[dict[str, Any]]) -> str:
+    """A warning and a hint, or nothing."""
+    slow = [
+        f"{each['target']} ({percent}%)" for each in variants if (percent := each["emulation_percent"]) > 50
+    ]
+    warning = (
+        f"warning: emulated float64 is estimated to take most of a call's time on {', '.join(slow)}\n"
+        "hint: use float32 where it is enough, or trade accuracy for speed with --fp64 demote"
+    )
+    return warning if slow else ""
+
+
+def variant_remarks(variant: dict[str, Any]) -> list[str]:
+    natives = [kernel["native"] for kernel in variant["kernels"] if kernel["native"]]
+    spilling = sum(native["spill_bytes"] > 0 for native in natives)
+    built = f"native binaries for {count(len(natives), 'kernel')}, {spilling or 'none'} with spills"
+    return [built, *variant["notes"]] if natives else list(variant["notes"])
+
+
+def describe_needs(variant: dict[str, Any]) -> str:
+    needs = [f"{variant['flavour'].title()} SPIR-V", *variant["features"]]
+    if variant["subgroup_size"]:
+        needs.append(f"sub-groups of {variant['subgroup_size']}")
+    if variant["matrix"]:
+        needs.append(f"{'x'.join(map(str, variant['matrix']))} matrix unit")
+    return ", ".join(needs)
+
+
+def _summarize_tensor(spec: TensorSpec) -> dict[str, Any]:
+    shape = [extent if isinstance(extent, int) else format_size(extent) for extent in spec.shape]
+    return {"name": spec.name, "dtype": spec.dtype, "shape": shape}
+
+
+def _summarize_variant(variant: Variant, manifest: Manifest) -> dict[str, Any]:
+    return {
+        "target": variant.target,
+        "flavour": variant.flavour,
+        "features": variant.features,
+        "subgroup_size": variant.subgroup_size,
+        "matrix": variant.matrix,
+        "launches": len(variant.programs[manifest.main].launches),
+        "init_launches": len(variant.init.launches),
+        "memory": _summarize_memory(variant, manifest),
+        "kernels": _summarize_kernels(variant),
+        "notes": variant.notes,
+        "fp64_sites": encode(variant.fp64_sites),
+        "emulation_percent": variant.emulation_percent,
+    }
+
+
+def _summarize_memory(variant: Variant, manifest: Manifest) -> dict[str, Any]:
+    """Device memory after init, with each symbol at its upper bound, or at its lower if it has none."""
+    sizes = {}
+    for entry, signature in manifest.signatures.items():
+        symbols = {symbol.name: symbol.upper or symbol.lower for symbol in signature.symbols}
+        for index in variant.programs[entry].named_buffers():
+            sizes[index] = evaluate_or_zero(variant.buffers[index].nbytes, symbols)
+    totals: Counter[str] = Counter()
+    for index, nbytes in sizes.items():
+        totals[variant.buffers[index].kind] += nbytes
+    uppers = [symbol.upper for signature in manifest.signatures.values() for symbol in signature.symbols]
+    return {
+        "weight_bytes": totals["weight"] + totals["derived"],
+        "arena_bytes": totals["arena"],
+        "bounded": None not in uppers,
+    }
+
+
+def _summarize_kernels(variant: Variant) -> list[dict[str, Any]]:
+    main = [launch for program in variant.programs.values() for launch in program.launches]
+    init = variant.init.launches
+    launches = Counter(launch.kernel for launch in main)
+    init_launches = Counter(launch.kernel for launch in init)
+    operators: list[dict[str, None]] = [{} for _ in variant.kernels]
+    for launch in (*main, *init):
+        operators[launch.kernel].update(dict.fromkeys(launch.operators))
+    return [
+        {
+            "name": PurePosixPath(kernel.module).stem,
+            "module": kernel.module,
+            "schedule": kernel.schedule,
+            "group_size": kernel.group_size,
+            "local_memory": kernel.local_memory,
+            "native": encode(kernel.native),
+            "launches": launches[index],
+            "init_launches": init_launches[index],
+            "operators": list(operators[index]),
+        }
+        for index, kernel in enumerate(variant.kernels)
+    ]

@@ -1,0 +1,140 @@
+"""One call on both sides, and all that it gives or changes, pair by pair."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from xpuc.format.dtypes import Array
+from xpuc.format.manifest import Program, Signature, Tree
+from xpuc.format.seeds import RANDOM_STATE
+from xpuc.format.symbols import bind_symbols
+from xpuc.runtime.arguments import build_tree
+from xpuc.runtime.execution.overflow import Fp16OverflowError
+from xpuc.runtime.model import CompiledModel, with_executor
+from xpuc.runtime.placement import Placement
+from xpuc.support.errors import XpucError
+from xpuc.support.wording import count
+from xpuc.tools.sample_inputs import call_with
+from xpuc.tools.verify.calls import Call
+from xpuc.tools.verify.eager import Eager
+
+_DRAWS = 8
+"""How often eager runs again, to show which of its results depend on random numbers."""
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    kind: str
+    """`output`, `input` for one that the model writes, or `state`."""
+    actual: Array
+    expected: Array
+    buffer: int
+    """Where it is after the last launch."""
+    is_random: bool
+
+
+class Pair:
+    """A compiled model and the eager one. They begin each call in the same state."""
+
+    def __init__(self, model: CompiledModel, placement: Placement, eager: Eager) -> None:
+        self._model, self._variant, self.eager = model, placement.variant, eager
+        self._mutable = [weight for weight in placement.artifact.manifest.weights if weight.mutable]
+        known = eager.tensors()
+        self._shared = [weight.name for weight in self._mutable if weight.name in known]
+        self.is_random = any(weight.name == RANDOM_STATE.name for weight in self._mutable)
+        self.overflow: XpucError | None = None
+        """What a call raised. Its results are compared all the same, to find the kernel."""
+
+    def has_state(self, entry: str) -> bool:
+        return bool(self._written_states(self._variant.programs[entry]))
+
+    def state(self) -> dict[str, Array]:
+        """The compiled model's."""
+        return with_executor(
+            self._model, lambda executor: {each.name: executor.read_weight(each) for each in self._mutable}
+        )
+
+    def restore_eager(self, state: dict[str, Array]) -> None:
+        self.eager.write({name: state[name] for name in self._shared})
+
+    def call(self, call: Call) -> list[Result]:
+        signature, program = self._model.entries[call.entry], self._variant.programs[call.entry]
+        before, inputs = self.state(), [array.copy() for array in call.inputs]
+        try:
+            leaves = pytree.tree_leaves(call_with(self._model.entry(call.entry), signature, inputs))
+        except Fp16OverflowError as error:
+            self.overflow, sizes = error, bind_symbols(signature, [array.shape for array in inputs])
+            leaves = pytree.tree_leaves(build_tree(signature.result, error.outputs, sizes))
+        after = self.state()
+        states = self._written_states(program)
+        actual = [
+            *leaves,
+            *(inputs[index] for index, _ in signature.mutations),
+            *(after[name] for name in states),
+        ]
+
+        def run_eager(seed: int) -> list[Any]:
+            self.restore_eager(before)
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(seed)
+                return [*self.eager.call(signature, call.inputs), *self.eager.read(list(states)).values()]
+
+        expected, random = run_eager(0), set()
+        for seed in range(1, _DRAWS + 1) if self.is_random else ():
+            pairs = enumerate(zip(expected, run_eager(seed), strict=False))
+            random |= {place for place, (first, again) in pairs if not _is_same(first, again)}
+        if len(expected) != len(actual):
+            theirs = count(len(expected) - len(actual) + len(leaves), "result")
+            raise _other_signature(f"the model gives {theirs}, and the artifact {len(leaves)}", signature)
+
+        labels = [*_labels(signature, program), *((name, "state", buffer) for name, buffer in states.items())]
+        results = []
+        for place, ((name, kind, buffer), ours, theirs) in enumerate(
+            zip(labels, actual, expected, strict=True)
+        ):
+            if _describe(ours) != _describe(theirs):
+                problem = f"{name} is {_describe(theirs)} in the model, and {_describe(ours)} in the artifact"
+                raise _other_signature(problem, signature)
+            if buffer is not None:
+                results.append(Result(name, kind, ours, theirs, buffer, place in random))
+        return results
+
+    def _written_states(self, program: Program) -> dict[str, int]:
+        """The buffer that has the new value of each."""
+        written = {self._variant.buffers[each.state].name: each.source for each in program.updates}
+        return {name: buffer for name, buffer in written.items() if name in self._shared}
+
+
+def _labels(signature: Signature, program: Program) -> Iterator[tuple[str, str, int | None]]:
+    for place, leaf in enumerate(_leaves(signature.result)):
+        if leaf.kind == "tensor":
+            yield signature.outputs[leaf.index].name, "output", program.outputs[leaf.index]
+        else:
+            yield f"result {place}", "output", None
+    for written, output in signature.mutations:
+        yield signature.inputs[written].name, "input", program.outputs[output]
+
+
+def _leaves(tree: Tree) -> Sequence[Tree]:
+    if tree.kind in ("tuple", "list", "dict"):
+        return [leaf for child in tree.children for leaf in _leaves(child)]
+    return [tree]
+
+
+def _describe(leaf: object) -> str:
+    return f"{leaf.dtype.name}{list(leaf.shape)}" if isinstance(leaf, np.ndarray) else repr(leaf)
+
+
+def _is_same(first: object, second: object) -> bool:
+    return np.asarray(first).tobytes() == np.asarray(second).tobytes() or first is second
+
+
+def _other_signature(problem: str, signature: Signature) -> XpucError:
+    return XpucError(
+        problem, f"give the model that the artifact was compiled from; its signature is {signature}"
+    )
