@@ -1,1 +1,1 @@
-"""Speed and memory, each against a peer in the same run. docs/performance.md has the method."""
+"""Speed and memory, each against a peer in the same run. docs/reference/performance.md has the method."""

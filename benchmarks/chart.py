@@ -1,4 +1,4 @@
-"""`python -m benchmarks.chart` draws docs/performance.svg from the table of targets in docs/performance.md.
+"""`python -m benchmarks.chart` draws performance.svg from the table of targets in performance.md.
 
 That is the table with the columns `Measured` and `Target`. The columns before `Measured` name a row, and a
 target is a number after `≥` or `≤`.
@@ -11,7 +11,7 @@ from html import escape
 from itertools import takewhile
 from pathlib import Path
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "reference" / "performance.md"
 
 _ROW, _TOP, _PLOT, _LETTER, _MARGIN = 22, 46, 320, 6.6, 12
 _COLOURS = {True: "#2a7ab0", False: "#d9541e"}

@@ -204,13 +204,15 @@ def test_links_and_paths_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"\]\(docs/(.*?)\)", sections(PAGES["README.md"])["The manual"])
+    listed = re.findall(r"\]\(docs/\w+/(.*?)\)", sections(PAGES["README.md"])["The manual"])
     assert sorted([*listed, "README.md"]) == sorted(PAGES)
 
 
 def test_the_source_names_only_pages_that_exist():
     files = [*ROOT.glob("xpuc/**/*.py"), *ROOT.glob("benchmarks/**/*.py")]
-    assert {name for file in files for name in re.findall(r"docs/([\w-]+\.md)", file.read_text())} <= {*PAGES}
+    assert {name for file in files for name in re.findall(r"docs/\w+/([\w-]+\.md)", file.read_text())} <= {
+        *PAGES
+    }
 
 
 def spelled(name, function):

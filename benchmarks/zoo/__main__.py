@@ -1,4 +1,4 @@
-"""`python -m benchmarks.zoo` prints its table in docs/verification.md, and fails if any model does."""
+"""`python -m benchmarks.zoo` prints its table in verification.md, and fails if any model does."""
 
 import json
 import os

@@ -270,7 +270,7 @@ def test_a_variant_with_needs_from_a_later_version_is_skipped(path, machine, nee
 
 
 def test_the_manual_names_every_field():
-    page = (Path(__file__).parents[2] / "docs" / "artifact-format.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "reference" / "artifact-format.md").read_text()
     rows = dict(re.findall(r"^\| (\w+) \| (.*) \|$", page, re.MULTILINE))
     for kind in filter(is_dataclass, vars(manifest).values()):
         for field in fields(kind):

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from xpuc.cli import main
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*/*.md")))}
 
 _BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 _NOT_CODE = ("text", "json", "dockerfile")

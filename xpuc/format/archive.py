@@ -1,4 +1,4 @@
-"""The zip container of an artifact. docs/artifact-format.md describes it."""
+"""The zip container of an artifact. docs/reference/artifact-format.md describes it."""
 
 import json
 import os

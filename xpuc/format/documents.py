@@ -1,4 +1,4 @@
-"""Parsing the JSON inside a file, within limits on what that can cost. docs/artifact-format.md gives them."""
+"""Parsing the JSON inside a file, within limits on what that can cost."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""What an artifact says about itself. docs/artifact-format.md describes the stored form."""
+"""What an artifact says about itself. docs/reference/artifact-format.md describes the stored form."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -89,7 +89,7 @@ class Refusal:
 def refusal_error(
     refusals: Iterable[Refusal],
     problem: str = "cannot be compiled",
-    hint: str = "move them outside the compiled module; docs/operators.md lists what is supported",
+    hint: str = "move them outside the compiled module; docs/reference/operators.md lists what is supported",
 ) -> XpucError:
     """One error for them all. It opens with "2 operators <problem>" and has a row for each source line."""
     calls: dict[str, dict[tuple[str, str], set[Origin]]] = {}

@@ -170,7 +170,7 @@ def _fitness(variant: Variant, info: DeviceInfo) -> tuple[int, ...]:
 
 def _advice(best: Candidate, variants: Sequence[Variant], manifest: Manifest) -> str:
     if best.info.emulates:
-        return f"compile with --target {best.info.emulates} and a current ocloc on PATH; see docs/emulator.md"
+        return f"compile with --target {best.info.emulates}, and a current ocloc on PATH"
     if _awaits_driver(best.info, variants, manifest):
         portable = portable_target(best.info)
         has_portable = any(variant.target == portable for variant in manifest.variants)

@@ -1,7 +1,6 @@
 import contextlib
 import gc
 import itertools
-import mmap
 import signal
 import sys
 import threading
@@ -13,10 +12,9 @@ import pytest
 import xpuc
 from tests.helpers import level_zero
 from tests.runtime.endurance.ledger import BAD_IDS, check_scale, count_of, ids
-from xpuc.format.archive import crc
 from xpuc.runtime.drivers.vulkan import api as vk
 from xpuc.runtime.execution import submissions
-from xpuc.support import interrupts
+from xpuc.support import interrupts, open_files
 
 X, Y = np.ones((3, 4), np.float32), np.ones((3, 2), np.float32)
 
@@ -239,14 +237,16 @@ def test_reading_a_file_whose_weights_are_checked_on_other_threads(ledger, tmp_p
         assert threading.active_count() == threads
 
     ledger.save(tmp_path / "model.xpu")
-    threads, mapping = threading.active_count(), mmap.mmap(-1, 3 * mmap.PAGESIZE)
-    monkeypatch.setattr(crc, "PIECE_BYTES", 100)
+    threads = threading.active_count()
+    monkeypatch.setattr(open_files, "PIECE_BYTES", 100)
     sweep(lambda: xpuc.Artifact.load(tmp_path / "model.xpu"), check, most=10)
 
     def only_the_crc():
-        with crc.computing_crc(mapping, 0, 300):
+        with watched.scanning(range(300), ()):
             pass
 
+    with (tmp_path / "model.xpu").open("rb") as file:
+        watched = open_files.WatchedFile(file, "model.xpu")
     sweep(only_the_crc, check, most=400)
 
 

@@ -119,5 +119,5 @@ def _require_same_logits(step: Any, expected: Tensor, context_length: int) -> No
 def _refusal(model: Any, reason: str) -> XpucError:
     return XpucError(
         f"{type(model).__name__} cannot be compiled to generate text: {reason}",
-        "give example inputs to compile it without a cache; docs/language-models.md lists what is supported",
+        "give example inputs to compile it without a cache; the manual lists what is supported",
     )

@@ -120,7 +120,7 @@ def disassemble(code: bytes, gpu: Gpu) -> list[str]:
     if not done.stdout.startswith("L0:"):
         raise XpucError(
             f"iga64 cannot disassemble it for {gpu.family}: {done.stderr.strip()[:200]}",
-            "install a current iga64; docs/emulator.md says how",
+            "install a current iga64; docs/guide/emulator.md says how",
         )
     lines = (" ".join(line.partition("//")[0].split()) for line in done.stdout.splitlines())
     return [line for line in lines if line]

@@ -53,7 +53,7 @@ class EmulatorDriver:
         if shutil.which("iga64") is None:
             raise XpucError(
                 "the emulator needs Intel's disassembler, and there is no iga64 on PATH",
-                "it is in Debian's package libigc2-tools; docs/emulator.md says how to get it elsewhere",
+                "it is in Debian's package libigc2-tools; docs/guide/emulator.md has other ways to get it",
             )
         return [_describe(index, gpu) for index, gpu in enumerate(GPUS)]
 

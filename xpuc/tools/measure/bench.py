@@ -15,7 +15,7 @@ _WARM_UP_SHARE = 0.1
 
 
 def bench(request: Request, seconds: float, calls: int | None = None) -> dict[str, Any]:
-    """The report that docs/profiling.md describes. `calls` takes the place of `seconds`."""
+    """The report that docs/guide/profiling.md describes. `calls` takes the place of `seconds`."""
     with closing(Subject(request, timed=False)) as subject:
         warm_up(subject, seconds * _WARM_UP_SHARE)
         times = [subject.time_call() for _ in range(calls or _LEAST_CALLS)]

@@ -19,7 +19,7 @@ Row = dict[str, Any]
 
 
 def profile(request: Request, calls: int) -> dict[str, Any]:
-    """The report that docs/profiling.md describes."""
+    """The report that docs/guide/profiling.md describes."""
     with closing(Subject(request, timed=True)) as subject:
         if subject.counter:
             return {**subject.describe(), "kernels": _counts_by_kernel(subject, subject.counter)}

@@ -21,7 +21,7 @@ from xpuc.tools.verify.preparation import computed_sizes, is_prepared_well, prep
 from xpuc.tools.verify.stepping import Step, Stepper
 
 Finding = dict[str, Any]
-"""What docs/debugging.md describes under `first_kernel`."""
+"""What docs/guide/debugging.md describes under `first_kernel`."""
 
 _SLIGHT = 10
 """Up to this many times the tolerance, a difference may be rounding that later kernels shed again."""

@@ -54,7 +54,7 @@ class Options:
 
 
 def verify(artifact: Artifact, path: Path, options: Options) -> Report:
-    """The report that docs/debugging.md describes."""
+    """The report that docs/guide/debugging.md describes."""
     manifest, entry = artifact.manifest, choose_entry(artifact.manifest, options.entry)
     inputs = parse_inputs(options.inputs)
     placement = place(artifact, options.device, options.target, options.weights, options.seed)
