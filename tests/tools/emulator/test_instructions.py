@@ -37,6 +37,7 @@ def run(body, values=(), dtype=np.int32, threads=1):
 INTEGERS, FLOATS = [0, 1, -2, 0x50000], [-1.25, 2.5, NAN, 3e9]
 CASES = [
     ("fbl (16|M0) r10.0<1>:ud r9.0<1;1,0>:ud", INTEGERS, [-1, 0, 1, 16]),
+    ("(W) add (1|M0) null<1>:uw null<0;1,0>:uw 0:uw;\nmov (16|M0) r10.0<1>:d 3:w", INTEGERS, [3] * 4),
     ("lzd (16|M0) r10.0<1>:ud r9.0<1;1,0>:ud", INTEGERS, [32, 31, 0, 13]),
     ("cbit (16|M0) r10.0<1>:ud r9.0<1;1,0>:ud", INTEGERS, [0, 1, 31, 2]),
     ("rol (16|M0) r10.0<1>:ud r9.0<1;1,0>:ud 16:ud", INTEGERS, [0, 0x10000, -0x10001, 5]),
@@ -96,6 +97,7 @@ def test_an_instruction_gives(body, given, wanted):
     [
         ("add (16|M0) r10.0<1>:d r9.0<1;1,0>:d r50.0<1;1,0>:d", True),
         ("mul (16|M0) r10.0<1>:f r50.0<1;1,0>:f 0.0:f", True),
+        ("cmp (16|M0) (eq)f0.0 r10.0<1>:d r50.0<0;1,0>:d r50.0<0;1,0>:d", False),
         ("and (16|M0) r10.0<1>:d r50.0<1;1,0>:d 0:w", False),
         ("mov (16|M0) r50.0<2>:w 1:w;\nand (16|M0) r10.0<1>:d r50.0<1;1,0>:d 0xFFFF:uw", False),
         ("mov (16|M0) r50.0<2>:w 1:w;\nshl (16|M0) r10.0<1>:d r50.0<1;1,0>:d 16:w", False),
@@ -131,6 +133,10 @@ FIRST, SECOND = (f"(W) cmp (1|M0) (eq)f0.0 null<1>:d r11.0<0;1,0>:d {n}:w;\n(W&f
         ([READ, SECOND + WRITE[3:]], "race: other threads"),
         ([FIRST + WRITE[3:], BARRIER, READ], None),
         ([WRITE.replace("r11", "r10")], None),
+        ([WRITE.replace("r11", "r10"), SECOND + WRITE[3:]], "race: thread 0"),
+        ([WRITE.replace("r11", "r10"), BARRIER, FIRST + WRITE[3:], READ], None),
+        (["(W&f1.0) bfrev (1|M0) r12.0<1>:ud r10.0<0;1,0>:ud"], "does not know, bfrev"),
+        (["(W&f1.0) jmpi A", "A:"], "depends on unwritten memory"),
         ([FIRST + " jmpi A", BARRIER, "A:"], "waits at a barrier that other threads never reach"),
         ([WRITE.replace("r10:1", "r10:1+0x40")], "stores out of bounds, to bytes 64 to 67 of local memory"),
         ([STORE.replace("r1:1", "r1:1-0x40")], "stores out of bounds, to bytes -64 to -1 of a buffer"),

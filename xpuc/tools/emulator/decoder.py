@@ -171,6 +171,9 @@ class _Decoder:
         if name.startswith(("nop", "sync.")):
             # Every instruction is complete before the next begins, so there is nothing to wait for.
             return {"opcode": machine.NOP}
+        if name == "madm":
+            # The steps that refine a division, which the executor's exact first guess jumps over.
+            return fields | {"opcode": machine.MADM}
         if name.startswith("send."):
             return fields | self._raw_message(name, operands)
         if name.startswith(tuple(_MESSAGES)):
@@ -226,6 +229,9 @@ class _Decoder:
         destination = self._operand(operands[0].removeprefix("(sat)"))
         sources = [self._operand(operand) for operand in operands[1:]]
         fields: Fields = {"saturate": operands[0].startswith("(sat)")}
+        if name == "cmp" and sources[0] == sources[1] and sources[0]["type"] < machine.HF:
+            # To find the active lanes, the compiler compares any register with itself, even an unwritten one.
+            sources = [self._operand("0:d")] * 2
         if name in _LOGIC:
             # Here a minus sign inverts the bits.
             a, b, *_ = (
@@ -369,7 +375,7 @@ class _Decoder:
 
     def _parse_operand(self, text: str) -> Fields:
         if text.startswith("null"):
-            return {"kind": machine.NULL_REGISTER, "type": _type(text.partition(":")[2])}
+            return {"kind": machine.NULL_REGISTER, "type": _type(text.partition(":")[2]), "width": 32}
         if immediate := _IMMEDIATE.fullmatch(text):
             return _immediate(int(immediate["value"], 0), immediate["type"])
         if indirect := _INDIRECT.fullmatch(text):

@@ -224,18 +224,23 @@ class EmulatedRecording(Resource):
         self.check_open()
         for kind, arrays in (Upload, uploads), (Download, downloads):
             check_transfers(arrays, [each.nbytes for each in self._commands if isinstance(each, kind)])
-        uploading, downloading = iter(uploads), iter(downloads)
-        with interrupts.held():
-            for command in self._commands:
-                match command:
-                    case Upload(buffer):
-                        buffer.write(next(uploading))
-                    case Download(buffer, nbytes):
-                        expect(EmulatedBuffer, buffer).check_written(nbytes)
-                        buffer.read(next(downloading))
-                    case Copy(source, destination, nbytes):
-                        expect(EmulatedBuffer, destination).copy_from(expect(EmulatedBuffer, source), nbytes)
-                    case Dispatch(kernel):
-                        counts = expect(EmulatedKernel, kernel).run(command)
-                        if self._device.counted is not None:
-                            self._device.counted.append((command, counts))
+        with interrupts.finishing("the emulator's submission"):
+            try:
+                self._replay(iter(uploads), iter(downloads))
+            except KeyboardInterrupt as interrupt:
+                raise PartlyRun("the emulator was stopped in the middle of a kernel") from interrupt
+
+    def _replay(self, uploading: Iterator[HostBytes], downloading: Iterator[HostBytes]) -> None:
+        for command in self._commands:
+            match command:
+                case Upload(buffer):
+                    buffer.write(next(uploading))
+                case Download(buffer, nbytes):
+                    expect(EmulatedBuffer, buffer).check_written(nbytes)
+                    buffer.read(next(downloading))
+                case Copy(source, destination, nbytes):
+                    expect(EmulatedBuffer, destination).copy_from(expect(EmulatedBuffer, source), nbytes)
+                case Dispatch(kernel):
+                    counts = expect(EmulatedKernel, kernel).run(command)
+                    if self._device.counted is not None:
+                        self._device.counted.append((command, counts))

@@ -5,7 +5,7 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
@@ -17,6 +17,7 @@ from cffi import FFI
 from numpy.typing import NDArray
 
 from xpuc.format.dtypes import HostBytes
+from xpuc.support import interrupts
 from xpuc.support.cache import CacheEntry
 from xpuc.support.errors import XpucError
 
@@ -26,6 +27,7 @@ _FLAGS = (
     # Registers are read as any type, integers wrap, and a kernel decides how floats are rounded and fused.
     *("-fno-strict-aliasing", "-fwrapv", "-frounding-math", "-ffp-contract=off", "-fno-math-errno"),
 )
+_POLLING_SECONDS = 0.1
 
 ffi: Any = FFI()
 ffi.cdef((_FOLDER / "machine.h").read_text())
@@ -79,20 +81,29 @@ class Report:
 
 
 def run(launch: Launch) -> Report:
-    """Each core takes an equal run of the work-groups. The caller holds interrupts."""
+    """Each core takes an equal run of the work-groups. An interrupt stops them where they are."""
     buffers = ffi.new("Memory[]", [_fields_of(buffer) for buffer in launch.buffers])
     memories = {"inline_data": _fields_of(launch.inline_data), "payload": _fields_of(launch.payload)}
     lengths = {"length": len(launch.code), "buffer_count": len(buffers)}
     record = ffi.new("Launch *", vars(launch) | memories | lengths | {"buffers": buffers})
 
     groups = math.prod(launch.groups)
-    shares = min(groups, os.cpu_count() or 1)
+    shares = min(groups, len(os.sched_getaffinity(0)))
     counts = np.zeros((shares, 2, len(launch.code)), np.uint64)
     reports = [ffi.new("Report *", [ffi.from_buffer("uint64_t[]", row) for row in each]) for each in counts]
     bounds = pairwise(groups * share // shares for share in range(shares + 1))
     run_groups = load_executor().run_groups
+    cancelled = ffi.new("_Bool *")
     with ThreadPoolExecutor(shares) as cores:
-        list(cores.map(lambda each, report: run_groups(record, *each, report), bounds, reports))
+        try:
+            running = [
+                cores.submit(run_groups, record, *each, report, cancelled)
+                for each, report in zip(bounds, reports, strict=True)
+            ]
+            while wait(running, _POLLING_SECONDS).not_done:
+                interrupts.allow()
+        finally:
+            cancelled[0] = True
 
     def first(faults: list[Any]) -> Any:
         # A copy, since a field does not keep its struct alive.
@@ -123,7 +134,10 @@ def load_executor() -> Any:
         else:
             _compile([source for source in sources if source.suffix == ".c"], library)
             entry.write(library.read_bytes())
-        return ffi.dlopen(str(library))
+        executor = ffi.dlopen(str(library))
+    if not executor.can_run_here():
+        raise XpucError("the emulator needs a processor with AVX2", "run it on another machine")
+    return executor
 
 
 def _compile(sources: list[Path], library: Path) -> None:

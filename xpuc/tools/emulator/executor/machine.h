@@ -30,7 +30,7 @@ typedef enum {
     // On integers alone. BFN stands for not, and, or and xor too.
     BFN, SHL, SHR, ASR, ROL, ROR, ADDC, SUBB, MACH, LZD, FBL, CBIT,
     // On floats alone
-    FRC, RNDD, RNDU, RNDE, RNDZ, INV, LOG, EXP, SQT, RSQT, INVM, RSQTM,
+    FRC, RNDD, RNDU, RNDE, RNDZ, INV, LOG, EXP, SQT, RSQT, INVM, RSQTM, MADM,
 } Opcode;
 
 // EO is the "early out" of a division or a square root.
@@ -137,5 +137,9 @@ typedef struct {
     Fault fault, stray_load;
 } Report;
 
+// Whether the processor has the vector instructions that the executor is compiled for.
+_Bool can_run_here(void);
+
 // Runs the work-groups from `first` up to `end`, counted along x first.
-void run_groups(const Launch *launch, uint64_t first, uint64_t end, Report *report);
+// Setting `*cancelled` ends them soon, with the fault ENDLESS.
+void run_groups(const Launch *launch, uint64_t first, uint64_t end, Report *report, const _Bool *cancelled);

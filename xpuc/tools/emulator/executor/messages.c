@@ -49,20 +49,21 @@ static bool is_buffer(Space space) { return space == FLAT || space == BINDLESS |
 enum { NOBODY = 0, SEVERAL = 0xFF };
 
 // Threads run one after another between barriers, so of two that race, the second finds the first's mark.
-// `stored` is NULL for a load. A store that changes nothing conflicts with no earlier access.
+// `stored` is NULL for a load. Threads may store equal values, and one that changes nothing counts as a load.
 static void check_race(const Thread *thread, Access access, int64_t offset, int size, const uint8_t *stored) {
     Group *group = thread->group;
+    const uint8_t *unknown = stored ? thread->unknown + (stored - thread->registers) : NULL;
     uint8_t me = thread->number + 1, *writers = group->writers + offset, *readers = group->readers + offset;
     for (int i = 0; i < size; i++) {
-        uint8_t rival = writers[i] == me ? NOBODY : writers[i];
-        if (stored && !rival && readers[i] != me) rival = readers[i];
-        if (stored && stored[i] == group->local.data[offset + i]) rival = NOBODY;
+        bool changes = stored && (stored[i] != group->local.data[offset + i] || unknown[i] != group->local.unknown[offset + i]);
+        uint8_t rival = writers[i] == me || (stored && !changes) ? NOBODY : writers[i];
+        if (changes && !rival && readers[i] != me) rival = readers[i];
         if (rival) {
             Fault fault = fault_of(RACE, access);
             fault.other_thread = rival;
             stop(thread, fault);
         }
-        if (stored) writers[i] = me;
+        if (changes) writers[i] = me;
         else readers[i] = readers[i] == NOBODY || readers[i] == me ? me : SEVERAL;
     }
 }

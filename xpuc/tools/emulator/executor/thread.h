@@ -41,7 +41,8 @@ typedef struct {
 struct Group {
     const Launch *launch;
     Report *report;
-    uint64_t number, instructions;
+    const volatile bool *cancelled;
+    uint64_t number;
     Memory local;
     // For each byte of local memory, who wrote and who read it since the last barrier: see `check_race`.
     uint8_t *writers, *readers;

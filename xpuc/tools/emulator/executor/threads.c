@@ -5,9 +5,6 @@
 
 #include "thread.h"
 
-// Minutes of work, and far more than any work-group of a model does.
-static const uint64_t MOST_INSTRUCTIONS = 1ull << 32;
-
 Fault locate(const Thread *thread, Fault fault) {
     fault.instruction = thread->pc;
     fault.thread = thread->number;
@@ -116,8 +113,9 @@ static void execute(Thread *thread, const Instruction *in, Lanes predicate) {
     }
     if (!lanes.enabled) return;
     switch (in->opcode) {
-    case UNKNOWN:
-        // A lane in doubt is here only to spoil what it writes, as in the steps that refine a division.
+    case UNKNOWN: stop(thread, (Fault){.kind = UNKNOWN_INSTRUCTION});
+    case MADM:
+        // A division of unknown values leads here, and its result is unknown already.
         if (lanes.enabled & ~lanes.doubtful) stop(thread, (Fault){.kind = UNKNOWN_INSTRUCTION});
         break;
     case LOAD: case STORE: case COMPARE_AND_SWAP:
@@ -134,11 +132,14 @@ static void run_to_barrier(Thread *thread) {
     Group *group = thread->group;
     set_rounding(thread);
     for (;;) {
-        if (++group->instructions > MOST_INSTRUCTIONS) stop(thread, (Fault){.kind = ENDLESS});
+        if (*group->cancelled) stop(thread, (Fault){.kind = ENDLESS});
         const Instruction *in = &group->launch->code[thread->pc];
         uint32_t next = thread->pc + 1;
         Lanes predicate = read_predicate(thread, in);
         group->report->executions[thread->pc]++;
+        bool is_for_all_lanes = in->opcode == BARRIER || in->opcode == JMPI || in->opcode == CALL;
+        if (is_for_all_lanes && branching(thread, in, predicate.doubtful))
+            stop(thread, (Fault){.kind = DEPENDS_ON_UNWRITTEN});
         switch (in->opcode) {
         case NOP: break;
         case END: thread->has_ended = true; return;
@@ -148,10 +149,7 @@ static void run_to_barrier(Thread *thread) {
             wake(thread, thread->pc);
             if (!thread->active) next = in->next_join;
             break;
-        case JMPI:
-            if (predicate.doubtful) stop(thread, (Fault){.kind = DEPENDS_ON_UNWRITTEN});
-            if (predicate.enabled) next = in->target;
-            break;
+        case JMPI: if (predicate.enabled) next = in->target; break;
         case CALL: next = call(thread, in, predicate); break;
         case RET: next = return_from_call(thread, in); break;
         default: execute(thread, in, predicate);
@@ -191,7 +189,6 @@ static void start(Thread *thread) {
 }
 
 static void run_group(Group *group, Thread *threads, uint32_t count) {
-    group->instructions = 0;
     forget(group->local);
     for (uint32_t i = 0; i < count; i++) start(&threads[i]);
     for (;;) {
@@ -218,7 +215,9 @@ static Memory take_memory(uint8_t **rest, size_t size) {
     return (Memory){both, both + size, size, size};
 }
 
-void run_groups(const Launch *launch, uint64_t first, uint64_t end, Report *report) {
+bool can_run_here(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+
+void run_groups(const Launch *launch, uint64_t first, uint64_t end, Report *report, const bool *cancelled) {
     uint32_t count = (launch->group_size + launch->simd_width - 1) / launch->simd_width;
     Thread *threads = malloc(count * (sizeof(Thread) + 2ull * launch->scratch_bytes) + 4ull * launch->local_bytes);
     if (!threads) {
@@ -226,7 +225,7 @@ void run_groups(const Launch *launch, uint64_t first, uint64_t end, Report *repo
         return;
     }
     uint8_t *rest = (uint8_t *)(threads + count);
-    Group group = {.launch = launch, .report = report, .local = take_memory(&rest, launch->local_bytes)};
+    Group group = {.launch = launch, .report = report, .cancelled = cancelled, .local = take_memory(&rest, launch->local_bytes)};
     group.writers = take(&rest, launch->local_bytes);
     group.readers = take(&rest, launch->local_bytes);
     for (uint32_t i = 0; i < count; i++) {
