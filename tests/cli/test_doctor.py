@@ -51,8 +51,8 @@ def test_the_self_test_passes_on_a_gpu_and_reports_each_schedule(tmp_path):
         "id 8086:fffe, driver 1.3.39122",
         "elementwise, ",
         "reduction, ",
-        "contraction ",
-        "depth split",
+        "GEMM ",
+        "split-K",
     ):
         assert fact in report
 

@@ -36,7 +36,7 @@ def test_kernels_fit_the_registers_and_halves_use_the_matrix_unit(name, precisio
     for member in {kernel.native.member for kernel in variant.kernels}:
         listings |= disassemble(artifact.modules[member], find_target("dg2").ocloc)
     launched = [variant.kernels[launch.kernel] for launch in variant.programs["main"].launches]
-    contractions = [kernel for kernel in launched if kernel.schedule.startswith("contraction")]
+    contractions = [kernel for kernel in launched if kernel.schedule.startswith("GEMM")]
     assert len(contractions) == MATRIX_PRODUCTS[name]
     assert [kernel.module for kernel in contractions if "dpas" not in listings[kernel.native.entry]] == []
 

@@ -190,12 +190,10 @@ class VariantBuilder:
             f"@{function.name}(", "("
         )
         if text not in self._kernels:
-            generated = self.cache.find(text, self.target)
-            if generated is None:
-                if refusals := refusals_of(dispatch):
-                    self._refusals += refusals
-                    return None
-                generated = self.cache.generate(text, dispatch, self.target)
+            if refusals := refusals_of(dispatch):
+                self._refusals += refusals
+                return None
+            generated = self.cache.generate(text, dispatch, self.target)
             name = self._prefix + function.name
             self._described.append(self._add_module(name, generated))
             if self.tunable and not self._prefix:

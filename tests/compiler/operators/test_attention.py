@@ -54,7 +54,7 @@ def test_every_tile_without_a_matrix_unit(shape, monkeypatch):
     monkeypatch.setattr(attention_tiles, "_VECTOR_SHAPES", [shape])
     inputs = operands(45, 150, 24, 40, dtype=torch.float16)
     [variant] = assert_matches_eager(attend, *inputs, targets=["intel-gpu"]).manifest.variants
-    assert variant.kernels[0].schedule == "attention, {} rows by {} keys for {} workers".format(*shape)
+    assert variant.kernels[0].schedule == "attention, {} rows by {} keys in {} patches".format(*shape)
 
 
 def test_dynamic_lengths():

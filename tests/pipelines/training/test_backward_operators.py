@@ -40,7 +40,7 @@ def test_convolution(case):
 def test_both_gradients_of_a_convolution_are_contractions():
     case = convolution_case((2, 8, 7, 7), (16, 8, 3, 3), [2, 2], [1, 1], [1, 1], 1)
     for variant in assert_matches_eager(*case).manifest.variants:
-        assert sum(kernel.schedule.startswith("contraction") for kernel in variant.kernels) == 2
+        assert sum(kernel.schedule.startswith("GEMM") for kernel in variant.kernels) == 2
 
 
 def test_filters_that_change_are_packed_in_each_call():

@@ -22,7 +22,7 @@ def test_the_winner_is_stored_beside_other_targets_and_compiled_in(cli, tmp_path
     for tile in list(seconds)[-2:]:
         file.write_text(json.dumps({"tuning_version": 1, "tiles": {problem: {"cpu": tile}}}))
         (variant,) = assert_matches_eager(MODEL, X, targets=["cpu"], tuning=file).manifest.variants
-        assert variant.kernels[-1].schedule == f"contraction {tile}" and not variant.trials
+        assert variant.kernels[-1].schedule == f"GEMM {tile}" and not variant.trials
 
 
 def test_an_artifact_without_trials_says_how_to_get_them(cli, classifier, tmp_path):
@@ -31,7 +31,7 @@ def test_an_artifact_without_trials_says_how_to_get_them(cli, classifier, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "text", ["", "[]", '{"tuning_version": 1, "tiles": {"a": 1}}', '{"tuning_version": 2}']
+    "text", ["", "[]", '{"tuning_version": 1, "tiles": {"a": 1}}', '{"tuning_version": 3}']
 )
 def test_what_is_no_tuning_file_is_refused(text, tmp_path):
     (tmp_path / "bad.json").write_text(text)

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
-from typing import cast
 
 from xpuc.compiler.codegen.generate import Generated, generate
 from xpuc.ir.dispatches import Dispatch
+from xpuc.ir.ops import element_of, values_of, walk
 from xpuc.targets.profiles import Target
 from xpuc.targets.tuning import SHIPPED_TUNING, Tuning, merged, read_tuning
 
@@ -15,24 +15,20 @@ _USEFUL_LOCAL_MEMORY = 64 * 2**10
 
 
 class KernelCache:
-    """A kernel depends on its dispatch's text, its tuning, and the fields of the profile that it read."""
+    """A kernel depends on its dispatch's text, its tuning, and the part of the profile that it is shown."""
 
     def __init__(self, tuning: Tuning, *, keep_text: bool = False) -> None:
         self._tuning, self._keep_text = merged(read_tuning(SHIPPED_TUNING), tuning), keep_text
-        self._known: dict[str, list[tuple[dict[str, object], str | None, Generated]]] = defaultdict(list)
-
-    def find(self, text: str, target: Target) -> Generated | None:
-        profile = _as_schedules_see(target)
-        for fields, preferred, generated in self._known[text]:
-            is_tuned_alike = preferred == self._preferred(generated, target)
-            if is_tuned_alike and all(getattr(profile, name) == value for name, value in fields.items()):
-                return generated
-        return None
+        self._known: dict[tuple[str, Target], list[tuple[str | None, Generated]]] = defaultdict(list)
 
     def generate(self, text: str, dispatch: Dispatch, target: Target) -> Generated:
-        watched, prefer = _Watched(_as_schedules_see(target)), partial(self._tile, target)
-        generated = generate(dispatch, cast(Target, watched), prefer, keep_text=self._keep_text)
-        self._known[text].append((watched.fields_read, self._preferred(generated, target), generated))
+        profile = _relevant_profile(dispatch, target)
+        known = self._known[text, profile]
+        for preferred, generated in known:
+            if preferred == self._preferred(generated, target):
+                return generated
+        generated = generate(dispatch, profile, partial(self._tile, target), keep_text=self._keep_text)
+        known.append((self._preferred(generated, target), generated))
         return generated
 
     def _tile(self, target: Target, problem: str) -> str | None:
@@ -44,20 +40,23 @@ class KernelCache:
 
 def generate_with(tile: str, dispatch: Dispatch, target: Target) -> Generated:
     """A kernel to try, which nothing shares."""
-    return generate(dispatch, _as_schedules_see(target), lambda _: tile)
+    return generate(dispatch, _relevant_profile(dispatch, target), lambda _: tile)
 
 
-def _as_schedules_see(target: Target) -> Target:
-    return replace(target, local_memory=min(target.local_memory, _USEFUL_LOCAL_MEMORY))
+def _relevant_profile(dispatch: Dispatch, target: Target) -> Target:
+    """The profile without what tells targets apart but has no bearing on this dispatch."""
+    profile = replace(
+        target,
+        name="",
+        description="",
+        ocloc=None,
+        max_group_size=0,
+        local_memory=min(target.local_memory, _USEFUL_LOCAL_MEMORY),
+        fp64=target.fp64 and _uses_f64(dispatch),
+    )
+    multiplies = dispatch.matrix_element or dispatch.attention
+    return profile if multiplies else replace(profile, matrix=None, subgroup_size=None)
 
 
-class _Watched:
-    """Stands in for a profile. A list of the fields that matter would fall behind the schedules."""
-
-    def __init__(self, target: Target) -> None:
-        self._target = target
-        self.fields_read: dict[str, object] = {}
-
-    def __getattr__(self, name: str) -> object:
-        value = self.fields_read[name] = getattr(self._target, name)
-        return value
+def _uses_f64(dispatch: Dispatch) -> bool:
+    return any(element_of(value) == "f64" for op in walk(dispatch.function.op) for value in values_of(op))

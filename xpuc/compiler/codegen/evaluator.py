@@ -65,7 +65,7 @@ class Evaluator:
         if tensor in self.totals:
             return self.totals[tensor]
         if not is_tensor(tensor):
-            return Step(self).value(tensor)
+            return Body(self).value(tensor)
         return self.k.once((tensor, index), lambda: self._compute(tensor, index))
 
     def operand(self, generic: Generic, place: int, loops: Index) -> Value:
@@ -112,7 +112,7 @@ class Evaluator:
         inside = index.apply("ULessThan", self.k.index(extent).to("i64"), element="i1")
         return self.k.bind(inside.select(index.to("i32"), 0), extent - 1), inside
 
-    def finish_contraction(self, total: Value, loops: Index, condition: Value | None = None) -> None:
+    def finish_gemm(self, total: Value, loops: Index, condition: Value | None = None) -> None:
         """The epilogue: add the starting value to a sum of products, and write all that follows from it."""
         (contraction,) = self.dispatch.reductions
         self.totals[contraction.op.result] = total + self.operand(contraction, 2, loops)
@@ -127,13 +127,13 @@ class Evaluator:
             return self.buffers[tensor].load(self.dispatch.offset(tensor, index))
         if op.name == "linalg.generic":
             generic = self.shapes.generic(op)
-            step = Step(self, generic, generic.loops_at(generic.inputs + tensor.result_number, index))
+            step = Body(self, generic, generic.loops_at(generic.inputs + tensor.result_number, index))
             return step.value(generic.yielded[tensor.result_number])
         if op.name == "arith.constant":
             numbers = _numbers(op.attributes["value"])
             return self._pick([k.constant(number, type) for number in numbers], linearize(index, shape))
         if op.name == "tensor.from_elements":
-            return self._pick([Step(self).value(scalar) for scalar in op.operands], linearize(index, shape))
+            return self._pick([Body(self).value(scalar) for scalar in op.operands], linearize(index, shape))
         return self._through_view(op, index)
 
     def _pick(self, values: Sequence[Value], place: Expr) -> Value:
@@ -153,7 +153,7 @@ class Evaluator:
         return result
 
 
-class Step:
+class Body:
     """The scalars in a generic's body at one step of its loops, or those outside any body."""
 
     def __init__(

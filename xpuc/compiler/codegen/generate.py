@@ -8,17 +8,17 @@ from xpuc.compiler.codegen.evaluator import Evaluator, Faults
 from xpuc.compiler.codegen.math import arithmetic
 from xpuc.compiler.codegen.math.emulation import emulation_work
 from xpuc.compiler.codegen.schedules.common.attention import has_few_rows
-from xpuc.compiler.codegen.schedules.common.gemm import is_thin
-from xpuc.compiler.codegen.schedules.cpu.attention import emit_cpu_attention, emit_cpu_row_attention
-from xpuc.compiler.codegen.schedules.cpu.gemm import emit_cpu_contraction
+from xpuc.compiler.codegen.schedules.common.gemm import is_gemv
+from xpuc.compiler.codegen.schedules.cpu.attention import emit_cpu_attention, emit_cpu_decode_attention
+from xpuc.compiler.codegen.schedules.cpu.gemm import emit_cpu_gemm
 from xpuc.compiler.codegen.schedules.cpu.rows import emit_cpu_rows
 from xpuc.compiler.codegen.schedules.cpu.vectors import REGISTER_LANES
 from xpuc.compiler.codegen.schedules.gpu.attention import emit_gpu_attention
-from xpuc.compiler.codegen.schedules.gpu.decode_attention import emit_gpu_row_attention
-from xpuc.compiler.codegen.schedules.gpu.gemm import emit_gpu_contraction
-from xpuc.compiler.codegen.schedules.gpu.gemv import emit_gpu_thin_contraction
+from xpuc.compiler.codegen.schedules.gpu.decode_attention import emit_gpu_decode_attention
+from xpuc.compiler.codegen.schedules.gpu.gemm import emit_gpu_gemm
+from xpuc.compiler.codegen.schedules.gpu.gemv import emit_gpu_gemv
 from xpuc.compiler.codegen.schedules.gpu.rows import emit_gpu_rows
-from xpuc.compiler.codegen.schedules.intel.gemm import emit_xmx_contraction, uses_xmx
+from xpuc.compiler.codegen.schedules.intel.gemm import emit_xmx_gemm, uses_xmx
 from xpuc.compiler.codegen.spirv.kernel import Binary, Choice, Kernel, Preference
 from xpuc.compiler.codegen.spirv.types import Type
 from xpuc.format.sizes import DEVICE_LANES, Size
@@ -55,7 +55,7 @@ def generate(dispatch: Dispatch, target: Target, prefer: Preference, *, keep_tex
     tensors, asserts = dispatch.arguments + dispatch.results, dispatch.asserts
     symbols = {to_size(symbol): symbol for symbol in _symbols_of(dispatch)}
     emit = _schedule_for(dispatch, target)
-    if emit in (emit_cpu_contraction, emit_cpu_attention):
+    if emit in (emit_cpu_gemm, emit_cpu_attention):
         symbols[DEVICE_LANES] = REGISTER_LANES
     elements = [Type.of(tensor.type.element_type).element for tensor in tensors]
     has_flag = bool(asserts) or dispatch.stops_after_fault
@@ -73,15 +73,15 @@ def generate(dispatch: Dispatch, target: Target, prefer: Preference, *, keep_tex
 def _schedule_for(dispatch: Dispatch, target: Target) -> Schedule:
     on_cpu = target.family == "cpu"
     if dispatch.attention and has_few_rows(dispatch):
-        return emit_cpu_row_attention if on_cpu else emit_gpu_row_attention
+        return emit_cpu_decode_attention if on_cpu else emit_gpu_decode_attention
     if dispatch.attention:
         return emit_cpu_attention if on_cpu else emit_gpu_attention
     if uses_xmx(dispatch, target):
-        return emit_xmx_contraction
-    if is_thin(dispatch):
-        return emit_cpu_contraction if on_cpu else emit_gpu_thin_contraction
+        return emit_xmx_gemm
+    if is_gemv(dispatch):
+        return emit_cpu_gemm if on_cpu else emit_gpu_gemv
     if dispatch.roles:
-        return emit_cpu_contraction if on_cpu else emit_gpu_contraction
+        return emit_cpu_gemm if on_cpu else emit_gpu_gemm
     return emit_cpu_rows if on_cpu else emit_gpu_rows
 
 

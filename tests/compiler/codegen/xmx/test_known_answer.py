@@ -11,7 +11,7 @@ import xpuc
 from tests.helpers.eager import assert_same
 from tests.helpers.emulator import require_emulator, with_assembly
 from tests.helpers.level_zero import require_test_driver
-from xpuc.runtime import placement as probes
+from xpuc.runtime import placement
 from xpuc.support.errors import warn_once
 from xpuc.targets.profiles import TARGETS
 from xpuc.tools.emulator import driver
@@ -36,9 +36,9 @@ def runs(monkeypatch):
     """The probes that have run, in a process that has seen none before."""
     require_test_driver()
     warn_once.cache_clear()
-    monkeypatch.setattr(probes, "_verdicts", {})
-    seen, run = [], probes._run
-    monkeypatch.setattr(probes, "_run", lambda *arguments: seen.append(arguments) or run(*arguments))
+    monkeypatch.setattr(placement, "_verdicts", {})
+    seen, run = [], placement._run
+    monkeypatch.setattr(placement, "_run", lambda *arguments: seen.append(arguments) or run(*arguments))
     return seen
 
 

@@ -21,7 +21,7 @@ def load(model, inputs, target, **options):
     artifact = compile_checked(model, *inputs, targets=[target], **options)
     (variant,) = artifact.manifest.variants
     launched = [variant.kernels[launch.kernel] for launch in variant.programs["main"].launches]
-    contractions = [kernel for kernel in launched if kernel.schedule.startswith("contraction")]
+    contractions = [kernel for kernel in launched if kernel.schedule.startswith("GEMM")]
     assert contractions and all(kernel.schedule.endswith("matrix unit") for kernel in contractions)
     return eager.load(artifact, target)
 

@@ -1,9 +1,9 @@
-"""A contraction as a batched matrix multiplication. A convolution is one whose left operand is a view."""
+"""A dispatch's matmul or convolution as a batched GEMM. A convolution's left operand is a view of windows."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from xpuc.compiler.codegen.evaluator import Evaluator, Step
+from xpuc.compiler.codegen.evaluator import Body, Evaluator
 from xpuc.compiler.codegen.schedules.common.space import Space, likely_sizes, loops_at, spell_sizes
 from xpuc.compiler.codegen.spirv.builder import Value
 from xpuc.ir.dispatches import Access, Dispatch
@@ -17,7 +17,7 @@ from xpuc.passes.quantize import INLINE
 T = TypeVar("T")
 
 
-class Contraction:
+class Gemm:
     def __init__(self, evaluator: Evaluator) -> None:
         self.evaluator, self.dispatch = evaluator, evaluator.dispatch
         (self.generic,) = self.dispatch.reductions
@@ -51,7 +51,7 @@ class Contraction:
 
     @property
     def problem(self) -> str:
-        """What a tuned tile is filed under: all that sets one contraction's speed apart from another's."""
+        """What a tuned tile is filed under: all that sets one GEMM's speed apart from another's."""
         sizes = spell_sizes([space.size for space in (self.batch, self.rows, self.columns, self.depth)])
         ways = "".join("d" if self.runs_along_depth(operand) else "s" for operand in range(2))
         return f"{'*'.join(self.elements)} {sizes} {ways}" + " windowed" * (len(self.depth.dims) > 1)
@@ -94,7 +94,7 @@ class Contraction:
             expansion = shapes.generic(reads[0].source.owner.operation)
             if len({expansion.index(1, read.index) for read in reads}) == 1:
                 code, scale = expansion.yielded[0].owner.operands
-                steps = [Step(evaluator, expansion, read.index) for read in reads]
+                steps = [Body(evaluator, expansion, read.index) for read in reads]
                 return [step.value(code) for step in steps], steps[0].value(scale)
         return [evaluator.element(right, index).to("f32") for index in indices], None
 
@@ -136,7 +136,7 @@ def add_run(total: Value, lefts: Sequence[Value], rights: Sequence[Value], scale
     return run.fma(scale, total) if scale else run + total
 
 
-def is_thin(dispatch: Dispatch) -> bool:
+def is_gemv(dispatch: Dispatch) -> bool:
     """Whether it multiplies so few rows by packed weights that reading those takes most of its time."""
     if len(dispatch.reductions) != 1 or not dispatch.reductions[0].is_product or ZERO in dispatch.extents:
         return False

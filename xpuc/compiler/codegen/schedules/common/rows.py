@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from xpuc.compiler.codegen.evaluator import Evaluator, Step
+from xpuc.compiler.codegen.evaluator import Body, Evaluator
 from xpuc.compiler.codegen.math.arithmetic import OPERATIONS
 from xpuc.compiler.codegen.schedules.common.space import Place, Space, loops_at
 from xpuc.compiler.codegen.spirv.builder import Value, Variable
@@ -120,7 +120,7 @@ class Row(ABC):
         for block in self._visits():
             partial = Variable(neutral)
             for visit in block:
-                term = Step(self.evaluator, generic, self._position(generic, visit.place)).value(fold.term)
+                term = Body(self.evaluator, generic, self._position(generic, visit.place)).value(fold.term)
                 partial.set(
                     combine(partial.get(), visit.counts.select(term, neutral) if visit.counts else term)
                 )
@@ -137,7 +137,7 @@ class Row(ABC):
         for block in self._visits():
             for visit in block:
                 position = self._position(generic, visit.place)
-                step = Step(self.evaluator, generic, position, [total.get() for total in totals])
+                step = Body(self.evaluator, generic, position, [total.get() for total in totals])
                 for total, value in zip(totals, list(map(step.value, generic.yielded)), strict=True):
                     total.set(value)
         return [total.get() for total in totals]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from xpuc.compiler.codegen.schedules.common.gemm import Contraction
+from xpuc.compiler.codegen.schedules.common.gemm import Gemm
 from xpuc.compiler.codegen.schedules.common.space import Place, Space, loops_at
 from xpuc.compiler.codegen.spirv.builder import Value
 from xpuc.ir.dispatches import Dispatch
@@ -46,51 +46,49 @@ def axes_of(dispatch: Dispatch) -> list[Axis]:
 
 
 class Convolution:
-    """A contraction whose rows are images and their pixels, and whose depth is taps and channels."""
+    """A GEMM whose rows are images and their pixels, and whose depth is taps and channels."""
 
-    def __init__(self, contraction: Contraction, axes: Sequence[Axis]) -> None:
-        self.contraction, self.axes, dispatch = contraction, axes, contraction.dispatch
+    def __init__(self, gemm: Gemm, axes: Sequence[Axis]) -> None:
+        self.gemm, self.axes, dispatch = gemm, axes, gemm.dispatch
         windowed = {loop for axis in axes for loop in (axis.pixel, axis.tap)}
         self.images, self.channels = (
             Space(dispatch, tuple(dim for dim in space.dims if dim not in windowed))
-            for space in (contraction.rows, contraction.depth)
+            for space in (gemm.rows, gemm.depth)
         )
         self.pixels = [dispatch.extents[axis.pixel] for axis in axes]
         """The result's extent along each axis."""
-        self.extents = [dispatch.shapes.of(contraction.generic.operands[0])[axis.dim] for axis in axes]
+        self.extents = [dispatch.shapes.of(gemm.generic.operands[0])[axis.dim] for axis in axes]
         """The padded image's."""
 
     @staticmethod
-    def of(contraction: Contraction) -> "Convolution | None":
-        axes, generic = axes_of(contraction.dispatch), contraction.generic
+    def of(gemm: Gemm) -> "Convolution | None":
+        axes, generic = axes_of(gemm.dispatch), gemm.generic
         if not axes or generic.is_windowed(1) or any(axis.pixel in generic.loops_of(1) for axis in axes):
             return None
-        return Convolution(contraction, axes)
+        return Convolution(gemm, axes)
 
     @property
     def is_channels_last(self) -> bool:
-        loads = self.contraction.dispatch.operand_loads(0)
+        loads = self.gemm.dispatch.operand_loads(0)
         return bool(loads) and self.channels.is_contiguous(loads[0].offset)
 
     def image(self, outer: Place, positions: Sequence[Expr], channel: Expr) -> Value:
         """`outer` has the group and the image. A position past the padded image's end reads its last."""
-        contraction, tensor = self.contraction, self.contraction.generic.operands[0]
-        loops = loops_at(contraction.dispatch, outer, self.channels.at(channel))
-        index = list(contraction.generic.index(0, loops))
+        gemm, tensor = self.gemm, self.gemm.generic.operands[0]
+        loops = loops_at(gemm.dispatch, outer, self.channels.at(channel))
+        index = list(gemm.generic.index(0, loops))
         for axis, position, extent in zip(self.axes, positions, self.extents, strict=True):
             index[axis.dim] = minimum(position, extent - 1)
-        return contraction.evaluator.element(tensor, tuple(index)).to("f32")
+        return gemm.evaluator.element(tensor, tuple(index)).to("f32")
 
     def filter(self, outer: Place, column: Expr, taps: Sequence[Expr], channel: Expr) -> Value:
-        contraction = self.contraction
+        gemm = self.gemm
         window = {axis.tap: tap for axis, tap in zip(self.axes, taps, strict=True)}
-        places = (outer, contraction.columns.at(column), window, self.channels.at(channel))
-        return contraction.evaluator.operand(
-            contraction.generic, 1, loops_at(contraction.dispatch, *places)
-        ).to("f32")
+        places = (outer, gemm.columns.at(column), window, self.channels.at(channel))
+        return gemm.evaluator.operand(gemm.generic, 1, loops_at(gemm.dispatch, *places)).to("f32")
 
     def write(self, total: Value, outer: Place, pixels: Sequence[Expr], column: Expr) -> None:
-        contraction = self.contraction
+        gemm = self.gemm
         place = {axis.pixel: pixel for axis, pixel in zip(self.axes, pixels, strict=True)}
-        loops = loops_at(contraction.dispatch, outer, place, contraction.columns.at(column))
-        contraction.evaluator.finish_contraction(total, loops)
+        loops = loops_at(gemm.dispatch, outer, place, gemm.columns.at(column))
+        gemm.evaluator.finish_gemm(total, loops)

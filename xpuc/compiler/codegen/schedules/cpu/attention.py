@@ -59,7 +59,7 @@ class _Tile:
         self.stride = share(max(heads.depth, heads.columns), 1, LANES)
         self.block = private_memory(self.k, VECTOR, _KEYS * self.stride)
         """The keys, and then the values."""
-        self.queries, self.scores, self.totals, self.peaks, self.sums, self.shrinks = (
+        self.queries, self.scores, self.totals, self.peaks, self.weights, self.shrinks = (
             _Lines(self.k, lines, pairs) for lines in (heads.depth, _KEYS, self.stride, 1, 1, 1)
         )
 
@@ -82,7 +82,7 @@ class _Tile:
         for pair, row in self._each_row():
             for start, width in vectors(k, Expr.of(heads.columns), Expr.of(heads.columns)):
                 column = start + k.lane(width)
-                total, weights = self.totals.load(pair, column, row), self.sums.load(pair, ZERO, row)
+                total, weights = self.totals.load(pair, column, row), self.weights.load(pair, ZERO, row)
                 heads.write(self.head, self.first + pair * PAIR + row, column, total, weights)
 
     def _pairs(self, first: Expr, count: Expr) -> Iterator[tuple[Expr, Expr]]:
@@ -103,7 +103,7 @@ class _Tile:
     def _start(self) -> None:
         k, depth = self.k, Expr.of(self.heads.depth)
         self.peaks.fill(LOWEST)
-        for lines in (self.sums, self.totals, self.queries):
+        for lines in (self.weights, self.totals, self.queries):
             lines.fill(0)
         for pair, row in self._each_row():
             for start, width in vectors(k, depth, depth):
@@ -157,7 +157,7 @@ class _Tile:
         shrink = weight(before, peak)
         self.peaks.store(pair, ZERO, rows, peak)
         self.shrinks.store(pair, ZERO, rows, shrink)
-        self.sums.store(pair, ZERO, rows, self.sums.load(pair, ZERO, rows).fma(shrink, added.get()))
+        self.weights.store(pair, ZERO, rows, self.weights.load(pair, ZERO, rows).fma(shrink, added.get()))
 
     def _add_values(self, pair: Expr, column: Expr, rows: Expr, added: Value) -> None:
         total = self.totals.load(pair, column, rows).fma(self.shrinks.load(pair, ZERO, rows), added)
@@ -182,7 +182,7 @@ class _Lines:
             self._memory.store(step * LANES + self._k.lane(LANES), self._k.constant(number, VECTOR))
 
 
-def emit_cpu_row_attention(kernel: Kernel, evaluator: Evaluator) -> str:
+def emit_cpu_decode_attention(kernel: Kernel, evaluator: Evaluator) -> str:
     """One row a work-item, with lanes along the keys' and the values' own axis."""
     k, heads = kernel.k, Heads(evaluator)
     item, _ = kernel.grid(heads.batch.size * heads.rows)

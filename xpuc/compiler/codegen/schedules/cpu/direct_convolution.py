@@ -40,7 +40,7 @@ _MOST_UNROLLED = 7
 
 
 @dataclass(frozen=True)
-class PatchTile:
+class DirectTile:
     pixels: tuple[int, ...]
     """Results along each axis."""
     columns: int
@@ -50,21 +50,21 @@ class PatchTile:
         return f"{'x'.join(map(str, self.pixels))} pixels by {self.columns}, {self.strip} rows in registers"
 
     @staticmethod
-    def ranked(convolution: Convolution, target: Target) -> list["PatchTile"]:
+    def ranked(convolution: Convolution, target: Target) -> list["DirectTile"]:
         """None if packed rows are as good: the channels fill whole vectors, and many columns share them."""
-        contraction, axes = convolution.contraction, convolution.axes
-        channels, depth = convolution.channels.size.constant, contraction.depth.size.constant
-        columns = max(contraction.columns.size.typical, 1)
+        gemm, axes = convolution.gemm, convolution.axes
+        channels, depth = convolution.channels.size.constant, gemm.depth.size.constant
+        columns = max(gemm.columns.size.typical, 1)
         if not (
             channels and depth and channels < depth <= _MOST_DEPTH and (channels % LANES or columns <= PAIR)
         ):
             return []
-        if contraction.panel != LANES or not contraction.is_stored:
+        if gemm.panel != LANES or not gemm.is_stored:
             return []
         *heights, width = (max(extent.typical, 1) for extent in convolution.pixels)
         strip = strip_for(width, 8 if _lanes_of(convolution) < LANES else 6)
         columns_each = share(columns, -(-columns // _MOST_COLUMNS), PAIR)
-        others = (contraction.batch.size * convolution.images.size).typical * -(-columns // columns_each)
+        others = (gemm.batch.size * convolution.images.size).typical * -(-columns // columns_each)
         lines = [share(each, -(-each // _MOST_LINES), 1) for each in heights[-1:]]
         pixels = [1] * len(heights[:-1]) + lines + [share(width, -(-width // _MOST_PIXELS), strip)]
 
@@ -81,15 +81,15 @@ class PatchTile:
         while pixels[-1] > strip and patch() > _LARGEST_PATCH:
             pixels[-1] = share(pixels[-1], 2, strip)
         fits = patch() <= min(_LARGEST_PATCH, math.prod(pixels) * depth)
-        return [PatchTile(tuple(pixels), columns_each, strip)] if fits else []
+        return [DirectTile(tuple(pixels), columns_each, strip)] if fits else []
 
     def emit(self, kernel: Kernel, convolution: Convolution) -> None:
-        contraction = convolution.contraction
+        gemm = convolution.gemm
         blocks = (
             convolution.images.size,
             *map(ceil_div, convolution.pixels, self.pixels),
-            contraction.batch.size,
-            ceil_div(contraction.columns.size, self.columns),
+            gemm.batch.size,
+            ceil_div(gemm.columns.size, self.columns),
         )
         k, place = kernel.k, delinearize(kernel.grid(product(blocks))[0], blocks)
         image, *corner, batch, across = (
@@ -101,7 +101,7 @@ class PatchTile:
 
 def _lanes_of(convolution: Convolution) -> int:
     """Few columns take half a panel, which needs half the registers and on many CPUs half the time."""
-    return LANES // 2 if convolution.contraction.columns.size.interval[1] <= LANES // 2 else LANES
+    return LANES // 2 if convolution.gemm.columns.size.interval[1] <= LANES // 2 else LANES
 
 
 @contextmanager
@@ -114,17 +114,17 @@ class _Block:
     def __init__(
         self,
         convolution: Convolution,
-        tile: PatchTile,
+        tile: DirectTile,
         image: tuple[Expr, Expr],
         corner: list[Expr],
         column: Expr,
     ) -> None:
-        contraction = convolution.contraction
-        self.convolution, self.tile, self.k = convolution, tile, contraction.evaluator.k
-        self.outer = contraction.batch.at(image[0]) | convolution.images.at(image[1])
+        gemm = convolution.gemm
+        self.convolution, self.tile, self.k = convolution, tile, gemm.evaluator.k
+        self.outer = gemm.batch.at(image[0]) | convolution.images.at(image[1])
         self.corner, self.column = corner, column
         self.counts = list(map(chunk, convolution.pixels, corner, tile.pixels))
-        self.columns = chunk(contraction.columns.size, column, tile.columns)
+        self.columns = chunk(gemm.columns.size, column, tile.columns)
         self.channels = convolution.channels.size
         self.along_channels = convolution.is_channels_last and widest_in(self.channels) > 1
         """Whether the patch is copied in vectors of channels, rather than of pixels."""
@@ -132,7 +132,7 @@ class _Block:
         if not self.along_channels:
             self.reach[-1] = share(self.reach[-1], 1, LANES)
         self.patch = private_memory(self.k, VECTOR, self.channels.offset * math.prod(self.reach))
-        self.sums = private_memory(self.k, VECTOR, tile.pixels[-1] * staggered(tile.columns))
+        self.accumulators = private_memory(self.k, VECTOR, tile.pixels[-1] * staggered(tile.columns))
 
     def emit(self) -> None:
         k = self.k
@@ -144,9 +144,9 @@ class _Block:
                     self._multiply(line, [pair * PAIR + panel * LANES for panel in together])
             with k.loop(self.counts[-1]) as x:
                 pixels = [first + at for first, at in zip(self.corner, [*line, x], strict=True)]
-                for start, width in vectors(k, self.columns, self.convolution.contraction.columns.size):
+                for start, width in vectors(k, self.columns, self.convolution.gemm.columns.size):
                     own = start + k.lane(width)
-                    total = self.sums.load(x * staggered(self.tile.columns) + own)
+                    total = self.accumulators.load(x * staggered(self.tile.columns) + own)
                     self.convolution.write(total, self.outer, pixels, self.column + own)
 
     def _offset(self, place: Sequence[Expr], channel: Expr) -> Expr:
@@ -210,4 +210,4 @@ class _Block:
 
                 registers.add([run * unrolled + each for each in range(unrolled)], left, right)
             for (x, panel), total in registers.totals.items():
-                self.sums.store(x * staggered(self.tile.columns) + panel + k.lane(lanes), total.get())
+                self.accumulators.store(x * staggered(self.tile.columns) + panel + k.lane(lanes), total.get())

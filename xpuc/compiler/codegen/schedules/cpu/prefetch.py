@@ -7,20 +7,20 @@ misses, and it would wait as long as it does without them.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from xpuc.compiler.codegen.schedules.common.gemm import Contraction
+from xpuc.compiler.codegen.schedules.common.gemm import Gemm
 from xpuc.compiler.codegen.schedules.cpu.vectors import LANES, PAIR
 from xpuc.compiler.codegen.spirv.memory import PointerMemory, rebased
 from xpuc.ir.expr import Expr, ceil_div, minimum
 
 
 def following(
-    contraction: Contraction, columns: tuple[Expr, Expr], pair: Expr, stretch: Expr, stretches: Expr
+    gemm: Gemm, columns: tuple[Expr, Expr], pair: Expr, stretch: Expr, stretches: Expr
 ) -> tuple[Expr, Expr]:
     """The column and the stretch of the block after this one, given a work-item's first column and width.
 
     After its last comes the first of the next work-item, which the same core is likely to run.
     """
-    k, (start, width) = contraction.evaluator.k, columns
+    k, (start, width) = gemm.evaluator.k, columns
     pairs = ceil_div(width, PAIR)
     laps = (pair + 1) // pairs
     later = stretch + laps
@@ -29,25 +29,23 @@ def following(
 
 
 @dataclass(frozen=True)
-class Lookahead:
+class Prefetcher:
     streams: Sequence[PointerMemory] = ()
     pace: int = 0
     """Elements for each turn of the innermost loop."""
 
     @staticmethod
-    def of(
-        contraction: Contraction, batch: Expr, columns: Sequence[Expr], first: Expr, pace: int
-    ) -> "Lookahead":
+    def of(gemm: Gemm, batch: Expr, columns: Sequence[Expr], first: Expr, pace: int) -> "Prefetcher":
         """Along the panels at `columns`, from the step `first`. It has no streams unless they are weights."""
         streams = []
-        for column in columns if contraction.panel == LANES and contraction.is_stored else ():
-            within = minimum(column, contraction.readable(1) - LANES)
-            for load in contraction.accesses(1, batch, within, first):
-                streams.append(rebased(contraction.evaluator.buffers[load.tensor], load.offset))
-        return Lookahead(streams, pace)
+        for column in columns if gemm.panel == LANES and gemm.is_stored else ():
+            within = minimum(column, gemm.readable(1) - LANES)
+            for load in gemm.accesses(1, batch, within, first):
+                streams.append(rebased(gemm.evaluator.buffers[load.tensor], load.offset))
+        return Prefetcher(streams, pace)
 
-    def after(self, turns: Expr) -> "Lookahead":
-        return Lookahead([rebased(each, turns * self.pace) for each in self.streams], self.pace)
+    def after(self, turns: Expr) -> "Prefetcher":
+        return Prefetcher([rebased(each, turns * self.pace) for each in self.streams], self.pace)
 
     def request(self, turn: Expr) -> None:
         for stream in self.streams:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from xpuc.compiler.codegen.schedules.common.gemm import Contraction
+from xpuc.compiler.codegen.schedules.common.gemm import Gemm
 from xpuc.compiler.codegen.spirv.kernel import Kernel
 from xpuc.compiler.codegen.spirv.memory import Memory, rebased
 from xpuc.ir.expr import ZERO, Expr, variable
@@ -18,22 +18,22 @@ _CONFLICTING_STRIDE = 2048
 
 @dataclass(frozen=True)
 class StoredRows:
-    contraction: Contraction
+    gemm: Gemm
     buffer: Memory
     offset: Expr
     """In terms of the domain's loops."""
 
     @staticmethod
-    def of(contraction: Contraction, kernel: Kernel) -> "StoredRows | None":
-        dispatch, operand = contraction.dispatch, contraction.generic.operands[0]
+    def of(gemm: Gemm, kernel: Kernel) -> "StoredRows | None":
+        dispatch, operand = gemm.dispatch, gemm.generic.operands[0]
         if element_of(operand) != "f32" or not _only_shows_a_buffer(operand, dispatch.shapes):
             return None
         (load,) = dispatch.operand_loads(0)
-        rows = StoredRows(contraction, kernel.buffers[load.tensor.arg_number], load.offset)
-        spaces = {"batch": contraction.batch, "row": contraction.rows, "step": contraction.depth}
+        rows = StoredRows(gemm, kernel.buffers[load.tensor.arg_number], load.offset)
+        spaces = {"batch": gemm.batch, "row": gemm.rows, "step": gemm.depth}
         batch, row, step = (variable(name, 0, space.size - 1) for name, space in spaces.items())
         is_even = rows._at(batch, row, step) == rows._at(batch, row, ZERO) + step
-        strides = [dispatch.stride(load.offset, dim) for dim in contraction.rows.dims[-1:]]
+        strides = [dispatch.stride(load.offset, dim) for dim in gemm.rows.dims[-1:]]
         return rows if is_even and all(stride % _CONFLICTING_STRIDE for stride in strides) else None
 
     def row(self, batch: Expr, row: Expr, first: Expr) -> Memory:
@@ -41,9 +41,9 @@ class StoredRows:
         return rebased(self.buffer, self._at(batch, row, ZERO) + first)
 
     def _at(self, batch: Expr, row: Expr, step: Expr) -> Expr:
-        contraction = self.contraction
-        place = contraction.batch.at(batch) | contraction.rows.at(row) | contraction.depth.at(step)
-        loops = contraction.dispatch.loops
+        gemm = self.gemm
+        place = gemm.batch.at(batch) | gemm.rows.at(row) | gemm.depth.at(step)
+        loops = gemm.dispatch.loops
         return self.offset.substitute(
             {each: at for dim, at in place.items() for each in loops[dim].variables}
         )

@@ -1,4 +1,4 @@
-"""What the CPU's schedules share: blocks, vectors, and a tile of sums in registers."""
+"""What the CPU's schedules share: blocks, vectors, and a tile of accumulators in registers."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -76,7 +76,7 @@ def panels_in_registers(k: KernelBuilder, panels: Expr) -> Iterator[Sequence[Exp
 
 
 class RegisterTile:
-    """A vector of sums for each row and panel."""
+    """A vector of accumulators for each row and panel."""
 
     def __init__(
         self, k: KernelBuilder, rows: Sequence[Expr], panels: Sequence[Expr], lanes: int = LANES
@@ -89,15 +89,15 @@ class RegisterTile:
         self, steps: Sequence[Expr], left: Callable[[Expr, Expr], Value], right: Callable[[Expr, Expr], Value]
     ) -> None:
         """For each step, a scalar `left(row, step)` times a vector `right(panel, step)`."""
-        sums = {place: total.get() for place, total in self.totals.items()}
+        accumulators = {place: total.get() for place, total in self.totals.items()}
         for step in steps:
             rights = {panel: right(panel, step) for panel in self._panels}
             for row in self._rows:
                 factor = left(row, step).spread(self._lanes)
                 for panel, each in rights.items():
-                    sums[row, panel] = factor.fma(each, sums[row, panel])
+                    accumulators[row, panel] = factor.fma(each, accumulators[row, panel])
         for place, total in self.totals.items():
-            total.set(sums[place])
+            total.set(accumulators[place])
 
 
 def strips_of_rows(k: KernelBuilder, rows: Expr, strip: int, rest: int) -> Iterator[list[Expr]]:

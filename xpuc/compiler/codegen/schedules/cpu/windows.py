@@ -6,7 +6,7 @@ Neighbouring pixels share their loads and the weights', and only the strip's end
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from xpuc.compiler.codegen.evaluator import Evaluator, Step
+from xpuc.compiler.codegen.evaluator import Body, Evaluator
 from xpuc.compiler.codegen.math.arithmetic import OPERATIONS
 from xpuc.compiler.codegen.schedules.common.rows import BLOCK_STEPS, Walk
 from xpuc.compiler.codegen.schedules.common.space import Place, Space, loops_at
@@ -68,7 +68,7 @@ def emit_cpu_windows(kernel: Kernel, evaluator: Evaluator, windows: Windows) -> 
         dim: k.bind(k.index(at), evaluator.dispatch.extents[dim] - 1)
         for dim, at in windows.lines.at(line).items()
     }
-    sums = private_memory(k, VECTOR, strip * LANES)
+    accumulators = private_memory(k, VECTOR, strip * LANES)
     with k.loop(chunk(strips, part * run, run)) as number:
         number += part * run
         count = chunk(width, number * strip, strip)
@@ -79,13 +79,13 @@ def emit_cpu_windows(kernel: Kernel, evaluator: Evaluator, windows: Windows) -> 
                 first = k.bind(k.index(number), width // strip - 1) * strip
                 places = [own | {pixel: first + each} for each in range(strip)]
                 for each, total in enumerate(_fold(evaluator, windows, places, lanes)):
-                    sums.store(each * LANES + lane, total)
+                    accumulators.store(each * LANES + lane, total)
             if is_whole is not None:
                 with k.when(~is_whole), k.loop(count) as at:
                     (total,) = _fold(evaluator, windows, [own | {pixel: number * strip + at}], lanes)
-                    sums.store(at * LANES + lane, total)
+                    accumulators.store(at * LANES + lane, total)
             with k.loop(count) as at:
-                _finish(evaluator, sums.load(at * LANES + lane), own | {pixel: number * strip + at})
+                _finish(evaluator, accumulators.load(at * LANES + lane), own | {pixel: number * strip + at})
     return f"windows, {strip} pixels in registers"
 
 
@@ -115,7 +115,7 @@ def _fold(evaluator: Evaluator, windows: Windows, places: Sequence[Place], lanes
                     value = left.fma(right, value)
                 else:
                     value = OPERATIONS[generic.fold.combiner](
-                        value, Step(evaluator, generic, loops).value(generic.fold.term)
+                        value, Body(evaluator, generic, loops).value(generic.fold.term)
                     )
             total.set(value)
     return [total.get() for total in totals]

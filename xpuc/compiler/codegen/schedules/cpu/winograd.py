@@ -14,7 +14,7 @@ from itertools import product as combinations
 from xpuc.compiler.codegen.math.floats import is_finite
 from xpuc.compiler.codegen.schedules.common.space import Place
 from xpuc.compiler.codegen.schedules.common.windows import Convolution
-from xpuc.compiler.codegen.schedules.cpu.prefetch import Lookahead, following, pace_for
+from xpuc.compiler.codegen.schedules.cpu.prefetch import Prefetcher, following, pace_for
 from xpuc.compiler.codegen.schedules.cpu.vectors import (
     LANES,
     PAIR,
@@ -56,12 +56,12 @@ class WinogradTile:
     @staticmethod
     def ranked(convolution: Convolution, target: Target) -> list["WinogradTile"]:
         """None unless it is faster than the plain product."""
-        contraction, channels = convolution.contraction, convolution.channels.size.constant
+        gemm, channels = convolution.gemm, convolution.channels.size.constant
         windows = [(axis.taps, axis.stride, axis.dilation) for axis in convolution.axes]
-        if windows != [(3, 1, 1)] * 2 or contraction.panel != LANES or not channels:
+        if windows != [(3, 1, 1)] * 2 or gemm.panel != LANES or not channels:
             return []
         squares = max(product(_squares_of(convolution)).typical, 1)
-        batch, columns = (max(space.size.typical, 1) for space in (contraction.batch, contraction.columns))
+        batch, columns = (max(space.size.typical, 1) for space in (gemm.batch, gemm.columns))
         row_blocks, column_blocks = -(-squares // _MOST_SQUARES), -(-columns // _MOST_COLUMNS)
         while is_too_coarse(batch * row_blocks * column_blocks, target):
             can_narrow, can_shorten = columns > 64 * column_blocks, squares > 56 * row_blocks
@@ -85,15 +85,15 @@ class WinogradTile:
             + _IMAGE_COST * packings * LANES / channels / min(tile.columns, columns)
             + _SUM_COST / min(tile.channels, channels)
         )
-        is_faster = _TERMS * squares * (1 + overhead) < 9 * contraction.rows.size.typical
+        is_faster = _TERMS * squares * (1 + overhead) < 9 * gemm.rows.size.typical
         return [tile] if is_faster and channels >= LANES else []
 
     def emit(self, kernel: Kernel, convolution: Convolution) -> None:
-        contraction = convolution.contraction
+        gemm = convolution.gemm
         blocks = (
-            contraction.batch.size,
+            gemm.batch.size,
             ceil_div(product(_squares_of(convolution)), self.squares),
-            ceil_div(contraction.columns.size, self.columns),
+            ceil_div(gemm.columns.size, self.columns),
         )
         batch, down, across = delinearize(kernel.grid(product(blocks))[0], blocks)
         _Block(convolution, self, batch, down * self.squares, across * self.columns).emit()
@@ -126,25 +126,25 @@ class _Block:
     def __init__(
         self, convolution: Convolution, tile: WinogradTile, batch: Expr, first: Expr, column: Expr
     ) -> None:
-        contraction = convolution.contraction
-        self.convolution, self.tile, self.k = convolution, tile, contraction.evaluator.k
-        self.group, self.first, self.column = contraction.batch.at(batch), first, column
+        gemm = convolution.gemm
+        self.convolution, self.tile, self.k = convolution, tile, gemm.evaluator.k
+        self.group, self.first, self.column = gemm.batch.at(batch), first, column
         self.batch, self.grid = batch, _squares_of(convolution)
         self.unroll = 2 - convolution.channels.size.offset % 2
         self.squares = chunk(product(self.grid), first, tile.squares)
-        self.columns = chunk(contraction.columns.size, column, tile.columns)
+        self.columns = chunk(gemm.columns.size, column, tile.columns)
         self.left_plane, self.right_plane = (
             staggered(tile.squares * tile.channels),
             staggered(tile.channels * PAIR),
         )
         self.left = private_memory(self.k, VECTOR, _TERMS * self.left_plane)
         self.right = private_memory(self.k, VECTOR, _TERMS * self.right_plane)
-        self.sums = private_memory(self.k, VECTOR, 4 * tile.squares * tile.columns)
+        self.accumulators = private_memory(self.k, VECTOR, 4 * tile.squares * tile.columns)
 
     def emit(self) -> None:
         k, tile, channels = self.k, self.tile, self.convolution.channels.size
         with k.loop(4 * tile.squares * tile.columns // LANES) as line:
-            self.sums.store(line * LANES + k.lane(LANES), k.constant(0, VECTOR))
+            self.accumulators.store(line * LANES + k.lane(LANES), k.constant(0, VECTOR))
         with k.loop(ceil_div(channels, tile.channels)) as number:
             first, count = number * tile.channels, chunk(channels, number * tile.channels, tile.channels)
             self._pack_image(first, count)
@@ -153,8 +153,8 @@ class _Block:
                 self._pack_filters(pair, panels, first, count)
                 for together in panels_in_registers(k, panels):
                     with k.loop(_TERMS) as term:
-                        lookahead = self._lookahead(term, pair, together, number)
-                        self._multiply(term, pair, together, count, lookahead)
+                        prefetcher = self._lookahead(term, pair, together, number)
+                        self._multiply(term, pair, together, count, prefetcher)
         self._write()
 
     def _square(self, number: Expr) -> tuple[Place, Expr, Expr]:
@@ -189,18 +189,18 @@ class _Block:
             for term, value in enumerate(_both_ways(_filter_terms, taps)):
                 self.right.store(term * self.right_plane + step * PAIR + own, value)
 
-    def _lookahead(self, term: Expr, pair: Expr, panels: Sequence[Expr], stretch: Expr) -> Lookahead:
+    def _lookahead(self, term: Expr, pair: Expr, panels: Sequence[Expr], stretch: Expr) -> Prefetcher:
         """Two terms share a tap of the next filters, which leaves only the ninth to be waited for."""
-        contraction, tile, channels = self.convolution.contraction, self.tile, self.convolution.channels.size
+        gemm, tile, channels = self.convolution.gemm, self.tile, self.convolution.channels.size
         own, stretches = (self.column, self.columns), ceil_div(channels, tile.channels)
-        start, number = following(contraction, own, pair, stretch, stretches)
+        start, number = following(gemm, own, pair, stretch, stretches)
         columns, strips = [start + panel * LANES for panel in panels], tile.squares // tile.strip
         first, pace = term // 2 * channels + number * tile.channels, pace_for(self.unroll, 2 * strips)
-        lookahead = Lookahead.of(contraction, self.batch, columns, first, pace)
-        return lookahead.after(term % 2 * strips * (tile.channels // self.unroll))
+        prefetcher = Prefetcher.of(gemm, self.batch, columns, first, pace)
+        return prefetcher.after(term % 2 * strips * (tile.channels // self.unroll))
 
     def _multiply(
-        self, term: Expr, pair: Expr, panels: Sequence[Expr], count: Expr, lookahead: Lookahead
+        self, term: Expr, pair: Expr, panels: Sequence[Expr], count: Expr, prefetcher: Prefetcher
     ) -> None:
         k, tile = self.k, self.tile
 
@@ -213,7 +213,7 @@ class _Block:
         unroll = self.unroll
         for squares in strips_of_rows(k, self.squares, tile.strip, 0):
             registers = RegisterTile(k, squares, panels)
-            ahead = lookahead.after(squares[0] // tile.strip * (tile.channels // unroll))
+            ahead = prefetcher.after(squares[0] // tile.strip * (tile.channels // unroll))
             with k.loop(count // unroll) as step:
                 registers.add([step * unroll + each for each in range(unroll)], left, right)
                 ahead.request(step)
@@ -225,10 +225,12 @@ class _Block:
                     for second, at in sides:
                         sign = k.index(at).equals(2).select(-sign, sign) if second else sign
                     for (square, panel), total in registers.totals.items():
-                        place = self._sum_offset(square, 2 * y + x, pair, panel * LANES + k.lane(LANES))
-                        self.sums.store(place, total.get().fma(sign, self.sums.load(place)))
+                        place = self._accumulator_offset(
+                            square, 2 * y + x, pair, panel * LANES + k.lane(LANES)
+                        )
+                        self.accumulators.store(place, total.get().fma(sign, self.accumulators.load(place)))
 
-    def _sum_offset(self, square: Expr, corner: Expr | int, pair: Expr, within: Expr) -> Expr:
+    def _accumulator_offset(self, square: Expr, corner: Expr | int, pair: Expr, within: Expr) -> Expr:
         return ((pair * self.tile.squares + square) * 4 + corner) * PAIR + within
 
     def _write(self) -> None:
@@ -239,12 +241,12 @@ class _Block:
                 chunk(extent, at, 2) for extent, at in zip(convolution.pixels, (y, x), strict=True)
             )
             with k.loop(height) as down, k.loop(width) as across:
-                for start, lanes in vectors(k, self.columns, convolution.contraction.columns.size):
-                    place = self._sum_offset(
+                for start, lanes in vectors(k, self.columns, convolution.gemm.columns.size):
+                    place = self._accumulator_offset(
                         square, 2 * down + across, start // PAIR, start % PAIR + k.lane(lanes)
                     )
                     column = self.column + start + k.lane(lanes)
-                    pixels, total = (y + down, x + across), Variable(self.sums.load(place))
+                    pixels, total = (y + down, x + across), Variable(self.accumulators.load(place))
                     # The terms of an infinity cancel to NaN, and those of a huge number may overflow.
                     with k.when(~is_finite(total.get()).all()):
                         total.set(self._plain_sum(outer, pixels, column))

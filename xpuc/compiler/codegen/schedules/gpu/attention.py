@@ -13,9 +13,9 @@ from xpuc.compiler.codegen.schedules.gpu.attention_tiles import (
     problem_of,
     ranked_attention_tiles,
 )
-from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import GpuTile, uses_matrix_unit, worker_size
-from xpuc.compiler.codegen.schedules.gpu.local_tiles import LANES, LocalTile, Operand, Stage
-from xpuc.compiler.codegen.schedules.gpu.multipliers import Multiplier, multiplier_for, worker_of
+from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import GpuTile, items_per_patch, uses_matrix_unit
+from xpuc.compiler.codegen.schedules.gpu.local_tiles import LANES, LocalTile, Operand, TileLoader
+from xpuc.compiler.codegen.schedules.gpu.multipliers import Multiplier, multiplier_for, patch_of_work_item
 from xpuc.compiler.codegen.spirv.builder import Value, Variable
 from xpuc.compiler.codegen.spirv.kernel import Kernel
 from xpuc.compiler.codegen.spirv.memory import LocalMemory
@@ -24,7 +24,7 @@ from xpuc.ir.expr import ZERO, Expr, ceil_div, delinearize, minimum, product
 
 _VECTOR = F32.with_lanes(LANES)
 _UNROLLED = 8
-"""Steps of a product without a matrix unit. With more, Intel's compiler loads so far ahead that it spills."""
+"""Steps of a GEMM without a matrix unit. With more, Intel's compiler loads so far ahead that it spills."""
 _UNROLLED_BY_16 = 4
 """The same for the families whose sub-groups have 16 work-items."""
 
@@ -33,11 +33,11 @@ def emit_gpu_attention(kernel: Kernel, evaluator: Evaluator) -> str:
     k, heads = kernel.k, Heads(evaluator)
     matrices = k.uses_matrices = uses_matrix_unit(heads.elements, k.target)
     tile = kernel.choose(problem_of(heads), ranked_attention_tiles(heads, k.target, matrices=matrices))
-    threads = tile.workers * worker_size(k.target, matrices=matrices)
+    group_size = tile.patch_count * items_per_patch(k.target, matrices=matrices)
     tiles = [heads.batch.size, ceil_div(heads.rows, tile.rows), Expr.of(-(-heads.columns // tile.columns))]
-    group, thread = kernel.grid(product(tiles), threads)
+    group, item = kernel.grid(product(tiles), group_size)
     head, row, column = delinearize(group, tiles)
-    _Group(heads, tile, thread, threads, (head, row * tile.rows, column * tile.columns)).emit()
+    _Group(heads, tile, item, group_size, (head, row * tile.rows, column * tile.columns)).emit()
     return f"attention, {tile}" + ", matrix unit" * k.uses_matrices
 
 
@@ -47,10 +47,10 @@ def _rough_weight(score: Value, peak: Value) -> Value:
 
 
 class _Group:
-    """Between the products each row is shared by a few work-items, which keep its sums in registers."""
+    """Between the two GEMMs each row is shared by a few work-items, which keep its sums in registers."""
 
     def __init__(
-        self, heads: Heads, tile: AttentionTile, thread: Expr, threads: int, corner: tuple[Expr, Expr, Expr]
+        self, heads: Heads, tile: AttentionTile, item: Expr, group_size: int, corner: tuple[Expr, Expr, Expr]
     ) -> None:
         self.heads, self.tile, self.k = heads, tile, heads.k
         self.head, self.first_row, self.first_column = corner
@@ -59,21 +59,21 @@ class _Group:
         queries = LocalTile(k, query, tile.rows, tile.depth, along_depth=True)
         reused = keys.memory if tile.shares_memory(heads.elements) else None
         values = LocalTile(k, value, tile.columns, tile.keys, along_depth=False, memory=reused)
-        stage = partial(Stage, thread=thread, threads=threads)
-        self.queries = stage(
+        loader = partial(TileLoader, item=item, group_size=group_size)
+        self.queries = loader(
             queries, Operand(query, True, heads.rows, depth, partial(heads.query, self.head))
         )
-        self.keys = stage(keys, Operand(key, True, heads.keys, depth, partial(heads.key, self.head)))
-        self.values = stage(values, Operand(value, False, Expr.of(heads.columns), heads.keys, self._value))
+        self.keys = loader(keys, Operand(key, True, heads.keys, depth, partial(heads.key, self.head)))
+        self.values = loader(values, Operand(value, False, Expr.of(heads.columns), heads.keys, self._value))
         self.weights = LocalTile(
             k, "f16" if k.uses_matrices else "f32", tile.rows, tile.keys, along_depth=True
         )
         self.products = LocalTile(k, "f32", tile.rows, tile.spread, along_depth=True)
 
-        self.worker = worker_of(k, thread, tile.workers)
-        self.parts = threads // tile.rows
-        self.row, self.part = thread // self.parts, thread % self.parts
-        self.exchange = LocalMemory(k, F32, threads)
+        self.patch_number = patch_of_work_item(k, item, tile.patch_count)
+        self.parts = group_size // tile.rows
+        self.row, self.part = item // self.parts, item % self.parts
+        self.exchange = LocalMemory(k, F32, group_size)
 
     def _value(self, column: Expr, key: Expr) -> Value:
         return self.heads.value(self.head, key, column)
@@ -92,7 +92,7 @@ class _Group:
         self.keys.fetch(ZERO, ZERO)
         self.queries.fetch(self.first_row, ZERO)
         if heads.depth <= tile.depth:
-            self.queries.publish()
+            self.queries.store()
         with k.loop(blocks) as number:
             scores, before = self._scores(number, blocks), peak.get()
             peak.set(reduce(larger, self._share(reduce(larger, scores, before.spread(LANES)).fold(larger))))
@@ -103,7 +103,7 @@ class _Group:
         self._write([total.get() for total in totals], reduce(add, self._share(weights.get().fold(add))))
 
     def _scores(self, block: Expr, blocks: Expr) -> list[Value]:
-        """This work-item's. The block's values are staged meanwhile, and the next keys set out."""
+        """This work-item's. Meanwhile the values go to local memory, and the next keys are fetched."""
         k, heads, tile = self.k, self.heads, self.tile
         first, row, rounds = block * tile.keys, self.first_row + self.row, -(-heads.depth // tile.depth)
         keys = [first + start + k.lane(LANES) for start in self._starts(tile.keys)]
@@ -112,8 +112,8 @@ class _Group:
         multiplier = multiplier_for(self.queries.tile, self.keys.tile, tile.scoring)
         with k.loop(rounds) as number:
             if rounds > 1:
-                self.queries.publish()
-            self.keys.publish()
+                self.queries.store()
+            self.keys.store()
             k.barrier()
             if blocks * rounds != 1:
                 following = minimum(block * rounds + number + 1, blocks * rounds - 1)
@@ -124,8 +124,8 @@ class _Group:
             if rounds > 1:
                 k.barrier()
         products = self._own_products(multiplier, tile.scoring)
-        # Only after the barrier in there is every worker done with the keys, whose place they may take.
-        self.values.publish()
+        # Only after the barrier in there is every patch done with the keys, whose place they may take.
+        self.values.store()
         return [heads.score(each, self.head, row, key) for key, each in zip(keys, products, strict=True)]
 
     def _weighted_values(self, weights: list[Value]) -> list[Value]:
@@ -137,20 +137,24 @@ class _Group:
         return self._own_products(multiplier, self.tile.weighing)
 
     def _accumulate(self, multiplier: Multiplier, tile: GpuTile) -> None:
-        piece, row, column = tile.patch_of(self.worker)
+        piece, row, column = tile.patch_of(self.patch_number)
         most = _UNROLLED_BY_16 if self.k.target.subgroup_size == 16 else _UNROLLED
         run = tile.share if self.k.uses_matrices else min(tile.share, most)
         with self.k.loop(tile.share // run) as number:
             multiplier.accumulate(row, column, piece * tile.share + number * run, run)
 
     def _own_products(self, multiplier: Multiplier, tile: GpuTile) -> list[Value]:
-        """Hand the products over, from the workers' patches to the rows' work-items."""
-        products, lanes, (piece, row, column) = self.products, self.k.lane(LANES), tile.patch_of(self.worker)
-        multiplier.spill(
+        """Hand the products over, from the patches to the rows' work-items."""
+        products, lanes, (piece, row, column) = (
+            self.products,
+            self.k.lane(LANES),
+            tile.patch_of(self.patch_number),
+        )
+        multiplier.store(
             products.memory, products.offset(row, piece * tile.columns + column), products.stride
         )
         self.k.barrier()
-        pieces = range(0, tile.split * tile.columns, tile.columns)
+        pieces = range(0, tile.split_k * tile.columns, tile.columns)
         return [
             reduce(
                 add, (products.memory.load(products.offset(self.row, at + start + lanes)) for at in pieces)

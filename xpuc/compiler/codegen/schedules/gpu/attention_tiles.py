@@ -7,7 +7,7 @@ from math import ceil
 from xpuc.compiler.codegen.schedules.common.attention import Heads
 from xpuc.compiler.codegen.schedules.common.gemm import steadiest_first
 from xpuc.compiler.codegen.schedules.common.space import likely_sizes, spell_sizes
-from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import PADDING_BYTES, GpuTile, worker_size
+from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import PADDING_BYTES, GpuTile, items_per_patch
 from xpuc.compiler.codegen.schedules.gpu.local_tiles import LANES
 from xpuc.compiler.codegen.spirv.types import Type
 from xpuc.targets.profiles import Target
@@ -22,8 +22,8 @@ _MOST_LOCAL_MEMORY = 48 * 2**10
 
 # Estimates for one compute unit, which only rank tiles.
 _SCORES_PER_CYCLE = 4
-_STAGING_ROWS = 16
-"""Staging a block's keys and values takes as long as this many more rows would."""
+_LOADING_ROWS = 16
+"""Loading a block's keys and values takes as long as this many more rows would."""
 _WAITING_CYCLES = 1000
 """For each block of keys, however many work-groups the unit has."""
 
@@ -35,39 +35,39 @@ class AttentionTile:
     rows: int
     keys: int
     depth: int
-    """How much of a key is staged at a time."""
+    """How much of a key is in local memory at a time."""
     columns: int
-    workers: int
+    patch_count: int
     unit: tuple[int, int]
-    """The smallest patch that a worker can multiply."""
+    """The smallest patch that can be multiplied."""
 
     @property
     def scoring(self) -> GpuTile:
         """Queries times keys."""
-        return self._product(self.keys, self.depth)
+        return self._gemm(self.keys, self.depth)
 
     @property
     def weighing(self) -> GpuTile:
         """Weights times values."""
-        return self._product(self.columns, self.keys)
+        return self._gemm(self.columns, self.keys)
 
     @property
     def spread(self) -> int:
-        """The width of a row of either product, with the pieces of a split depth side by side."""
-        return max(each.split * each.columns for each in (self.scoring, self.weighing))
+        """The width of a row of either GEMM, with the slices of split-K side by side."""
+        return max(each.split_k * each.columns for each in (self.scoring, self.weighing))
 
-    def _product(self, columns: int, depth: int) -> GpuTile:
+    def _gemm(self, columns: int, depth: int) -> GpuTile:
         high, wide = self.unit
         units = self.rows // high * columns // wide
-        share, split = max(units // self.workers, 1), max(self.workers // units, 1)
+        share, split_k = max(units // self.patch_count, 1), max(self.patch_count // units, 1)
         across = min(share, columns // wide)
-        return GpuTile(self.rows, columns, depth, split, high * share // across, wide * across)
+        return GpuTile(self.rows, columns, depth, split_k, high * share // across, wide * across)
 
     def shares_memory(self, elements: list[str]) -> bool:
         """Whether a block's values fit exactly where its keys were."""
         return self.depth == self.columns and elements[1] == elements[2]
 
-    def local_memory(self, elements: list[str], threads: int) -> int:
+    def local_memory(self, elements: list[str], group_size: int) -> int:
         size = _widest(elements)
         lines = [
             (self.rows + self.keys, self.depth * size),
@@ -75,17 +75,19 @@ class AttentionTile:
             (self.rows, self.keys * (4 if self.unit == (LANES, LANES) else 2)),
             (self.rows, self.spread * 4),
         ]
-        return sum(count * (nbytes + PADDING_BYTES) for count, nbytes in lines) + 4 * threads
+        return sum(count * (nbytes + PADDING_BYTES) for count, nbytes in lines) + 4 * group_size
 
     def registers(self, heads: Heads) -> float:
-        """What a work-item holds at once, where it is a worker by itself."""
+        """What a work-item holds at once, where it has a patch to itself."""
         queries = self.rows * self.depth if heads.depth > self.depth else 0
-        staged = (queries + self.keys * (self.depth + self.columns)) * _widest(heads.elements) / 4
+        prefetched = (queries + self.keys * (self.depth + self.columns)) * _widest(heads.elements) / 4
         biases_and_totals = self.rows * (self.keys + self.columns)
-        return (staged + biases_and_totals) / self.workers + max(self.scoring.sums, self.weighing.sums)
+        return (prefetched + biases_and_totals) / self.patch_count + max(
+            self.scoring.accumulators, self.weighing.accumulators
+        )
 
     def __str__(self) -> str:
-        return f"{self.rows} rows by {self.keys} keys for {self.workers} workers"
+        return f"{self.rows} rows by {self.keys} keys in {self.patch_count} patches"
 
 
 def _widest(elements: list[str]) -> int:
@@ -106,14 +108,14 @@ def ranked_attention_tiles(heads: Heads, target: Target, *, matrices: bool) -> l
     # With sub-groups of 16, Intel's compiler spills tiles that use all of them.
     registers = target.registers * (3 / 4 if target.subgroup_size == 16 else 1)
 
-    def fit(rows: int, keys: int, workers: int) -> AttentionTile | None:
-        threads = workers * worker_size(target, matrices=matrices)
+    def fit(rows: int, keys: int, patch_count: int) -> AttentionTile | None:
+        group_size = patch_count * items_per_patch(target, matrices=matrices)
         for depth, columns in _SLICES:
-            tile = AttentionTile(rows, keys, depth, columns, workers, unit)
+            tile = AttentionTile(rows, keys, depth, columns, patch_count, unit)
             is_filled = _fills(heads.depth, depth) and _fills(heads.columns, columns)
-            has_room = tile.local_memory(heads.elements, threads) <= room
+            has_room = tile.local_memory(heads.elements, group_size) <= room
             spills = not matrices and tile.registers(heads) > registers
-            if is_filled and has_room and not spills and columns <= keys and rows <= threads:
+            if is_filled and has_room and not spills and columns <= keys and rows <= group_size:
                 return tile
         return None
 
@@ -121,7 +123,7 @@ def ranked_attention_tiles(heads: Heads, target: Target, *, matrices: bool) -> l
         batch, rows, keys = sizes
         groups = batch * ceil(rows / tile.rows) * ceil(heads.columns / tile.columns)
         per_unit, blocks = ceil(groups / target.compute_units), ceil(keys / tile.keys)
-        busy = tile.keys * (tile.rows + _STAGING_ROWS) / _SCORES_PER_CYCLE
+        busy = tile.keys * (tile.rows + _LOADING_ROWS) / _SCORES_PER_CYCLE
         return blocks * (per_unit * busy + _WAITING_CYCLES)
 
     shapes = _MATRIX_SHAPES if matrices else _VECTOR_SHAPES

@@ -12,36 +12,36 @@ from xpuc.compiler.codegen.spirv.memory import LocalMemory
 from xpuc.compiler.codegen.spirv.types import F32
 from xpuc.ir.expr import Expr, ceil_div, minimum
 
-_THREADS = 128
+_GROUP_SIZE = 128
 _LANES = 4
 _UNROLL = 8
 
 
-def emit_gpu_row_attention(kernel: Kernel, evaluator: Evaluator) -> str:
+def emit_gpu_decode_attention(kernel: Kernel, evaluator: Evaluator) -> str:
     k, heads = kernel.k, Heads(evaluator)
-    group, thread = kernel.grid(heads.batch.size * heads.rows, _THREADS)
+    group, item = kernel.grid(heads.batch.size * heads.rows, _GROUP_SIZE)
     head, row = group // heads.rows, group % heads.rows
-    scores, weights = (LocalMemory(k, F32.with_lanes(_LANES), _THREADS) for _ in range(2))
+    scores, weights = (LocalMemory(k, F32.with_lanes(_LANES), _GROUP_SIZE) for _ in range(2))
 
     # For the values the work-items line up anew: `across` the columns, in `parts` that share the keys.
     lanes = _lanes(heads.columns)
     vectors, zero = heads.columns // lanes, k.constant(0, F32.with_lanes(lanes))
-    across = min(next_power_of_two(vectors), _THREADS)
-    parts, part = _THREADS // across, thread // across
-    slots = [first + thread % across for first in range(0, vectors, across)]
+    across = min(next_power_of_two(vectors), _GROUP_SIZE)
+    parts, part = _GROUP_SIZE // across, item // across
+    slots = [first + item % across for first in range(0, vectors, across)]
     columns = [minimum(slot, vectors - 1) * lanes + k.lane(lanes) for slot in slots]
     totals = [Variable(zero) for _ in slots]
 
     peak, own_sum = Variable(k.constant(LOWEST, F32)), Variable(k.constant(0, F32))
     seen = heads.keys_seen(row + 1)
-    with k.loop(ceil_div(seen, _THREADS)) as number:
-        first, before = number * _THREADS, peak.get()
-        product = _product(heads, head, row, minimum(first + thread, seen - 1))
-        score = heads.score(product, head, row, first + thread)
-        peak.set(_join(scores, thread, score, before, larger))
+    with k.loop(ceil_div(seen, _GROUP_SIZE)) as number:
+        first, before = number * _GROUP_SIZE, peak.get()
+        product = _product(heads, head, row, minimum(first + item, seen - 1))
+        score = heads.score(product, head, row, first + item)
+        peak.set(_join(scores, item, score, before, larger))
         shrink, own = weight(before, peak.get()), weight(score, peak.get())
         own_sum.set(own_sum.get().fma(shrink, own))
-        weights.store(thread, own)
+        weights.store(item, own)
         k.barrier()
         added = [Variable(zero) for _ in slots]
         for turn in _unrolled(k, across):
@@ -56,17 +56,17 @@ def emit_gpu_row_attention(kernel: Kernel, evaluator: Evaluator) -> str:
     def place(part: Expr, slot: Expr) -> Expr:
         return (slot * parts + part) * lanes + k.lane(lanes)
 
-    shared = LocalMemory(k, zero.type, len(slots) * _THREADS * lanes)
+    shared = LocalMemory(k, zero.type, len(slots) * _GROUP_SIZE * lanes)
     for slot, total in zip(slots, totals, strict=True):
         shared.store(place(part, slot), total.get())
-    all_weights = _join(scores, thread, own_sum.get(), k.constant(0, F32), add)
+    all_weights = _join(scores, item, own_sum.get(), k.constant(0, F32), add)
     for slot, column in zip(slots, columns, strict=True):
         with k.when(k.holds([-part, vectors - 1 - slot])):
             whole = Variable(zero)
             for other in _unrolled(k, parts):
                 whole.set(whole.get() + shared.load(place(other, slot)))
             heads.write(head, row, column, whole.get(), all_weights)
-    return f"attention, 1 row by {_THREADS} keys"
+    return f"attention, 1 row by {_GROUP_SIZE} keys"
 
 
 def _lanes(length: int) -> int:
@@ -84,14 +84,14 @@ def _product(heads: Heads, head: Expr, row: Expr, key: Expr) -> Value:
 
 
 def _join(
-    memory: LocalMemory, thread: Expr, own: Value, start: Value, combine: Callable[[Value, Value], Value]
+    memory: LocalMemory, item: Expr, own: Value, start: Value, combine: Callable[[Value, Value], Value]
 ) -> Value:
     """Of every work-item's `own`. `start` counts once for each lane."""
     k = own.k
-    memory.store(thread, own)
+    memory.store(item, own)
     k.barrier()
     total = Variable(start.spread(_LANES))
-    for turn in _unrolled(k, _THREADS // _LANES):
+    for turn in _unrolled(k, _GROUP_SIZE // _LANES):
         total.set(combine(total.get(), memory.load(turn * _LANES + k.lane(_LANES))))
     return total.get().fold(combine)
 

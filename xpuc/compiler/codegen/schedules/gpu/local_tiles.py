@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from xpuc.compiler.codegen.schedules.common.gemm import Contraction
+from xpuc.compiler.codegen.schedules.common.gemm import Gemm
 from xpuc.compiler.codegen.schedules.common.space import divides
 from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import PADDING_BYTES
 from xpuc.compiler.codegen.spirv.builder import KernelBuilder, Value, Variable
@@ -31,19 +31,19 @@ class Operand:
     """The width of the panels that it is packed in, if it is."""
 
     @staticmethod
-    def of(contraction: Contraction, operand: int, batch: Expr) -> "Operand":
+    def of(gemm: Gemm, operand: int, batch: Expr) -> "Operand":
         return Operand(
-            contraction.elements[operand],
-            contraction.runs_along_depth(operand),
-            contraction.readable(operand),
-            contraction.depth.size,
-            partial(contraction.load, operand, batch),
-            contraction.panel if operand else 0,
+            gemm.elements[operand],
+            gemm.runs_along_depth(operand),
+            gemm.readable(operand),
+            gemm.depth.size,
+            partial(gemm.load, operand, batch),
+            gemm.panel if operand else 0,
         )
 
 
 class LocalTile:
-    """With two pages, one can be filled while the other is read."""
+    """With two buffers, one can be filled while the other is read."""
 
     def __init__(
         self,
@@ -53,36 +53,36 @@ class LocalTile:
         depth: int,
         *,
         along_depth: bool,
-        pages: int = 1,
+        buffers: int = 1,
         memory: SharedMemory | None = None,
     ) -> None:
         self.k, self.type, self.along_depth = k, Type(element, LANES), along_depth
         self.side, self.depth = side, depth
         self.lines, self.length = (side, depth) if along_depth else (depth, side)
         self.stride = self.length + PADDING_BYTES * LANES // self.type.nbytes
-        self.memory = memory or LocalMemory(k, self.type, pages * self.lines * self.stride)
+        self.memory = memory or LocalMemory(k, self.type, buffers * self.lines * self.stride)
 
-    def offset(self, along: Expr, depth: Expr, page: Expr = ZERO) -> Expr:
+    def offset(self, along: Expr, depth: Expr, buffer: Expr = ZERO) -> Expr:
         line, place = (along, depth) if self.along_depth else (depth, along)
-        return (page * self.lines + line) * self.stride + place
+        return (buffer * self.lines + line) * self.stride + place
 
 
-class Stage:
+class TileLoader:
     """A work-item's share of a tile, in registers. Its vectors lie as they do in memory, and move whole."""
 
-    def __init__(self, tile: LocalTile, operand: Operand, thread: Expr, threads: int) -> None:
+    def __init__(self, tile: LocalTile, operand: Operand, item: Expr, group_size: int) -> None:
         self.k, self.tile, self.operand = tile.k, tile, operand
         side, depth = tile.side, tile.depth
         # Neighbouring vectors of a half type go to one work-item, which loads them together.
-        run = 16 // tile.type.nbytes if side * depth * tile.type.nbytes >= 16 * LANES * threads else 1
+        run = 16 // tile.type.nbytes if side * depth * tile.type.nbytes >= 16 * LANES * group_size else 1
         # Neighbouring work-items read neighbouring memory, so they finish one panel before the next.
         width = math.gcd(tile.length, 0 if tile.along_depth else operand.panel)
         extents = [Expr.of(each) for each in (tile.length // width, tile.lines, width // (run * LANES))]
         count = side * depth // (run * LANES)
         self._share: list[tuple[Expr, Expr]] = []
         """This work-item's vectors, as places along the side and the depth. Spare work-items repeat some."""
-        for first in range(0, count, threads):
-            panel, line, within = delinearize((first + thread) % count, extents)
+        for first in range(0, count, group_size):
+            panel, line, within = delinearize((first + item) % count, extents)
             for each in range(run):
                 start = panel * width + (within * run + each) * LANES + self.k.lane(LANES)
                 self._share.append((line, start) if tile.along_depth else (start, line))
@@ -101,9 +101,9 @@ class Stage:
             value = self.operand.load(along, step)
             register.set(exists.select(value, 0) if exists else value)
 
-    def publish(self, page: Expr = ZERO) -> None:
+    def store(self, buffer: Expr = ZERO) -> None:
         for register, place in zip(self._registers, self._share, strict=True):
-            self.tile.memory.store(self.tile.offset(*place, page), register.get())
+            self.tile.memory.store(self.tile.offset(*place, buffer), register.get())
 
 
 def _is_whole(tile: int, size: Expr) -> bool:

@@ -1,4 +1,4 @@
-"""The two ways in which a worker multiplies its patch of the tiles in local memory."""
+"""Two ways to multiply a patch of the tiles in local memory: multiply-adds, and cooperative matrices."""
 
 from collections.abc import Mapping
 from typing import Protocol, TypeVar
@@ -16,10 +16,12 @@ T = TypeVar("T")
 
 
 class Multiplier(Protocol):
-    def accumulate(self, row: Expr, column: Expr, first: Expr, depth: int, page: Expr = ZERO) -> None:
+    def accumulate(self, row: Expr, column: Expr, first: Expr, depth: int, buffer: Expr = ZERO) -> None:
         """Add the products over `depth` steps from `first` to each patch at `row` and `column`."""
 
-    def spill(self, sums: SharedMemory, start: Expr, stride: int, section: tuple[int, int] = (0, 0)) -> None:
+    def store(
+        self, accumulators: SharedMemory, start: Expr, stride: int, section: tuple[int, int] = (0, 0)
+    ) -> None:
         """Write the patch in one section to local memory, where its first element is at `start`."""
 
 
@@ -27,13 +29,13 @@ def multiplier_for(left: LocalTile, right: LocalTile, tile: GpuTile) -> Multipli
     return (_MatrixMultiplier if left.k.uses_matrices else _VectorMultiplier)(left, right, tile)
 
 
-def worker_of(k: KernelBuilder, thread: Expr, workers: int) -> Expr:
-    """Which worker a work-item is, or is a part of."""
-    return k.bind(k.builtin("SubgroupId", None), workers - 1) if k.uses_matrices else thread
+def patch_of_work_item(k: KernelBuilder, item: Expr, patch_count: int) -> Expr:
+    """The number of the patch that a work-item computes, alone or with its sub-group."""
+    return k.bind(k.builtin("SubgroupId", None), patch_count - 1) if k.uses_matrices else item
 
 
 def _starts(tile: GpuTile, rows: int, columns: int) -> tuple[list[int], list[int]]:
-    """Where a worker's pieces of this size start in the tile, counted from its first."""
+    """Where a patch's pieces of this size start in the tile, counted from its first."""
     high, wide = tile.section
     return (
         [section * high + row for section in range(tile.down) for row in range(0, tile.patch_rows, rows)],
@@ -71,34 +73,36 @@ class _VectorMultiplier:
             for column in self.columns
         }
 
-    def accumulate(self, row: Expr, column: Expr, first: Expr, depth: int, page: Expr = ZERO) -> None:
-        sums = {place: total.get() for place, total in self.totals.items()}
+    def accumulate(self, row: Expr, column: Expr, first: Expr, depth: int, buffer: Expr = ZERO) -> None:
+        accumulators = {place: total.get() for place, total in self.totals.items()}
         for start in range(0, depth, LANES):
-            rights = {n: self._square(self.right, column + n, first + start, page) for n in self.columns}
+            rights = {n: self._square(self.right, column + n, first + start, buffer) for n in self.columns}
             for m in self.rows:
-                for step, left in enumerate(self._square(self.left, row + m, first + start, page)):
+                for step, left in enumerate(self._square(self.left, row + m, first + start, buffer)):
                     for each in range(LANES):
                         factor = left.lane(each).spread(LANES)
                         for n, right in rights.items():
-                            sums[m + each, n] = factor.fma(right[step], sums[m + each, n])
+                            accumulators[m + each, n] = factor.fma(right[step], accumulators[m + each, n])
         for place, total in self.totals.items():
-            total.set(sums[place])
+            total.set(accumulators[place])
 
-    def _square(self, stage: LocalTile, along: Expr, depth: Expr, page: Expr) -> list[Value]:
+    def _square(self, local: LocalTile, along: Expr, depth: Expr, buffer: Expr) -> list[Value]:
         """For each of four steps of the depth, a vector along the side."""
         lanes = self.k.lane(LANES)
         places = [
-            (along + n, depth + lanes) if stage.along_depth else (along + lanes, depth + n)
+            (along + n, depth + lanes) if local.along_depth else (along + lanes, depth + n)
             for n in range(LANES)
         ]
-        lines = [stage.memory.load(stage.offset(*place, page)).to("f32") for place in places]
+        lines = [local.memory.load(local.offset(*place, buffer)).to("f32") for place in places]
         return (
-            [vector([line.lane(n) for line in lines]) for n in range(LANES)] if stage.along_depth else lines
+            [vector([line.lane(n) for line in lines]) for n in range(LANES)] if local.along_depth else lines
         )
 
-    def spill(self, sums: SharedMemory, start: Expr, stride: int, section: tuple[int, int] = (0, 0)) -> None:
+    def store(
+        self, accumulators: SharedMemory, start: Expr, stride: int, section: tuple[int, int] = (0, 0)
+    ) -> None:
         for (row, _), total in _within(self.tile, section, self.totals).items():
-            sums.store(start + row * stride + self.k.lane(LANES), total.get())
+            accumulators.store(start + row * stride + self.k.lane(LANES), total.get())
 
 
 class _MatrixMultiplier:
@@ -119,16 +123,16 @@ class _MatrixMultiplier:
         for total in self.totals.values():
             k.op("Store", None, total, zero)
 
-    def accumulate(self, row: Expr, column: Expr, first: Expr, depth: int, page: Expr = ZERO) -> None:
+    def accumulate(self, row: Expr, column: Expr, first: Expr, depth: int, buffer: Expr = ZERO) -> None:
         k = self.k
         left_type, right_type = (
             _matrix(self.m, self.depth, "f16", "MatrixA"),
             _matrix(self.depth, self.n, "f16", "MatrixB"),
         )
         for step in range(0, depth, self.depth):
-            lefts = {n: self._load(self.left, left_type, row + n, first + step, page) for n in self.rows}
+            lefts = {n: self._load(self.left, left_type, row + n, first + step, buffer) for n in self.rows}
             rights = {
-                n: self._load(self.right, right_type, column + n, first + step, page) for n in self.columns
+                n: self._load(self.right, right_type, column + n, first + step, buffer) for n in self.columns
             }
             for (m, n), total in self.totals.items():
                 so_far = k.op("Load", self.type, total).result
@@ -139,23 +143,25 @@ class _MatrixMultiplier:
                     k.op("KHR.CooperativeMatrixMulAdd", self.type, lefts[m], rights[n], so_far).result,
                 )
 
-    def _load(self, stage: LocalTile, type: ir.Type, along: Expr, depth: Expr, page: Expr) -> ir.Value:
-        pointer = stage.memory.pointer(stage.offset(along, depth, page), LANES)
-        row_major = stage.along_depth == (stage is self.left)
-        stride = self.k.index(stage.memory.pitch(stage.stride)).handle
+    def _load(self, local: LocalTile, type: ir.Type, along: Expr, depth: Expr, buffer: Expr) -> ir.Value:
+        pointer = local.memory.pointer(local.offset(along, depth, buffer), LANES)
+        row_major = local.along_depth == (local is self.left)
+        stride = self.k.index(local.memory.pitch(local.stride)).handle
         return self.k.op("KHR.CooperativeMatrixLoad", type, pointer, stride, **_operands(row_major)).result
 
-    def spill(self, sums: SharedMemory, start: Expr, stride: int, section: tuple[int, int] = (0, 0)) -> None:
+    def store(
+        self, accumulators: SharedMemory, start: Expr, stride: int, section: tuple[int, int] = (0, 0)
+    ) -> None:
         k = self.k
         for (row, column), total in _within(self.tile, section, self.totals).items():
-            pointer = sums.pointer(start + row * stride + column, LANES)
+            pointer = accumulators.pointer(start + row * stride + column, LANES)
             matrix = k.op("Load", self.type, total).result
             k.op(
                 "KHR.CooperativeMatrixStore",
                 None,
                 pointer,
                 matrix,
-                k.index(sums.pitch(stride)).handle,
+                k.index(accumulators.pitch(stride)).handle,
                 **_operands(True),
             )
 

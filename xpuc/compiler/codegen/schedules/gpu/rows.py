@@ -68,11 +68,11 @@ def emit_gpu_rows(kernel: Kernel, evaluator: Evaluator) -> str:
     if not evaluator.dispatch.reduced and not evaluator.dispatch.scatter:
         return _emit_elementwise(kernel, evaluator, walk, tile)
 
-    group, thread = kernel.grid(ceil_div(rows, tile.rows), tile.rows * tile.parts)
+    group, item = kernel.grid(ceil_div(rows, tile.rows), tile.rows * tile.parts)
     if walk.along_row:
-        slot, part = thread // tile.parts, thread % tile.parts
+        slot, part = item // tile.parts, item % tile.parts
     else:
-        part, slot = thread // tile.rows, thread % tile.rows
+        part, slot = item // tile.rows, item % tile.rows
     # Work-items past the end repeat the last row, because they must reach every barrier.
     row = group * tile.rows + slot
     exists = k.below(row, rows)
@@ -94,8 +94,8 @@ def _emit_elementwise(kernel: Kernel, evaluator: Evaluator, walk: Walk, tile: Ro
     if vectors.typical >= _MANY_GROUPS * tile.rows * k.target.compute_units:
         turns = max(_BYTES_IN_FLIGHT // (tile.lanes * max(map(element_bytes, dispatch.results))), 1)
         turns = min(turns, _UNROLLED_STEPS)
-    group, thread = kernel.grid(ceil_div(vectors, tile.rows * turns), tile.rows)
-    numbers = [(group * turns + turn) * tile.rows + thread for turn in range(turns)]
+    group, item = kernel.grid(ceil_div(vectors, tile.rows * turns), tile.rows)
+    numbers = [(group * turns + turn) * tile.rows + item for turn in range(turns)]
     steps = [
         loops_at(dispatch, walk.rows.at(minimum(number, vectors - 1) * tile.lanes + k.lane(tile.lanes)))
         for number in numbers

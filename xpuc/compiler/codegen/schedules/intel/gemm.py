@@ -1,4 +1,4 @@
-"""Contractions on Intel's matrix unit: each sub-group multiplies operands that it reads into its registers.
+"""GEMMs on Intel's matrix unit: each sub-group multiplies operands that it reads into its registers.
 
 Block reads reach device memory only, so the cache, not local memory, shares operands between sub-groups.
 """
@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from torch_mlir import ir
 
 from xpuc.compiler.codegen.evaluator import Evaluator
-from xpuc.compiler.codegen.schedules.common.epilogue import Corner, TileSums
-from xpuc.compiler.codegen.schedules.common.gemm import Contraction
+from xpuc.compiler.codegen.schedules.common.epilogue import Corner, Epilogue
+from xpuc.compiler.codegen.schedules.common.gemm import Gemm
 from xpuc.compiler.codegen.schedules.common.space import divides
 from xpuc.compiler.codegen.schedules.intel.subgroup import BlockMemory, Subgroup
 from xpuc.compiler.codegen.schedules.intel.tiles import XmxTile, ranked_xmx_tiles, windows_of
@@ -36,33 +36,33 @@ def uses_xmx(dispatch: Dispatch, target: Target) -> bool:
     return dispatch.matrix_element is not None and xmx_width(target) > 0
 
 
-def emit_xmx_contraction(kernel: Kernel, evaluator: Evaluator) -> str:
-    k, contraction = kernel.k, Contraction(evaluator)
+def emit_xmx_gemm(kernel: Kernel, evaluator: Evaluator) -> str:
+    k, gemm = kernel.k, Gemm(evaluator)
     subgroup = Subgroup(kernel, xmx_width(k.target))
-    tile = kernel.choose(contraction.problem, ranked_xmx_tiles(contraction, k.target))
-    tiles = contraction.count_tiles(tile.rows, tile.columns)
-    threads = tile.subgroups * subgroup.width
+    tile = kernel.choose(gemm.problem, ranked_xmx_tiles(gemm, k.target))
+    tiles = gemm.count_tiles(tile.rows, tile.columns)
+    group_size = tile.subgroups * subgroup.width
 
-    group, thread = kernel.grid(product(tiles), threads)
-    worker = k.bind(k.builtin("SubgroupId", None), tile.subgroups - 1)
-    subgroup.agrees_on(group, worker, *evaluator.shapes.symbols.values())
+    group, item = kernel.grid(product(tiles), group_size)
+    patch_number = k.bind(k.builtin("SubgroupId", None), tile.subgroups - 1)
+    subgroup.agrees_on(group, patch_number, *evaluator.shapes.symbols.values())
     batch, row, column = delinearize(group, tiles)
     row, column = row * tile.rows, column * tile.columns
-    piece, down, across = delinearize(worker, [Expr.of(count) for count in tile.patches])
+    piece, down, across = delinearize(patch_number, [Expr.of(count) for count in tile.patches])
     down, across = down * tile.patch_rows, across * tile.patch_columns
 
-    operands = Contraction(_OperandEvaluator(kernel, evaluator, subgroup))
+    operands = Gemm(_OperandEvaluator(kernel, evaluator, subgroup))
     patch = _Patch(operands, subgroup, tile, (batch, row + down, column + across))
-    for first in _whole_rounds(contraction, subgroup, tile, piece):
+    for first in _whole_rounds(gemm, subgroup, tile, piece):
         patch.accumulate(first, tile.steps)
-    if not divides(MATRIX_DEPTH, depth := contraction.depth.size):
-        with k.when(k.holds([depth % MATRIX_DEPTH - 1, piece - tile.split + 1])):
+    if not divides(MATRIX_DEPTH, depth := gemm.depth.size):
+        with k.when(k.holds([depth % MATRIX_DEPTH - 1, piece - tile.split_k + 1])):
             patch.accumulate(depth // MATRIX_DEPTH * MATRIX_DEPTH, 1, ragged=True)
 
-    sums = TileSums(contraction, tile.rows, tile.columns, tile.split)
-    patch.spill(sums.memory, sums.offset(piece, down, across), tile.columns)
-    sums.write((batch, row, column), thread, threads)
-    return f"contraction {tile}, matrix unit"
+    epilogue = Epilogue(gemm, tile.rows, tile.columns, tile.split_k)
+    patch.store(epilogue.memory, epilogue.offset(piece, down, across), tile.columns)
+    epilogue.write((batch, row, column), item, group_size)
+    return f"GEMM {tile}, matrix unit"
 
 
 class _OperandEvaluator(Evaluator):
@@ -93,28 +93,28 @@ def _select(condition: Value | None, yes: Value, no: Value) -> Value:
     return condition.select(yes.reinterpret("i32"), no.reinterpret("i32")).reinterpret(yes.type.element)
 
 
-def _whole_rounds(contraction: Contraction, subgroup: Subgroup, tile: XmxTile, piece: Expr) -> Iterator[Expr]:
+def _whole_rounds(gemm: Gemm, subgroup: Subgroup, tile: XmxTile, piece: Expr) -> Iterator[Expr]:
     """Loops over one slice of the depth. The caller's body is given the start of a round.
 
     A convolution's window is a loop around its channels, so that addresses and pads are worked out there.
     """
-    k, (windows, run) = subgroup.k, windows_of(contraction)
+    k, (windows, run) = subgroup.k, windows_of(gemm)
     rounds = run // (tile.steps * MATRIX_DEPTH)
     if rounds == 0:
         return
     shared, own = (rounds, ONE) if windows == 1 else (windows, rounds)
-    with k.loop(ceil_div(shared - piece, tile.split)) as turn:
-        outer = k.bind(k.index(turn * tile.split + piece), shared - 1)
+    with k.loop(ceil_div(shared - piece, tile.split_k)) as turn:
+        outer = k.bind(k.index(turn * tile.split_k + piece), shared - 1)
         with k.loop(own) as inner:
             subgroup.agrees_on(outer, inner)
             yield (outer * own + inner) * tile.steps * MATRIX_DEPTH
 
 
 class _Patch:
-    """A sub-group's sums. Past the end of a side it reads what no result will use."""
+    """A sub-group's accumulators. Past the end of a side it reads what no result will use."""
 
-    def __init__(self, contraction: Contraction, subgroup: Subgroup, tile: XmxTile, corner: Corner) -> None:
-        self.contraction, self.subgroup, self.k = contraction, subgroup, subgroup.k
+    def __init__(self, gemm: Gemm, subgroup: Subgroup, tile: XmxTile, corner: Corner) -> None:
+        self.gemm, self.subgroup, self.k = gemm, subgroup, subgroup.k
         self.batch, row, column = corner
         self.rows = [self._within(0, tile.rows, row + each) for each in range(tile.patch_rows)]
         self.columns = [
@@ -128,12 +128,12 @@ class _Patch:
         }
 
     def _within(self, operand: int, tile_side: int, along: Expr) -> Expr:
-        side = self.contraction.readable(operand)
+        side = self.gemm.readable(operand)
         return along if divides(tile_side, side) else confine(along, side)[0]
 
     def accumulate(self, first: Expr, steps: int, *, ragged: bool = False) -> None:
         """Add the products of `steps` instructions' depth from `first`."""
-        element = self.contraction.elements[0]
+        element = self.gemm.elements[0]
         rows = [self._row(row, first, steps, ragged) for row in self.rows]
         for step in range(steps):
             words = [row.lane(step) for row in rows]
@@ -160,14 +160,14 @@ class _Patch:
         """Past the end of the depth both operands are zero, since a zero would not cancel a NaN."""
         exists = None
         if ragged:
-            depth, conditions = confine(depth, self.contraction.depth.size)
+            depth, conditions = confine(depth, self.gemm.depth.size)
             exists = self.k.holds(conditions)
-        value = self.contraction.load(operand, self.batch, along, depth)
+        value = self.gemm.load(operand, self.batch, along, depth)
         return exists.select(value, 0) if exists else value
 
-    def spill(self, sums: SharedMemory, start: Expr, stride: int) -> None:
+    def store(self, accumulators: SharedMemory, start: Expr, stride: int) -> None:
         # From this work-item's first element on, every offset is a constant.
-        own = PointerMemory(self.k, "f32", sums.pointer(start + self.subgroup.item, 1), "Workgroup")
+        own = PointerMemory(self.k, "f32", accumulators.pointer(start + self.subgroup.item, 1), "Workgroup")
         for (down, across), total in self.totals.items():
             values = total.get()
             for row in range(_ROWS):

@@ -34,16 +34,18 @@ class Subgroup:
     def is_uniform(self, index: Expr) -> bool:
         return index.variables <= self._uniform
 
-    def multiply(self, element: str, left: Value, right: Value, sums: Value) -> Value:
-        """`sums + left @ right`, for 8 rows, a column for each work-item, and 16 steps of the depth.
+    def multiply(self, element: str, left: Value, right: Value, accumulators: Value) -> Value:
+        """`accumulators + left @ right`, for 8 rows, a column for each work-item, and 16 steps of the depth.
 
         `left` has a word for each row, and the work-items' words side by side make up the row. `right` is
-        this work-item's column, two steps to a word, and `sums` its column of the result.
+        this work-item's column, two steps to a word, and `accumulators` its column of the result.
         """
         name = f"intel_sub_group_{element}_{element}_matrix_mad_k16"
         mangled = f"_Z{len(name)}{name}{_MANGLED_PARAMETERS[self.width]}"
-        call = self.k.call_imported(mangled, sums.handle.type, left.handle, right.handle, sums.handle)
-        return Value(self.k, call.result, sums.type)
+        call = self.k.call_imported(
+            mangled, accumulators.handle.type, left.handle, right.handle, accumulators.handle
+        )
+        return Value(self.k, call.result, accumulators.type)
 
 
 class BlockMemory(Memory):

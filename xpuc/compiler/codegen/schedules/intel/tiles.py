@@ -1,10 +1,10 @@
-"""The tiles of a contraction on XMX, and the cost model that picks one."""
+"""The tiles of a GEMM on XMX, and the cost model that picks one."""
 
 from dataclasses import dataclass
 from functools import partial
 from math import ceil
 
-from xpuc.compiler.codegen.schedules.common.gemm import Contraction, steadiest_first
+from xpuc.compiler.codegen.schedules.common.gemm import Gemm, steadiest_first
 from xpuc.compiler.codegen.schedules.common.space import divides
 from xpuc.ir.dispatches import MATRIX_DEPTH
 from xpuc.ir.expr import ONE, Expr, product
@@ -14,16 +14,16 @@ _PATCHES = [(2, 4), (2, 2), (1, 4), (1, 2), (1, 1)]
 """Results of the instruction, down and across. Each takes 8 of a thread's 128 registers, at either width."""
 
 _ARRANGEMENTS = [
-    (down, across, split)
+    (down, across, split_k)
     for down in (4, 2, 1)
     for across in (2, 1)
-    for split in (1, 2, 3, 4, 8, 9)
-    if down * across * split <= 12
+    for split_k in (1, 2, 3, 4, 8, 9)
+    if down * across * split_k <= 12
 ]
 """A work-group's sub-groups: down, across and along the depth. Thirds and ninths suit a 3x3 window."""
 
 _OPERAND_REGISTERS = 112
-"""For the sums and the operands. With more, addresses make Intel's compiler spill."""
+"""For the accumulators and the operands. With more, addresses make Intel's compiler spill."""
 
 _LINE_BYTES = 64
 
@@ -41,7 +41,7 @@ class XmxTile:
 
     rows: int
     columns: int
-    split: int
+    split_k: int
     patch_rows: int
     patch_columns: int
     steps: int
@@ -49,45 +49,43 @@ class XmxTile:
 
     @property
     def patches(self) -> tuple[int, int, int]:
-        return self.split, self.rows // self.patch_rows, self.columns // self.patch_columns
+        return self.split_k, self.rows // self.patch_rows, self.columns // self.patch_columns
 
     @property
     def subgroups(self) -> int:
-        return self.split * self.rows * self.columns // (self.patch_rows * self.patch_columns)
+        return self.split_k * self.rows * self.columns // (self.patch_rows * self.patch_columns)
 
     def __str__(self) -> str:
         text = f"{self.rows}x{self.columns} in patches of {self.patch_rows}x{self.patch_columns}"
-        return text + f", depth split {self.split} ways" * (self.split > 1)
+        return text + f", split-K {self.split_k}" * (self.split_k > 1)
 
 
-def windows_of(contraction: Contraction) -> tuple[Expr, Expr]:
+def windows_of(gemm: Gemm) -> tuple[Expr, Expr]:
     """The depth as a count of runs and their length: a window's places and its channels, or else one run."""
-    extents = [contraction.dispatch.extents[dim] for dim in contraction.depth.dims]
+    extents = [gemm.dispatch.extents[dim] for dim in gemm.depth.dims]
     if extents and divides(MATRIX_DEPTH, extents[-1]):
         return product(extents[:-1]), extents[-1]
-    return ONE, contraction.depth.size
+    return ONE, gemm.depth.size
 
 
-def ranked_xmx_tiles(contraction: Contraction, target: Target) -> list[XmxTile]:
+def ranked_xmx_tiles(gemm: Gemm, target: Target) -> list[XmxTile]:
     assert target.matrix is not None
     m, n, _ = target.matrix
-    windows, run = windows_of(contraction)
+    windows, run = windows_of(gemm)
 
-    def steps(high: int, wide: int, split: int) -> int:
+    def steps(high: int, wide: int, split_k: int) -> int:
         """Two make a row's block read a whole cache line, if there is room for both."""
         registers = high * wide * m + wide * m + 2 * high * m * 8 // n
-        even = divides(2 * MATRIX_DEPTH * (split if windows == 1 else 1), run)
+        even = divides(2 * MATRIX_DEPTH * (split_k if windows == 1 else 1), run)
         return 2 if even and registers <= _OPERAND_REGISTERS else 1
 
     tiles = [
-        XmxTile(down * m * high, across * n * wide, split, m * high, n * wide, steps(high, wide, split))
+        XmxTile(down * m * high, across * n * wide, split_k, m * high, n * wide, steps(high, wide, split_k))
         for high, wide in _PATCHES
-        for down, across, split in _ARRANGEMENTS
+        for down, across, split_k in _ARRANGEMENTS
     ]
     places = max(windows.typical, 1)
-    problems = [
-        _Problem(b, r, c, places, -(-depth // places)) for b, r, c, depth in contraction.likely_sizes()
-    ]
+    problems = [_Problem(b, r, c, places, -(-depth // places)) for b, r, c, depth in gemm.likely_sizes()]
     return steadiest_first(
         tiles, [partial(each.cycles, width=n, cores=target.compute_units) for each in problems]
     )
@@ -104,8 +102,8 @@ class _Problem:
     def cycles(self, tile: XmxTile, width: int, cores: int) -> float:
         """Roughly, on one core. The matrix unit outruns the cache, so its own time does not count."""
         groups = ceil(self.batch * ceil(self.rows / tile.rows) * ceil(self.columns / tile.columns) / cores)
-        places = ceil(self.windows / tile.split)
-        slices = tile.split if self.windows == 1 else 1
+        places = ceil(self.windows / tile.split_k)
+        slices = tile.split_k if self.windows == 1 else 1
         rounds = places * ceil(self.run / (MATRIX_DEPTH * tile.steps * slices))
 
         loaded = rounds * (tile.patch_rows * _LINE_BYTES + tile.patch_columns * tile.steps * MATRIX_DEPTH * 2)

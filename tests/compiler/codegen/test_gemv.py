@@ -1,4 +1,4 @@
-"""The matrix-vector schedules."""
+"""The GEMV schedules."""
 
 import pytest
 import torch
@@ -22,7 +22,7 @@ class Layers(nn.Module):
 
 def count_thin(artifact):
     kernels = [kernel for variant in artifact.manifest.variants for kernel in variant.kernels]
-    return sum(kernel.schedule.startswith("matrix-vector") for kernel in kernels)
+    return sum(kernel.schedule.startswith("GEMV") for kernel in kernels)
 
 
 def test_one_row():

@@ -1,6 +1,7 @@
 """Every tile and every way of multiplying, on sizes that fill no tile."""
 
 import dataclasses
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,8 +9,7 @@ from torch import nn
 
 from tests.helpers import vulkan
 from tests.helpers.eager import assert_matches_eager, assert_same, compile_checked
-from xpuc.compiler.codegen.schedules.gpu import gemm as contraction_gpu
-from xpuc.compiler.codegen.schedules.gpu import gemm_tiles as gpu_tiles
+from xpuc.compiler.codegen.schedules.gpu import gemm, gemm_tiles
 from xpuc.format.sizes import evaluate
 from xpuc.runtime.drivers.opencl import driver as opencl
 from xpuc.targets.tuning import SHIPPED_TUNING, read_tuning
@@ -38,12 +38,12 @@ def schedules(artifact):
     return [kernel.schedule for variant in artifact.manifest.variants for kernel in variant.kernels]
 
 
-@pytest.mark.parametrize("tile", gpu_tiles.VECTOR_TILES, ids=str)
+@pytest.mark.parametrize("tile", gemm_tiles.VECTOR_TILES, ids=str)
 def test_gpu_tile(tile, monkeypatch):
-    monkeypatch.setattr(contraction_gpu, "ranked_tiles", lambda contraction, target: [tile])
+    monkeypatch.setattr(gemm, "ranked_tiles", lambda *_: [tile])
     model, inputs = example()
     artifact = assert_matches_eager(model, *inputs, targets=["intel-gpu", "vulkan"], launches=4)
-    assert schedules(artifact).count(f"contraction {tile}") == 8
+    assert schedules(artifact).count(f"GEMM {tile}") == 8
 
 
 @pytest.mark.parametrize("lanes", [8, 16])
@@ -56,24 +56,24 @@ def test_cpu_register_tile(lanes, monkeypatch):
     assert_matches_eager(model, *inputs, targets=["cpu"], launches=4)
 
 
-@pytest.mark.parametrize("tile", gpu_tiles.MATRIX_TILES, ids=str)
+@pytest.mark.parametrize("tile", gemm_tiles.MATRIX_TILES, ids=str)
 def test_cooperative_matrix_tile_is_valid(tile, monkeypatch):
-    monkeypatch.setattr(contraction_gpu, "ranked_tiles", lambda contraction, target: [tile])
+    monkeypatch.setattr(gemm, "ranked_tiles", lambda *_: [tile])
     model, inputs = example()
     artifact = compile_checked(model, *inputs, targets=["vulkan-nvidia"], precision="fp16")
-    assert schedules(artifact).count(f"contraction {tile}, matrix unit") == 4
+    assert schedules(artifact).count(f"GEMM {tile}, matrix unit") == 4
 
 
 @pytest.mark.parametrize(
     "tile",
     [
-        gpu_tiles.GpuTile(32, 32, 32, 1, 16, 16),
-        gpu_tiles.GpuTile(48, 16, 32, 2, 8, 16, down=2, ahead=3, pages=2),
+        gemm_tiles.GpuTile(32, 32, 32, 1, 16, 16),
+        gemm_tiles.GpuTile(48, 16, 32, 2, 8, 16, down=2, prefetch_rounds=3, buffers=2),
     ],
     ids=str,
 )
 def test_cooperative_matrices_give_the_product(tile, monkeypatch, tmp_path):
-    monkeypatch.setattr(contraction_gpu, "ranked_tiles", lambda contraction, target: [tile])
+    monkeypatch.setattr(gemm, "ranked_tiles", lambda *_: [tile])
     model, inputs = example()
     artifact = compile_checked(model, *inputs, targets=["vulkan-lavapipe"], precision="fp16")
     assert sum("matrix unit" in schedule for schedule in schedules(artifact)) == 4
@@ -108,7 +108,14 @@ def test_products_that_share_the_device_get_larger_tiles():
 
 def test_every_shipped_tile_exists():
     tiles = {tile for targets in read_tuning(SHIPPED_TUNING).values() for tile in targets.values()}
-    assert {tile for tile in tiles if "keys" not in tile} <= set(map(str, gpu_tiles.MATRIX_TILES))
+    assert {tile for tile in tiles if "keys" not in tile} <= set(map(str, gemm_tiles.MATRIX_TILES))
+
+
+def test_every_tile_in_a_tuning_file_of_version_1_is_found():
+    tuning = read_tuning(Path(__file__).parents[2] / "released" / "0.2.0" / "tuning.gpu.json")
+    tiles = {tile for targets in tuning.values() for tile in targets.values()}
+    assert {tile for tile in tiles if "keys" not in tile} <= set(map(str, gemm_tiles.MATRIX_TILES))
+    assert "16 rows by 128 keys in 8 patches" in tiles
 
 
 def test_dynamic_sizes_on_every_side():
