@@ -12,7 +12,7 @@ import numpy as np
 from torch_mlir import ir
 
 from xpuc.compiler.codegen.math import arithmetic
-from xpuc.compiler.codegen.spirv.builder import KernelBuilder, Value, enum
+from xpuc.compiler.codegen.spirv.builder import KernelBuilder, Value, Variable, enum
 from xpuc.compiler.codegen.spirv.memory import Memory
 from xpuc.compiler.codegen.spirv.types import Type
 from xpuc.ir.dispatches import Dispatch
@@ -30,15 +30,23 @@ _SYMBOLIC = {"arith.addi": "+", "arith.subi": "-", "arith.muli": "*"}
 
 
 class Faults:
-    """The first assert to fail leaves its number in the fault buffer. `first` numbers this kernel's first."""
+    """The first assert to fail leaves its number in the fault buffer. `first` numbers this kernel's first.
+
+    A work-item reports when it ends. A branch at each assert would keep a driver from overlapping the loads.
+    """
 
     def __init__(self, asserts: Sequence[ir.Operation], buffer: Memory, first: Value) -> None:
         self._asserts, self._buffer, self._first = asserts, buffer, first
+        self._earliest = Variable(first.like(len(asserts)))
 
     def check(self, op: ir.Operation, condition: Value) -> None:
-        k, relaxed = condition.k, enum("memory_semantics", "None")
-        with k.when(~condition.all()):
-            number = self._first + self._asserts.index(op)
+        so_far, place = self._earliest.get(), self._asserts.index(op)
+        self._earliest.set((condition.all() | (so_far < place)).select(so_far, place))
+
+    def report(self) -> None:
+        k, earliest, relaxed = self._first.k, self._earliest.get(), enum("memory_semantics", "None")
+        with k.when(earliest < len(self._asserts)):
+            number = self._first + earliest
             k.op(
                 "AtomicCompareExchange",
                 number.handle.type,

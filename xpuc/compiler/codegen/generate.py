@@ -67,6 +67,8 @@ def generate(dispatch: Dispatch, target: Target, prefer: Preference, *, keep_tex
     evaluator = Evaluator(kernel.k, dispatch, dict(zip(tensors, kernel.buffers, strict=False)), faults)
     with kernel.k.when(kernel.buffers[-1].load(ZERO).equals(0) if dispatch.stops_after_fault else None):
         schedule = emit(kernel, evaluator)
+    if faults:
+        faults.report()
     return Generated(kernel.finish(keep_text=keep_text), schedule, tuple(symbols), kernel.choice)
 
 
