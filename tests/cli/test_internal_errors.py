@@ -12,6 +12,7 @@ from xpuc.compiler import pipeline
 from xpuc.compiler.codegen import cache
 from xpuc.compiler.frontend import model
 from xpuc.compiler.frontend.lowering import lower
+from xpuc.ir.dialect import BARRIER
 from xpuc.passes.order import PASSES
 from xpuc.targets.tuning import write_tuning
 
@@ -63,7 +64,7 @@ def plant(monkeypatch, owner, name, describe=lambda *_: None):
 @pytest.mark.parametrize("name", PASSES)
 def test_any_pass(repeated, monkeypatch, name):
     seen = plant(monkeypatch, PASSES[name], "apply", lambda each, module: (each, str(module)))
-    target = {"layouts": "dg2", "split-depth": "vulkan-nvidia"}.get(name, "cpu")
+    target = {"layouts": "dg2", "split-k": "vulkan-nvidia"}.get(name, "cpu")
     words = repeated(f"the pass {name}", targets=[target], fp64="demote", precision="fp16", quantize="int4")
     assert seen[-1] == seen[0] and words.count("--pass") == 1
 
@@ -78,6 +79,34 @@ def test_a_pass_that_needs_the_others_to_fail_gets_them_all(repeated, monkeypatc
     monkeypatch.setattr(PASSES["normalize"], "apply", lambda *a: (modules.append(a[1]), normalize(*a)))
     monkeypatch.setattr(PASSES["fuse"], "apply", fail_after_normalize)
     assert "normalize" in repeated("the pass fuse")
+
+
+@pytest.mark.parametrize(
+    ("culprit", "finder"), [("normalize", "legalize-device"), ("hoist", "fuse"), ("layouts", "plan-memory")]
+)
+def test_each_stage_of_a_compile_ends_in_the_verifier(repeated, monkeypatch, culprit, finder):
+    apply = PASSES[culprit].apply
+
+    def misplace(each, module):
+        apply(each, module)
+        BARRIER.set(module.operation, True)
+
+    monkeypatch.setattr(PASSES[culprit], "apply", misplace)
+    assert culprit in repeated(f"the pass {finder}", "xpuc.barrier on builtin.module")
+
+
+def test_the_front_ends_module_is_verified(repeated, monkeypatch):
+    def misplace(imported, _):
+        with imported.module.context:
+            BARRIER.set(imported.module.operation, True)
+
+    monkeypatch.setattr(pipeline, "mark_wide_calls", misplace)
+    repeated("the front end", "xpuc.barrier on builtin.module", precision="fp16")
+
+
+def test_a_compile_checks_what_each_pass_needs(repeated, monkeypatch):
+    monkeypatch.setattr(PASSES["normalize"], "apply", lambda *_: None)
+    repeated("the pass split-reductions", "cannot take linalg.")
 
 
 @pytest.mark.parametrize("target", ["cpu", "dg2"])

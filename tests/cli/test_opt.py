@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 from tests.passes.snippets import row_sums
-from xpuc.passes.order import PASSES, run_passes
+from xpuc.compiler.opt import run_passes
+from xpuc.passes.order import PASSES
 from xpuc.targets.profiles import TARGETS
 
 MODULE = """
@@ -59,6 +60,9 @@ def test_a_pass_runs_on_a_file_or_on_standard_input(cli):
         ("in.mlir --pass 'layouts{panel=4 panel=8}'", "given twice"),
         ("in.mlir --target tpu", "unknown target 'tpu'"),
         ("--pass eliminate-fp64", "no file"),
+        ("in.mlir --pass quantize{bits=5}", "choose from 4, 8"),
+        ("in.mlir --pass lower-precision{keeps-weights=yes}", "choose from False, True"),
+        ("typo.mlir", "the input has the unknown attribute xpuc.symbol on builtin.module"),
         ("none.mlir", "does not exist"),
         ("binary.mlir", "not MLIR text"),
         ("in.mlir", "nonsense"),
@@ -66,6 +70,7 @@ def test_a_pass_runs_on_a_file_or_on_standard_input(cli):
 )
 def test_a_mistake_is_one_message(cli, line, message):
     Path("in.mlir").write_text("nonsense")
+    Path("typo.mlir").write_text("module attributes {xpuc.symbol = {}} {}")
     Path("binary.mlir").write_bytes(b"\xff\xfe")
     stderr = cli(f"opt {line}", status=1).stderr
     assert message in stderr and "--debug" not in stderr

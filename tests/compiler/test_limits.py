@@ -10,6 +10,7 @@ class Outer(torch.nn.Module):
 
 
 def test_an_intermediate_past_the_allocation_limit_is_refused_by_name():
-    inputs = torch.ones(33000, 2), torch.ones(2, 33000)
+    # Exported here, since compiling a module would first run it, in 4 GB.
+    program = torch.export.export(Outer(), (torch.ones(33000, 2), torch.ones(2, 33000)))
     with pytest.raises(xpuc.XpucError, match=r"(?s)dg2.*aten\.matmul .*test_limits\.py:9 .*one allocation"):
-        xpuc.compile(Outer(), inputs, targets=["dg2"])
+        xpuc.compile(program, targets=["dg2"])

@@ -1,29 +1,21 @@
-"""Text-in, text-out tests of passes, in the manner of LLVM's FileCheck.
+"""Text-in, text-out tests of passes, with the directives of LLVM's FileCheck in the input's comments.
 
-    check_pass(EliminateFp64(target), '''
-        // CHECK: arith.constant 1.0{{.*}} : f32
-        // CHECK-NOT: f64
-        func.func @main() ...
-    ''')
-
-| Directive | Its pattern must appear |
-|---|---|
-| `CHECK:` | after the previous match |
-| `CHECK-SAME:`, `CHECK-NEXT:` | on the line of the previous match, on the line after it |
-| `CHECK-COUNT-3:` | exactly three times in the whole text |
-| `CHECK-NOT:` | nowhere between the matches around it |
-
-A pattern is literal but for runs of spaces, `{{regex}}`, `[[NAME:regex]]`, which captures, and `[[NAME]]`.
+check_pass(EliminateFp64(target), '''
+    // CHECK: arith.constant 1.0{{.*}} : f32
+    // CHECK-NOT: f64
+    func.func @main() ...
+''')
 """
 
-import re
+import io
 
+from filecheck.finput import FInput
+from filecheck.matcher import Matcher
+from filecheck.options import Options
+from filecheck.parser import Parser, pattern_for_opts
 from torch_mlir import ir
 
 from xpuc.ir.ops import new_context
-
-_DIRECTIVE = re.compile(r"//\s*CHECK(?:-([A-Z]+)(?:-(\d+))?)?:\s*(.*\S)")
-_SPECIAL = re.compile(r"\{\{(.*?)\}\}(?!\})|\[\[([A-Z_][A-Z_0-9]*)(?::(.*?))?\]\](?!\]\])|(\s+)")
 
 
 def parse(text):
@@ -38,61 +30,22 @@ def run_pass(passes, text, locations=False):
     return module.operation.get_asm(enable_debug_info=locations, use_local_scope=True)
 
 
-def check_pass(passes, text, locations=False):
-    """Run passes on `text`, and hold the result to the directives in its comments."""
+def check_pass(passes, text, locations=False, counts=None):
+    """Run passes on `text`, and hold the result to the directives in its comments.
+
+    `counts` says how often strings occur in the whole result. `CHECK-COUNT` would allow more.
+    """
     output = run_pass(passes, text, locations)
-    filecheck(output, text)
+    if "CHECK" in text or not counts:
+        filecheck(output, text)
+    for string, count in (counts or {}).items():
+        assert output.count(string) == count, f"{string!r} should occur {count} times in\n{output}"
     return output
 
 
 def filecheck(output, checks):
-    directives = _DIRECTIVE.findall(checks)
-    assert directives, "there is nothing to check"
-    captures, position, forbidden = {}, 0, []
-
-    def forbid_until(end):
-        for pattern in forbidden:
-            assert not _compile(pattern, captures).search(output, position, end), (
-                f"found {pattern!r} in\n{output}"
-            )
-        forbidden.clear()
-
-    for kind, count, pattern in directives:
-        if kind == "NOT":
-            forbidden.append(pattern)
-        elif kind == "COUNT":
-            found = len(_compile(pattern, captures).findall(output))
-            assert found == int(count), f"found {pattern!r} {found} times, not {count}, in\n{output}"
-        else:
-            match = _compile(pattern, captures).search(output, *_window(output, position, kind))
-            assert match, f"no {pattern!r} after line {output.count(chr(10), 0, position) + 1} of\n{output}"
-            forbid_until(match.start())
-            captures |= match.groupdict()
-            position = match.end()
-    forbid_until(len(output))
-
-
-def _window(output, position, kind):
-    def line_end(start):
-        return (output + "\n\n").index("\n", start)
-
-    end = line_end(position)
-    return {"": (position, len(output)), "SAME": (position, end), "NEXT": (end + 1, line_end(end + 1))}[kind]
-
-
-def _compile(pattern, captures):
-    parts, position, defined = [], 0, set()
-    for match in _SPECIAL.finditer(pattern):
-        regex, name, definition, space = match.groups()
-        parts.append(re.escape(pattern[position : match.start()]))
-        position = match.end()
-        if space:
-            parts.append(r"[ \t]+")
-        elif not name:
-            parts.append(f"(?:{regex})")
-        elif definition:
-            parts.append(f"(?P<{name}>{definition})")
-            defined.add(name)
-        else:
-            parts.append((f"(?P={name})" if name in defined else re.escape(captures[name])) + r"(?!\w)")
-    return re.compile("".join([*parts, re.escape(pattern[position:])]))
+    options = Options("checks")
+    directives = Parser(options, io.StringIO(checks), *pattern_for_opts(options))
+    matcher = Matcher(options, FInput("output", output + "\n"), directives)
+    matcher.stderr = io.StringIO()
+    assert matcher.run() == 0, f"{matcher.stderr.getvalue()}\n{output}"

@@ -5,6 +5,7 @@ import itertools
 import math
 import operator
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -41,7 +42,9 @@ trees = st.recursive(
     ),
     max_leaves=8,
 )
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
+factor_lists = st.lists(st.sampled_from([1, 2, 3, 4, "n", "k"]), max_size=5)
+randoms = st.randoms(use_true_random=False)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 
 
 def plain(tree, point):
@@ -69,6 +72,7 @@ def test_the_normal_form_has_the_value_and_the_bounds_of_the_original(tree):
     assert values(build(expr.to_size(expression))) == expected
 
 
+roundings = st.sampled_from(list(ROUNDINGS))
 reals = st.recursive(
     st.sampled_from(["n", "k", 3, -2, ("ldexp", 6305039478318694, -53), ("+", "n", -3)]),
     lambda inner: st.tuples(st.sampled_from(["fadd", "fmul", "fdiv", "fmin", "fmax"]), inner, inner),
@@ -77,7 +81,7 @@ reals = st.recursive(
 
 
 @seeded
-@given(st.sampled_from(list(ROUNDINGS)), reals)
+@given(roundings, reals)
 def test_a_rounded_float_keeps_its_value_and_stays_within_its_bounds(rounding, real):
     expression = build((rounding, real))
     for point in POINTS:
@@ -114,7 +118,7 @@ def test_a_confined_position_is_inside_and_its_conditions_say_whether_it_moved(t
 
 
 @seeded
-@given(st.lists(st.sampled_from([1, 2, 3, 4, "n", "k"]), max_size=5), st.randoms(use_true_random=False))
+@given(factor_lists, randoms)
 def test_a_reshape_keeps_the_place_of_an_element(factors, random):
     def regroup():
         order = random.sample(factors, len(factors)) if random.random() < 0.3 else factors
@@ -127,6 +131,27 @@ def test_a_reshape_keeps_the_place_of_an_element(factors, random):
     assert values(expr.linearize(index, into)) == values(flat)
     for position, extent in zip(index, into, strict=True):
         assert min(values(position)) >= 0 and min(values(extent - position)) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("law", "strategies"),
+    [
+        (test_the_normal_form_has_the_value_and_the_bounds_of_the_original, [trees]),
+        (test_a_rounded_float_keeps_its_value_and_stays_within_its_bounds, [roundings, reals]),
+        (test_no_false_bound_is_proved, [trees]),
+        (test_substituting_is_evaluating, [trees, trees]),
+        (test_a_confined_position_is_inside_and_its_conditions_say_whether_it_moved, [trees, divisors]),
+        (test_a_reshape_keeps_the_place_of_an_element, [factor_lists, randoms]),
+    ],
+)
+def test_with_many_more_examples(law, strategies):
+    @settings(seeded, max_examples=600)
+    @given(st.tuples(*strategies))
+    def check(arguments):
+        law.hypothesis.inner_test(*arguments)
+
+    check()
 
 
 def test_an_index_that_is_split_and_joined_cancels():

@@ -6,10 +6,10 @@ def dynamic(function):
     return f"module attributes {{xpuc.symbols = {{n = [1, 4096]}}}} {{\n{function}\n}}"
 
 
-def dense_layer(weight_notes='{xpuc.weight = "w"}'):
+def dense_layer(weight_attributes='{xpuc.weight = "w"}'):
     """`exp(x @ w.T)` in named ops."""
     return f"""
-    func.func @layer(%x: tensor<8x64xf32> {{xpuc.input = "x"}}, %w: tensor<32x64xf32> {weight_notes})
+    func.func @layer(%x: tensor<8x64xf32> {{xpuc.input = "x"}}, %w: tensor<32x64xf32> {weight_attributes})
         -> tensor<8x32xf32> {{
       %zero = arith.constant 0.0 : f32
       %room = tensor.empty() : tensor<64x32xf32>

@@ -51,7 +51,6 @@ def test_sizes_and_dense_constants():
     check_pass(
         EliminateFp64(GPU),
         """
-        // CHECK-COUNT-0: f64
         // CHECK: dense<[5.000000e-01, 0x7F800000]> : tensor<2xf32>
         // CHECK: dense<2.000000e+00> : tensor<2xf32>
         // CHECK: arith.sitofp %{{.*}} : i64 to f32
@@ -67,18 +66,20 @@ def test_sizes_and_dense_constants():
           return %half : f16
         }
         """,
+        counts={"f64": 0},
     )
 
 
 @pytest.mark.parametrize(("target", "mode"), [(GPU, "auto"), (GPU, "emulate"), (CPU, "native")])
 def test_the_users_f64_stays_and_a_constant_that_it_shares_is_split(target, mode):
+    output = run_pass(EliminateFp64(target, mode), USERS)
+    assert output.count("arith.truncf") == 1
     filecheck(
-        run_pass(EliminateFp64(target, mode), USERS),
+        output,
         """
         // CHECK: [[NARROW:%\\w+]] = arith.constant 1.000000e-01 : f32
         // CHECK: [[WIDE:%\\w+]] = arith.constant 1.000000e-01 : f64
         // CHECK: arith.mulf %{{.*}}, [[WIDE]] : f64
-        // CHECK-COUNT-1: arith.truncf
         // CHECK: arith.addf %{{.*}}, [[NARROW]] : f32
         """,
     )

@@ -17,7 +17,6 @@ def test_arithmetic_is_f32_and_rounds_once(half):
     // CHECK-NEXT: [[EXP:%\\w+]] = math.exp [[X]] : f32
     // CHECK-NEXT: [[PRODUCT:%\\w+]] = arith.mulf [[EXP]], [[TWO]] : f32
     // CHECK-NEXT: arith.cmpf ogt, [[PRODUCT]], [[X]] : f32
-    // CHECK-COUNT-1: arith.truncf
     // CHECK: linalg.yield %{{.*}} : HALF
     func.func @main(%x: tensor<4xHALF>) -> tensor<4xHALF> {
       %two = arith.constant 2.0 : HALF
@@ -32,7 +31,7 @@ def test_arithmetic_is_f32_and_rounds_once(half):
       return %y : tensor<4xHALF>
     }
     """
-    check_pass(LEGALIZE, text.replace("HALF", half))
+    check_pass(LEGALIZE, text.replace("HALF", half), counts={"arith.truncf": 1})
 
 
 @halves
@@ -47,7 +46,6 @@ def test_a_matmul_keeps_half_operands_and_accumulates_in_f32(half):
     // CHECK-NEXT: linalg.yield [[NEXT]] : f32
     // CHECK: ins([[SUM]] : tensor<?x8xf32>)
     // CHECK: arith.truncf
-    // CHECK-COUNT-3: linalg.generic
     func.func @main(%a: tensor<?x4xHALF>, %b: tensor<4x8xHALF>, %rows: index) -> tensor<?x8xHALF> {
       %zero = arith.constant 0.0 : HALF
       %empty = tensor.empty(%rows) : tensor<?x8xHALF>
@@ -57,7 +55,7 @@ def test_a_matmul_keeps_half_operands_and_accumulates_in_f32(half):
       return %y : tensor<?x8xHALF>
     }
     """
-    check_pass(LEGALIZE, text.replace("HALF", half))
+    check_pass(LEGALIZE, text.replace("HALF", half), counts={"linalg.generic": 3})
 
 
 def test_a_reduction_widens_the_value_that_it_starts_from():
@@ -82,7 +80,6 @@ def test_roundings_in_the_source_stay():
         // CHECK: arith.truncf %arg0 : f32 to f16
         // CHECK: [[COUNT:%\\w+]] = arith.sitofp %arg1 : i64 to f32
         // CHECK-NEXT: arith.truncf [[COUNT]] to_nearest_even : f32 to f16
-        // CHECK-COUNT-2: arith.extf
         // CHECK: arith.cmpf oeq, {{.*}} : f32
         func.func @main(%x: f32, %n: i64) -> i1 {
           %a = arith.truncf %x : f32 to f16
@@ -91,6 +88,7 @@ def test_roundings_in_the_source_stay():
           return %same : i1
         }
         """,
+        counts={"arith.extf": 2},
     )
 
 

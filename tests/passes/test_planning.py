@@ -1,21 +1,15 @@
 """The passes that turn a function into programs of kernels and buffers."""
 
-import contextlib
-
 import pytest
 
 from tests.helpers.filecheck import check_pass, run_pass
-from tests.passes.snippets import dense_layer, dynamic, row_sums, squarings
+from tests.passes.snippets import dense_layer, dynamic, squarings
 from xpuc import XpucError
 from xpuc.passes.fusion.fuse import Fuse
 from xpuc.passes.hoist import Hoist
 from xpuc.passes.layouts import Layouts
 from xpuc.passes.normalize import Normalize
-from xpuc.passes.order import PASSES, run_passes
 from xpuc.passes.plan_memory import PlanMemory
-from xpuc.targets.profiles import find_target
-
-TARGET = find_target("intel-gpu")
 
 
 def test_hoist_moves_the_work_on_a_weight_to_init():
@@ -52,17 +46,16 @@ def test_hoist_keeps_no_result_that_is_far_larger_than_its_weights():
 
 def test_fuse_gives_a_matmul_its_view_and_its_epilogue():
     checks = """
-    // CHECK-COUNT-1: call @
     // CHECK: call @layer_0(%arg1, %arg0)
     // CHECK: func.func private @layer_0{{.*}} {xpuc.domain = [8, 32, 64], xpuc.reduced = [2]}
     // CHECK: arith.mulf
     // CHECK: math.exp
     """
-    check_pass([Normalize(), Fuse()], dense_layer() + checks)
+    check_pass([Normalize(), Fuse()], dense_layer() + checks, counts={"call @": 1})
 
 
 def test_fuse_parts_roots_that_read_each_other_out_of_place():
-    check_pass([Normalize(), Fuse()], squarings(3) + "// CHECK-COUNT-3: call @")
+    check_pass([Normalize(), Fuse()], squarings(3), counts={"call @": 3})
 
 
 def test_fuse_refuses_a_generic_that_writes_only_part_of_its_output():
@@ -82,11 +75,10 @@ def test_fuse_refuses_a_generic_that_writes_only_part_of_its_output():
 
 def test_layouts_packs_a_weight_alike_where_it_is_written_and_where_it_is_read():
     checks = """
-    // CHECK-COUNT-2: xpuc.layout
-    // CHECK: private @layer_0({{.*}} tensor<64x32xf32> {xpuc.layout = [[PACKED:.*?panel = 16 : i64.]]}
+    // CHECK: private @layer_0({{.*}} tensor<64x32xf32> {xpuc.layout = [[PACKED:.order.*panel = 16 : i64.]]}
     // CHECK: private @init_0({{.*}}) -> (tensor<64x32xf32> {xpuc.layout = [[PACKED]]})
     """
-    check_pass([Normalize(), Hoist(), Fuse(), Layouts()], dense_layer() + checks)
+    check_pass([Normalize(), Hoist(), Fuse(), Layouts()], dense_layer() + checks, counts={"xpuc.layout": 2})
 
 
 def test_plan_memory_lets_a_chain_take_turns_with_two_buffers():
@@ -110,56 +102,3 @@ def test_plan_memory_runs_independent_calls_together_and_sizes_buffers_in_symbol
     }
     """
     check_pass([Normalize(), Fuse(), PlanMemory()], dynamic(text))
-
-
-_UNNOTED = """
-func.func @f(%x: tensor<?xf32>) -> tensor<?xf32> {
-  %zero = arith.constant 0 : index
-  %n = tensor.dim %x, %zero : tensor<?xf32>
-  %y = tensor.empty(%n) : tensor<?xf32>
-  return %y : tensor<?xf32>
-}
-"""
-HAND_WRITTEN = {
-    "empty": "module {}",
-    "named ops": dense_layer(""),
-    "two functions": dense_layer() + row_sums(2, 1_000_000),
-    "no notes on a dynamic shape": _UNNOTED,
-    "an undeclared symbol": _UNNOTED.replace("%x: tensor<?xf32>", '%x: tensor<?xf32> {xpuc.shape = ["m"]}'),
-    "scalars": "func.func @f(%x: f16) -> f16 { %y = arith.addf %x, %x : f16 \n return %y : f16 }",
-    "a call": """
-        func.func private @g(tensor<4xf32>) -> tensor<4xf32>
-        func.func @f(%x: tensor<4xf32>) -> tensor<4xf32> {
-          %y = call @g(%x) : (tensor<4xf32>) -> tensor<4xf32>
-          return %y : tensor<4xf32>
-        }""",
-    "no results": "func.func @f(%x: tensor<4xf32>) { return }",
-}
-
-
-@pytest.mark.parametrize("kind", HAND_WRITTEN)
-@pytest.mark.parametrize("name", PASSES)
-def test_a_pass_runs_on_hand_written_input_or_explains(name, kind):
-    for names in ([name], ["normalize", name], ["normalize", name, name]):
-        with contextlib.suppress(XpucError):
-            assert "module" in run_passes(HAND_WRITTEN[kind], names, TARGET)
-
-
-def test_all_the_passes_run_in_turn_on_input_without_notes():
-    assert "xpuc.into" in run_passes(row_sums(2, 1_000_000), list(PASSES), TARGET)
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "earlier"),
-    [
-        ("lower-precision", dense_layer(), "normalize"),
-        ("hoist", dense_layer(), "normalize"),
-        ("fuse", dense_layer(), "normalize"),
-        ("fuse", _UNNOTED, "resolve-shapes"),
-        ("layouts", dense_layer(), "fuse"),
-        ("plan-memory", dense_layer(), "fuse"),
-    ],
-)
-def test_a_pass_names_the_one_that_must_come_first(name, text, earlier):
-    with pytest.raises(XpucError, match=f"run the pass {earlier} first"):
-        run_passes(text, [name], TARGET)

@@ -8,8 +8,8 @@ from torch_mlir import ir
 from xpuc.compiler.codegen.generate import work_of
 from xpuc.compiler.codegen.math.emulation import computes_f64, emulation_work, is_emulated
 from xpuc.format.manifest import Fp64Site, Fp64Treatment, Variant
-from xpuc.ir.dispatches import Dispatch
-from xpuc.ir.functions import INIT, callee_of, programs
+from xpuc.ir.dispatches import dispatches_of
+from xpuc.ir.functions import INIT, programs
 from xpuc.ir.ops import walk
 from xpuc.ir.origin import Origin, origins_of
 from xpuc.ir.shapes import Shapes
@@ -49,8 +49,8 @@ def report_fp64(
 def _emulation_percent(planned: ir.Module, target: Target) -> int:
     with planned.context, ir.Location.unknown():
         shapes = Shapes(planned)
-        calls = [call for program in programs(planned) if program.name != INIT for call in program.operations]
-        dispatches = [Dispatch(shapes.functions[callee_of(call)], shapes) for call in calls]
+        entries = [program for program in programs(planned) if program.name != INIT]
+        dispatches = [each for program in entries for each in dispatches_of(program, shapes).values()]
         emulation = sum(emulation_work(each, target).typical for each in dispatches)
         total = sum(work_of(each, target).typical + _LAUNCH_WORK for each in dispatches)
     return 100 * emulation // max(total, 1)

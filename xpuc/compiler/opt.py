@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from torch_mlir import ir
 
 from xpuc.compiler.options import CompileOptions
-from xpuc.compiler.recursion import deep_recursion
-from xpuc.ir.functions import programs
-from xpuc.ir.ops import new_context
-from xpuc.ir.stages import require_dispatches
-from xpuc.passes.order import run_passes
+from xpuc.compiler.pass_syntax import parse_pass
+from xpuc.ir.ops import deep_recursion, new_context
+from xpuc.ir.verifier import FUSED, PLANNED, WELL_FORMED
 from xpuc.support.errors import XpucError
+from xpuc.targets.profiles import Target
 
 
 @deep_recursion()
@@ -29,7 +28,7 @@ def run_stages(
     if lower:
         from xpuc.compiler.frontend.lowering.lower import lower_imported
 
-        module = ir.Module.parse(run_passes(text, [], target), new_context())
+        module = _parse(text)
         lower_imported(module)
         text = module.operation.get_asm(enable_debug_info=" loc(" in text)
     text = run_passes(text, passes, target)
@@ -38,8 +37,27 @@ def run_stages(
 
     from xpuc.compiler.pipeline import kernel_texts
 
-    module = ir.Module.parse(text, new_context())
-    require_dispatches(module, "--generate")
-    if not all("xpuc.buffers" in program.op.attributes for program in programs(module)):
-        raise XpucError("--generate cannot take a module without buffers", "run the pass plan-memory first")
+    module = _parse(text)
+    for invariant in (FUSED, PLANNED):
+        invariant.check(module, "--generate cannot take")
     return "\n".join(f"// {name}\n{kernel}" for name, kernel in kernel_texts(module, target, options).items())
+
+
+def run_passes(text: str, passes: Sequence[str], target: Target) -> str:
+    """Locations are printed only if the text had some."""
+    parsed, module = [parse_pass(each, target) for each in passes], _parse(text)
+    for each in parsed:
+        each.run(module)
+    return str(module.operation.get_asm(enable_debug_info=" loc(" in text))
+
+
+def _parse(text: str) -> ir.Module:
+    try:
+        module = ir.Module.parse(text, new_context())
+    except ir.MLIRError as error:
+        raise XpucError(
+            f"the input is not valid MLIR: {error}",
+            "the numbered files from `xpuc compile --dump-ir` are examples",
+        ) from None
+    WELL_FORMED.check(module, "the input has")
+    return module

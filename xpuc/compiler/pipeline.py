@@ -11,72 +11,33 @@ from xpuc.compiler.check_modules import check_modules
 from xpuc.compiler.codegen.cache import KernelCache
 from xpuc.compiler.codegen.schedules.intel.gemm import xmx_width
 from xpuc.compiler.dumps import Dumps
-from xpuc.compiler.failures import internal_error, reporting
+from xpuc.compiler.failures import PassHistory, internal_error, reporting, reproduce_generation
 from xpuc.compiler.fp16_range import mark_wide_calls
 from xpuc.compiler.fp64_report import report_fp64, users_fp64
 from xpuc.compiler.frontend import Source, import_entries
 from xpuc.compiler.native.builder import NativeBuilder
 from xpuc.compiler.options import PRECISIONS, QUANTIZATIONS, CompileOptions
 from xpuc.compiler.probes import matrix_elements, probe_module
-from xpuc.compiler.recursion import deep_recursion
-from xpuc.compiler.reproducers import Trail, reproduce_generation
-from xpuc.compiler.stored_weights import mark_constants, stored_weights
+from xpuc.compiler.stored_weights import stored_weights
 from xpuc.compiler.variants import VariantBuilder
 from xpuc.format.artifact import Artifact
-from xpuc.format.manifest import Manifest, Variant
+from xpuc.format.manifest import Check, Manifest, Variant
+from xpuc.ir.dialect import CHECKS
 from xpuc.ir.functions import functions
+from xpuc.ir.ops import deep_recursion
+from xpuc.ir.verifier import WELL_FORMED
 from xpuc.passes.base import Pass
 from xpuc.passes.eliminate_fp64 import EliminateFp64
-from xpuc.passes.expand_scans import ExpandScans
-from xpuc.passes.fusion.fuse import Fuse
-from xpuc.passes.guard_indices import GuardIndices
-from xpuc.passes.hoist import Hoist
 from xpuc.passes.layouts import Layouts
 from xpuc.passes.legalize_device import LegalizeDevice
 from xpuc.passes.lower_precision import LowerPrecision
-from xpuc.passes.normalize import Normalize
-from xpuc.passes.pack_filters import PackFilters
-from xpuc.passes.plan_memory import PlanMemory
+from xpuc.passes.order import LEGALIZING, OPTIMIZING, PLACING
 from xpuc.passes.quantize import Quantize
-from xpuc.passes.resolve_shapes import ResolveShapes, checks_of
-from xpuc.passes.split_k import SplitDepth
-from xpuc.passes.split_reductions import SplitReductions
+from xpuc.passes.split_k import SplitK
 from xpuc.passes.widen_halves import WidenHalves
 from xpuc.support.errors import XpucError
 from xpuc.targets.profiles import Target
 from xpuc.version import __version__
-
-
-def legalizing_passes(target: Target, options: CompileOptions) -> list[Pass]:
-    widening = [WidenHalves(PRECISIONS[options.precision])] if options.precision else []
-    return [Normalize(), *widening, EliminateFp64(target, options.fp64), LegalizeDevice(target)]
-
-
-def optimizing_passes(target: Target, options: CompileOptions) -> list[Pass]:
-    """Targets that are legalized alike and get the same passes here share their result."""
-    precision: list[Pass] = (
-        [LowerPrecision(options.narrow_element, options.keeps_weights, options.prevents_overflow)]
-        if options.narrow_element
-        else []
-    )
-    precision += [Quantize(QUANTIZATIONS[options.quantize])] if options.quantize else []
-    splitting = [SplitDepth(target.compute_units)] if target.flavour == "shader" and target.matrix else []
-    return [
-        SplitReductions(),
-        ResolveShapes(),
-        GuardIndices(),
-        ExpandScans(),
-        *precision,
-        *splitting,
-        Hoist(),
-        PackFilters(),
-        Fuse(),
-    ]
-
-
-def placing_passes(xmx_width: int) -> list[Pass]:
-    """Only the packing of weights for a matrix unit sets targets apart here."""
-    return [Layouts(xmx_width=xmx_width), PlanMemory()]
 
 
 @dataclass(frozen=True)
@@ -93,8 +54,6 @@ def compile_model(
     report = progress or (lambda stage: None)
     dumps = Dumps(options.dump_ir)
     imported = import_entries(sources, progress)
-    if options.quantize:
-        mark_constants(imported)
     if options.prevents_overflow:
         mark_wide_calls(imported, sources)
     dumps.stage("imported", imported.module)
@@ -116,7 +75,7 @@ def compile_model(
     any_module = next(iter(planned.values())).module
     weights, values = stored_weights(imported, any_module)
     signatures = {
-        entry: replace(signature, checks=signature.checks + checks_of(functions(any_module)[entry]))
+        entry: replace(signature, checks=signature.checks + _host_checks(any_module, entry))
         for entry, signature in imported.signatures.items()
     }
     tools = {"xpuc": __version__, "torch": version("torch"), "torch-mlir": version("torch-mlir")}
@@ -142,6 +101,11 @@ def kernel_texts(planned: ir.Module, target: Target, options: CompileOptions) ->
     return texts
 
 
+def _host_checks(planned: ir.Module, entry: str) -> tuple[Check, ...]:
+    listed = CHECKS.get(functions(planned)[entry].op, ())
+    return tuple(Check(0, "<=", slack, message) for slack, message in listed)
+
+
 def _generate(builder: VariantBuilder, plan: _Planned, options: CompileOptions) -> Variant:
     stage = f"code generation for {builder.target.name}"
     reproducer = partial(reproduce_generation, plan.module, builder.target, options)
@@ -155,21 +119,27 @@ def _generate(builder: VariantBuilder, plan: _Planned, options: CompileOptions) 
 
 
 def _plan_targets(imported: ir.Module, options: CompileOptions, dumps: Dumps) -> dict[Target, _Planned]:
-    start = Trail(imported.operation.get_asm(enable_debug_info=True), options)
-    alike: dict[tuple[str, tuple[Pass, ...]], tuple[ir.Module, Trail, list[Target]]] = {}
+    """Targets that are legalized alike and get the same optimizing passes share their result."""
+    start = PassHistory(imported.operation.get_asm(enable_debug_info=True), options)
+    with reporting("the front end", partial(start.reproduce, options.profiles[0])):
+        WELL_FORMED.check(imported, "the module has")
+    alike: dict[tuple[str, tuple[Pass, ...]], tuple[ir.Module, PassHistory, list[Target]]] = {}
     for target in options.profiles:
         module = ir.Module.parse(start.source, imported.context)
-        trail = _run(legalizing_passes(target, options), module, start, target, dumps)
-        key = module.operation.get_asm(assume_verified=True), tuple(optimizing_passes(target, options))
-        alike.setdefault(key, (module, trail, []))[2].append(target)
+        history = _run(_passes(LEGALIZING, target, options), module, start, target, dumps)
+        key = module.operation.get_asm(assume_verified=True), tuple(_passes(OPTIMIZING, target, options))
+        alike.setdefault(key, (module, history, []))[2].append(target)
     planned: dict[Target, _Planned] = {}
-    for (_, passes), (module, trail, targets) in alike.items():
-        trail = _run(passes, module, trail, targets[0], dumps)
-        planned |= _place(module, trail, targets, dumps)
+    for (_, passes), (module, history, targets) in alike.items():
+        history = _run(passes, module, history, targets[0], dumps)
+        planned |= _place(module, history, targets, dumps)
     return {target: planned[target] for target in options.profiles}
 
 
-def _place(fused: ir.Module, trail: Trail, targets: Sequence[Target], dumps: Dumps) -> dict[Target, _Planned]:
+def _place(
+    fused: ir.Module, history: PassHistory, targets: Sequence[Target], dumps: Dumps
+) -> dict[Target, _Planned]:
+    """Only the packing of weights for a matrix unit sets targets apart here."""
     elements = matrix_elements(fused) if any(map(xmx_width, targets)) else []
     widths = {target: xmx_width(target) if elements else 0 for target in targets}
     source = fused.operation.get_asm(enable_debug_info=True) if len(set(widths.values())) > 1 else None
@@ -177,7 +147,7 @@ def _place(fused: ir.Module, trail: Trail, targets: Sequence[Target], dumps: Dum
     for target, width in widths.items():
         if width not in by_width:
             module = ir.Module.parse(source, fused.context) if by_width else fused
-            _run(placing_passes(width), module, trail, target, dumps)
+            _run(_passes(PLACING, target, history.options, width), module, history, target, dumps)
             probes = {element: _plan_probe(element, target, fused.context) for element in elements if width}
             by_width[width] = _Planned(module, probes)
     return {target: by_width[width] for target, width in widths.items()}
@@ -185,13 +155,37 @@ def _place(fused: ir.Module, trail: Trail, targets: Sequence[Target], dumps: Dum
 
 def _plan_probe(element: str, target: Target, context: ir.Context) -> ir.Module:
     module, options = probe_module(element, context), CompileOptions()
-    passes = legalizing_passes(target, options) + optimizing_passes(target, options)
-    _run(passes + placing_passes(xmx_width(target)), module, Trail(str(module), options), target, Dumps(None))
+    passes = _passes((*LEGALIZING, *OPTIMIZING, *PLACING), target, options, xmx_width(target))
+    _run(passes, module, PassHistory(str(module), options), target, Dumps(None))
     return module
 
 
-def _run(passes: Sequence[Pass], module: ir.Module, trail: Trail, target: Target, dumps: Dumps) -> Trail:
+def _passes(
+    stage: Sequence[type[Pass]], target: Target, options: CompileOptions, width: int = 0
+) -> list[Pass]:
+    """A stage's passes with their options, less those that this compile has no use for."""
+    precision, narrow, bits = (
+        options.precision,
+        options.narrow_element,
+        QUANTIZATIONS.get(options.quantize or ""),
+    )
+    lowering = options.keeps_weights, options.prevents_overflow, bits is not None
+    configured: dict[type[Pass], Pass | None] = {
+        WidenHalves: WidenHalves(PRECISIONS[precision]) if precision else None,
+        EliminateFp64: EliminateFp64(target, options.fp64),
+        LegalizeDevice: LegalizeDevice(target),
+        LowerPrecision: LowerPrecision(narrow, *lowering) if narrow else None,
+        Quantize: Quantize(bits) if bits else None,
+        SplitK: SplitK(target.compute_units) if target.flavour == "shader" and target.matrix else None,
+        Layouts: Layouts(xmx_width=width),
+    }
+    return [each for kind in stage if (each := configured[kind] if kind in configured else kind())]
+
+
+def _run(
+    passes: Sequence[Pass], module: ir.Module, history: PassHistory, target: Target, dumps: Dumps
+) -> PassHistory:
     for each in passes:
-        trail = trail.run(each, module, target)
+        history = history.run(each, module, target)
         dumps.stage(f"{target.name}-{each.name}", module)
-    return trail
+    return history

@@ -4,8 +4,9 @@ from typing import Literal
 
 from torch_mlir import ir
 
-from xpuc.ir.dispatches import Dispatch
-from xpuc.ir.functions import callee_of, programs
+from xpuc.ir.dialect import ValueAttributes
+from xpuc.ir.dispatches import dispatches_of
+from xpuc.ir.functions import programs
 from xpuc.ir.shapes import Shapes
 
 PROBE_DTYPES: dict[str, Literal["float16", "bfloat16"]] = {"f16": "float16", "bf16": "bfloat16"}
@@ -18,8 +19,10 @@ def matrix_elements(module: ir.Module) -> list[str]:
     """The 16-bit types in which the dispatches of a fused module multiply matrices."""
     with module.context, ir.Location.unknown():
         shapes = Shapes(module)
-        names = {callee_of(call) for program in programs(module) for call in program.operations}
-        found = {Dispatch(shapes.functions[name], shapes).matrix_element for name in names}
+        dispatches = (
+            each for program in programs(module) for each in dispatches_of(program, shapes).values()
+        )
+        found = {each.matrix_element for each in dispatches}
     return sorted(element for element in found if element)
 
 
@@ -28,10 +31,9 @@ def probe_module(element: str, context: ir.Context) -> ir.Module:
     rows, columns, depth = PROBE_SHAPE
     left, right = f"tensor<{rows}x{depth}x{element}>", f"tensor<{depth}x{columns}x{element}>"
     product, widened = f"tensor<{rows}x{columns}xf32>", f"tensor<{rows}x{depth}xf32>"
-    return ir.Module.parse(
-        f"""module attributes {{xpuc.symbols = {{}}}} {{
-          func.func @main(%left: {left} {{xpuc.input = "left"}}, %right: {right} {{xpuc.weight = "right"}})
-              -> ({product}, {widened}) {{
+    module = ir.Module.parse(
+        f"""module {{
+          func.func @main(%left: {left}, %right: {right}) -> ({product}, {widened}) {{
             %zero = arith.constant 0.0 : f32
             %empty = tensor.empty() : {product}
             %zeros = linalg.fill ins(%zero : f32) outs(%empty : {product}) -> {product}
@@ -44,3 +46,8 @@ def probe_module(element: str, context: ir.Context) -> ir.Module:
         }}""",
         context,
     )
+    (main,) = programs(module)
+    main.argument_attributes = [ValueAttributes(input="left"), ValueAttributes(weight="right")]
+    with context:
+        main.commit()
+    return module

@@ -11,17 +11,19 @@ from xpuc.compiler.codegen.spirv.kernel import ENTRY
 from xpuc.compiler.probes import PROBE_DTYPES, PROBE_SHAPE
 from xpuc.format.manifest import MAIN, Buffer, Kernel, Launch, Probe, Program, Trial, Update, Variant
 from xpuc.format.sizes import Size
-from xpuc.ir.attention import Attention
-from xpuc.ir.dispatches import Dispatch
+from xpuc.ir.dialect import BARRIER, BUFFERS, INTO
+from xpuc.ir.dispatches import Dispatch, dispatches_of
 from xpuc.ir.expr import Expr, is_nonnegative, minimum, product, to_size, total
-from xpuc.ir.functions import INIT, Function, callee_of, programs
+from xpuc.ir.functions import INIT, Function, programs
 from xpuc.ir.ops import data_of, element_bytes, is_tensor
 from xpuc.ir.origin import Origin, Refusal, origins_of, refusal_error
+from xpuc.ir.root_ops import Attention
 from xpuc.ir.shapes import Shapes
 from xpuc.runtime.execution.memory import FAULT_BYTES
 from xpuc.targets.profiles import Target
 
 _MOST_TRIALS = 8
+_ARITHMETIC = {f"arith.{name}f" for name in ("add", "sub", "mul", "div", "rem", "maximum", "minimum")}
 
 
 @dataclass
@@ -39,7 +41,7 @@ class VariantBuilder:
     _named: dict[tuple[str, object], int] = field(default_factory=dict)
     _refusals: list[Refusal] = field(default_factory=list)
     _prefix: str = ""
-    """Of the names of the kernels that are being made."""
+    """Put before the names of kernels, to tell a probe's from the model's."""
 
     def build(self, module: ir.Module, probes: Mapping[str, ir.Module]) -> Variant:
         """`probes` are the planned modules of the known-answer tests, by element type."""
@@ -87,9 +89,8 @@ class VariantBuilder:
         launches: list[Launch] = []
         faults: list[str] = []
         barrier = False
-        for call in function.operations:
-            dispatch = Dispatch(shapes.functions[callee_of(call)], shapes)
-            barrier |= "xpuc.barrier" in call.attributes
+        for call, dispatch in dispatches_of(function, shapes).items():
+            barrier |= BARRIER.is_on(call)
             if all(shapes.count(result) == 0 for result in dispatch.results):
                 continue
             buffers = [places[value] for value in (*call.operands, *call.results)]
@@ -97,16 +98,17 @@ class VariantBuilder:
                 launches.append(launch)
                 barrier = False
 
-        arguments = list(zip(function.arguments, function.argument_notes, strict=True))
-        results = list(zip(function.results, function.result_notes, strict=True))
+        returns = function.returns
         return Program(
             tuple(launches),
-            inputs=tuple(places[value] for value, notes in arguments if "xpuc.input" in notes),
-            outputs=tuple(places[value] for value, notes in results if not notes),
+            inputs=tuple(places[value] for value, each in function.takes.items() if each.input is not None),
+            outputs=tuple(
+                places[value] for value, each in returns if not each.state and each.derived is None
+            ),
             updates=tuple(
-                Update(self._named["weight", notes["xpuc.state"]], places[value])
-                for value, notes in results
-                if "xpuc.state" in notes
+                Update(self._named["weight", each.state], places[value])
+                for value, each in returns
+                if each.state
             ),
             faults=tuple(faults),
         )
@@ -116,27 +118,25 @@ class VariantBuilder:
         numbers = {
             result: number
             for call in function.operations
-            for result, number in zip(call.results, data_of(call, "xpuc.into"), strict=True)
+            for result, number in zip(call.results, INTO.of(call), strict=True)
         }
-        results = zip(function.results, function.result_notes, strict=True)
         derived = {
-            numbers[value]: notes["xpuc.derived"] for value, notes in results if "xpuc.derived" in notes
+            numbers[value]: each.derived for value, each in function.returns if each.derived is not None
         }
         planned = []
-        for number, nbytes in enumerate(data_of(function.op, "xpuc.buffers")):
+        for number, nbytes in enumerate(BUFFERS.of(function.op)):
             if number in derived:
                 planned.append(self._buffer(("derived", derived[number]), Buffer("derived", nbytes)))
             else:
                 planned.append(self._buffer((function.name, number), Buffer("arena", nbytes)))
 
         places: dict[ir.Value, int] = {}
-        for value, notes in zip(function.arguments, function.argument_notes, strict=True):
-            if "xpuc.input" in notes:
-                places[value] = planned[notes["xpuc.buffer"]]
-            elif "xpuc.derived" in notes:
-                places[value] = self._named["derived", notes["xpuc.derived"]]
-            else:
-                name = notes.get("xpuc.weight") or notes["xpuc.state"]
+        for value, each in function.takes.items():
+            if each.buffer is not None:
+                places[value] = planned[each.buffer]
+            elif each.derived is not None:
+                places[value] = self._named["derived", each.derived]
+            elif name := each.weight or each.state:
                 nbytes = shapes.count(value).offset * element_bytes(value)
                 places[value] = self._buffer(("weight", name), Buffer("weight", nbytes, name))
         for value, into in numbers.items():
@@ -176,8 +176,8 @@ class VariantBuilder:
             barrier,
             tuple(dict.fromkeys(origin.operator for origin in origins)),
             to_size(work_of(dispatch, self.target)),
-            flops=to_size(flops_of(dispatch)),
-            nbytes=to_size(bytes_of(dispatch)),
+            flops=to_size(_flops_of(dispatch)),
+            nbytes=to_size(_bytes_of(dispatch)),
             sources=tuple(dict.fromkeys(origin.site for origin in origins if origin.site)),
             writes=tuple(zip(buffers[len(dispatch.arguments) :], sizes, strict=False)),
             iterations=to_size(generated.binary.iterations),
@@ -243,13 +243,10 @@ def _origins(dispatch: Dispatch) -> list[Origin]:
 
 def _fault_message(op: ir.Operation) -> str:
     origin = Refusal.of(op).origin
-    return f"{origin.operator}: {data_of(op, 'msg')}" + f" ({origin.site})" * bool(origin.site)
+    return f"{origin.operator}: {data_of(op, 'msg', str)}" + f" ({origin.site})" * bool(origin.site)
 
 
-_ARITHMETIC = {f"arith.{name}f" for name in ("add", "sub", "mul", "div", "rem", "maximum", "minimum")}
-
-
-def flops_of(dispatch: Dispatch) -> Expr:
+def _flops_of(dispatch: Dispatch) -> Expr:
     """Floating-point operations as the model states them: `exp` is one, and nothing counts twice."""
     shapes, counts = dispatch.shapes, []
     for op in dispatch.function.operations:
@@ -262,7 +259,7 @@ def flops_of(dispatch: Dispatch) -> Expr:
     return total(counts)
 
 
-def bytes_of(dispatch: Dispatch) -> Expr:
+def _bytes_of(dispatch: Dispatch) -> Expr:
     """Each buffer once, but no more of it than the kernel can reach: a few rows of an embedding table."""
     shapes = dispatch.shapes
     reach = product(dispatch.extents)
@@ -282,7 +279,7 @@ def _is_arithmetic(step: ir.Operation) -> bool:
 
 
 def _attention_flops(attention: Attention, shapes: Shapes) -> Expr:
-    """The two products, over the scores that a causal mask leaves."""
+    """The two GEMMs, over the scores that a causal mask leaves."""
     *batch, rows, depth = shapes.of(attention.query)
     keys, width = shapes.of(attention.value)[-2:]
     twice_the_scores = rows * keys * 2

@@ -1,1 +1,1 @@
-"""xpuc's dialect, index expressions, and typed views of linalg ops."""
+"""What passes and code generation share: the dialect and its verifier, indices, and typed views of ops."""

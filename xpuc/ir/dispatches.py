@@ -1,4 +1,4 @@
-"""A typed view of one dispatch, and of how its tensors lie in memory."""
+"""A typed view of a dispatch: a private function of fused ops, which becomes one kernel."""
 
 from __future__ import annotations
 
@@ -8,66 +8,15 @@ from functools import cached_property
 
 from torch_mlir import ir
 
-from xpuc.ir.attention import ATTENTION, Attention
-from xpuc.ir.expr import Expr, Index, ceil_div, from_size, linearize, maximum, product
-from xpuc.ir.functions import Function, Notes
+from xpuc.ir.dialect import ALONGSIDE, DOMAIN, POSITION, REDUCED, STOPS_AFTER_FAULT, ValueAttributes
+from xpuc.ir.expr import Expr, Index, from_size
+from xpuc.ir.functions import Function, callee_of
 from xpuc.ir.generics import Generic, Roles, by_name
-from xpuc.ir.groups import domain_loops, is_contraction, result_index, root_reads
-from xpuc.ir.ops import data_of, element_bytes, element_of, is_tensor, producer, walk
-from xpuc.ir.scatter import Scatter, scatter_of
+from xpuc.ir.layout import Layout
+from xpuc.ir.ops import element_bytes, element_of, is_tensor, producer, walk
+from xpuc.ir.root_ops import ATTENTION, Attention, Scatter, domain_loops, result_index, root_reads, scatter_of
 from xpuc.ir.shapes import Shapes
-from xpuc.ir.views import Read, confined_reach, trace
-
-MATRIX_DEPTH = 16
-"""The steps of the depth in one instruction of Intel's matrix unit, for fp16 and bf16."""
-
-
-@dataclass(frozen=True)
-class Layout:
-    """The dimensions from outermost to innermost.
-
-    With a `panel`, the outermost is cut into pieces of that many, and the place in the piece goes innermost.
-    The last piece is padded with whatever memory held.
-
-    A matrix unit wants two steps of the depth in a word. So the `paired` last dimensions count as one, padded
-    to whole instructions, and each two of its elements lie side by side, inside the place in the panel.
-    """
-
-    order: tuple[int, ...]
-    panel: int = 0
-    paired: int = 0
-
-    @staticmethod
-    def of(tensor: ir.Value, notes: Notes) -> Layout:
-        return Layout(**notes.get("xpuc.layout", {"order": tuple(range(tensor.type.rank))}))
-
-    def notes(self) -> Notes:
-        is_default = not self.panel and list(self.order) == sorted(self.order)
-        paired = {"paired": self.paired} if self.paired else {}
-        return {} if is_default else {"xpuc.layout": {"order": self.order, "panel": self.panel, **paired}}
-
-    def _stored_shape(self, shape: Index) -> list[Expr]:
-        extents = [shape[dim] for dim in self.order]
-        if self.paired:
-            pairs = ceil_div(product(extents[-self.paired :]), MATRIX_DEPTH) * (MATRIX_DEPTH // 2)
-            extents[-self.paired :] = [pairs]
-        if self.panel:
-            extents = [ceil_div(extents[0], self.panel), *extents[1:], Expr.of(self.panel)]
-        return extents + [Expr.of(2)] * bool(self.paired)
-
-    def offset(self, index: Index, shape: Index) -> Expr:
-        place = [index[dim] for dim in self.order]
-        in_pair = []
-        if self.paired:
-            depth = linearize(place[-self.paired :], [shape[dim] for dim in self.order[-self.paired :]])
-            place[-self.paired :], in_pair = [depth // 2], [depth % 2]
-        if self.panel:
-            place = [place[0] // self.panel, *place[1:], place[0] % self.panel]
-        return linearize(place + in_pair, self._stored_shape(shape))
-
-    def count(self, shape: Index) -> Expr:
-        """Elements to allocate, so that an index which is confined to an empty dimension is safe to read."""
-        return product(maximum(extent, confined_reach(extent)) for extent in self._stored_shape(shape))
+from xpuc.ir.views import Read, trace
 
 
 @dataclass(frozen=True)
@@ -83,14 +32,16 @@ class Dispatch:
     def __init__(self, function: Function, shapes: Shapes) -> None:
         self.function, self.shapes = function, shapes
         self.arguments, self.results = function.arguments, function.results
-        self.extents = tuple(from_size(size, shapes.symbols) for size in data_of(function.op, "xpuc.domain"))
+        self.extents = tuple(from_size(size, shapes.symbols) for size in DOMAIN.of(function.op))
         self.loops = domain_loops(self.extents)
-        self.reduced: tuple[int, ...] = data_of(function.op, "xpuc.reduced")
+        self.reduced = REDUCED.of(function.op)
         self.parallel = tuple(dim for dim in range(len(self.extents)) if dim not in self.reduced)
+        self.stops_after_fault = STOPS_AFTER_FAULT.is_on(function.op)
+        self.alongside = ALONGSIDE.get(function.op, 1)
 
     @cached_property
     def roots(self) -> list[ir.Operation]:
-        return [op for op in self.function.operations if "xpuc.position" in op.attributes]
+        return [op for op in self.function.operations if POSITION.is_on(op)]
 
     @cached_property
     def reductions(self) -> list[Generic]:
@@ -111,20 +62,10 @@ class Dispatch:
         """It comes first in its dispatch, and the other roots are its epilogue."""
         return Attention(self.roots[0]) if self.roots[0].name == ATTENTION else None
 
-    @property
-    def stops_after_fault(self) -> bool:
-        """Whether it does nothing once an assert has failed, because it writes over state."""
-        return "xpuc.stops_after_fault" in self.function.op.attributes
-
-    @property
-    def alongside(self) -> int:
-        """How many contractions of its size share the device at once, as a query's, key's and value's do."""
-        return int(data_of(self.function.op, "xpuc.alongside", 1))
-
     @cached_property
     def roles(self) -> Roles | None:
         """Set if its one reduction is a contraction."""
-        if self.reductions and is_contraction(self.reductions[0], self.shapes):
+        if self.reductions and self.shapes.is_contraction(self.reductions[0]):
             return Roles.of(self.reductions[0], self.extents)
         return None
 
@@ -138,8 +79,8 @@ class Dispatch:
 
     def layout(self, tensor: ir.Value) -> Layout:
         if producer(tensor) is None:
-            return Layout.of(tensor, self.function.argument_notes[tensor.arg_number])
-        return Layout.of(tensor, self.function.result_notes[self.results.index(tensor)])
+            return layout_of(tensor, self.function.argument_attributes[tensor.arg_number])
+        return layout_of(tensor, self.function.result_attributes[self.results.index(tensor)])
 
     def offset(self, tensor: ir.Value, index: Index) -> Expr:
         return self.layout(tensor).offset(index, self.shapes.of(tensor))
@@ -149,7 +90,7 @@ class Dispatch:
 
     def position(self, root: ir.Operation, loops: Index) -> Index:
         names = {**self.shapes.symbols, **by_name(loops)}
-        return tuple(from_size(size, names) for size in data_of(root, "xpuc.position"))
+        return tuple(from_size(size, names) for size in POSITION.of(root))
 
     def index_of(self, result: ir.Value, loops: Index) -> Index:
         """The element of a root's result that belongs to the step `loops` of the domain."""
@@ -199,6 +140,15 @@ class Dispatch:
 
     def _access(self, tensor: ir.Value, index: Index) -> Access:
         return Access(tensor, index, self.offset(tensor, index))
+
+
+def dispatches_of(program: Function, shapes: Shapes) -> dict[ir.Operation, Dispatch]:
+    """The calls of a fused program, in order, each with the dispatch that it runs."""
+    return {call: Dispatch(shapes.functions[callee_of(call)], shapes) for call in program.operations}
+
+
+def layout_of(tensor: ir.Value, attributes: ValueAttributes) -> Layout:
+    return attributes.layout or Layout(tuple(range(tensor.type.rank)))
 
 
 def _is_buffer(value: ir.Value) -> bool:

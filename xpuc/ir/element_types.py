@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 from torch_mlir import ir
 
+from xpuc.ir.functions import functions
 from xpuc.ir.generics import make_generic
 from xpuc.ir.ops import body_of, create, is_tensor, walk, with_element_type
 from xpuc.ir.shapes import Shapes, make_empty
 
-_ROLES = {"xpuc.input": "the input", "xpuc.weight": "the weight", "xpuc.state": "the buffer"}
+FLOAT_CONVERSIONS = ("arith.extf", "arith.truncf", "arith.convertf")
 
 
 def nested_ops(module: ir.Module) -> list[ir.Operation]:
@@ -20,20 +21,13 @@ def nested_ops(module: ir.Module) -> list[ir.Operation]:
 
 def boundary_values(module: ir.Module) -> Iterator[tuple[ir.Value, str]]:
     """The results and the arguments of the functions, each with words for it that a user knows."""
-    for function in module.body:
-        if function.operation.name != "func.func" or function.is_external:
-            continue
-        block = function.entry_block
-        for index, result in enumerate(block.operations[len(block.operations) - 1].operands):
+    for function in functions(module).values():
+        for index, result in enumerate(function.results):
             yield result, f"result {index}"
-        tags = function.attributes.get("arg_attrs")
-        for index, argument in enumerate(block.arguments):
-            named = [
-                f"{_ROLES[tag.name]} {tag.attr.value!r}"
-                for tag in (tags[index] if tags else ())
-                if tag.name in _ROLES
-            ]
-            yield argument, named[0] if named else f"argument {index}"
+        for argument, each in function.takes.items():
+            names = {"input": each.input, "weight": each.weight, "buffer": each.state}
+            named = (f"the {role} {name!r}" for role, name in names.items() if name is not None)
+            yield argument, next(named, f"argument {argument.arg_number}")
 
 
 def convert_scalar(scalar: ir.Value, type: ir.Type) -> ir.Value:

@@ -137,6 +137,7 @@ class Generic:
 
     @property
     def steps(self) -> list[ir.Operation]:
+        """The ops of its body, without the yield."""
         return operations(self.body)[:-1]
 
 
@@ -147,7 +148,7 @@ def _before_widening(value: ir.Value) -> ir.Value:
 
 @dataclass(frozen=True)
 class Roles:
-    """The loops of a product, sorted as a batched matrix multiplication's. Loops of one step are left out."""
+    """The loops of a matmul or a convolution, as a GEMM's batch, M, N and K, less those of one step."""
 
     batch: tuple[int, ...]
     rows: tuple[int, ...]
@@ -173,7 +174,7 @@ class Roles:
         return bool(self.rows and self.columns)
 
     def has_few_rows(self, extents: Index) -> bool:
-        """Whether reading the right operand takes longer than multiplying by it, as in decoding."""
+        """Whether it is a GEMV or nearly so, as in decoding, and so bound by reading the right operand."""
         return math.prod(extents[loop].interval[1] for loop in self.rows) <= _FEW_ROWS
 
 

@@ -1,11 +1,16 @@
-"""Walking, copying and making ops, and the attributes that hold sizes."""
+"""Walking, copying and making ops, and converting their attributes."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
 
+import msgspec
 from torch_mlir import ir
 from torch_mlir.dialects import torch as torch_dialect
 from torch_mlir.passmanager import PassManager
+
+T = TypeVar("T")
 
 
 def operations(block: ir.Block) -> list[ir.Operation]:
@@ -103,27 +108,34 @@ def erase_unused(block: ir.Block) -> None:
             op.erase()
 
 
-def to_attribute(data: int | str | Sequence[Any] | Mapping[str, Any]) -> ir.Attribute:
-    """Integers and strings, nested in sequences and mappings. A `Size` is such data."""
-    if isinstance(data, int):
-        return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), data)
-    if isinstance(data, str):
-        return ir.StringAttr.get(data)
-    if isinstance(data, Mapping):
-        return ir.DictAttr.get({key: to_attribute(value) for key, value in data.items()})
-    return ir.ArrayAttr.get([to_attribute(item) for item in data])
+def to_attribute(data: object) -> ir.Attribute:
+    """Numbers and strings, nested in sequences, dicts and records. True is the unit attribute."""
+    match data:
+        case True:
+            return ir.UnitAttr.get()
+        case int():
+            return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), data)
+        case float():
+            return ir.FloatAttr.get_f32(data)
+        case str():
+            return ir.StringAttr.get(data)
+        case dict():
+            return ir.DictAttr.get({key: to_attribute(value) for key, value in data.items()})
+        case list() | tuple():
+            return ir.ArrayAttr.get([to_attribute(item) for item in data])
+    return to_attribute(msgspec.to_builtins(data))
 
 
-def from_attribute(attribute: ir.Attribute) -> Any:
+def from_attribute(attribute: ir.Attribute) -> object:
     if isinstance(attribute, ir.DictAttr):
         return {entry.name: from_attribute(entry.attr) for entry in attribute}
     if isinstance(attribute, ir.ArrayAttr):
         return tuple(map(from_attribute, attribute))
-    return attribute.value
+    return True if isinstance(attribute, ir.UnitAttr) else getattr(attribute, "value", attribute)
 
 
-def data_of(op: ir.Operation, name: str, default: Any = None) -> Any:
-    return from_attribute(op.attributes[name]) if name in op.attributes else default
+def data_of(op: ir.Operation, name: str, type: type[T]) -> T:
+    return msgspec.convert(from_attribute(op.attributes[name]), type)
 
 
 def new_context() -> ir.Context:
@@ -143,3 +155,14 @@ def run_upstream(module: ir.Module, *passes: str) -> None:
     manager = PassManager.parse(f"builtin.module({','.join(passes)})", module.context)
     manager.enable_verifier(False)
     manager.run(module.operation)
+
+
+@contextmanager
+def deep_recursion() -> Iterator[None]:
+    """Room for following an element by recursion through every op that is fused into it."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, 20_000))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)

@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from torch_mlir import ir
 
 from xpuc.format.sizes import Size, symbols_in
+from xpuc.ir.dialect import SIZE, SYMBOLS, ValueAttributes, make_size_op, size_of
 from xpuc.ir.expr import (
+    ZERO,
     Expr,
     Index,
     apply,
@@ -18,9 +20,9 @@ from xpuc.ir.expr import (
     total,
     variable,
 )
-from xpuc.ir.functions import Function, Notes, callee_of, functions
-from xpuc.ir.generics import Generic, affine_size
-from xpuc.ir.ops import create, data_of, is_tensor, producer, to_attribute
+from xpuc.ir.functions import Function, callee_of, functions
+from xpuc.ir.generics import Generic, Roles, affine_size, make_generic, make_neutral
+from xpuc.ir.ops import create, data_of, is_tensor, producer
 from xpuc.ir.origin import Refusal, refusal_error
 from xpuc.support.errors import XpucError
 
@@ -29,25 +31,27 @@ LARGEST_INDEX = 2**31 - 1
 
 
 class Shapes:
-    """Remembers what it has found, so it must not be asked about ops made after another was erased."""
+    """Caches by op and value. MLIR reuses their addresses, so do not ask about ops made after an erasure."""
 
     def __init__(self, module: ir.Module) -> None:
         self.symbols: dict[str, Expr] = {
             name: variable(name, bounds[0], min([*bounds[1:], LARGEST_INDEX]))
-            for name, bounds in data_of(module.operation, "xpuc.symbols", {}).items()
+            for name, bounds in SYMBOLS.get(module.operation, {}).items()
         }
         self.functions: dict[str, Function] = functions(module)
         self._shapes: dict[ir.Value, Index] = {}
         self._sizes: dict[ir.Value, Expr | None] = {}
         self._generics: dict[ir.Operation, Generic] = {}
         for function in self.functions.values():
-            for argument, notes in zip(function.arguments, function.argument_notes, strict=True):
-                if "xpuc.shape" in notes:
-                    self._shapes[argument] = tuple(map(self._read, notes["xpuc.shape"]))
+            for argument, attributes in function.takes.items():
+                if attributes.shape is not None:
+                    self._shapes[argument] = tuple(map(self._read, attributes.shape))
 
     def _read(self, size: Size) -> Expr:
         if unknown := symbols_in(size) - self.symbols.keys():
-            raise XpucError(f"the symbol {min(unknown)} has no bounds", "add it to the module's xpuc.symbols")
+            raise XpucError(
+                f"the symbol {min(unknown)} has no bounds", f"add it to the module's {SYMBOLS.name}"
+            )
         return from_size(size, self.symbols)
 
     def symbols_in(self, sizes: Sequence[Expr]) -> list[Expr]:
@@ -60,6 +64,20 @@ class Shapes:
         if op not in self._generics:
             self._generics[op] = Generic(op)
         return self._generics[op]
+
+    def generics(self, function: Function) -> list[Generic]:
+        return [self.generic(op) for op in function.operations if op.name == "linalg.generic"]
+
+    def gemm(self, op: ir.Operation) -> Generic | None:
+        """The op as a generic, if it is a matmul or a convolution of any shape."""
+        return self.generic(op) if op.name == "linalg.generic" and self.generic(op).is_product else None
+
+    def roles(self, gemm: Generic) -> Roles:
+        return Roles.of(gemm, self.extents(gemm))
+
+    def is_contraction(self, generic: Generic) -> bool:
+        """Whether it is a GEMM that is worth tiling: not empty, and with both rows and columns."""
+        return generic.is_product and ZERO not in self.extents(generic) and self.roles(generic).is_contraction
 
     def of(self, tensor: ir.Value) -> Index:
         """A scalar, which a generic may take as an operand, has no extents."""
@@ -74,13 +92,10 @@ class Shapes:
     def count(self, tensor: ir.Value) -> Expr:
         return product(self.of(tensor))
 
-    def notes(self, tensor: ir.Value) -> Notes:
-        """What an argument must carry to stand for `tensor`."""
-        return (
-            {}
-            if tensor.type.has_static_shape
-            else {"xpuc.shape": [to_size(each) for each in self.of(tensor)]}
-        )
+    def argument_for(self, tensor: ir.Value, derived: int | None = None) -> ValueAttributes:
+        """The attributes of an argument that stands for `tensor`."""
+        shape = None if tensor.type.has_static_shape else tuple(map(to_size, self.of(tensor)))
+        return ValueAttributes(shape=shape, derived=derived)
 
     def extents(self, generic: Generic) -> Index:
         """How many steps each loop takes."""
@@ -134,7 +149,10 @@ class Shapes:
                 return self.mixed(op, "static_output_shape", view.output_shape)
             case "tensor.collapse_shape":
                 source = self.of(view.src)
-                return [product(source[dim] for dim in group) for group in data_of(op, "reassociation")]
+                return [
+                    product(source[dim] for dim in group)
+                    for group in data_of(op, "reassociation", list[list[int]])
+                ]
             case "tensor.reshape" if (
                 listed := producer(view.shape)
             ) and listed.name == "tensor.from_elements":
@@ -146,7 +164,7 @@ class Shapes:
                 low, high = self.mixed(op, "static_low", view.low), self.mixed(op, "static_high", view.high)
                 return [total(parts) for parts in zip(low, self.of(view.source), high, strict=True)]
             case "tensor.concat":
-                dim, shapes = data_of(op, "dim"), [self.of(piece) for piece in op.operands]
+                dim, shapes = data_of(op, "dim", int), [self.of(piece) for piece in op.operands]
                 return [*shapes[0][:dim], total(shape[dim] for shape in shapes), *shapes[0][dim + 1 :]]
             case "func.call":
                 return self.of(self.functions[callee_of(op)].results[tensor.result_number])
@@ -157,8 +175,8 @@ class Shapes:
     def _evaluate(self, op: ir.Operation) -> Expr | None:
         if op.name == "arith.constant":
             return Expr.of(int(op.attributes["value"].value))
-        if op.name == "xpuc.size":
-            return self._read(data_of(op, "value"))
+        if op.name == SIZE:
+            return self._read(size_of(op))
         if op.name == "tensor.dim":
             dim = self.size(op.operands[1])
             return None if dim is None or dim.constant is None else self.of(op.operands[0])[dim.constant]
@@ -174,7 +192,7 @@ class Shapes:
             ]
             return apply(op.name.removeprefix("affine."), results)
         if op.name == "arith.cmpi":
-            comparison = _COMPARISONS.get(data_of(op, "predicate"))
+            comparison = _COMPARISONS.get(data_of(op, "predicate", int))
             return comparison(*operands) if comparison else None
         if op.name == "arith.select":
             return self._select(*operands)
@@ -203,15 +221,14 @@ def kept_dims(op: ir.Operation, part: ir.Value) -> list[int]:
 
 
 def make_size(size: Expr) -> ir.Value:
+    if size.constant is None:
+        return make_size_op(to_size(size))
     index = ir.IndexType.get()
-    if size.constant is not None:
-        return create("arith.constant", index, value=ir.IntegerAttr.get(index, size.constant)).result
-    ir.Context.current.allow_unregistered_dialects = True
-    return create("xpuc.size", index, value=to_attribute(to_size(size))).result
+    return create("arith.constant", index, value=ir.IntegerAttr.get(index, size.constant)).result
 
 
 def declared_shape(shape: Index) -> list[int]:
-    """As a type spells it."""
+    """The shape as a tensor type has it, with MLIR's marker for each dynamic extent."""
     return [
         ir.ShapedType.get_dynamic_size() if extent.constant is None else extent.offset for extent in shape
     ]
@@ -229,6 +246,12 @@ def split_sizes(sizes: Index) -> tuple[list[ir.Value], list[int]]:
 def make_empty(type: ir.Type, shape: Index) -> ir.Value:
     sizes = [make_size(extent) for extent, declared in zip(shape, type.shape, strict=True) if declared < 0]
     return create("tensor.empty", type, *sizes).result
+
+
+def make_accumulator(combiner: str, shape: Index, element: ir.Type) -> ir.Value:
+    """A tensor that is filled with the neutral term of a reduction."""
+    neutral = make_neutral(combiner, element)
+    return make_generic([], make_empty(tensor_type(shape, element), shape), lambda _: neutral)
 
 
 def _is_less(a: Expr, b: Expr) -> Expr:

@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from torch_mlir import ir
+from torch_mlir.dialects.tensor import extract_slice
 
 from xpuc.ir.expr import (
+    ONE,
     ZERO,
     Expr,
     Index,
@@ -19,8 +21,9 @@ from xpuc.ir.expr import (
     variable,
 )
 from xpuc.ir.generics import Generic, make_generic
+from xpuc.ir.layout import confined_reach
 from xpuc.ir.ops import body_of, data_of, dependencies, is_tensor, producer
-from xpuc.ir.shapes import Shapes, kept_dims, make_empty
+from xpuc.ir.shapes import Shapes, kept_dims, make_empty, split_sizes, tensor_type
 
 RESHAPES = {"tensor.cast", "tensor.collapse_shape", "tensor.expand_shape", "tensor.reshape"}
 VIEWS = RESHAPES | {"tensor.extract_slice", "tensor.pad"}
@@ -35,7 +38,7 @@ class Read:
     source: ir.Value
     index: Index = ()
     conditions: tuple[Expr, ...] = ()
-    """It is the one wanted if each of these is at least zero."""
+    """The read is the one that counts if none of these is negative."""
 
 
 def is_view(op: ir.Operation, shapes: Shapes) -> bool:
@@ -44,6 +47,11 @@ def is_view(op: ir.Operation, shapes: Shapes) -> bool:
 
 def make_copy(tensor: ir.Value, shapes: Shapes) -> ir.Value:
     return make_generic([tensor], make_empty(tensor.type, shapes.of(tensor)), lambda element, _: element)
+
+
+def make_slice(source: ir.Value, offsets: Index, shape: Index) -> ir.Value:
+    values, constants = zip(*map(split_sizes, (offsets, shape, (ONE,) * len(shape))), strict=True)
+    return extract_slice(tensor_type(shape, source.type.element_type), source, *values, *constants)
 
 
 def reshape(index: Index, shape: Index, into: Index) -> Index:
@@ -61,15 +69,10 @@ def reshape(index: Index, shape: Index, into: Index) -> Index:
 
 
 def confine(position: Expr, extent: Expr) -> tuple[Expr, tuple[Expr, ...]]:
-    """A position below `extent` that is `position` whenever that is one, and the conditions for that."""
+    """`position` clamped to `[0, extent)`, and sizes of which none is negative if it was in range."""
     coarse, step, fine = coarsen(position, extent)
     last = extent // step - 1
     return maximum(minimum(coarse, last), 0) * step + fine, (coarse, last - coarse)
-
-
-def confined_reach(extent: Expr) -> int:
-    """What a confined position stays below where `extent` turns out to be zero. Any other is no smaller."""
-    return max(extent.content, 1)
 
 
 def reads(op: ir.Operation, index: Index, shapes: Shapes) -> list[Read]:
@@ -82,7 +85,7 @@ def reads(op: ir.Operation, index: Index, shapes: Shapes) -> list[Read]:
         inside = _read_within(source, tuple(at - shift for at, shift in zip(index, low, strict=True)), shapes)
         return [*inside, Read(body_of(op).operations[-1].operands[0])]
     if op.name == "tensor.concat":
-        dim, start, found = data_of(op, "dim"), ZERO, []
+        dim, start, found = data_of(op, "dim", int), ZERO, []
         for piece in op.operands:
             found += _read_within(piece, (*index[:dim], index[dim] - start, *index[dim + 1 :]), shapes)
             start += shapes.of(piece)[dim]
@@ -138,16 +141,12 @@ def generic_reads(generic: Generic, loops: Index, shapes: Shapes) -> list[Read]:
 
 
 def _loop_of(op: ir.Operation | None, loops: Index) -> Expr | None:
-    return loops[data_of(op, "dim")] if op is not None and op.name == "linalg.index" else None
+    return loops[data_of(op, "dim", int)] if op is not None and op.name == "linalg.index" else None
 
 
 def anywhere(tensor: ir.Value, shapes: Shapes) -> Index:
     """An index that is not known when compiling."""
     return tuple(variable(f"?{dim}", 0, n - 1) for dim, n in enumerate(shapes.of(tensor)))
-
-
-def _read_anywhere(source: ir.Value, shapes: Shapes) -> Read:
-    return Read(source, anywhere(source, shapes))
 
 
 def trace(wanted: list[Read], is_leaf: Callable[[ir.Value], bool], shapes: Shapes) -> Iterator[Read]:
@@ -168,4 +167,4 @@ def trace(wanted: list[Read], is_leaf: Callable[[ir.Value], bool], shapes: Shape
             loops = generic.loops_at(generic.inputs + read.source.result_number, read.index)
             pending += generic_reads(generic, loops, shapes)
         else:
-            pending += [_read_anywhere(operand, shapes) for operand in op.operands]
+            pending += [Read(operand, anywhere(operand, shapes)) for operand in op.operands]

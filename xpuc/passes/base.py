@@ -1,15 +1,26 @@
 """What a pass is."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import ClassVar
 
 from torch_mlir import ir
 
+from xpuc.ir.verifier import Invariant
 
+
+@dataclass(frozen=True)
 class Pass(ABC):
-    """A named rewrite of a module. Each is a frozen dataclass whose fields are its options."""
+    """A named rewrite of a module. Each is a frozen dataclass whose fields are its options.
+
+    An option that takes only some values lists them in its type: `Annotated[int, (4, 8)]`, or a range.
+    """
 
     name: ClassVar[str]
+    needs: ClassVar[tuple[Invariant, ...]] = ()
+    """Checked before it runs."""
+    ensures: ClassVar[tuple[Invariant, ...]] = ()
+    """Checked after it has run. The last pass of a stage lists the stage's invariants here."""
 
     @abstractmethod
     def apply(self, module: ir.Module) -> None:
@@ -17,5 +28,9 @@ class Pass(ABC):
 
     def run(self, module: ir.Module) -> None:
         with module.context, ir.Location.unknown():
+            for invariant in self.needs:
+                invariant.check(module, f"{self.name} cannot take")
             self.apply(module)
             module.operation.verify()
+            for invariant in self.ensures:
+                invariant.check(module, f"{self.name} left")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 from torch_mlir import ir
@@ -29,7 +29,7 @@ class EliminateFp64(Pass):
     the results. `error` lists its sites and stops.
     """
 
-    name: ClassVar[str] = "eliminate-fp64"
+    name = "eliminate-fp64"
 
     target: Target
     mode: str = "auto"

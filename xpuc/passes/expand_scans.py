@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Annotated
 
 from torch_mlir import ir
 from torch_mlir.dialects import arith, linalg, tensor
@@ -10,7 +11,8 @@ from xpuc.ir.expr import ONE, ZERO, Expr, Index, ceil_div, product
 from xpuc.ir.functions import programs
 from xpuc.ir.generics import COMBINERS, make_generic, make_neutral
 from xpuc.ir.ops import body_of, create, data_of, erase_unused, is_used, operations
-from xpuc.ir.shapes import Shapes, make_empty, make_size, split_sizes, tensor_type
+from xpuc.ir.shapes import Shapes, make_empty, make_size, tensor_type
+from xpuc.ir.views import make_slice
 from xpuc.passes.base import Pass
 
 
@@ -19,7 +21,7 @@ class ExpandScans(Pass):
     """A long axis is cut into blocks. Each element starts from the scanned totals of the blocks before it."""
 
     name = "expand-scans"
-    block: int = 32
+    block: Annotated[int, range(2, 2**31)] = 32
     few_terms: int = 2**16
     """A scan is one block, and so one kernel, if its quadratic work is no more than this."""
 
@@ -27,11 +29,15 @@ class ExpandScans(Pass):
         shapes = Shapes(module)
         for function in programs(module):
             for op in function.operations:
-                if op.name == "tm_tensor.scan" and data_of(op, "inclusive") and not is_used(op.results[1]):
+                if (
+                    op.name == "tm_tensor.scan"
+                    and data_of(op, "inclusive", bool)
+                    and not is_used(op.results[1])
+                ):
                     steps = [step.name for step in operations(body_of(op))[:-1]]
                     if len(steps) == 1 and steps[0] in COMBINERS:
                         with ir.InsertionPoint(op), op.location:
-                            scan = _Scan(shapes.of(op.operands[0]), data_of(op, "dimension"), steps[0])
+                            scan = _Scan(shapes.of(op.operands[0]), data_of(op, "dimension", int), steps[0])
                             result = self._expand(scan, op.operands[0], scan.shape[scan.dim])
                             op.results[0].replace_all_uses_with(tensor.cast(op.results[0].type, result))
         for function in programs(module):
@@ -107,8 +113,7 @@ class _Scan:
         scalar, rank, shape = blocks.type.element_type, len(self.shape), self.with_axes((length,))
         groups = [[dim + (dim > self.dim)] + [dim + 1] * (dim == self.dim) for dim in range(rank)]
         joined = tensor.collapse_shape(tensor_type(self.with_axes((padded,)), scalar), blocks, groups)
-        values, constants = zip(*map(split_sizes, ((ZERO,) * rank, shape, (ONE,) * rank)), strict=True)
-        return tensor.extract_slice(tensor_type(shape, scalar), joined, *values, *constants)
+        return make_slice(joined, (ZERO,) * rank, shape)
 
     def with_axes(self, axes: Index) -> Index:
         return (*self.shape[: self.dim], *axes, *self.shape[self.dim + 1 :])

@@ -6,6 +6,7 @@ Safety does not rest on this pass: the code generator confines every computed in
 from dataclasses import dataclass
 
 from torch_mlir import ir
+from torch_mlir.dialects import arith
 
 from xpuc.format.sizes import format_size
 from xpuc.ir.expr import to_size
@@ -13,9 +14,6 @@ from xpuc.ir.functions import programs
 from xpuc.ir.ops import create, data_of, producer, to_attribute, walk
 from xpuc.ir.shapes import Shapes, make_size
 from xpuc.passes.base import Pass
-
-_UNSIGNED_BELOW = 6
-"""The number of `arith.cmpi`'s predicate `ult`, which a negative index fails too."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class GuardIndices(Pass):
             for op in function.operations:
                 for step in walk(op)[1:]:
                     # torch-mlir tests a few gathers itself, and says less.
-                    if step.name == "cf.assert" and data_of(step, "msg").startswith("index must be"):
+                    if step.name == "cf.assert" and data_of(step, "msg", str).startswith("index must be"):
                         step.erase()
                 for extract in [step for step in walk(op)[1:] if step.name == "tensor.extract"]:
                     with ir.InsertionPoint(extract), op.location:
@@ -39,12 +37,10 @@ def _guard(extract: ir.Operation, shapes: Shapes) -> None:
     source, *indices = extract.operands
     for dim, (index, extent) in enumerate(zip(indices, shapes.of(source), strict=True)):
         if _comes_from_data(index):
-            predicate = to_attribute(_UNSIGNED_BELOW)
-            inside = create(
-                "arith.cmpi", ir.IntegerType.get_signless(1), index, make_size(extent), predicate=predicate
-            )
+            # Unsigned, so that a negative index fails too.
+            inside = arith.cmpi(arith.CmpIPredicate.ult, index, make_size(extent))
             message = f"an index is out of range for dimension {dim}, of size {format_size(to_size(extent))}"
-            create("cf.assert", None, inside.result, msg=to_attribute(message))
+            create("cf.assert", None, inside, msg=to_attribute(message))
 
 
 def _comes_from_data(index: ir.Value) -> bool:

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from xpuc.ir.functions import INIT, Function, Notes, functions, programs
-from xpuc.ir.generics import Roles, make_generic
+from xpuc.ir.dialect import INLINE, SIZE, ValueAttributes
+from xpuc.ir.functions import INIT, Function, functions, programs
+from xpuc.ir.generics import make_generic
 from xpuc.ir.ops import copy_op, dependencies, element_bytes, is_tensor, producer, values_of, walk
 from xpuc.ir.shapes import Shapes, make_empty
+from xpuc.ir.verifier import GENERICS, TENSORS_ONLY, UNFUSED
 from xpuc.ir.views import is_view
 from xpuc.passes.base import Pass
-from xpuc.passes.quantize import INLINE
 from xpuc.support.errors import XpucError
 
 _LARGEST_TABLE = 4 * 2**20
@@ -23,6 +24,7 @@ class Hoist(Pass):
     """Init's results reach the entry points as arguments marked `xpuc.derived`."""
 
     name = "hoist"
+    needs = (GENERICS, UNFUSED, TENSORS_ONLY)
 
     def apply(self, module: ir.Module) -> None:
         if INIT in functions(module):
@@ -46,10 +48,10 @@ class _Init:
         self._ops: dict[Hashable, ir.Operation] = {}
         self._results: dict[Hashable, tuple[int, ir.Value]] = {}
 
-    def weight(self, type: ir.Type, notes: Notes) -> ir.Value:
-        if notes["xpuc.weight"] not in self._weights:
-            self._weights[notes["xpuc.weight"]] = self.function.add_argument(type, notes)
-        return self._weights[notes["xpuc.weight"]]
+    def weight(self, name: str, type: ir.Type, attributes: ValueAttributes) -> ir.Value:
+        if name not in self._weights:
+            self._weights[name] = self.function.add_argument(type, attributes)
+        return self._weights[name]
 
     def compute(self, op: ir.Operation, copies: dict[ir.Value, ir.Value]) -> None:
         """Add the results of `op` to `copies`, which has all that it depends on."""
@@ -63,9 +65,8 @@ class _Init:
         return self._results.setdefault((value, is_packed), (len(self._results), value))[0]
 
     def finish(self) -> None:
-        results = self._results.values()
-        notes = [{"xpuc.derived": number} for number, _ in results]
-        self.function.set_results([value for _, value in results], notes)
+        values = [value for _, value in self._results.values()]
+        self.function.set_results(values, [ValueAttributes(derived=n) for n in range(len(values))])
         self.function.commit()
 
 
@@ -85,8 +86,7 @@ def _structure(op: ir.Operation, copies: dict[ir.Value, ir.Value]) -> Hashable:
 class _Hoisting:
     def __init__(self, main: Function, init: _Init, shapes: Shapes) -> None:
         self.main, self.init, self.shapes = main, init, shapes
-        arguments = zip(main.arguments, main.argument_notes, strict=True)
-        self.weights = {argument: notes for argument, notes in arguments if "xpuc.weight" in notes}
+        self.weights = main.weights
         self.fixed: dict[ir.Value, frozenset[ir.Value]] = {
             weight: frozenset([weight]) for weight in self.weights
         }
@@ -97,7 +97,7 @@ class _Hoisting:
         ops = self.main.operations
         for op in ops:
             needed = dependencies(op)
-            stays = op.name == "xpuc.size" or INLINE in op.attributes
+            stays = op.name == SIZE or INLINE.is_on(op)
             if not stays and all(value in self.fixed for value in needed):
                 behind = frozenset(weight for value in needed for weight in self.fixed[value])
                 self.fixed.update(dict.fromkeys(op.results, behind))
@@ -135,15 +135,15 @@ class _Hoisting:
             table.replace_all_uses_with(back)
 
     def _packed_operands(self, op: ir.Operation) -> list[int]:
-        """Those of which it gets a copy for itself, which the layouts pass can then arrange."""
-        if INLINE in op.attributes:
+        """The operands of which `op` gets a copy of its own, so that the layouts pass can pack them."""
+        if INLINE.is_on(op):
             return [place for place, operand in enumerate(op.operands) if operand in self.weights]
         return [1] * self._packs_right_operand(op)
 
     def _packs_right_operand(self, op: ir.Operation) -> bool:
-        if op.name != "linalg.generic" or not (generic := self.shapes.generic(op)).is_product:
+        if not (generic := self.shapes.gemm(op)):
             return False
-        roles = Roles.of(generic, self.shapes.extents(generic))
+        roles = self.shapes.roles(generic)
         gains = bool(roles.columns and (roles.rows or roles.depth)) or generic.is_windowed(0)
         # Half weights double in size where the precision is fp32.
         return gains and bool(self.fixed.get(op.operands[1])) and self._is_compact(op.operands[1], growth=2)
@@ -189,8 +189,8 @@ class _Hoisting:
             if not needed.isdisjoint(op.results):
                 needed.update(dependencies(op))
         copies = {
-            weight: self.init.weight(weight.type, notes)
-            for weight, notes in self.weights.items()
+            weight: self.init.weight(name, weight.type, self.main.argument_attributes[weight.arg_number])
+            for weight, name in self.weights.items()
             if weight in needed
         }
         for op in ops:
@@ -201,6 +201,7 @@ class _Hoisting:
     def _receive(self, value: ir.Value, number: int) -> ir.Value:
         """The argument that brings init's result `number` to the entry point."""
         if number not in self.received:
-            notes = {"xpuc.derived": number} | self.shapes.notes(value)
-            self.received[number] = self.main.add_argument(value.type, notes)
+            self.received[number] = self.main.add_argument(
+                value.type, self.shapes.argument_for(value, number)
+            )
         return self.received[number]

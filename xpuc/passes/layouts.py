@@ -1,39 +1,40 @@
 """Choose how the tensors between dispatches lie in memory. Those that the user sees stay row-major."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 from torch_mlir import ir
 
-from xpuc.ir.dispatches import Access, Dispatch, Layout
+from xpuc.ir.dialect import PACKED
+from xpuc.ir.dispatches import Access, Dispatch, dispatches_of
 from xpuc.ir.expr import Expr, Index
-from xpuc.ir.functions import INIT, Function, callee_of, programs
+from xpuc.ir.functions import INIT, Function, programs
 from xpuc.ir.generics import Roles
+from xpuc.ir.layout import Layout
 from xpuc.ir.ops import producer
 from xpuc.ir.shapes import Shapes
+from xpuc.ir.verifier import FUSED
 from xpuc.passes.base import Pass
-from xpuc.passes.pack_filters import is_packed
 
 
 @dataclass(frozen=True)
 class Layouts(Pass):
-    """Images go channels-last, and a contraction's weights are packed as its kernel reads them.
+    """Images go channels-last, and a GEMM's weights are packed as its kernel reads them.
 
-    The choice is the note `xpuc.layout` on the dispatches' arguments and results.
+    The choice is the attribute `xpuc.layout` on the dispatches' arguments and results.
     """
 
     name = "layouts"
+    needs = (FUSED,)
     panel: int = 16
     """Columns of a packed weight that lie side by side: a CPU's register tile, and a GPU's matrix."""
-    xmx_width: int = 0
+    xmx_width: Annotated[int, (0, 8, 16)] = 0
     """If set, fp16 and bf16 weights are packed as Intel's matrix unit takes them, in panels this wide."""
 
     def apply(self, module: ir.Module) -> None:
         shapes = Shapes(module)
         found = programs(module)
-        calls = [
-            {call: Dispatch(shapes.functions[callee_of(call)], shapes) for call in program.operations}
-            for program in found
-        ]
+        calls = [dispatches_of(program, shapes) for program in found]
         chosen: dict[ir.Value, Layout] = {}
         for program, own in zip(found, calls, strict=True):
             if program.name != INIT:
@@ -47,13 +48,12 @@ class Layouts(Pass):
                 _annotate(dispatch.function, call, chosen)
 
     def _choose(self, program: Function, calls: dict[ir.Operation, Dispatch]) -> dict[ir.Value, Layout]:
-        arguments = zip(program.arguments, program.argument_notes, strict=True)
-        derived = {argument for argument, notes in arguments if "xpuc.derived" in notes}
+        derived = {argument for argument, each in program.takes.items() if each.derived is not None}
         packable = derived | {
             value
             for call, dispatch in calls.items()
             for value, result in zip(call.results, dispatch.results, strict=True)
-            if is_packed(result)
+            if PACKED.is_on(result.owner)
         }
         # A scatter's destination and its result share a buffer, and so the default layout.
         scatters = {call: each.scatter for call, each in calls.items() if each.scatter}
@@ -66,7 +66,7 @@ class Layouts(Pass):
                 chosen.setdefault(value, layout)
 
         for call, dispatch in calls.items():
-            for place, layout in self._wishes(dispatch, [value in packable for value in call.operands]):
+            for place, layout in self._preferences(dispatch, [value in packable for value in call.operands]):
                 propose(call.operands[place], layout)
         for call, dispatch in calls.items():
             channel = _output_channel(dispatch, [chosen.get(value) for value in call.operands])
@@ -74,23 +74,23 @@ class Layouts(Pass):
                 propose(result, _innermost(store.index, channel))  # type: ignore[arg-type]
         return chosen
 
-    def _wishes(self, dispatch: Dispatch, packable: list[bool]) -> list[tuple[int, Layout | None]]:
-        """The layouts that a matmul or a convolution would like, by the numbers of its arguments."""
+    def _preferences(self, dispatch: Dispatch, packable: list[bool]) -> list[tuple[int, Layout | None]]:
+        """The layouts that a matmul or a convolution prefers, by the numbers of its arguments."""
         if not (dispatch.reductions and (product := dispatch.reductions[0]).is_product):
             return []
-        roles, wishes = Roles.of(product, dispatch.extents), []
+        roles, preferred = Roles.of(product, dispatch.extents), []
         if product.is_windowed(0) and (channel := _input_channel(dispatch, roles)):
-            wishes += [
+            preferred += [
                 (load.tensor.arg_number, _innermost(load.index, channel))
                 for load in dispatch.operand_loads(0)
             ]
         if roles.columns or product.is_windowed(0):
-            wishes += [
+            preferred += [
                 (load.tensor.arg_number, self._packing(dispatch, roles, load))
                 for load in dispatch.operand_loads(1)
                 if packable[load.tensor.arg_number]
             ]
-        return wishes
+        return preferred
 
     def _packing(self, dispatch: Dispatch, roles: Roles, load: Access) -> Layout:
         def dims_of(loops: tuple[int, ...]) -> list[int]:
@@ -123,10 +123,9 @@ def _derived_values(found: list[Function]) -> list[list[ir.Value]]:
     """For each of init's results, it and the arguments that stand for it."""
     values: dict[int, list[ir.Value]] = {}
     for program in found:
-        ends, notes = program.arguments + program.results, program.argument_notes + program.result_notes
-        for value, note in zip(ends, notes, strict=True):
-            if "xpuc.derived" in note:
-                values.setdefault(note["xpuc.derived"], []).append(value)
+        for value, attributes in (*program.takes.items(), *program.returns):
+            if attributes.derived is not None:
+                values.setdefault(attributes.derived, []).append(value)
     return list(values.values())
 
 
@@ -158,8 +157,8 @@ def _innermost(index: Index, loop: Expr) -> Layout | None:
 
 
 def _annotate(function: Function, call: ir.Operation, chosen: dict[ir.Value, Layout]) -> None:
-    values, notes = [*call.operands, *call.results], function.argument_notes + function.result_notes
-    for value, note in zip(values, notes, strict=True):
-        if value in chosen:
-            note.update(chosen[value].notes())
+    values = (*call.operands, *call.results)
+    for value, each in zip(values, function.argument_attributes + function.result_attributes, strict=True):
+        if value in chosen and not chosen[value].is_row_major:
+            each.layout = chosen[value]
     function.commit()

@@ -2,14 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
 
 from torch_mlir import ir
 from torch_mlir.dialects import arith, linalg, tensor
 
 from xpuc.ir.element_types import boundary_values, nested_ops
+from xpuc.ir.generics import make_generic
 from xpuc.ir.ops import element_type, run_upstream, values_of, with_element_type
 from xpuc.ir.origin import Refusal, refusal_error
+from xpuc.ir.verifier import WELL_FORMED
 from xpuc.passes.base import Pass
 from xpuc.support.errors import XpucError
 from xpuc.targets.profiles import Target
@@ -25,7 +26,8 @@ class LegalizeDevice(Pass):
     a float32 tensor, which an elementwise op then narrows.
     """
 
-    name: ClassVar[str] = "legalize-device"
+    name = "legalize-device"
+    ensures = (WELL_FORMED,)
 
     target: Target
 
@@ -140,9 +142,7 @@ class _Widener:
             )
 
     def _widen(self, value: ir.Value) -> ir.Value:
-        if value in self.unrounded:
-            return self.unrounded[value]
-        return _extend(value)
+        return self.unrounded[value] if value in self.unrounded else _extend(value)
 
 
 def _extend(value: ir.Value) -> ir.Value:
@@ -154,7 +154,7 @@ def _extend(value: ir.Value) -> ir.Value:
 def _accumulate_in_f32(op: linalg.GenericOp, index: int, widener: _Widener) -> None:
     place = len(op.inputs) + index
     block = op.regions[0].blocks[0]
-    terminator = block.operations[len(block.operations) - 1]
+    terminator = block.operations[-1]
     result, start = op.results[index], op.operands[place]
 
     with op.location:
@@ -173,19 +173,14 @@ def _accumulate_in_f32(op: linalg.GenericOp, index: int, widener: _Widener) -> N
 
 def _convert(source: ir.Value, element: ir.Type, like: ir.Value) -> ir.Value:
     """An elementwise conversion between float32 and a half type. A filled tensor is filled anew."""
-    rank = like.type.rank
     filler = _filler(source)
-    inputs = [source] if filler is None else []
-    identity = ir.AffineMapAttr.get(ir.AffineMap.get_identity(rank))
+
+    def compute(first: ir.Value, *_: ir.Value) -> ir.Value:
+        scalar = first if filler is None else filler
+        return _extend(scalar) if _is_half(scalar) else arith.truncf(element, scalar)
+
     empty = tensor.EmptyOp(_extents(like), element).result
-    parallel = ir.Attribute.parse("#linalg.iterator_type<parallel>")
-    maps, iterators = ir.ArrayAttr.get([identity] * (len(inputs) + 1)), ir.ArrayAttr.get([parallel] * rank)
-    op = linalg.GenericOp([empty.type], inputs, [empty], maps, iterators)
-    block = op.regions[0].blocks.append(*(element_type(value.type) for value in (*inputs, empty)))
-    with ir.InsertionPoint(block):
-        scalar = block.arguments[0] if filler is None else filler
-        linalg.YieldOp([_extend(scalar) if _is_half(scalar) else arith.truncf(element, scalar)])
-    return op.result
+    return make_generic([source] if filler is None else [], empty, compute)
 
 
 def _filler(value: ir.Value) -> ir.Value | None:

@@ -1,18 +1,17 @@
 """`precision="fp16"` and `"bf16"`: narrow the operands of matmuls and convolutions, and their weights."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 from torch_mlir import ir
 from torch_mlir.dialects import arith
 
-from xpuc.ir.attention import ATTENTION, Attention
+from xpuc.ir.dialect import WIDE_CALLS
 from xpuc.ir.element_types import convert, view_again
 from xpuc.ir.functions import Function, programs
-from xpuc.ir.generics import Roles
 from xpuc.ir.ops import (
     body_of,
     create,
-    data_of,
     element_of,
     erase_unused,
     producer,
@@ -20,17 +19,15 @@ from xpuc.ir.ops import (
     with_element_type,
 )
 from xpuc.ir.origin import origins_of
-from xpuc.ir.scatter import scatter_of
+from xpuc.ir.root_ops import ATTENTION, Attention, scatter_of
 from xpuc.ir.shapes import Shapes
+from xpuc.ir.verifier import GENERICS
 from xpuc.ir.views import is_view
 from xpuc.passes.base import Pass
 from xpuc.runtime.execution.overflow import OVERFLOW
 
-WIDE_CALLS = "xpuc.wide_calls"
-"""On a program: the calls whose operands stay in f32, by the numbers that their origins have."""
-
 _TRANSFORMS = ("aten.fft_", "aten._fft_", "aten.stft", "aten.istft")
-"""Their stages are products too, but a spectrum's range and its quiet bins need f32."""
+"""Their stages are GEMMs too, but a spectrum's range and its quiet bins need f32."""
 
 _FIRST_OVERFLOW, _INFINITY = 0x477FF000, 0x7F800000
 """The bits of two values of f32. The first is 65,520, from which f16 rounds to infinity."""
@@ -38,23 +35,26 @@ _FIRST_OVERFLOW, _INFINITY = 0x477FF000, 0x7F800000
 
 @dataclass(frozen=True)
 class LowerPrecision(Pass):
-    """Sums, norms, activations and residuals stay in f32, where narrowing costs accuracy and saves little.
+    """Accumulators, norms, activations and residuals stay in f32: narrowing them costs more than it saves.
 
     A weight that is only multiplied or looked up becomes a narrow argument, and is stored so.
     """
 
     name = "lower-precision"
-    element: str = "f16"
+    needs = (GENERICS,)
+    element: Annotated[str, ("f16", "bf16")] = "f16"
     keeps_weights: bool = False
     """If set, they are stored as they are, and narrowed at load."""
     checks_overflow: bool = False
     """If set, a call fails when it narrows a finite value that f16 cannot hold."""
+    keeps_constants: bool = False
+    """If set, the weights that were not learned are stored as they are."""
 
     def apply(self, module: ir.Module) -> None:
         shapes = Shapes(module)
         found = programs(module)
         element, checks = ir.Type.parse(self.element), self.checks_overflow and self.element == "f16"
-        narrowings = [_Narrowing(program, shapes, element, checks) for program in found]
+        narrowings = [_Narrowing(program, shapes, element, checks, self.keeps_constants) for program in found]
         kept = (each.weights if self.keeps_weights else each.weights_to_keep() for each in narrowings)
         wide = {name for names in kept for name in names}
         for narrowing in narrowings:
@@ -65,15 +65,16 @@ class LowerPrecision(Pass):
 
 
 class _Narrowing:
-    def __init__(self, program: Function, shapes: Shapes, element: ir.Type, checks: bool) -> None:
+    def __init__(
+        self, program: Function, shapes: Shapes, element: ir.Type, checks: bool, keeps_constants: bool
+    ) -> None:
         self.program, self.shapes, self.element, self.checks = program, shapes, element, checks
-        self.wide_calls = set(data_of(program.op, WIDE_CALLS, ()))
+        self.wide_calls = set(WIDE_CALLS.get(program.op, ()))
         self.narrowed: dict[ir.Value, ir.Value] = {}
-        arguments = zip(program.arguments, program.argument_notes, strict=True)
         self.weights = {
-            notes["xpuc.weight"]: value
-            for value, notes in arguments
-            if "xpuc.weight" in notes and "xpuc.exact" not in notes
+            each.weight: value
+            for value, each in program.takes.items()
+            if each.weight and not (each.exact or (each.constant and keeps_constants))
         }
 
     def weights_to_keep(self) -> set[str]:
@@ -81,18 +82,18 @@ class _Narrowing:
 
     def run(self, wide: set[str]) -> None:
         """The weights in `wide` keep their type, since some entry point needs it."""
-        products = list(filter(self._is_product, self.program.operations))
+        gemms = list(filter(self._is_narrowed, self.program.operations))
         for name, weight in self.weights.items():
             if element_of(weight) == "f32" and name not in wide:
                 self._store_narrow(weight)
-        for op in products:
+        for op in gemms:
             for place, factor in enumerate(list(body_of(op).arguments)[:2]):
                 if element_of(factor) == "f32":
                     op.operands[place] = self._narrow(op.operands[place], op)
                     with ir.InsertionPoint.at_block_begin(body_of(op)), op.location:
                         self._retype(factor)
         for attention in [Attention(op) for op in self.program.operations if op.name == ATTENTION]:
-            # Narrowing a cache would convert all of it in every call.
+            # Narrowing a KV cache would convert all of it in every call.
             if not (any(map(self._is_cached, attention.factors)) or self._is_wide(attention.op)):
                 for place, factor in enumerate(attention.factors):
                     if element_of(factor) == "f32":
@@ -107,13 +108,13 @@ class _Narrowing:
             return self._is_cached(op.operands[0])
         return tensor in self.program.states or scatter_of(tensor) is not None
 
-    def _is_product(self, op: ir.Operation) -> bool:
-        """An outer product has nothing to gain and much to lose: it makes rotary embeddings' angles."""
-        if op.name != "linalg.generic" or not (generic := self.shapes.generic(op)).is_product:
+    def _is_narrowed(self, op: ir.Operation) -> bool:
+        """Whether it is a GEMM to narrow. An outer product is not: it makes rotary embeddings' angles."""
+        if not (gemm := self.shapes.gemm(op)):
             return False
         if self._is_wide(op) or any(origin.operator.startswith(_TRANSFORMS) for origin in origins_of(op)):
             return False
-        return bool(Roles.of(generic, self.shapes.extents(generic)).depth)
+        return bool(self.shapes.roles(gemm).depth)
 
     def _tolerates_narrowing(self, tensor: ir.Value) -> bool:
         for use in tensor.uses:
@@ -122,7 +123,7 @@ class _Narrowing:
                 tolerated = self._tolerates_narrowing(user.result)
             else:
                 is_table = user.name == "tensor.extract" and tensor.type.rank > 1
-                tolerated = is_table or (self._is_product(user) and use.operand_number < 2)
+                tolerated = is_table or (self._is_narrowed(user) and use.operand_number < 2)
             if not tolerated or self._is_wide(user):
                 return False
         return True

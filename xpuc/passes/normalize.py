@@ -29,7 +29,7 @@ class Normalize(Pass):
 
 def _nest(concat: ir.Operation) -> ir.Value:
     def join(pieces: list[ir.Value]) -> ir.Value:
-        dim, shape = data_of(concat, "dim"), concat.result.type.shape
+        dim, shape = data_of(concat, "dim", int), concat.result.type.shape
         extents = [piece.type.shape[dim] for piece in pieces]
         shape[dim] = sum(extents) if min(extents) >= 0 else min(extents)
         type = ir.RankedTensorType.get(shape, concat.result.type.element_type)

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from xpuc.ir.dispatches import Dispatch, Layout
+from xpuc.ir.dialect import ALONGSIDE, BARRIER, BUFFERS, INTO, STOPS_AFTER_FAULT, ValueAttributes
+from xpuc.ir.dispatches import Dispatch, dispatches_of, layout_of
 from xpuc.ir.expr import Expr, maximum, to_size
-from xpuc.ir.functions import INIT, Function, Notes, callee_of, programs
-from xpuc.ir.ops import element_bytes, to_attribute
+from xpuc.ir.functions import INIT, Function, programs
+from xpuc.ir.ops import element_bytes
 from xpuc.ir.shapes import Shapes
+from xpuc.ir.verifier import FUSED, PLANNED, WELL_FORMED
 from xpuc.passes.base import Pass
 
 
@@ -23,6 +25,8 @@ class PlanMemory(Pass):
     """
 
     name = "plan-memory"
+    needs = (FUSED,)
+    ensures = (WELL_FORMED, PLANNED)
 
     def apply(self, module: ir.Module) -> None:
         shapes = Shapes(module)
@@ -76,22 +80,22 @@ def _count_alongside(wave: list[Dispatch]) -> None:
     counts = Counter(dispatch.extents for dispatch in contractions)
     for dispatch in contractions:
         if counts[dispatch.extents] > 1:
-            dispatch.function.op.attributes["xpuc.alongside"] = to_attribute(counts[dispatch.extents])
+            ALONGSIDE.set(dispatch.function.op, counts[dispatch.extents])
 
 
 def _plan(program: Function, shapes: Shapes) -> None:
-    def nbytes(tensor: ir.Value, notes: Notes) -> Expr:
-        return Layout.of(tensor, notes).count(shapes.of(tensor)) * element_bytes(tensor)
+    def nbytes(tensor: ir.Value, attributes: ValueAttributes) -> Expr:
+        return layout_of(tensor, attributes).count(shapes.of(tensor)) * element_bytes(tensor)
 
     pool, returned = _Pool(), set(program.results)
     live: dict[ir.Value, int] = {}
     states = program.states
-    for argument, notes in zip(program.arguments, program.argument_notes, strict=True):
-        if "xpuc.input" in notes:
-            live[argument] = notes["xpuc.buffer"] = pool.add(nbytes(argument, notes))
+    for argument, attributes in program.takes.items():
+        if attributes.input is not None:
+            live[argument] = attributes.buffer = pool.add(nbytes(argument, attributes))
 
-    calls = {call: Dispatch(shapes.functions[callee_of(call)], shapes) for call in program.operations}
-    overwritten = overwritten_values(program, calls)
+    calls = dispatches_of(program, shapes)
+    overwritten = _overwritten_values(program, calls)
     may_fault = any(dispatch.asserts for dispatch in calls.values())
     waves = _waves(calls, overwritten)
     last_wave = {
@@ -101,7 +105,7 @@ def _plan(program: Function, shapes: Shapes) -> None:
         _count_alongside([calls[call] for call in wave])
         for call in wave:
             function = calls[call].function
-            for result, notes in zip(call.results, function.result_notes, strict=True):
+            for result, attributes in zip(call.results, function.result_attributes, strict=True):
                 if (old := overwritten.get(result)) in states:
                     states[result] = states[old]
                 elif old is not None:
@@ -109,23 +113,23 @@ def _plan(program: Function, shapes: Shapes) -> None:
                 else:
                     # What init returns stays for good, so it gets a buffer of its exact size.
                     stays = program.name == INIT and result in returned
-                    live[result] = (pool.add if stays else pool.take)(nbytes(result, notes))
-            call.attributes["xpuc.into"] = to_attribute(
-                [states.get(each) or live[each] for each in call.results]
-            )
+                    live[result] = (pool.add if stays else pool.take)(nbytes(result, attributes))
+            INTO.set(call, tuple(states.get(each) or live[each] for each in call.results))
             if may_fault and any(result in states for result in call.results):
-                function.op.attributes["xpuc.stops_after_fault"] = ir.UnitAttr.get()
+                STOPS_AFTER_FAULT.set(function.op, True)
         if number:
-            wave[0].attributes["xpuc.barrier"] = ir.UnitAttr.get()
+            BARRIER.set(wave[0], True)
         dead = [value for value in live if value not in returned and last_wave.get(value, 0) <= number]
         pool.free += [live.pop(value) for value in dead]
 
-    program.op.attributes["xpuc.buffers"] = to_attribute([to_size(size) for size in pool.sizes])
+    BUFFERS.set(program.op, tuple(map(to_size, pool.sizes)))
     program.commit()
 
 
-def overwritten_values(program: Function, calls: Mapping[ir.Operation, Dispatch]) -> dict[ir.Value, ir.Value]:
-    """By the result that takes their place: each scatter's destination, and state that is no longer needed.
+def _overwritten_values(
+    program: Function, calls: Mapping[ir.Operation, Dispatch]
+) -> dict[ir.Value, ir.Value]:
+    """For each result that is written in place, the value that it overwrites: a destination, or state.
 
     State is written over only after the last assert, so that a call that faults can leave it as it was.
     """
@@ -138,10 +142,10 @@ def overwritten_values(program: Function, calls: Mapping[ir.Operation, Dispatch]
     last_read = {value: order[call] for call in calls for value in call.operands}
     last_assert = max((order[call] for call, dispatch in calls.items() if dispatch.asserts), default=-1)
     states = {name: argument for argument, name in program.states.items()}
-    for result, notes in zip(program.results, program.result_notes, strict=True):
-        if notes.get("xpuc.state") not in states or result in found:
+    for result, attributes in program.returns:
+        if attributes.state not in states or result in found:
             continue
-        call, old = result.owner.operation, states[notes["xpuc.state"]]
+        call, old = result.owner.operation, states[attributes.state]
         is_late = last_assert < order[call] and last_read.get(old, 0) <= order[call]
         if is_late and _reads_only_what_it_replaces(call, calls[call], old, result):
             found[result] = old

@@ -1,64 +1,64 @@
 """`quantize="int8"` and `"int4"`: weights become codes and scales, which kernels expand as they read them."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from typing import Literal
+from dataclasses import dataclass
+from typing import Annotated, Literal
 
 from torch_mlir import ir
+from torch_mlir.dialects import arith
 
 from xpuc.format.manifest import Quantization
 from xpuc.format.quantization import stored_shapes
-from xpuc.ir.element_types import convert, convert_scalar, view_again
+from xpuc.ir.dialect import INLINE, ValueAttributes
+from xpuc.ir.element_types import FLOAT_CONVERSIONS, convert, convert_scalar, view_again
 from xpuc.ir.functions import Function, programs
 from xpuc.ir.generics import Generic, Roles, make_generic
-from xpuc.ir.groups import domain_loops
 from xpuc.ir.ops import create, element_of, erase_unused, producer
 from xpuc.ir.origin import origins_of
+from xpuc.ir.root_ops import domain_loops
 from xpuc.ir.shapes import Shapes
+from xpuc.ir.verifier import GENERICS, RESOLVED_SHAPES, TENSORS_ONLY, UNFUSED
 from xpuc.ir.views import Read, is_view, trace
 from xpuc.passes.base import Pass
-
-INLINE = "xpuc.inline"
-"""Marks an op that is computed wherever it is read: neither hoisting nor fusion stores its result."""
 
 _GROUPS = {8: 64, 4: 32}
 _SHORTEST_AXIS = 8
 """With fewer elements to a scale, little would be saved."""
 _FLOATS = ("f32", "f16", "bf16")
-_CONVERSIONS = ("arith.extf", "arith.truncf", "arith.convertf")
 
 
 @dataclass(frozen=True)
 class Quantize(Pass):
-    """It takes the weights that are only multiplied or embedded, unless they are marked `xpuc.exact`.
+    """It takes the weights that are only multiplied or embedded, unless they are exact or constants.
 
-    The argument becomes the codes, with the note `xpuc.quantization`, and a new one brings the scales.
+    The argument becomes the codes, with the attribute `xpuc.quantization`, and a new one brings the scales.
     """
 
     name = "quantize"
-    bits: int = 8
+    needs = (GENERICS, RESOLVED_SHAPES, UNFUSED, TENSORS_ONLY)
+    bits: Annotated[int, (4, 8)] = 8
 
     def apply(self, module: ir.Module) -> None:
         shapes, found = Shapes(module), programs(module)
-        holders: dict[str, list[_Holder]] = {}
+        arguments: dict[str, list[_WeightArgument]] = {}
         for program in found:
-            for weight, notes in zip(program.arguments, program.argument_notes, strict=True):
-                if "xpuc.weight" in notes and "xpuc.exact" not in notes and element_of(weight) in _FLOATS:
-                    holders.setdefault(notes["xpuc.weight"], []).append(_Holder(program, weight, shapes))
-        forms = {name: self._form(name, each) for name, each in holders.items()}
+            for weight, each in program.takes.items():
+                if each.weight and not (each.exact or each.constant) and element_of(weight) in _FLOATS:
+                    arguments.setdefault(each.weight, []).append(_WeightArgument(program, weight, shapes))
+        forms = {name: self._form(name, each) for name, each in arguments.items()}
         for name, form in forms.items():
             if form:
-                for holder in holders[name]:
-                    holder.quantize(form)
+                for argument in arguments[name]:
+                    argument.quantize(form)
         for program in found:
             erase_unused(program.body)
             program.commit()
 
-    def _form(self, name: str, holders: list["_Holder"]) -> Quantization | None:
-        """One for all entry points, or None if any of them needs the weight as it is."""
-        uses = [use for holder in holders for use in holder.uses]
-        axes = [holder.axis(use) for holder in holders for use in holder.uses]
-        shape = tuple(holders[0].weight.type.shape)
+    def _form(self, name: str, arguments: list["_WeightArgument"]) -> Quantization | None:
+        """How to store a weight for all entry points, or None if any of them needs the weight as it is."""
+        uses = [use for argument in arguments for use in argument.uses]
+        axes = [argument.axis(use) for argument in arguments for use in argument.uses]
+        shape = tuple(arguments[0].weight.type.shape)
         if not axes or None in axes or 0 in shape or shape[axis := axes[0] or 0] < _SHORTEST_AXIS:
             return None
         # A table's errors are not averaged over a sum, so it keeps 8 bits.
@@ -84,7 +84,7 @@ class _Use:
         return bool(self.op.name == "tensor.extract")
 
 
-class _Holder:
+class _WeightArgument:
     """An entry point's argument for a weight."""
 
     def __init__(self, program: Function, weight: ir.Value, shapes: Shapes) -> None:
@@ -107,7 +107,7 @@ class _Holder:
 
     def _is_weight(self, tensor: ir.Value) -> bool:
         if (op := producer(tensor)) is None:
-            return "xpuc.weight" in self.program.argument_notes[tensor.arg_number]
+            return bool(self.program.argument_attributes[tensor.arg_number].weight)
         return self._passes_on(op) and self._is_weight(op.operands[0])
 
     def axis(self, use: _Use) -> int | None:
@@ -115,7 +115,7 @@ class _Holder:
         if use.is_lookup:
             is_embedding = any(origin.operator == "aten.embedding" for origin in origins_of(use.op))
             return self.weight.type.rank - 1 if is_embedding else None
-        if use.op.name != "linalg.generic" or not (generic := self.shapes.generic(use.op)).is_product:
+        if not (generic := self.shapes.gemm(use.op)):
             return None
         extents = self.shapes.extents(generic)
         depth, loops = Roles.of(generic, extents).depth, domain_loops(extents)
@@ -129,10 +129,11 @@ class _Holder:
 
     def quantize(self, form: Quantization) -> None:
         codes_shape, scales_shape = stored_shapes(form)
-        self.program.argument_notes[self.weight.arg_number]["xpuc.quantization"] = asdict(form)
+        self.program.argument_attributes[self.weight.arg_number].quantization = form
         self.weight.set_type(ir.RankedTensorType.get(list(codes_shape), ir.IntegerType.get_signless(8)))
         scales = self.program.add_argument(
-            ir.RankedTensorType.get(list(scales_shape), ir.BF16Type.get()), {"xpuc.weight": form.scales}
+            ir.RankedTensorType.get(list(scales_shape), ir.BF16Type.get()),
+            ValueAttributes(weight=form.scales),
         )
         with ir.InsertionPoint.at_block_begin(self.program.body):
             self._wide[self.weight] = _inline(_expand(self.weight, scales, form))
@@ -176,9 +177,9 @@ class _Holder:
 
 
 def _is_conversion(generic: Generic) -> bool:
-    """It may check for overflow too, which quantizing does for a weight."""
+    """Whether it only converts between float types. A check for overflow is dropped: quantizing has one."""
     last = producer(generic.yielded[0])
-    if generic.inputs != 1 or last is None or last.name not in _CONVERSIONS:
+    if generic.inputs != 1 or last is None or last.name not in FLOAT_CONVERSIONS:
         return False
     if last.operands[0] != generic.body.arguments[0]:
         return False
@@ -186,7 +187,7 @@ def _is_conversion(generic: Generic) -> bool:
 
 
 def _inline(tensor: ir.Value) -> ir.Value:
-    tensor.owner.attributes[INLINE] = ir.UnitAttr.get()
+    INLINE.set(tensor.owner, True)
     return tensor
 
 
@@ -208,13 +209,11 @@ def _expand(codes: ir.Value, scales: ir.Value, form: Quantization) -> ir.Value:
         maps.append(ir.AffineMap.get(len(loops), 0, [loops[form.axis] % 2]))
 
     def compute(byte: ir.Value, scale: ir.Value, *others: ir.Value) -> ir.Value:
-        code = create("arith.extsi", i32, byte).result
+        code = arith.extsi(i32, byte)
         if form.bits == 4:
-            down = create("arith.constant", i32, value=ir.IntegerAttr.get(i32, 28)).result
-            code = create("arith.shrsi", i32, create("arith.shli", i32, code, others[0]).result, down).result
-        return create(
-            "arith.mulf", f32, create("arith.sitofp", f32, code).result, convert_scalar(scale, f32)
-        ).result
+            down = arith.constant(i32, 28)
+            code = arith.shrsi(arith.shli(code, others[0]), down)
+        return arith.mulf(arith.sitofp(f32, code), convert_scalar(scale, f32))
 
     empty = create("tensor.empty", ir.RankedTensorType.get(list(form.shape), f32)).result
     return make_generic(inputs, empty, compute, [*maps, one_for_every(1)])

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from xpuc.format.manifest import Check
+from xpuc.ir.dialect import CHECKS
 from xpuc.ir.expr import Expr, is_nonnegative, to_size
 from xpuc.ir.functions import Function, programs
-from xpuc.ir.ops import body_of, data_of, erase_unused, is_tensor, to_attribute, walk
+from xpuc.ir.ops import body_of, data_of, erase_unused, is_tensor, walk
 from xpuc.ir.origin import Refusal, origin_of, refusal_error
 from xpuc.ir.shapes import LARGEST_INDEX, Shapes, make_size
 from xpuc.ir.views import RESHAPES, is_view
@@ -34,12 +34,7 @@ class ResolveShapes(Pass):
                     erase_unused(body_of(op))
             erase_unused(function.body)
             if needed:
-                listed = [[to_size(slack), message] for slack, message in needed.items()]
-                function.op.attributes["xpuc.checks"] = to_attribute(listed)
-
-
-def checks_of(function: Function) -> tuple[Check, ...]:
-    return tuple(Check(0, "<=", slack, message) for slack, message in data_of(function.op, "xpuc.checks", ()))
+                CHECKS.set(function.op, tuple((to_size(slack), message) for slack, message in needed.items()))
 
 
 def _resolve(function: Function, shapes: Shapes) -> dict[Expr, str]:
@@ -47,7 +42,7 @@ def _resolve(function: Function, shapes: Shapes) -> dict[Expr, str]:
     checks: dict[Expr, str] = {}
     for op in function.operations:
         if op.name == "cf.assert":
-            _require(_assertion(op, shapes), op, data_of(op, "msg"), checks)
+            _require(_assertion(op, shapes), op, data_of(op, "msg", str), checks)
             continue
         _replace_sizes(op, shapes)
         # A view is never stored, but a reshape counts through all of its elements.

@@ -1,4 +1,4 @@
-"""A deep matmul with a small result becomes a batch of shallower ones, whose results are added."""
+"""Split-K: a GEMM with a long K and a small result becomes a batch of shorter ones, which are added."""
 
 import math
 from dataclasses import dataclass
@@ -9,9 +9,10 @@ from torch_mlir.dialects import tensor
 
 from xpuc.ir.expr import Expr
 from xpuc.ir.functions import programs
-from xpuc.ir.generics import Generic, Roles, make_generic, make_neutral
+from xpuc.ir.generics import Generic, Roles, make_generic
 from xpuc.ir.ops import copy_op, create, element_of, erase_unused
-from xpuc.ir.shapes import Shapes, make_empty, split_sizes, tensor_type
+from xpuc.ir.shapes import Shapes, make_accumulator, make_empty, split_sizes, tensor_type
+from xpuc.ir.verifier import GENERICS, RESOLVED_SHAPES, TENSORS_ONLY, UNFUSED
 from xpuc.passes.base import Pass
 
 _TILE = 96
@@ -22,25 +23,26 @@ _ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
-class SplitDepth(Pass):
+class SplitK(Pass):
     """To fill a large GPU otherwise takes small tiles, which read the operands many times over.
 
     The sum of the pieces is elementwise, so it fuses into what follows, which is often a layer norm.
     """
 
-    name = "split-depth"
+    name = "split-k"
+    needs = (GENERICS, RESOLVED_SHAPES, UNFUSED, TENSORS_ONLY)
     compute_units: int = 128
-    shallowest: int = 768
-    """Of a piece."""
+    shortest: int = 768
+    """The least K of a piece."""
 
     def apply(self, module: ir.Module) -> None:
         shapes = Shapes(module)
         found = programs(module)
         for program in found:
-            for generic in [shapes.generic(op) for op in program.operations if op.name == "linalg.generic"]:
+            for generic in shapes.generics(program):
                 if _is_half_matmul(generic, shapes) and (pieces := self._pieces(generic, shapes)) > 1:
                     with ir.InsertionPoint(generic.op), generic.op.location:
-                        partials = _partial_products(generic, pieces, shapes)
+                        partials = _partial_gemms(generic, pieces, shapes)
                         total = _add_pieces(partials, generic.op.operands[2], shapes)
                     generic.op.result.replace_all_uses_with(total)
         for program in found:
@@ -56,12 +58,12 @@ class SplitDepth(Pass):
         if min(rows, columns) < _SMALLEST_SIDE or not batch:
             return 1
         tiles = batch * -(-rows // _TILE) * -(-columns // _TILE)
-        most = min(self.compute_units // tiles, depth // self.shallowest, _MOST_PIECES)
+        most = min(self.compute_units // tiles, depth // self.shortest, _MOST_PIECES)
         return max((count for count in range(2, most + 1) if depth % (count * _ALIGNMENT) == 0), default=1)
 
 
 def _is_half_matmul(generic: Generic, shapes: Shapes) -> bool:
-    """Of static sizes."""
+    """Whether it is an fp16 GEMM of static sizes, with one loop for K."""
     if not generic.is_product or len(generic.reduced) != 1 or any(map(generic.is_windowed, range(2))):
         return False
     left, right = generic.operands[:2]
@@ -72,8 +74,8 @@ def _is_half_matmul(generic: Generic, shapes: Shapes) -> bool:
     )
 
 
-def _partial_products(generic: Generic, pieces: int, shapes: Shapes) -> ir.Value:
-    """With an axis for the pieces in front, whose loop comes before the generic's own."""
+def _partial_gemms(generic: Generic, pieces: int, shapes: Shapes) -> ir.Value:
+    """One GEMM for each piece of K, along a new first axis and a new first loop."""
     piece, (depth,) = ir.AffineDimExpr.get(0), generic.reduced
     indices = [
         [
@@ -96,8 +98,7 @@ def _partial_products(generic: Generic, pieces: int, shapes: Shapes) -> ir.Value
         return copies[generic.yielded[0]]
 
     shape, element = (Expr.of(pieces), *shapes.of(generic.op.result)), generic.yielded[0].type
-    zero = make_neutral("arith.addf", element)
-    start = make_generic([], make_empty(tensor_type(shape, element), shape), lambda _: zero)
+    start = make_accumulator("arith.addf", shape, element)
     maps = [ir.AffineMap.get(generic.rank + 1, 0, index) for index in indices]
     iterators = ["reduction" if loop == depth else "parallel" for loop in range(-1, generic.rank)]
     return make_generic(factors, start, compute, maps, iterators)

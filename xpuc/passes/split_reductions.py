@@ -1,16 +1,26 @@
 """A very long reduction becomes many short ones and a reduction of their results."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 from torch_mlir import ir
 from torch_mlir.dialects import tensor
 
-from xpuc.ir.expr import ONE, ZERO, Expr, Index, maximum, product
+from xpuc.ir.expr import ZERO, Expr, Index, maximum, product
 from xpuc.ir.functions import programs
-from xpuc.ir.generics import Fold, Generic, make_generic, make_neutral
-from xpuc.ir.groups import is_contraction
+from xpuc.ir.generics import Fold, Generic, make_generic
 from xpuc.ir.ops import copy_op, create, erase_unused, to_attribute
-from xpuc.ir.shapes import LARGEST_INDEX, Shapes, declared_shape, make_empty, split_sizes, tensor_type
+from xpuc.ir.shapes import (
+    LARGEST_INDEX,
+    Shapes,
+    declared_shape,
+    make_accumulator,
+    make_empty,
+    split_sizes,
+    tensor_type,
+)
+from xpuc.ir.verifier import GENERICS
+from xpuc.ir.views import make_slice
 from xpuc.passes.base import Pass
 
 _FEW_ROWS = 8
@@ -21,15 +31,16 @@ class SplitReductions(Pass):
     """One work-group sweeps a whole row, so a few long rows leave a device idle and trip its watchdog."""
 
     name = "split-reductions"
+    needs = (GENERICS,)
     longest: int = 2**17
     """Rows up to this long stay whole, so that a softmax over a vocabulary is one kernel."""
-    chunk: int = 2**13
+    chunk: Annotated[int, range(2, 2**31)] = 2**13
 
     def apply(self, module: ir.Module) -> None:
         shapes = Shapes(module)
         found = programs(module)
         for program in found:
-            for generic in [shapes.generic(op) for op in program.operations if op.name == "linalg.generic"]:
+            for generic in shapes.generics(program):
                 if generic.reduced and generic.fold and self._is_long(generic, shapes):
                     with ir.InsertionPoint(generic.op), generic.op.location:
                         self._split(generic, generic.fold, shapes)
@@ -41,7 +52,7 @@ class SplitReductions(Pass):
         extents = shapes.extents(generic)
         rows, length = (product(extents[n] for n in loops) for loops in (generic.parallel, generic.reduced))
         # A contraction would lose its tiles, as the gradient of a small weight would for every batch.
-        is_tiled = is_contraction(generic, shapes)
+        is_tiled = shapes.is_contraction(generic)
         cautious = (generic.reduced[0] == 0 and not is_tiled) or rows.interval[1] <= _FEW_ROWS
         expected = length.interval[1] if cautious else length.typical
         # Beyond this a contraction has many tiles, and its terms could not be counted.
@@ -97,17 +108,14 @@ def _terms(generic: Generic, fold: Fold, shapes: Shapes) -> ir.Value:
 
 
 def _slice(terms: ir.Value, rows: Index, start: Expr, length: Expr) -> ir.Value:
-    offsets, sizes, strides = (*[ZERO] * len(rows), start), (*rows, length), (ONE,) * (len(rows) + 1)
-    values, constants = zip(*map(split_sizes, (offsets, sizes, strides)), strict=True)
-    return tensor.extract_slice(tensor_type(sizes, terms.type.element_type), terms, *values, *constants)
+    return make_slice(terms, (*[ZERO] * len(rows), start), (*rows, length))
 
 
 def _reduce_chunks(terms: ir.Value, shape: Index, combiner: str) -> ir.Value:
     element, rows = terms.type.element_type, len(shape) - 2
     groups = [*([dim] for dim in range(rows)), [rows, rows + 1]]
     chunked = tensor.expand_shape(tensor_type(shape, element), terms, groups, *split_sizes(shape))
-    neutral = make_neutral(combiner, element)
-    start = make_generic([], make_empty(tensor_type(shape[:-1], element), shape[:-1]), lambda _: neutral)
+    start = make_accumulator(combiner, shape[:-1], element)
     return _reduce_last(chunked, start, [ir.AffineDimExpr.get(dim) for dim in range(rows + 1)], combiner)
 
 

@@ -1,10 +1,11 @@
 """`precision` on a model of another half type: compute in f32, and round only the results."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 from torch_mlir import ir
 
-from xpuc.ir.element_types import convert, convert_scalar
+from xpuc.ir.element_types import FLOAT_CONVERSIONS, convert, convert_scalar
 from xpuc.ir.functions import Function, programs
 from xpuc.ir.ops import (
     element_bytes,
@@ -17,9 +18,8 @@ from xpuc.ir.ops import (
 )
 from xpuc.ir.origin import Refusal, refusal_error
 from xpuc.ir.shapes import Shapes
+from xpuc.ir.verifier import GENERICS
 from xpuc.passes.base import Pass
-
-_CONVERSIONS = ("arith.extf", "arith.truncf", "arith.convertf")
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,8 @@ class WidenHalves(Pass):
     """Arguments and results keep their types, and so do the signature and the stored weights."""
 
     name = "widen-halves"
-    keep: str = "f32"
+    needs = (GENERICS,)
+    keep: Annotated[str, ("f16", "bf16", "f32")] = "f32"
     """The type that was asked for. What already has it is left alone."""
 
     def apply(self, module: ir.Module) -> None:
@@ -35,7 +36,7 @@ class WidenHalves(Pass):
         widened = [program for program in programs(module) if self._widen(program, shapes)]
         for program in widened:
             for op in walk(program.op):
-                if op.name in _CONVERSIONS:
+                if op.name in FLOAT_CONVERSIONS:
                     _mend_conversion(op)
             erase_unused(program.body)
 

@@ -33,7 +33,8 @@ def case(name, *values, tolerance=TOLERANCE):
     return Case(f"math.{name}", values, REFERENCES[name](*values), tolerance=tolerance)
 
 
-@pytest.mark.parametrize("target", ["intel-gpu", "vulkan"])
+# The emulation is the same integer code in both flavours, and test_models.py runs some of it as a Kernel.
+@pytest.mark.parametrize("target", [pytest.param("intel-gpu", marks=pytest.mark.slow), "vulkan"])
 def test_whole_range(target):
     rounds = (
         [*(case(name, x) for name in UNARY), case("powf", x, y), case("atan2", x, y)] for x, y in operands()

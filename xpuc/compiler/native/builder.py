@@ -16,7 +16,7 @@ from xpuc.support.wording import count
 from xpuc.targets.profiles import Target
 
 _BATCH_BYTES = 192 * 2**10
-"""Of SPIR-V in one binary. ocloc takes as long to start as to build some 30 KiB, and uses one core.
+"""The SPIR-V in one binary. ocloc takes as long to start as to build some 30 KiB, and uses one core.
 
 The batches do not depend on the number of cores, so neither does the artifact.
 """

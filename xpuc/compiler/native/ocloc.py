@@ -18,11 +18,11 @@ _UNKNOWN_DEVICE = (-33 % 2**8, -33 % 2**32)
 
 
 class OclocError(Exception):
-    """Its text goes into the artifact, so it holds no path."""
+    """A build failed. The text goes into the artifact, so it holds no path."""
 
 
 class Ocloc:
-    """Any thread may call it."""
+    """One installed ocloc. It is safe to call from several threads."""
 
     def __init__(self, program: str) -> None:
         self._program = Path(program).absolute()

@@ -4,31 +4,23 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from xpuc.ir.attention import ATTENTION
+from xpuc.ir.dialect import DOMAIN, POSITION, REDUCED, SIZE, ValueAttributes
 from xpuc.ir.expr import to_size
-from xpuc.ir.functions import Function, Notes, programs
+from xpuc.ir.functions import Function, programs
 from xpuc.ir.generics import Generic
-from xpuc.ir.groups import Group
-from xpuc.ir.ops import copy_op, dependencies, erase_unused, producer, to_attribute
+from xpuc.ir.ops import copy_op, dependencies, erase_unused, producer
 from xpuc.ir.origin import Refusal, refusal_error
-from xpuc.ir.scatter import SCATTER, Scatter, expendable_destinations, scatter_of
+from xpuc.ir.root_ops import ATTENTION, SCATTER, Scatter, scatter_of
 from xpuc.ir.shapes import Shapes
+from xpuc.ir.verifier import FUSED, GENERICS, RESOLVED_SHAPES, TENSORS_ONLY, UNFUSED, WELL_FORMED
 from xpuc.ir.views import JOINS, VIEWS, make_copy
 from xpuc.passes.base import Pass
+from xpuc.passes.fusion.groups import Group
 from xpuc.passes.fusion.roots import find_roots
 
 _MOST_ROOTS = 16
 _MOST_BUFFERS = 48
-_KNOWN = {
-    *VIEWS,
-    *JOINS,
-    ATTENTION,
-    SCATTER,
-    "tensor.empty",
-    "tensor.extract",
-    "tensor.from_elements",
-    "xpuc.size",
-}
+_KNOWN = {*VIEWS, *JOINS, ATTENTION, SCATTER, SIZE, "tensor.empty", "tensor.extract", "tensor.from_elements"}
 
 
 @dataclass(frozen=True)
@@ -39,6 +31,8 @@ class Fuse(Pass):
     """
 
     name = "fuse"
+    needs = (GENERICS, RESOLVED_SHAPES, UNFUSED, TENSORS_ONLY)
+    ensures = (WELL_FORMED, FUSED)
 
     def apply(self, module: ir.Module) -> None:
         shapes = Shapes(module)
@@ -74,31 +68,44 @@ def _fills(generic: Generic, output: int, shapes: Shapes) -> bool:
 
 def _copy_destinations(program: Function, shapes: Shapes) -> None:
     """A scatter writes into a copy, unless the original is expendable. Most of these copies fuse away."""
-    expendable = expendable_destinations(program)
+    expendable = _expendable_destinations(program)
     for scatter in [Scatter(op) for op in program.operations if op.name == SCATTER]:
         if scatter.destination not in expendable:
             with ir.InsertionPoint(scatter.op), scatter.op.location:
                 scatter.op.operands[1] = make_copy(scatter.destination, shapes)
 
 
+def _expendable_destinations(program: Function) -> set[ir.Value]:
+    """Destinations that nothing else reads: a scatter's result, or state on the way to its new value."""
+    scatters = [Scatter(op) for op in program.operations if op.name == SCATTER]
+    unshared = {each.destination for each in scatters if len(list(each.destination.uses)) == 1}
+    found = set(filter(scatter_of, unshared))
+    for value, attributes in program.returns:
+        while (scatter := scatter_of(value)) and scatter.destination in unshared:
+            value = scatter.destination
+        if value in unshared and program.states.get(value, "") == attributes.state:
+            found.add(value)
+    return found
+
+
 def _copy_results(program: Function, shapes: Shapes) -> None:
     """Each result needs a buffer of its own, even one that is a view. Most of these copies fuse away."""
     claimed = set()
-    for place, (result, notes) in enumerate(zip(program.results, program.result_notes, strict=True)):
-        if result not in claimed and _has_its_buffer(result, notes, program):
+    for place, (result, attributes) in enumerate(program.returns):
+        if result not in claimed and _has_its_buffer(result, attributes, program):
             claimed.add(result)
         else:
             with program.end, result.location:
                 program.terminator.operands[place] = make_copy(result, shapes)
 
 
-def _has_its_buffer(result: ir.Value, notes: Notes, program: Function) -> bool:
-    """A scatter's result has, unless that is another state's buffer, or it may get another layout."""
+def _has_its_buffer(result: ir.Value, attributes: ValueAttributes, program: Function) -> bool:
+    """Whether a scatter wrote it into a buffer that it can keep: no other state's, and row-major."""
     base = result
     while scatter := scatter_of(base):
         base = scatter.destination
-    is_own = producer(base) is not None or program.states.get(base, "") == notes.get("xpuc.state")
-    return base != result and is_own and "xpuc.derived" not in notes
+    is_own = producer(base) is not None or program.states.get(base, "") == attributes.state
+    return base != result and is_own and attributes.derived is None
 
 
 class _Fusion:
@@ -132,7 +139,9 @@ class _Fusion:
             while name in self.shapes.functions:
                 name += "_"
             self._outline(group, name, wanted, values)
-        self.program.set_results([values[each] for each in self.program.results], self.program.result_notes)
+        self.program.set_results(
+            [values[each] for each in self.program.results], self.program.result_attributes
+        )
 
     def _leaves(self, group: Group) -> set[ir.Value]:
         return {leaf for root in group.positions for leaf in self.cones[root][1]}
@@ -170,16 +179,16 @@ class _Fusion:
         for op in ops:
             for value in dependencies(op):
                 if value not in copies:
-                    copies[value] = dispatch.add_argument(value.type, self.shapes.notes(value))
+                    copies[value] = dispatch.add_argument(value.type, self.shapes.argument_for(value))
                     arguments.append(values[value])
             copy = copy_op(op, copies, end)
             if op in group.positions:
-                copy.attributes["xpuc.position"] = to_attribute([to_size(at) for at in group.positions[op]])
+                POSITION.set(copy, tuple(map(to_size, group.positions[op])))
 
         results = [result for root in group.positions for result in root.results if result in wanted]
-        dispatch.set_results([copies[result] for result in results], [{} for _ in results])
-        dispatch.op.attributes["xpuc.domain"] = to_attribute([to_size(extent) for extent in group.extents])
-        dispatch.op.attributes["xpuc.reduced"] = to_attribute(group.reduced)
+        dispatch.set_results([copies[result] for result in results], [ValueAttributes() for _ in results])
+        DOMAIN.set(dispatch.op, tuple(map(to_size, group.extents)))
+        REDUCED.set(dispatch.op, tuple(group.reduced))
         dispatch.commit()
         callee = {"callee": ir.FlatSymbolRefAttr.get(name)}
         call = ir.Operation.create(

@@ -5,32 +5,30 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from xpuc.ir.attention import ATTENTION, Attention
+from xpuc.ir.dialect import INLINE, PACKED
 from xpuc.ir.functions import Function
 from xpuc.ir.ops import dependencies, is_tensor
-from xpuc.ir.scatter import SCATTER, Scatter
+from xpuc.ir.root_ops import ATTENTION, SCATTER, Attention, Scatter
 from xpuc.ir.shapes import Shapes
 from xpuc.ir.views import JOINS, is_view
-from xpuc.passes.pack_filters import PACKED
-from xpuc.passes.quantize import INLINE
 
 _CHEAP = 8
 """Arithmetic operations that cost about as much as storing an element and loading it again."""
 _MOST_WORK = 96
 _MOST_LOADS = 10
-_MOST_TWISTS = 8
-_TWISTS = {"tensor.collapse_shape", "tensor.reshape", "tensor.pad"}
+_MOST_NESTING = 8
+_NESTING_VIEWS = {"tensor.collapse_shape", "tensor.reshape", "tensor.pad"}
 """Views that nest an index in a quotient or a clamp. Each can double the length of the expression."""
 _FREE = {"arith.constant", "arith.index_cast", "arith.cmpi", "cf.assert", "linalg.index"}
 
 
 @dataclass(frozen=True)
 class _Cost:
-    """Of one element, counted back to the roots and arguments."""
+    """What computing one element takes, counted back to the roots and arguments."""
 
     work: int
     loads: frozenset[ir.Value]
-    twists: int = 0
+    nesting: int = 0
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ class _Use:
 
 
 def find_roots(function: Function, shapes: Shapes) -> list[ir.Operation]:
-    """In program order."""
+    """The ops whose results are stored or accumulated, in program order."""
     ops, returned = function.operations, set(function.results)
     # A scatter writes into its destination, which must therefore lie in memory.
     stored = returned | {
@@ -69,18 +67,18 @@ def find_roots(function: Function, shapes: Shapes) -> list[ir.Operation]:
     roots = []
     for op in ops:
         parts = [costs[value] for value in dependencies(op)]
-        work = 0 if INLINE in op.attributes else arithmetic_cost(op)
+        work = 0 if INLINE.is_on(op) else arithmetic_cost(op)
         cost = _Cost(
             work + sum(part.work for part in parts),
             frozenset().union(*(part.loads for part in parts)),
-            (op.name in _TWISTS) + max((part.twists for part in parts), default=0),
+            (op.name in _NESTING_VIEWS) + max((part.nesting for part in parts), default=0),
         )
         uses = [use for result in op.results for use in readers(result, False)] if work else []
         if (
             _reduces(op, shapes)
             or not stored.isdisjoint(op.results)
-            or PACKED in op.attributes
-            or cost.twists > _MOST_TWISTS
+            or PACKED.is_on(op)
+            or cost.nesting > _MOST_NESTING
             or _pays_to_keep(op, cost, uses, shapes)
         ):
             roots.append(op)
@@ -123,7 +121,7 @@ def _reads_repeatedly(user: ir.Operation, value: ir.Value, shapes: Shapes) -> bo
 
 
 def arithmetic_cost(op: ir.Operation) -> int:
-    """Of one element, in simple operations. Zero for what only moves data or makes a constant."""
+    """The cost of one element, in simple operations. Zero for what only moves data or makes a constant."""
     if op.name in JOINS:
         return 2 * len(op.operands)
     if op.name != "linalg.generic":

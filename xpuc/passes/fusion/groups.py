@@ -10,55 +10,18 @@ from dataclasses import dataclass, field
 
 from torch_mlir import ir
 
-from xpuc.ir.attention import ATTENTION, Attention
-from xpuc.ir.expr import ZERO, Expr, Index, product, variable
-from xpuc.ir.generics import Generic, Roles
+from xpuc.ir.expr import Index, product
+from xpuc.ir.generics import Generic
 from xpuc.ir.ops import producer
-from xpuc.ir.scatter import SCATTER, Scatter
+from xpuc.ir.root_ops import ATTENTION, SCATTER, domain_loops, extents_of, result_index, root_reads
 from xpuc.ir.shapes import Shapes
-from xpuc.ir.views import RESHAPES, Read, anywhere, generic_reads, reads, reshape, trace
-
-
-def domain_loops(extents: Index) -> Index:
-    return tuple(
-        variable(f"d{dim}", 0, extent - 1) if extent != 0 else ZERO for dim, extent in enumerate(extents)
-    )
-
-
-def extents_of(root: ir.Operation, shapes: Shapes) -> Index:
-    if root.name == "linalg.generic":
-        return shapes.extents(shapes.generic(root))
-    return shapes.of(Scatter(root).values if root.name == SCATTER else root.result)
-
-
-def result_index(result: ir.Value, position: Index, shapes: Shapes) -> Index:
-    """The element of a root's result that it computes at `position`."""
-    root = result.owner.operation
-    if root.name == SCATTER:
-        scatter, unknown = Scatter(root), anywhere(result, shapes)
-        return scatter.target(position, tuple(unknown[dim] for dim in scatter.dims))
-    if root.name != "linalg.generic":
-        return position
-    generic = shapes.generic(root)
-    return generic.index(generic.inputs + result.result_number, position)
-
-
-def root_reads(root: ir.Operation, position: Index, shapes: Shapes) -> list[Read]:
-    if root.name == "linalg.generic":
-        return generic_reads(shapes.generic(root), position, shapes)
-    if root.name == SCATTER:
-        scatter = Scatter(root)
-        return [
-            Read(scatter.values, position),
-            *(Read(scatter.indices, at) for at in scatter.indices_at(position)),
-        ]
-    if root.name == ATTENTION:
-        return [Read(each, anywhere(each, shapes)) for each in Attention(root).inputs]
-    return reads(root, position, shapes)
+from xpuc.ir.views import RESHAPES, reshape, trace
 
 
 @dataclass
 class Group:
+    """The roots of one kernel, each with its position."""
+
     shapes: Shapes
     all_roots: Container[ir.Operation]
     extents: Index
@@ -167,10 +130,5 @@ def _reduction(root: ir.Operation, shapes: Shapes) -> Generic | None:
     return generic if generic and generic.reduced else None
 
 
-def is_contraction(generic: Generic, shapes: Shapes) -> bool:
-    extents: tuple[Expr, ...] = shapes.extents(generic)
-    return generic.is_product and ZERO not in extents and Roles.of(generic, extents).is_contraction
-
-
 def _is_plain(generic: Generic, shapes: Shapes) -> bool:
-    return not is_contraction(generic, shapes) and not any(map(generic.is_windowed, range(generic.inputs)))
+    return not shapes.is_contraction(generic) and not any(map(generic.is_windowed, range(generic.inputs)))

@@ -1,0 +1,145 @@
+"""xpuc's dialect: its one op, and every attribute that the stages leave on the IR for each other.
+
+The dialect is not registered with MLIR, so its attributes are plain arrays, dictionaries, integers and
+strings. The accessors here convert them to the declared types, and `verifier` checks where they stand.
+"""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Generic, TypeVar, cast, get_args
+
+import msgspec
+from torch_mlir import ir
+
+from xpuc.format.manifest import Quantization
+from xpuc.ir.layout import Layout
+from xpuc.ir.ops import create, data_of, from_attribute, to_attribute
+
+if TYPE_CHECKING:
+    from xpuc.format.sizes import Size
+else:
+    Size = int | str | tuple  # msgspec takes no recursive alias.
+
+T = TypeVar("T")
+
+PREFIX = "xpuc."
+
+SIZE = "xpuc.size"
+"""The op. It has no operands, and gives the index that a size expression in the module's symbols has."""
+
+
+def make_size_op(size: Size) -> ir.Value:
+    ir.Context.current.allow_unregistered_dialects = True
+    return create(SIZE, ir.IndexType.get(), value=to_attribute(size)).result
+
+
+def size_of(op: ir.Operation) -> Size:
+    """The expression of a size op."""
+    return _EXPRESSION.of(op)
+
+
+@dataclass
+class Attribute(Generic[T]):
+    """An attribute of ops. One of type bool is a flag, which is present or absent."""
+
+    name: str
+    place: str
+    """The name of the op that may have it, or one of `PROGRAM`, `DISPATCH` and `ROOT`."""
+
+    def is_on(self, op: ir.Operation) -> bool:
+        return self.name in op.attributes
+
+    def of(self, op: ir.Operation) -> T:
+        (type,) = get_args(self.__dict__["__orig_class__"])  # `T`, as `Attribute[T](...)` records it.
+        return cast(T, data_of(op, self.name, type))
+
+    def get(self, op: ir.Operation, default: T) -> T:
+        return self.of(op) if self.is_on(op) else default
+
+    def set(self, op: ir.Operation, value: T) -> None:
+        op.attributes[self.name] = to_attribute(value)
+
+
+PROGRAM = "a program"
+"""A public function, which the runtime runs: an entry point, or `init`."""
+DISPATCH = "a dispatch"
+"""A private function, which becomes one kernel."""
+ROOT = "an op in a dispatch"
+
+# From the front end.
+SYMBOLS = Attribute[dict[str, tuple[int, ...]]]("xpuc.symbols", "builtin.module")
+"""Each dynamic dimension's lower bound and, if it has one, its upper bound."""
+HOST_SIZE = Attribute[Size]("xpuc.value", "ml_program.global")
+"""The expression of the size op that a global stands in for, while torch-mlir lowers the module."""
+WIDE_CALLS = Attribute[tuple[int, ...]]("xpuc.wide_calls", PROGRAM)
+"""The operator calls whose operands stay in f32 under fp16, each by its `Origin.call`."""
+SCALE = Attribute[float]("xpuc.scale", "tm_tensor.attention")
+CAUSAL = Attribute[bool]("xpuc.causal", "tm_tensor.attention")
+
+# From the passes that optimize.
+CHECKS = Attribute[tuple[tuple[Size, str], ...]]("xpuc.checks", PROGRAM)
+"""Sizes that must not be negative in a call, each with the message of the host's check."""
+INLINE = Attribute[bool]("xpuc.inline", "linalg.generic")
+"""It is computed wherever it is read: neither hoisting nor fusion stores its result."""
+PACKED = Attribute[bool]("xpuc.packed", "linalg.generic")
+"""It is a copy that is stored, in the layout that suits its one reader."""
+
+# From fusion.
+DOMAIN = Attribute[tuple[Size, ...]]("xpuc.domain", DISPATCH)
+"""The extents of the kernel's loops."""
+REDUCED = Attribute[tuple[int, ...]]("xpuc.reduced", DISPATCH)
+"""Which of those loops are reductions."""
+POSITION = Attribute[tuple[Size, ...]]("xpuc.position", ROOT)
+"""The op is a root, and these are its own loops in terms of the domain's `d0`, `d1` ..."""
+
+# From memory planning.
+BUFFERS = Attribute[tuple[Size, ...]]("xpuc.buffers", PROGRAM)
+"""The bytes of each buffer for its inputs, temporaries and results."""
+INTO = Attribute[tuple[int | str, ...]]("xpuc.into", "func.call")
+"""For each result, the number of its buffer, or the name of the state that it overwrites."""
+BARRIER = Attribute[bool]("xpuc.barrier", "func.call")
+"""It waits for all the calls before it."""
+ALONGSIDE = Attribute[int]("xpuc.alongside", DISPATCH)
+"""How many GEMMs of its size share the device at once, as a query's, key's and value's do."""
+STOPS_AFTER_FAULT = Attribute[bool]("xpuc.stops_after_fault", DISPATCH)
+"""It does nothing once an assert has failed, because it overwrites state."""
+
+ATTRIBUTES = {each.name: each for each in list(globals().values()) if isinstance(each, Attribute)}
+"""All of the above, by name."""
+
+_EXPRESSION = Attribute[Size]("value", SIZE)
+
+
+class ValueAttributes(msgspec.Struct, omit_defaults=True, rename=lambda field: PREFIX + field):
+    """The attributes of a function's argument or result. In the IR, `input` is `xpuc.input`, and so on."""
+
+    input: str | None = None
+    weight: str | None = None
+    state: str | None = None
+    """A mutated buffer: as an argument its old value, and as a result its new one."""
+    derived: int | None = None
+    """The number of the result of `init` that it is, or that it brings to an entry point."""
+    shape: tuple[Size, ...] | None = None
+    """The extents, where some are dynamic."""
+    exact: bool = False
+    """A weight that keeps its dtype under any option, such as the parts of a complex one."""
+    constant: bool = False
+    """A weight that `state_dict()` lacks, and so was not learned: a filter bank, or a Fourier basis."""
+    quantization: Quantization | None = None
+    """The weight holds codes."""
+    layout: Layout | None = None
+    """Absent for row-major."""
+    buffer: int | None = None
+    """An input's place among the program's `BUFFERS`."""
+
+    @staticmethod
+    def read(attribute: ir.Attribute) -> "ValueAttributes":
+        return msgspec.convert(from_attribute(attribute), ValueAttributes)
+
+
+VALUE_PLACES = {
+    ("argument", PROGRAM): set(ValueAttributes.__struct_fields__) - {"layout"},
+    ("result", PROGRAM): {"state", "derived"},
+    ("argument", DISPATCH): {"shape", "layout"},
+    ("result", DISPATCH): {"layout"},
+}
+"""The fields of `ValueAttributes` that each kind of value may have."""

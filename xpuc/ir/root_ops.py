@@ -1,0 +1,97 @@
+"""The roots of a dispatch, which are the ops that a kernel is built around: what each writes and reads.
+
+A root is a generic, a view, an attention or a scatter. Its *position* gives its own loops in terms of the
+kernel's loops, which are called the *domain*.
+"""
+
+from torch_mlir import ir
+
+from xpuc.ir.dialect import CAUSAL, SCALE
+from xpuc.ir.expr import ZERO, Expr, Index, variable
+from xpuc.ir.ops import producer
+from xpuc.ir.shapes import Shapes
+from xpuc.ir.views import Read, anywhere, generic_reads, reads
+
+ATTENTION = "tm_tensor.attention"
+SCATTER = "tensor.scatter"
+
+
+class Attention:
+    """`softmax(query @ key.T * scale + bias) @ value`, in f32. Its loops are the axes of its result.
+
+    The scores are no tensor, so nothing has to store or even count them. All operands have the same batch
+    axes. A row in which every score is -inf gives zeros.
+    """
+
+    def __init__(self, op: ir.Operation) -> None:
+        self.op = op
+        self.inputs: list[ir.Value] = list(op.operands)[:-1]
+        self.query, self.key, self.value = self.factors = self.inputs[:3]
+        self.bias = self.inputs[3] if self.inputs[3:] else None
+        self.scale = SCALE.get(op, 1.0)
+        self.is_causal = CAUSAL.is_on(op)
+        """Whether a row sees only the keys up to its own number."""
+
+
+class Scatter:
+    """Writes into its destination's own buffer. Its loops are the axes of `values`, the writes first.
+
+    A write whose index is out of range is dropped. The others must all name different places.
+    """
+
+    def __init__(self, op: ir.Operation) -> None:
+        self.op = op
+        self.values, self.destination, self.indices = op.operands
+        self.dims: list[int] = list(op.attributes["scatter_dims"])
+
+    def indices_at(self, loops: Index) -> list[Index]:
+        """Where `indices` has the place along each of `dims`."""
+        return [(loops[0], Expr.of(column)) for column in range(len(self.dims))]
+
+    def target(self, loops: Index, places: Index) -> Index:
+        """The element that is written, given its place along each of `dims`."""
+        given, whole = dict(zip(self.dims, places, strict=True)), iter(loops[1:])
+        return tuple(given[dim] if dim in given else next(whole) for dim in range(self.destination.type.rank))
+
+
+def scatter_of(value: ir.Value) -> Scatter | None:
+    op = producer(value)
+    return Scatter(op) if op is not None and op.name == SCATTER else None
+
+
+def domain_loops(extents: Index) -> Index:
+    return tuple(
+        variable(f"d{dim}", 0, extent - 1) if extent != 0 else ZERO for dim, extent in enumerate(extents)
+    )
+
+
+def extents_of(root: ir.Operation, shapes: Shapes) -> Index:
+    if root.name == "linalg.generic":
+        return shapes.extents(shapes.generic(root))
+    return shapes.of(Scatter(root).values if root.name == SCATTER else root.result)
+
+
+def result_index(result: ir.Value, position: Index, shapes: Shapes) -> Index:
+    """The element of a root's result that it computes at `position`."""
+    root = result.owner.operation
+    if root.name == SCATTER:
+        scatter, unknown = Scatter(root), anywhere(result, shapes)
+        return scatter.target(position, tuple(unknown[dim] for dim in scatter.dims))
+    if root.name != "linalg.generic":
+        return position
+    generic = shapes.generic(root)
+    return generic.index(generic.inputs + result.result_number, position)
+
+
+def root_reads(root: ir.Operation, position: Index, shapes: Shapes) -> list[Read]:
+    if root.name == "linalg.generic":
+        return generic_reads(shapes.generic(root), position, shapes)
+    if root.name == SCATTER:
+        scatter = Scatter(root)
+        return [
+            Read(scatter.values, position),
+            *(Read(scatter.indices, at) for at in scatter.indices_at(position)),
+        ]
+    if root.name == ATTENTION:
+        return [Read(each, anywhere(each, shapes)) for each in Attention(root).inputs]
+    return reads(root, position, shapes)
