@@ -13,6 +13,7 @@ from xpuc.compiler.codegen import cache
 from xpuc.compiler.frontend import model
 from xpuc.compiler.frontend.lowering import lower
 from xpuc.ir.dialect import BARRIER
+from xpuc.ir.verifier import InvalidModule
 from xpuc.passes.order import PASSES
 from xpuc.targets.tuning import write_tuning
 
@@ -123,7 +124,7 @@ def test_code_generation(repeated, monkeypatch, tmp_path, target):
 
 def test_a_kernel_beyond_the_profile(repeated, monkeypatch):
     def refuse(*_):
-        raise xpuc.XpucError("beyond its profile")
+        raise InvalidModule("beyond its profile")
 
     monkeypatch.setattr(pipeline, "check_modules", refuse)
     repeated("code generation for cpu", "beyond its profile", tunable=True)

@@ -54,7 +54,7 @@ def test_a_pass_runs_on_a_file_or_on_standard_input(cli):
         ("in.mlir --pass layouts{panel=wide}", "panel of layouts cannot be 'wide'"),
         ("in.mlir --pass expand-scans{block=1}", "a whole number from 2"),
         ("in.mlir --pass lower-precision{element=fp16}", "choose from f16, bf16"),
-        ("in.mlir --pass eliminate-fp64{mode=drop}", "'drop' is unknown"),
+        ("in.mlir --pass eliminate-fp64{mode=drop}", "choose from auto, emulate"),
         ("in.mlir --pass eliminate-fp64{target=dg2}", "use --target"),
         ("in.mlir --pass fuse{greedy=1}", "it takes none"),
         ("in.mlir --pass 'layouts{panel=4 panel=8}'", "given twice"),

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.helpers.filecheck import check_pass, filecheck, run_pass
+from xpuc.compiler.pass_syntax import parse_pass
 from xpuc.passes.eliminate_fp64 import EliminateFp64
 from xpuc.support.errors import XpucError
 from xpuc.targets.profiles import TARGETS
@@ -143,4 +144,4 @@ def test_a_bitcast_keeps_its_width():
 
 def test_an_unknown_mode_is_refused():
     with pytest.raises(XpucError, match="choose from auto, emulate, native, demote, error"):
-        EliminateFp64(CPU, "fast")
+        parse_pass("eliminate-fp64{mode=fast}", CPU)

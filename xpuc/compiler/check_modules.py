@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 
 from xpuc.format.manifest import Kernel, Variant
 from xpuc.format.spirv import FLOAT64, PREFETCH, Declarations, Op
-from xpuc.support.errors import XpucError
+from xpuc.ir.verifier import InvalidModule
 from xpuc.targets.profiles import Flavour, Target
 
 _NEWEST_VERSION: dict[Flavour, tuple[int, int]] = {"kernel": (1, 2), "shader": (1, 5)}
@@ -62,7 +62,7 @@ def check_modules(variant: Variant, modules: Mapping[str, bytes], target: Target
         ]
         problems += [f"  {kernel.module} ({kernel.schedule}) {problem}" for problem in found]
     if problems:
-        raise XpucError(
+        raise InvalidModule(
             "\n".join([f"the kernels made for {target.name} go beyond its profile", *problems]),
             "this is a fault in xpuc: report it with the output of --dump-ir, and try another target",
         )

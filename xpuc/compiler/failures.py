@@ -80,9 +80,9 @@ class PassHistory:
         return longer
 
     def reproduce(self, target: Target, folder: Path) -> list[str]:
-        """With the last pass alone, if that is enough to make it fail."""
+        """A `Reproducer` with the last pass alone if that is enough to fail, and else with them all."""
         text, written = self.source, [format_pass(each) for each in self.passes]
-        with suppress(Exception):
+        with suppress(Exception):  # Whatever goes wrong here, the whole history still reproduces it.
             before = run_passes(text, written[:-1], target)
             if _breaks(before, written[-1], target):
                 text, written = before, written[-1:]

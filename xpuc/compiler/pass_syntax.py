@@ -1,6 +1,7 @@
 """Passes written as text, `name` or `name{option=value}`, as `xpuc opt` and reproducers have them."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import Field, fields
 from typing import Any, get_args
 
@@ -9,7 +10,8 @@ from xpuc.passes.order import PASSES
 from xpuc.support.errors import XpucError
 from xpuc.targets.profiles import Target
 
-_ANY_COUNT = range(1, 2**31)
+_UNRESTRICTED: dict[object, Sequence[int]] = {bool: (False, True), int: range(1, 2**31)}
+"""The values of an option whose type lists none."""
 
 
 def parse_pass(text: str, target: Target) -> Pass:
@@ -64,11 +66,7 @@ def _options_of(kind: type[Pass]) -> dict[str, Field[Any]]:
 
 def _read_value(name: str, option: str, text: str, annotation: object) -> object:
     problem = f"the option {option} of {name} cannot be {text!r}"
-    if annotation is str:
-        return text
-    allowed = (
-        (False, True) if annotation is bool else _ANY_COUNT if annotation is int else get_args(annotation)[1]
-    )
+    allowed = _UNRESTRICTED.get(annotation) or get_args(annotation)[1]
     if isinstance(allowed, range):
         if not (re.fullmatch("[0-9]{1,10}", text) and int(text) in allowed):
             raise XpucError(problem, f"give a whole number from {allowed[0]} to {allowed[-1]}")

@@ -11,7 +11,7 @@ from xpuc.compiler.check_modules import check_modules
 from xpuc.compiler.codegen.cache import KernelCache
 from xpuc.compiler.codegen.schedules.intel.gemm import xmx_width
 from xpuc.compiler.dumps import Dumps
-from xpuc.compiler.failures import PassHistory, internal_error, reporting, reproduce_generation
+from xpuc.compiler.failures import PassHistory, reporting, reproduce_generation
 from xpuc.compiler.fp16_range import mark_wide_calls
 from xpuc.compiler.fp64_report import report_fp64, users_fp64
 from xpuc.compiler.frontend import Source, import_entries
@@ -35,7 +35,6 @@ from xpuc.passes.order import LEGALIZING, OPTIMIZING, PLACING
 from xpuc.passes.quantize import Quantize
 from xpuc.passes.split_k import SplitK
 from xpuc.passes.widen_halves import WidenHalves
-from xpuc.support.errors import XpucError
 from xpuc.targets.profiles import Target
 from xpuc.version import __version__
 
@@ -107,14 +106,10 @@ def _host_checks(planned: ir.Module, entry: str) -> tuple[Check, ...]:
 
 
 def _generate(builder: VariantBuilder, plan: _Planned, options: CompileOptions) -> Variant:
-    stage = f"code generation for {builder.target.name}"
     reproducer = partial(reproduce_generation, plan.module, builder.target, options)
-    with reporting(stage, reproducer):
+    with reporting(f"code generation for {builder.target.name}", reproducer):
         variant = builder.build(plan.module, plan.probes)
-        try:
-            check_modules(variant, builder.modules, builder.target)
-        except XpucError as error:
-            raise internal_error(stage, error.message, reproducer) from error
+        check_modules(variant, builder.modules, builder.target)
     return variant
 
 
@@ -164,18 +159,14 @@ def _passes(
     stage: Sequence[type[Pass]], target: Target, options: CompileOptions, width: int = 0
 ) -> list[Pass]:
     """A stage's passes with their options, less those that this compile has no use for."""
-    precision, narrow, bits = (
-        options.precision,
-        options.narrow_element,
-        QUANTIZATIONS.get(options.quantize or ""),
-    )
-    lowering = options.keeps_weights, options.prevents_overflow, bits is not None
+    narrow, quantize = options.narrow_element, options.quantize
+    lowering = options.keeps_weights, options.prevents_overflow, quantize is not None
     configured: dict[type[Pass], Pass | None] = {
-        WidenHalves: WidenHalves(PRECISIONS[precision]) if precision else None,
+        WidenHalves: WidenHalves(PRECISIONS[options.precision]) if options.precision else None,
         EliminateFp64: EliminateFp64(target, options.fp64),
         LegalizeDevice: LegalizeDevice(target),
         LowerPrecision: LowerPrecision(narrow, *lowering) if narrow else None,
-        Quantize: Quantize(bits) if bits else None,
+        Quantize: Quantize(QUANTIZATIONS[quantize]) if quantize else None,
         SplitK: SplitK(target.compute_units) if target.flavour == "shader" and target.matrix else None,
         Layouts: Layouts(xmx_width=width),
     }

@@ -29,6 +29,8 @@ class Access:
 
 
 class Dispatch:
+    """Its *domain* is the kernel's loops. `root_ops` explains its roots and their positions."""
+
     def __init__(self, function: Function, shapes: Shapes) -> None:
         self.function, self.shapes = function, shapes
         self.arguments, self.results = function.arguments, function.results
@@ -54,17 +56,17 @@ class Dispatch:
 
     @cached_property
     def scatter(self) -> Scatter | None:
-        """A scatter has a dispatch to itself."""
+        """Its one root, if that is a scatter."""
         return scatter_of(self.results[0])
 
     @cached_property
     def attention(self) -> Attention | None:
-        """It comes first in its dispatch, and the other roots are its epilogue."""
+        """Its first root, if that is an attention. The other roots are then its epilogue."""
         return Attention(self.roots[0]) if self.roots[0].name == ATTENTION else None
 
     @cached_property
     def roles(self) -> Roles | None:
-        """Set if its one reduction is a contraction."""
+        """The loops as a GEMM's, if its reduction is one that is worth tiling."""
         if self.reductions and self.shapes.is_contraction(self.reductions[0]):
             return Roles.of(self.reductions[0], self.extents)
         return None
@@ -97,7 +99,7 @@ class Dispatch:
         return result_index(result, self.position(result.owner.operation, loops), self.shapes)
 
     def spans_reduction(self, result: ir.Value) -> bool:
-        """Whether it has an element for every step of the reduced loops too, as a softmax has."""
+        """Whether `result` has an element for every step of the reduced loops too, as a softmax has."""
         index = self.index_of(result, self.loops)
         return any(at.depends_on(self.loops[dim]) for at in index for dim in self.reduced)
 

@@ -157,15 +157,15 @@ class Roles:
     """A convolution's window comes first and its channels last, which is how its image is laid out."""
 
     @staticmethod
-    def of(product: Generic, extents: Index) -> Roles:
-        left, right = product.loops_of(0), product.loops_of(1)
-        parallel = [loop for loop in product.parallel if extents[loop] != 1]
-        depth = [loop for loop in product.reduced if extents[loop] != 1]
+    def of(gemm: Generic, extents: Index) -> Roles:
+        left, right = gemm.loops_of(0), gemm.loops_of(1)
+        parallel = [loop for loop in gemm.parallel if extents[loop] != 1]
+        depth = [loop for loop in gemm.reduced if extents[loop] != 1]
         return Roles(
             batch=tuple(loop for loop in parallel if (loop in left) == (loop in right)),
             rows=tuple(loop for loop in parallel if loop in left - right),
             columns=tuple(loop for loop in parallel if loop in right - left),
-            depth=tuple(sorted(depth, key=lambda loop: loop in product.plain_loops(0))),
+            depth=tuple(sorted(depth, key=lambda loop: loop in gemm.plain_loops(0))),
         )
 
     @property

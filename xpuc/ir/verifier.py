@@ -14,7 +14,7 @@ from xpuc.support.errors import XpucError
 
 
 class InvalidModule(XpucError):
-    """A mistake in the input of `xpuc opt`. In a compile it is a fault in xpuc, and is reported as one."""
+    """A module that breaks an invariant. In a compile that is a fault in xpuc, and is reported as one."""
 
 
 @dataclass(frozen=True)

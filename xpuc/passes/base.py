@@ -6,6 +6,9 @@ from typing import ClassVar
 
 from torch_mlir import ir
 
+from xpuc.ir.functions import Function, programs
+from xpuc.ir.ops import erase_unused
+from xpuc.ir.shapes import Shapes
 from xpuc.ir.verifier import Invariant
 
 
@@ -34,3 +37,18 @@ class Pass(ABC):
             module.operation.verify()
             for invariant in self.ensures:
                 invariant.check(module, f"{self.name} left")
+
+
+class ProgramPass(Pass):
+    """A pass that rewrites each program on its own. The ops that it leaves unused are then erased."""
+
+    @abstractmethod
+    def rewrite(self, program: Function, shapes: Shapes) -> None: ...
+
+    def apply(self, module: ir.Module) -> None:
+        shapes, found = Shapes(module), programs(module)
+        for program in found:
+            self.rewrite(program, shapes)
+        # Not sooner, since `shapes` would take a new op for an erased one with the same address.
+        for program in found:
+            erase_unused(program.body)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, get_args
+from typing import Annotated, Literal, TypeAlias, get_args
 
 import numpy as np
 from torch_mlir import ir
@@ -10,7 +10,7 @@ from torch_mlir.dialects import arith
 
 from xpuc.ir.element_types import boundary_values, convert, nested_ops
 from xpuc.ir.functions import programs
-from xpuc.ir.ops import element_type, producer, values_of, with_element_type
+from xpuc.ir.ops import element_type, is_used, producer, values_of, with_element_type
 from xpuc.ir.origin import Refusal, origins_of, refusal_error
 from xpuc.ir.shapes import Shapes
 from xpuc.passes.base import Pass
@@ -32,14 +32,7 @@ class EliminateFp64(Pass):
     name = "eliminate-fp64"
 
     target: Target
-    mode: str = "auto"
-    """The pipeline always gives one."""
-
-    def __post_init__(self) -> None:
-        if self.mode not in get_args(Fp64Mode):
-            raise XpucError(
-                f"the fp64 mode {self.mode!r} is unknown", f"choose from {', '.join(get_args(Fp64Mode))}"
-            )
+    mode: Annotated[str, get_args(Fp64Mode)] = "auto"
 
     def apply(self, module: ir.Module) -> None:
         if self.mode == "demote":
@@ -47,15 +40,15 @@ class EliminateFp64(Pass):
         boundary = {value: name for value, name in boundary_values(module) if _is_f64(value)}
         constants = [op for op in nested_ops(module) if op.name == "arith.constant" and _is_f64(op.result)]
         groups = _groups(module)
-        kept = [group for group in groups if self._keeps(group, boundary)]
+        kept = {op: None for group in groups if self._keeps(group, boundary) for op in group}
         if (kept or boundary) and (self.mode == "error" or (self.mode == "native" and not self.target.fp64)):
-            raise self._refusal([op for group in kept for op in group], list(boundary.values()))
+            raise self._refusal(list(kept), list(boundary.values()))
 
         for group in groups:
-            if not any(group is other for other in kept):
+            if group[0] not in kept:
                 _demote(group)
         for constant in constants:
-            if not list(constant.result.uses):
+            if not is_used(constant.result):
                 constant.erase()
 
     def _keeps(self, group: list[ir.Operation], boundary: dict[ir.Value, str]) -> bool:
@@ -111,11 +104,6 @@ def _needs_its_width(group: list[ir.Operation]) -> bool:
     return any(op.name == "arith.bitcast" or op.name.startswith("complex.") for op in group)
 
 
-def _groups(module: ir.Module) -> list[list[ir.Operation]]:
-    ops = [op for op in nested_ops(module) if any(map(_is_f64, values_of(op)))]
-    return _connected([op for op in ops if op.name != "arith.constant"])
-
-
 def _is_f64(value: ir.Value) -> bool:
     return isinstance(element_type(value.type), ir.F64Type)
 
@@ -124,12 +112,15 @@ def _is_users(op: ir.Operation) -> bool:
     return any(origin.user_f64 for origin in origins_of(op))
 
 
-def _connected(ops: list[ir.Operation]) -> list[list[ir.Operation]]:
+def _groups(module: ir.Module) -> list[list[ir.Operation]]:
     """Groups of ops that pass float64 values to each other, and so keep or lose the type together.
 
     A mark on one op then speaks for neighbours whose locations were merged or dropped. Constants join
     nothing, because equal ones are shared whoever wrote them.
     """
+    ops = [
+        op for op in nested_ops(module) if op.name != "arith.constant" and any(map(_is_f64, values_of(op)))
+    ]
     touching: dict[object, list[ir.Operation]] = {}
     for op in ops:
         for link in _links(op):

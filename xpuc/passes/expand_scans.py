@@ -8,16 +8,16 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith, linalg, tensor
 
 from xpuc.ir.expr import ONE, ZERO, Expr, Index, ceil_div, product
-from xpuc.ir.functions import programs
+from xpuc.ir.functions import Function
 from xpuc.ir.generics import COMBINERS, make_generic, make_neutral
-from xpuc.ir.ops import body_of, create, data_of, erase_unused, is_used, operations
+from xpuc.ir.ops import body_of, create, data_of, is_used, operations
 from xpuc.ir.shapes import Shapes, make_empty, make_size, tensor_type
 from xpuc.ir.views import make_slice
-from xpuc.passes.base import Pass
+from xpuc.passes.base import ProgramPass
 
 
 @dataclass(frozen=True)
-class ExpandScans(Pass):
+class ExpandScans(ProgramPass):
     """A long axis is cut into blocks. Each element starts from the scanned totals of the blocks before it."""
 
     name = "expand-scans"
@@ -25,23 +25,15 @@ class ExpandScans(Pass):
     few_terms: int = 2**16
     """A scan is one block, and so one kernel, if its quadratic work is no more than this."""
 
-    def apply(self, module: ir.Module) -> None:
-        shapes = Shapes(module)
-        for function in programs(module):
-            for op in function.operations:
-                if (
-                    op.name == "tm_tensor.scan"
-                    and data_of(op, "inclusive", bool)
-                    and not is_used(op.results[1])
-                ):
-                    steps = [step.name for step in operations(body_of(op))[:-1]]
-                    if len(steps) == 1 and steps[0] in COMBINERS:
-                        with ir.InsertionPoint(op), op.location:
-                            scan = _Scan(shapes.of(op.operands[0]), data_of(op, "dimension", int), steps[0])
-                            result = self._expand(scan, op.operands[0], scan.shape[scan.dim])
-                            op.results[0].replace_all_uses_with(tensor.cast(op.results[0].type, result))
-        for function in programs(module):
-            erase_unused(function.body)
+    def rewrite(self, program: Function, shapes: Shapes) -> None:
+        for op in program.operations:
+            if op.name == "tm_tensor.scan" and data_of(op, "inclusive", bool) and not is_used(op.results[1]):
+                steps = [step.name for step in operations(body_of(op))[:-1]]
+                if len(steps) == 1 and steps[0] in COMBINERS:
+                    with ir.InsertionPoint(op), op.location:
+                        scan = _Scan(shapes.of(op.operands[0]), data_of(op, "dimension", int), steps[0])
+                        result = self._expand(scan, op.operands[0], scan.shape[scan.dim])
+                        op.results[0].replace_all_uses_with(tensor.cast(op.results[0].type, result))
 
     def _expand(self, scan: "_Scan", source: ir.Value, length: Expr) -> ir.Value:
         terms = product(scan.with_axes((length, length)))

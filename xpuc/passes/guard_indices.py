@@ -10,27 +10,25 @@ from torch_mlir.dialects import arith
 
 from xpuc.format.sizes import format_size
 from xpuc.ir.expr import to_size
-from xpuc.ir.functions import programs
+from xpuc.ir.functions import Function
 from xpuc.ir.ops import create, data_of, producer, to_attribute, walk
 from xpuc.ir.shapes import Shapes, make_size
-from xpuc.passes.base import Pass
+from xpuc.passes.base import ProgramPass
 
 
 @dataclass(frozen=True)
-class GuardIndices(Pass):
+class GuardIndices(ProgramPass):
     name = "guard-indices"
 
-    def apply(self, module: ir.Module) -> None:
-        shapes = Shapes(module)
-        for function in programs(module):
-            for op in function.operations:
-                for step in walk(op)[1:]:
-                    # torch-mlir tests a few gathers itself, and says less.
-                    if step.name == "cf.assert" and data_of(step, "msg", str).startswith("index must be"):
-                        step.erase()
-                for extract in [step for step in walk(op)[1:] if step.name == "tensor.extract"]:
-                    with ir.InsertionPoint(extract), op.location:
-                        _guard(extract, shapes)
+    def rewrite(self, program: Function, shapes: Shapes) -> None:
+        for op in program.operations:
+            for step in walk(op)[1:]:
+                # torch-mlir tests a few gathers itself, and says less.
+                if step.name == "cf.assert" and data_of(step, "msg", str).startswith("index must be"):
+                    step.erase()
+            for extract in [step for step in walk(op)[1:] if step.name == "tensor.extract"]:
+                with ir.InsertionPoint(extract), op.location:
+                    _guard(extract, shapes)
 
 
 def _guard(extract: ir.Operation, shapes: Shapes) -> None:

@@ -76,15 +76,15 @@ class Layouts(Pass):
 
     def _preferences(self, dispatch: Dispatch, packable: list[bool]) -> list[tuple[int, Layout | None]]:
         """The layouts that a matmul or a convolution prefers, by the numbers of its arguments."""
-        if not (dispatch.reductions and (product := dispatch.reductions[0]).is_product):
+        if not (dispatch.reductions and (gemm := dispatch.reductions[0]).is_product):
             return []
-        roles, preferred = Roles.of(product, dispatch.extents), []
-        if product.is_windowed(0) and (channel := _input_channel(dispatch, roles)):
+        roles, preferred = Roles.of(gemm, dispatch.extents), []
+        if gemm.is_windowed(0) and (channel := _input_channel(dispatch, roles)):
             preferred += [
                 (load.tensor.arg_number, _innermost(load.index, channel))
                 for load in dispatch.operand_loads(0)
             ]
-        if roles.columns or product.is_windowed(0):
+        if roles.columns or gemm.is_windowed(0):
             preferred += [
                 (load.tensor.arg_number, self._packing(dispatch, roles, load))
                 for load in dispatch.operand_loads(1)
@@ -138,8 +138,8 @@ def _input_channel(dispatch: Dispatch, roles: Roles) -> Expr | None:
 
 def _output_channel(dispatch: Dispatch, layouts: list[Layout | None]) -> Expr | None:
     """The loop that should run innermost in its results, if there is a reason to say."""
-    if dispatch.reductions and (product := dispatch.reductions[0]).is_product and product.is_windowed(0):
-        roles = Roles.of(product, dispatch.extents)
+    if dispatch.reductions and (gemm := dispatch.reductions[0]).is_product and gemm.is_windowed(0):
+        roles = Roles.of(gemm, dispatch.extents)
         return dispatch.loops[roles.columns[-1]] if roles.columns else _input_channel(dispatch, roles)
     if dispatch.roles or not any(layouts):
         return None

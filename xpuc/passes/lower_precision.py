@@ -9,15 +9,7 @@ from torch_mlir.dialects import arith
 from xpuc.ir.dialect import WIDE_CALLS
 from xpuc.ir.element_types import convert, view_again
 from xpuc.ir.functions import Function, programs
-from xpuc.ir.ops import (
-    body_of,
-    create,
-    element_of,
-    erase_unused,
-    producer,
-    to_attribute,
-    with_element_type,
-)
+from xpuc.ir.ops import body_of, create, element_of, erase_unused, producer, to_attribute, with_element_type
 from xpuc.ir.origin import origins_of
 from xpuc.ir.root_ops import ATTENTION, Attention, scatter_of
 from xpuc.ir.shapes import Shapes

@@ -8,12 +8,12 @@ from torch_mlir import ir
 from torch_mlir.dialects import tensor
 
 from xpuc.ir.expr import Expr
-from xpuc.ir.functions import programs
+from xpuc.ir.functions import Function
 from xpuc.ir.generics import Generic, Roles, make_generic
-from xpuc.ir.ops import copy_op, create, element_of, erase_unused
+from xpuc.ir.ops import copy_op, create, element_of
 from xpuc.ir.shapes import Shapes, make_accumulator, make_empty, split_sizes, tensor_type
 from xpuc.ir.verifier import GENERICS, RESOLVED_SHAPES, TENSORS_ONLY, UNFUSED
-from xpuc.passes.base import Pass
+from xpuc.passes.base import ProgramPass
 
 _TILE = 96
 """The side of the smallest tile with which a matrix unit, rather than the cache, sets the pace."""
@@ -23,7 +23,7 @@ _ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
-class SplitK(Pass):
+class SplitK(ProgramPass):
     """To fill a large GPU otherwise takes small tiles, which read the operands many times over.
 
     The sum of the pieces is elementwise, so it fuses into what follows, which is often a layer norm.
@@ -35,18 +35,13 @@ class SplitK(Pass):
     shortest: int = 768
     """The least K of a piece."""
 
-    def apply(self, module: ir.Module) -> None:
-        shapes = Shapes(module)
-        found = programs(module)
-        for program in found:
-            for generic in shapes.generics(program):
-                if _is_half_matmul(generic, shapes) and (pieces := self._pieces(generic, shapes)) > 1:
-                    with ir.InsertionPoint(generic.op), generic.op.location:
-                        partials = _partial_gemms(generic, pieces, shapes)
-                        total = _add_pieces(partials, generic.op.operands[2], shapes)
-                    generic.op.result.replace_all_uses_with(total)
-        for program in found:
-            erase_unused(program.body)
+    def rewrite(self, program: Function, shapes: Shapes) -> None:
+        for generic in shapes.generics(program):
+            if _is_half_matmul(generic, shapes) and (pieces := self._pieces(generic, shapes)) > 1:
+                with ir.InsertionPoint(generic.op), generic.op.location:
+                    partials = _partial_gemms(generic, pieces, shapes)
+                    total = _add_pieces(partials, generic.op.operands[2], shapes)
+                generic.op.result.replace_all_uses_with(total)
 
     def _pieces(self, generic: Generic, shapes: Shapes) -> int:
         extents = shapes.extents(generic)

@@ -7,9 +7,9 @@ from torch_mlir import ir
 from torch_mlir.dialects import tensor
 
 from xpuc.ir.expr import ZERO, Expr, Index, maximum, product
-from xpuc.ir.functions import programs
+from xpuc.ir.functions import Function
 from xpuc.ir.generics import Fold, Generic, make_generic
-from xpuc.ir.ops import copy_op, create, erase_unused, to_attribute
+from xpuc.ir.ops import copy_op, create, to_attribute
 from xpuc.ir.shapes import (
     LARGEST_INDEX,
     Shapes,
@@ -21,13 +21,13 @@ from xpuc.ir.shapes import (
 )
 from xpuc.ir.verifier import GENERICS
 from xpuc.ir.views import make_slice
-from xpuc.passes.base import Pass
+from xpuc.passes.base import ProgramPass
 
 _FEW_ROWS = 8
 
 
 @dataclass(frozen=True)
-class SplitReductions(Pass):
+class SplitReductions(ProgramPass):
     """One work-group sweeps a whole row, so a few long rows leave a device idle and trip its watchdog."""
 
     name = "split-reductions"
@@ -36,16 +36,11 @@ class SplitReductions(Pass):
     """Rows up to this long stay whole, so that a softmax over a vocabulary is one kernel."""
     chunk: Annotated[int, range(2, 2**31)] = 2**13
 
-    def apply(self, module: ir.Module) -> None:
-        shapes = Shapes(module)
-        found = programs(module)
-        for program in found:
-            for generic in shapes.generics(program):
-                if generic.reduced and generic.fold and self._is_long(generic, shapes):
-                    with ir.InsertionPoint(generic.op), generic.op.location:
-                        self._split(generic, generic.fold, shapes)
-        for program in found:
-            erase_unused(program.body)
+    def rewrite(self, program: Function, shapes: Shapes) -> None:
+        for generic in shapes.generics(program):
+            if generic.reduced and generic.fold and self._is_long(generic, shapes):
+                with ir.InsertionPoint(generic.op), generic.op.location:
+                    self._split(generic, generic.fold, shapes)
 
     def _is_long(self, generic: Generic, shapes: Shapes) -> bool:
         """A length that is only possibly long counts if it runs across the batch, or if the rows are few."""

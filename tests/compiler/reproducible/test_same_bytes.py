@@ -1,6 +1,7 @@
 """The same model, options and tools give the same file, whatever else differs."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -37,19 +38,28 @@ def compile_in(folder, names, number, cache):
     return sorted(folder.glob("*.xpu*"))
 
 
+def compile_here(folder, names, cache):
+    """In the tests' own process, which has compiled much else and need not import PyTorch again."""
+    folder.mkdir()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setenv("XPUC_CACHE_DIR", str(cache))
+        patch.setattr(sys, "argv", ["models.py", *names])
+        runpy.run_path(str(HERE / "models.py"), run_name="__main__")
+    return sorted(folder.glob("*.xpu*"))
+
+
 @pytest.mark.parametrize(
     ("names", "caches"),
-    [
-        (["mixed", "native"], ["cold", "warm"]),
-        pytest.param(EVERY_KIND, ["cold", "warm", "off"], marks=pytest.mark.slow),
-    ],
+    [(["mixed", "native"], ["warm"]), pytest.param(EVERY_KIND, ["warm", "off"], marks=pytest.mark.slow)],
 )
 def test_processes_folders_threads_caches_and_earlier_compiles_leave_no_trace(tmp_path, names, caches):
-    first, *others = (
+    first = compile_here(tmp_path / "cold", names, tmp_path / "cache")
+    others = (
         compile_in(
             tmp_path / cache, names[:: (-1) ** n], n + 1, cache if cache == "off" else tmp_path / "cache"
         )
-        for n, cache in enumerate(caches)
+        for n, cache in enumerate(caches, 1)
     )
     assert len(first) >= len(names)
     for files in others:

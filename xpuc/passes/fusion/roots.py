@@ -32,7 +32,7 @@ class _Cost:
 
 
 @dataclass(frozen=True)
-class _Use:
+class _Reader:
     """An op that computes with a value, which it may see through views."""
 
     user: ir.Operation
@@ -53,7 +53,7 @@ def find_roots(function: Function, shapes: Shapes) -> list[ir.Operation]:
         for value in dependencies(op):
             users.setdefault(value, []).append(op)
 
-    def readers(value: ir.Value, repeatedly: bool) -> Iterator[_Use]:
+    def readers(value: ir.Value, repeatedly: bool) -> Iterator[_Reader]:
         for user in users.get(value, ()):
             again = repeatedly or _reads_repeatedly(user, value, shapes)
             if is_view(user, shapes):
@@ -61,7 +61,7 @@ def find_roots(function: Function, shapes: Shapes) -> list[ir.Operation]:
             else:
                 # Stored, an attention's bias could take the square of the sequence's length.
                 is_bias = user.name == ATTENTION and value not in Attention(user).factors
-                yield _Use(user, again, _reduces(user, shapes) and not is_bias)
+                yield _Reader(user, again, _reduces(user, shapes) and not is_bias)
 
     costs = {argument: _Cost(0, frozenset([argument])) for argument in function.arguments}
     roots = []
@@ -88,7 +88,7 @@ def find_roots(function: Function, shapes: Shapes) -> list[ir.Operation]:
     return roots
 
 
-def _pays_to_keep(op: ir.Operation, cost: _Cost, uses: list[_Use], shapes: Shapes) -> bool:
+def _pays_to_keep(op: ir.Operation, cost: _Cost, uses: list[_Reader], shapes: Shapes) -> bool:
     if not uses:
         return False
     if cost.work > _MOST_WORK or len(cost.loads) > _MOST_LOADS:
