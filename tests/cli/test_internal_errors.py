@@ -97,7 +97,7 @@ def test_each_stage_of_a_compile_ends_in_the_verifier(repeated, monkeypatch, cul
 
 
 def test_the_front_ends_module_is_verified(repeated, monkeypatch):
-    def misplace(imported, _):
+    def misplace(imported, *_):
         with imported.module.context:
             BARRIER.set(imported.module.operation, True)
 
