@@ -47,7 +47,8 @@ def opt_command(
     with importing_compiler():
         from xpuc.compiler.opt import run_stages
         from xpuc.compiler.options import CompileOptions
-        from xpuc.passes.order import PASSES, format_defaults
+        from xpuc.compiler.pass_syntax import format_defaults
+        from xpuc.passes.order import PASSES
 
     options = CompileOptions([target], fp64, tuning=read_tuning(tuning) if tuning else {}, tunable=tunable)
     if file is not None:

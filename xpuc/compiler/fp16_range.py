@@ -24,9 +24,8 @@ from xpuc.compiler.frontend import ImportedModel, Source
 from xpuc.compiler.frontend.capture.export import quiet
 from xpuc.compiler.frontend.capture.sources import origin_of_node
 from xpuc.compiler.frontend.tracing.trace import user_inputs
+from xpuc.ir.dialect import WIDE_CALLS
 from xpuc.ir.functions import functions
-from xpuc.ir.ops import to_attribute
-from xpuc.passes.lower_precision import WIDE_CALLS
 
 aten = torch.ops.aten
 
@@ -59,7 +58,7 @@ def mark_wide_calls(imported: ImportedModel, sources: Mapping[str, Source]) -> N
         for entry, function in functions(imported.module).items():
             # An origin numbers the calls from 1, in the order in which they run.
             if calls := [call for call, place in enumerate(places[entry].values(), 1) if place in wide]:
-                function.op.attributes[WIDE_CALLS] = to_attribute(calls)
+                WIDE_CALLS.set(function.op, tuple(calls))
 
 
 def fits_fp16(tensor: Tensor) -> bool:

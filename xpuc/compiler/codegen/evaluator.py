@@ -15,11 +15,12 @@ from xpuc.compiler.codegen.math import arithmetic
 from xpuc.compiler.codegen.spirv.builder import KernelBuilder, Value, Variable, enum
 from xpuc.compiler.codegen.spirv.memory import Memory
 from xpuc.compiler.codegen.spirv.types import Type
+from xpuc.ir.dialect import SIZE
 from xpuc.ir.dispatches import Dispatch
 from xpuc.ir.expr import ZERO, Expr, Index, apply, linearize
 from xpuc.ir.generics import Generic
 from xpuc.ir.ops import data_of, is_tensor, producer
-from xpuc.ir.scatter import Scatter
+from xpuc.ir.root_ops import Scatter
 from xpuc.ir.shapes import LARGEST_INDEX
 from xpuc.ir.views import Read, confine, reads
 
@@ -202,8 +203,8 @@ class Body:
             assert self._generic is not None
             return evaluator.operand(self._generic, scalar.arg_number, self._loops)
         if op.name == "linalg.index":
-            return self._loops[int(data_of(op, "dim"))]
-        if op.name == "xpuc.size":
+            return self._loops[data_of(op, "dim", int)]
+        if op.name == SIZE:
             return evaluator.shapes.size(scalar) or ZERO
         if op.name == "tensor.extract":
             source, *indices = op.operands

@@ -22,9 +22,10 @@ from xpuc.compiler.codegen.schedules.intel.gemm import emit_xmx_gemm, uses_xmx
 from xpuc.compiler.codegen.spirv.kernel import Binary, Choice, Kernel, Preference
 from xpuc.compiler.codegen.spirv.types import Type
 from xpuc.format.sizes import DEVICE_LANES, Size
+from xpuc.ir.dialect import SIZE, size_of
 from xpuc.ir.dispatches import Dispatch
 from xpuc.ir.expr import ZERO, Expr, from_size, product, to_size
-from xpuc.ir.ops import data_of, is_tensor, walk
+from xpuc.ir.ops import is_tensor, walk
 from xpuc.ir.origin import Refusal
 from xpuc.passes.fusion.roots import arithmetic_cost
 from xpuc.targets.profiles import Target
@@ -106,7 +107,7 @@ def refusals_of(dispatch: Dispatch) -> list[Refusal]:
         step
         for op in dispatch.function.operations
         for step in walk(op)
-        if step.name not in _EVALUATED | {"xpuc.size"} and not any(map(is_tensor, step.results))
+        if step.name not in _EVALUATED | {SIZE} and not any(map(is_tensor, step.results))
     ]
     return [Refusal.of(op, f"it needs {op.name}") for op in scalar_ops if not arithmetic.supports(op)]
 
@@ -117,7 +118,7 @@ def _symbols_of(dispatch: Dispatch) -> list[Expr]:
         dispatch.extents
     )
     for op in dispatch.function.operations:
-        if op.name == "xpuc.size":
-            sizes.append(from_size(data_of(op, "value"), shapes.symbols))
+        if op.name == SIZE:
+            sizes.append(from_size(size_of(op), shapes.symbols))
     sizes += [at for root in dispatch.roots for at in dispatch.position(root, dispatch.loops)]
     return shapes.symbols_in(sizes)

@@ -20,8 +20,9 @@ from xpuc.compiler.frontend.model import ImportedModel, import_model
 from xpuc.format.dtypes import Array
 from xpuc.format.manifest import MAIN, Weight
 from xpuc.format.weights import same_values
+from xpuc.ir.dialect import SYMBOLS
 from xpuc.ir.functions import INIT, Function, programs
-from xpuc.ir.ops import data_of, new_context, to_attribute
+from xpuc.ir.ops import new_context, to_attribute
 from xpuc.support.errors import XpucError
 
 
@@ -86,8 +87,8 @@ def import_entries(
             (function,) = programs(part.module)
             _rename(function, entry, names[entry], weights)
             module.body.append(function.op)
-        bounds = _widest_bounds([data_of(part.module.operation, "xpuc.symbols") for part in parts.values()])
-        module.operation.attributes["xpuc.symbols"] = to_attribute(bounds)
+        bounds = _widest_bounds([SYMBOLS.of(part.module.operation) for part in parts.values()])
+        SYMBOLS.set(module.operation, bounds)
     signatures = {entry: part.signatures[MAIN] for entry, part in parts.items()}
     exported = {entry: part.programs[MAIN] for entry, part in parts.items()}
     return ImportedModel(module, signatures, tuple(weights.values()), values, exported)
@@ -140,18 +141,19 @@ def _pool_weights(
 
 def _rename(function: Function, entry: str, names: Mapping[str, str], weights: Mapping[str, Weight]) -> None:
     function.op.attributes["sym_name"] = to_attribute(entry)
-    for notes in function.argument_notes + function.result_notes:
-        for role in notes.keys() & {"xpuc.weight", "xpuc.state"}:
-            weight = weights[names[notes.pop(role)]]
-            notes["xpuc.state" if weight.mutable else "xpuc.weight"] = weight.name
+    for each in function.argument_attributes + function.result_attributes:
+        if name := each.weight or each.state:
+            weight = weights[names[name]]
+            each.weight, each.state = (None, weight.name) if weight.mutable else (weight.name, None)
+            each.constant = not (weight.mutable or weight.persistent)
     function.commit()
 
 
-def _widest_bounds(tables: Sequence[Mapping[str, Sequence[int]]]) -> dict[str, list[int]]:
+def _widest_bounds(tables: Sequence[Mapping[str, Sequence[int]]]) -> dict[str, tuple[int, ...]]:
     """Symbols of one name become one, so that equal kernels are shared. A signature keeps its own range."""
     widest = {}
     for name in dict.fromkeys(name for table in tables for name in table):
         ranges = [table[name] for table in tables if name in table]
         uppers = [max(each[1] for each in ranges)] if all(len(each) == 2 for each in ranges) else []
-        widest[name] = [min(each[0] for each in ranges), *uppers]
+        widest[name] = (min(each[0] for each in ranges), *uppers)
     return widest

@@ -29,7 +29,7 @@ from xpuc.compiler.frontend.sizes.symbols import Symbols
 from xpuc.compiler.frontend.tracing.trace import Trace, trace
 from xpuc.format.manifest import MAIN, Signature, TensorSpec, Weight
 from xpuc.format.seeds import RANDOM_STATE, initial_state
-from xpuc.ir.functions import Notes
+from xpuc.ir.dialect import SYMBOLS, ValueAttributes
 from xpuc.ir.ops import to_attribute
 from xpuc.ir.origin import Refusal, refusal_error
 from xpuc.support.errors import XpucError
@@ -138,18 +138,19 @@ def _refuse(refusals: list[Refusal], failure: LoweringError | None, reproducer: 
 
 
 def _annotate(module: ir.Module, traced: Trace, signature: Signature, weights: Weights) -> None:
-    arguments: list[Notes] = []
+    arguments = []
     for spec in signature.inputs:
-        arguments.append({"xpuc.input": spec.name})
+        arguments.append(ValueAttributes(input=spec.name))
         if not all(isinstance(extent, int) for extent in spec.shape):
-            arguments[-1]["xpuc.shape"] = (*spec.shape, 2) if _has_parts(spec) else spec.shape
+            arguments[-1].shape = (*spec.shape, 2) if _has_parts(spec) else spec.shape
     in_parts = {weight.name for weight in weights.described if _has_parts(weight)}
     for name in traced.weights:
-        arguments.append({"xpuc.state" if name in traced.states else "xpuc.weight": name})
-        if name in in_parts:
-            arguments[-1]["xpuc.exact"] = 1
-    results: list[Notes] = [{} for _ in signature.outputs] + [{"xpuc.state": name} for name in traced.states]
-    bounds = {
+        arguments.append(
+            ValueAttributes(state=name) if name in traced.states else ValueAttributes(weight=name)
+        )
+        arguments[-1].exact = name in in_parts
+    results = [ValueAttributes(state=name) for name in (*[None] * len(signature.outputs), *traced.states)]
+    bounds: dict[str, tuple[int, ...]] = {
         symbol.name: (symbol.lower,) if symbol.upper is None else (symbol.lower, symbol.upper)
         for symbol in signature.symbols
     }
@@ -157,7 +158,7 @@ def _annotate(module: ir.Module, traced: Trace, signature: Signature, weights: W
         main = module.body.operations[0]
         main.attributes["arg_attrs"] = to_attribute(arguments)
         main.attributes["res_attrs"] = to_attribute(results)
-        module.operation.attributes["xpuc.symbols"] = to_attribute(bounds)
+        SYMBOLS.set(module.operation, bounds)
 
 
 def _has_parts(tensor: TensorSpec | Weight) -> bool:

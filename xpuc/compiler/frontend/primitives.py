@@ -42,7 +42,7 @@ attention = _define(
     "attention(Tensor query, Tensor key, Tensor value, Tensor? bias, float scale, bool causal) -> Tensor",
     _attended,
 )
-"""What `xpuc.ir.attention` describes. The bias is float32, and the last axis of the others is static."""
+"""What `root_ops.Attention` describes. The bias is float32, and the last axis of the others is static."""
 
 
 def _example_part(z: Tensor, which: int) -> Tensor:

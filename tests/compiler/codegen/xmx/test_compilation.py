@@ -15,8 +15,8 @@ from tests.helpers.eager import assert_matches_eager
 from tests.helpers.emulator import assembly, require_emulator
 from tests.helpers.tools import require, require_program
 from xpuc.compiler.codegen import cache
-from xpuc.ir.dispatches import Layout
 from xpuc.ir.expr import Expr
+from xpuc.ir.layout import Layout
 from xpuc.passes.base import Pass
 
 MODEL = nn.Sequential(nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.Softmax(1)).eval()

@@ -12,6 +12,7 @@ from torch_mlir import ir
 from xpuc.compiler.frontend.lowering.importer import import_graph
 from xpuc.compiler.frontend.sizes.host_sizes import restore_host_sizes
 from xpuc.compiler.frontend.sizes.symbols import Symbols
+from xpuc.ir.dialect import SIZE
 from xpuc.ir.ops import new_context, run_upstream, walk
 from xpuc.ir.origin import Origin, origins_of
 
@@ -24,7 +25,7 @@ _PIPELINE = (
     "cse",
 )
 _DIALECTS = {"arith", "complex", "func", "linalg", "math", "tensor", "tm_tensor"}
-_OTHER_OPS = {"builtin.module", "cf.assert", "xpuc.size"}
+_OTHER_OPS = {"builtin.module", "cf.assert", SIZE}
 _REFUSED_OPS = {"tm_tensor.sort", "tm_tensor.topk", "tensor.insert", "tensor.generate"}
 
 

@@ -6,13 +6,13 @@ from typing import TypeVar
 from xpuc.compiler.codegen.evaluator import Body, Evaluator
 from xpuc.compiler.codegen.schedules.common.space import Space, likely_sizes, loops_at, spell_sizes
 from xpuc.compiler.codegen.spirv.builder import Value
+from xpuc.ir.dialect import INLINE
 from xpuc.ir.dispatches import Access, Dispatch
 from xpuc.ir.expr import ZERO, Expr, Index, ceil_div, variable
 from xpuc.ir.generics import Roles
 from xpuc.ir.ops import element_of, producer
 from xpuc.ir.shapes import Shapes
 from xpuc.ir.views import Read, is_view, trace
-from xpuc.passes.quantize import INLINE
 
 T = TypeVar("T")
 
@@ -112,7 +112,7 @@ def _expansion_behind(read: Read, shapes: Shapes) -> Read | None:
     op = producer(read.source)
     if op is None:
         return None
-    if INLINE in op.attributes:
+    if INLINE.is_on(op):
         return read if element_of(op.operands[0]) == "i8" else None
     if not is_view(op, shapes) or op.name == "tensor.pad":
         return None

@@ -17,8 +17,9 @@ from xpuc.compiler.codegen.spirv.builder import Value, Variable, vector
 from xpuc.compiler.codegen.spirv.kernel import Kernel
 from xpuc.compiler.codegen.spirv.memory import PointerMemory, SharedMemory
 from xpuc.compiler.codegen.spirv.types import F32
-from xpuc.ir.dispatches import MATRIX_DEPTH, Dispatch
+from xpuc.ir.dispatches import Dispatch
 from xpuc.ir.expr import ONE, Expr, Index, ceil_div, delinearize, product
+from xpuc.ir.layout import MATRIX_DEPTH
 from xpuc.ir.views import confine, reads
 from xpuc.targets.profiles import Target
 

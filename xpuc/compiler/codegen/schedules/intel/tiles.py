@@ -6,8 +6,8 @@ from math import ceil
 
 from xpuc.compiler.codegen.schedules.common.gemm import Gemm, steadiest_first
 from xpuc.compiler.codegen.schedules.common.space import divides
-from xpuc.ir.dispatches import MATRIX_DEPTH
 from xpuc.ir.expr import ONE, Expr, product
+from xpuc.ir.layout import MATRIX_DEPTH
 from xpuc.targets.profiles import Target
 
 _PATCHES = [(2, 4), (2, 2), (1, 4), (1, 2), (1, 1)]

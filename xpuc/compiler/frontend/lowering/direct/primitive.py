@@ -9,7 +9,8 @@ from torch_mlir.dialects import arith, cf, linalg, tensor
 
 from xpuc.compiler.frontend import primitives
 from xpuc.compiler.frontend.lowering.direct.builder import Builder, broadcast_loops, lowers, shape_of
-from xpuc.ir.attention import ATTENTION
+from xpuc.ir.dialect import CAUSAL, SCALE
+from xpuc.ir.root_ops import ATTENTION
 
 
 @lowers(primitives.put)
@@ -27,8 +28,8 @@ def _attention(b: Builder, node: fx.Node, *arguments: Any) -> ir.Value:
     inputs = [b.tensor(each) for each in tensors if each is not None]
     attributes = {
         "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(inputs), 1]),
-        "xpuc.scale": ir.FloatAttr.get_f32(scale),
-    } | ({"xpuc.causal": ir.UnitAttr.get()} if is_causal else {})
+        SCALE.name: ir.FloatAttr.get_f32(scale),
+    } | ({CAUSAL.name: ir.UnitAttr.get()} if is_causal else {})
     output = b.empty(shape_of(node), b.type_of(node).element_type)
     return ir.Operation.create(ATTENTION, [output.type], [*inputs, output], attributes).result
 
