@@ -13,12 +13,10 @@ from torch.export import Dim
 import xpuc
 from tests.helpers.eager import TARGETS, load
 from tests.helpers.faults import with_wrong_arithmetic, without_stores
-from xpuc.format.dtypes import as_bytes
+from xpuc.format.debug import LaunchResult, debug_member, decode_debug_info
 from xpuc.runtime.drivers.protocol import Barrier, Dispatch
 from xpuc.runtime.leases import Lease
-from xpuc.tools.verify.differences import Tolerance, compare
-from xpuc.tools.verify.intermediates import Value
-from xpuc.tools.verify.layouts import Reader
+from xpuc.tools.verify.differences import Tolerance, agrees, compare
 
 HERE = "tests.tools.test_verify"
 
@@ -124,19 +122,9 @@ def module_with(variant, operator, program="main"):
     return variant.kernels[next(each.kernel for each in launches if operator in each.operators)].module
 
 
-def as_released(artifact):
-    """The first release recorded neither a launch's results nor its lines."""
-
-    def strip(program):
-        return replace(
-            program, launches=tuple(replace(each, writes=(), sources=()) for each in program.launches)
-        )
-
-    variants = [
-        replace(each, init=strip(each.init), programs={name: strip(p) for name, p in each.programs.items()})
-        for each in artifact.manifest.variants
-    ]
-    return replace(artifact, manifest=replace(artifact.manifest, variants=tuple(variants)))
+def with_debug_info(artifact, member):
+    modules = {name: data for name, data in artifact.modules.items() if name != debug_member("cpu")}
+    return replace(artifact, modules=modules | ({} if member is None else {debug_member("cpu"): member}))
 
 
 def test_a_right_artifact_passes_with_the_error_of_each_output(net, verify):
@@ -165,10 +153,9 @@ def test_a_wrong_kernel_is_named_on_each_driver(net, verify, target):
     assert module in named and "aten.tanh" in named and line_of("the second convolution") in named
 
 
-@pytest.mark.parametrize("is_released", [False, True])
-def test_each_kernel_is_told_from_its_neighbours(net, verify, is_released):
-    model, artifact = net[0], as_released(net[1]) if is_released else net[1]
-    variant = variant_of(net[1])
+def test_each_kernel_is_told_from_its_neighbours(net, verify):
+    model, artifact = net
+    variant = variant_of(artifact)
     for launch in variant.programs["main"].launches[1:-1]:
         module = variant.kernels[launch.kernel].module
         found = verify(model, with_wrong_arithmetic(artifact, variant, module), status=1)["first_kernel"]
@@ -178,6 +165,29 @@ def test_each_kernel_is_told_from_its_neighbours(net, verify, is_released):
     module = module_with(variant, "aten.tanh")
     found = verify(model, without_stores(artifact, module), status=1)["first_kernel"]
     assert (found["kernel"], found["cause"]) == (module, "unwritten")
+
+
+@pytest.mark.parametrize(
+    ("member", "reason"),
+    [(None, "compile the model again to find the kernel"), (b"[", "damaged"), (b'{"results":{}}', "damaged")],
+)
+def test_without_debug_information_results_are_compared_and_no_kernel_is_named(net, verify, member, reason):
+    model, artifact = net[0], with_debug_info(net[1], member)
+    variant = variant_of(artifact)
+    wrong = with_wrong_arithmetic(artifact, variant, module_with(variant, "aten.tanh"))
+    printed = verify(model, wrong, status=1, text=True)
+    assert "MISMATCH" in printed and reason in printed.partition("no kernel can be named")[2]
+    if member is None:
+        assert verify(model, artifact)["ok"]
+
+
+def test_debug_information_is_kept_by_loading_and_saving(net, tmp_path):
+    net[1].save(tmp_path / "first.xpu")
+    xpuc.Artifact.load(tmp_path / "first.xpu").save(tmp_path / "second.xpu")
+    member = xpuc.Artifact.load(tmp_path / "second.xpu").modules[debug_member("cpu")]
+    [image], *_, [logits] = decode_debug_info(member).results["main"][1:]
+    assert image == LaunchResult("float32", (2, 8, 6, 6), order=(0, 2, 3, 1))
+    assert logits == LaunchResult("float32", (2, 5), order=(0, 1))
 
 
 def test_a_kernel_that_prepares_weights_is_named(net, verify):
@@ -190,6 +200,9 @@ def test_a_kernel_that_prepares_weights_is_named(net, verify):
         "init",
         ["aten.batch_norm"],
     )
+    packing = module_with(variant, "aten.linear", "init")
+    found = verify(model, without_stores(artifact, packing), status=1)["first_kernel"]
+    assert (found["cause"], found["kernel"]) == ("preparation", packing)
 
 
 def test_a_kernel_that_leaves_out_its_last_operator_is_named(verify):
@@ -209,6 +222,8 @@ def test_a_kernel_whose_result_eager_never_has_is_listed_as_unchecked(verify):
     artifact = xpuc.compile(model, (torch.ones(2**18),), targets=["cpu"])
     variant = variant_of(artifact)
     *_, partial_sums, total = (kernel.module for kernel in variant.kernels)
+    *_, [sums], [result] = decode_debug_info(artifact.modules[debug_member("cpu")]).results["main"]
+    assert sums.is_partial and not result.is_partial
     found = verify(model, with_wrong_arithmetic(artifact, variant, total), status=1)["first_kernel"]
     assert (found["kernel"], [each["kernel"] for each in found["unchecked"]]) == (total, [partial_sums])
 
@@ -216,12 +231,11 @@ def test_a_kernel_whose_result_eager_never_has_is_listed_as_unchecked(verify):
 def test_rounding_in_one_large_channel_is_not_taken_for_a_fault():
     expected = np.random.default_rng(0).standard_normal((100, 100), np.float32)
     expected[:, 0] *= 100
-    reader, value = Reader(Tolerance(0.01), "float32"), Value(None, expected, is_inner=False)
 
     def holds(where, error):
         actual = expected.copy()
         actual[where] += error
-        return reader.holds(as_bytes(actual.T), value)
+        return agrees(actual, expected, Tolerance(0.01))
 
     assert holds(np.s_[:, 0], 1)
     assert not holds(np.s_[:, :5], 1) and not holds(np.s_[3, 4], 20) and not holds(np.s_[3, 4], np.nan)
@@ -342,9 +356,9 @@ def test_every_kind_of_model_file(net, cli, kind):
     assert f"kernel     {module}" in cli(f"verify wrong.xpu model.pt {options}", 1).stdout
 
 
-def test_a_training_artifact_has_its_forward_pass_verified_and_runs_without_a_rate(verify, cli):
+def test_a_training_artifact_has_its_forward_pass_verified_and_is_run_and_timed_without_a_rate(verify, cli):
     model, x, y = seeded(Chain).train(), torch.randn(8, 16), torch.randn(8, 4)
-    optimizer = torch.optim.Adam(model.parameters())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
     artifact = xpuc.compile_training(model, nn.MSELoss(), optimizer, (x,), y, targets=["cpu"])
     report = verify(model, artifact)
     assert report["calls"][0]["entry"] == "evaluate" and "forward pass" in report["notes"][0]
@@ -356,6 +370,9 @@ def test_a_training_artifact_has_its_forward_pass_verified_and_runs_without_a_ra
     cli("run model.xpu x.npy --entry evaluate --device cpu -o y.npy")
     torch.testing.assert_close(torch.tensor(np.load("loss.npy")), nn.MSELoss()(model(x), y))
     torch.testing.assert_close(torch.tensor(np.load("y.npy")), model(x), rtol=1e-4, atol=1e-4)
+    for option, entry in (("", "step"), ("--entry=evaluate", "evaluate")):
+        report = json.loads(cli(f"bench model.xpu --device=cpu --seconds=0 --json {option}").stdout)
+        assert report["entry"] == entry
 
 
 def test_a_language_model_is_verified_through_its_cache(cli):
@@ -401,4 +418,5 @@ class Two(Net):
 )
 def test_a_wrong_pairing_is_one_message(net, verify, kind, options, message):
     printed = verify(seeded(kind), net[1], f"--device cpu {options}", status=1, text=True)
-    assert printed.startswith("error: ") and message in printed
+    *stages, error = printed.split("error: ")
+    assert message in error and all(line.startswith("[") for line in "".join(stages).splitlines())

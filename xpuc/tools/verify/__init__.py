@@ -1,5 +1,6 @@
-"""Holding an artifact to eager PyTorch, and finding the kernel that is to blame."""
+"""`xpuc verify`: comparing an artifact with eager PyTorch, and finding the first kernel that diverges."""
 
-from xpuc.tools.verify.report import Options, verify
+from xpuc.tools.verify.report import VerifyOptions, verify
+from xpuc.tools.verify.text import format_report
 
-__all__ = ["Options", "verify"]
+__all__ = ["VerifyOptions", "format_report", "verify"]

@@ -1,4 +1,4 @@
-"""The calls that both sides are given."""
+"""Choosing the calls that the artifact and the PyTorch model are both given."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -37,7 +37,7 @@ def plain_calls(
     seed: int,
     least: int,
 ) -> list[Call]:
-    """At an ordinary size, the smallest and an uneven one, and then again until there are `least`."""
+    """Calls at an ordinary size, the smallest and an uneven one, repeated until there are `least`."""
     signature = model.entries[entry]
     described = _by_name(signature, inputs)
     given = {name: each.values for name, each in described.items() if each.values is not None}
@@ -58,7 +58,7 @@ def plain_calls(
 def text_calls(
     model: Any, context: int, inputs: Sequence[Input], sizes: Mapping[str, int], seed: int
 ) -> list[Call]:
-    """A prompt, and then a text's last tokens one at a time."""
+    """A prefill of most of a text, then a decode step for each of its last tokens."""
     given = [each.values for each in inputs if each.values is not None and each.name in (None, "input_ids")]
     if len(inputs) > min(len(given), 1) or sizes.keys() - {"tokens"}:
         raise XpucError(

@@ -11,6 +11,8 @@ from xpuc.format.dtypes import Array, is_bfloat16
 TOLERANCES = {"bfloat16": 0.2, "float16": 0.03, "float32": 2e-4, "float64": 1e-9}
 """From the coarsest type to the finest. Each leaves room for the rounding of a deep network."""
 
+_OUTLIERS = 0.02
+"""The share of an intermediate's elements that may be beyond the tolerance."""
 _FLOAT_OF = {"complex64": "float32", "complex128": "float64"}
 _MASKING = 1e30
 """A number beyond this stands for minus infinity in a mask, and says nothing of a tensor's scale."""
@@ -50,7 +52,7 @@ def is_float(array: Array) -> bool:
 
 
 def typical_size(array: Array) -> float:
-    """Zeros do not count, or the empty part of a cache would tighten the tolerance of the rest."""
+    """Zeros do not count, or the empty part of a KV cache would tighten the tolerance of the rest."""
     sizes = _sizes(array[array != 0])
     return float((sizes / sizes.size).sum())
 
@@ -79,6 +81,16 @@ def compare(actual: Array, expected: Array, tolerance: Tolerance) -> Difference:
         new_infinities=int((np.isinf(ours) & wrong).sum()),
         shared_nans=int((np.isnan(ours) & np.isnan(theirs)).sum()),
     )
+
+
+def agrees(actual: Array, expected: Array, tolerance: Tolerance) -> bool:
+    """For a tensor inside a network, where a channel far above the mean rounds as coarsely near zero.
+
+    So a few elements may be off, as long as they are within the tolerance of the largest.
+    """
+    wrong = mismatches(actual, expected, tolerance, typical_size(expected))
+    outliers = mismatches(actual[wrong], expected[wrong], tolerance, largest_size(expected))
+    return bool(wrong.mean() <= _OUTLIERS and not outliers.any())
 
 
 def mismatches(actual: Array, expected: Array, tolerance: Tolerance, scale: float) -> Array:

@@ -29,14 +29,14 @@ class Eager:
         self._model = model
         self.module: nn.Module = model.module() if isinstance(model, ExportedProgram) else model
         self.dtypes: set[str] = set()
-        """Of all that it has computed so far, which under autocast no signature tells."""
+        """The dtypes of all that it has computed so far. Under autocast, no signature tells them."""
 
     def call(self, signature: Signature, inputs: Sequence[Array]) -> list[Any]:
         """The leaves of its result, then the new value of each input that the signature says it writes."""
         tensors = _as_tensors(inputs)
         args, kwargs = self._arguments(signature, tensors)
         try:
-            with torch.no_grad(), _NotingDtypes(self.dtypes):
+            with torch.no_grad(), _RecordingDtypes(self.dtypes):
                 result = self.module(*args, **kwargs)
         except Exception as error:  # The model is the user's code, and may fail in any way.
             site = site_of_exception(error)
@@ -104,7 +104,7 @@ def _by_position(module: nn.Module, names: Sequence[str]) -> Iterator[str]:
         yield name
 
 
-class _NotingDtypes(TorchDispatchMode):
+class _RecordingDtypes(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, dtypes: set[str]) -> None:

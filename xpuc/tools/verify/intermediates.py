@@ -1,6 +1,6 @@
 """Every tensor that eager computes in a call, with the operator that it came from."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -25,7 +25,7 @@ from xpuc.tools.verify.differences import Tolerance, mismatches, typical_size
 higher_order = torch.ops.higher_order
 
 _AVERAGES = (torch.ops.aten.avg_pool2d.default, torch.ops.aten.avg_pool3d.default)
-"""torch-mlir lowers them, to a sum and a division."""
+"""torch-mlir lowers these to a sum and a division, so no decomposition shows the sum."""
 
 
 @dataclass(eq=False)
@@ -40,16 +40,16 @@ class Operation:
     is_view: bool
     operands: list["Operation"]
     users: list["Operation"] = field(default_factory=list)
-    values: list["Value"] = field(default_factory=list)
-    """Its results, then what it goes through on the way to them, such as a product before its bias."""
+    values: list["Intermediate"] = field(default_factory=list)
+    """Its results, then the steps on the way to them, such as a GEMM's result before the bias."""
 
 
 @dataclass(eq=False)
-class Value:
+class Intermediate:
     operation: Operation
     array: Array
     is_inner: bool
-    """Whether it is only on the way to the operation's results."""
+    """True for a step inside the operation, and False for one of its results."""
 
     @cached_property
     def scale(self) -> float:
@@ -57,10 +57,10 @@ class Value:
 
 
 @dataclass
-class Recording:
-    """A value is kept if it is `wanted`, by its number of elements."""
+class EagerTrace:
+    """The operations of one eager call. To save memory, it keeps only values with one of `sizes` elements."""
 
-    wanted: Callable[[int], bool]
+    sizes: Container[int]
     tolerance: Tolerance
     operations: list[Operation] = field(default_factory=list)
 
@@ -73,7 +73,7 @@ class Recording:
 
 class _Recorder(fx.Interpreter):
     def __init__(
-        self, graph: fx.GraphModule, into: Recording, makers: dict[fx.Node, list[Operation]], mutates: bool
+        self, graph: fx.GraphModule, into: EagerTrace, makers: dict[fx.Node, list[Operation]], mutates: bool
     ) -> None:
         super().__init__(graph)
         self.extra_traceback = False
@@ -110,16 +110,18 @@ class _Recorder(fx.Interpreter):
         inner = {_identity(each): each for each in reversed(steps) if _storage(each) not in given}
         for key, tensor in (results | inner).items():
             array = _as_real(tensor)
-            if self._into.wanted(array.size):
+            if array.size in self._into.sizes:
                 operation.values.append(
-                    Value(operation, array.copy() if self._mutates else array, key not in results)
+                    Intermediate(operation, array.copy() if self._mutates else array, key not in results)
                 )
         return result
 
     def _input(self, node: fx.Node) -> Any:
-        """A kernel may copy it to another type or layout."""
+        """An input counts as an operation, since a kernel may do nothing but convert it."""
         given, operation = super().run_node(node), Operation(len(self._into.operations), "", "", "", True, [])
-        operation.values += [Value(operation, _as_real(each).copy(), False) for each in _tensors(given)]
+        operation.values += [
+            Intermediate(operation, _as_real(each).copy(), False) for each in _tensors(given)
+        ]
         self._into.operations.append(operation)
         self._makers[node] = [operation]
         return given
@@ -141,17 +143,17 @@ class _Recorder(fx.Interpreter):
     def _steps(self, operator: Any, args: Any, kwargs: Any, result: Any) -> list[torch.Tensor]:
         """A kernel may end inside an operator. What xpuc's decomposition goes through is then the reference,
         unless the decomposition itself ends somewhere else than eager does."""
-        noting = _Decomposing(self._rules)
+        decomposing = _Decomposing(self._rules)
         # It stops at an operator that only a kernel can run, and the steps so far stand.
         with suppress(Exception):
-            with enable_python_dispatcher(), _ignore_backend_decomps(), noting:
+            with enable_python_dispatcher(), _ignore_backend_decomps(), decomposing:
                 own = COMPOSITE_RULES.get(operator, operator)(*args, **kwargs)
                 own = operator(*args, **kwargs) if own is NotImplemented else own
             for ours, theirs in zip(_tensors(own), _tensors(result), strict=True):
                 expected = _as_real(theirs)
                 if mismatches(_as_real(ours), expected, self._into.tolerance, typical_size(expected)).any():
                     return []
-        return noting.steps
+        return decomposing.steps
 
 
 class _Decomposing(TorchDispatchMode):

@@ -1,86 +1,90 @@
-"""Which of eager's values each launch should have computed, and whether it did."""
+"""Which of eager's intermediates each launch should have computed, and whether it did."""
 
+import functools
 import itertools
+import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
-from xpuc.format.dtypes import HostBytes
+import numpy as np
+
+from xpuc.format.dtypes import Array
+from xpuc.format.symbols import Shape
 from xpuc.format.weights import same_values
-from xpuc.tools.verify.differences import Difference
-from xpuc.tools.verify.intermediates import Operation, Value
-from xpuc.tools.verify.layouts import Reader
-from xpuc.tools.verify.stepping import Step
+from xpuc.tools.verify.differences import Difference, Tolerance, agrees, compare, is_float, mismatches
+from xpuc.tools.verify.intermediates import Intermediate, Operation
+from xpuc.tools.verify.stepping import LaunchRun, Written
 
 _NEIGHBOURS = 16
+_SAMPLES = 64
+_SAMPLED_MISMATCHES = 0.25
+"""If more than this share of a sample is wrong, the whole tensor is not compared."""
 
 
 @dataclass
 class Match:
     """A launch with neither `agrees` nor a `difference` has a result that eager never computes."""
 
-    values: list[Value] = field(default_factory=list)
+    values: list[Intermediate] = field(default_factory=list)
     """What its results are, or should be."""
     agrees: bool = False
     difference: Difference | None = None
     operations: list[Operation] = field(default_factory=list)
-    """What goes into `values`, since the launches that it reads."""
+    """The operations that lead from the results of the launches that it reads to `values`."""
 
 
-def match_steps(steps: Sequence[Step], operations: Sequence[Operation], reader: Reader) -> dict[Step, Match]:
-    matcher = _Matcher(operations, reader)
-    for step in steps:
-        matcher.matches[step] = matcher.match(step)
-    for step in steps:
-        for parent in step.parents:
-            if _ends_unseen(matcher.matches[parent], step, matcher.matches[step]):
-                matcher.matches[parent].difference = None
+def match_launches(
+    runs: Sequence[LaunchRun], operations: Sequence[Operation], tolerance: Tolerance
+) -> dict[LaunchRun, Match]:
+    matcher = _Matcher(operations, tolerance)
+    for run in runs:
+        matcher.matches[run] = matcher.match(run)
     return matcher.matches
 
 
-def _ends_unseen(match: Match, reader: Step, readers: Match) -> bool:
-    """Whether it was held to an operator's result, though it is its reader that finishes that operator."""
-    if not (match.difference and readers.values):
-        return False
-    for value in match.values:
-        operation, size = value.operation, value.array.size
-        others = {each.operator for each in readers.operations if each is not operation}
-        is_split = operation.operator in set(reader.launch.operators) - others and not operation.is_view
-        if is_split and not any(each.is_inner and each.array.size == size for each in operation.values):
-            return True
-    return False
+def is_comparable(result: Array, expected: Array) -> bool:
+    """A kernel may hold a tensor under another shape, and a float in another precision."""
+    floats = is_float(result), is_float(expected)
+    same_type = all(floats) if any(floats) else result.itemsize == expected.itemsize
+    return same_type and result.size == expected.size
+
+
+def as_expected(result: Array, expected: Array) -> Array:
+    """A comparable result in eager's shape, and unsigned where eager's is."""
+    return (result if is_float(result) else result.view(expected.dtype)).reshape(expected.shape)
 
 
 class _Matcher:
-    def __init__(self, operations: Sequence[Operation], reader: Reader) -> None:
-        self._operations, self._reader = operations, reader
+    def __init__(self, operations: Sequence[Operation], tolerance: Tolerance) -> None:
+        self._operations, self._tolerance = operations, tolerance
         self._known_holders: dict[Operation, set[Operation]] = {}
-        self.matches: dict[Step, Match] = {}
+        self.matches: dict[LaunchRun, Match] = {}
 
-    def match(self, step: Step) -> Match:
-        starts = self._starts(step)
-        results = [data for data in step.results.values() if data.size]
-        found = [self._find(data, step.launch.operators, starts) for data in results]
+    def match(self, run: LaunchRun) -> Match:
+        starts = self._starts(run)
+        # Row-major copies, so that each of eager's shapes is a view of them.
+        results = [Written(each.array.ravel(), each.is_partial) for each in run.results if each.array.size]
+        found = [self._find(each.array, run.launch.operators, starts) for each in results]
         values = [value for value in found if value is not None]
         if len(values) == len(results):
-            skipped = self._skipped(step, values, starts)
-            if not skipped or any(self._find(data, skipped, starts) for data in results):
-                return Match(values, True, operations=_region(step, values, starts))
+            is_partial = any(each.is_partial for each in results)
+            skipped = set() if is_partial else self._skipped(run, values, starts)
+            if not skipped or any(self._find(each.array, skipped, starts) for each in results):
+                return Match(values, True, operations=_region(run, values, starts))
             values, found = [], [None] * len(results)
 
         match = Match(values)
-        for data, value in zip(results, found, strict=True):
-            if value is None and (nearest := self._expected(step, data, starts)):
-                match.values.append(nearest[0])
-                if match.difference is None and nearest[1].mismatches:
-                    match.difference = nearest[1]
-        match.operations = _region(step, match.values, starts)
+        for result, value in zip(results, found, strict=True):
+            if value is None and (expected := self._expected(run, result.array, starts)):
+                match.values.append(expected)
+                match.difference = match.difference or self._difference(result, expected)
+        match.operations = _region(run, match.values, starts)
         return match
 
-    def _starts(self, step: Step) -> set[Operation]:
-        """The operations whose values it reads, through launches that have none."""
+    def _starts(self, run: LaunchRun) -> set[Operation]:
+        """The operations whose values it reads, looking through launches that match none."""
         starts: set[Operation] = set()
-        pending, seen = list(step.parents), set(step.parents)
+        pending, seen = list(run.parents), set(run.parents)
         while pending:
             parent = pending.pop()
             starts.update(*(self._holders(value.operation) for value in self.matches[parent].values))
@@ -90,7 +94,7 @@ class _Matcher:
         return starts
 
     def _holders(self, maker: Operation) -> set[Operation]:
-        """It, and those that hand its result on unchanged, as dropout does or a product with ones."""
+        """`maker`, and those that hand its result on unchanged, as dropout does or a multiplication by 1."""
         if maker not in self._known_holders:
             found, pending = {maker}, [maker]
             while pending:
@@ -101,37 +105,42 @@ class _Matcher:
         return self._known_holders[maker]
 
     def _candidates(
-        self, data: HostBytes, operators: Collection[str], starts: set[Operation]
-    ) -> Iterator[Value]:
+        self, result: Array, operators: Collection[str], starts: set[Operation]
+    ) -> Iterator[Intermediate]:
         first = min((each.place for each in starts), default=0)
         for operation in (*self._operations[first:], *self._operations[:first]):
             if operation.operator in operators or not (operators and operation.operator):
-                yield from (each for each in operation.values if self._reader.fits(data, each))
+                yield from (each for each in operation.values if is_comparable(result, each.array))
 
-    def _find(self, data: HostBytes, operators: Collection[str], starts: set[Operation]) -> Value | None:
-        """The first value that it holds, unless one soon after is nearer, as after a small residual."""
-        candidates, reader = self._candidates(data, operators, starts), self._reader
-        first = next((value for value in candidates if reader.holds(data, value)), None)
+    def _find(self, result: Array, operators: Collection[str], starts: set[Operation]) -> Intermediate | None:
+        """The first value that it equals, unless one soon after is nearer, as after a small residual."""
+        candidates = self._candidates(result, operators, starts)
+        first = next((value for value in candidates if self._holds(result, value)), None)
         if first is None:
             return None
-        nearest = min((first, *itertools.islice(candidates, _NEIGHBOURS)), key=partial(reader.distance, data))
-        return nearest if nearest is first or reader.holds(data, nearest) else first
+        nearest = _nearest(result, (first, *itertools.islice(candidates, _NEIGHBOURS)))
+        return nearest if nearest is first or self._holds(result, nearest) else first
 
-    def _skipped(self, step: Step, values: Sequence[Value], starts: set[Operation]) -> set[str]:
+    def _holds(self, result: Array, value: Intermediate) -> bool:
+        """A sample rules out most values quickly."""
+        if mismatches(*_sampled(result, value), self._tolerance, value.scale).mean() > _SAMPLED_MISMATCHES:
+            return False
+        return agrees(as_expected(result, value.array), value.array, self._tolerance)
+
+    def _skipped(self, run: LaunchRun, values: Sequence[Intermediate], starts: set[Operation]) -> set[str]:
         """Operators of the launch that eager applies only after these values, as if it had stopped short."""
         ends = [value.operation for value in values]
         done = {each.operator for each in _ancestors(ends, starts, None)}
         following = {user.operator for end in ends for user in end.users if not user.is_view}
-        return following.intersection(step.launch.operators) - done
+        return following.intersection(run.launch.operators) - done
 
-    def _expected(
-        self, step: Step, data: HostBytes, starts: set[Operation]
-    ) -> tuple[Value, Difference] | None:
-        """The first value of that size to follow from what the launch reads by the most of its operators."""
-        operators = set(step.launch.operators)
+    def _expected(self, run: LaunchRun, result: Array, starts: set[Operation]) -> Intermediate | None:
+        """What a wrong result should have been: of the comparable values that follow from what the launch
+        reads, the first that takes the most of its operators."""
+        operators = set(run.launch.operators)
         taken = {value.operation for match in self.matches.values() for value in match.values} - starts
-        candidates: dict[Operation, list[Value]] = {}
-        for value in self._candidates(data, operators, starts):
+        candidates: dict[Operation, list[Intermediate]] = {}
+        for value in self._candidates(result, operators, starts):
             if value.operation not in taken:
                 candidates.setdefault(value.operation, []).append(value)
 
@@ -143,18 +152,48 @@ class _Matcher:
         best = max(candidates, key=fit, default=None)
         if best is None or (starts and not fit(best)[0]):
             return None
-        value = min(candidates[best], key=partial(self._reader.distance, data))
-        return value, self._reader.difference(data, value)
+        return _nearest(result, candidates[best])
+
+    def _difference(self, result: Written, value: Intermediate) -> Difference | None:
+        """None too for a partial result, if eager has only the operator's finished one to compare with."""
+        operation = value.operation
+        inner = (each for each in operation.values if each.is_inner and each.array.size == value.array.size)
+        if result.is_partial and not operation.is_view and not any(inner):
+            return None
+        difference = compare(as_expected(result.array, value.array), value.array, self._tolerance)
+        return difference if difference.mismatches else None
+
+
+def _nearest(result: Array, values: Iterable[Intermediate]) -> Intermediate:
+    def distance(value: Intermediate) -> float:
+        with np.errstate(all="ignore"):
+            ours, theirs = (each.astype(np.float64) for each in _sampled(result, value))
+            ratios = np.fmin(np.abs(ours - theirs) / (np.abs(theirs) + value.scale), 1)
+        return float(np.where(ours == theirs, 0, ratios).mean())
+
+    return min(values, key=distance)
+
+
+def _sampled(result: Array, value: Intermediate) -> tuple[Array, Array]:
+    """The same few elements of both."""
+    expected = np.atleast_1d(value.array)
+    at = _sample(expected.shape)
+    return as_expected(result, expected)[at], expected[at]
+
+
+@functools.lru_cache(maxsize=256)
+def _sample(shape: Shape) -> tuple[Array, ...]:
+    return np.unravel_index(np.random.default_rng(0).integers(math.prod(shape), size=_SAMPLES), shape)
 
 
 def _hands_on(user: Operation, maker: Operation) -> bool:
-    """Results are compared, since a launch may be nearest to an inner value that only rounds differently."""
+    """Only results count: a launch may be nearest to an inner value that merely rounds differently."""
     given, made = ([each.array for each in op.values if not each.is_inner] for op in (maker, user))
     return any(a.size == b.size and same_values(a.ravel(), b.ravel()) for a in given for b in made)
 
 
-def _region(step: Step, values: Iterable[Value], starts: set[Operation]) -> list[Operation]:
-    ends, operators = {value.operation for value in values}, step.launch.operators
+def _region(run: LaunchRun, values: Iterable[Intermediate], starts: set[Operation]) -> list[Operation]:
+    ends, operators = {value.operation for value in values}, run.launch.operators
     inside = _ancestors(ends, starts, operators) - (starts - ends)
     return sorted((each for each in inside if each.operator in operators), key=lambda each: each.place)
 
@@ -162,7 +201,10 @@ def _region(step: Step, values: Iterable[Value], starts: set[Operation]) -> list
 def _ancestors(
     ends: Iterable[Operation], starts: set[Operation], operators: Collection[str] | None
 ) -> set[Operation]:
-    """`ends` and what leads to them, back to `starts`, and through views and `operators` alone if given."""
+    """`ends` and the operations that lead to them, back to `starts`.
+
+    If `operators` is given, the search passes only through those and through views.
+    """
     found = set(ends)
     pending = list(found - starts)
     while pending:

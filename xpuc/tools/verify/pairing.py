@@ -1,4 +1,4 @@
-"""Which model an artifact is held to, and whether its weights are that model's."""
+"""Loading the PyTorch model that an artifact is compared with, and checking that their weights agree."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,8 +9,8 @@ from torch import nn
 
 from xpuc.compiler.frontend import calling
 from xpuc.compiler.frontend.capture.export import Model
-from xpuc.compiler.loading import load_model
 from xpuc.compiler.loading.examples import float_dtype
+from xpuc.compiler.loading.load import load_model
 from xpuc.format.dtypes import Array
 from xpuc.format.manifest import DECODE, EVALUATE, MAIN, PREFILL, Manifest, Weight
 from xpuc.format.weights import as_stored, match_weights, same_values
@@ -34,7 +34,7 @@ def load_reference(
 
 
 def text_context(manifest: Manifest, model: Any) -> int | None:
-    """How many tokens the cache holds, if the entry points are those that xpuc makes to generate text."""
+    """How many tokens the KV cache holds, if the entry points are those that xpuc makes to generate text."""
     if manifest.signatures.keys() != {PREFILL, DECODE} or not hasattr(model, "generation_config"):
         return None
     return manifest.signatures[DECODE].symbols[0].upper
@@ -74,7 +74,7 @@ def reference_for(entry: str, manifest: Manifest, model: Model) -> Model:
 
 
 def differing_weights(manifest: Manifest, arrays: Mapping[str, Array], eager: Eager) -> list[str]:
-    """Those that are not what compiling the model would store. Other names or shapes are refused."""
+    """The weights that are not what compiling the model would store. Other names or shapes are refused."""
     persistent = [weight for weight in manifest.weights if weight.persistent]
     given = {name: each for name, each in eager.module.state_dict().items() if isinstance(each, torch.Tensor)}
     try:

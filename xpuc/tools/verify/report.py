@@ -1,4 +1,4 @@
-"""The steps of a verification, and what it reports."""
+"""A whole verification, from loading both models to the report."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from xpuc.compiler.frontend.capture.export import quiet
-from xpuc.compiler.loading import parse_inputs
+from xpuc.compiler.loading.shape_syntax import parse_inputs
 from xpuc.format.artifact import Artifact
 from xpuc.format.dtypes import Array
 from xpuc.format.manifest import Manifest
@@ -15,10 +15,10 @@ from xpuc.format.weights import as_state_dict, as_stored
 from xpuc.runtime.model import CompiledModel
 from xpuc.runtime.placement import Placement, place
 from xpuc.support.errors import XpucError
+from xpuc.support.progress import stage
 from xpuc.tools.verify.calls import STATEFUL_CALLS, Call, plain_calls, text_calls
 from xpuc.tools.verify.differences import TOLERANCES, Tolerance, coarsest, compare
 from xpuc.tools.verify.eager import Eager
-from xpuc.tools.verify.layouts import Reader
 from xpuc.tools.verify.locating import Finding, Symptom, locate
 from xpuc.tools.verify.pairing import (
     choose_entry,
@@ -35,8 +35,8 @@ _PRECISIONS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 @dataclass(frozen=True)
-class Options:
-    """Those of `xpuc verify`."""
+class VerifyOptions:
+    """The options of `xpuc verify`."""
 
     inputs: Sequence[str] = ()
     sizes: Mapping[str, int] = field(default_factory=dict)
@@ -53,14 +53,16 @@ class Options:
     weights: Path | None = None
 
 
-def verify(artifact: Artifact, path: Path, options: Options) -> Report:
+def verify(artifact: Artifact, path: Path, options: VerifyOptions) -> Report:
     """The report that docs/guide/debugging.md describes."""
     manifest, entry = artifact.manifest, choose_entry(artifact.manifest, options.entry)
     inputs = parse_inputs(options.inputs)
     placement = place(artifact, options.device, options.target, options.weights, options.seed)
+    stage("read")
     model = load_reference(manifest, path, options.factory, options.trust, options.mode)
     with quiet(), CompiledModel(placement) as compiled:
         compiled.entry(entry)
+        stage("compare")
         eager = Eager(reference_for(entry, manifest, model))
         differing = differing_weights(manifest, placement.arrays, eager)
         pair = Pair(compiled, placement, eager)
@@ -70,7 +72,7 @@ def verify(artifact: Artifact, path: Path, options: Options) -> Report:
             least = options.calls or (STATEFUL_CALLS if pair.has_state(entry) else 1)
             calls = plain_calls(compiled, manifest, entry, inputs, options.sizes, options.seed, least)
         quantization = None if differing else _dequantize(placement, pair, calls[0])
-        run = _Run(placement, pair, options)
+        run = _Verification(placement, pair, options)
         described = [run.call(call) for call in calls]
     compared = [each for call in described for each in call["results"] if each["status"] != "random"]
     if pair.overflow and all(each["status"] == "ok" for each in compared):
@@ -97,7 +99,7 @@ def verify(artifact: Artifact, path: Path, options: Options) -> Report:
 
 @dataclass(frozen=True)
 class _Case:
-    """A call to look into."""
+    """A call whose results are to be traced back to a kernel, with the state from before it."""
 
     number: int
     call: Call
@@ -105,12 +107,12 @@ class _Case:
     symptoms: list[Symptom]
 
 
-class _Run:
-    def __init__(self, placement: Placement, pair: Pair, options: Options) -> None:
+class _Verification:
+    def __init__(self, placement: Placement, pair: Pair, options: VerifyOptions) -> None:
         self._placement, self._pair, self._options = placement, pair, options
         self._count = 0
         self._cases: dict[bool, _Case] = {}
-        """The first with a wrong result, and the first with NaN on both sides."""
+        """Under True the first call with a wrong result, under False the first with NaN on both sides."""
 
     def precision(self) -> str:
         """The coarsest float type that either side computes in."""
@@ -148,18 +150,21 @@ class _Run:
             return None
         placement = replace(self._placement, arrays={**self._placement.arrays, **case.state})
         # An absolute tolerance suits only the results that it was chosen for.
-        reader = Reader(Tolerance(min(self.tolerance().rtol, max(TOLERANCES.values()))), self.precision())
+        tolerance = Tolerance(min(self.tolerance().rtol, max(TOLERANCES.values())))
+        stage("find the kernel")
         self._pair.restore_eager(case.state)
         try:
             with quiet():
-                finding = locate(placement, self._pair.eager, case.call, case.symptoms, reader)
+                finding = locate(
+                    placement, self._pair.eager, case.call, case.symptoms, tolerance, self.precision()
+                )
         except XpucError as error:
             finding = {"cause": "unknown", "reason": error.message}
         return {"call": case.number, **finding}
 
 
 def _dequantize(placement: Placement, pair: Pair, call: Call) -> float | None:
-    """Give eager the weights that kernels multiply by, and tell how far that moves its results."""
+    """Give eager the quantized weights. Returns the relative error that they cause in its results."""
     manifest, eager = placement.artifact.manifest, pair.eager
     forms = {each.name: each.quantization for each in manifest.weights if each.quantization}
     if not forms:

@@ -1,4 +1,4 @@
-"""One call on both sides, and all that it gives or changes, pair by pair."""
+"""Making one call of the artifact and of the PyTorch model, and pairing all that they return or change."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -48,13 +48,13 @@ class Pair:
         self._shared = [weight.name for weight in self._mutable if weight.name in known]
         self.is_random = any(weight.name == RANDOM_STATE.name for weight in self._mutable)
         self.overflow: XpucError | None = None
-        """What a call raised. Its results are compared all the same, to find the kernel."""
+        """The fp16 overflow that a call raised. Its results are compared all the same, to find the kernel."""
 
     def has_state(self, entry: str) -> bool:
         return bool(self._written_states(self._variant.programs[entry]))
 
     def state(self) -> dict[str, Array]:
-        """The compiled model's."""
+        """The compiled model's mutable weights, by name."""
         return with_executor(
             self._model, lambda executor: {each.name: executor.read_weight(each) for each in self._mutable}
         )
@@ -105,7 +105,7 @@ class Pair:
         return results
 
     def _written_states(self, program: Program) -> dict[str, int]:
-        """The buffer that has the new value of each."""
+        """By name, the states that `program` writes, each with the buffer of its new value."""
         written = {self._variant.buffers[each.state].name: each.source for each in program.updates}
         return {name: buffer for name, buffer in written.items() if name in self._shared}
 

@@ -1,5 +1,6 @@
-"""One call, a launch at a time, keeping what each launch wrote."""
+"""Running a call one launch at a time, and reading back what each launch wrote."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -7,110 +8,136 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xpuc.format.dtypes import Array, HostBytes
+from xpuc.format.debug import DebugInfo, LaunchResult, damaged_debug_info, debug_member, decode_debug_info
+from xpuc.format.dtypes import DTYPES, Array, HostBytes
 from xpuc.format.manifest import Launch
 from xpuc.format.sizes import evaluate
+from xpuc.ir.dispatches import MATRIX_DEPTH
+from xpuc.ir.functions import INIT
 from xpuc.runtime.drivers.protocol import Device
 from xpuc.runtime.execution.executor import Executor
 from xpuc.runtime.execution.submissions import Submissions, dispatches, has_groups
 from xpuc.runtime.placement import Placement
+from xpuc.support.errors import XpucError
 
 _UNWRITTEN = 0x7FA5
 """Repeated, it is NaN in the half types and in float32, and none that arithmetic makes."""
 
 
+@dataclass(frozen=True)
+class Written:
+    """A launch's result, in its logical shape."""
+
+    array: Array
+    is_partial: bool
+    """True if it is a step inside an operator, which a later launch completes."""
+
+
 @dataclass(frozen=True, eq=False)
-class Step:
+class LaunchRun:
     index: int
     """The launch's place in its program."""
     launch: Launch
-    results: dict[int, HostBytes]
-    """By buffer."""
-    parents: tuple["Step", ...]
-    """Those whose results it read."""
-
-    @property
-    def is_blank(self) -> bool:
-        """Whether it wrote nothing to one of its results."""
-        return any(data.size > 1 and not _written(data).any() for data in self.results.values())
+    results: list[Written]
+    is_blank: bool
+    """True if it wrote nothing to one of its results."""
+    parents: tuple["LaunchRun", ...]
+    """The launches whose results it read."""
 
 
 class Stepper:
     """A result's buffer is filled before its launch, so that what an earlier one left cannot pass for it."""
 
     def __init__(self, device: Device, placement: Placement) -> None:
-        self._device, self._variant = device, placement.variant
+        self._device, self._variant, self._info = device, placement.variant, _debug_info(placement)
         self._executor = Executor(device, placement.artifact, placement.variant, placement.arrays)
         self._symbols: Mapping[str, int] = {}
-        self._held: dict[int, int] = {}
-        """How many bytes of an arena its present value takes."""
-        self.writers: dict[int, Step] = {}
-        """By buffer, the last step to write it."""
+        self.writers: dict[int, LaunchRun] = {}
+        """By buffer, the last launch to write it."""
 
-    def run(self, entry: str, inputs: Sequence[Array]) -> list[Step]:
+    def run(self, entry: str, inputs: Sequence[Array]) -> list[LaunchRun]:
         plan = self._executor.plan(entry, tuple(array.shape for array in inputs))
         self._symbols = plan.symbols
         for buffer, array in zip(plan.program.inputs, inputs, strict=True):
             self._executor.memory.write(buffer, array.astype(array.dtype.newbyteorder("=")))
-        steps = []
-        for index, launch in enumerate(plan.program.launches):
-            if has_groups(launch, self._symbols):
-                steps.append(self._step(index, launch))
-        return steps
+        launches = enumerate(plan.program.launches)
+        return [self._run(entry, index, each) for index, each in launches if has_groups(each, plan.symbols)]
 
-    def read(self, buffer: int, nbytes: int | None = None) -> HostBytes:
-        nbytes = self._size(buffer) if nbytes is None else min(nbytes, self._size(buffer))
-        return self._executor.memory.read(buffer, "uint8", (max(nbytes, 0),))
+    def read(self, buffer: int, nbytes: int) -> HostBytes:
+        return self._executor.memory.read(buffer, "uint8", (max(min(nbytes, self._size(buffer)), 0),))
 
-    def _step(self, index: int, launch: Launch) -> Step:
-        sizes = {buffer: evaluate(size, self._symbols) for buffer, size in launch.writes}
-        written = list(sizes) or self._find_results(launch)
-        operands = Counter(launch.buffers) - Counter(written)
-        for buffer in written:
-            if buffer not in operands:
-                self._executor.memory.write(buffer, _unwritten(self._size(buffer)))
-        self._launch(launch)
-        for buffer in written:
-            if buffer in sizes or buffer not in operands:
-                self._held[buffer] = sizes[buffer] if buffer in sizes else self._extent(buffer)
+    def prepared(self, buffer: int) -> tuple[int, Array]:
+        """The launch of `init` that wrote a derived buffer, and what the buffer holds."""
+        for index, launch in reversed(list(enumerate(self._variant.init.launches))):
+            for place, (written, nbytes) in enumerate(launch.writes):
+                if written == buffer:
+                    data = self.read(buffer, evaluate(nbytes, {}))
+                    return index, self._written(INIT, index, place, data).array
+        raise damaged_debug_info(f"no launch writes buffer {buffer}")
 
-        parents = dict.fromkeys(self.writers[buffer] for buffer in operands if buffer in self.writers)
-        results = {buffer: self.read(buffer, self._held.get(buffer)) for buffer in written}
-        step = Step(index, launch, results, tuple(parents))
-        self.writers.update(dict.fromkeys(written, step))
-        return step
-
-    def _find_results(self, launch: Launch) -> list[int]:
-        """Where the manifest does not list them: the last buffer, and those that a trial changes."""
-        memory = self._executor.memory
-        buffers = [buffer for buffer in launch.buffers if buffer != memory.fault]
-        before = {each: self.read(each) for each in buffers if self._variant.buffers[each].kind != "derived"}
-        self._launch(launch)
-        changed = [buffer for buffer, data in before.items() if not np.array_equal(data, self.read(buffer))]
-        for buffer in changed:
-            memory.write(buffer, before[buffer])
-        return list(dict.fromkeys([*changed, *buffers[-1:]]))
-
-    def _extent(self, buffer: int) -> int:
-        """Up to the last pair of bytes that was written, or all of it if none was."""
-        data = self.read(buffer)
-        written = np.flatnonzero(_written(data))
-        end = int(written[-1]) + 1 if written.size else data.size
-        return min(end + end % 2, data.size)
-
-    def _launch(self, launch: Launch) -> None:
-        executor = self._executor
+    def _run(self, entry: str, index: int, launch: Launch) -> LaunchRun:
+        executor, sizes = self._executor, dict(launch.writes)
+        operands = Counter(launch.buffers) - Counter(list(sizes))
+        for buffer in sizes.keys() - operands:
+            executor.memory.write(buffer, _unwritten(self._size(buffer)))
         work = dispatches([launch], executor.kernels, executor.memory, self._symbols, self._device)
         with closing(Submissions(self._device, work)) as submissions:
             submissions.run()
+
+        contents = [self.read(buffer, evaluate(size, self._symbols)) for buffer, size in launch.writes]
+        run = LaunchRun(
+            index,
+            launch,
+            [self._written(entry, index, place, data) for place, data in enumerate(contents)],
+            any(data.size > 1 and np.array_equal(data, _unwritten(data.size)) for data in contents),
+            tuple(dict.fromkeys(self.writers[buffer] for buffer in operands if buffer in self.writers)),
+        )
+        self.writers.update(dict.fromkeys(sizes, run))
+        return run
+
+    def _written(self, program: str, index: int, place: int, data: HostBytes) -> Written:
+        try:
+            result = self._info.results[program][index][place]
+            return Written(unpack(data, result, self._symbols), result.is_partial)
+        except (LookupError, TypeError, ValueError, ArithmeticError) as error:
+            raise damaged_debug_info(f"it does not describe launch {index} of {program}") from error
 
     def _size(self, buffer: int) -> int:
         return max(evaluate(self._variant.buffers[buffer].nbytes, self._symbols), 0)
 
 
+def unpack(data: HostBytes, result: LaunchResult, symbols: Mapping[str, int]) -> Array:
+    """The tensor that `data` holds, with its dimensions in the model's order and without padding."""
+    dtype, shape = DTYPES[result.dtype], [max(evaluate(size, symbols), 0) for size in result.shape]
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    ordered = [shape[dim] for dim in result.order]
+    joined = [*ordered[: -result.paired], math.prod(ordered[-result.paired :])] if result.paired else ordered
+
+    # Each of these cuts an axis in two, and stores the inner part after all the other axes.
+    cuts = [(0, result.panel)] * bool(result.panel) + [(len(joined) - 1, 2)] * bool(result.paired)
+    padded = list(joined)
+    if result.panel:
+        padded[0] += -padded[0] % result.panel
+    if result.paired:
+        padded[-1] += -padded[-1] % MATRIX_DEPTH
+    stored = list(padded)
+    for axis, width in cuts:
+        stored[axis] //= width
+
+    array = data[: math.prod(padded) * dtype.itemsize].view(dtype).reshape(stored + [n for _, n in cuts])
+    for axis, _ in reversed(cuts):
+        array = np.moveaxis(array, -1, axis + 1)
+    unpadded = np.asarray(array.reshape(padded)[tuple(map(slice, joined))])
+    return unpadded.reshape(ordered).transpose(np.argsort(result.order))
+
+
+def _debug_info(placement: Placement) -> DebugInfo:
+    member = placement.artifact.modules.get(debug_member(placement.variant.target))
+    if member is None:
+        raise XpucError("the artifact has no debug information; compile the model again to find the kernel")
+    return decode_debug_info(member)
+
+
 def _unwritten(nbytes: int) -> HostBytes:
     return np.full((nbytes + 1) // 2, _UNWRITTEN, "<u2").view(np.uint8)[:nbytes]
-
-
-def _written(data: HostBytes) -> Array:
-    return np.asarray(data != _unwritten(data.size))

@@ -1,0 +1,84 @@
+"""Recording what the compiler knows of each launch's results, for a variant's debug member."""
+
+from collections.abc import Iterator
+
+from torch_mlir import ir
+
+from xpuc.format.debug import DebugInfo, LaunchResult, debug_member, encode_debug_info
+from xpuc.ir.dispatches import Dispatch
+from xpuc.ir.expr import to_size
+from xpuc.ir.functions import callee_of
+from xpuc.ir.ops import element_of, producer
+from xpuc.ir.origin import Origin, origins_of
+from xpuc.ir.shapes import Shapes
+from xpuc.ir.views import VIEWS
+
+_DTYPES = {
+    "i1": "bool",
+    "index": "int64",
+    "bf16": "bfloat16",
+    **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+}
+_CONVERSIONS = ("arith.truncf", "arith.extf")
+
+
+class DebugInfoWriter:
+    def __init__(self) -> None:
+        self._info = DebugInfo({})
+
+    def add_launch(self, program: str, call: ir.Operation, dispatch: Dispatch) -> None:
+        """`call` is the op with which `program` launches `dispatch`. Launches come in their order."""
+        results = [_describe(dispatch, *pair) for pair in zip(dispatch.results, call.results, strict=True)]
+        self._info.results.setdefault(program, []).append(results)
+
+    def members(self, target: str) -> dict[str, bytes]:
+        """What the archive gets, for the launches so far."""
+        return {debug_member(target): encode_debug_info(self._info)}
+
+
+def _describe(dispatch: Dispatch, result: ir.Value, in_program: ir.Value) -> LaunchResult:
+    shapes, layout = dispatch.shapes, dispatch.layout(result)
+    origins = set(origins_of(_computing_op(result, shapes)))
+    return LaunchResult(
+        _DTYPES[element_of(result)],
+        tuple(map(to_size, shapes.of(result))),
+        tuple(layout.order),
+        layout.panel,
+        layout.paired,
+        is_partial=not origins.isdisjoint(_origins_of_readers(in_program, shapes)),
+    )
+
+
+def _origins_of_readers(value: ir.Value, shapes: Shapes) -> Iterator[Origin]:
+    """The operator calls whose ops read `value`, inside the dispatches that it is passed to."""
+    for use in value.uses:
+        if (call := use.owner.operation).name == "func.call":
+            argument = shapes.functions[callee_of(call)].arguments[use.operand_number]
+            for read in argument.uses:
+                yield from origins_of(read.owner)
+
+
+def _computing_op(result: ir.Value, shapes: Shapes) -> ir.Operation:
+    """The op behind any copies and float conversions, which bear the origin of the operator that reads them.
+
+    If the dispatch does nothing but copy, it is the copy.
+    """
+    value = result
+    while (op := producer(value)) is not None:
+        if (source := _copied_operand(op, shapes)) is None:
+            return op
+        value = source
+    return result.owner.operation
+
+
+def _copied_operand(op: ir.Operation, shapes: Shapes) -> ir.Value | None:
+    if op.name in VIEWS:
+        return op.operands[0]
+    if op.name != "linalg.generic" or len(op.results) != 1:
+        return None
+    generic = shapes.generic(op)
+    element = generic.yielded[0]
+    while (step := producer(element)) is not None and step.name in _CONVERSIONS:
+        element = step.operands[0]
+    return dict(zip(generic.body.arguments, generic.operands, strict=True)).get(element)
