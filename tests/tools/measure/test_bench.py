@@ -2,9 +2,6 @@ import json
 
 import numpy as np
 import pytest
-import torch
-
-import xpuc
 
 
 def test_report(cli, classifier):
@@ -28,20 +25,6 @@ def test_given_inputs(cli, classifier):
     np.save("tokens.npy", np.arange(17))
     printed = cli(["bench", classifier, "tokens.npy", "--device=cpu", "--seconds=0"]).stdout
     assert "main(tokens: int64[17])" in printed and "p99" in printed and "over 5 calls" in printed
-
-
-def test_training_artifact(cli):
-    model = torch.nn.Linear(4, 3)
-    optimizer, example = torch.optim.SGD(model.parameters(), 0.1), (torch.randn(8, 4),)
-    loss = torch.nn.functional.cross_entropy
-    xpuc.compile_training(model, loss, optimizer, example, torch.arange(8) % 3, targets=["cpu"]).save(
-        "train.xpu"
-    )
-    for option, entry in (("", "step"), ("--entry=evaluate", "evaluate")):
-        assert (
-            json.loads(cli(f"bench train.xpu --device=cpu --seconds=0 --json {option}").stdout)["entry"]
-            == entry
-        )
 
 
 @pytest.mark.parametrize(

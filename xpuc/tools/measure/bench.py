@@ -1,7 +1,6 @@
 """How long a model takes to load and to call, and how much memory."""
 
 import sys
-import time
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ _WARM_UP_SHARE = 0.1
 def bench(request: Request, seconds: float, calls: int | None = None) -> dict[str, Any]:
     """The report that docs/guide/profiling.md describes. `calls` takes the place of `seconds`."""
     with closing(Subject(request, timed=False)) as subject:
-        warm_up(subject, seconds * _WARM_UP_SHARE)
+        subject.warm_up(seconds * _WARM_UP_SHARE)
         times = [subject.time_call() for _ in range(calls or _LEAST_CALLS)]
         spent = sum(times)
         while calls is None and spent < seconds:
@@ -34,13 +33,6 @@ def bench(request: Request, seconds: float, calls: int | None = None) -> dict[st
         "peak_host_bytes": peak_host_bytes(),
         "peak_device_bytes": subject.device.peak_bytes,
     }
-
-
-def warm_up(subject: Subject, seconds: float) -> None:
-    """An idle device runs at a low clock."""
-    end = time.perf_counter() + seconds
-    while time.perf_counter() < end:
-        subject.time_call()
 
 
 def peak_host_bytes() -> int | None:

@@ -8,7 +8,7 @@ from typing import Any
 from xpuc.format.manifest import Launch
 from xpuc.format.sizes import evaluate
 from xpuc.runtime.drivers.protocol import CountingDevice
-from xpuc.tools.measure.bench import warm_up
+from xpuc.support.progress import stage
 from xpuc.tools.measure.ceilings import Ceilings, measure_ceilings
 from xpuc.tools.measure.subject import Request, Subject
 from xpuc.tools.measure.watched import Span
@@ -22,12 +22,15 @@ def profile(request: Request, calls: int) -> dict[str, Any]:
     """The report that docs/guide/profiling.md describes."""
     with closing(Subject(request, timed=True)) as subject:
         if subject.counter:
+            stage("count instructions")
             return {**subject.describe(), "kernels": _counts_by_kernel(subject, subject.counter)}
-        warm_up(subject, _WARM_UP_SECONDS)
+        stage("time the calls", is_timed=True)
+        subject.warm_up(_WARM_UP_SECONDS)
         runs = []
         for _ in range(calls):
             subject.device.forget_spans()
             runs.append((subject.time_call(), subject.device.spans()))
+    stage("measure the ceilings", is_timed=True)
     with closing(subject.candidate.open()) as device:
         ceilings = measure_ceilings(device)
 
@@ -88,7 +91,7 @@ def _launch_row(subject: Subject, index: int, launch: Launch, slices: list[Span]
 
 
 def _by_kernel(launches: Sequence[Row], ceilings: Ceilings) -> list[Row]:
-    """The slowest first."""
+    """A row for each kernel, the slowest first."""
     groups: dict[str, list[Row]] = {}
     for row in launches:
         groups.setdefault(row["kernel"], []).append(row)
@@ -103,7 +106,7 @@ def _by_kernel(launches: Sequence[Row], ceilings: Ceilings) -> list[Row]:
 
 
 def _counts_by_kernel(subject: Subject, counter: CountingDevice) -> list[Row]:
-    """The one with the most instructions first."""
+    """A row for each kernel, the one with the most instructions first."""
     launches: dict[int, dict[int, Launch]] = defaultdict(dict)
     totals: dict[int, Counter[str]] = defaultdict(Counter)
     for dispatch, counts in subject.count_call(counter):

@@ -21,6 +21,8 @@ from xpuc.tools.sample_inputs import sample_inputs
 
 @dataclass(frozen=True)
 class Request:
+    """What to measure: an artifact, where it runs, and its inputs."""
+
     path: Path
     device: str | None = None
     target: str | None = None
@@ -33,7 +35,7 @@ class Request:
 
 
 class Subject:
-    """It loads as `load_compiled` does, but on a device that is watched."""
+    """A model that is loaded as by `load_compiled`, but on a `WatchedDevice`."""
 
     def __init__(self, request: Request, *, timed: bool) -> None:
         start = time.perf_counter()
@@ -51,6 +53,12 @@ class Subject:
             self.close()
             raise
 
+    def warm_up(self, seconds: float) -> None:
+        """An idle device runs at a low clock."""
+        end = time.perf_counter() + seconds
+        while time.perf_counter() < end:
+            self.time_call()
+
     def time_call(self) -> float:
         """In seconds, from host arrays to host arrays."""
         if self.counter:
@@ -65,14 +73,8 @@ class Subject:
         self._call(*self._arguments())
         return counter.counted
 
-    def _arguments(self) -> list[Any]:
-        arrays = list(self.arrays)
-        for written, _ in self.signature.mutations:
-            arrays[written] = arrays[written].copy()
-        return list(build_tree(self.signature.arguments, arrays, {}).values())
-
     def describe(self) -> dict[str, Any]:
-        """What both reports begin with."""
+        """The keys that the reports of `bench` and `profile` begin with."""
         return {
             "device": self.candidate.name,
             "device_name": self.candidate.info.name,
@@ -87,6 +89,12 @@ class Subject:
 
     def close(self) -> None:
         self.model.close()
+
+    def _arguments(self) -> list[Any]:
+        arrays = list(self.arrays)
+        for written, _ in self.signature.mutations:
+            arrays[written] = arrays[written].copy()
+        return list(build_tree(self.signature.arguments, arrays, {}).values())
 
     def _choose_inputs(self, request: Request) -> None:
         manifest = self.artifact.manifest

@@ -1,4 +1,4 @@
-"""Timing the tiles that a tunable artifact offers for each of its contractions."""
+"""TileTimes the tiles that a tunable artifact offers for each of its GEMMs, convolutions and attentions."""
 
 import statistics
 import time
@@ -15,7 +15,7 @@ from xpuc.runtime.execution.executor import kernel_source
 from xpuc.runtime.execution.submissions import Submissions, dispatches, has_groups
 from xpuc.runtime.model import with_executor
 from xpuc.support.errors import XpucError
-from xpuc.tools.measure.bench import warm_up
+from xpuc.support.progress import stage
 from xpuc.tools.measure.subject import Request, Subject
 
 _FEWEST_SAMPLES = 3
@@ -25,7 +25,7 @@ _WARM_UP_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class Timing:
+class TileTimes:
     problem: str
     target: str
     seconds: dict[str, float]
@@ -36,7 +36,7 @@ class Timing:
         return min(self.seconds, key=self.seconds.__getitem__)
 
 
-def tune(request: Request) -> list[Timing]:
+def tune(request: Request) -> list[TileTimes]:
     with closing(Subject(request, timed=True)) as subject:
         if not subject.variant.trials:
             raise XpucError(
@@ -46,13 +46,13 @@ def tune(request: Request) -> list[Timing]:
         offered = _trials_by_problem(subject)
         seconds = _time_trials(subject, offered)
     return [
-        Timing(problem, subject.variant.target, {trial.tile: seconds[trial] for trial in trials})
+        TileTimes(problem, subject.variant.target, {trial.tile: seconds[trial] for trial in trials})
         for problem, trials in offered.items()
     ]
 
 
 def _trials_by_problem(subject: Subject) -> dict[str, list[Trial]]:
-    """Those of the kernels that the call launches."""
+    """The trials for the kernels that the call launches."""
     variant, offered = subject.variant, defaultdict(list)
     launched = {
         variant.kernels[launch.kernel].module
@@ -71,10 +71,13 @@ def _time_trials(subject: Subject, offered: Mapping[str, list[Trial]]) -> dict[T
     sources = [kernel_source(trial.kernel, subject.artifact.modules) for trial in trials]
     kernels = dict(zip(trials, subject.device.build(sources), strict=True))
     samples: dict[Trial, list[float]] = defaultdict(list)
-    warm_up(subject, _WARM_UP_SECONDS)
+    stage("time the tiles", is_timed=True)
+    subject.warm_up(_WARM_UP_SECONDS)
     with ExitStack() as stack:
         calls = [
-            stack.enter_context(closing(_Call(subject, {trial: kernels[trial] for trial in column if trial})))
+            stack.enter_context(
+                closing(_TrialCall(subject, {trial: kernels[trial] for trial in column if trial}))
+            )
             for column in zip_longest(*offered.values())
         ]
         laps, deadline = 0, time.perf_counter() + _SAMPLING_SECONDS
@@ -86,7 +89,7 @@ def _time_trials(subject: Subject, offered: Mapping[str, list[Trial]]) -> dict[T
     return {trial: statistics.median_low(each) for trial, each in samples.items()}
 
 
-class _Call:
+class _TrialCall:
     """A call in which some trials stand in for the compiler's own kernels, at most one for each."""
 
     def __init__(self, subject: Subject, trials: Mapping[Trial, DeviceKernel]) -> None:

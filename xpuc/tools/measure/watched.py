@@ -1,4 +1,4 @@
-"""A device that notes what a model does on it, so that ordinary calls need no hooks."""
+"""A wrapper around a device that records its peak memory and kernel times, so the runtime needs no hooks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class WatchedDevice:
     def __init__(self, device: TimingDevice, *, timed: bool) -> None:
         self.info, self.peak_bytes = device.info, 0
         self._device, self._timed, self._held = device, timed, 0
-        self._ran: list[_Noted] = []
+        self._ran: list[_WatchedRecording] = []
 
     def allocate(self, nbytes: int) -> DeviceBuffer:
         buffer = self._device.allocate(nbytes)
@@ -53,7 +53,7 @@ class WatchedDevice:
             if apart and isinstance(command, Dispatch) and not isinstance(apart[-1], Barrier):
                 apart.append(Barrier())
             apart.append(command)
-        return _Noted(self._device.record_timed(apart), dispatches, self._ran)
+        return _WatchedRecording(self._device.record_timed(apart), dispatches, self._ran)
 
     def close(self) -> None:
         self._device.close()
@@ -62,11 +62,11 @@ class WatchedDevice:
         self._ran.clear()
 
     def spans(self) -> list[Span]:
-        """Of the one call since `forget_spans`. If it took several submissions, they are laid end to end."""
+        """The kernels of the one call since `forget_spans`. Several submissions are laid end to end."""
         found: list[Span] = []
-        for noted in self._ran:
+        for each in self._ran:
             offset = found[-1].end if found else 0
-            for dispatch, (start, end) in zip(noted.dispatches, noted.recording.spans(), strict=True):
+            for dispatch, (start, end) in zip(each.dispatches, each.recording.spans(), strict=True):
                 found.append(Span(dispatch, offset + start, offset + end))
         return found
 
@@ -76,10 +76,10 @@ class WatchedDevice:
 
 
 @dataclass(eq=False)
-class _Noted:
+class _WatchedRecording:
     recording: TimedRecording
     dispatches: list[Dispatch]
-    ran: list["_Noted"]
+    ran: list["_WatchedRecording"]
 
     def run(self, uploads: Sequence[HostBytes], downloads: Sequence[HostBytes]) -> None:
         self.recording.run(uploads, downloads)
