@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -12,7 +12,8 @@ from xpuc.format.artifact import Artifact
 from xpuc.format.manifest import MAIN
 from xpuc.support.errors import XpucError
 from xpuc.support.extras import importing_compiler
-from xpuc.support.files import PathLike, as_path
+from xpuc.support.files import PathLike, as_path, hub_name
+from xpuc.support.progress import showing, stage
 from xpuc.targets.tuning import read_tuning
 
 
@@ -76,24 +77,28 @@ def compile(
         tunable: Add other tiles for each matmul and convolution, for `xpuc tune` to time.
         tuning: A file from `xpuc tune`, which says which tiles to use.
         dump_ir: A folder to write the IR to after each stage.
-        progress: Called with each stage's name as it starts.
+        progress: Called with each stage's name as it starts. Without it, a terminal shows the stages.
     """
-    with fewer_collections():
+    with _compiling(progress) as report:
         with importing_compiler():
             from xpuc.compiler.options import CompileOptions
 
             folder = None if dump_ir is None else as_path(dump_ir)
             tiles = {} if tuning is None else read_tuning(as_path(tuning))
             options = CompileOptions(targets, fp64, precision, quantize, folder, tiles, tunable)
-            # After the options, so that a mistake in them does not wait for PyTorch to load.
+            if isinstance(model, str | os.PathLike):
+                check_model_file(model)
+            # After the checks, so that a mistake does not wait for PyTorch to load.
+            stage("import PyTorch")
             from xpuc.compiler.frontend import Source, calling
-            from xpuc.compiler.loading import Loaded, load_model, parse_inputs, with_inputs
+            from xpuc.compiler.loading.load import load_model, with_inputs
+            from xpuc.compiler.loading.loaded import Loaded
+            from xpuc.compiler.loading.shape_syntax import parse_inputs
             from xpuc.compiler.pipeline import compile_model
 
         described = parse_inputs(inputs or ())
         if isinstance(model, str | os.PathLike):
-            if progress:
-                progress("read")
+            report("read")
             loaded = load_model(model, factory, trust, float32=precision is not None, mode=mode)
         elif factory is not None:
             raise XpucError("a factory makes the module for a file of weights", "pass the file's path")
@@ -107,7 +112,7 @@ def compile(
             from xpuc.compiler.language import compile_language_model
 
             tokenizer = loaded.tokenizer if tokenizer is None else tokenizer
-            return compile_language_model(loaded.model, tokenizer, options, context_length, progress)
+            return compile_language_model(loaded.model, tokenizer, options, context_length, report)
         if tokenizer is not None or context_length is not None:
             raise XpucError(
                 "a tokenizer and a context length are for a causal language model that is given no inputs",
@@ -120,36 +125,7 @@ def compile(
         for name, entry in _checked_entries(entries, taken=sources).items():
             method = calling(loaded.model, entry.method or ("forward" if name == MAIN else str(name)))
             sources[name] = Source(method, entry.args, entry.kwargs, entry.dynamic_shapes)
-        return compile_model(sources, options, progress)
-
-
-def _generates_text(model: object) -> bool:
-    if "transformers" not in sys.modules or not hasattr(model, "generate"):
-        return False
-    from xpuc.compiler.language import is_causal_language_model
-
-    return is_causal_language_model(model)
-
-
-def _checked_entries(entries: object, taken: Container[str]) -> Mapping[str, Entry]:
-    if entries is None:
-        return {}
-    if not isinstance(entries, Mapping) or not all(isinstance(each, Entry) for each in entries.values()):
-        raise XpucError("entries must map names to xpuc.Entry", 'for example {"decode": xpuc.Entry((x,))}')
-    if MAIN in entries and MAIN in taken:
-        raise XpucError(f"the entry point {MAIN!r} is given twice", "leave out args, or rename the entry")
-    return entries
-
-
-@contextmanager
-def fewer_collections() -> Iterator[None]:
-    """Importing and tracing make millions of lasting objects, which the collector would walk repeatedly."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(200_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
+        return compile_model(sources, options, report)
 
 
 def compile_training(
@@ -194,7 +170,7 @@ def compile_training(
         raise XpucError("quantized weights cannot be trained", "quantize the trained model with xpuc.compile")
     folder = None if dump_ir is None else as_path(dump_ir)
     tiles = {} if tuning is None else read_tuning(as_path(tuning))
-    with fewer_collections():
+    with _compiling(progress) as report:
         with importing_compiler():
             from xpuc.compiler.options import CompileOptions
 
@@ -202,6 +178,7 @@ def compile_training(
                 targets, fp64, precision, None, folder, tiles, tunable, keeps_weights=True, scales_loss=True
             )
             # After the options, so that a mistake in them does not wait for PyTorch to load.
+            stage("import PyTorch")
             from xpuc.compiler.training import compile_step
 
         return compile_step(
@@ -214,5 +191,50 @@ def compile_training(
             options,
             max_grad_norm,
             data_parallel,
-            progress,
+            report,
         )
+
+
+def check_model_file(model: PathLike) -> None:
+    """Refuse a file that is missing or is no model, without importing PyTorch."""
+    from xpuc.compiler.loading.kinds import recognize
+
+    path = as_path(model)
+    if hub_name(model) is None and not path.is_dir():
+        recognize(path)
+
+
+@contextmanager
+def fewer_collections() -> Iterator[None]:
+    """Importing and tracing make millions of lasting objects, which the collector would walk repeatedly."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@contextmanager
+def _compiling(progress: Callable[[str], None] | None) -> Iterator[Callable[[str], None]]:
+    """Gives the function that hears each stage start: the caller's, or else that of the status line."""
+    with fewer_collections(), nullcontext() if progress else showing():
+        yield progress or stage
+
+
+def _generates_text(model: object) -> bool:
+    if "transformers" not in sys.modules or not hasattr(model, "generate"):
+        return False
+    from xpuc.compiler.language import is_causal_language_model
+
+    return is_causal_language_model(model)
+
+
+def _checked_entries(entries: object, taken: Container[str]) -> Mapping[str, Entry]:
+    if entries is None:
+        return {}
+    if not isinstance(entries, Mapping) or not all(isinstance(each, Entry) for each in entries.values()):
+        raise XpucError("entries must map names to xpuc.Entry", 'for example {"decode": xpuc.Entry((x,))}')
+    if MAIN in entries and MAIN in taken:
+        raise XpucError(f"the entry point {MAIN!r} is given twice", "leave out args, or rename the entry")
+    return entries

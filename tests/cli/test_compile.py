@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import xpuc
+from tests.runtime.models import affine
 
 
 class Classifier(torch.nn.Module):
@@ -35,7 +36,8 @@ def model(cli):
 
 def test_a_process_without_torch_runs_what_a_bare_compile_wrote(cli, model):
     result = cli("compile model.pt")
-    assert result.stderr.splitlines()[-1].endswith("] save")
+    stages = [line.partition(" s] ")[2] for line in result.stderr.splitlines()]
+    assert stages[:2] == ["import PyTorch", "read"] and "generate cpu" in stages and stages[-1] == "save"
     assert result.stdout.startswith("wrote      model.xpu")
     assert "(ids: int64[3], bias: float32[3]) -> {'logits': float32[3, 3]}" in result.stdout
 
@@ -80,3 +82,25 @@ def test_a_failed_compile_changes_no_file(cli, line, message):
     result = cli(f"compile {line}", status=1)
     assert message in result.stderr.partition("error: ")[2] and "--debug" not in result.stderr
     assert {file.name: file.read_text() for file in Path().iterdir()} == files
+
+
+def test_a_file_that_is_no_model_is_refused_without_pytorch(cli, model):
+    files = {
+        "page.pt": b"<!DOCTYPE html>",
+        "pointer.pt": b"version https://git-lfs.github.com/spec/v1",
+        "cut.pt": Path("model.pt").read_bytes()[:500],
+    }
+    for name, content in files.items():
+        Path(name).write_bytes(content)
+    affine().save("model.xpu")
+    lines = [*(f"compile {name}" for name in (*files, "none.pt", "owner/name")), "verify model.xpu page.pt"]
+    code = (
+        "import sys, xpuc.cli\n"
+        "for line in sys.argv[1:]: xpuc.cli.main(line.split(), standalone_mode=False)\n"
+        "assert 'torch' not in sys.modules"
+    )
+    result = subprocess.run([sys.executable, "-c", code, *lines], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    errors = result.stderr.split("error: ")[1:]
+    expected = ["HTML page", "LFS pointer", "cut short", "does not exist", "hf:owner/name", "HTML page"]
+    assert all(words in error for words, error in zip(expected, errors, strict=True))

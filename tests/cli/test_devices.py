@@ -8,4 +8,7 @@ def test_every_driver_lists_its_devices_or_says_why_not(cli, machine):
         "  hint: install it",
         "opencl",
         "  opencl:0, cpu  Xeon  processor  16.0 MiB  driver 1  float64",
+        "emulator",
+        "  none: the emulator library is missing",
+        "  hint: install it",
     ]

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import level_zero
+from xpuc.runtime.drivers import DRIVERS
 from xpuc.runtime.model import CompiledModel
 from xpuc.tools import self_test
 
@@ -38,9 +39,10 @@ def test_no_device_is_a_failure(cli, machine):
     assert "there is no device 'xpu:3'" in cli("doctor --device xpu:3", status=1).stderr
     machine.install()
     result = cli("doctor --self-test", status=1)
-    assert result.stdout.count("library is missing") == 3 and "no usable device" in result.stderr
+    assert result.stdout.count("library is missing") == len(DRIVERS) and "no usable device" in result.stderr
 
 
+@pytest.mark.slow
 def test_the_self_test_passes_on_a_gpu_and_reports_each_schedule(tmp_path):
     """The GPU is one that xpuc does not know, so that there is one target."""
     result = doctor(tmp_path, "--self-test", gpus="fffe")
@@ -73,6 +75,7 @@ def test_the_self_test_catches_a_wrong_result_in_a_later_call(cli, monkeypatch, 
     assert "attach bug.txt" in cli("doctor --self-test --device xpu -o bug.txt", status=1).stderr
     report = Path("bug.txt").read_text()
     assert f"FAILED for dg2: {finding}" in report and "1 of 2 checks passed" in report
+    assert "ok for intel-gpu" in report and "      elementwise, " in report
 
 
 def test_a_report_that_cannot_be_written_is_refused(cli, machine):

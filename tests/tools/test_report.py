@@ -270,10 +270,10 @@ def test_a_compiled_model_with_its_own_profile(show, cli, monkeypatch):
 
     line = Whiten.forward.__code__.co_firstlineno
     launches = artifact.manifest.variants[0].programs["main"].launches
-    assert f"test_page.py:{line + 2} in Whiten.forward" in launches[1].sources
-    assert f"test_page.py:{line + 1} in Whiten.forward" not in launches[1].sources
-    assert page.each("#v0-e0-l0 .sources")[0].startswith(f"test_page.py:{line + 1}")
-    assert page.each("#fp64 td.sources") == [f"test_page.py:{line + 3} in Whiten.forward"]
+    assert f"test_report.py:{line + 2} in Whiten.forward" in launches[1].sources
+    assert f"test_report.py:{line + 1} in Whiten.forward" not in launches[1].sources
+    assert page.each("#v0-e0-l0 .sources")[0].startswith(f"test_report.py:{line + 1}")
+    assert page.each("#fp64 td.sources") == [f"test_report.py:{line + 3} in Whiten.forward"]
     assert len(page.each("#profile .bar")) == len(launches)
     x, weight, first, *_, result = plan_of(artifact).lifetimes
     assert [(each.nbytes, each.last) for each in (x, weight, first)] == [(1024, 0), (4096, 1), (1024, 1)]

@@ -1,15 +1,19 @@
-"""What the commands share: how they fail, some options, and how they lay out text."""
+"""What the commands share: how they fail, their common options, and the checks of their outputs."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import click
 
+from xpuc.format.arrays import read_named_arrays, split_name
 from xpuc.support.errors import XpucError
 from xpuc.support.files import check_writable
 from xpuc.support.wording import printable
+from xpuc.tools.measure.subject import Request
+
+_Decorator: TypeAlias = Callable[[Callable[..., None]], Callable[..., None]]
 
 # The commands open files themselves, so that every failure reads alike.
 FILE = click.Path(path_type=Path, readable=False)
@@ -45,21 +49,42 @@ class Command(click.Command):
         ctx.exit(1)
 
 
-def loading_options(command: Callable[..., None]) -> Callable[..., None]:
-    """The command gets the `device`, `target` and `weights` of `load_compiled`."""
-    options = (
-        click.option(
-            "--device",
-            metavar="NAME",
-            help="level_zero[:N], xpu[:N], vulkan[:N], opencl[:N], cpu, emulator:dg2 or emulator:bmg.",
-        ),
-        click.option("--target", metavar="NAME", help="Run this variant instead of the best for the device."),
-        click.option("--weights", type=FILE, help="Use the weights in this safetensors file."),
-    )
-    for option in reversed(options):
-        command = option(command)
-    return command
+def _together(*options: _Decorator) -> _Decorator:
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        for option in reversed(options):
+            command = option(command)
+        return command
 
+    return decorate
+
+
+loading_options = _together(
+    click.option(
+        "--device",
+        metavar="NAME",
+        help="level_zero[:N], xpu[:N], vulkan[:N], opencl[:N], cpu, emulator:dg2 or emulator:bmg.",
+    ),
+    click.option("--target", metavar="NAME", help="Run this variant instead of the best for the device."),
+    click.option("--weights", type=FILE, help="Use the weights in this safetensors file."),
+)
+"""The `device`, `target` and `weights` of `load_compiled`."""
+
+sampling_options = _together(
+    click.option("--size", "sizes", multiple=True, metavar="NAME=N", help="Set a dynamic dimension."),
+    click.option(
+        "--seed", type=click.IntRange(0, 2**63 - 1), default=0, metavar="N", help="Of the generated inputs."
+    ),
+)
+
+measuring_options = _together(
+    click.argument("path", metavar="ARTIFACT", type=FILE),
+    click.argument("inputs", nargs=-1, metavar="[[NAME=]INPUT]..."),
+    sampling_options,
+    click.option("--entry", metavar="NAME", help="Call this entry point instead of the main one."),
+    loading_options,
+    click.option("--json", "as_json", is_flag=True, help="Print the report as JSON."),
+)
+"""`as_json`, and the keywords of `read_request`."""
 
 mode_option = click.option(
     "--mode",
@@ -67,6 +92,12 @@ mode_option = click.option(
     help="For a file that does not show its mode: eval turns dropout and batch statistics off, "
     "and saved leaves them as they were saved.",
 )
+
+
+def read_request(inputs: Sequence[str], sizes: Sequence[str], **others: Any) -> Request:
+    files = map(split_name, inputs)
+    arrays = [each for name, file in files for each in read_named_arrays(Path(file), name)]
+    return Request(inputs=arrays, sizes=parse_sizes(sizes), **others)
 
 
 def parse_sizes(texts: Iterable[str]) -> dict[str, int]:

@@ -12,6 +12,7 @@ from xpuc.cli.common import FILE, Command, check_name, check_output, mode_option
 from xpuc.format.arrays import split_name
 from xpuc.format.artifact import weights_beside
 from xpuc.support.files import hub_name
+from xpuc.support.progress import showing, stage
 from xpuc.support.wording import format_bytes
 from xpuc.targets.profiles import DEFAULT_TARGETS
 from xpuc.tools.summary import format_summary, summarize
@@ -91,30 +92,25 @@ def compile_command(
         check_output(weights_beside(output), sources)
 
     start = time.perf_counter()
-
-    def report(stage: str) -> None:
-        click.echo(f"[{time.perf_counter() - start:5.1f} s] {stage}", err=True)
-
-    report("start")
-    artifact = xpuc.compile(
-        model,
-        targets=list(targets) or None,
-        fp64=fp64,
-        precision=precision,
-        quantize=quantize,
-        inputs=inputs,
-        factory=factory,
-        trust=trust,
-        mode=mode,
-        context_length=context_length,
-        tunable=tunable,
-        tuning=tuning,
-        dump_ir=dump_ir,
-        progress=report,
-    )
-    gc.freeze()  # Python would spend a second collecting PyTorch's objects as it exits.
-    report("save")
-    artifact.save(output, external_weights=external_weights)
+    with showing(is_command=True):
+        artifact = xpuc.compile(
+            model,
+            targets=list(targets) or None,
+            fp64=fp64,
+            precision=precision,
+            quantize=quantize,
+            inputs=inputs,
+            factory=factory,
+            trust=trust,
+            mode=mode,
+            context_length=context_length,
+            tunable=tunable,
+            tuning=tuning,
+            dump_ir=dump_ir,
+        )
+        gc.freeze()  # Python would spend a second collecting PyTorch's objects as it exits.
+        stage("save")
+        artifact.save(output, external_weights=external_weights)
     size, seconds = format_bytes(output.stat().st_size), time.perf_counter() - start
     click.echo(f"wrote      {output}, {size}, in {seconds:.1f} s")
     click.echo(format_summary(summarize(xpuc.Artifact.load(output))))

@@ -7,12 +7,12 @@ from typing import Any
 
 import click
 
-from xpuc.cli.common import FILE, Command, check_name
-from xpuc.cli.measuring import measuring_options, read_request
+from xpuc.cli.common import FILE, Command, check_name, measuring_options, read_request
 from xpuc.support.files import check_writable
-from xpuc.support.wording import format_table, format_time
+from xpuc.support.progress import showing
 from xpuc.targets.tuning import merged, read_tuning, write_tuning
-from xpuc.tools.measure.tune import Timing, tune
+from xpuc.tools.measure.text import format_tuning
+from xpuc.tools.measure.tune import tune
 
 
 @click.command("tune", cls=Command)
@@ -27,15 +27,8 @@ def tune_command(as_json: bool, output: Path | None, **options: Any) -> None:
     known = read_tuning(output) if output.exists() else {}
     check_writable(output)
     check_name(output, ".json")
-    timings = tune(request)
+    with showing(is_command=True):
+        timings = tune(request)
     write_tuning(output, merged(known, {each.problem: {each.target: each.best} for each in timings}))
-    if as_json:
-        click.echo(json.dumps(list(map(asdict, timings)), indent=2))
-    else:
-        click.echo(format_table([("problem", "as compiled", "best", "tile"), *map(_row, timings)]))
+    click.echo(json.dumps(list(map(asdict, timings)), indent=2) if as_json else format_tuning(timings))
     click.echo(f"wrote {output}; compile again with --tuning", err=True)
-
-
-def _row(timing: Timing) -> tuple[str, ...]:
-    times = (next(iter(timing.seconds.values())), timing.seconds[timing.best])
-    return timing.problem, *(format_time(1e6 * each) for each in times), timing.best

@@ -1,1 +1,1 @@
-"""Tools that look at a compiled model."""
+"""What the commands do with a compiled model or a machine: run, inspect, verify, measure and diagnose."""

@@ -1,4 +1,4 @@
-"""What this machine has, what it lacks, and how to mend that. Nothing here imports the compiler."""
+"""`xpuc doctor`: what this machine has, what it lacks, and how to mend that. It needs no compiler."""
 
 import os
 import platform

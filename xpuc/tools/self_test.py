@@ -1,9 +1,11 @@
-"""Small models that cover every schedule, compiled for a device and held to eager PyTorch on it."""
+"""Small models that cover every schedule, compiled for a device and compared with eager PyTorch on it."""
 
 import copy
+import textwrap
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from xpuc.pipelines.load import load_compiled
 from xpuc.runtime.devices import Candidate
 from xpuc.runtime.selection import best_target, portable_target
 from xpuc.support.errors import XpucError
+from xpuc.support.wording import count
 
 _TOLERANCES = {None: 1e-4, "fp16": 1e-2, "bf16": 5e-2}
 _CALLS = 3
@@ -37,7 +40,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class _Outcome:
     passed: bool
     summary: str
     schedules: tuple[str, ...] = ()
@@ -61,9 +64,32 @@ class _RunningSum(nn.Module):
         return self.total.add_(x) * 2
 
 
-def targets_for(device: Candidate) -> list[str]:
-    """The target that suits it best, and the portable one that it would fall back to."""
-    return list(dict.fromkeys([best_target(device.info), portable_target(device.info)]))
+def run_self_test(device: Candidate, heading: str, path: Path, echo: Callable[[str], None]) -> None:
+    """Run every case and write a report to `path`, below `heading`. Raises `XpucError` if one fails."""
+    try:
+        report = path.open("w", encoding="utf-8")
+    except OSError as error:
+        raise XpucError(f"cannot write {path}: {error.strerror}", "name another file with -o") from None
+
+    def tell(line: str) -> None:
+        """At once, so that if a driver ends the process, the report's last line names the case."""
+        echo(line)
+        print(line, file=report, flush=True)
+
+    verdicts = []
+    with report:
+        print(heading, file=report)
+        tell(f"self-test on {device}")
+        for case in cases():
+            tell(f"  {case.name}")
+            for target, outcome in _run_case(case, device).items():
+                verdicts.append(outcome.passed)
+                line = f"{'ok' if outcome.passed else 'FAILED'} for {target}: {outcome.summary}"
+                tell(textwrap.indent(line, "    "))
+                report.writelines(f"      {schedule}\n" for schedule in outcome.schedules)
+        tell(f"{sum(verdicts)} of {count(len(verdicts), 'check')} passed")
+    if not all(verdicts):
+        raise XpucError("the self-test failed", f"attach {path} to a bug report")
 
 
 def cases() -> list[Case]:
@@ -100,22 +126,25 @@ def _contraction_cases() -> Iterator[Case]:
     image, heads = (torch.randn(2, 16, 15, 15),), tuple(torch.randn(3, 2, 4, 33, 32))
     attention = _Function(functional.scaled_dot_product_attention)
     for precision in _TOLERANCES:
-        yield Case(f"matmul {precision or 'fp32'}", linear, rows, precision)
+        yield Case(f"GEMM {precision or 'fp32'}", linear, rows, precision)
     for precision in (None, "fp16"):
         yield Case(f"convolution {precision or 'fp32'}", convolution, image, precision)
         yield Case(f"attention {precision or 'fp32'}", attention, heads, precision)
     yield Case("attention of one query", attention, (heads[0][:, :, :1].clone(), *heads[1:]))
-    yield Case("quantized matmul", linear, rows, quantize="int8")
-    yield Case("quantized matrix by vector", linear, (torch.randn(1, 200),), quantize="int4")
-    yield Case("deep matmul", nn.Linear(2048, 24), (torch.randn(9, 2048),))
-    yield Case("matrix by vector", nn.Linear(500, 300), (torch.randn(1, 500),))
+    yield Case("quantized GEMM", linear, rows, quantize="int8")
+    yield Case("quantized GEMV", linear, (torch.randn(1, 200),), quantize="int4")
+    yield Case("split-K GEMM", nn.Linear(2048, 24), (torch.randn(9, 2048),))
+    yield Case("GEMV", nn.Linear(500, 300), (torch.randn(1, 500),))
     yield Case("depthwise convolution", nn.Conv2d(16, 16, 3, groups=16), image)
     yield Case("dynamic batch", linear, rows, dynamic_shapes=({0: torch.export.Dim("batch", max=1024)},))
 
 
-def run_case(case: Case, device: Candidate) -> dict[str, Outcome]:
-    """The outcome for each target. No failure is raised, since the report must tell of all the cases."""
-    targets = targets_for(device)
+def _run_case(case: Case, device: Candidate) -> dict[str, _Outcome]:
+    """The outcome for the device's best target, and for the portable one that it would fall back to.
+
+    No failure is raised, since the report must tell of all the cases.
+    """
+    targets = list(dict.fromkeys([best_target(device.info), portable_target(device.info)]))
     options = CompileOptions(targets, case.fp64, case.precision, case.quantize)
     try:
         artifact = compile_model({MAIN: Source(case.module, case.inputs, None, case.dynamic_shapes)}, options)
@@ -130,7 +159,7 @@ def run_case(case: Case, device: Candidate) -> dict[str, Outcome]:
     return outcomes
 
 
-def _check(case: Case, artifact: Artifact, device: Candidate, target: str) -> Outcome:
+def _check(case: Case, artifact: Artifact, device: Candidate, target: str) -> _Outcome:
     reference, errors = copy.deepcopy(case.module), []
     # Naming the target rules out a fall-back, which would hide that it fails.
     with load_compiled(artifact, device.name, target) as run, torch.no_grad():
@@ -146,7 +175,7 @@ def _check(case: Case, artifact: Artifact, device: Candidate, target: str) -> Ou
     schedules = tuple(dict.fromkeys(variant.kernels[launch.kernel].schedule for launch in launches))
     # Unlike the built-in, torch's maximum keeps a NaN.
     worst = float(torch.tensor(errors).max())
-    return Outcome(
+    return _Outcome(
         worst <= _TOLERANCES[case.precision], f"error {worst:.1e}, {1e3 * seconds:.2f} ms", schedules
     )
 
@@ -158,5 +187,5 @@ def _error(found: Tensor, wanted: Tensor) -> float:
     return float((found - wanted).abs().max() / wanted.abs().max())
 
 
-def _failure(error: Exception) -> Outcome:
-    return Outcome(False, str(error) if isinstance(error, XpucError) else f"{type(error).__name__}: {error}")
+def _failure(error: Exception) -> _Outcome:
+    return _Outcome(False, str(error) if isinstance(error, XpucError) else f"{type(error).__name__}: {error}")

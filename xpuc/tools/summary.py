@@ -1,4 +1,4 @@
-"""An artifact in figures, for `compile` and `inspect`."""
+"""The summary of an artifact that `xpuc compile` and `xpuc inspect` print, as data and as text."""
 
 from collections import Counter
 from pathlib import PurePosixPath

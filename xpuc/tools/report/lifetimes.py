@@ -22,22 +22,22 @@ class Lifetime:
     nbytes: int
     first: int
     last: int
-    """Both are steps, and it is alive during both."""
+    """The first and the last step in which it is alive. A step is a launch's index."""
     role: Role = "temporary"
     name: str = ""
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     capacities: dict[int, int]
-    """Of each arena, the largest first."""
+    """The bytes of each arena buffer, the largest first."""
     lifetimes: list[Lifetime]
     launches: int
     is_exact: bool
-    """If not, the artifact does not say what its launches write, and a buffer's tensors count as one."""
+    """If False, the artifact does not say what its launches write, and a buffer's tensors count as one."""
 
     def live_bytes(self) -> list[int]:
-        """During each step, from the upload to the download."""
+        """The bytes alive during each step, from the upload to the download."""
         changes = [0] * (self.launches + 3)
         for each in self.lifetimes:
             changes[each.first - UPLOAD] += each.nbytes
@@ -45,7 +45,9 @@ class Plan:
         return list(accumulate(changes[:-1]))
 
 
-def trace_plan(variant: Variant, program: Program, signature: Signature, symbols: Mapping[str, int]) -> Plan:
+def trace_plan(
+    variant: Variant, program: Program, signature: Signature, symbols: Mapping[str, int]
+) -> MemoryPlan:
     def measure(size: Size) -> int:
         return max(evaluate(size, symbols), 0)
 
@@ -90,4 +92,4 @@ def trace_plan(variant: Variant, program: Program, signature: Signature, symbols
             lifetime.role, lifetime.name = role, name
 
     ordered = dict(sorted(capacities.items(), key=lambda item: -item[1]))
-    return Plan(ordered, lifetimes, len(program.launches), is_exact)
+    return MemoryPlan(ordered, lifetimes, len(program.launches), is_exact)

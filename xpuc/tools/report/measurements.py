@@ -17,7 +17,7 @@ _HINT = "`xpuc profile ARTIFACT --json > profile.json` writes one"
 
 
 @dataclass(frozen=True)
-class Timing:
+class LaunchTime:
     """Of one launch, in microseconds."""
 
     start: float
@@ -37,7 +37,7 @@ class Profile:
     gflops: float
     gbps: float
     """The device's two ceilings."""
-    timings: dict[int, Timing]
+    timings: dict[int, LaunchTime]
     """By the launch's index. A launch that was empty has none."""
 
     @property
@@ -73,7 +73,7 @@ def _decode(report: Any) -> Profile:
         _number(report["ceilings"]["gflops"]),
         _number(report["ceilings"]["gbps"]),
         {
-            _typed(row["index"], int): Timing(
+            _typed(row["index"], int): LaunchTime(
                 *(_number(row[key]) for key in ("start_us", "time_us", "flops", "bytes"))
             )
             for row in _typed(report["launches"], list)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import count, groupby
 
 from xpuc.support.wording import format_bytes, format_time, list_some
-from xpuc.tools.report.lifetimes import UPLOAD, Lifetime, Plan, Role
+from xpuc.tools.report.lifetimes import UPLOAD, Lifetime, MemoryPlan, Role
 from xpuc.tools.report.markup import Content, Markup, percent, tag
 from xpuc.tools.report.measurements import Profile
 from xpuc.tools.report.views import View
@@ -105,7 +105,7 @@ def _lay_out(capacities: Mapping[int, int], top: int) -> tuple[dict[int, tuple[i
     return lanes, scale
 
 
-def _lane_labels(plan: Plan, lanes: Mapping[int, tuple[int, int]]) -> Iterator[Content]:
+def _lane_labels(plan: MemoryPlan, lanes: Mapping[int, tuple[int, int]]) -> Iterator[Content]:
     """Of lanes too thin for text, one now and then: they are sorted, so that tells the others' sizes."""
     last = 0.0
     for buffer, (top, tall) in lanes.items():
@@ -129,7 +129,7 @@ def _curve(live: Sequence[int]) -> Iterator[Markup]:
         step += length
 
 
-def _axis(plan: Plan) -> Iterator[Markup]:
+def _axis(plan: MemoryPlan) -> Iterator[Markup]:
     strides = (digit * 10**power for power in count() for digit in (1, 2, 5))
     stride = next(each for each in strides if plan.launches <= each * (_TICKS + 2))
     y, margin = _CURVE + _TEXT - 1, stride // 2
@@ -172,7 +172,7 @@ def _shorten(size: str, name: str, room: int) -> str:
     return next((label for label in (*labels, size) if len(label) < room), "")
 
 
-def _span(plan: Plan, lifetime: Lifetime) -> str:
+def _span(plan: MemoryPlan, lifetime: Lifetime) -> str:
     first = "the upload" if lifetime.first == UPLOAD else f"launch {lifetime.first}"
     if lifetime.last == lifetime.first:
         return f"{first} only"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from xpuc.format.symbols import format_symbols
 from xpuc.support.wording import count, format_time
 from xpuc.tools.report.markup import Column, Content, aside, facts, percent, table, tag
-from xpuc.tools.report.measurements import Profile, Timing
+from xpuc.tools.report.measurements import LaunchTime, Profile
 from xpuc.tools.report.pictures import HUES, draw_timeline
 from xpuc.tools.report.programs import OPERATORS, kernel_link, operator_names
 from xpuc.tools.report.views import View
@@ -51,7 +51,7 @@ def profile_section(view: View, profile: Profile) -> Content:
     ]
 
 
-def _row(view: View, profile: Profile, number: int, timings: Sequence[Timing], hue: int) -> list[Content]:
+def _row(view: View, profile: Profile, number: int, timings: Sequence[LaunchTime], hue: int) -> list[Content]:
     kernel, time = view.variant.kernels[number], sum(each.time for each in timings)
     share = time / (profile.kernel_time or 1)
     # The ceiling is not the matrix unit's.

@@ -9,7 +9,7 @@ from xpuc.format.manifest import Manifest, Program, Signature, Symbol, Variant
 from xpuc.format.sizes import Size, evaluate
 from xpuc.format.symbols import admits
 from xpuc.support.errors import XpucError
-from xpuc.tools.report.lifetimes import Plan, trace_plan
+from xpuc.tools.report.lifetimes import MemoryPlan, trace_plan
 from xpuc.tools.report.measurements import Profile
 
 _UNBOUNDED = 64
@@ -19,7 +19,7 @@ _UNBOUNDED = 64
 @dataclass(frozen=True)
 class View:
     id: str
-    """In the page. It is made of numbers, never of the model's names."""
+    """Its HTML id, which is made of numbers, never of the model's names."""
     name: str
     variant: Variant
     program: Program
@@ -29,13 +29,13 @@ class View:
     profile: Profile | None = None
 
     @cached_property
-    def plan(self) -> Plan:
+    def plan(self) -> MemoryPlan:
         assert self.signature is not None
         return trace_plan(self.variant, self.program, self.signature, self.symbols)
 
     @cached_property
     def kernels(self) -> dict[int, list[int]]:
-        """The launches of each, in the order of their first."""
+        """By kernel, the indices of its launches."""
         found: dict[int, list[int]] = {}
         for step, launch in enumerate(self.program.launches):
             found.setdefault(launch.kernel, []).append(step)
@@ -57,7 +57,7 @@ class View:
 def entry_views(
     manifest: Manifest, number: int, sizes: Mapping[str, int], profile: Profile | None
 ) -> list[View]:
-    """Of the variant `number`. Every variant is shown at the same sizes, so that they can be compared."""
+    """A view of each entry point of variant `number`. All variants get the same sizes, to be comparable."""
     variant, views = manifest.variants[number], []
     for place, (name, signature) in enumerate(main_first(manifest)):
         measured = profile.sizes if profile and profile.entry == name else {}
