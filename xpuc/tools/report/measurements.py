@@ -1,9 +1,11 @@
 """A profile, read back from the JSON of `xpuc profile` and checked against the artifact."""
 
 import json
-from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, TypeAlias
+
+from msgspec import Meta, Struct, convert, field
 
 from xpuc.format.manifest import Manifest, Variant
 from xpuc.format.sizes import evaluate
@@ -15,85 +17,63 @@ from xpuc.support.files import reading
 _MOST_BYTES = 2**27
 _HINT = "`xpuc profile ARTIFACT --json > profile.json` writes one"
 
-
-@dataclass(frozen=True)
-class LaunchTime:
-    """Of one launch, in microseconds."""
-
-    start: float
-    time: float
-    flops: float
-    nbytes: float
+_Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+_Amount: TypeAlias = Annotated[float, Meta(ge=0, lt=2**63)]
 
 
-@dataclass(frozen=True)
-class Profile:
+class LaunchTime(Struct, frozen=True):
+    """Times are in microseconds."""
+
+    index: int
+    kernel: str
+    schedule: str
+    operators: tuple[str, ...]
+    flops: _Count
+    nbytes: _Count = field(name="bytes")
+    start: _Amount = field(name="start_us")
+    time: _Amount = field(name="time_us")
+
+
+class _Ceilings(Struct, frozen=True):
+    gflops: _Amount
+    gbps: _Amount
+
+
+class Profile(Struct, frozen=True, dict=True):
     device: str
+    device_name: str
     target: str
     entry: str
-    sizes: dict[str, int]
+    sizes: dict[str, _Count]
     calls: int
-    call_time: float
-    gflops: float
-    gbps: float
-    """The device's two ceilings."""
-    timings: dict[int, LaunchTime]
-    """By the launch's index. A launch that was empty has none."""
+    ceilings: _Ceilings
+    launches: list[LaunchTime]
+    call_time: _Amount = field(name="call_us")
 
-    @property
+    @cached_property
+    def timings(self) -> dict[int, LaunchTime]:
+        """By the launch's index. A launch that was empty has none."""
+        return {launch.index: launch for launch in self.launches}
+
+    @cached_property
     def kernel_time(self) -> float:
-        return sum(timing.time for timing in self.timings.values())
+        return sum(launch.time for launch in self.launches)
 
 
 def read_profile(path: Path, manifest: Manifest) -> Profile:
     with reading(path) as file:
         text = file.read(_MOST_BYTES)
     try:
-        report = json.loads(text)
-        profile = _decode(report)
-        launched = [
-            (row["index"], row["kernel"], row["schedule"], row["operators"], row["flops"], row["bytes"])
-            for row in report["launches"]
-        ]
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        # msgspec's own parser refuses lone surrogates, which a model's names may hold.
+        profile = convert(json.loads(text), Profile)
+    except (ValueError, RecursionError) as error:
         raise XpucError(f"{path} is not a profile", _HINT) from error
-    if difference := _find_difference(profile, launched, manifest):
+    if difference := _find_difference(profile, manifest):
         raise XpucError(f"{path} is the profile of another artifact: {difference}", _HINT)
     return profile
 
 
-def _decode(report: Any) -> Profile:
-    return Profile(
-        f"{_typed(report['device'], str)} ({_typed(report['device_name'], str)})",
-        _typed(report["target"], str),
-        _typed(report["entry"], str),
-        {name: _number(_typed(size, int)) for name, size in _typed(report["sizes"], dict).items()},
-        _typed(report["calls"], int),
-        _number(report["call_us"]),
-        _number(report["ceilings"]["gflops"]),
-        _number(report["ceilings"]["gbps"]),
-        {
-            _typed(row["index"], int): LaunchTime(
-                *(_number(row[key]) for key in ("start_us", "time_us", "flops", "bytes"))
-            )
-            for row in _typed(report["launches"], list)
-        },
-    )
-
-
-def _typed(value: Any, *kinds: type) -> Any:
-    if type(value) not in kinds:
-        raise TypeError(value)
-    return value
-
-
-def _number(value: Any) -> Any:
-    if not 0 <= _typed(value, int, float) < 2**63:
-        raise ValueError(value)
-    return value
-
-
-def _find_difference(profile: Profile, launched: list[tuple[Any, ...]], manifest: Manifest) -> str | None:
+def _find_difference(profile: Profile, manifest: Manifest) -> str | None:
     """Weights do not count, so a profile also fits the same program with other ones."""
     variant = next((each for each in manifest.variants if each.target == profile.target), None)
     if variant is None:
@@ -107,17 +87,21 @@ def _find_difference(profile: Profile, launched: list[tuple[Any, ...]], manifest
         if not admits(symbol, size := profile.sizes.get(symbol.name, symbol.lower)):
             return f"it has {symbol.name} = {size}, and this one takes {symbol}"
     expected = _launches(variant, profile)
+    launched = [
+        (each.index, each.kernel, each.schedule, each.operators, each.flops, each.nbytes)
+        for each in profile.launches
+    ]
     if len(launched) != len(expected):
         return f"the number of launches is {len(launched)}, and here it is {len(expected)}"
     return next((f"launch {b[0]} differs" for a, b in zip(launched, expected, strict=True) if a != b), None)
 
 
-def _launches(variant: Variant, profile: Profile) -> list[tuple[Any, ...]]:
+def _launches(variant: Variant, profile: Profile) -> list[tuple[object, ...]]:
     """What a profile of this variant says of each launch, apart from its time."""
-    rows = []
+    rows: list[tuple[object, ...]] = []
     for index, launch in enumerate(variant.programs[profile.entry].launches):
         if has_groups(launch, profile.sizes):
             kernel = variant.kernels[launch.kernel]
             costs = (evaluate(size, profile.sizes) for size in (launch.flops, launch.nbytes))
-            rows.append((index, kernel.module, kernel.schedule, list(launch.operators), *costs))
+            rows.append((index, kernel.module, kernel.schedule, launch.operators, *costs))
     return rows

@@ -30,7 +30,8 @@ def profile_section(view: View, profile: Profile) -> Content:
     slowest = sorted(timings, key=lambda kernel: -sum(each.time for each in timings[kernel]))
     hues = {kernel: hue for hue, kernel in enumerate(slowest[:HUES])}
     sizes = f", with {format_symbols(profile.sizes)}" if profile.sizes else ""
-    what = f"The median of {count(profile.calls, 'call')} of {view.name} on {profile.device}, "
+    device = f"{profile.device} ({profile.device_name})"
+    what = f"The median of {count(profile.calls, 'call')} of {view.name} on {device}, "
     rows = [_row(view, profile, kernel, timings[kernel], hues.get(kernel, HUES)) for kernel in slowest]
     return [
         tag(
@@ -44,8 +45,8 @@ def profile_section(view: View, profile: Profile) -> Content:
         facts(
             ("the call", format_time(profile.call_time)),
             (f"in {count(len(profile.timings), 'launch', 'launches')}", format_time(profile.kernel_time)),
-            ("ceiling in float32", f"{profile.gflops:,.0f} GFLOP/s"),
-            ("ceiling of a copy", f"{profile.gbps:,.1f} GB/s"),
+            ("ceiling in float32", f"{profile.ceilings.gflops:,.0f} GFLOP/s"),
+            ("ceiling of a copy", f"{profile.ceilings.gbps:,.1f} GB/s"),
         ),
         [draw_timeline(view, profile, hues), table(_COLUMNS, rows)] if rows else None,
     ]
@@ -55,14 +56,14 @@ def _row(view: View, profile: Profile, number: int, timings: Sequence[LaunchTime
     kernel, time = view.variant.kernels[number], sum(each.time for each in timings)
     share = time / (profile.kernel_time or 1)
     # The ceiling is not the matrix unit's.
-    gflops = profile.gflops if kernel.subgroup_size is None else 0
+    gflops = profile.ceilings.gflops if kernel.subgroup_size is None else 0
     return [
         [kernel_link(view, number), aside(kernel.schedule)],
         len(timings),
         format_time(time),
         [f"{share:.1%}", tag("div", class_=f"meter hue{hue}", style=f"width:{percent(share)}")],
         _rate(sum(each.flops for each in timings), time, gflops),
-        _rate(sum(each.nbytes for each in timings), time, profile.gbps),
+        _rate(sum(each.nbytes for each in timings), time, profile.ceilings.gbps),
         operator_names(
             name for step in view.kernels[number] for name in view.program.launches[step].operators
         ),
