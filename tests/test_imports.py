@@ -55,7 +55,7 @@ def test_a_layer_imports_only_those_below_it(layer):
 def test_the_runtime_needs_only_numpy_and_ml_dtypes():
     packages = {name.split(".")[0] for layer in LAYERS[: LAYERS.index("ir")] for name in imports_of(layer)}
     for_text = {"jinja2", "tokenizers"}
-    assert packages - sys.stdlib_module_names == {"ml_dtypes", "numpy", "xpuc", *for_text}
+    assert packages - sys.stdlib_module_names == {"ml_dtypes", "msgspec", "numpy", "rich", "xpuc", *for_text}
     result = python(f"import sys, xpuc.cli; assert not {for_text} & sys.modules.keys()")
     assert result.returncode == 0, result.stderr
 

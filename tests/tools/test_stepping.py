@@ -7,8 +7,8 @@ import pytest
 from tests.runtime.models import dynamic_echo, with_variants
 from xpuc.format.debug import DebugInfo, LaunchResult, debug_member, encode_debug_info
 from xpuc.format.dtypes import as_bytes
-from xpuc.ir.dispatches import Layout
 from xpuc.ir.expr import Expr
+from xpuc.ir.layout import Layout
 from xpuc.runtime.placement import place
 from xpuc.tools.verify.stepping import Stepper, unpack
 

@@ -8,6 +8,7 @@ from torch_mlir import ir
 from xpuc.compiler.codegen.cache import KernelCache, generate_with
 from xpuc.compiler.codegen.generate import Generated, refusals_of, work_of
 from xpuc.compiler.codegen.spirv.kernel import ENTRY
+from xpuc.compiler.debug_info import DebugInfoWriter
 from xpuc.compiler.probes import PROBE_DTYPES, PROBE_SHAPE
 from xpuc.format.manifest import MAIN, Buffer, Kernel, Launch, Probe, Program, Trial, Update, Variant
 from xpuc.format.sizes import Size
@@ -20,6 +21,7 @@ from xpuc.ir.origin import Origin, Refusal, origins_of, refusal_error
 from xpuc.ir.root_ops import Attention
 from xpuc.ir.shapes import Shapes
 from xpuc.runtime.execution.memory import FAULT_BYTES
+from xpuc.support.progress import add_kernels
 from xpuc.targets.profiles import Target
 
 _MOST_TRIALS = 8
@@ -40,12 +42,14 @@ class VariantBuilder:
     _buffers: list[Buffer] = field(default_factory=list)
     _named: dict[tuple[str, object], int] = field(default_factory=dict)
     _refusals: list[Refusal] = field(default_factory=list)
+    _debug: DebugInfoWriter = field(default_factory=DebugInfoWriter)
     _prefix: str = ""
     """Put before the names of kernels, to tell a probe's from the model's."""
 
     def build(self, module: ir.Module, probes: Mapping[str, ir.Module]) -> Variant:
         """`probes` are the planned modules of the known-answer tests, by element type."""
         buffers, built = self._programs(module)
+        self.modules |= self._debug.members(self.target.name)  # Before the probes add their launches.
         tests = tuple(self._probe(element, probe) for element, probe in probes.items())
         if self._refusals:
             raise refusal_error(self._refusals, f"cannot be compiled for {self.target.name}")
@@ -96,6 +100,7 @@ class VariantBuilder:
             buffers = [places[value] for value in (*call.operands, *call.results)]
             if launch := self._launch(dispatch, buffers, faults, barrier):
                 launches.append(launch)
+                self._debug.add_launch(function.name, call, dispatch)
                 barrier = False
 
         returns = function.returns
@@ -199,6 +204,7 @@ class VariantBuilder:
             if self.tunable and not self._prefix:
                 self._add_trials(name, dispatch, generated)
             self._kernels[text] = (len(self._kernels), generated)
+            add_kernels()
             if self.dump:
                 self.dump(name, generated.binary.text)
         return self._kernels[text]

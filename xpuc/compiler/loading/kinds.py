@@ -1,5 +1,6 @@
 """Telling the kinds of model file apart by their content, and naming what is no model."""
 
+import os
 import re
 import zipfile
 from enum import Enum, auto
@@ -50,6 +51,8 @@ _FOREIGN = [
 
 
 def recognize(path: Path) -> Kind:
+    if not os.path.lexists(path) and re.fullmatch(r"[\w-]+/[\w.-]+", str(path)) and not path.parent.exists():
+        raise XpucError(f"{path} does not exist", f"check the path; for a model on the hub, write hf:{path}")
     with reading(path) as file:
         start = file.read(256)
         if starts_safetensors(start):

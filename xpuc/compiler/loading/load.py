@@ -1,6 +1,5 @@
 """Choosing the loader for a path, and the inputs for what it loaded."""
 
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -47,14 +46,6 @@ def load_model(
         if name is not None or path.is_dir():
             _require_no_factory(given, factory)
             return _load_pretrained(path if name is None else name, trust, float32)
-        if (
-            not os.path.lexists(path)
-            and re.fullmatch(r"[\w-]+/[\w.-]+", str(path))
-            and not path.parent.exists()
-        ):
-            raise XpucError(
-                f"{path} does not exist", f"check the path; for a model on the hub, write hf:{path}"
-            )
         loaded = _load_file(path, factory, trust, asked)
     if not trust and isinstance(loaded.model, nn.Module):
         _check_names(loaded.model, path)

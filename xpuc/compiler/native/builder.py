@@ -12,6 +12,7 @@ from xpuc.compiler.native.zebin import read_kernels
 from xpuc.format.manifest import Kernel, Native, Variant
 from xpuc.format.spirv import rename_entry_point
 from xpuc.runtime.selection import native_problem
+from xpuc.support.progress import add_kernels, expect_kernels
 from xpuc.support.wording import count
 from xpuc.targets.profiles import Target
 
@@ -70,6 +71,7 @@ class NativeBuilder:
         """The variants with the binaries that could be built, and a note on those that could not."""
         if any(self._batches.values()):
             report("native binaries")
+            expect_kernels(sum(len(batch.kernels) for each in self._batches.values() for batch in each))
         return [self._finish(variant) for variant in variants]
 
     def _finish(self, variant: Variant) -> Variant:
@@ -84,6 +86,7 @@ class NativeBuilder:
                 problems.append(str(error))
             except OSError as error:
                 problems.append(f"ocloc could not be run ({error.strerror})")
+            add_kernels(len(batch.kernels))
         kernels = tuple(replace(kernel, native=natives.get(kernel)) for kernel in variant.kernels)
         notes = [_note(kernels, problems[0])] if problems else []
         return replace(variant, kernels=kernels, notes=(*variant.notes, *notes))

@@ -17,6 +17,7 @@ from xpuc.format.spirv import EXECUTION_MODELS, Op, boundaries, has_header, lite
 from xpuc.runtime.drivers.forks import check_opened_here
 from xpuc.runtime.drivers.protocol import DeviceInfo, KernelSource
 from xpuc.support.errors import XpucError
+from xpuc.support.progress import add_kernels, building_kernels
 from xpuc.support.workers import run_together
 from xpuc.targets.profiles import Flavour
 
@@ -183,9 +184,11 @@ def build_all(
     def build_one(place: int) -> None:
         with _naming(sources[place]):
             built[place] = build(sources[place])
+        add_kernels()
 
     try:
-        run_together(partial(build_one, place) for place in range(len(sources)))
+        with building_kernels(len(sources)):
+            run_together(partial(build_one, place) for place in range(len(sources)))
     except BaseException:
         for each in built.values():
             each.close()

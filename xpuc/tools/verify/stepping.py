@@ -12,8 +12,8 @@ from xpuc.format.debug import DebugInfo, LaunchResult, damaged_debug_info, debug
 from xpuc.format.dtypes import DTYPES, Array, HostBytes
 from xpuc.format.manifest import Launch
 from xpuc.format.sizes import evaluate
-from xpuc.ir.dispatches import MATRIX_DEPTH
 from xpuc.ir.functions import INIT
+from xpuc.ir.layout import MATRIX_DEPTH
 from xpuc.runtime.drivers.protocol import Device
 from xpuc.runtime.execution.executor import Executor
 from xpuc.runtime.execution.submissions import Submissions, dispatches, has_groups

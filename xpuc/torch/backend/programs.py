@@ -28,6 +28,7 @@ from xpuc.runtime.model import CompiledModel
 from xpuc.runtime.selection import announce_matrix_problem, best_target, portable_target, requested_device
 from xpuc.support.cache import CacheEntry
 from xpuc.support.errors import XpucError
+from xpuc.support.progress import showing, stage
 from xpuc.targets.profiles import find_target
 from xpuc.torch.backend.computation import Computation
 from xpuc.version import __version__
@@ -104,7 +105,7 @@ class Programs:
         shapes = tuple([each.shape for each in inputs])
         if shapes not in self._chosen:
             # AOTAutograd watches a graph's first call through a dispatch mode, which would upset tracing.
-            with _compiling, _disable_current_modes():
+            with _compiling, _disable_current_modes(), showing():
                 self._chosen[shapes] = self._choose([tuple(shape) for shape in shapes])
         return self._chosen[shapes](inputs)
 
@@ -119,7 +120,7 @@ class Programs:
             entry = CacheEntry("torch.compile", len(self._programs), *key)
             artifact = cached = _read(entry)
             if artifact is None:
-                artifact = compile_model({"main": Source(self._computation.export(shapes))}, compiling)
+                artifact = compile_model({"main": Source(self._computation.export(shapes))}, compiling, stage)
                 _write(entry, artifact)
             self._programs.append(program := _Program(artifact, options, staying))
             if cached is None or program.takes(shapes):
