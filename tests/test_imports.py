@@ -52,7 +52,7 @@ def test_a_layer_imports_only_those_below_it(layer):
     assert [name for name in ours if name.removeprefix("xpuc.").split(".")[0] not in allowed] == []
 
 
-def test_the_runtime_needs_only_numpy_and_ml_dtypes():
+def test_the_runtime_needs_only_the_plain_install():
     packages = {name.split(".")[0] for layer in LAYERS[: LAYERS.index("ir")] for name in imports_of(layer)}
     for_text = {"jinja2", "tokenizers"}
     assert packages - sys.stdlib_module_names == {"ml_dtypes", "msgspec", "numpy", "rich", "xpuc", *for_text}

@@ -104,7 +104,7 @@ def test_the_git_url_installs_what_the_wheel_does():
 
 def test_the_plain_install_is_small():
     print({install: f"{megabytes(install):.0f} MB" for install in ("plain", "cpu", "all")})
-    assert distributions("plain").keys() == {"click", "ml_dtypes", "numpy", "xpuc"}
+    assert distributions("plain").keys() == {"click", "ml_dtypes", "msgspec", "numpy", "xpuc"}
     assert megabytes("plain") < 100
     assert not {"torch", "torch-mlir", "torch_mlir"} & distributions("cpu").keys()
 

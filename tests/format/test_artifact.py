@@ -7,7 +7,7 @@ import random
 import re
 import tracemalloc
 import zipfile
-from dataclasses import MISSING, fields, is_dataclass, replace
+from dataclasses import MISSING, asdict, fields, is_dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -52,8 +52,7 @@ def test_what_is_saved_is_loaded(path, make):
     artifact = make()
     artifact.save(path)
     loaded = Artifact.load(path)
-    assert repr(loaded.manifest) == repr(artifact.manifest)
-    assert repr(vars(loaded.manifest.signatures["main"])) == repr(vars(artifact.manifest.signatures["main"]))
+    assert repr(asdict(loaded.manifest)) == repr(asdict(artifact.manifest))  # This tells True from 1.
     assert loaded.modules == artifact.modules
     assert loaded.weights.keys() == artifact.weights.keys()
     for name, array in artifact.weights.items():
@@ -199,19 +198,21 @@ def test_a_missing_member_is_named(path, member):
         ("format_version", 2, "format version 2, and this xpuc reads up to 1"),
         ("format_version", "1", "not an xpuc artifact"),
         ("variants", [], "no variant"),
-        ("variants.0", {}, r"manifest.variants\[0\] has no 'target'"),
-        ("variants.0.flavour", 7, "flavour cannot be 7"),
-        ("variants.0.features", "int4", "features cannot be 'int4'"),
-        ("options.precision", [], r"precision cannot be \[\]"),
-        ("variants.0.kernels.0.group_size", True, "group_size cannot be True"),
+        ("variants.0", {}, r"manifest.variants\[0\]: .* missing required field `target`"),
+        ("variants.0.flavour", 7, "flavour: expected `str`, got `int`"),
+        ("variants.0.features", "int4", "features: expected `array`, got `str`"),
+        ("options.precision", [], r"manifest.options.*: it cannot be \[\]"),
+        ("variants.0.kernels.0.group_size", True, r"kernels\[0\].group_size: expected `int`, got `bool`"),
         ("variants.0.buffers.0.name", "other", "unknown weight 'other'"),
         ("variants.0.buffers.0.nbytes", 8, "'table' overflows its buffer"),
         ("variants.0.buffers.3.nbytes", 8, "16 bytes do not fit buffer 3"),
-        ("variants.0.buffers.3.nbytes", ["eval", 1], "nbytes cannot be"),
+        ("variants.0.buffers.3.nbytes", ["eval", 1], "nbytes: a size cannot be"),
+        ("variants.0.buffers.3.nbytes", ["%", 8, 3, 2], "nbytes: a size cannot be"),
+        ("variants.0.buffers.3.nbytes", True, "nbytes: a size cannot be True"),
         ("variants.0.buffers.3.nbytes", ["//", 1, 0], "divides by zero"),
         ("variants.0.programs.main.launches.0.kernel", 3, "no kernel 3"),
         ("variants.0.programs.main.launches.0.buffers.0", -1, "no buffer -1"),
-        ("variants.0.programs.main.launches.0.groups", [1, 1], "groups cannot be"),
+        ("variants.0.programs.main.launches.0.groups", [1, 1], "groups: expected `array` of length 3"),
         ("variants.0.programs.main.launches.0.scalars.0", "n", "depends on 'n'"),
         ("variants.0.programs.main.updates.0.state", 0, "what is not state"),
         ("variants.0.programs.main.outputs", [1], "outputs are not its signature's"),

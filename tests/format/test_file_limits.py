@@ -13,7 +13,7 @@ import pytest
 from tests.helpers.archives import members_of
 from tests.runtime.models import affine
 from xpuc import Artifact, XpucError
-from xpuc.format import documents
+from xpuc.format import schema
 from xpuc.format.manifest import Tree
 
 ROOT = Path(__file__).parents[2]
@@ -96,7 +96,7 @@ def nested(levels):
 
 
 def test_the_deepest_manifest_loads_and_a_deeper_one_is_not_saved(tmp_path):
-    levels = documents.DEEPEST - 4
+    levels = schema.DEEPEST - 4
     nested(levels).save(tmp_path / "model.xpu")
     assert repr(Artifact.load(tmp_path / "model.xpu").manifest.signatures["main"]).count("max") == levels
     with pytest.raises(XpucError, match="could not be loaded again: its manifest is nested"):
@@ -105,4 +105,4 @@ def test_the_deepest_manifest_loads_and_a_deeper_one_is_not_saved(tmp_path):
 
 def test_brackets_in_strings_are_not_nesting():
     document = {'\\"[' * 300 + "\\": ["{" * 300, '"', "", "[" * 300]}
-    assert documents.parse_document(json.dumps(document).encode(), "it") == document
+    assert schema.parse_document(json.dumps(document).encode(), "it") == document

@@ -115,7 +115,7 @@ def test_the_least_recently_used_goes_first_and_other_files_stay(empty_cache, mo
 
 CONTEND = """
 import sys
-from xpuc.runtime import cache
+from xpuc.support import cache
 cache._SHELVES, cache._LIMIT = 1, 2**20
 print(flush=True)
 sys.stdin.read()

@@ -1,4 +1,4 @@
-"""A compiled model at rest."""
+"""A compiled model that is on no device: checked when it is made, saved and loaded."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -9,11 +9,11 @@ import numpy as np
 
 from xpuc.format.archive import reading_archive, write_archive
 from xpuc.format.dtypes import DTYPES, Array, as_bytes
-from xpuc.format.later_variants import describe_skipped
 from xpuc.format.manifest import Manifest, Weight
 from xpuc.format.safetensors import write_tensors
 from xpuc.format.schema import ManifestError
 from xpuc.format.validation import validate
+from xpuc.format.versions import describe_skipped
 from xpuc.format.weight_store import Tensor, WeightStore
 from xpuc.format.weights import (
     DIGEST_KEY,
@@ -43,7 +43,7 @@ class Artifact:
     skipped: Mapping[str, str] = field(default_factory=dict)
     """By target, why a variant of the file is not in `manifest`."""
     _weights_stamp: Stamp | None = None
-    """That of `weights_file` when the artifact was loaded."""
+    """The size and times of `weights_file` when the artifact was loaded."""
 
     def __post_init__(self) -> None:
         validate(self.manifest, self.modules)

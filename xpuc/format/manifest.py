@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, TypeAlias
 
+from xpuc.format.schema import Constant, Float, Int
 from xpuc.format.sizes import Size, format_size
 from xpuc.targets.profiles import Family, Feature, Flavour, MatrixShape
 
@@ -43,7 +44,7 @@ class Symbol:
     """A dimension that the inputs of a call set, within inclusive bounds."""
 
     name: str
-    lower: int
+    lower: Int
     upper: int | None
 
     def __str__(self) -> str:
@@ -67,9 +68,9 @@ class Tree:
     """How flat tensors nest in a model's arguments or result."""
 
     kind: Literal["tensor", "constant", "size", "tuple", "list", "dict"]
-    index: int = 0
+    index: Int = 0
     """Of a tensor: its place in the signature's inputs or outputs."""
-    value: bool | int | float | str | None = None
+    value: Constant = None
     """Of a constant, which export fixed."""
     size: Size = 0
     """Of an integer result that follows from the symbols."""
@@ -82,10 +83,10 @@ class Tree:
 class Layout:
     """How an input must lie in memory, because the model's result depends on that."""
 
-    input: int
+    input: Int
     strides: tuple[Size, ...]
     """In elements."""
-    offset: int | None = None
+    offset: Int | None = None
     """Of its first element in its storage, if that matters too."""
 
 
@@ -98,7 +99,7 @@ class Signature:
     arguments: Tree
     """A dict from the parameters' names, in the order that positional arguments take."""
     result: Tree
-    mutations: tuple[tuple[int, int], ...] = ()
+    mutations: tuple[tuple[Int, Int], ...] = ()
     """Pairs of an input that the model writes and the output that holds its new value."""
     symbols: tuple[Symbol, ...] = ()
     checks: tuple[Check, ...] = ()
@@ -140,10 +141,10 @@ class Quantization:
     """A weight's elements are signed codes, each times the scale of its group."""
 
     bits: Literal[4, 8]
-    axis: int
+    axis: Int
     """Groups lie along it, and so do the two 4-bit codes of a byte, the first in the low half."""
-    group: int
-    shape: tuple[int, ...]
+    group: Int
+    shape: tuple[Int, ...]
     """The weight's shape in the model."""
     scales: str
     """The name of the weight that holds them."""
@@ -157,7 +158,7 @@ class Weight:
 
     name: str
     dtype: str
-    shape: tuple[int, ...]
+    shape: tuple[Int, ...]
     model_dtype: str
     """Its dtype in the model, which differs from `dtype` where `precision` narrowed it."""
     aliases: tuple[str, ...] = ()
@@ -193,9 +194,9 @@ class Native:
     entry: str
     chip: str
     """As that compiler names it: `acm-g10`."""
-    simd_width: int
-    local_memory: int
-    spill_bytes: int
+    simd_width: Int
+    local_memory: Int
+    spill_bytes: Int
     """For each hardware thread."""
 
 
@@ -204,12 +205,12 @@ class Kernel:
     module: str
     """The archive member that holds its SPIR-V."""
     entry: str
-    group_size: int
+    group_size: Int
     """Work-items along x; groups are one-dimensional."""
-    local_memory: int
+    local_memory: Int
     schedule: str
     """For people: the schedule and its tile sizes."""
-    subgroup_size: int | None = None
+    subgroup_size: Int | None = None
     """Set if it relies on full sub-groups of this size."""
     native: Native | None = None
 
@@ -219,8 +220,10 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Launch:
-    kernel: int
-    buffers: tuple[int, ...]
+    """One run of a kernel. `kernel` and `buffers` are indices into the variant's lists."""
+
+    kernel: Int
+    buffers: tuple[Int, ...]
     scalars: tuple[Size, ...]
     """The int32 arguments, which follow the buffers. The last is 0, or the first group of a slice along x."""
     groups: tuple[Size, Size, Size]
@@ -237,7 +240,7 @@ class Launch:
     """For people: what it must read and write of its buffers, counting each element once."""
     sources: tuple[str, ...] = ()
     """For people: the lines of the model that went into it, such as `model.py:41 in Head.forward`."""
-    writes: tuple[tuple[int, Size], ...] = ()
+    writes: tuple[tuple[Int, Size], ...] = ()
     """For `xpuc verify`: the buffer of each of its results, and how many bytes of it the result takes."""
     iterations: Size = 0
     """Of a shader: the most that a work-item's loops take in all, with one for leaving each."""
@@ -259,16 +262,18 @@ class Trial:
 class Update:
     """After the last launch, the state in buffer `state` takes its new value from buffer `source`."""
 
-    state: int
-    source: int
+    state: Int
+    source: Int
 
 
 @dataclass(frozen=True)
 class Program:
+    """The launches of one entry point, or of `init`, in order."""
+
     launches: tuple[Launch, ...]
-    inputs: tuple[int, ...] = ()
+    inputs: tuple[Int, ...] = ()
     """The buffer of each input of the signature. Inputs and outputs are dense and row-major."""
-    outputs: tuple[int, ...] = ()
+    outputs: tuple[Int, ...] = ()
     updates: tuple[Update, ...] = ()
     faults: tuple[str, ...] = ()
     """A value n in the fault buffer raises `faults[n - 1]`."""
@@ -287,9 +292,9 @@ class Probe:
     """
 
     dtype: Literal["float16", "bfloat16"]
-    rows: int
-    columns: int
-    depth: int
+    rows: Int
+    columns: Int
+    depth: Int
     buffers: tuple[Buffer, ...]
     init: Program
     program: Program
@@ -330,7 +335,7 @@ class Variant:
     flavour: Flavour
     family: Family
     features: tuple[Feature, ...]
-    subgroup_size: int | None
+    subgroup_size: Int | None
     matrix: MatrixShape | None
     kernels: tuple[Kernel, ...]
     buffers: tuple[Buffer, ...]
@@ -343,7 +348,7 @@ class Variant:
     probes: tuple[Probe, ...] = ()
     """One for each type that it multiplies on Intel's matrix unit."""
     fp64_sites: tuple[Fp64Site, ...] = ()
-    emulation_percent: int = 0
+    emulation_percent: Int = 0
     """For people: an estimate of how much of a call's time goes into emulating float64."""
     trials: tuple[Trial, ...] = ()
 
@@ -356,9 +361,9 @@ class Variant:
 class Language:
     """What it takes to generate text, besides the two entry points and the tokenizer."""
 
-    context_length: int
-    """How many tokens the cache holds."""
-    end_tokens: tuple[int, ...]
+    context_length: Int
+    """How many tokens the KV cache holds."""
+    end_tokens: tuple[Int, ...]
     special_tokens: dict[str, str]
     """By the names that a chat template knows them under: `bos_token`, `eos_token`."""
     chat_template: str = ""
@@ -370,11 +375,11 @@ class Language:
 class Training:
     optimizer: str
     """The name of its class."""
-    learning_rates: tuple[float, ...]
+    learning_rates: tuple[Float, ...]
     """Of each parameter group, for a call that gives none."""
-    hyperparameters: tuple[dict[str, float], ...] = ()
+    hyperparameters: tuple[dict[str, Float], ...] = ()
     """Of each group, the other numbers that a call may set. Adam's betas are `beta1` and `beta2`."""
-    fixed: tuple[dict[str, float], ...] = ()
+    fixed: tuple[dict[str, Float], ...] = ()
     """Of each group, the options that are compiled in. True is 1."""
     scheduled: tuple[str, ...] = ()
     """What a scheduler moves, and so every call must give: `lr`, or hyperparameters."""
@@ -384,7 +389,7 @@ class Training:
 class Manifest:
     tools: dict[str, str]
     """The versions of xpuc, torch and torch-mlir that made it."""
-    options: dict[str, bool | int | float | str | None]
+    options: dict[str, Constant]
     """The arguments of `compile` that shaped it."""
     signatures: dict[str, Signature]
     """One for each entry point."""
@@ -393,7 +398,7 @@ class Manifest:
     weights_digest: str = ""
     """Of the external weights, if it was saved with them. Their file carries the same."""
     zeros: tuple[str, ...] = ()
-    """The weights that its file leaves out because all their bytes are zero, as an empty cache's are."""
+    """The weights that its file leaves out because all their bytes are zero, as an empty KV cache's are."""
     main: str = MAIN
     """The entry point that calling the model runs."""
     language: Language | None = None

@@ -16,7 +16,7 @@ _CHUNK = 2**16
 
 
 def stored_shapes(form: Quantization) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Of the codes and of the scales."""
+    """The shapes of the codes and of the scales."""
     before, (extent, *after) = form.shape[: form.axis], form.shape[form.axis :]
     return (*before, -(-extent * form.bits // 8), *after), (*before, -(-extent // form.group), *after)
 

@@ -12,8 +12,8 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from xpuc.format.documents import check_length, parse_document
 from xpuc.format.dtypes import DTYPES, Array, as_bytes
+from xpuc.format.schema import check_length, parse_document
 from xpuc.format.weight_store import FileTensor, Tensor
 from xpuc.support.errors import XpucError
 from xpuc.support.files import reading
@@ -28,12 +28,16 @@ _CODES = {name: re.sub("[a-z]+", lambda kind: _KINDS[kind[0]], name) for name in
 _NAMES = {code: name for name, code in _CODES.items()}
 
 
-class Contents(NamedTuple):
+class Loaded(NamedTuple):
+    """A file's tensors, read into memory."""
+
     tensors: dict[str, Array]
     metadata: dict[str, str]
 
 
 class Header(NamedTuple):
+    """A file's tensors, still in the file."""
+
     tensors: dict[str, FileTensor]
     metadata: dict[str, str]
 
@@ -64,9 +68,9 @@ def serialize(
         yield as_bytes(np.asarray(tensors[name])).data
 
 
-def read_tensors(path: Path) -> Contents:
+def read_tensors(path: Path) -> Loaded:
     tensors, metadata = open_tensors(path)
-    return Contents({name: np.asarray(each) for name, each in tensors.items()}, metadata)
+    return Loaded({name: np.asarray(each) for name, each in tensors.items()}, metadata)
 
 
 def open_tensors(path: Path) -> Header:
@@ -86,14 +90,14 @@ def open_tensors(path: Path) -> Header:
 
 
 def read_header(file: OpenFile, whole: range) -> Header:
-    """Of the safetensors file that takes this part of `file`. Raises `ValueError`."""
+    """The header of the safetensors file that takes this part of `file`. Raises `ValueError`."""
     start = file.read(whole[:9]).tobytes()
     header_bytes = int.from_bytes(start[:8], "little")
     if 8 + header_bytes > len(whole) or start[8:] != b"{":
         raise ValueError("it has no header")
     check_length(header_bytes, "its header")
     header = parse_document(file.read(whole[8:][:header_bytes]).tobytes(), "its header")
-    data, notes = whole[8 + header_bytes :], header.pop("__metadata__", None)
+    data, metadata = whole[8 + header_bytes :], header.pop("__metadata__", None)
     try:
         # A checkpoint may hold types that no model of ours can use, beside those that one does.
         known = {name: entry for name, entry in header.items() if entry["dtype"] in _NAMES}
@@ -104,7 +108,7 @@ def read_header(file: OpenFile, whole: range) -> Header:
     for (_, end, first), (begin, _, second) in pairwise(spans):
         if begin < end:
             raise ValueError(f"{first!r} and {second!r} overlap")
-    pairs = notes.items() if isinstance(notes, dict) else ()
+    pairs = metadata.items() if isinstance(metadata, dict) else ()
     return Header(tensors, {key: value for key, value in pairs if isinstance(value, str)})
 
 

@@ -1,30 +1,31 @@
-"""The manifest as JSON, derived from its dataclasses.
+"""The JSON inside xpuc's files: parsed within limits on what that can cost, and converted to dataclasses.
 
 A dataclass is an object that leaves out the fields at their defaults, so those defaults are part of the
-format. A reader skips the fields that it does not know.
+format. A reader skips the fields that it does not know. msgspec checks the rest against their annotations.
 """
 
+import json
 import math
 import numbers
 import reprlib
-from collections.abc import Callable, Iterable
-from dataclasses import MISSING, fields, is_dataclass
-from functools import cache, partial
-from itertools import cycle
-from types import UnionType
-from typing import Any, Literal, TypeAlias, TypeVar, Union, cast, get_args, get_origin
+from collections.abc import Callable
+from dataclasses import fields, is_dataclass
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar
 
-from xpuc.format.manifest import Launch, Manifest, Tree
-from xpuc.format.sizes import FLOAT_OPERATORS, OPERATORS, ROUNDED_BITS, ROUNDINGS, Size
+import msgspec
+import numpy as np
+
 from xpuc.support.errors import XpucError
 
-_BINARY_OPERATORS = ("//", "%")
-_NON_FINITE = ("inf", "-inf", "nan")
-_INT64 = range(-(2**63), 2**63)
-_SYMBOL_BITS, _MOST_BITS = 32, 960
-"""Whatever its symbols are, a size stays quick to compute and within the range of a float."""
+MOST_BYTES = 128 * 2**20
+MOST_PUNCTUATION = 16_000_000
+"""Brackets and commas. Parsed, each stands for some tens of bytes."""
+DEEPEST = 200
+"""The code that walks a document recurses, with up to three frames a level."""
 
-_Decoder: TypeAlias = Callable[[Any], Any]
+_ALL_BUT_MARKS = bytes(set(range(256)) - set(b'"[]{},'))
+_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+
 _Record = TypeVar("_Record")
 
 
@@ -32,7 +33,42 @@ class ManifestError(XpucError, ValueError):
     """A manifest that is not well formed, or that contradicts itself."""
 
 
+def parse_document(text: bytes, name: str) -> Any:
+    """Raises `ValueError`, which calls the document `name`.
+
+    msgspec's own parser would refuse the lone surrogates that stand for undecodable bytes in a file's name.
+    """
+    check_limits(text, name)
+    try:
+        return json.loads(text.decode("utf-8-sig"), parse_float=_finite, parse_constant=_finite)
+    except ValueError as error:
+        raise ValueError(f"{name} is not valid JSON ({str(error).partition(';')[0]})") from error
+
+
+def check_limits(text: bytes, name: str) -> None:
+    check_length(len(text), name)
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _ALL_BUT_MARKS).replace(b'""', b""), np.uint8)
+    if len(marks) > MOST_PUNCTUATION:
+        raise ValueError(f"{name} has more than {MOST_PUNCTUATION:,} brackets and commas")
+    in_strings = np.logical_xor.accumulate(marks == ord('"'))
+    if _STEPS[marks[~in_strings]].cumsum(dtype=np.int32).max(initial=0) > DEEPEST:
+        raise ValueError(f"{name} is nested more than {DEEPEST} deep")
+
+
+def check_length(nbytes: int, name: str) -> None:
+    if nbytes > MOST_BYTES:
+        raise ValueError(f"{name} takes {nbytes:,} bytes, and the limit is {MOST_BYTES:,}")
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text[:20]} is not a finite number")
+    return number
+
+
 def encode(value: Any) -> Any:
+    """`value` in JSON's types. `msgspec.to_builtins` would keep the defaults of a dataclass."""
     if is_dataclass(value):
         pairs = ((field, getattr(value, field.name)) for field in fields(value))
         return {field.name: encode(item) for field, item in pairs if item != field.default}
@@ -47,155 +83,45 @@ def encode(value: Any) -> Any:
     return value
 
 
-def decode_manifest(data: Any) -> Manifest:
-    return decode(Manifest, data, "manifest")
-
-
 def decode(kind: type[_Record], data: Any, name: str) -> _Record:
-    """The dataclass that `encode` gave `data` for. An error calls it `name`."""
+    """The dataclass that `encode` gave `data` for. An error gives the field's path, starting with `name`."""
     try:
-        record: _Record = _decoder(cast(Any, kind))(data)
-    except _Misfit as misfit:
-        raise ManifestError(f"{name}{misfit.place} {misfit}") from None
-    return record
+        return msgspec.convert(data, kind, dec_hook=lambda custom, item: custom.decode(item))
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).partition(" - at `$")
+        raise ManifestError(f"{name}{path.rstrip('`')}: {problem[:1].lower()}{problem[1:]}") from None
 
 
-class _Misfit(Exception):
-    place = ""
-    """It grows on the way out, so that a sound manifest does not pay for it."""
+class _Custom(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        """msgspec asks this of what `decode` has returned."""
+        return True
 
 
-def _unexpected(data: Any) -> _Misfit:
-    return _Misfit(f"cannot be {reprlib.repr(data)}")
+def custom_type(name: str, decode: Callable[[Any], Any]) -> Any:
+    """The annotation, at run time, for a type that msgspec cannot describe. `decode` raises `ValueError`."""
+    return _Custom(name, (), {"decode": staticmethod(decode)})
 
 
-@cache
-def _decoder(hint: Any) -> _Decoder:
-    """Each type is looked into once, since every load decodes tens of thousands of values."""
-    # The two recursive types are annotated as strings.
-    if hint == Size:
-        return _decode_size
-    if hint == "Tree":
-        return lambda data: _decoder(Tree)(data)
-    if is_dataclass(hint):
-        members = [(field.name, _decoder(cast(Any, field.type))) for field in fields(hint)]
-        required = [field.name for field in fields(hint) if field.default is MISSING]
-        return partial(_decode_object, cast(type, hint), members, required)
-
-    origin, arguments = get_origin(hint), get_args(hint)
-    if origin in (Union, UnionType):
-        return partial(_decode_union, arguments, list(map(_decoder, arguments)))
-    if origin is tuple:
-        return partial(
-            _decode_tuple, [_decoder(each) for each in arguments if each is not ...], ... in arguments
-        )
-    if origin is dict:
-        return partial(_decode_dict, _decoder(arguments[1]))
-    if origin is Literal:
-        return partial(_decode_literal, arguments)
-    return partial(_decode_plain, hint)
+def _decode_float(data: Any) -> float:
+    match data:
+        case float():
+            return data
+        case {"float": "inf" | "-inf" | "nan" as text}:
+            return float(text)
+    raise ValueError(f"it cannot be {reprlib.repr(data)}")
 
 
-def _decode_plain(kind: type, data: Any) -> Any:
-    if type(data) is kind and (kind is not int or data in _INT64):
-        return data
-    if kind is float and isinstance(data, dict) and data.get("float") in _NON_FINITE:
-        return float(data["float"])
-    raise _unexpected(data)
+def _decode_constant(data: Any) -> Any:
+    return data if isinstance(data, int | str | None) else _decode_float(data)
 
 
-def _decode_literal(choices: tuple[Any, ...], data: Any) -> Any:
-    if type(data) is not type(choices[0]) or data not in choices:
-        raise _unexpected(data)
-    return data
+Int: TypeAlias = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 
-
-def _decode_union(hints: tuple[Any, ...], decoders: list[_Decoder], data: Any) -> Any:
-    """A plain value is taken as it is: a model's constant may be any integer."""
-    if type(data) in hints:
-        return data
-    for decode in decoders:
-        try:
-            return decode(data)
-        except _Misfit:
-            continue
-    raise _unexpected(data)
-
-
-def _decode_tuple(decoders: list[_Decoder], any_length: bool, data: Any) -> Any:
-    if not isinstance(data, list) or not (any_length or len(data) == len(decoders)):
-        raise _unexpected(data)
-    items = []
-    try:
-        for decode, item in zip(cycle(decoders), data):
-            items.append(decode(item))
-    except _Misfit as misfit:
-        misfit.place = f"[{len(items)}]{misfit.place}"
-        raise
-    return tuple(items)
-
-
-def _decode_dict(decode: _Decoder, data: Any) -> Any:
-    if not isinstance(data, dict):
-        raise _unexpected(data)
-    return _decode_members(((key, decode) for key in data), data)
-
-
-def _decode_object(kind: type, members: list[tuple[str, _Decoder]], required: list[str], data: Any) -> Any:
-    if not isinstance(data, dict):
-        raise _unexpected(data)
-    for name in required:
-        if name not in data:
-            raise _Misfit(f"has no {name!r}")
-    values = _decode_members(members, data)
-    if kind is Launch and data.get("sliceable"):
-        values["scalars"] += (0,)  # Files from xpuc 0.1.0 have this field in the place of the last scalar.
-    return kind(**values)
-
-
-def _decode_members(members: Iterable[tuple[str, _Decoder]], data: dict[str, Any]) -> dict[str, Any]:
-    values = {}
-    for name, decode in members:
-        try:
-            if name in data:
-                values[name] = decode(data[name])
-        except _Misfit as misfit:
-            misfit.place = f".{name}{misfit.place}"
-            raise
-    return values
-
-
-def _decode_size(data: Any) -> Size:
-    return _size_and_bits(data)[0]
-
-
-def _decode_float(data: Any) -> Size:
-    if _applies(data, FLOAT_OPERATORS, 2):
-        return (data[0], *map(_decode_float, data[1:]))
-    return _decode_size(data)
-
-
-def _applies(data: Any, operators: Iterable[str], count: int) -> bool:
-    return isinstance(data, list) and len(data) == count + 1 and type(data[0]) is str and data[0] in operators
-
-
-def _size_and_bits(data: Any) -> tuple[Size, float]:
-    """With a bound on the bits of its value."""
-    if type(data) is str:
-        return data, _SYMBOL_BITS
-    if type(data) is int:
-        size: Size = data
-        bits: float = data.bit_length()
-    elif _applies(data, ROUNDINGS, 1):
-        size, bits = (data[0], _decode_float(data[1])), ROUNDED_BITS
-    else:
-        operator, *operands = data if isinstance(data, list) and len(data) > 1 else [None]
-        is_known = isinstance(operator, str) and operator in OPERATORS
-        if not is_known or (operator in _BINARY_OPERATORS and len(operands) != 2):
-            raise _unexpected(data)
-        sizes, widths = zip(*map(_size_and_bits, operands), strict=True)
-        size = (str(operator), *sizes)
-        bits = sum(widths) if operator == "*" else max(widths) + (operator == "+") * math.log2(len(widths))
-    if bits > _MOST_BITS:
-        raise _Misfit(f"could exceed 2**{_MOST_BITS}")
-    return size, bits
+if TYPE_CHECKING:
+    Float: TypeAlias = float
+    """JSON has no infinity or NaN, so these are stored as in `{"float": "-inf"}`."""
+    Constant: TypeAlias = bool | int | Float | str | None
+else:
+    Float = custom_type("Float", _decode_float)
+    Constant = custom_type("Constant", _decode_constant)

@@ -1,7 +1,6 @@
 """The state of a program's random generator, which is a mutable weight like any other."""
 
-import operator
-import secrets
+import os
 
 import numpy as np
 
@@ -19,12 +18,13 @@ def initial_state(seed: int) -> Array:
 
 
 def seeded(arrays: WeightStore, seed: int | None) -> WeightStore:
-    """The weights, with the generator at the start of the stream of `seed`, or of one that nobody chose."""
-    state = initial_state(secrets.randbits(64) if seed is None else checked_seed(seed))
+    """The weights, with the generator at the start of the stream of `seed`, or of a random seed."""
+    state = initial_state(int.from_bytes(os.urandom(8), "little") if seed is None else checked_seed(seed))
     return arrays | {RANDOM_STATE.name: state} if RANDOM_STATE.name in arrays else arrays
 
 
 def checked_seed(seed: int) -> int:
+    """Every seed that a user gives passes through here."""
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= int(seed) < 2**64:
         raise XpucError(f"{seed!r} cannot be a seed", "pass an integer from 0 to 2**64 - 1")
-    return operator.index(seed)
+    return int(seed)

@@ -8,17 +8,22 @@ rounding is an expression in float64, such as `("floor", ("fdiv", "height", 3))`
 import contextlib
 import math
 import operator
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+from xpuc.format.schema import custom_type
 from xpuc.support.errors import XpucError
 
-Size: TypeAlias = "int | str | tuple[Size, ...]"
+if TYPE_CHECKING:
+    Size: TypeAlias = "int | str | tuple[Size, ...]"
+else:
+    Size = custom_type("Size", lambda data: _decode(data)[0])
 
 DEVICE_LANES = "device.lanes"
 """A name that a launch's scalars may use besides the symbols: how many float32 a vector register holds."""
 
-OPERATORS: dict[str, Callable[[Sequence[int]], int]] = {
+_OPERATORS: dict[str, Callable[[Sequence[int]], int]] = {
     "+": sum,
     "*": math.prod,
     "//": lambda operands: operands[0] // operands[1],
@@ -41,14 +46,16 @@ FLOAT_OPERATORS: dict[str, Callable[[float, float], float]] = {
     "pow": math.pow,
     "ldexp": lambda mantissa, exponent: math.ldexp(mantissa, int(exponent)),
 }
-ROUNDED_BITS = 64
-"""A rounded float has no more."""
 
+_SYMBOL_BITS, _ROUNDED_BITS = 32, 64
+"""The most that a symbol and a rounded float have."""
+_MOST_BITS = 960
+"""Whatever its symbols are, a size from a file stays quick to compute and within the range of a float."""
 _INFIX = {"fadd": "+", "fmul": "*", "fdiv": "/", "pow": "**"}
 
 
 class UndefinedSizeError(XpucError, ZeroDivisionError):
-    """For users where nothing catches it, and for callers that can say more."""
+    """A size has no value for these symbols: it divides by zero, or rounds an infinity or a NaN."""
 
 
 def evaluate(size: Size, symbols: Mapping[str, int]) -> int:
@@ -59,9 +66,9 @@ def evaluate(size: Size, symbols: Mapping[str, int]) -> int:
     name, *operands = size
     try:
         if name not in ROUNDINGS:
-            return OPERATORS[str(name)]([evaluate(operand, symbols) for operand in operands])
+            return _OPERATORS[str(name)]([evaluate(operand, symbols) for operand in operands])
         rounded = ROUNDINGS[str(name)](_evaluate_float(operands[0], symbols))
-        if rounded.bit_length() <= ROUNDED_BITS:
+        if rounded.bit_length() <= _ROUNDED_BITS:
             return rounded
     except ZeroDivisionError:
         raise UndefinedSizeError(f"the model's size {format_size(size)} divides by zero") from None
@@ -109,3 +116,32 @@ def format_size(size: Size) -> str:
 
 def _is_compound(size: Size) -> bool:
     return isinstance(size, tuple) and size[0] != "ldexp"
+
+
+def _decode(data: Any) -> tuple[Size, float]:
+    """The expression that a piece of JSON stands for, and a bound on the bits of its value."""
+    size: Size
+    bits: float
+    match data:
+        case str():
+            return data, _SYMBOL_BITS
+        case int() if not isinstance(data, bool):
+            size, bits = data, data.bit_length()
+        case [str(name), operand] if name in ROUNDINGS:
+            size, bits = (name, _decode_float(operand)), _ROUNDED_BITS
+        case [str(name), _, *others] if name in _OPERATORS and (name not in ("//", "%") or len(others) == 1):
+            operands, widths = zip(*map(_decode, data[1:]), strict=True)
+            size = (name, *operands)
+            bits = sum(widths) if name == "*" else max(widths) + (name == "+") * math.log2(len(widths))
+        case _:
+            raise ValueError(f"a size cannot be {reprlib.repr(data)}")
+    if bits > _MOST_BITS:
+        raise ValueError(f"the size could exceed 2**{_MOST_BITS}")
+    return size, bits
+
+
+def _decode_float(data: Any) -> Size:
+    match data:
+        case [str(name), left, right] if name in FLOAT_OPERATORS:
+            return name, _decode_float(left), _decode_float(right)
+    return _decode(data)[0]

@@ -15,6 +15,15 @@ PUSH_CONSTANT_BYTES = 128
 MAGIC = 0x07230203
 HEADER_WORDS = 5
 EXECUTION_MODELS: dict[Flavour, int] = {"shader": 5, "kernel": 6}
+FLOAT64 = 10
+"""The capability of using float64."""
+PREFETCH = "llvm.prefetch.p1"
+"""What a CPU's kernel imports to prefetch. Intel's runtime compiles OpenCL's own `prefetch` to nothing."""
+
+_FLAVOURS = {model: flavour for flavour, model in EXECUTION_MODELS.items()}
+_WORKGROUP, _PUSH_CONSTANT = 4, 9
+_LOCAL_SIZE, _SUBGROUP_SIZE = 17, 35
+_LINKAGE_ATTRIBUTES, _IMPORT = 41, 1
 
 
 class Op(IntEnum):
@@ -123,16 +132,6 @@ def literal(text: str) -> list[int]:
     return array("I", data + bytes(4 - len(data) % 4)).tolist()
 
 
-FLOAT64 = 10
-"""The capability."""
-PREFETCH = "llvm.prefetch.p1"
-"""What a CPU's kernel imports to prefetch. Intel's runtime compiles OpenCL's own `prefetch` to nothing."""
-
-_FLAVOURS = {model: flavour for flavour, model in EXECUTION_MODELS.items()}
-_WORKGROUP, _PUSH_CONSTANT = 4, 9
-_LOCAL_SIZE, _SUBGROUP_SIZE = 17, 35
-_LINKAGE_ATTRIBUTES, _IMPORT = 41, 1
-
 _TYPES = range(Op.TypeBool, Op.TypeFunction + 1)
 _OTHERS = (Op.EntryPoint, Op.ExecutionMode, Op.Capability, Op.Constant, Op.Function, Op.Variable, Op.Decorate)
 _OF_INTEREST = frozenset(map(int, (*_TYPES, *_OTHERS)))
@@ -140,7 +139,7 @@ _OF_INTEREST = frozenset(map(int, (*_TYPES, *_OTHERS)))
 
 @dataclass
 class Declarations:
-    """Of a module with one entry point. Reading a malformed one may raise `LookupError` or `ValueError`."""
+    """What a module with one entry point declares. A malformed one raises `LookupError` or `ValueError`."""
 
     version: tuple[int, int]
     entry: str | None = None
@@ -216,7 +215,7 @@ class Declarations:
 
 
 def _instructions(spirv: bytes) -> Iterator[tuple[int, list[int]]]:
-    """Those of interest. Unlike `binary.instructions`, it costs nothing for the code that is not reached."""
+    """Those of interest. Unlike `instructions`, it costs nothing for the code that is not reached."""
     words, position = memoryview(spirv).cast("I"), HEADER_WORDS
     while position < len(words):
         length, opcode = divmod(words[position], 1 << 16)

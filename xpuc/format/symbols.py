@@ -11,24 +11,26 @@ from xpuc.support.errors import XpucError
 
 Shape: TypeAlias = tuple[int, ...]
 
+INT32 = range(-(2**31), 2**31)
+
 _RELATIONS = {"==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le}
 
 
-class Source(NamedTuple):
-    """The extent that sets a symbol."""
+class InputAxis(NamedTuple):
+    """The axis whose extent sets a symbol."""
 
     input: int
     axis: int
 
 
-def find_sources(signature: Signature) -> dict[str, Source]:
+def find_sources(signature: Signature) -> dict[str, InputAxis]:
     """Where each symbol comes from, in an order in which they can be solved."""
     extents = [
-        (extent, Source(index, axis))
+        (extent, InputAxis(index, axis))
         for index, spec in enumerate(signature.inputs)
         for axis, extent in enumerate(spec.shape)
     ]
-    sources: dict[str, Source] = {}
+    sources: dict[str, InputAxis] = {}
     for extent, source in extents:
         if isinstance(extent, str):
             sources.setdefault(extent, source)
@@ -85,6 +87,11 @@ def format_symbols(symbols: Mapping[str, int]) -> str:
     return ", ".join(f"{name} = {value}" for name, value in symbols.items())
 
 
+def too_large(symbols: Mapping[str, int], problem: str) -> XpucError:
+    where = f" at {format_symbols(symbols)}" if symbols else ""
+    return XpucError(f"the inputs are too large{where}: {problem}", "split them over several calls")
+
+
 def _degree(size: Size, name: str) -> int:
     """The degree of `size` as a polynomial in `name`; above one if it is not a polynomial."""
     if not isinstance(size, tuple):
@@ -96,7 +103,10 @@ def _degree(size: Size, name: str) -> int:
 
 
 def _check_extents(
-    signature: Signature, shapes: Sequence[Shape], sources: Mapping[str, Source], symbols: Mapping[str, int]
+    signature: Signature,
+    shapes: Sequence[Shape],
+    sources: Mapping[str, InputAxis],
+    symbols: Mapping[str, int],
 ) -> None:
     for index, spec in enumerate(signature.inputs):
         for extent, actual in zip(spec.shape, shapes[index], strict=True):
@@ -108,7 +118,7 @@ def _check_extents(
                 raise _wrong_shape(signature, shapes, index, "".join(f", and {text}" for text in origins))
 
 
-def _check_ranges(signature: Signature, sources: Mapping[str, Source], symbols: Mapping[str, int]) -> None:
+def _check_ranges(signature: Signature, sources: Mapping[str, InputAxis], symbols: Mapping[str, int]) -> None:
     for symbol in signature.symbols:
         value = symbols.get(symbol.name, symbol.lower)
         if not admits(symbol, value):
@@ -124,7 +134,7 @@ def _forbids(check: Check, name: str, value: int) -> bool:
     return (check.left, check.relation, check.right) == (name, "!=", value)
 
 
-def _origin(signature: Signature, source: Source) -> str:
+def _origin(signature: Signature, source: InputAxis) -> str:
     return f"axis {source.axis} of {signature.inputs[source.input].name!r}"
 
 
@@ -135,11 +145,3 @@ def _wrong_shape(signature: Signature, shapes: Sequence[Shape], index: int, deta
         f"input {spec.name!r} has shape {list(shapes[index])}, but the model takes [{expected}]{detail}",
         "pass that shape, or compile for the one that you need; --input or dynamic_shapes lets a size vary",
     )
-
-
-INT32 = range(-(2**31), 2**31)
-
-
-def too_large(symbols: Mapping[str, int], problem: str) -> XpucError:
-    where = f" at {format_symbols(symbols)}" if symbols else ""
-    return XpucError(f"the inputs are too large{where}: {problem}", "split them over several calls")

@@ -33,6 +33,8 @@ _LARGEST_PROBE = 1024
 _MOST_AXES = 64
 _MOST_PADDING = 2**16
 """By which a group of quantized elements may be longer than its axis."""
+_ELF_MAGIC = b"\x7fELF"
+_ADDRESS_BYTES, _SCALAR_BYTES = 8, 4
 
 
 def validate(manifest: Manifest, modules: Mapping[str, bytes]) -> None:
@@ -45,20 +47,20 @@ def validate(manifest: Manifest, modules: Mapping[str, bytes]) -> None:
         _require_shape(weight.name, weight.shape)
     weights = {weight.name: weight for weight in manifest.weights}
     _validate_quantization(weights)
-    _validate_purpose(manifest)
+    _validate_pipeline(manifest)
     for signature in manifest.signatures.values():
         _validate_signature(signature)
     for variant in manifest.variants:
         _validate_variant(variant, manifest.signatures, weights)
-    validate_kernels(manifest.variants, modules)
+    _validate_kernels(manifest.variants, modules)
 
 
-def _validate_purpose(manifest: Manifest) -> None:
+def _validate_pipeline(manifest: Manifest) -> None:
     if manifest.language:
         _require(manifest.language.context_length > 0, "the context holds no token")
-    for rate in manifest.training.learning_rates if manifest.training else ():
-        _require(0 <= rate < math.inf, f"a learning rate is {rate}")
     if training := manifest.training:
+        for rate in training.learning_rates:
+            _require(0 <= rate < math.inf, f"a learning rate is {rate}")
         counts = {len(training.hyperparameters), len(training.fixed)}
         _require(counts in ({0}, {len(training.learning_rates)}), "the parameter groups differ in number")
         for name, value in (item for group in training.hyperparameters for item in group.items()):
@@ -220,56 +222,8 @@ def _validate_entry_point(
         _require_room(weights[state.name], variant, update.source)
 
 
-def _require_room(tensor: TensorSpec | Weight, variant: Variant, index: int) -> None:
-    room, extents = variant.buffers[index].nbytes, [n for n in tensor.shape if isinstance(n, int)]
-    if isinstance(room, int) and len(extents) == len(tensor.shape):
-        nbytes = count_bytes(tensor.dtype, extents)
-        _require(nbytes <= room, f"{nbytes} bytes do not fit buffer {index}")
-
-
-def _require_groups(groups: Iterable[Size]) -> None:
-    for count in groups:
-        _require(not isinstance(count, int) or 0 <= count < INT32.stop, f"a launch has {count} groups")
-
-
-def _require_shape(name: str, shape: Collection[Size]) -> None:
-    _require(len(shape) <= _MOST_AXES, f"{name!r} has {len(shape)} axes")
-    extents = [extent for extent in shape if isinstance(extent, int)]
-    _require(min(extents, default=0) >= 0, f"{name!r} has a negative extent")
-    _require(math.prod(filter(None, extents)) < 2**59, f"{name!r} has too many elements")
-
-
-def _require(condition: bool, problem: str) -> None:
-    if not condition:
-        raise ManifestError(problem)
-
-
-def _require_distinct(names: Collection[object], what: str) -> None:
-    _require(len(set(names)) == len(names), f"two {what} are for the same thing")
-
-
-def _require_dtypes(name: str, *dtypes: str) -> None:
-    for dtype in dtypes:
-        _require(dtype in DTYPES, f"{name!r} has the unknown dtype {dtype!r}")
-
-
-def _require_indices(indices: Iterable[int], items: Sized, what: str) -> None:
-    for index in indices:
-        _require(0 <= index < len(items), f"there is no {what} {index}")
-
-
-def _require_bound(sizes: Iterable[Size], symbols: Collection[str], what: str) -> None:
-    for size in sizes:
-        for name in () if isinstance(size, int) else symbols_in(size):
-            _require(name in symbols, f"{what} depends on {name!r}, which no input sets for it")
-
-
-ELF_MAGIC = b"\x7fELF"
-_ADDRESS_BYTES, _SCALAR_BYTES = 8, 4
-
-
-def validate_kernels(variants: Sequence[Variant], modules: Mapping[str, bytes]) -> None:
-    """The variants' indices must have been checked."""
+def _validate_kernels(variants: Sequence[Variant], modules: Mapping[str, bytes]) -> None:
+    """Compare the manifest with each kernel's SPIR-V. The variants' indices must have been checked."""
     declared: dict[bytes, Declarations] = {}
     for variant in variants:
         for kernel, given in _arguments_given(variant):
@@ -317,7 +271,7 @@ def _check_description(kernel: Kernel, modules: Mapping[str, bytes]) -> Iterator
         yield f"cannot have sub-groups of {kernel.subgroup_size}"
     if not kernel.entry.isascii() or (kernel.native and not kernel.native.entry.isascii()):
         yield "has a bad name"
-    if kernel.native and modules.get(kernel.native.member, b"")[:4] != ELF_MAGIC:
+    if kernel.native and modules.get(kernel.native.member, b"")[:4] != _ELF_MAGIC:
         yield f"has native code, but {kernel.native.member} is not a binary"
 
 
@@ -344,3 +298,47 @@ def _check_arguments(module: Declarations, buffers: int, scalars: int) -> Iterat
         given = (_ADDRESS_BYTES,)
     if module.arguments != given:
         yield f"does not take the {buffers} buffers and {scalars} scalars that a launch passes"
+
+
+def _require_room(tensor: TensorSpec | Weight, variant: Variant, index: int) -> None:
+    room, extents = variant.buffers[index].nbytes, [n for n in tensor.shape if isinstance(n, int)]
+    if isinstance(room, int) and len(extents) == len(tensor.shape):
+        nbytes = count_bytes(tensor.dtype, extents)
+        _require(nbytes <= room, f"{nbytes} bytes do not fit buffer {index}")
+
+
+def _require_groups(groups: Iterable[Size]) -> None:
+    for count in groups:
+        _require(not isinstance(count, int) or 0 <= count < INT32.stop, f"a launch has {count} groups")
+
+
+def _require_shape(name: str, shape: Collection[Size]) -> None:
+    _require(len(shape) <= _MOST_AXES, f"{name!r} has {len(shape)} axes")
+    extents = [extent for extent in shape if isinstance(extent, int)]
+    _require(min(extents, default=0) >= 0, f"{name!r} has a negative extent")
+    _require(math.prod(filter(None, extents)) < 2**59, f"{name!r} has too many elements")
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ManifestError(problem)
+
+
+def _require_distinct(names: Collection[object], what: str) -> None:
+    _require(len(set(names)) == len(names), f"two {what} are for the same thing")
+
+
+def _require_dtypes(name: str, *dtypes: str) -> None:
+    for dtype in dtypes:
+        _require(dtype in DTYPES, f"{name!r} has the unknown dtype {dtype!r}")
+
+
+def _require_indices(indices: Iterable[int], items: Sized, what: str) -> None:
+    for index in indices:
+        _require(0 <= index < len(items), f"there is no {what} {index}")
+
+
+def _require_bound(sizes: Iterable[Size], symbols: Collection[str], what: str) -> None:
+    for size in sizes:
+        for name in () if isinstance(size, int) else symbols_in(size):
+            _require(name in symbols, f"{what} depends on {name!r}, which no input sets for it")

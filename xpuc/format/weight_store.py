@@ -1,7 +1,6 @@
 """Weights that keep their values, whatever later happens to the arrays or the files that they came from."""
 
 import math
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -44,13 +43,13 @@ class WeightStore(Mapping[str, Array]):
     """Read-only arrays by name. One that is in a file is read each time that it is looked up."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        """`tensors` must be nobody else's to change. `of` takes any."""
+        """The store takes ownership of `tensors`. Use `of` for arrays that their owner may still change."""
         self.tensors = tensors
-        """Unread, for their dtypes and shapes."""
+        """They give their dtypes and shapes without being read."""
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor]) -> "WeightStore":
-        """With copies of the arrays. The tensors of a file are left there, unless they are small."""
+        """A store of copies of the arrays. The tensors of a file are left there, unless they are small."""
         if isinstance(tensors, WeightStore):
             return tensors
         if _fit_in_memory(tensors.values()):
@@ -59,7 +58,7 @@ class WeightStore(Mapping[str, Array]):
         return cls({**tensors, **_copies(arrays)})
 
     def detached(self, names: Iterable[str]) -> "WeightStore":
-        """With copies of these, if they are in a file that someone may overwrite."""
+        """The store with copies of the named weights, if they are in a file that someone may overwrite."""
         chosen = {name: self.tensors[name] for name in names}
         exposed = {
             name: each
@@ -101,6 +100,8 @@ def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _in_temporary_file(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    import tempfile  # Few loads need it, and it is slow to import.
+
     written: dict[str, Tensor] = {}
     with tempfile.TemporaryFile() as file:
         kept = OpenFile(file, "a temporary file")

@@ -60,7 +60,7 @@ class DeviceTensor:
 
 
 def _buffer_of(tensor: DeviceTensor, lease: Lease, name: str) -> DeviceBuffer:
-    """For use by `lease`, during a turn."""
+    """The tensor's buffer, if the model that holds `lease` may use it."""
     if tensor._lease.shared is not lease.shared:
         raise XpucError(f"{name} comes from a model that was loaded apart from this one", _HOST_HINT)
     if not tensor._lease.is_open:
@@ -69,6 +69,7 @@ def _buffer_of(tensor: DeviceTensor, lease: Lease, name: str) -> DeviceBuffer:
 
 
 def staying_outputs(signature: Signature, on_device: bool | Collection[int]) -> frozenset[int]:
+    """The indices of the outputs that `on_device` asks to keep on the device."""
     places = range(len(signature.outputs))
     if not isinstance(on_device, Collection):
         return frozenset(places if on_device else ())
@@ -82,7 +83,7 @@ def staying_outputs(signature: Signature, on_device: bool | Collection[int]) -> 
 def residence_of(
     signature: Signature, inputs: Sequence[Array | DeviceTensor], staying: Collection[int]
 ) -> Residence:
-    """The new value of a mutated input goes where that input is."""
+    """Which of a call's tensors are on the device. A mutated input's new value stays with it."""
     resident = tuple(place for place, each in enumerate(inputs) if isinstance(each, DeviceTensor))
     stays = {output: written in resident for written, output in signature.mutations}
     return Residence(resident, tuple(i for i in range(len(signature.outputs)) if stays.get(i, i in staying)))
@@ -104,7 +105,7 @@ class TensorStore:
         signature: Signature,
         inputs: Sequence[Array | DeviceTensor],
     ) -> list[Array | DeviceTensor]:
-        """One call, during a turn."""
+        """Make one call. The caller has its turn on the device."""
         given = {place: each for place, each in enumerate(inputs) if isinstance(each, DeviceTensor)}
         buffers = {
             place: _buffer_of(each, self._lease, f"input {signature.inputs[place].name!r}")
@@ -124,7 +125,7 @@ class TensorStore:
                 self._given.pop(self.dropped.pop())[1].close()
 
     def _make(self, model: object, wanted: Mapping[int, tuple[Shape, str]]) -> dict[int, DeviceTensor]:
-        """What was dropped and does not suit them is freed."""
+        """New tensors, in dropped buffers where the size fits. The other dropped buffers are freed."""
         needing: dict[int, list[int]] = {}
         for key, (shape, dtype) in wanted.items():
             needing.setdefault(count_bytes(dtype, shape), []).append(key)

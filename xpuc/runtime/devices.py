@@ -1,4 +1,4 @@
-"""Device names, and the order in which devices are tried."""
+"""The machine's devices: their names, and the order in which they are tried."""
 
 import os
 import re
@@ -21,6 +21,8 @@ _STARTING = {driver: threading.RLock() for driver in drivers.DRIVERS}
 
 @dataclass(frozen=True)
 class Candidate:
+    """A device that has been found, and not opened."""
+
     name: str
     """What `device=` takes to choose it."""
     info: DeviceInfo
@@ -30,23 +32,6 @@ class Candidate:
 
     def open(self) -> TimingDevice:
         return drivers.load_driver(self.info.driver).open(self.info)
-
-
-def list_devices(driver: str) -> list[Candidate]:
-    """A driver's devices in its own order. When there are none, an `XpucError` says why."""
-    forks.check_driver(driver)
-    with _STARTING[driver], interrupts.held():
-        infos = drivers.load_driver(driver).devices()
-        forks.note_start(driver)
-    return [Candidate(f"{driver}:{info.emulates or info.index}", info) for info in infos]
-
-
-def find_cpu(devices: Iterable[Candidate]) -> Candidate | None:
-    """The device that `cpu` names: OpenCL's processor, Intel's runtime before another's."""
-    found = [
-        device.info for device in devices if device.info.driver == "opencl" and device.info.kind == "cpu"
-    ]
-    return Candidate("cpu", min(found, key=lambda info: info.vendor_id != VENDOR_ID)) if found else None
 
 
 def named_devices(name: str) -> list[Candidate]:
@@ -90,6 +75,23 @@ def default_devices(problems: list[str]) -> Iterator[Candidate]:
     for device in level_zero + others:
         if device.info.kind == "cpu" and (cpu is None or device.info != cpu.info):
             yield device
+
+
+def list_devices(driver: str) -> list[Candidate]:
+    """A driver's devices in its own order. When there are none, an `XpucError` says why."""
+    forks.check_driver(driver)
+    with _STARTING[driver], interrupts.held():
+        infos = drivers.load_driver(driver).devices()
+        forks.note_start(driver)
+    return [Candidate(f"{driver}:{info.emulates or info.index}", info) for info in infos]
+
+
+def find_cpu(devices: Iterable[Candidate]) -> Candidate | None:
+    """The device that `cpu` names: OpenCL's processor, Intel's runtime before another's."""
+    found = [
+        device.info for device in devices if device.info.driver == "opencl" and device.info.kind == "cpu"
+    ]
+    return Candidate("cpu", min(found, key=lambda info: info.vendor_id != VENDOR_ID)) if found else None
 
 
 def _preference(device: Candidate) -> tuple[bool, bool, bool]:

@@ -25,7 +25,7 @@ _Result = TypeVar("_Result")
 
 
 class SharedDevice:
-    """It closes with the last of its leases."""
+    """An open device, and the lock by which models take turns on it. It closes with its last lease."""
 
     def __init__(self, device: Device) -> None:
         self.device, self.is_open = device, True
@@ -80,7 +80,7 @@ class SharedDevice:
 
 
 class Lease:
-    """One model's `Device`. All of its methods need a turn."""
+    """One model's view of a shared device, which owns what the model makes. Use it within `take_turn`."""
 
     def __init__(self, shared: SharedDevice) -> None:
         self.shared = shared

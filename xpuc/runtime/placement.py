@@ -8,6 +8,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,18 +33,32 @@ class Placement:
     arrays: Mapping[str, Array]
 
 
+class _Failure(NamedTuple):
+    """How a device fails a probe."""
+
+    reason: str
+    blames_matrix_unit: bool = True
+    """False if a plain kernel is wrong too, as on a simulated device: no other variant would do better."""
+
+
+_verdicts: dict[object, _Failure | None] = {}
+_lock = threading.Lock()
+
+
 def place(
     artifact: Artifact, device: str | None, target: str | None, weights: Checkpoint | None, seed: int | None
 ) -> Placement:
     arrays = seeded(gather_weights(artifact, weights), seed)
     candidate, variant = select(artifact.manifest, device, target, artifact.skipped)
-    variant = trusted_variant(artifact, candidate, variant, forced=target is not None)
-    return Placement(artifact, candidate, without_probes(variant), arrays)
+    variant = _trusted_variant(artifact, candidate, variant, forced=target is not None)
+    if variant.probes:
+        variant = _with_programs(variant, variant.init, variant.programs)
+    return Placement(artifact, candidate, variant, arrays)
 
 
-def trusted_variant(artifact: Artifact, candidate: Candidate, variant: Variant, *, forced: bool) -> Variant:
+def _trusted_variant(artifact: Artifact, candidate: Candidate, variant: Variant, *, forced: bool) -> Variant:
     """`variant`, unless it needs a matrix unit that fails its known-answer test on this device."""
-    failure = find_failure(artifact, candidate, variant)
+    failure = _find_failure(artifact, candidate, variant)
     if failure is None:
         return variant
     problem = f"{candidate} fails the matrix unit's test for the variant {variant.target}: {failure.reason}"
@@ -71,18 +86,7 @@ def _portable_variant(artifact: Artifact, candidate: Candidate) -> Variant | Non
         return None
 
 
-@dataclass(frozen=True)
-class Failure:
-    reason: str
-    blames_matrix_unit: bool = True
-    """False if a plain kernel is wrong too, as on a simulated device: no other variant would do better."""
-
-
-_verdicts: dict[object, Failure | None] = {}
-_lock = threading.Lock()
-
-
-def find_failure(artifact: Artifact, candidate: Candidate, variant: Variant) -> Failure | None:
+def _find_failure(artifact: Artifact, candidate: Candidate, variant: Variant) -> _Failure | None:
     """How the device fails the variant's probes. Equal probes give a result once on a device in a process."""
     for probe in variant.probes:
         alone = _with_programs(variant, probe.init, {MAIN: probe.program})
@@ -92,25 +96,21 @@ def find_failure(artifact: Artifact, candidate: Candidate, variant: Variant) -> 
             if key not in _verdicts:
                 with interrupts.held(), closing(candidate.open()) as device:
                     try:
-                        _verdicts[key] = _run(
+                        _verdicts[key] = _run_probe(
                             device, artifact, replace(alone, buffers=probe.buffers, trials=()), probe
                         )
                     except XpucError as error:
                         # Not remembered: the cause may pass, as a lack of memory does.
                         # A build log follows the first line, and differs from one try to the next.
                         cause = error.message.partition("\n")[0]
-                        return Failure(f"the {probe.dtype} test does not run: {cause}")
+                        return _Failure(f"the {probe.dtype} test does not run: {cause}")
         if _verdicts[key]:
             return _verdicts[key]
     return None
 
 
-def without_probes(variant: Variant) -> Variant:
-    """The variant with only the kernels that the model launches."""
-    return _with_programs(variant, variant.init, variant.programs) if variant.probes else variant
-
-
 def _with_programs(variant: Variant, init: Program, programs: dict[str, Program]) -> Variant:
+    """The variant with only these programs and the kernels that they launch, and without probes."""
     used = sorted({launch.kernel for program in (init, *programs.values()) for launch in program.launches})
     numbers = {old: new for new, old in enumerate(used)}
 
@@ -127,7 +127,7 @@ def _with_programs(variant: Variant, init: Program, programs: dict[str, Program]
     )
 
 
-def _run(device: Device, artifact: Artifact, variant: Variant, probe: Probe) -> Failure | None:
+def _run_probe(device: Device, artifact: Artifact, variant: Variant, probe: Probe) -> _Failure | None:
     left, right = _operand((probe.rows, probe.depth), 7), _operand(probe.weight.shape, 11)
     weights = {probe.weight.name: right.astype(DTYPES[probe.dtype])}
     manifest = replace(
@@ -142,9 +142,9 @@ def _run(device: Device, artifact: Artifact, variant: Variant, probe: Probe) -> 
     plan = executor.plan(MAIN, (left.shape,))
     product, widened = executor.run(plan, [left.astype(DTYPES[probe.dtype])])
     if not np.array_equal(widened, left):
-        return Failure("even a plain copy is wrong, as on a simulated device", blames_matrix_unit=False)
+        return _Failure("even a plain copy is wrong, as on a simulated device", blames_matrix_unit=False)
     if wrong := np.count_nonzero(product != left @ right):
-        return Failure(f"{wrong} of the {product.size} elements of a {probe.dtype} product are wrong")
+        return _Failure(f"{wrong} of the {product.size} elements of a {probe.dtype} product are wrong")
     return None
 
 

@@ -1,25 +1,26 @@
-"""Choosing a device, and the variant to run on it."""
+"""Matching an artifact's variants to devices, from what each states. No device is opened here."""
 
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
-from xpuc.format.later_variants import NEWER_XPUC, describe_skipped
 from xpuc.format.manifest import Manifest, Variant
 from xpuc.format.sizes import evaluate_or_zero
 from xpuc.format.symbols import smallest_symbols
+from xpuc.format.versions import NEWER_XPUC, describe_skipped
 from xpuc.runtime.devices import Candidate, default_devices, named_devices
 from xpuc.runtime.drivers.protocol import DeviceInfo
+from xpuc.runtime.execution.memory import describe_buffer
 from xpuc.support.errors import XpucError, warn_once
-from xpuc.support.wording import format_bytes, list_some
+from xpuc.support.wording import format_bytes
 from xpuc.targets.intel_gpus import FAMILIES, family_of, family_of_chip, may_be_chip
 from xpuc.targets.intel_releases import NEWER_DRIVER
 from xpuc.targets.profiles import DEFAULT_TARGETS, TARGETS, Target, find_target
 
 
-@dataclass(frozen=True)
-class _Refusal:
+class _Refusal(NamedTuple):
     device: Candidate
     reasons: list[str]
     """A line for each variant, the nearest miss first."""
@@ -28,7 +29,10 @@ class _Refusal:
 def select(
     manifest: Manifest, device: str | None, target: str | None, skipped: Mapping[str, str]
 ) -> tuple[Candidate, Variant]:
-    """The first device that can run a variant, and the best that it can run, less any faulty binary."""
+    """The first device that can run a variant, and the best variant for it.
+
+    `device` and `target` are the user's choices, if any. `skipped` is the artifact's, for the messages.
+    """
     variants = manifest.variants if target is None else (_find_variant(manifest, target, skipped),)
     device = requested_device(device)
     absences: list[str] = []
@@ -38,13 +42,13 @@ def select(
         obstacles = {}
         for variant in sorted(variants, key=lambda variant: _fitness(variant, info), reverse=True):
             misfit = _other_family(variant, info) if target is None else None
-            obstacle = find_obstacle(variant, manifest, info) or misfit
+            obstacle = _find_obstacle(variant, manifest, info) or misfit
             if obstacle is None:
                 _announce(candidate, refused, is_default=device is None)
                 tried = [*(each.device for each in refused), candidate]
                 if outdated := [each for each in tried if _awaits_driver(each.info, variants, manifest)]:
                     announce_matrix_problem(outdated[0], variant.target)
-                return candidate, without_faulty_binaries(variant, manifest)
+                return candidate, _without_faulty_binaries(variant, manifest)
             obstacles[variant.target] = obstacle
         reasons = [f"  {candidate}: the variant {name} {why}" for name, why in obstacles.items()]
         refused.append(_Refusal(candidate, reasons))
@@ -68,13 +72,58 @@ def requested_device(device: object) -> str | None:
     return (os.environ.get("XPUC_DEVICE") or None) if device is None else str(device)
 
 
-def find_obstacle(variant: Variant, manifest: Manifest, info: DeviceInfo) -> str | None:
+def _find_variant(manifest: Manifest, target: str, skipped: Mapping[str, str]) -> Variant:
+    variants = {variant.target: variant for variant in manifest.variants}
+    # An artifact may hold a target that this version has no profile for.
+    listed = isinstance(target, str) and (target in variants or target in skipped)
+    name = target if listed else find_target(target).name
+    if name in skipped:
+        raise XpucError(f"the variant {name} {skipped[name]}", NEWER_XPUC)
+    if name not in variants:
+        raise XpucError(
+            f"the artifact has no variant for the target {name!r}",
+            f"choose from {', '.join(variants)}, or compile with --target {name}",
+        )
+    return variants[name]
+
+
+# Which variants a device can run, and which it prefers.
+
+
+def _fitness(variant: Variant, info: DeviceInfo) -> tuple[int, ...]:
+    """Higher for a variant that suits the kind of device, then its family, then for one that asks more."""
+    family = family_of(info.vendor_id, info.device_id)
+    return (
+        variant.flavour == info.flavour,
+        (variant.family == "cpu") == (info.kind == "cpu"),
+        _other_family(variant, info) is None,
+        family is not None and family.name == variant.target,
+        variant.matrix is not None,
+        variant.subgroup_size is not None,
+        len(variant.features),
+    )
+
+
+def _other_family(variant: Variant, info: DeviceInfo) -> str | None:
+    """A variant for one family of Intel's GPUs runs on another device only when it is asked for by name.
+
+    One that uses a matrix unit which the device has is worth taking unasked, and its probes guard it.
+    """
+    if variant.matrix is not None and tuple(variant.matrix) in info.matrix_shapes:
+        return None
+    for family in FAMILIES:
+        if family.name == variant.target and family is not family_of(info.vendor_id, info.device_id):
+            return f"is for {family.title} (target={family.name!r} runs it here all the same)"
+    return None
+
+
+def _find_obstacle(variant: Variant, manifest: Manifest, info: DeviceInfo) -> str | None:
     """Why the device cannot run the variant. A driver that is handed such a module may end the process."""
     if variant.flavour != info.flavour:
         return f"is {variant.flavour.title()} SPIR-V, and the device takes {info.flavour.title()}"
     if variant.family == "cpu" and info.kind != "cpu":
         return "is for processors"
-    if info.emulates and not has_binaries_for(info, variant, manifest):
+    if info.emulates and not _has_binaries_for(info, variant, manifest):
         return (
             f"has no native binaries for {info.emulates} that may be run, and the emulator runs nothing else"
         )
@@ -93,7 +142,68 @@ def find_obstacle(variant: Variant, manifest: Manifest, info: DeviceInfo) -> str
         return f"needs {local_memory} bytes of local memory, and the device has {info.local_memory}"
     if variant.matrix is not None and info.matrix_problem:
         return f"needs a newer driver: {info.matrix_problem}"
-    return find_shortage(variant, manifest, info)
+    return _find_shortage(variant, manifest, info)
+
+
+def _find_shortage(variant: Variant, manifest: Manifest, info: DeviceInfo) -> str | None:
+    """The memory that the device lacks, even for the smallest inputs."""
+    symbols = smallest_symbols(manifest.signatures)
+    sizes = [evaluate_or_zero(buffer.nbytes, symbols) for buffer in variant.buffers]
+    if (largest := max(sizes, default=0)) > info.max_allocation:
+        name = describe_buffer(variant, manifest, sizes.index(largest))
+        return (
+            f"needs an allocation of {_exactly(largest)} for {name}, "
+            f"and the device allows {_exactly(info.max_allocation)}"
+        )
+    # What only init names is freed as init goes.
+    lasting = {index for program in variant.programs.values() for index in program.named_buffers()}
+    if (needed := sum(sizes[index] for index in lasting)) > info.memory:
+        return f"needs {_exactly(needed)} of memory, and the device has {_exactly(info.memory)}"
+    return None
+
+
+def _exactly(nbytes: int) -> str:
+    """With the count, since a need and a limit may round alike."""
+    return format_bytes(nbytes) + (f" ({nbytes:,} bytes)" if nbytes >= 2**10 else "")
+
+
+def _has_binaries_for(info: DeviceInfo, variant: Variant, manifest: Manifest) -> bool:
+    """Whether the device can run the whole variant without building anything."""
+    natives = [kernel.native for kernel in _without_faulty_binaries(variant, manifest).kernels]
+    return all(native and may_be_chip(native.chip, info.vendor_id, info.device_id) for native in natives)
+
+
+def _without_faulty_binaries(variant: Variant, manifest: Manifest) -> Variant:
+    """The variant as a driver may get it: with only its SPIR-V, if its binaries have a problem."""
+    for chip in {kernel.native.chip for kernel in variant.kernels if kernel.native}:
+        if problem := native_problem(variant, chip, manifest.tools.get("ocloc", "")):
+            logging.getLogger("xpuc").debug(
+                "xpuc: using SPIR-V instead of the native binaries of %s: %s", variant.target, problem
+            )
+            return replace(variant, kernels=tuple(replace(each, native=None) for each in variant.kernels))
+    return variant
+
+
+def native_problem(variant: Variant, chip: str, ocloc_version: str) -> str | None:
+    """Why what this version of ocloc builds of the variant for `chip` must be neither shipped nor run."""
+    family = family_of_chip(chip)
+    return family.xmx_problem("ocloc", ocloc_version) if family and variant.matrix else None
+
+
+# What the user is told.
+
+
+def _announce(chosen: Candidate, refused: Sequence[_Refusal], is_default: bool) -> None:
+    """Say so when the model runs on a slower kind of device than the user may expect."""
+    kind = chosen.info.kind
+    faster = [each for each in refused if each.device.info.kind not in (kind, "cpu") and kind != "discrete"]
+    where = f"the {'CPU' if kind == 'cpu' else 'integrated GPU'}, device {chosen}"
+    if faster:
+        names = ", ".join(str(each.device) for each in faster)
+        heading = f"xpuc: no variant of the artifact suits {names}, so running on {where}"
+        warn_once("\n".join([heading, *(reason for each in faster for reason in each.reasons[:1])]))
+    elif is_default and kind == "cpu":
+        warn_once(f"xpuc: no GPU found, so running on {where}")
 
 
 def announce_matrix_problem(device: Candidate, target: str) -> None:
@@ -103,9 +213,34 @@ def announce_matrix_problem(device: Candidate, target: str) -> None:
     )
 
 
-def portable_target(info: DeviceInfo) -> str:
-    """The target that every device of this kind runs."""
-    return "vulkan" if info.flavour == "shader" else "cpu" if info.kind == "cpu" else "intel-gpu"
+def _awaits_driver(info: DeviceInfo, variants: Sequence[Variant], manifest: Manifest) -> bool:
+    """Whether an old driver is all that keeps one of the variants from the device."""
+    if info.matrix_problem is None:
+        return False
+    updated = replace(info, matrix_problem=None)
+    return any(each.matrix and _find_obstacle(each, manifest, updated) is None for each in variants)
+
+
+def _advice(best: Candidate, variants: Sequence[Variant], manifest: Manifest) -> str:
+    """The hint for when no device can run any of the variants. `best` is the first that was tried."""
+    if best.info.emulates:
+        return f"compile with --target {best.info.emulates}, and a current ocloc on PATH"
+    if _awaits_driver(best.info, variants, manifest):
+        portable = portable_target(best.info)
+        has_portable = any(variant.target == portable for variant in manifest.variants)
+        remedy = "leave out the target" if has_portable else f"compile with --target {portable} too"
+        return f"{NEWER_DRIVER}, or {remedy} to run without the matrix unit"
+    for variant in variants:
+        shortage = _find_shortage(variant, manifest, best.info)
+        if shortage and shortage == _find_obstacle(variant, manifest, best.info):
+            return "compile with precision='fp16' or for smaller inputs, or choose a device with more memory"
+    advice = f"choose another device, or compile with --target {best_target(best.info)} for {best.name}"
+    if all(variant.family == "cpu" for variant in variants):
+        return f"use the device cpu, which the extra `cpu` installs; or {advice}"
+    return advice
+
+
+# The other way round: the target to compile for, given a device.
 
 
 def best_target(info: DeviceInfo) -> str:
@@ -125,160 +260,14 @@ def best_target(info: DeviceInfo) -> str:
     return next(fitting, portable_target(info))
 
 
+def portable_target(info: DeviceInfo) -> str:
+    """The target that every device of this kind runs."""
+    return "vulkan" if info.flavour == "shader" else "cpu" if info.kind == "cpu" else "intel-gpu"
+
+
 def _has_limits_of(target: Target, info: DeviceInfo) -> bool:
     return (
         (not target.fp64 or "float64" in info.features)
         and target.max_group_size <= info.max_group_size
         and target.local_memory <= info.local_memory
     )
-
-
-def _awaits_driver(info: DeviceInfo, variants: Sequence[Variant], manifest: Manifest) -> bool:
-    """Whether an old driver is all that keeps one of the variants from the device."""
-    if info.matrix_problem is None:
-        return False
-    updated = replace(info, matrix_problem=None)
-    return any(each.matrix and find_obstacle(each, manifest, updated) is None for each in variants)
-
-
-def _other_family(variant: Variant, info: DeviceInfo) -> str | None:
-    """A variant for one family of Intel's GPUs runs on another device only when it is asked for by name.
-
-    One that uses a matrix unit which the device has is worth taking unasked, and its probes guard it.
-    """
-    if variant.matrix is not None and tuple(variant.matrix) in info.matrix_shapes:
-        return None
-    for family in FAMILIES:
-        if family.name == variant.target and family is not family_of(info.vendor_id, info.device_id):
-            return f"is for {family.title} (target={family.name!r} runs it here all the same)"
-    return None
-
-
-def _fitness(variant: Variant, info: DeviceInfo) -> tuple[int, ...]:
-    """Higher for a variant that suits the kind of device, then its family, then for one that asks more."""
-    family = family_of(info.vendor_id, info.device_id)
-    return (
-        variant.flavour == info.flavour,
-        (variant.family == "cpu") == (info.kind == "cpu"),
-        _other_family(variant, info) is None,
-        family is not None and family.name == variant.target,
-        variant.matrix is not None,
-        variant.subgroup_size is not None,
-        len(variant.features),
-    )
-
-
-def _advice(best: Candidate, variants: Sequence[Variant], manifest: Manifest) -> str:
-    if best.info.emulates:
-        return f"compile with --target {best.info.emulates}, and a current ocloc on PATH"
-    if _awaits_driver(best.info, variants, manifest):
-        portable = portable_target(best.info)
-        has_portable = any(variant.target == portable for variant in manifest.variants)
-        remedy = "leave out the target" if has_portable else f"compile with --target {portable} too"
-        return f"{NEWER_DRIVER}, or {remedy} to run without the matrix unit"
-    for variant in variants:
-        shortage = find_shortage(variant, manifest, best.info)
-        if shortage and shortage == find_obstacle(variant, manifest, best.info):
-            return "compile with precision='fp16' or for smaller inputs, or choose a device with more memory"
-    advice = f"choose another device, or compile with --target {best_target(best.info)} for {best.name}"
-    if all(variant.family == "cpu" for variant in variants):
-        return f"use the device cpu, which the extra `cpu` installs; or {advice}"
-    return advice
-
-
-def _find_variant(manifest: Manifest, target: str, skipped: Mapping[str, str]) -> Variant:
-    variants = {variant.target: variant for variant in manifest.variants}
-    # An artifact may hold a target that this version has no profile for.
-    listed = isinstance(target, str) and (target in variants or target in skipped)
-    name = target if listed else find_target(target).name
-    if name in skipped:
-        raise XpucError(f"the variant {name} {skipped[name]}", NEWER_XPUC)
-    if name not in variants:
-        raise XpucError(
-            f"the artifact has no variant for the target {name!r}",
-            f"choose from {', '.join(variants)}, or compile with --target {name}",
-        )
-    return variants[name]
-
-
-def _announce(chosen: Candidate, refused: Sequence[_Refusal], is_default: bool) -> None:
-    """Say so when the model runs on a slower kind of device than the user may expect."""
-    kind = chosen.info.kind
-    faster = [each for each in refused if each.device.info.kind not in (kind, "cpu") and kind != "discrete"]
-    where = f"the {'CPU' if kind == 'cpu' else 'integrated GPU'}, device {chosen}"
-    if faster:
-        names = ", ".join(str(each.device) for each in faster)
-        heading = f"xpuc: no variant of the artifact suits {names}, so running on {where}"
-        warn_once("\n".join([heading, *(reason for each in faster for reason in each.reasons[:1])]))
-    elif is_default and kind == "cpu":
-        warn_once(f"xpuc: no GPU found, so running on {where}")
-
-
-def find_shortage(variant: Variant, manifest: Manifest, info: DeviceInfo) -> str | None:
-    """What the device lacks even for the smallest inputs."""
-    symbols = smallest_symbols(manifest.signatures)
-    sizes = [evaluate_or_zero(buffer.nbytes, symbols) for buffer in variant.buffers]
-    if (largest := max(sizes, default=0)) > info.max_allocation:
-        name = describe_buffer(variant, manifest, sizes.index(largest))
-        return (
-            f"needs an allocation of {_exactly(largest)} for {name}, "
-            f"and the device allows {_exactly(info.max_allocation)}"
-        )
-    # What only init names is freed as init goes.
-    lasting = {index for program in variant.programs.values() for index in program.named_buffers()}
-    if (needed := sum(sizes[index] for index in lasting)) > info.memory:
-        return f"needs {_exactly(needed)} of memory, and the device has {_exactly(info.memory)}"
-    return None
-
-
-def describe_buffer(variant: Variant, manifest: Manifest, index: int) -> str:
-    """What a buffer holds, in the model's names. An arena holds several tensors in turn."""
-    buffer = variant.buffers[index]
-    if buffer.kind == "weight":
-        return f"the weight {buffer.name!r}"
-    if buffer.kind == "derived" and (sources := _weights_behind(variant, index)):
-        return f"the repacked weight {list_some(map(repr, sources))}"
-    for entry, program in variant.programs.items():
-        signature = manifest.signatures[entry]
-        if index in program.inputs:
-            return f"the input {signature.inputs[program.inputs.index(index)].name!r}"
-        if index in program.outputs:
-            return f"the result {signature.outputs[program.outputs.index(index)].name!r}"
-    launches = [
-        launch for program in (variant.init, *variant.programs.values()) for launch in program.launches
-    ]
-    operators = dict.fromkeys(name for each in launches if index in each.buffers for name in each.operators)
-    return "an intermediate tensor" + (f" of {list_some(operators)}" if operators else "")
-
-
-def _weights_behind(variant: Variant, index: int) -> list[str]:
-    first = next((launch.buffers for launch in variant.init.launches if index in launch.buffers), ())
-    return [variant.buffers[other].name for other in first if variant.buffers[other].kind == "weight"]
-
-
-def _exactly(nbytes: int) -> str:
-    """With the count, since a need and a limit may round alike."""
-    return format_bytes(nbytes) + (f" ({nbytes:,} bytes)" if nbytes >= 2**10 else "")
-
-
-def native_problem(variant: Variant, chip: str, ocloc_version: str) -> str | None:
-    """Why what this version of ocloc builds of the variant for `chip` must be neither shipped nor run."""
-    family = family_of_chip(chip)
-    return family.xmx_problem("ocloc", ocloc_version) if family and variant.matrix else None
-
-
-def without_faulty_binaries(variant: Variant, manifest: Manifest) -> Variant:
-    """The variant as a driver may get it: with only its SPIR-V, if its binaries have a problem."""
-    for chip in {kernel.native.chip for kernel in variant.kernels if kernel.native}:
-        if problem := native_problem(variant, chip, manifest.tools.get("ocloc", "")):
-            logging.getLogger("xpuc").debug(
-                "xpuc: using SPIR-V instead of the native binaries of %s: %s", variant.target, problem
-            )
-            return replace(variant, kernels=tuple(replace(each, native=None) for each in variant.kernels))
-    return variant
-
-
-def has_binaries_for(info: DeviceInfo, variant: Variant, manifest: Manifest) -> bool:
-    """Whether the device can run the whole variant without building anything."""
-    natives = [kernel.native for kernel in without_faulty_binaries(variant, manifest).kernels]
-    return all(native and may_be_chip(native.chip, info.vendor_id, info.device_id) for native in natives)

@@ -13,7 +13,13 @@ from typing import BinaryIO, TypeAlias
 from xpuc.support import interrupts
 from xpuc.support.errors import XpucError
 
+if sys.platform != "win32":
+    import fcntl
+
 PathLike: TypeAlias = str | os.PathLike[str]
+
+_DESCRIPTORS = Path("/proc/self/fd")
+_DRAFT_NAME = f"xpuc-{'[0-9a-f]' * 16}.tmp"
 
 
 def as_path(path: PathLike) -> Path:
@@ -43,6 +49,17 @@ def reading(path: Path) -> Iterator[BinaryIO]:
         raise XpucError(f"{path} does not exist", "check the path") from error
     except OSError as error:
         raise XpucError(f"cannot read {path}: {error.strerror or error}") from error
+
+
+def check_readable(path: Path) -> None:
+    with reading(path):
+        pass
+
+
+def check_writable(path: Path) -> None:
+    """Fail now where `replacing` would fail after long work."""
+    with _drafting(path):
+        pass
 
 
 @contextmanager
@@ -85,7 +102,7 @@ def replace_pair(
 
 
 def find_companion(companion: Path, mark: str) -> Path:
-    """Where `replace_pair` has put it."""
+    """Where the companion with this mark is: in its place, unless `replace_pair` was killed."""
     return next(filter(os.path.isfile, _waiting(companion, _short_hash(mark))), companion)
 
 
@@ -97,7 +114,7 @@ def remove_waiting(companion: Path) -> None:
 
 
 def _waiting(companion: Path, version: str) -> list[Path]:
-    """Those of earlier releases start with a dot."""
+    """The companions that wait to be renamed. Those of earlier releases start with a dot."""
     place = Path(os.path.realpath(companion))
     return [path for dot in ("", ".") for path in place.parent.glob(dot + _waiting_name(place, version))]
 
@@ -110,18 +127,9 @@ def _short_hash(text: str) -> str:
     return hashlib.sha256(ascii(text).encode()).hexdigest()[:16]
 
 
-def check_readable(path: Path) -> None:
-    with reading(path):
-        pass
+class _Draft:
+    """A new file in the folder of `destination`. Unless it is published, closing it removes it."""
 
-
-def check_writable(path: Path) -> None:
-    """Fail now where `replacing` would fail after long work."""
-    with _drafting(path):
-        pass
-
-
-class Draft:
     def __init__(self, destination: Path) -> None:
         self.destination = destination
         self._path = destination.with_name(f"xpuc-{os.urandom(8).hex()}.tmp")
@@ -130,7 +138,7 @@ class Draft:
         self.file = _open_named(self._path) if unnamed is None else unnamed
 
     def finish(self) -> None:
-        """Bring it to the disk, with the permissions of the file that it replaces."""
+        """Flush the file to the disk, with the permissions of the file that it replaces."""
         self.file.flush()
         os.fsync(self.file.fileno())
         # NumPy writes an array through C's own buffer, and does not say when the last of it is refused.
@@ -164,7 +172,7 @@ class Draft:
 
 
 @contextmanager
-def _drafting(path: Path) -> Iterator[Draft]:
+def _drafting(path: Path) -> Iterator[_Draft]:
     # Renaming onto a link would replace the link, not the file that it names.
     destination = Path(os.path.realpath(path))
     try:
@@ -174,8 +182,8 @@ def _drafting(path: Path) -> Iterator[Draft]:
             raise XpucError(
                 f"cannot write {path}: there is no folder {destination.parent}", "create it first"
             )
-        remove_abandoned(destination.parent)
-        with closing(Draft(destination)) as draft:
+        _remove_abandoned(destination.parent)
+        with closing(_Draft(destination)) as draft:
             yield draft
     except OSError as error:
         raise XpucError(f"cannot write {path}: {error.strerror or error}") from error
@@ -191,17 +199,10 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-if sys.platform != "win32":
-    import fcntl
-
-_DESCRIPTORS = Path("/proc/self/fd")
-_ANY_NAME = f"xpuc-{'[0-9a-f]' * 16}.tmp"
-
-
-def remove_abandoned(folder: Path) -> None:
+def _remove_abandoned(folder: Path) -> None:
     """Delete the drafts that killed processes left. Those of earlier releases start with a dot."""
     with suppress(OSError):
-        for path in folder.glob(f"*{_ANY_NAME}"):
+        for path in folder.glob(f"*{_DRAFT_NAME}"):
             if path.name.startswith(("xpuc-", ".xpuc-")) and path.is_file():
                 with suppress(OSError), _unless_in_use(path):
                     path.unlink()

@@ -27,6 +27,10 @@ _MOST_THREADS = 8
 CLOCK_TICK_NS = 2 * 10**9
 """The coarsest of any file system, FAT's. Two writes within one tick leave the same times on a file."""
 
+# A CRC is a polynomial over two values, modulo this one. Its highest bit is the constant term.
+_MODULUS = 0xEDB88320
+_ONE = 1 << 31
+
 
 class Stamp(NamedTuple):
     """What a write to a file changes."""
@@ -112,7 +116,7 @@ class WatchedFile(OpenFile):
             finish()
             if Stamp.of(self._descriptor).modified_ns != self._stamp.modified_ns:
                 raise self._overwritten()
-            return joined_crc((self._crcs[piece], len(piece)) for piece in pieces)
+            return _joined_crc((self._crcs[piece], len(piece)) for piece in pieces)
 
         # Long pieces first: a thread waits for the GIL after each, for as long as the caller is busy.
         jobs = (partial(scan, piece) for piece in sorted(pieces, key=len, reverse=True))
@@ -129,13 +133,8 @@ def _pieces(span: range) -> list[range]:
     return [span[first : first + PIECE_BYTES] for first in range(0, len(span), PIECE_BYTES)]
 
 
-# A CRC is a polynomial over two values, modulo this one. Its highest bit is the constant term.
-_MODULUS = 0xEDB88320
-_ONE = 1 << 31
-
-
-def joined_crc(pieces: Iterable[tuple[int, int]]) -> int:
-    """`pieces` has the CRC and the length of each, in order."""
+def _joined_crc(pieces: Iterable[tuple[int, int]]) -> int:
+    """The CRC-32 of consecutive pieces, from the CRC-32 and the length of each."""
     whole = 0
     for crc, nbytes in pieces:
         whole = _multiply(whole, _power_of_x(8 * nbytes)) ^ crc

@@ -23,7 +23,7 @@ def run_together(jobs: Iterable[Callable[[], object]]) -> None:
 def running(
     jobs: Iterable[Callable[[], object]], most_threads: int | None = None
 ) -> Iterator[Callable[[], None]]:
-    """Other threads begin at once. It gives the function that completes the jobs as `run_together` does.
+    """Start the jobs on other threads, and give the function that completes them as `run_together` does.
 
     No thread outlives the block, and signals are held within it.
     """

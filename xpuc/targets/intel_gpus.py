@@ -16,7 +16,7 @@ LARGEST_BUFFER = 4 * 2**30 - 8 * 2**10
 """Kernels are built for stateful addressing, which stops 8 KiB short of 4 GiB."""
 
 
-def xmx_shape(width: int) -> tuple[int, int, int]:
+def _xmx_shape(width: int) -> tuple[int, int, int]:
     """M, N and K of the matrix instruction for 16-bit operands."""
     return 8, width, 16
 
@@ -43,7 +43,7 @@ class GpuFamily:
 
     @property
     def matrix(self) -> tuple[int, int, int] | None:
-        return None if self.xmx_width is None else xmx_shape(self.xmx_width)
+        return None if self.xmx_width is None else _xmx_shape(self.xmx_width)
 
     def xmx_problem(self, builder: str, version: str) -> str | None:
         """Why XMX code for this family must not run if `builder`, a driver or ocloc, has built it."""
@@ -292,6 +292,20 @@ _FILLER = re.compile(r"\((r|tm)\)|\b(intel|arc|pro|graphics|gpu|data center|seri
 
 def family_of(vendor_id: int, device_id: int) -> GpuFamily | None:
     return _BY_ID[device_id][0] if vendor_id == VENDOR_ID and device_id in _BY_ID else None
+
+
+def xmx_shapes(subgroup_sizes: frozenset[int]) -> frozenset[tuple[int, int, int]]:
+    """The matrix instructions of a GPU that has XMX, whether or not its family is listed here.
+
+    `cl_intel_subgroup_matrix_multiply_accumulate` makes the unit as wide as the device's smallest sub-group.
+    """
+    return frozenset([_xmx_shape(min(subgroup_sizes))] if subgroup_sizes else [])
+
+
+def xmx_driver_problem(vendor_id: int, device_id: int, driver_version: str) -> str | None:
+    """Why this version of the GPU's driver must not build XMX code."""
+    family = family_of(vendor_id, device_id)
+    return family.xmx_problem("the driver", driver_version) if family else None
 
 
 def family_of_chip(chip: str) -> GpuFamily | None:

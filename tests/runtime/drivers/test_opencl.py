@@ -148,5 +148,21 @@ def test_an_older_tbb_in_the_process_is_named(monkeypatch):
         wheel.load_cpu_runtime()
 
 
+@pytest.mark.parametrize(
+    ("version", "options"),
+    [("2026.2.1", "-mine -disable-x86-scalar-to-vector"), ("2026.20.0", "-mine"), ("2025.3.0", "-mine")],
+)
+def test_only_a_known_release_gets_the_workarounds(monkeypatch, caplog, tmp_path, version, options):
+    require(wheel.find_library() is not None, "intel-opencl-rt")
+    (tmp_path / f"intel_opencl_rt-{version}.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(wheel.ctypes, "CDLL", str)
+    monkeypatch.setenv("CL_CONFIG_LLVM_OPTIONS", "-mine")
+    wheel.load_cpu_runtime()
+    wheel.load_cpu_runtime()
+    assert os.environ["CL_CONFIG_LLVM_OPTIONS"] == options
+    assert ("xpuc verify" in caplog.text) == (options == "-mine")
+
+
 def test_constants_match_the_headers():
     assert_matches_headers(["CL/opencl.h"], constants=constants_of(api, "CL_"))

@@ -56,13 +56,11 @@ def sweep(work, check, most):
 
 
 @pytest.fixture(autouse=True)
-def _ordinary_ctrl_c():
-    """A process that is started in the background ignores it. Collections would move the moments."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+def _without_collections():
+    """They would move the moments."""
     gc.disable()
     yield
     gc.enable()
-    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""From a sequence of tokens to the next one's logits, through the cache on the device."""
+"""From a sequence of tokens to the next one's logits, through the KV cache on the device."""
 
 import threading
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ import numpy as np
 
 from xpuc.format.dtypes import Array
 from xpuc.format.manifest import DECODE, PREFILL
-from xpuc.runtime.execution.overflow import Fp16OverflowError
+from xpuc.runtime.execution.faults import Fp16OverflowError
 from xpuc.runtime.model import CompiledModel, with_executor
 from xpuc.support.errors import XpucError
 
@@ -15,13 +15,13 @@ _CHUNK = 256
 """The most tokens in one prefill, which bounds the memory that a long prompt takes."""
 
 _WINDOW_STEP = 64
-"""Attention reads the cache up to a multiple of this, so one recording serves that many tokens."""
+"""Attention reads the KV cache up to a multiple of this, so one recording serves that many tokens."""
 
 _WIDER = "compile it with the precision bf16 or fp32"
 
 
 class Decoder:
-    """It knows which tokens the cache holds, so callers may take turns with unrelated sequences."""
+    """It knows which tokens the KV cache holds, so callers may take turns with unrelated sequences."""
 
     def __init__(self, model: CompiledModel, context_length: int) -> None:
         self._model = model
@@ -47,7 +47,7 @@ class Decoder:
             return logits
 
     def _forget(self) -> None:
-        """A NaN left in the cache would spoil later sequences too: a mask only weighs it by zero."""
+        """A NaN left in the KV cache would spoil later sequences too: a mask only weighs it by zero."""
         self._cached.clear()
         self._model.reset()
 

@@ -6,12 +6,15 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from xpuc.format.dtypes import Array
+from xpuc.format.seeds import checked_seed
 from xpuc.pipelines.language.settings import Settings
 from xpuc.support.errors import XpucError
 
+_NUMBER = (int, float, np.integer, np.floating)
+
 
 class LogitsProcessor:
-    """For the continuation of one prompt."""
+    """Applies a checkpoint's penalties, bans and biases while one prompt is continued."""
 
     def __init__(
         self, settings: Settings, end_tokens: Sequence[int], prompt: Sequence[int], max_new_tokens: int
@@ -98,21 +101,18 @@ def _favor(logits: Array, tokens: Iterable[int], factor: float, steps: int) -> N
             logits[places] += np.abs(logits[places]) * np.float32(np.float64(factor) ** steps - 1)
 
 
-_NUMBER = (int, float, np.integer, np.floating)
-
-
 class Sampler:
+    """Chooses the next token: the likeliest at temperature 0, and otherwise by nucleus sampling."""
+
     def __init__(self, temperature: float, top_p: float, seed: int | None) -> None:
         if not (isinstance(temperature, _NUMBER) and 0 <= temperature < math.inf):
             raise XpucError(f"the temperature cannot be {temperature!r}", "give 0 for greedy, or more")
         if not (isinstance(top_p, _NUMBER) and 0 < top_p <= 1):
             raise XpucError(f"top-p cannot be {top_p!r}", "give a probability above 0, up to 1")
-        if not (seed is None or (isinstance(seed, int | np.integer) and seed >= 0)):
-            raise XpucError(f"the seed cannot be {seed!r}", "give a whole number, 0 or more")
         if top_p < 1 and not temperature:
             raise XpucError("top-p has no effect on greedy decoding", "give a temperature too, such as 0.7")
         self._temperature, self._top_p = float(temperature), float(top_p)
-        self._random = np.random.default_rng(seed)
+        self._random = np.random.default_rng(None if seed is None else checked_seed(seed))
 
     def choose(self, logits: Array) -> int:
         # The checkpoint's settings can ban every token, or make one certain.

@@ -45,7 +45,7 @@ def load_language_model(
 class LanguageModel:
     """A language model on a device. `load_language_model` makes one.
 
-    Generations may overlap, in one thread or several. They share one cache, so each refills it in its turn.
+    Generations may overlap, in one thread or several. They share one KV cache, which each refills in turn.
     """
 
     def __init__(

@@ -3,8 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from xpuc.format.documents import parse_document
-from xpuc.format.schema import decode, encode
+from xpuc.format.schema import Float, Int, decode, encode, parse_document
 from xpuc.support.errors import XpucError
 
 SETTINGS = "generation.json"
@@ -15,31 +14,31 @@ SETTINGS = "generation.json"
 class SequenceBias:
     """What is added to the logit of the last of `tokens`, when the text ends with the others."""
 
-    tokens: tuple[int, ...]
-    bias: float
+    tokens: tuple[Int, ...]
+    bias: Float
 
 
 @dataclass(frozen=True)
 class Settings:
     """Each has the name and the meaning that it has in transformers. The defaults do nothing."""
 
-    max_new_tokens: int | None = None
-    max_length: int | None = None
-    min_new_tokens: int | None = None
-    min_length: int = 0
+    max_new_tokens: Int | None = None
+    max_length: Int | None = None
+    min_new_tokens: Int | None = None
+    min_length: Int = 0
     stop_strings: tuple[str, ...] = ()
     sequence_bias: tuple[SequenceBias, ...] = ()
-    repetition_penalty: float = 1.0
-    encoder_repetition_penalty: float = 1.0
-    no_repeat_ngram_size: int = 0
-    encoder_no_repeat_ngram_size: int = 0
-    bad_words_ids: tuple[tuple[int, ...], ...] = ()
-    forced_bos_token_id: tuple[int, ...] = ()
-    forced_eos_token_id: tuple[int, ...] = ()
+    repetition_penalty: Float = 1.0
+    encoder_repetition_penalty: Float = 1.0
+    no_repeat_ngram_size: Int = 0
+    encoder_no_repeat_ngram_size: Int = 0
+    bad_words_ids: tuple[tuple[Int, ...], ...] = ()
+    forced_bos_token_id: tuple[Int, ...] = ()
+    forced_eos_token_id: tuple[Int, ...] = ()
     remove_invalid_values: bool = False
-    exponential_decay_length_penalty: tuple[int, float] | None = None
-    suppress_tokens: tuple[int, ...] = ()
-    begin_suppress_tokens: tuple[int, ...] = ()
+    exponential_decay_length_penalty: tuple[Int, Float] | None = None
+    suppress_tokens: tuple[Int, ...] = ()
+    begin_suppress_tokens: tuple[Int, ...] = ()
     split_special_tokens: bool = False
     """A setting of the tokenizer that tokenizer.json does not hold."""
 

@@ -27,13 +27,13 @@ _optimizers: dict[int, "weakref.ref[Any]"] = {}
 
 
 def follow_optimizer(training: Training, optimizer: Any) -> None:
-    """So that a step knows of a scheduler that is made after compiling, and of a change by hand."""
+    """Remember the optimizer, so that a step notices when a scheduler or the user later changes it."""
     _optimizers[id(training)] = weakref.ref(optimizer)
     weakref.finalize(training, _optimizers.pop, id(training), None)
 
 
 def options_of(group: Mapping[str, Any]) -> dict[str, float]:
-    """Those of one of PyTorch's parameter groups that bear on the arithmetic."""
+    """The options of a parameter group of PyTorch's that bear on the arithmetic."""
     options = {name: _number(name, group[name]) for name in (*_NUMBERS, *_SWITCHES) if name in group}
     if "betas" in group:
         betas = group["betas"]
@@ -44,7 +44,7 @@ def options_of(group: Mapping[str, Any]) -> dict[str, float]:
 
 
 def scheduled_in(group: Mapping[str, Any]) -> Iterator[str]:
-    """Every scheduler but ReduceLROnPlateau marks the group, and OneCycleLR and CyclicLR do so twice."""
+    """The options that a scheduler moves, by its marks in the group. ReduceLROnPlateau leaves none."""
     if "initial_lr" in group:
         yield LEARNING_RATE
     if "max_momentum" in group:
@@ -67,7 +67,7 @@ def as_arguments(
 def step_arguments(
     training: Training, lr: Rates, param_groups: Groups | None, dtype: npt.DTypeLike
 ) -> dict[str, Array]:
-    """What a call leaves out is as it was compiled, unless the optimizer shows that this is out of date."""
+    """A step's last arguments. An omitted option is as compiled, unless the optimizer has changed it."""
     given = _given(training, param_groups)
     if lr is not None:
         # A warm-up from 0 hides the proportion of the groups' rates.
@@ -99,6 +99,23 @@ def step_arguments(
     return as_arguments([group[LEARNING_RATE] for group in groups], variable, dtype)
 
 
+def learning_rates(compiled: Sequence[float], lr: object) -> Sequence[float]:
+    """One number is the first group's rate, and the others keep their proportion to it."""
+    if lr is None:
+        return compiled
+    given = _numbers(lr)
+    if given.ndim == 0 and len(set(compiled)) == 1:
+        return [float(given)] * len(compiled)
+    if given.ndim == 0 and compiled[0]:
+        return [float(given) * (rate / compiled[0]) for rate in compiled]
+    if given.size != len(compiled):
+        raise XpucError(
+            f"lr has {count(given.size, 'rate')}, and the optimizer {count(len(compiled), 'group')}",
+            "pass a list with a rate for each parameter group",
+        )
+    return [float(rate) for rate in given]
+
+
 def _compiled(training: Training) -> list[dict[str, float]]:
     groups = [{LEARNING_RATE: rate} for rate in training.learning_rates]
     for group, variable, fixed in zip(groups, training.hyperparameters, training.fixed, strict=False):
@@ -124,6 +141,7 @@ def _given(training: Training, param_groups: object) -> list[dict[str, float]]:
 
 
 def _stale(training: Training, compiled: Groups, given: Groups) -> list[str]:
+    """The options that change between steps, and that this call does not give."""
     moving = [set(training.scheduled) for _ in compiled]
     optimizer = _optimizers.get(id(training), lambda: None)()
     for names, known, group in zip(moving, compiled, getattr(optimizer, "param_groups", ()), strict=False):
@@ -164,23 +182,6 @@ def _number(name: str, value: Any, below: float = math.inf) -> float:
             f"{name} cannot be {reprlib.repr(value)}", f"pass a number that is {limit} and not negative"
         )
     return number
-
-
-def learning_rates(compiled: Sequence[float], lr: object) -> Sequence[float]:
-    """One number is the first group's rate, and the others keep their proportion to it."""
-    if lr is None:
-        return compiled
-    given = _numbers(lr)
-    if given.ndim == 0 and len(set(compiled)) == 1:
-        return [float(given)] * len(compiled)
-    if given.ndim == 0 and compiled[0]:
-        return [float(given) * (rate / compiled[0]) for rate in compiled]
-    if given.size != len(compiled):
-        raise XpucError(
-            f"lr has {count(given.size, 'rate')}, and the optimizer {count(len(compiled), 'group')}",
-            "pass a list with a rate for each parameter group",
-        )
-    return [float(rate) for rate in given]
 
 
 def _numbers(lr: object) -> Array:

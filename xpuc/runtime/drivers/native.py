@@ -23,12 +23,16 @@ from xpuc.targets.profiles import Flavour
 
 _PIECE_BYTES = 3 * 2**20
 _MOST_PIECES = 4
+_ENTRY_POINT = int(Op.EntryPoint)
+"""Every instruction is compared with it, and an enum's member is slow to look up."""
 
 DEVICE_LOST_HINT = (
     "a likely cause is the operating system's watchdog, which resets a GPU that is busy for too long "
     "(`dmesg` then shows a GPU hang or reset); load the model again, in a new process if need be, and try "
     "smaller inputs"
 )
+
+_Resource = TypeVar("_Resource", bound="Resource")
 
 
 def load_library(*, linux: str, windows: str, hint: str) -> ctypes.CDLL:
@@ -161,10 +165,7 @@ class Resource:
             self._cleanups.pop()()
 
 
-R = TypeVar("R", bound=Resource)
-
-
-def expect(kind: type[R], value: object) -> R:
+def expect(kind: type[_Resource], value: object) -> _Resource:
     """A command's buffer or kernel as the driver's own, open object."""
     if not isinstance(value, kind):
         raise XpucError(f"expected a {kind.__name__}, got a {type(value).__name__} of another driver")
@@ -173,13 +174,13 @@ def expect(kind: type[R], value: object) -> R:
 
 
 def build_all(
-    build: Callable[[KernelSource], R], sources: Sequence[KernelSource], info: DeviceInfo
-) -> list[R]:
+    build: Callable[[KernelSource], _Resource], sources: Sequence[KernelSource], info: DeviceInfo
+) -> list[_Resource]:
     """Build on all cores, which works because ctypes drops the GIL. After a failure nothing stays open."""
     for source in sources:
         with _naming(source):
-            check_source(source, info)
-    built: dict[int, R] = {}
+            _check_source(source, info)
+    built: dict[int, _Resource] = {}
 
     def build_one(place: int) -> None:
         with _naming(sources[place]):
@@ -204,11 +205,7 @@ def _naming(source: KernelSource) -> Iterator[None]:
         raise XpucError(f"cannot build kernel {source.name}: {error.message}", error.hint) from None
 
 
-_ENTRY_POINT = int(Op.EntryPoint)
-"""Every instruction is compared with it, and an enum's member is slow to look up."""
-
-
-def check_source(source: KernelSource, info: DeviceInfo) -> None:
+def _check_source(source: KernelSource, info: DeviceInfo) -> None:
     """This is no validator: it catches a damaged module, and one that is meant for another device."""
     if problem := _find_damage(source, info.flavour):
         raise XpucError(problem, "compile the model again")

@@ -1,1 +1,1 @@
-"""Running a variant on an open device: memory, state and submissions."""
+"""Running a variant on an open device: memory, state, submissions and faults."""

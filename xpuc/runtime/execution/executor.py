@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -25,18 +24,18 @@ from xpuc.runtime.drivers.protocol import (
     PartlyRun,
     Upload,
 )
+from xpuc.runtime.execution.faults import fault_error
 from xpuc.runtime.execution.initialization import initialize
-from xpuc.runtime.execution.memory import FAULT_BYTES, Memory, fault_error
+from xpuc.runtime.execution.memory import FAULT_BYTES, Memory, describe_buffer
 from xpuc.runtime.execution.state import State
 from xpuc.runtime.execution.submissions import Submissions, check_launches, dispatches, run_copies
-from xpuc.runtime.selection import describe_buffer
 from xpuc.support import interrupts
 from xpuc.support.errors import XpucError
 from xpuc.support.wording import format_bytes
 
 RECORDINGS_KEPT = 32
 
-T = TypeVar("T")
+_Item = TypeVar("_Item")
 _Transfers: TypeAlias = list[tuple[int, int]]
 """The index of a buffer, and how many of its bytes."""
 
@@ -48,11 +47,10 @@ class Residence(NamedTuple):
     outputs: tuple[int, ...] = ()
 
 
-ALL_ON_HOST = Residence()
+_ALL_ON_HOST = Residence()
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     """An entry point, ready for inputs of certain shapes."""
 
     program: Program
@@ -64,7 +62,7 @@ class Plan:
     residence: Residence
     submissions: Submissions
     is_fragile: bool
-    """Whether it writes state in one submission and goes on in another."""
+    """True if it writes state in place over several submissions, so that stopping leaves that half done."""
 
 
 def kernel_source(kernel: Kernel, modules: Mapping[str, bytes]) -> KernelSource:
@@ -76,6 +74,8 @@ def kernel_source(kernel: Kernel, modules: Mapping[str, bytes]) -> KernelSource:
 
 
 class Executor:
+    """It builds the kernels, uploads the weights and runs calls. One thread may use it at a time."""
+
     def __init__(
         self, device: Device, artifact: Artifact, variant: Variant, arrays: Mapping[str, Array]
     ) -> None:
@@ -104,8 +104,8 @@ class Executor:
                     entry, tuple(tuple(evaluate(n, {}) for n in spec.shape) for spec in signature.inputs)
                 )
 
-    def plan(self, entry: str, shapes: tuple[Shape, ...], residence: Residence = ALL_ON_HOST) -> Plan:
-        """Valid until the next is asked for. Shapes that the entry point cannot take are refused here."""
+    def plan(self, entry: str, shapes: tuple[Shape, ...], residence: Residence = _ALL_ON_HOST) -> Plan:
+        """The recorded call for these shapes, valid until another is asked for. Wrong shapes are refused."""
         key = (entry, shapes, residence)
         plan = self._plans.get(key)
         if plan is None:
@@ -119,7 +119,7 @@ class Executor:
         return plan
 
     def run(self, plan: Plan, inputs: Sequence[Array]) -> list[Array]:
-        """From the inputs that are on the host to the outputs that go there."""
+        """Make one call. It takes the inputs that are on the host, and returns the outputs that go there."""
         program, state = plan.program, self.state
         if state.unchecked or state.torn_by:
             state.settle()
@@ -185,7 +185,7 @@ class Executor:
                     self.memory.write(index, as_stored(self._arrays[weight.name], weight))
 
     def restart(self, changed: Mapping[str, Array]) -> None:
-        """As if loaded with these weights. Writing them would not do, since init folds and packs some."""
+        """Start as if loaded with these weights. Init runs again, since it folds and packs some."""
         arrays = self._arrays | changed
         with self.state.writing("loading the weights"):
             self.state.unchecked = None
@@ -288,5 +288,5 @@ class Executor:
             plan.submissions.close()
 
 
-def _without(items: Sequence[T], places: Sequence[int]) -> list[T]:
+def _without(items: Sequence[_Item], places: Sequence[int]) -> list[_Item]:
     return [item for place, item in enumerate(items) if place not in places]

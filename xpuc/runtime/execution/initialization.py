@@ -13,7 +13,8 @@ from xpuc.format.sizes import evaluate_or_zero
 from xpuc.format.symbols import smallest_symbols
 from xpuc.format.weights import as_stored
 from xpuc.runtime.drivers.protocol import Device, DeviceKernel
-from xpuc.runtime.execution.memory import FAULT_BYTES, Memory, fault_error
+from xpuc.runtime.execution.faults import fault_error
+from xpuc.runtime.execution.memory import FAULT_BYTES, Memory
 from xpuc.runtime.execution.submissions import Submissions, check_launches, dispatches
 from xpuc.support import interrupts
 

@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from xpuc.format.dtypes import DTYPES, Array, as_bytes
-from xpuc.format.manifest import Variant
+from xpuc.format.manifest import Manifest, Variant
 from xpuc.runtime.drivers.protocol import BUFFER_ALIGNMENT, READ_SLACK, Device, DeviceBuffer
-from xpuc.runtime.execution.overflow import OVERFLOW, Fp16OverflowError
-from xpuc.support.errors import XpucError
+from xpuc.support.wording import list_some
 
 FAULT_BYTES = 4
 
@@ -74,11 +73,26 @@ class Memory:
             self.write(self.fault, np.zeros(1, np.int32))
 
 
-def fault_error(faults: Sequence[str], code: int, outputs: Sequence[Array] = ()) -> XpucError:
-    if 0 < code <= len(faults):
-        if OVERFLOW in faults[code - 1]:
-            return Fp16OverflowError.of(faults[code - 1], outputs)
-        return XpucError(
-            faults[code - 1], "check the values of the inputs, such as indices, labels and divisors"
-        )
-    return XpucError(f"a kernel reported the unknown fault {code}")
+def describe_buffer(variant: Variant, manifest: Manifest, index: int) -> str:
+    """What a buffer holds, in the model's names. An arena holds several tensors in turn."""
+    buffer = variant.buffers[index]
+    if buffer.kind == "weight":
+        return f"the weight {buffer.name!r}"
+    if buffer.kind == "derived" and (sources := _weights_behind(variant, index)):
+        return f"the repacked weight {list_some(map(repr, sources))}"
+    for entry, program in variant.programs.items():
+        signature = manifest.signatures[entry]
+        if index in program.inputs:
+            return f"the input {signature.inputs[program.inputs.index(index)].name!r}"
+        if index in program.outputs:
+            return f"the result {signature.outputs[program.outputs.index(index)].name!r}"
+    launches = [
+        launch for program in (variant.init, *variant.programs.values()) for launch in program.launches
+    ]
+    operators = dict.fromkeys(name for each in launches if index in each.buffers for name in each.operators)
+    return "an intermediate tensor" + (f" of {list_some(operators)}" if operators else "")
+
+
+def _weights_behind(variant: Variant, index: int) -> list[str]:
+    first = next((launch.buffers for launch in variant.init.launches if index in launch.buffers), ())
+    return [variant.buffers[other].name for other in first if variant.buffers[other].kind == "weight"]

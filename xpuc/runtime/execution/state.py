@@ -1,4 +1,4 @@
-"""Keeping the buffers that calls update whole: a call changes all of them or none, or else they say so."""
+"""The buffers that calls update. A call changes all of them or none, or else later calls are refused."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ class State:
         self.unchecked: Program | None = None
         """The program that ran last, until its fault flag has been seen to be clear."""
         self.torn_by = ""
-        """The work that has left it half written."""
+        """For messages: the work that has left the state half written, if any has."""
 
     def nbytes(self, index: int) -> int:
         return count_bytes(self._weights[index].dtype, self._weights[index].shape)
@@ -46,7 +46,7 @@ class State:
             yield Copy(source, self._memory[update.state], self.nbytes(update.state))
 
     def settle(self) -> None:
-        """Before any use. It undoes a call that faulted, which an interrupt may have kept from doing so."""
+        """Call this before using the state. It rolls back a faulted call, even one that was interrupted."""
         if self.torn_by:
             raise XpucError(
                 f"the model's state is half written, because {self.torn_by} did not finish",
@@ -62,7 +62,7 @@ class State:
 
     @contextmanager
     def writing(self, work: str) -> Iterator[None]:
-        """For work that writes it in several steps. It is whole again only if the block finishes."""
+        """For work that writes the state in several steps. It counts as torn until the block finishes."""
         with interrupts.finishing(work):
             self.torn_by = work
             yield

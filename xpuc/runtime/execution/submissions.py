@@ -9,7 +9,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from xpuc.format.dtypes import HostBytes
 from xpuc.format.manifest import Launch
@@ -30,17 +30,16 @@ from xpuc.support import interrupts
 from xpuc.support.errors import XpucError
 
 MOST_GROUPS = 65535
-"""Along an axis, the least that Vulkan guarantees."""
+"""The work-groups along one axis that every Vulkan device takes."""
 
 
-@dataclass(frozen=True)
-class Budget:
-    """In the multiply-adds of `Launch.work`."""
+class Budget(NamedTuple):
+    """The most work in one dispatch and in one submission, in the multiply-adds of `Launch.work`."""
 
     dispatch: float
     submission: float
     least_groups: int = 1
-    """In a slice of a dispatch."""
+    """The fewest work-groups in a slice of a dispatch."""
 
 
 _CORES = os.cpu_count() or 1
@@ -55,14 +54,8 @@ BUDGETS = {
 }
 
 
-def _budget_of(info: DeviceInfo) -> Budget:
-    """A processor that imitates a GPU is many times slower than one that runs its own kernels."""
-    imitates = info.emulates or (info.kind, info.flavour) == ("cpu", "shader")
-    return BUDGETS["software" if imitates else info.kind]
-
-
 class Submissions:
-    """Runs like one `Recording`. `before` holds the uploads and `after` the downloads."""
+    """A call's commands, as one recording or several. `before` holds the uploads, `after` the downloads."""
 
     def __init__(
         self,
@@ -103,12 +96,12 @@ class Submissions:
 
 
 def has_groups(launch: Launch, symbols: Mapping[str, int]) -> bool:
-    """One that has none is skipped."""
+    """A launch without work-groups is skipped."""
     return all(evaluate(size, symbols) > 0 for size in launch.groups)
 
 
 def run_copies(device: Device, copies: Sequence[Copy]) -> None:
-    """It makes a recording, so the caller holds interrupts."""
+    """Copy between device buffers, and wait. It makes a recording, so the caller must hold interrupts."""
     if copies:
         with closing(Submissions(device, (), after=copies)) as submissions:
             submissions.run()
@@ -141,19 +134,6 @@ def dispatches(
             yield dispatch, work * count // x
 
 
-def _tidy(commands: Iterable[Command]) -> list[Command]:
-    """Without empty transfers, which drivers do not take, and without barriers that order nothing."""
-    kept: list[Command] = []
-    barrier = False
-    for command in commands:
-        if isinstance(command, Barrier):
-            barrier = bool(kept)
-        elif isinstance(command, Dispatch) or command.nbytes:
-            kept += [Barrier(), command] if barrier else [command]
-            barrier = False
-    return kept
-
-
 def check_launches(launches: Iterable[Launch], symbols: Mapping[str, int], device: DeviceInfo) -> None:
     for launch in launches:
         for size in launch.scalars + launch.groups:
@@ -165,3 +145,22 @@ def check_launches(launches: Iterable[Launch], symbols: Mapping[str, int], devic
                 f"and the driver of {device.name} would stop it after {device.max_iterations:,}",
                 "use the device `cpu`, or update Mesa to 26.2 or later",
             )
+
+
+def _budget_of(info: DeviceInfo) -> Budget:
+    """A processor that imitates a GPU is many times slower than one that runs its own kernels."""
+    imitates = info.emulates or (info.kind, info.flavour) == ("cpu", "shader")
+    return BUDGETS["software" if imitates else info.kind]
+
+
+def _tidy(commands: Iterable[Command]) -> list[Command]:
+    """Without empty transfers, which drivers do not take, and without barriers that order nothing."""
+    kept: list[Command] = []
+    barrier = False
+    for command in commands:
+        if isinstance(command, Barrier):
+            barrier = bool(kept)
+        elif isinstance(command, Dispatch) or command.nbytes:
+            kept += [Barrier(), command] if barrier else [command]
+            barrier = False
+    return kept

@@ -83,7 +83,7 @@ def test_a_current_driver_builds_anew_what_an_old_ocloc_has_built(artifact, tmp_
 def test_the_driver_says_which_gpus_have_a_matrix_unit(on_driver, family, width):
     """Without the table of families, as for a GPU that is newer than it."""
     script = """
-        from xpuc.runtime import intel_gpus
+        from xpuc.targets import intel_gpus
 
         intel_gpus._BY_ID.clear()
         for info in (LevelZeroDriver().devices()[0], OpenCLDriver().devices()[1]):

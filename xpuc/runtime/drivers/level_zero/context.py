@@ -16,6 +16,7 @@ _FOREVER = 2**64 - 1
 # Python handles Ctrl-C only between native calls, so a wait must be short. But Intel's driver looks for a
 # hung GPU only once one call has waited 500 ms (`Fence::hostSynchronize`), and until then says "not ready".
 _WAIT_NANOSECONDS = 550_000_000
+_NO_EVENTS = (None, 0, None)
 
 
 class Holder(Resource):
@@ -77,7 +78,7 @@ class Context(Holder):
         self._busy = False
 
     def drain(self, *, interruptible: bool = True) -> None:
-        """Outwait a submission that an exception cut short. Call it before touching what one may use.
+        """Wait for a submission that an exception cut short. Call it before touching what one may use.
 
         It never fails, so that a lost device can be closed; the next submission reports the loss.
         """
@@ -110,9 +111,6 @@ class Child(Holder):
     def _release(self) -> None:
         self.context.drain(interruptible=False)
         super()._release()
-
-
-_NO_EVENTS = (None, 0, None)
 
 
 class CommandList(Child):

@@ -33,7 +33,7 @@ class Card:
 
 
 def find_cards() -> list[Card]:
-    """None where there is no Linux sysfs."""
+    """The list is empty where there is no Linux sysfs."""
     cards = []
     for folder in sorted(PCI_DEVICES.glob("*")):
         try:
@@ -62,8 +62,8 @@ def explain_absence() -> XpucError:
         return XpucError("Level Zero found no GPU", f"if this machine has an Intel GPU, {INSTALL_DRIVER}")
     return XpucError(
         "the Level Zero driver is installed but found no GPU: there is no Intel GPU on the PCI bus",
-        "use the device `cpu` or `vulkan`; if there should be one, enable it in the firmware's settings, or "
-        "pass it through to this virtual machine",
+        "if there should be one, enable it in the firmware's settings, or pass it through to this virtual "
+        "machine; else choose from `xpuc devices`, to which the extra `cpu` adds the processor",
     )
 
 

@@ -7,9 +7,8 @@ from xpuc.runtime.drivers.level_zero.abi import Result
 from xpuc.runtime.drivers.level_zero.diagnosis import explain_absence
 from xpuc.runtime.drivers.level_zero.loader import Loader, failure
 from xpuc.runtime.drivers.protocol import DeviceInfo
-from xpuc.runtime.drivers.xmx import xmx_problem, xmx_shapes
 from xpuc.support.errors import XpucError
-from xpuc.targets.intel_gpus import LARGEST_BUFFER, family_of, product_name
+from xpuc.targets.intel_gpus import LARGEST_BUFFER, family_of, product_name, xmx_driver_problem, xmx_shapes
 from xpuc.targets.intel_releases import NEWER_DRIVER
 from xpuc.targets.profiles import Feature
 
@@ -82,7 +81,7 @@ def _describe(loader: Loader, driver: int, device: int, index: int) -> Gpu | Non
     else:
         family = family_of(general.vendorId, general.deviceId)
         has_xmx = bool(family and family.matrix)
-        problem = xmx_problem(general.vendorId, general.deviceId, version)
+        problem = xmx_driver_problem(general.vendorId, general.deviceId, version)
     info = DeviceInfo(
         driver="level_zero",
         index=index,

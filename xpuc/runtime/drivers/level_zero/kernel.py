@@ -17,6 +17,7 @@ from xpuc.support.errors import XpucError
 from xpuc.targets.intel_gpus import may_be_chip
 
 _LOG = logging.getLogger("xpuc")
+_NO_LOG = "To see the build log, run again with ZE_ENABLE_ALT_DRIVERS=libze_intel_gpu.so.1"
 
 
 class Module(Child):
@@ -84,7 +85,7 @@ class Module(Child):
 
 
 def build_kernels(context: Context, sources: Sequence[KernelSource]) -> list["LevelZeroKernel"]:
-    """From the artifact's binary, or else from the cache, or else from SPIR-V."""
+    """Each is made from the artifact's binary, or else from the disk cache, or else from SPIR-V."""
     with ExitStack() as cleanup, closing(Resource()) as in_use:
         shipped: dict[bytes, Module] = {}
         for binary in _binaries_for_device(context, sources):
@@ -170,6 +171,3 @@ class LevelZeroKernel(Child):
         self.loader.call("zeKernelSetGroupSize", kernel, source.group_size, 1, 1)
         self._argument_count: int = properties.numKernelArgs
         return kernel
-
-
-_NO_LOG = "To see the build log, run again with ZE_ENABLE_ALT_DRIVERS=libze_intel_gpu.so.1"

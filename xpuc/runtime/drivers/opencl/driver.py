@@ -2,22 +2,21 @@
 
 import sys
 from ctypes import CDLL, c_void_p
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from xpuc.runtime.drivers.native import load_library
 from xpuc.runtime.drivers.opencl import api as cl
 from xpuc.runtime.drivers.opencl.device import OpenCLDevice
 from xpuc.runtime.drivers.opencl.wheel import INSTALL_HINT, load_cpu_runtime
 from xpuc.runtime.drivers.protocol import DeviceInfo, TimingDevice
-from xpuc.runtime.drivers.xmx import xmx_problem, xmx_shapes
 from xpuc.support.errors import XpucError
-from xpuc.targets.intel_gpus import VENDOR_ID
+from xpuc.targets.intel_gpus import VENDOR_ID, xmx_driver_problem, xmx_shapes
 from xpuc.targets.profiles import Feature
 
 
-@dataclass(frozen=True)
-class _Candidate:
+class _RawDevice(NamedTuple):
+    """A `cl_device_id`, and the queries on it."""
+
     api: cl.Api
     platform: str
     handle: c_void_p
@@ -46,34 +45,34 @@ class OpenCLDriver:
     """The wheel's CPU device comes first, then the devices of the system's loader."""
 
     def __init__(self) -> None:
-        self._candidates: list[_Candidate] = []
+        self._devices: list[_RawDevice] = []
 
     def devices(self) -> list[DeviceInfo]:
-        return [_describe(candidate, index) for index, candidate in enumerate(self._find())]
+        return [_describe(device, index) for index, device in enumerate(self._find())]
 
     def open(self, info: DeviceInfo) -> TimingDevice:
         if info not in self.devices():
             raise XpucError(f"OpenCL has no device {info.index} named {info.name!r}", "see `xpuc devices`")
-        candidate = self._find()[info.index]
-        return OpenCLDevice(candidate.api, candidate.handle, info, _build_options(candidate))
+        device = self._find()[info.index]
+        return OpenCLDevice(device.api, device.handle, info, _build_options(device))
 
-    def _find(self) -> list[_Candidate]:
-        self._candidates = self._candidates or _find_candidates()
-        return self._candidates
+    def _find(self) -> list[_RawDevice]:
+        self._devices = self._devices or _find_all()
+        return self._devices
 
 
-def _find_candidates() -> list[_Candidate]:
-    found: list[_Candidate] = []
+def _find_all() -> list[_RawDevice]:
+    found: list[_RawDevice] = []
     errors = []
     for load in (load_cpu_runtime, _load_system_loader):
         try:
-            candidates = _list_devices(cl.Api(load()))
+            devices = _list_devices(cl.Api(load()))
         except XpucError as error:
             errors.append(error)
             continue
         # The loader lists the wheel's runtime too where someone has registered it.
-        known = {(candidate.platform, candidate.kind) for candidate in found}
-        found += [candidate for candidate in candidates if (candidate.platform, candidate.kind) not in known]
+        known = {(device.platform, device.kind) for device in found}
+        found += [device for device in devices if (device.platform, device.kind) not in known]
     if not found:
         reasons = ["no OpenCL device takes SPIR-V", *(error.message for error in errors)]
         raise XpucError("; ".join(reasons), (errors[0].hint if errors else None) or INSTALL_HINT)
@@ -84,34 +83,34 @@ def _load_system_loader() -> CDLL:
     return load_library(linux="libOpenCL.so.1", windows="OpenCL.dll", hint=INSTALL_HINT)
 
 
-def _list_devices(api: cl.Api) -> list[_Candidate]:
-    candidates = []
+def _list_devices(api: cl.Api) -> list[_RawDevice]:
+    devices = []
     for platform in api.handles("clGetPlatformIDs"):
         name = api.query_text("clGetPlatformInfo", platform, cl.CL_PLATFORM_NAME)
         try:
             handles = api.handles("clGetDeviceIDs", platform, cl.CL_DEVICE_TYPE_CPU | cl.CL_DEVICE_TYPE_GPU)
         except XpucError:
             continue  # One vendor's broken driver must not hide the others.
-        candidates += [_Candidate(api, name, handle) for handle in handles]
-    return [candidate for candidate in candidates if "SPIR-V" in candidate.text(cl.CL_DEVICE_IL_VERSION)]
+        devices += [_RawDevice(api, name, handle) for handle in handles]
+    return [device for device in devices if "SPIR-V" in device.text(cl.CL_DEVICE_IL_VERSION)]
 
 
-def _describe(candidate: _Candidate, index: int) -> DeviceInfo:
-    extensions = candidate.text(cl.CL_DEVICE_EXTENSIONS).split()
+def _describe(device: _RawDevice, index: int) -> DeviceInfo:
+    extensions = device.text(cl.CL_DEVICE_EXTENSIONS).split()
     features: set[Feature] = {"int8", "int16", "int64"}
     if "cl_khr_fp16" in extensions:
         features.add("float16")
     if "cl_khr_fp64" in extensions:
         features.add("float64")
-    vendor_id, device_id = candidate.number(cl.CL_DEVICE_VENDOR_ID), candidate.number(cl.CL_DEVICE_ID_INTEL)
-    version = candidate.text(cl.CL_DRIVER_VERSION)
-    subgroup_sizes = candidate.sizes(cl.CL_DEVICE_SUB_GROUP_SIZES_INTEL)
-    has_xmx = candidate.is_intel_gpu and "cl_intel_subgroup_matrix_multiply_accumulate" in extensions
+    vendor_id, device_id = device.number(cl.CL_DEVICE_VENDOR_ID), device.number(cl.CL_DEVICE_ID_INTEL)
+    version = device.text(cl.CL_DRIVER_VERSION)
+    subgroup_sizes = device.sizes(cl.CL_DEVICE_SUB_GROUP_SIZES_INTEL)
+    has_xmx = device.is_intel_gpu and "cl_intel_subgroup_matrix_multiply_accumulate" in extensions
     return DeviceInfo(
         driver="opencl",
         index=index,
-        name=candidate.text(cl.CL_DEVICE_NAME),
-        kind=candidate.kind,
+        name=device.text(cl.CL_DEVICE_NAME),
+        kind=device.kind,
         vendor_id=vendor_id,
         device_id=device_id,
         driver_version=version,
@@ -119,20 +118,20 @@ def _describe(candidate: _Candidate, index: int) -> DeviceInfo:
         features=frozenset(features),
         subgroup_sizes=subgroup_sizes,
         matrix_shapes=xmx_shapes(subgroup_sizes) if has_xmx else frozenset(),
-        matrix_problem=xmx_problem(vendor_id, device_id, version),
-        max_group_size=candidate.number(cl.CL_DEVICE_MAX_WORK_GROUP_SIZE),
-        local_memory=candidate.number(cl.CL_DEVICE_LOCAL_MEM_SIZE),
-        max_allocation=candidate.number(cl.CL_DEVICE_MAX_MEM_ALLOC_SIZE),
-        memory=candidate.number(cl.CL_DEVICE_GLOBAL_MEM_SIZE),
-        vector_lanes=candidate.number(cl.CL_DEVICE_NATIVE_VECTOR_WIDTH_FLOAT),
+        matrix_problem=xmx_driver_problem(vendor_id, device_id, version),
+        max_group_size=device.number(cl.CL_DEVICE_MAX_WORK_GROUP_SIZE),
+        local_memory=device.number(cl.CL_DEVICE_LOCAL_MEM_SIZE),
+        max_allocation=device.number(cl.CL_DEVICE_MAX_MEM_ALLOC_SIZE),
+        memory=device.number(cl.CL_DEVICE_GLOBAL_MEM_SIZE),
+        vector_lanes=device.number(cl.CL_DEVICE_NATIVE_VECTOR_WIDTH_FLOAT),
     )
 
 
-def _build_options(candidate: _Candidate) -> bytes:
+def _build_options(device: _RawDevice) -> bytes:
     """By default OpenCL lets division be 2.5 ulp off and square roots 3.
 
     A device that does not advertise the option may fail the build on it. Intel's Iris Xe and UHD do not
     advertise it, and their compiler honours it all the same.
     """
-    advertised = candidate.number(cl.CL_DEVICE_SINGLE_FP_CONFIG) & cl.CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT
-    return b"-cl-fp32-correctly-rounded-divide-sqrt" if advertised or candidate.is_intel_gpu else b""
+    advertised = device.number(cl.CL_DEVICE_SINGLE_FP_CONFIG) & cl.CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT
+    return b"-cl-fp32-correctly-rounded-divide-sqrt" if advertised or device.is_intel_gpu else b""

@@ -26,7 +26,7 @@ class ProgramBuilder:
 
     def build(self, spirv: bytes, owner: Resource) -> c_void_p:
         """A built program, which is released with `owner`."""
-        options = self._options + safe_options(spirv, self._info)
+        options = self._options + _safe_options(spirv, self._info)
         entry = CacheEntry(*self._identity, options, spirv)
         if binary := entry.read():
             code = (byref(c_size_t(len(binary))), byref(c_char_p(binary)))
@@ -69,7 +69,7 @@ def _processor_settings(api: cl.Api, device: c_void_p) -> list[bytes | str]:
     return [width, *sorted(variables)]
 
 
-def safe_options(spirv: bytes, info: DeviceInfo) -> bytes:
+def _safe_options(spirv: bytes, info: DeviceInfo) -> bytes:
     """What to add to a module's build options. The kernels of the target `cpu` have no barriers.
 
     Intel's CPU runtime takes the negation of a float to be the same in all work-items, and so keeps only one

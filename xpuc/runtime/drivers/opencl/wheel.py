@@ -4,20 +4,25 @@ The wheel's `.icd` file holds a dead path, so the system's loader does not find 
 """
 
 import ctypes
-import mmap
 import os
 import sys
 from pathlib import Path
 
-from xpuc.support.errors import XpucError
+from xpuc.support.errors import XpucError, warn_once
 from xpuc.support.extras import install_hint
 
 INSTALL_HINT = install_hint("cpu")
 
+_WHEEL = "intel_opencl_rt"
 _LIBRARY = "intelocl64.dll" if sys.platform == "win32" else "libintelocl.so"
 _FOLDER = "Library/bin" if sys.platform == "win32" else "lib"
+
 _OPTIONS = "CL_CONFIG_LLVM_OPTIONS"
-_FAULTY_PASS_OFF = "-disable-x86-scalar-to-vector"
+_WORKAROUNDS = {
+    # With AVX-512, this pass gets a constant of all ones wrong when it moves int64 work to vectors.
+    "2026.2": ["-disable-x86-scalar-to-vector"],
+}
+"""The compiler options for each release that the extra `cpu` admits. An unknown option ends the process."""
 
 
 def find_library() -> Path | None:
@@ -28,7 +33,7 @@ def find_library() -> Path | None:
     from importlib import metadata
 
     try:
-        files = metadata.files("intel-opencl-rt") or []
+        files = metadata.files(_WHEEL) or []
     except metadata.PackageNotFoundError:
         files = []
     candidates = [Path(str(file.locate())) for file in files if file.name == _LIBRARY]
@@ -39,13 +44,13 @@ def load_cpu_runtime() -> ctypes.CDLL:
     path = find_library()
     if path is None:
         raise XpucError("Intel's CPU runtime for OpenCL is not installed", INSTALL_HINT)
+    _apply_workarounds()
     try:
-        _turn_off_faulty_pass(path)
         if sys.platform == "win32":
             # The runtime loads TBB and its compiler later, from its own folder.
             os.add_dll_directory(str(path.parent))
         return ctypes.CDLL(str(path))
-    except (OSError, ValueError) as error:
+    except OSError as error:
         # A process has one libtbb.so.12, whichever was loaded first.
         if "undefined symbol: _ZN3tbb" in str(error):
             raise XpucError(
@@ -55,12 +60,20 @@ def load_cpu_runtime() -> ctypes.CDLL:
         raise XpucError(f"cannot load {path} ({error})", INSTALL_HINT) from None
 
 
-def _turn_off_faulty_pass(library: Path) -> None:
-    """With AVX-512, release 2026.2 gets a constant of all ones wrong when it moves int64 work to vectors.
-
-    An option that a release does not know ends the process, so the library must have its name.
-    """
+def _apply_workarounds() -> None:
+    release = _installed_release()
+    if release not in _WORKAROUNDS:
+        warn_once(
+            f"xpuc: Intel's CPU runtime is {release}, and xpuc knows the faults of {', '.join(_WORKAROUNDS)} "
+            f"only; check its results with `xpuc verify`, or {INSTALL_HINT}"
+        )
+        return
     options = os.environ.get(_OPTIONS, "").split()
-    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        if _FAULTY_PASS_OFF not in options and content.find(_FAULTY_PASS_OFF[1:].encode() + b"\0") >= 0:
-            os.environ[_OPTIONS] = " ".join([*options, _FAULTY_PASS_OFF])
+    os.environ[_OPTIONS] = " ".join(options + [each for each in _WORKAROUNDS[release] if each not in options])
+
+
+def _installed_release() -> str:
+    """From the name of the wheel's `.dist-info`. Importing `importlib.metadata` would slow every start."""
+    folders = (folder for place in sys.path for folder in Path(place).glob(f"{_WHEEL}-*.dist-info"))
+    releases = (".".join(folder.stem.partition("-")[2].split(".")[:2]) for folder in folders)
+    return next(releases, "of an unknown version")

@@ -79,7 +79,7 @@ class Queue(Resource):
         vk.check(result, function)
 
     def drain(self) -> None:
-        """Outwait a submission that an exception cut short. Call it before touching what one may use.
+        """Wait for a submission that an exception cut short. Call it before touching what one may use.
 
         It never fails, so that a lost device can be closed; the next submission reports the loss.
         """
