@@ -169,11 +169,12 @@ def test_a_cut_off_file_is_named(path):
             load_compiled(path)
 
 
-def test_an_altered_byte_raises_nothing_but_xpuc_error(path):
+@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.slow)])
+def test_an_altered_byte_raises_nothing_but_xpuc_error(path, stride):
     affine().save(path)
     content, refused = path.read_bytes(), 0
     generator = random.Random(0)
-    for place in range(len(content)):
+    for place in range(0, len(content), stride):
         altered = bytearray(content)
         altered[place] ^= generator.randrange(1, 256)
         path.write_bytes(altered)
@@ -181,7 +182,7 @@ def test_an_altered_byte_raises_nothing_but_xpuc_error(path):
             Artifact.load(path)
         except XpucError:
             refused += 1
-    assert refused > len(content) // 2
+    assert refused > len(content) // stride // 2
 
 
 @pytest.mark.parametrize("member", ["intel-gpu/add.spv", "weights.safetensors"])

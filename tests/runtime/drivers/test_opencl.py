@@ -95,7 +95,9 @@ class TestOpenCL(Conformance):
         assert released == [api.Status.CL_SUCCESS] * len(made)
 
     @pytest.mark.parametrize(
-        "steps", [(USE_TORCH, USE_CPU), (USE_CPU, USE_TORCH, USE_CPU)], ids=["after", "before"]
+        "steps",
+        [pytest.param((USE_TORCH, USE_CPU), marks=pytest.mark.slow), (USE_CPU, USE_TORCH, USE_CPU)],
+        ids=["after", "before"],
     )
     def test_works_beside_torch(self, driver, pytestconfig, steps):
         require(importlib.util.find_spec("torch_mlir") is not None, "torch-mlir")

@@ -30,6 +30,7 @@ class HostCache:
 
     def _map(self, device, memory, offset, size, flags, address):
         result = self._functions["vkMapMemory"](device, memory, offset, size, flags, address)
+        ctypes.memset(address._obj.value, 0, size)  # It may still hold an earlier test's data.
         # At the least alignment that Vulkan promises, so that spans begin within an atom.
         storage = np.zeros(size + 256, np.uint8)
         copy = storage[(64 - storage.ctypes.data) % 256 :][:size]

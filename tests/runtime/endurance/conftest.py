@@ -40,7 +40,7 @@ def ledger():
 
 @pytest.fixture(scope="session")
 def small():
-    """One kernel, for tests that load often: the test driver builds each anew. It halves what is negative."""
+    """One kernel, for tests that load often. It halves what is negative."""
     return xpuc.compile(nn.PReLU(init=0.5), (torch.ones(3, 4),), targets=TARGETS)
 
 

@@ -152,14 +152,18 @@ def test_a_fork_does_not_move_the_default_to_a_slower_device(run):
     assert "level_zero driver was started before" in run(script, level_zero.environment())
 
 
-def test_torch_may_come_after_the_device_and_a_fork_after_torch(run):
-    script = f"""{CHECK}{IN_CHILD}
-        def load_then_torch():
-            model = check(xpuc.load_compiled("model.xpu"))
-            import torch
-            assert model(torch.ones(2, 64) @ torch.eye(64)).eq(64).all()
+@pytest.mark.slow
+def test_torch_may_come_after_the_device(run):
+    script = f"""{CHECK}
+        model = check(xpuc.load_compiled("model.xpu"))
+        import torch
+        assert model(torch.ones(2, 64) @ torch.eye(64)).eq(64).all()
+    """
+    run(script, level_zero.environment())
 
-        in_child(load_then_torch)
+
+def test_a_fork_may_come_after_torch(run):
+    script = f"""{CHECK}{IN_CHILD}
         import torch
         torch.ones(256, 256).mm(torch.ones(256, 256))
         in_child(lambda: check(xpuc.load_compiled("model.xpu")))

@@ -69,10 +69,11 @@ def test_two_drivers_give_two_devices_and_survive_a_failed_build(run, tmp_path):
 
 
 @pytest.mark.parametrize("order", ["LevelZeroDriver(), OpenCLDriver()", "OpenCLDriver(), LevelZeroDriver()"])
-def test_shares_a_process_with_opencl_and_torch(run, order):
+@pytest.mark.parametrize("library", ["numpy", pytest.param("torch", marks=pytest.mark.slow)])
+def test_shares_a_process_with_opencl(run, order, library):
     script = f"""
-        import torch
-        total = torch.ones(256, 256).mm(torch.ones(256, 256)).mean()
+        from {library} import ones
+        total = (ones((256, 256)) @ ones((256, 256))).mean()
         devices = [driver.open(driver.devices()[0]) for driver in ({order})]
         for device in devices * 2:
             buffer = to_device(device, np.array([total], np.float32))

@@ -116,6 +116,7 @@ ze_result_t ordered_failure(const char *name);
     X(clCreateProgramWithIL)                                                                                 \
     X(clBuildProgram)                                                                                        \
     X(clGetProgramBuildInfo)                                                                                 \
+    X(clRetainProgram)                                                                                       \
     X(clReleaseProgram)                                                                                      \
     X(clCreateKernel)                                                                                        \
     X(clReleaseKernel)                                                                                       \

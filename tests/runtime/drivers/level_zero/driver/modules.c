@@ -1,10 +1,12 @@
 /* Modules, their build logs and their kernels. */
 #include "driver.h"
 
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define DEFAULT_SUBGROUP_SIZE 16
+#define KEPT_PROGRAMS 251
 
 struct _ze_module_handle_t {
     Object object;
@@ -26,25 +28,71 @@ static char *read_build_log(cl_program program) {
     return text;
 }
 
+/* Tests load the same kernels again and again, so each slot keeps the last program that hashed to it. */
+static struct {
+    Spirv spirv;
+    bool is_exact;
+    cl_program program;
+} kept[KEPT_PROGRAMS];
+static pthread_mutex_t kept_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static size_t slot_of(Spirv spirv) {
+    size_t hash = 0;
+    for (size_t i = 0; i < spirv.count; i++)
+        hash = hash * 31 + spirv.words[i];
+    return hash % KEPT_PROGRAMS;
+}
+
+/* A new reference to the program, or NULL. */
+static cl_program find_kept(Spirv spirv, bool is_exact) {
+    __auto_type slot = &kept[slot_of(spirv)];
+    pthread_mutex_lock(&kept_lock);
+    bool is_same = slot->program && slot->is_exact == is_exact && slot->spirv.count == spirv.count &&
+                   memcmp(slot->spirv.words, spirv.words, 4 * spirv.count) == 0;
+    cl_program program = is_same ? slot->program : NULL;
+    if (program)
+        cl.clRetainProgram(program);
+    pthread_mutex_unlock(&kept_lock);
+    return program;
+}
+
+static void keep(Spirv spirv, bool is_exact, cl_program program) {
+    __auto_type slot = &kept[slot_of(spirv)];
+    pthread_mutex_lock(&kept_lock);
+    if (slot->program)
+        cl.clReleaseProgram(slot->program);
+    cl.clRetainProgram(slot->program = program);
+    slot->is_exact = is_exact;
+    slot->spirv = (Spirv){realloc(slot->spirv.words, 4 * spirv.count), spirv.count};
+    memcpy(slot->spirv.words, spirv.words, 4 * spirv.count);
+    pthread_mutex_unlock(&kept_lock);
+}
+
 /* The program, or NULL. Either way the caller owns `*log`. */
 static cl_program build(ze_device_handle_t device, Spirv spirv, const char *flags, char **log) {
     const char *fault = find_spirv_fault(spirv, device);
-    cl_program program =
-        fault ? NULL : cl.clCreateProgramWithIL(cl.context, spirv.words, 4 * spirv.count, NULL);
+    bool is_exact = flags && strstr(flags, "-ze-fp32-correctly-rounded-divide-sqrt");
+    cl_program program = fault ? NULL : find_kept(spirv, is_exact);
+    if (program) {
+        *log = read_build_log(program);
+        return program;
+    }
+    program = fault ? NULL : cl.clCreateProgramWithIL(cl.context, spirv.words, 4 * spirv.count, NULL);
     if (!program) {
         *log = strdup(fault ? fault : "The CPU runtime cannot read the module.");
         return NULL;
     }
-    bool is_exact = flags && strstr(flags, "-ze-fp32-correctly-rounded-divide-sqrt");
     char options[64];
     strcpy(options, is_exact ? "-cl-fp32-correctly-rounded-divide-sqrt" : "");
     strcat(options, must_not_optimize(spirv) ? " -cl-opt-disable" : "");
     cl_int status = cl.clBuildProgram(program, 1, &cl.device, options, NULL, NULL);
     *log = read_build_log(program);
-    if (status == CL_SUCCESS)
-        return program;
-    cl.clReleaseProgram(program);
-    return NULL;
+    if (status != CL_SUCCESS) {
+        cl.clReleaseProgram(program);
+        return NULL;
+    }
+    keep(spirv, is_exact, program);
+    return program;
 }
 
 static ze_result_t create_module(ze_context_handle_t context, ze_device_handle_t device,
