@@ -38,7 +38,8 @@ def test_its_artifacts_and_its_checkpoint_run_without_torch(release, device, tar
 
 
 def upgraded(item):
-    """A launch's last scalar has taken the place of `sliceable`."""
+    """A launch's last scalar has taken the place of `sliceable`, which changes its variant's checksum."""
+    item = {key: value for key, value in item.items() if not key.startswith("manifest.json#")}
     return item | {"scalars": [*item["scalars"], 0]} if item.pop("sliceable", False) else item
 
 
@@ -49,6 +50,7 @@ def test_saving_its_artifacts_again_loses_nothing(release, tmp_path):
         before, after = members_of(path), members_of(tmp_path / path.name)
         old, new = (json.loads(each.pop("manifest.json"), object_hook=upgraded) for each in (before, after))
         assert before == after and old == {key: new[key] for key in old}, path.name
+        assert Artifact.load(tmp_path / path.name).manifest == artifact.manifest
 
 
 def test_its_tuning_file_is_read(release):

@@ -19,6 +19,7 @@ from tests.runtime.models import (
 )
 from xpuc import XpucError, load_compiled
 from xpuc.format.manifest import Buffer, Program, Symbol, Update, Weight
+from xpuc.runtime.drivers.protocol import READ_SLACK
 from xpuc.runtime.execution import initialization
 from xpuc.runtime.execution.executor import RECORDINGS_KEPT
 
@@ -46,7 +47,7 @@ def test_changing_shapes_keep_memory_and_recordings_bounded(machine):
     device = machine.device
     assert sum(not recording.closed for recording in device.recordings) <= RECORDINGS_KEPT
     assert len(device.buffers) <= 20
-    assert device.peak <= 2 * 1.5 * 1216
+    assert device.peak <= 2 * (1.5 * 1216 + READ_SLACK)
 
 
 def test_a_shape_is_recorded_once(machine):
@@ -157,8 +158,8 @@ def test_init_keeps_the_peak_near_one_copy_of_the_weights(machine, monkeypatch):
     sign = signature([vector("x", n)], [vector("y", n)])
 
     run = load_compiled(assemble(sign, buffers, program, weights, arrays, init))
-    assert machine.device.peak <= (layers + 6) * nbytes
-    assert machine.device.used == (layers + 1) * nbytes
+    assert machine.device.peak <= (layers + 6) * (nbytes + READ_SLACK)
+    assert machine.device.used == (layers + 1) * (nbytes + READ_SLACK)
     assert machine.device.submissions <= 11
     assert_array_equal(run(np.zeros(n, "f4")), sum(range(layers)))
 

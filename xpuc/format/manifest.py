@@ -356,6 +356,10 @@ class Variant:
     def every_kernel(self) -> tuple[Kernel, ...]:
         return (*self.kernels, *(trial.kernel for trial in self.trials))
 
+    def entry_buffers(self) -> set[int]:
+        """The buffers that entry points name. The others are freed as `init` goes."""
+        return {index for program in self.programs.values() for index in program.named_buffers()}
+
 
 @dataclass(frozen=True)
 class Language:

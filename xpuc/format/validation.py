@@ -148,8 +148,8 @@ def _validate_variant(
     derived = {
         index for index, buffer in enumerate(variant.buffers) if buffer.kind == "derived" and buffer.nbytes
     }
-    read = {index for program in variant.programs.values() for index in program.named_buffers()}
-    _require(derived & read <= init.named_buffers(), "init does not fill every derived buffer")
+    unfilled = (derived & variant.entry_buffers()) - init.named_buffers()
+    _require(not unfilled, "init does not fill every derived buffer")
     for probe in variant.probes:
         _validate_probe(probe, variant)
 

@@ -155,9 +155,7 @@ def _find_shortage(variant: Variant, manifest: Manifest, info: DeviceInfo) -> st
             f"needs an allocation of {_exactly(largest)} for {name}, "
             f"and the device allows {_exactly(info.max_allocation)}"
         )
-    # What only init names is freed as init goes.
-    lasting = {index for program in variant.programs.values() for index in program.named_buffers()}
-    if (needed := sum(sizes[index] for index in lasting)) > info.memory:
+    if (needed := sum(sizes[index] for index in variant.entry_buffers())) > info.memory:
         return f"needs {_exactly(needed)} of memory, and the device has {_exactly(info.memory)}"
     return None
 

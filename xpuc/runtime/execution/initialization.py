@@ -46,8 +46,7 @@ def initialize(
             if buffer.kind == "weight":
                 memory.write(index, as_stored(arrays[buffer.name], weights[buffer.name]))
 
-    named = {index for program in variant.programs.values() for index in program.named_buffers()}
-    lasting = {index for index in named if variant.buffers[index].kind != "arena"}
+    lasting = {index for index in variant.entry_buffers() if variant.buffers[index].kind != "arena"}
     check_launches(variant.init.launches, {}, device.info)
     chunks = list(_split(variant.init.launches, sizes))
     last_use = {index: chunk for chunk in chunks for launch in chunk for index in launch.buffers}

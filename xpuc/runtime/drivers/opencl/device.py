@@ -223,10 +223,8 @@ class OpenCLTimedRecording(OpenCLRecording):
         return spans_of(ticks, bits=64, period=1)
 
     def _choose_queue(self) -> c_void_p:
-        device, properties = (
-            self._device,
-            (c_uint64 * 3)(cl.CL_QUEUE_PROPERTIES, cl.CL_QUEUE_PROFILING_ENABLE),
-        )
+        device = self._device
+        properties = (c_uint64 * 3)(cl.CL_QUEUE_PROPERTIES, cl.CL_QUEUE_PROFILING_ENABLE)
         return device.create(
             self, "clCreateCommandQueueWithProperties", device.context, device.handle, properties
         )
