@@ -33,9 +33,7 @@ def main(context: click.Context) -> None:
     context.invoke(training.cpu, models=())
     print()
     if not torch.cuda.is_available():
-        print(
-            "No CUDA device here. For the GPU figures, see docs/reference/performance.md."
-        )
+        print("No CUDA device here. For the GPU figures, see docs/reference/performance.md.")
         return
     with tempfile.TemporaryDirectory() as folder:
         gpu.prepare(Path(folder))

@@ -71,9 +71,7 @@ loading_options = _together(
 
 sampling_options = _together(
     click.option("--size", "sizes", multiple=True, metavar="NAME=N", help="Set a dynamic dimension."),
-    click.option(
-        "--seed", type=click.IntRange(0, 2**63 - 1), default=0, metavar="N", help="Of the generated inputs."
-    ),
+    click.option("--seed", type=int, default=0, metavar="N", help="Of the generated inputs."),
 )
 
 measuring_options = _together(

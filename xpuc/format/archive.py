@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from xpuc.format import safetensors
+from xpuc.format.debug import debug_member
 from xpuc.format.manifest import FORMAT_VERSION, TOKENIZER, Manifest
 from xpuc.format.schema import check_length, check_limits, decode, encode, parse_document
 from xpuc.format.versions import NEWER_XPUC, describe_skipped, skip_later_variants, upgrade
@@ -129,6 +130,7 @@ def _verifying(members: "_Members", file: IO[bytes], path: Path) -> Iterator[Con
         kernels = (kernel for variant in manifest.variants for kernel in variant.every_kernel)
         names = {name for kernel in kernels for name in kernel.members()}
         names |= {TOKENIZER, manifest.language.settings} - {""} if manifest.language else set()
+        names |= {debug_member(variant.target) for variant in manifest.variants} & members.names
         if taken := names & {_MANIFEST, _WEIGHTS}:
             raise ValueError(f"{min(taken)} is not a module")
         modules = members.read(sorted(names))
@@ -201,6 +203,7 @@ class _Members:
     def __init__(self, archive: zipfile.ZipFile, file: IO[bytes]) -> None:
         self._archive, self._file = archive, file
         self._read: list[zipfile.ZipInfo] = []
+        self.names = set(archive.namelist())
         for name, times in Counter(archive.namelist()).items():
             if times > 1:
                 raise ValueError(f"it has {times} members called {name}")

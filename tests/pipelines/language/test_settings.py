@@ -144,7 +144,7 @@ def test_the_settings_go_from_a_folder_through_a_file(with_settings, tmp_path):
         ({"watermarking_config": {"bias": 2.0}}, "watermarking_config"),
         ({"cache_implementation": "quantized"}, "cache_implementation"),
         ({"repetition_penalty": 0}, "repetition_penalty is 0"),
-        ({"suppress_tokens": ["a"]}, r"suppress_tokens\[0\] cannot be 'a'"),
+        ({"suppress_tokens": ["a"]}, r"suppress_tokens\[0\]: expected `int`, got `str`"),
         ({"bad_words_ids": [[]]}, "empty sequence"),
     ],
 )

@@ -4,7 +4,13 @@
 `executor` runs those in C, and `driver` puts all that behind the runtime's driver protocol.
 """
 
+import sys
+
+from xpuc.support.errors import XpucError
 from xpuc.support.extras import importing_emulator
+
+if sys.platform == "win32":
+    raise XpucError("the emulator does not run on Windows", "use it on Linux, or in WSL")
 
 with importing_emulator():
     from xpuc.tools.emulator.driver import EmulatorDriver

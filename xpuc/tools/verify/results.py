@@ -13,7 +13,7 @@ from xpuc.format.manifest import Program, Signature, Tree
 from xpuc.format.seeds import RANDOM_STATE
 from xpuc.format.symbols import bind_symbols
 from xpuc.runtime.arguments import build_tree
-from xpuc.runtime.execution.overflow import Fp16OverflowError
+from xpuc.runtime.execution.faults import Fp16OverflowError
 from xpuc.runtime.model import CompiledModel, with_executor
 from xpuc.runtime.placement import Placement
 from xpuc.support.errors import XpucError
