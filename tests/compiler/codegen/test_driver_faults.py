@@ -45,7 +45,7 @@ def test_arithmetic_with_a_known_zero_is_not_skipped(dtype):
     artifact = assert_matches_eager(model, x, torch.arange(8).view(2, 4), targets=targets)
     validate = [require_program("spirv-val"), "--target-env", "vulkan1.2", "-"]
     for name, spirv in artifact.modules.items():
-        if name.startswith("vulkan/"):
+        if name.startswith("vulkan/") and name.endswith(".spv"):
             subprocess.run(validate, input=hide_zeros(bytes(spirv)), check=True)
 
 
