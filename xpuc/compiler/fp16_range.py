@@ -7,30 +7,25 @@ the check that the same pass puts into each conversion.
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from xpuc.compiler.frontend import ImportedModel, Source
+from xpuc.compiler.frontend import ImportedModel
+from xpuc.compiler.frontend.capture.examples import Example, graph_arguments
 from xpuc.compiler.frontend.capture.export import quiet
-from xpuc.compiler.frontend.capture.sources import origin_of_node
-from xpuc.compiler.frontend.tracing.trace import user_inputs
+from xpuc.compiler.frontend.capture.sources import origin_of_node, summary_of
 from xpuc.ir.dialect import WIDE_CALLS
 from xpuc.ir.functions import functions
+from xpuc.support.errors import warn_once
 
 aten = torch.ops.aten
-
-STORED_EXAMPLE = "xpuc.example"
-"""In the `meta` of a program from a file: the example inputs that were saved with it."""
 
 _HEADROOM = 32
 """In Flan-T5, real text gives some layers values that are tens of times those of a short example."""
@@ -45,15 +40,13 @@ _Place: TypeAlias = tuple[tuple[str, ...], str, str, int]
 """A call's layers, operator and line, and how many such came before it. The same in all entry points."""
 
 
-def mark_wide_calls(imported: ImportedModel, sources: Mapping[str, Source]) -> None:
+def mark_wide_calls(imported: ImportedModel) -> None:
     """What one entry point shows holds for all: a prompt tells more about decoding than one token does."""
     states = {name for each in imported.weights if each.mutable for name in (each.name, *each.aliases)}
     places, wide = {}, set()
     for entry, program in imported.programs.items():
         places[entry] = _places(program.graph_module)
-        with quiet(), torch.no_grad(), torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(0)
-            wide |= {places[entry][node] for node in _measure(program, sources[entry], states)}
+        wide |= {places[entry][node] for node in _measure(program, imported.examples[entry], states)}
     with imported.module.context:
         for entry, function in functions(imported.module).items():
             # An origin numbers the calls from 1, in the order in which they run.
@@ -102,49 +95,31 @@ def _places(module: fx.GraphModule) -> dict[fx.Node, _Place]:
     return places
 
 
-def _measure(program: ExportedProgram, source: Source, states: set[str]) -> set[fx.Node]:
+def _measure(program: ExportedProgram, example: Example, states: set[str]) -> set[fx.Node]:
     """One run on the example. Its token ids are often placeholders, so further runs draw others."""
-    inputs, weights = _example(program, source), {**program.state_dict, **program.constants}
-    arguments, unchanging = [], set()
-    for spec, node in zip(program.graph_signature.input_specs, program.graph.nodes, strict=False):
-        value = inputs[node.name] if spec.kind == InputKind.USER_INPUT else weights.get(spec.target or "")
-        if spec.kind == InputKind.PARAMETER and spec.target not in states:
-            unchanging.add(node)
-        elif isinstance(value, Tensor):
-            value = value.detach().clone()
-        arguments.append(value)
-
-    measurement = _Measurement({node for node in program.graph.nodes if node.name in inputs}, unchanging)
-    for run in range(_MOST_RUNS + 1):
-        measurement.draws_tokens = run > 0
-        # PyTorch may refuse inputs that were made up. The calls that it did not reach keep their checks.
-        with suppress(IndexError, RuntimeError, ValueError):
-            _Run(program.graph_module, measurement).run(*arguments)
-        if not measurement.takes_tokens or measurement.tokens_drawn >= _ENOUGH_TOKENS:
-            break
+    specs = dict(zip(program.graph.nodes, program.graph_signature.input_specs, strict=False))
+    inputs = {node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT}
+    unchanging = {
+        node for node, spec in specs.items() if spec.kind == InputKind.PARAMETER and spec.target not in states
+    }
+    arguments = [
+        value.detach().clone() if isinstance(value, Tensor) and node not in unchanging else value
+        for node, value in zip(specs, graph_arguments(program, example), strict=True)
+    ]
+    measurement, failure = _Measurement(inputs, unchanging), ""
+    with quiet(), torch.no_grad(), torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        for run in range(_MOST_RUNS + 1):
+            measurement.draws_tokens = run > 0
+            failure = measurement.run(program.graph_module, arguments)
+            if not measurement.takes_tokens or measurement.tokens_drawn >= _ENOUGH_TOKENS:
+                break
+    if failure:
+        warn_once(
+            f"xpuc: cannot measure which values fit fp16, since PyTorch fails on the example {failure}. "
+            "The calls after that use fp16, and raise an error if they overflow; give a realistic example"
+        )
     return measurement.wide
-
-
-def _example(program: ExportedProgram, source: Source) -> dict[str, Any]:
-    """By placeholder: the caller's example, or else the program's own, or else one that is made up."""
-    inputs = user_inputs(program)
-    wanted = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
-    given = None if isinstance(source.model, torch.nn.Module) else (source.args, source.kwargs)
-    for example in (given, program.example_inputs, program.graph_module.meta.get(STORED_EXAMPLE)):
-        tensors = [leaf for leaf in pytree.tree_leaves(example) if isinstance(leaf, Tensor)]
-        if len(tensors) == len(wanted) and all(map(_can_stand_for, tensors, wanted.values())):
-            return inputs | dict(zip(wanted, tensors, strict=True))
-    return inputs | {name: _made_up(value) for name, value in wanted.items()}
-
-
-def _can_stand_for(tensor: Tensor, placeholder: Tensor) -> bool:
-    has_values = not (tensor.is_meta or isinstance(tensor, FakeTensor))
-    return has_values and (tensor.dtype, tensor.ndim) == (placeholder.dtype, placeholder.ndim)
-
-
-def _made_up(placeholder: Tensor) -> Tensor:
-    shape = [optimization_hint(extent) for extent in placeholder.shape]
-    return (torch.randn if placeholder.is_floating_point() else torch.ones)(shape, dtype=placeholder.dtype)
 
 
 class _Measurement:
@@ -155,8 +130,19 @@ class _Measurement:
         self.takes_tokens, self.draws_tokens, self.tokens_drawn = False, False, 0
         self._inputs, self._unchanging = inputs, unchanging
         self._verdicts: dict[fx.Node, bool] = {}
+        self._last: fx.Node
+
+    def run(self, module: fx.GraphModule, arguments: list[Any]) -> str:
+        """Returns where and why PyTorch refused the arguments, or nothing."""
+        try:
+            _Interpreter(module, self).run(*arguments)
+        except (IndexError, RuntimeError, ValueError) as error:
+            origin = origin_of_node(self._last, 0)
+            return f"in {origin.operator}{origin.site and ' at '}{origin.site}: {summary_of(error)}"
+        return ""
 
     def call(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
+        self._last = node
         function: Any = node.target
         args: Any
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
@@ -196,7 +182,7 @@ def _without_addends(node: fx.Node) -> list[fx.Node]:
     return operands
 
 
-class _Run(fx.Interpreter):
+class _Interpreter(fx.Interpreter):
     def __init__(self, module: fx.GraphModule, measurement: _Measurement) -> None:
         super().__init__(module)
         self._measurement = measurement
@@ -205,7 +191,7 @@ class _Run(fx.Interpreter):
         if n.op == "call_function":
             return self._measurement.call(n, self.env)
         value = super().run_node(n)
-        return _Run(value, self._measurement).run if isinstance(value, fx.GraphModule) else value
+        return _Interpreter(value, self._measurement).run if isinstance(value, fx.GraphModule) else value
 
 
 class _InnerGemms(TorchDispatchMode):

@@ -13,7 +13,7 @@ from torch import nn
 from tests.compiler.frontend.compiled import Function, assert_imports, load_imported
 from tests.helpers.filecheck import filecheck
 from xpuc.compiler.frontend import import_model
-from xpuc.compiler.loading import load_model
+from xpuc.compiler.loading.load import load_model
 from xpuc.format.manifest import TensorSpec, Tree, Weight
 
 Pair = collections.namedtuple("Pair", "low high")

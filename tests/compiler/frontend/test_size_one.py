@@ -10,7 +10,7 @@ from torch.export import Dim
 import xpuc
 from tests.compiler.frontend.compiled import Function
 from xpuc.compiler.frontend import import_model
-from xpuc.compiler.loading import load_model
+from xpuc.compiler.loading.load import load_model
 from xpuc.format.symbols import bind_symbols
 
 X = torch.zeros(4, 3)

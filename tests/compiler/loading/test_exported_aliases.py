@@ -8,7 +8,7 @@ from torch.export import Dim, export
 
 import xpuc
 from tests.helpers.eager import assert_same
-from xpuc.compiler.loading import load_model
+from xpuc.compiler.loading.load import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 X = torch.randn(3, 4, generator=torch.Generator().manual_seed(0))

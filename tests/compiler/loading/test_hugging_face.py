@@ -9,7 +9,7 @@ import transformers
 
 import xpuc
 from tests.helpers.eager import assert_same
-from xpuc.compiler.loading import load_model
+from xpuc.compiler.loading.load import load_model
 
 SMALL = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 

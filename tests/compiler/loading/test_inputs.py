@@ -7,8 +7,8 @@ from torch import nn
 from torch.export import Dim
 
 import xpuc
-from xpuc.compiler.loading import parse_inputs
 from xpuc.compiler.loading.examples import source_for
+from xpuc.compiler.loading.shape_syntax import parse_inputs
 
 
 @pytest.mark.parametrize(

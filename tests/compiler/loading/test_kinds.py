@@ -18,7 +18,7 @@ from torch import nn
 import xpuc
 from tests.compiler.loading.archives import rewrite
 from tests.helpers.eager import assert_same
-from xpuc.compiler.loading import load_model
+from xpuc.compiler.loading.load import load_model
 from xpuc.support.errors import warn_once
 
 pytestmark = pytest.mark.filterwarnings(

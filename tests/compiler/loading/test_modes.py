@@ -10,8 +10,8 @@ from torch import nn
 
 import xpuc
 from tests.helpers.eager import assert_same
-from xpuc.compiler.loading import load_model
 from xpuc.compiler.loading import modes as training_branches
+from xpuc.compiler.loading.load import load_model
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning",

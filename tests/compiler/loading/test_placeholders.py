@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import xpuc
-from xpuc.compiler.loading import load_model
+from xpuc.compiler.loading.load import load_model
 
 X = torch.ones(3)
 USES = {

@@ -12,7 +12,7 @@ from torch import nn
 import xpuc
 from tests.compiler.loading.test_hugging_face import bert
 from tests.helpers.eager import assert_same
-from xpuc.compiler.loading import load_model
+from xpuc.compiler.loading.load import load_model
 
 IDS = torch.randint(20, (3, 6), generator=torch.Generator().manual_seed(0))
 MASK = torch.tensor([[1, 1, 1, 1, 1, 1], [1, 1, 1, 0, 0, 0], [0, 0, 1, 1, 1, 1]])

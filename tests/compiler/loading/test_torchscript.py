@@ -9,7 +9,8 @@ import xpuc
 from tests.helpers.eager import assert_same
 from xpuc.compiler.frontend import Source
 from xpuc.compiler.frontend.capture.export import exported_program
-from xpuc.compiler.loading import load_model, parse_inputs, with_inputs
+from xpuc.compiler.loading.load import load_model, with_inputs
+from xpuc.compiler.loading.shape_syntax import parse_inputs
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::UserWarning", "ignore::torch.jit.TracerWarning"

@@ -13,7 +13,7 @@ from torch import nn
 
 import xpuc
 from tests.compiler.loading.archives import rewrite
-from xpuc.compiler.loading import load_model
+from xpuc.compiler.loading.load import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 X = torch.ones(2, 3)

@@ -91,7 +91,8 @@ def import_entries(
         SYMBOLS.set(module.operation, bounds)
     signatures = {entry: part.signatures[MAIN] for entry, part in parts.items()}
     exported = {entry: part.programs[MAIN] for entry, part in parts.items()}
-    return ImportedModel(module, signatures, tuple(weights.values()), values, exported)
+    examples = {entry: part.examples[MAIN] for entry, part in parts.items()}
+    return ImportedModel(module, signatures, tuple(weights.values()), values, exported, examples)
 
 
 def _rehearse(sources: Mapping[str, Source]) -> Rehearsal:

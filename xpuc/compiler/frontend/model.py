@@ -12,7 +12,14 @@ from torch_mlir import ir
 
 from xpuc.compiler.failures import Reproducer, internal_error, reporting
 from xpuc.compiler.frontend.capture.assignments import recording_assignments
-from xpuc.compiler.frontend.capture.export import Model, exported_program, quiet, sizes_with_lower_bounds
+from xpuc.compiler.frontend.capture.examples import Example, resolve_example
+from xpuc.compiler.frontend.capture.export import (
+    Model,
+    example_arguments,
+    exported_program,
+    quiet,
+    sizes_with_lower_bounds,
+)
 from xpuc.compiler.frontend.capture.lost_assignments import refuse_lost_assignments
 from xpuc.compiler.frontend.capture.shared_memory import with_shared_writes
 from xpuc.compiler.frontend.capture.weights import Weights, collect_weights
@@ -52,6 +59,8 @@ class ImportedModel:
     """Read-only views of the model's own memory, in the model's own strides."""
     programs: dict[str, ExportedProgram]
     """What each entry point was imported from."""
+    examples: dict[str, Example]
+    """What to run each of those programs on."""
 
 
 def import_model(
@@ -84,9 +93,10 @@ def import_model(
         refuse_lost_assignments(program, traced.states)
     if linked := with_shared_writes(program, weights.owners, traced.states):
         traced, module = _decompose_and_lower(linked, weights, report, context)
+    example = resolve_example(program, example_arguments(args, kwargs))
     with quiet(), rehearsal.restoring():
         if expected := rehearsal.expected.pop(entry, None):
-            compare_with_eager(program, expected)
+            compare_with_eager(program, example, expected)
         symbols = Symbols(program, sizes_with_lower_bounds(model, args, kwargs, dynamic_shapes))
         if isinstance(model, torch.nn.Module):
             compare_branches(program, symbols, export)
@@ -97,7 +107,9 @@ def import_model(
     values = weights.values
     if RANDOM_STATE.name in traced.states:
         described, values = (*described, RANDOM_STATE), values | {RANDOM_STATE.name: initial_state(0)}
-    return ImportedModel(module, {MAIN: signature}, described, values, {MAIN: linked or program})
+    return ImportedModel(
+        module, {MAIN: signature}, described, values, {MAIN: linked or program}, {MAIN: example}
+    )
 
 
 def _decompose_and_lower(

@@ -10,10 +10,11 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from xpuc.compiler.frontend import Source
+from xpuc.compiler.frontend.capture.examples import made_up_tensor
 from xpuc.compiler.frontend.capture.weights import dtype_name
 from xpuc.compiler.frontend.sizes.ranges import Range, Ranges
 from xpuc.compiler.frontend.tracing.trace import user_inputs
-from xpuc.compiler.loading.loaded import flags
+from xpuc.compiler.loading.errors import flags
 from xpuc.compiler.loading.shape_syntax import Input
 from xpuc.format.tensors import to_torch
 from xpuc.support.errors import XpucError
@@ -28,7 +29,7 @@ def source_for(
 ) -> Source:
     """An input without a dtype takes that of its place in `like`, or else that of the model's weights."""
     if isinstance(model, ExportedProgram):
-        return Source(model, dynamic_shapes=_ranges_in_program(model, inputs))
+        return replace(like or Source(model), dynamic_shapes=_ranges_in_program(model, inputs))
     inputs = _bound_to_parameters(model, inputs)
     known = _dtypes_by_parameter(model, like)
     places = [*_parameters(model), *[""] * len(inputs)]
@@ -118,10 +119,7 @@ def _example(each: Input, dtype: torch.dtype, sizes: dict[object, int], generato
         shape[axis] = sizes[key]
     extents: Any = shape
     try:
-        if dtype.is_floating_point:
-            return torch.randn(extents, generator=generator).to(dtype)
-        # As an index, 1 is nearly always in range, and as a mask it hides nothing.
-        return torch.ones(extents, dtype=dtype)
+        return made_up_tensor(extents, dtype, generator)
     except (RuntimeError, TypeError, ValueError):
         raise XpucError(f"the input {each} is too large to make", "check its shape") from None
 

@@ -1,4 +1,4 @@
-"""Telling the kinds of model file apart by their content, and naming what is no model."""
+"""Telling the kinds of model file apart by their content, and naming what is no model. Needs no PyTorch."""
 
 import os
 import re
@@ -7,9 +7,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import BinaryIO
 
-from torch.export.pt2_archive import constants
-
-from xpuc.compiler.loading.loaded import cut_short, incompatible
+from xpuc.compiler.loading.errors import cut_short, incompatible
 from xpuc.format.arrays import starts_safetensors
 from xpuc.format.safetensors import read_header
 from xpuc.support.errors import XpucError
@@ -75,7 +73,7 @@ def _kind_of_archive(path: Path, members: list[str] | None) -> Kind:
         raise cut_short(path)
     # PyTorch puts an archive's members in one folder, named after the file as it was first called.
     inner = {member.partition("/")[2] for member in members}
-    if constants.MODELS_FILENAME_FORMAT.format("model") in inner:
+    if "models/model.json" in inner:
         return Kind.EXPORTED
     if "constants.pkl" in inner:
         return Kind.TORCHSCRIPT
@@ -87,7 +85,7 @@ def _kind_of_archive(path: Path, members: list[str] | None) -> Kind:
         raise incompatible(path, "it was exported by version 2.7 or older")
     if "model.json" in inner:
         raise incompatible(path, "it is TorchScript of version 1.2 or older")
-    if any(name.startswith(constants.AOTINDUCTOR_DIR) for name in inner):
+    if any(name.startswith("data/aotinductor/") for name in inner):
         raise XpucError(f"{path} is an AOTInductor package, which has no graph", _GIVE_A_MODEL)
     raise XpucError(f"{path} is a zip archive of something else", f"unpack it, or {_GIVE_A_MODEL}")
 

@@ -13,11 +13,12 @@ from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend import Source
 from xpuc.compiler.frontend.capture.export import quiet
+from xpuc.compiler.loading.errors import flags, needs_trust
 from xpuc.compiler.loading.examples import float_dtype, lacking_inputs, source_for
 from xpuc.compiler.loading.exported.aliases import checked_program
 from xpuc.compiler.loading.exported.program import load_exported
 from xpuc.compiler.loading.kinds import Kind, recognize
-from xpuc.compiler.loading.loaded import Loaded, flags, needs_trust
+from xpuc.compiler.loading.loaded import Loaded
 from xpuc.compiler.loading.modes import Mode, checked_mode, layers_in_training
 from xpuc.compiler.loading.pickled.checkpoints import module_in
 from xpuc.compiler.loading.pickled.reader import Reader
@@ -83,9 +84,7 @@ def _load_file(path: Path, given_factory: object, trust: bool, mode: Mode) -> Lo
     kind = recognize(path)
     if kind in (Kind.EXPORTED, Kind.TORCHSCRIPT):
         _require_no_factory(path, given_factory)
-        if kind is Kind.EXPORTED:
-            return Loaded(load_exported(path, trust, mode))
-        return load_torchscript(path, trust, mode)
+        return (load_exported if kind is Kind.EXPORTED else load_torchscript)(path, trust, mode)
     folders = [Path(), path.parent] if trust else [Path()] if given_factory else []
     with importing_from(*folders):
         factory = None if given_factory is None else find_factory(given_factory)

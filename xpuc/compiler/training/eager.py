@@ -1,6 +1,5 @@
 """A training step in PyTorch, to find what capturing it would miss."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -31,7 +30,13 @@ def rehearse(step: Step) -> Rehearsal:
         Tensor, lambda x: x[:_SAMPLES] if examples.is_batched(x) else x, examples.values
     )
     for values in (few, examples.values):
-        call = Call(f"the step of {name}", partial(_differentiate, step, trained), (values,), trained=trained)
+        call = Call(
+            f"the step of {name}",
+            partial(_differentiate, step, trained),
+            (values,),
+            trained=trained,
+            compared=1,
+        )
         if rehearsal.add(STEP, call):
             inputs = {key: values[key] for key in examples.inputs}
             rehearsal.add(EVALUATE, Call(f"{name} in eval mode", partial(_evaluate, step), (inputs,)))
@@ -42,12 +47,14 @@ def rehearse(step: Step) -> Rehearsal:
 
 def compare(entry: str, program: ExportedProgram, signature: Signature, rehearsal: Rehearsal) -> None:
     """Of a step only the loss is compared. Its gradients come from the same autograd."""
-    expected = rehearsal.expected.get(EVALUATE if entry == EVALUATE else STEP)
-    if expected is None:
+    rehearsed = EVALUATE if entry == EVALUATE else STEP
+    if rehearsed not in rehearsal.expected:
         return
-    inputs = [*expected.inputs, *pytree.tree_leaves(program.example_inputs)[len(expected.inputs) :]]
-    if _admits(signature, inputs):
-        compare_with_eager(program, replace(expected, inputs=inputs), only_first=entry != EVALUATE)
+    call, _ = rehearsal.firsts[rehearsed]
+    batch = pytree.tree_leaves(call.args)
+    hyperparameters = pytree.tree_leaves(program.example_inputs)[len(batch) :]
+    if _admits(signature, example := batch + hyperparameters):
+        compare_with_eager(program, example, rehearsal.expected[rehearsed], only_first=entry != EVALUATE)
 
 
 def _admits(signature: Signature, inputs: list[Any]) -> bool:

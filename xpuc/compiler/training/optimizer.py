@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from xpuc.compiler.frontend.decompositions.rules import widen
+from xpuc.compiler.training.schedulers import scheduled_options
 from xpuc.compiler.training.updates import UPDATES, Update
 from xpuc.format.manifest import HYPERPARAMETERS, LEARNING_RATE, LOSS_SCALE, Training
 from xpuc.pipelines.training.hyperparameters import options_of, rows_of, scheduled_in
@@ -162,8 +163,8 @@ def _describe(optimizer: Any, kind: type[Update]) -> Training:
         rates.append(options[LEARNING_RATE])
         variable.append({name: options[name] for name in kind.hyperparameters if name not in constant})
         fixed.append({name: options[name] for name in constant})
-    scheduled = sorted({name for group in optimizer.param_groups for name in scheduled_in(group)})
-    return Training(type(optimizer).__name__, tuple(rates), tuple(variable), tuple(fixed), tuple(scheduled))
+    scheduled = scheduled_options(optimizer)
+    return Training(type(optimizer).__name__, tuple(rates), tuple(variable), tuple(fixed), scheduled)
 
 
 def _name(parameter: Tensor, group: int, names: Mapping[int, str]) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,9 +17,11 @@ from torch.export import ExportedProgram
 from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.modules import transformer
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from xpuc.compiler.frontend.capture.interception import replacing
+from xpuc.compiler.frontend.capture.examples import fits_input
+from xpuc.compiler.frontend.capture.interception import replacing, site_of
 from xpuc.compiler.frontend.capture.scalar_indices import ScalarIndices
 from xpuc.compiler.frontend.capture.sources import site_of_exception, summary_of
 from xpuc.compiler.frontend.sizes.assumptions import (
@@ -28,6 +31,7 @@ from xpuc.compiler.frontend.sizes.assumptions import (
     recording_model,
     recording_operators,
 )
+from xpuc.compiler.frontend.sizes.keys import refusing_sizes_as_keys
 from xpuc.compiler.frontend.sizes.plain_numbers import floats_in_order, passing_for_numbers
 from xpuc.compiler.frontend.sizes.ranges import Ranges, note_ranges
 from xpuc.compiler.frontend.sizes.squeezes import RankReads
@@ -41,17 +45,20 @@ _CAPTURE_HINT = (
 )
 _DYNAMIC_HINT = (
     "give each dynamic dimension a size of 2 or more in the example, since export fixes a size of 1, and "
-    "declare ranges that the model allows. If the model fixes a size, as a loop over that axis or an RNN "
-    "does, leave it out of dynamic_shapes"
+    "declare ranges that the model allows. If the model fixes a size, as int(n), a loop over that axis or an "
+    "RNN does, leave it out of dynamic_shapes"
 )
 _VALUE_HINT = (
     "Python cannot read a tensor's value while compiling. For an `if`, use torch.where; "
-    "for x[i : i + n] = v, write x[i + torch.arange(n)] = v"
+    "for x[i : i + n] = v, write x[i + torch.arange(n)] = v; "
+    "put an assert under `if not torch.compiler.is_exporting():`"
 )
+_NUMPY_HINT = "compute with Python's operators or its module math, as in n ** 0.5 or math.sqrt(n)"
 _SHAPES_HINT = 'give each input a dict of its dynamic axes: dynamic_shapes=({0: torch.export.Dim("batch")},)'
 _INDEX_HINT = "make the input of indices an integer one, as in --input 1x128:int64"
 _SCRIPT_HINT = "write it to a file with torch.jit.save, and compile that file"
 _RESULT_HINT = "return tensors, alone or in tuples, lists and dicts"
+_CACHE_HINT = "set use_cache=False, in the model's config or in kwargs, so that it returns no KV cache"
 _RANGE_HINT = "the model takes only one size there: give that size instead of a range"
 
 
@@ -89,6 +96,7 @@ def exported(export: Callable[[], ExportedProgram]) -> ExportedProgram:
     assumptions = Assumptions()
     with (
         exporting(),
+        refusing_sizes_as_keys(),
         passing_for_numbers(),
         floats_in_order(),
         recording_model(assumptions),
@@ -146,15 +154,54 @@ def _export(
     export = partial(
         torch.export.export, module, positional, named, dynamic_shapes=dynamic_shapes, strict=False
     )
+    data_writes = _DataWrites()
     try:
-        with ScalarIndices():
+        with ScalarIndices(), data_writes:
             return exported(export)
     except Exception as error:
         site = site_of_exception(error)
+        if isinstance(error, XpucError) and not site:
+            raise
+        if data_writes.site and not site:
+            raise XpucError(
+                f"{name} writes through .data at {data_writes.site}, which torch.export cannot capture",
+                "leave out .data, and write to the tensor itself under torch.no_grad()",
+            ) from error
         raise XpucError(
-            f"torch.export cannot capture {name}{f' at {site}' if site else ''}: {summary_of(error)}",
+            f"torch.export cannot capture {name}{site and ' at '}{site}: {_problem(error)}",
             _hint_for(error, module, has_ranges),
         ) from error
+
+
+class _DataWrites(TorchFunctionMode):
+    """Notes the line that writes to `tensor.data`, since export fails only afterwards and names none."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.site = ""
+        self._aliases: list[torch.Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__self__", None) is torch.Tensor.data and result is not None:
+            self._aliases.append(result)
+        elif not self.site and any(each._version for each in self._aliases):
+            self.site = site_of(sys._getframe())
+        return result
+
+
+def _problem(error: Exception) -> str:
+    if isinstance(error, GuardOnDataDependentSymNode):
+        return "its Python code depends on the values in a tensor"
+    if _is_size_for_numpy(error):
+        return "it gives a dynamic size to NumPy"
+    return summary_of(error)
+
+
+def _is_size_for_numpy(error: Exception) -> bool:
+    """A ufunc looks for a method of its own name on what is no number."""
+    cause = error.__cause__
+    return isinstance(cause, AttributeError) and isinstance(cause.obj, torch.SymInt | torch.SymFloat)
 
 
 def _hint_for(error: Exception, module: torch.nn.Module, has_ranges: bool) -> str | None:
@@ -167,13 +214,20 @@ def _hint_for(error: Exception, module: torch.nn.Module, has_ranges: bool) -> st
         return _SCRIPT_HINT
     if isinstance(error, GuardOnDataDependentSymNode):
         return _VALUE_HINT
+    if _is_size_for_numpy(error):
+        return _NUMPY_HINT
     if kind == UserErrorType.CONSTRAINT_VIOLATION or raiser == "make_constraints":
         return _RANGE_HINT if has_ranges else _DYNAMIC_HINT
     if kind == UserErrorType.INVALID_INPUT:
         return _SHAPES_HINT
     if raiser == "flat_fn" and not site_of_exception(error):
-        return _RESULT_HINT
+        return _CACHE_HINT if _may_return_cache(module) else _RESULT_HINT
     return _INDEX_HINT if _has_float_indices(error) else _CAPTURE_HINT
+
+
+def _may_return_cache(module: torch.nn.Module) -> bool:
+    """A model of transformers does by default."""
+    return any(getattr(getattr(each, "config", None), "use_cache", False) for each in module.modules())
 
 
 def _has_float_indices(error: Exception) -> bool:
@@ -241,19 +295,14 @@ def _check_examples(program: ExportedProgram, examples: list[Any]) -> None:
     values = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in names]
     expected = [value for value in values if isinstance(value, torch.Tensor)]
     given = [example for example in examples if isinstance(example, torch.Tensor)]
-    if not given or (len(given) == len(expected) and all(any(_fits(g, e) for g in given) for e in expected)):
+    if not given or (
+        len(given) == len(expected) and all(any(fits_input(g, e) for g in given) for e in expected)
+    ):
         return
     raise XpucError(
         f"the program was exported for {_list(expected)}, and the examples are {_list(given)}",
         "leave the examples out, or export the model again with them",
     )
-
-
-def _fits(given: torch.Tensor, expected: torch.Tensor) -> bool:
-    if (given.dtype, given.ndim) != (expected.dtype, expected.ndim):
-        return False
-    pairs = zip(given.shape, expected.shape, strict=True)
-    return all(isinstance(wanted, torch.SymInt) or extent == wanted for extent, wanted in pairs)
 
 
 def _list(tensors: list[torch.Tensor]) -> str:

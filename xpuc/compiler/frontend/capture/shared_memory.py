@@ -42,6 +42,10 @@ def overlapping(tensors: Mapping[str, Tensor]) -> list[list[str]]:
     ]
 
 
+def shares_memory(tensor: Tensor, array: Any) -> bool:
+    return _has_memory(tensor) and np.shares_memory(_as_array(tensor), array)
+
+
 def view_like(source: Any, base: Tensor, view: Tensor) -> Any:
     """The part of `source` that `view` is of `base`, by operators that can be written through, or None."""
     order = sorted(range(base.ndim), key=base.stride, reverse=True)
@@ -86,7 +90,7 @@ def with_shared_writes(
     if not groups:
         return None
     graph = copy.deepcopy(program.graph)
-    placeholders = defaultdict(list)
+    exported, placeholders = set(graph.nodes), defaultdict(list)
     for spec, node in zip(program.graph_signature.input_specs, graph.nodes, strict=False):
         placeholders[owners.get(spec.target or "")].append(node)
     # A functional program has already lost the order of its writes.
@@ -103,6 +107,10 @@ def with_shared_writes(
                 node.replace_all_uses_with(view.node)
             with graph.inserting_before(graph.output_node()):
                 graph.call_function(aten.copy_.default, (placeholders[name][0], view.node))
+    for node in graph.nodes:
+        if node.op == "call_function" and node not in exported:
+            operands: Any = fx.map_arg(node.args, lambda each: each.meta["val"])
+            node.meta["val"] = operands[0] if node.target is aten.copy_.default else node.target(*operands)
     linked = copy.copy(program)
     linked._graph_module = fx.GraphModule(program.graph_module, graph)
     linked.graph_module.meta.update(program.graph_module.meta)

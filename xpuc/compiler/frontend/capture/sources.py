@@ -10,14 +10,15 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
+from xpuc import compiler
 from xpuc.compiler.frontend.decompositions.rules import is_integral
 from xpuc.ir.origin import Origin
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
 # The frames in a file may be from another machine, so PyTorch's are known by their place in any installation.
 _TORCH_FILE = re.compile(r"(^|-packages[/\\])torch[/\\]")
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<eval_with_key>")
-_COMPILER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_COMPILER = os.path.dirname(compiler.__file__) + os.sep
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, _COMPILER, "<eval_with_key>")
 _PACKAGES = sys.stdlib_module_names | {"numpy", "sympy", "torch", "xpuc"}
 
 
@@ -27,13 +28,18 @@ def is_library(module: object) -> bool:
 
 
 def current_site() -> str:
-    """The innermost line of the model that is running, or nothing."""
+    """The innermost line of the model that is running, outside installed packages if it has any there."""
+    installed = ""
     for frame, line in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals.get("__name__") == "xpuc.compiler.frontend.eager.rehearsal":
+        module, file = frame.f_globals.get("__name__"), frame.f_code.co_filename
+        if module == "xpuc.compiler.frontend.eager.rehearsal":
             break
-        if not is_library(frame.f_globals.get("__name__")):
-            return f"{os.path.basename(frame.f_code.co_filename)}:{line} in {frame.f_code.co_name}"
-    return ""
+        if not is_library(module):
+            site = f"{os.path.basename(file)}:{line} in {frame.f_code.co_name}"
+            if f"-packages{os.sep}" not in file:
+                return site
+            installed = installed or site
+    return installed
 
 
 def origin_of_node(node: fx.Node, call: int) -> Origin:

@@ -17,13 +17,16 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from xpuc.compiler.frontend.capture.examples import has_values
 from xpuc.compiler.frontend.capture.sources import current_site
+from xpuc.compiler.frontend.decompositions.rules import is_integral
 
 aten = torch.ops.aten
 
 _SEED = 0x5EED_F00D
 """One that no model is likely to set itself."""
 _MOST_ELEMENTS = 2**31
+_SAMPLE = 2**14
 _OVERWRITING = (aten.copy_, aten.fill_, aten.zero_)
 _UNINITIALIZED = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
 _PLAIN = (Number, str, torch.dtype, torch.memory_format)
@@ -47,8 +50,10 @@ class Dataflow(TorchDispatchMode):
         """Those that it has read into Python."""
         self._written: dict[int, tuple[UntypedStorage, Tensor | None]] = {}
         """The storages from before the call that it has written, and their bytes unless all were zero."""
-        self.precision = 0.0
+        self.epsilon = 0.0
         """The largest epsilon among its dtypes."""
+        self.discretized: list[Tensor] = []
+        """A sample of each float tensor that it has made integers or booleans of, as an argmax does."""
         self.has_values = True
         """False once an operator has refused its operands, as it may those of an invented example."""
         self.seeds: dict[bytes, str] = {}
@@ -71,9 +76,9 @@ class Dataflow(TorchDispatchMode):
 
     def given(self, example: Tensor, place: int) -> Tensor:
         """A copy, as the call's input at that place."""
-        has_values = not (example.is_meta or torch._subclasses.fake_tensor.is_fake(example))
-        tensor = example.detach().clone() if has_values else torch.zeros(example.shape, dtype=example.dtype)
-        self.has_values &= has_values
+        is_known = has_values(example)
+        tensor = example.detach().clone() if is_known else torch.zeros(example.shape, dtype=example.dtype)
+        self.has_values &= is_known
         self._own[tensor.untyped_storage()] = True
         self.renew(tensor, ("input", place))
         return tensor
@@ -143,6 +148,9 @@ class Dataflow(TorchDispatchMode):
         if isinstance(result, bool | int | float):
             self.scalars.add(self._number(key))
             self.sites.setdefault(self._number(key), current_site())
+        if self.has_values and any(is_integral(each.dtype) for each in _tensors(result)):
+            floats = (each.flatten() for each in _tensors(operands) if each.is_floating_point())
+            self.discretized += [each[:: len(each) // _SAMPLE + 1].double() for each in floats]
         fresh = [each for each in _tensors(result) if each.untyped_storage() not in self.memory]
         for place, tensor in enumerate([*fresh, *written]):
             self._note(tensor, self._number((key, place), is_random))
@@ -175,7 +183,7 @@ class Dataflow(TorchDispatchMode):
         self.memory[tensor.untyped_storage()] = number
         self.sites.setdefault(number, current_site())
         if tensor.is_floating_point():
-            self.precision = max(self.precision, torch.finfo(tensor.dtype).eps)
+            self.epsilon = max(self.epsilon, torch.finfo(tensor.dtype).eps)
 
     def _save(self, storage: UntypedStorage) -> None:
         if storage not in self._own and id(storage) not in self._written:

@@ -10,6 +10,7 @@ that is built on first use, or a count that nothing reads. Two tests tell those 
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from numbers import Number
 from typing import Any
@@ -17,9 +18,10 @@ from typing import Any
 import numpy as np
 from torch import Generator, Tensor
 
+from xpuc.compiler.frontend.capture.interception import replacing
 from xpuc.compiler.frontend.eager.rehearsal import Call, Outcome, Rehearsal
 from xpuc.compiler.frontend.eager.snapshots import Place, differing_places
-from xpuc.compiler.frontend.eager.unknowns import Probe, Unknown, stand_in
+from xpuc.compiler.frontend.eager.unknowns import Probe, Unknown, builtins_taking_unknowns, stand_in
 from xpuc.support.errors import XpucError
 from xpuc.support.wording import list_some
 
@@ -29,13 +31,26 @@ _MOST_PROBES = 24
 def refuse_python_state(rehearsal: Rehearsal) -> None:
     for writer, first in rehearsal.firsts.values():
         if first.changes or rehearsal.snapshot.unrepeatable or rehearsal.sizes:
-            _check_calls_after(writer, first, rehearsal)
+            try:
+                _check_calls_after(writer, first, rehearsal)
+            except XpucError:
+                _refuse_data_assignment(writer, first, rehearsal)
+                raise
 
 
 def refuse_kept_sizes(rehearsal: Rehearsal) -> None:
     """The same once more, if capture has shown variables that keep a dynamic size."""
     if rehearsal.sizes:
         refuse_python_state(rehearsal)
+
+
+def _refuse_data_assignment(call: Call, first: Outcome, rehearsal: Rehearsal) -> None:
+    for holder in rehearsal.snapshot.holders_of(Tensor):
+        if first.changes.get(holder, holder.first) != holder.first:
+            raise XpucError(
+                f"{call.culprit} assigns to {holder.name}.data or resizes it, which cannot be captured",
+                f"write {holder.name}.copy_(...) under torch.no_grad(), and keep its shape",
+            ) from None
 
 
 def _check_calls_after(writer: Call, first: Outcome, rehearsal: Rehearsal) -> None:
@@ -61,7 +76,8 @@ def _probe(call: Call, first: Outcome, eager: Outcome, moving: Sequence[Place], 
     plans: list[Mapping[str, bool]] = [{}]
     for count in itertools.count(1):
         probe = Probe(plans.pop())
-        outcome = rehearsal.run(call, first, partial(_hide, list(unknown), first, probe, rehearsal))
+        with builtins_taking_unknowns(), _unknown_items(probe, eager, moving[0].name, rehearsal):
+            outcome = rehearsal.run(call, first, partial(_hide, list(unknown), first, probe, rehearsal))
         if probe.is_stuck or not outcome.computes_as(eager) or count == _MOST_PROBES:
             if not probe.uses:
                 raise _state_error(call, [place.name for place in moving], _parting_site(outcome, eager))
@@ -74,6 +90,24 @@ def _probe(call: Call, first: Outcome, eager: Outcome, moving: Sequence[Place], 
             plans += _other_branches(probe)
         if not plans:
             return
+
+
+def _unknown_items(
+    probe: Probe, eager: Outcome, name: str, rehearsal: Rehearsal
+) -> AbstractContextManager[None]:
+    """What `item()` reads only on another branch is unknown too. It may be logged, but decide nothing."""
+    read = Tensor.item
+
+    def item(tensor: Tensor) -> Any:
+        scalars = rehearsal.flow.scalars
+        known = scalars | eager.scalars
+        value = read(tensor)
+        if scalars <= known:
+            return value
+        scalars &= known
+        return Unknown(probe, name, is_drawn=False)
+
+    return replacing(Tensor, "item", item)
 
 
 def _hide(places: Sequence[Place], first: Outcome, probe: Probe, rehearsal: Rehearsal) -> None:

@@ -2,12 +2,13 @@
 
 import contextlib
 import io
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
-from unittest import mock
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._export.utils import _compiling_state_context
@@ -15,7 +16,9 @@ from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend.capture.assignments import Slot, fits, sharing_memory
 from xpuc.compiler.frontend.capture.export import exporting, quiet
-from xpuc.compiler.frontend.eager.comparison import Expected, summarized
+from xpuc.compiler.frontend.capture.interception import replacing
+from xpuc.compiler.frontend.capture.shared_memory import shares_memory
+from xpuc.compiler.frontend.eager.comparison import Expected, saved
 from xpuc.compiler.frontend.eager.dataflow import Dataflow
 from xpuc.compiler.frontend.eager.snapshots import Changes, Place, Snapshot
 from xpuc.compiler.frontend.eager.unknowns import Needed
@@ -32,6 +35,8 @@ class Call:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     trained: Sequence[Tensor] = ()
     """The parameters that an optimizer changes after it."""
+    compared: int | None = None
+    """How many of its first results the captured graph is held to, if not all."""
 
 
 @dataclass(frozen=True)
@@ -83,12 +88,28 @@ class Rehearsal:
                 "and a compiled model draws other numbers in each call",
                 "draw them once in __init__ and give them to register_buffer, or leave the seed out",
             )
+        self._refuse_numpy_writes(call, outcome)
         held = set(self._tensors.values())
         for tensor in (each.subject for each in self.snapshot.holders_of(Tensor)):
             if self.flow.has_written(tensor) and tensor not in held:
                 self.constants[tensor] = tensor.detach().clone()
         self.firsts[entry] = call, outcome
         return True
+
+    def _refuse_numpy_writes(self, call: Call, outcome: Outcome) -> None:
+        """Export does not see a write to an array that shares a tensor's memory."""
+        arrays = [each for each in self.snapshot.holders_of(np.ndarray) if each in outcome.changes]
+        for array, tensor in itertools.product(arrays, self.snapshot.holders_of(Tensor)):
+            if (
+                outcome.changes[array] != array.first
+                and shares_memory(tensor.subject, array.subject)
+                and not self.flow.has_written(tensor.subject)
+            ):
+                raise XpucError(
+                    f"{call.culprit} writes to the tensor {tensor.name} through the NumPy array "
+                    f"{array.name}, which cannot be captured",
+                    f"write to the tensor itself, as in {tensor.name}.add_(...)",
+                )
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
@@ -144,10 +165,10 @@ class Rehearsal:
             changed = {n: t for n, t in self._tensors.items() if flow.has_written(t)}
             self.expected[entry] = Expected(
                 call.culprit,
-                pytree.tree_leaves((tuple(call.args), dict(call.kwargs))),
-                [summarized(each, flow) for each in pytree.tree_leaves(returned)],
-                {name: summarized(each, flow) for name, each in (changed | assigned).items()},
-                flow.precision,
+                [saved(each, flow) for each in pytree.tree_leaves(returned)[: call.compared]],
+                {name: saved(each, flow) for name, each in (changed | assigned).items()},
+                flow.epsilon,
+                flow.discretized,
             )
         for name, value in assigned.items():
             table, key = self._slots[name]
@@ -198,6 +219,6 @@ def _as_for_export() -> Iterator[None]:
         contextlib.redirect_stdout(io.StringIO()),
         torch.compiler.set_stance("force_eager"),
         # The fast path of PyTorch's transformer layers gives zeros where the sequence is padded.
-        mock.patch.object(torch.backends.mha, "get_fastpath_enabled", lambda: False),
+        replacing(torch.backends.mha, "get_fastpath_enabled", lambda: False),
     ):
         yield

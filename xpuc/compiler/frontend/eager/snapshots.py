@@ -6,6 +6,7 @@ attributes and the attributes of other objects. What tensors hold is left to `da
 
 import array
 import contextlib
+import ctypes
 import functools
 import gc
 import io
@@ -15,7 +16,9 @@ import threading
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
+from multiprocessing.sharedctypes import SynchronizedBase
 from queue import Queue
 from types import (
     BuiltinMethodType,
@@ -45,7 +48,7 @@ MISSING: Any = object()
 _ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None)})
 _METHODS = (MethodType, BuiltinMethodType, MethodWrapperType)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
-_TRANSPARENT = (nn.Module, SimpleNamespace, Queue, threading.local)
+_TRANSPARENT = (nn.Module, SimpleNamespace, Queue, threading.local, SynchronizedBase)
 """The classes of libraries whose attributes hold the user's data."""
 _REGISTRIES = ("_modules", "_parameters", "_buffers")
 
@@ -375,6 +378,19 @@ def _bytes_of(values: Any) -> bytes | None:
     return values.tobytes() if values.flags.writeable and not values.dtype.hasobject else None
 
 
+def _value_of(variable: ContextVar[Any]) -> _State:
+    try:
+        return _State(id(variable.get()), variable.get())
+    except LookupError:
+        return _State(None, MISSING)
+
+
+def _set_value(variable: ContextVar[Any], state: _State) -> None:
+    """Python cannot unset one without the token of its first `set`."""
+    if state.value is not MISSING:
+        variable.set(state.value)
+
+
 def _set_generator_state(generator: torch.Generator, state: bytes) -> None:
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
@@ -394,6 +410,11 @@ _WHOLES: dict[Any, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
     set: (frozenset, _refill),
     (bytearray, array.array): (lambda items: items[:], _refill),
     np.ndarray: (_bytes_of, lambda a, data: np.copyto(a, np.frombuffer(data, a.dtype).reshape(a.shape))),
+    (ctypes._SimpleCData, ctypes.Array, ctypes.Structure): (
+        bytes,
+        lambda value, data: ctypes.memmove(ctypes.addressof(value), data, len(data)),
+    ),
+    ContextVar: (_value_of, _set_value),
     torch.Generator: (generator_state, _set_generator_state),
     random.Random: (random.Random.getstate, random.Random.setstate),
     np.random.RandomState: (

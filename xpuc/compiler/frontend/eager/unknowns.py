@@ -1,5 +1,7 @@
 """Stand-ins for values that differ from call to call, which show whether a model's result depends on them."""
 
+import builtins
+import contextlib
 import datetime
 import math
 import operator
@@ -10,13 +12,14 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import numpy as np
 from torch.utils import _pytree as pytree
 
+from xpuc.compiler.frontend.capture.interception import replacing
 from xpuc.compiler.frontend.capture.sources import current_site, is_library
 
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
@@ -111,6 +114,9 @@ class Unknown:
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return next(each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, cls))._derive()
 
+    def __array_function__(self, *_: object) -> "Unknown":
+        return self._derive()
+
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
@@ -135,6 +141,24 @@ def _drawn(generator: Unknown, method: str, args: tuple[Any, ...], kwargs: Mappi
     if method in _DRAWS and not kwargs and (is_interval or not args):
         vars(result)["bounds_"] = sorted(args) or (0, 1)
     return result
+
+
+@contextlib.contextmanager
+def builtins_taking_unknowns() -> Iterator[None]:
+    """`len`, `sum` and the like give an unknown of an unknown, which a method cannot make them do."""
+
+    def lenient(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(first: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return (
+                first._derive() if type(first) is Unknown and not args else function(first, *args, **kwargs)
+            )
+
+        return call
+
+    with contextlib.ExitStack() as stack:
+        for name in ("len", "sum", "min", "max", "sorted"):
+            stack.enter_context(replacing(builtins, name, lenient(getattr(builtins, name))))
+        yield
 
 
 def stand_in(probe: Probe, name: str, value: Any) -> Any:

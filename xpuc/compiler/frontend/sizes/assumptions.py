@@ -158,6 +158,8 @@ def recording_operators(assumptions: Assumptions) -> Iterator[None]:
     evaluate = ShapeEnv.evaluate_sym_node
 
     def recorded(shape_env: ShapeEnv, node: Any, *args: Any, **kwargs: Any) -> Any:
+        if node.is_bool() and node.hint and _is_identity_from_one(node.expr):
+            return True
         answer = evaluate(shape_env, node, *args, **kwargs)
         if node.hint is None or not node.expr.free_symbols:
             return answer
@@ -172,6 +174,24 @@ def recording_operators(assumptions: Assumptions) -> Iterator[None]:
 
     with replacing(ShapeEnv, "evaluate_sym_node", recorded):
         yield
+
+
+def _is_identity_from_one(condition: sympy.Basic) -> bool:
+    """Such as `n * min(3, 3 * n) == 3 * n`, which `reshape` asks, and export then fails to prove."""
+    if not (isinstance(condition, sympy.Eq) and condition.has(functions.Min, functions.Max)):
+        return False
+    from_one = {symbol: sympy.Dummy(nonnegative=True) + 1 for symbol in condition.free_symbols}
+
+    def decided(extremum: sympy.Expr) -> sympy.Expr:
+        sign = 1 if isinstance(extremum, functions.Min) else -1
+        for candidate in extremum.args:
+            margins = ((sign * (other - candidate)).xreplace(from_one) for other in extremum.args)
+            if all(sympy.expand(margin).is_nonnegative for margin in margins):
+                return candidate
+        return extremum
+
+    extrema = condition.atoms(functions.Min, functions.Max)
+    return bool(sympy.expand((condition.lhs - condition.rhs).xreplace({e: decided(e) for e in extrema})) == 0)
 
 
 def _is_relied_on(condition: sympy.Basic) -> bool:

@@ -20,7 +20,10 @@ _PLAIN: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymB
 
 @contextlib.contextmanager
 def passing_for_numbers() -> Iterator[None]:
-    """To the model's code, `isinstance(n, int)`, `isinstance(n, Integral)` and `type(n) is int` hold."""
+    """To the model's code, `isinstance(n, int)`, `isinstance(n, Integral)` and `type(n) is int` hold.
+
+    Also `len(x)` is `x.shape[0]`, where Python would ask for an `int` and so fix the size.
+    """
     with contextlib.ExitStack() as stack:
         for kind in _PLAIN:
             stack.enter_context(replacing(kind, "__getattribute__", _attribute))
@@ -56,8 +59,12 @@ class _Type(type, metaclass=_TypeOfType):
         return type[item]
 
 
+def _length(sized: Any) -> Any:
+    return sized.shape[0] if isinstance(sized, torch.Tensor) and sized.ndim else len(sized)
+
+
 class _Shadowing(TorchFunctionMode):
-    """Makes `_Type` the global `type` of foreign modules, those that Python has not listed included."""
+    """Hides the builtins `type` and `len` in foreign modules, even those that `sys.modules` lacks."""
 
     def __init__(self, undo: contextlib.ExitStack) -> None:
         super().__init__()
@@ -68,9 +75,10 @@ class _Shadowing(TorchFunctionMode):
                 self._shadow(object.__getattribute__(module, "__dict__"))
 
     def _shadow(self, namespace: dict[str, Any]) -> None:
-        if "type" not in namespace:
-            namespace["type"] = _Type
-            self._undo.callback(namespace.pop, "type", None)
+        for name, stand_in in (("type", _Type), ("len", _length)):
+            if name not in namespace:
+                namespace[name] = stand_in
+                self._undo.callback(namespace.pop, name, None)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None

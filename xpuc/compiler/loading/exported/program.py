@@ -12,13 +12,15 @@ from torch.export import ExportedProgram
 from torch.export.pt2_archive import PT2ArchiveReader, _package, constants
 from torch.utils import _pytree as pytree
 
-from xpuc.compiler.fp16_range import STORED_EXAMPLE
+from xpuc.compiler.frontend import Source
 from xpuc.compiler.frontend.capture.containers import keys_in
+from xpuc.compiler.frontend.capture.examples import fits_program
 from xpuc.compiler.frontend.capture.sources import summary_of
+from xpuc.compiler.loading.errors import incompatible, needs_trust
 from xpuc.compiler.loading.exported.aliases import count_tensors, refuse_merged_inputs, with_weights_tied
 from xpuc.compiler.loading.exported.code import code_in
 from xpuc.compiler.loading.exported.modes import settle_program
-from xpuc.compiler.loading.loaded import incompatible, needs_trust
+from xpuc.compiler.loading.loaded import Loaded
 from xpuc.compiler.loading.modes import Mode
 from xpuc.compiler.loading.pickled.reader import Reader
 from xpuc.support.errors import XpucError
@@ -27,7 +29,7 @@ _MODEL = "model"
 _PICKLED_CONSTANTS = (constants.CUSTOM_OBJ_FILENAME_PREFIX, constants.OPAQUE_OBJ_FILENAME_PREFIX)
 
 
-def load_exported(path: Path, trust: bool, mode: Mode) -> ExportedProgram:
+def load_exported(path: Path, trust: bool, mode: Mode) -> Loaded:
     """As `torch.export.load`, but on the CPU and with plain containers."""
     stored: Any = {}
     try:
@@ -41,20 +43,21 @@ def load_exported(path: Path, trust: bool, mode: Mode) -> ExportedProgram:
             if not trust and (reason := next(code_in(stored), None)):
                 raise needs_trust(path, reason)
             state = archive.tensors(_package._load_state_dict)
-            tensors = archive.tensors(_package._load_constants)
+            literals = archive.tensors(_package._load_constants)
             examples = count_tensors(
                 archive.read_bytes(constants.SAMPLE_INPUTS_FILENAME_FORMAT.format(_MODEL))
             )
             example = archive.example()
-        program = _deserialize(stored, state, tensors)
-        program.graph_module.meta[STORED_EXAMPLE] = example
+        program = _deserialize(stored, state, literals)
     except XpucError:
         raise
     except Exception as error:
         raise _explain(error, path, stored) from error
     refuse_merged_inputs(program, examples)
     settle_program(program, path, mode)
-    return with_weights_tied(program)
+    program = with_weights_tied(program)
+    tensors = [leaf for leaf in pytree.tree_leaves(example) if isinstance(leaf, torch.Tensor)]
+    return Loaded(program, Source(program, tensors) if fits_program(program, tensors) else None)
 
 
 class _Archive(PT2ArchiveReader):

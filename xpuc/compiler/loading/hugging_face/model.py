@@ -12,11 +12,12 @@ import transformers
 from transformers.utils.hub import cached_file
 
 from xpuc.compiler.frontend.capture.sources import summary_of
+from xpuc.compiler.loading.errors import needs_trust
 from xpuc.compiler.loading.examples import source_for
 from xpuc.compiler.loading.hugging_face.inputs import default_inputs
 from xpuc.compiler.loading.hugging_face.sentence_embedding import read_sentence_embedding
 from xpuc.compiler.loading.kinds import recognize
-from xpuc.compiler.loading.loaded import Loaded, needs_trust
+from xpuc.compiler.loading.loaded import Loaded
 from xpuc.support.errors import XpucError
 from xpuc.support.wording import list_some
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from xpuc.compiler.frontend.capture.sources import summary_of
-from xpuc.compiler.loading.loaded import flags
+from xpuc.compiler.loading.errors import flags
 from xpuc.compiler.loading.modes import Mode, settle_built_module, settle_module
 from xpuc.compiler.loading.pickled.user_code import Factory
 from xpuc.support.errors import XpucError

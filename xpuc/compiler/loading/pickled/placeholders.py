@@ -15,7 +15,7 @@ from typing import Any, ClassVar, NoReturn
 import numpy as np
 from torch import Tensor, nn
 
-from xpuc.compiler.loading.loaded import needs_trust
+from xpuc.compiler.loading.errors import needs_trust
 
 _ARRAY, _DTYPE = "numpy.ndarray", "numpy.dtype"
 _SCALARS = ("numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar")

@@ -19,7 +19,7 @@ import torch
 from torch import _weights_only_unpickler as weights_only
 
 from xpuc.compiler.frontend.capture.sources import summary_of
-from xpuc.compiler.loading.loaded import cut_short, flags, incompatible, needs_trust
+from xpuc.compiler.loading.errors import cut_short, flags, incompatible, needs_trust
 from xpuc.compiler.loading.pickled.placeholders import placeholder_class
 from xpuc.compiler.loading.pickled.unpickler import GuardedUnpickler, Overreach, tensor_with_state
 from xpuc.compiler.loading.pickled.user_code import Factory

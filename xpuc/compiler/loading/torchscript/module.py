@@ -14,7 +14,8 @@ from torch import nn
 from xpuc.compiler.frontend import Source
 from xpuc.compiler.frontend.capture.sources import summary_of
 from xpuc.compiler.loading.effects import has_effects
-from xpuc.compiler.loading.loaded import Loaded, cut_short, incompatible, needs_trust
+from xpuc.compiler.loading.errors import cut_short, incompatible, needs_trust
+from xpuc.compiler.loading.loaded import Loaded
 from xpuc.compiler.loading.modes import Mode, settle_module
 from xpuc.compiler.loading.pickled.reader import Reader
 from xpuc.compiler.loading.torchscript.constants import tie_constants
