@@ -1,9 +1,11 @@
 """Python state, draws and clocks: refused where a result depends on them, and never left changed."""
 
+import contextvars
 import dataclasses
 import datetime
 import functools
 import itertools
+import multiprocessing
 import os
 import random
 import secrets
@@ -26,6 +28,7 @@ from xpuc.compiler.frontend import Source, import_entries
 X = torch.ones(1, 4)
 LINE = r"at test_python_state.py:\d+"
 CALLS, TABLES = 0, {}
+COUNT = contextvars.ContextVar("count", default=0)
 
 
 def import_model(model, args):
@@ -414,6 +417,77 @@ def test_harmless_habits_compile():
             torch.testing.assert_close(compiled(x), model(x))
 
 
+def test_bookkeeping_that_feeds_no_result_compiles():
+    def step(self, x):
+        self.count += 1
+        if self.count % 100 == 0:
+            print(f"mean {x.mean().item():.2f}")
+        self.seen.append(time.perf_counter())
+        if len(self.seen) > 10:
+            self.seen.pop(0)
+        self.scale = sum(self.seen) / len(self.seen), np.mean(self.seen), max(self.seen)
+        return x * 2
+
+    with load_imported(import_model(Keeper(step), (X,))) as compiled:
+        torch.testing.assert_close(compiled(X), X * 2)
+
+
+def clips_now_and_then(self, x):
+    self.count += 1
+    return x / 2 if self.count % 100 == 0 and x.max().item() > 10 else x
+
+
+def counts_in_a_list(self, x):
+    self.seen.append(0)
+    return x * 2 if len(self.seen) > 10 else x
+
+
+def counts_in_the_context(self, x):
+    COUNT.set(COUNT.get() + 1)
+    return x * (1 + COUNT.get() // 5)
+
+
+def counts_in_shared_memory(self, x):
+    self.tally.value += 1
+    return x * (1 + self.tally.value // 5)
+
+
+@pytest.mark.parametrize(
+    "step", [clips_now_and_then, counts_in_a_list, counts_in_the_context, counts_in_shared_memory]
+)
+def test_bookkeeping_that_feeds_a_late_result_is_refused(step):
+    model = Keeper(step)
+    model.tally = multiprocessing.Value("i", 0)
+    with pytest.raises(xpuc.XpucError, match=f"a later one depends on that {LINE}"):
+        import_model(model, (X,))
+    assert (COUNT.get(), model.tally.value) == (0, 0)
+
+
+def test_a_write_through_numpy_is_refused_and_one_beside_it_is_kept():
+    def through_numpy(self, x):
+        self.array += 1
+        return x * (self.view > 5).all()
+
+    model = Keeper(through_numpy)
+    model.register_buffer("view", torch.from_numpy(model.array))
+    with pytest.raises(xpuc.XpucError, match="writes to the tensor view through the NumPy array array"):
+        import_model(model, (X,))
+    model.step = lambda self, x: x * (self.view.add_(1) > 5).all()
+    assert [weight.name for weight in import_model(model, (X,)).weights if weight.mutable] == ["view"]
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (lambda self, x: (self.a.data.mul_(0.9).add_(x), x + self.a)[1], f"writes through .data {LINE}"),
+        (lambda self, x: (setattr(self.a, "data", self.a + 1), x + self.a)[1], "by assigning to its .data"),
+    ],
+)
+def test_a_write_to_data_is_named(step, message):
+    with pytest.raises(xpuc.XpucError, match=message):
+        import_model(Keeper(step), (X,))
+
+
 def test_tables_and_records_are_no_state():
     def step(self, x):
         if not hasattr(self, "table"):
@@ -498,6 +572,10 @@ def test_a_program_may_lose_an_assignment_that_changes_nothing():
     assert not any(weight.mutable for weight in import_model(program, None).weights)
 
 
+def in_eager(amount):
+    return 0 if torch.compiler.is_compiling() else amount
+
+
 def forgets_a_write(self, x):
     if not torch.compiler.is_compiling():
         self.a += x
@@ -510,6 +588,13 @@ def forgets_a_write(self, x):
         (lambda self, x: x * (2 if torch.compiler.is_exporting() else 3), "result 0, from test_python_state"),
         (lambda self, x: (x + 1, x * (type(x) is torch.Tensor)), "result 1"),
         (forgets_a_write, "the new value of a"),
+        (lambda self, x: torch.cat([x + in_eager(1), torch.full((9, 4), -1e9)]), "result 0"),
+        (lambda self, x: x.repeat(1, 2**20 + 1).index_fill(1, torch.tensor(5), 1 + in_eager(1)), "result 0"),
+        (lambda self, x: torch.zeros(2**22 + 9).index_fill(0, torch.tensor(5), in_eager(1)), "result 0"),
+        (lambda self, x: x.half().argmax(-1) + in_eager(7), "result 0"),
+        (lambda self, x: (x.cumsum(1).half() * (1 - in_eager(2))).argmax(-1), "result 0"),
+        (lambda self, x: x.bfloat16() * (1 + in_eager(0.1)), "result 0"),
+        (lambda self, x: x / 0 * (1 - in_eager(2)), "result 0"),
     ],
 )
 def test_a_graph_that_differs_from_eager_is_refused(step, what):
@@ -524,6 +609,23 @@ def test_the_comparison_raises_no_false_alarm():
         return nn.functional.dropout(x), (x - x) / 0, x / 0, third, torch.empty(4), x.argmax()
 
     assert len(import_model(Keeper(step), (torch.randn(1, 4),)).signatures["main"].outputs) == 6
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_another_way_to_attend_only_rounds_differently(dtype):
+    weights = (torch.randn(8, 64, 64) / 8).to(dtype)
+
+    def step(self, x):
+        for weight in weights:
+            h = nn.functional.layer_norm(x, (64,)) @ weight
+            if torch.compiler.is_compiling():
+                x = x + nn.functional.scaled_dot_product_attention(h, h.roll(1, -1), h)
+            else:
+                x = x + (h @ h.roll(1, -1).mT / 8).softmax(-1) @ h
+        return x, x.softmax(-1), x.relu(), x.argmax(-1)
+
+    imported = import_model(Keeper(step), (torch.randn(1, 2, 50, 64).to(dtype),))
+    assert len(imported.signatures["main"].outputs) == 4
 
 
 def checks_its_input(self, x):

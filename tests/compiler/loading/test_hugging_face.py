@@ -101,3 +101,10 @@ def test_a_causal_model_without_inputs_is_compiled_for_generation(cli):
     transformers.GPT2LMHeadModel(config).save_pretrained("model")
     assert "positions end at 32" in cli("compile model --context-length 33", status=1).stderr
     assert "is given no inputs" in cli("compile model --context-length 16 --input 1x4", status=1).stderr
+
+
+def test_a_model_that_returns_a_cache_is_told_how_to_stop():
+    sizes = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    model = transformers.LlamaModel(transformers.LlamaConfig(**sizes, num_hidden_layers=1)).eval()
+    with pytest.raises(xpuc.XpucError, match="hint: set use_cache=False"):
+        xpuc.compile(model, (torch.ones(1, 4, dtype=torch.int64),))

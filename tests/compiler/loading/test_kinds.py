@@ -5,6 +5,8 @@ import io
 import pickle
 import re
 import shlex
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 from unittest import mock
@@ -306,3 +308,8 @@ def test_a_module_that_was_left_in_training_mode_gets_a_warning(rate, training, 
     warn_once.cache_clear()
     xpuc.compile(Forgetful(nn.Dropout(rate)).train(training), (torch.ones(2),), targets=["cpu"])
     assert ("Forgetful is compiled with Dropout in training mode" in caplog.text) == bool(rate and training)
+
+
+def test_the_kind_of_a_file_is_told_without_torch():
+    code = "import sys, xpuc.compiler.loading.kinds; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -5,7 +5,7 @@ import torch
 
 from tests.helpers.eager import assert_matches_eager, assert_same, compile_checked, load
 from xpuc import XpucError
-from xpuc.compiler.frontend.decompositions import matches, scatter
+from xpuc.compiler.frontend.decompositions import scatter
 
 CPU = {"targets": ["cpu"]}
 
@@ -14,7 +14,7 @@ CPU = {"targets": ["cpu"]}
 def always_sorting(monkeypatch):
     """Small sorts compile sooner."""
     for name in ("_FEW_PLACES", "_FEW_INDICES", "_FEW_COMPARISONS"):
-        monkeypatch.setattr(matches, name, 0)
+        monkeypatch.setattr(scatter, name, 0)
     monkeypatch.setattr(scatter, "_FEW_WRITES", 0)
 
 

@@ -163,3 +163,11 @@ def test_another_weight_that_fp16_cannot_hold_is_refused_by_name():
     nn.init.constant_(model.weight, 1e5)
     with pytest.raises(XpucError, match="weight' has values too large for float16"):
         xpuc.load_compiled(artifact, "cpu", weights=model.state_dict())
+
+
+def test_a_range_that_cannot_be_measured_is_reported(caplog):
+    def model(x, rows):
+        return x[rows] @ x
+
+    compile_checked(model, torch.randn(4, 4), torch.tensor([7]), targets=["cpu"], precision="fp16")
+    assert "cannot measure which values fit fp16" in caplog.text and "aten.index" in caplog.text

@@ -5,7 +5,14 @@ from functools import partial
 import pytest
 import torch
 from torch.optim import SGD, Adam, AdamW, RMSprop
-from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, StepLR
+from torch.optim.lr_scheduler import (
+    CosineAnnealingLR,
+    CyclicLR,
+    LambdaLR,
+    OneCycleLR,
+    ReduceLROnPlateau,
+    StepLR,
+)
 
 import xpuc
 from xpuc.compiler.training.optimizer import Optimizer
@@ -132,6 +139,42 @@ def test_bad_groups(param_groups, message):
 def test_one_rate_is_refused_for_groups_that_warm_up_from_zero():
     with pytest.raises(xpuc.XpucError, match="one lr cannot stand for groups"):
         step_arguments(Training("SGD", (0.0, 0.0), scheduled=("lr",)), 0.1, None, "float32")
+
+
+def scheduled_groups(rates, schedule):
+    weights = [torch.ones(2, requires_grad=True) for _ in rates]
+    theirs = SGD([{"params": [weight], "lr": rate} for weight, rate in zip(weights, rates, strict=True)])
+    scheduler = schedule(theirs)
+    names = {id(weight): f"w{number}" for number, weight in enumerate(weights)}
+    return Optimizer(theirs, names, None, scales_loss=False).described, scheduler
+
+
+def test_a_scheduler_that_leaves_no_mark_is_recorded():
+    training, _ = scheduled_groups([0.1], ReduceLROnPlateau)
+    with pytest.raises(xpuc.XpucError, match="the optimizer's lr changes"):
+        step_arguments(training, None, None, "float32")
+
+
+@pytest.mark.parametrize(
+    ("rates", "schedule", "is_enough"),
+    [
+        ([0.1, 0.2], partial(StepLR, step_size=1), True),
+        ([0.1, 0.2], partial(CosineAnnealingLR, T_max=6), True),
+        ([0.1, 0.1], partial(CosineAnnealingLR, T_max=6, eta_min=0.01), True),
+        ([0.1, 0.2], partial(CosineAnnealingLR, T_max=6, eta_min=0.01), False),
+        ([0.1, 0.1], partial(LambdaLR, lr_lambda=[lambda n: 1, lambda n: 0.5**n]), False),
+    ],
+)
+def test_one_rate_serves_only_groups_that_stay_in_proportion(rates, schedule, is_enough):
+    training, scheduler = scheduled_groups(rates, schedule)
+    scheduler.optimizer.step(), scheduler.step()
+    wanted = scheduler.get_last_lr()
+    assert step_arguments(training, wanted, None, float)["lr"].tolist() == wanted
+    if is_enough:
+        assert step_arguments(training, wanted[0], None, float)["lr"] == pytest.approx(wanted)
+    else:
+        with pytest.raises(xpuc.XpucError, match="one lr cannot stand for groups"):
+            step_arguments(training, wanted[0], None, float)
 
 
 def test_the_loss_scale_backs_off_and_grows():

@@ -14,8 +14,8 @@ from torch_mlir import ir
 from xpuc.compiler.frontend.capture.assignments import registered_slots
 from xpuc.compiler.frontend.capture.export import Model, example_arguments
 from xpuc.compiler.frontend.capture.shared_memory import shared_memory_error
+from xpuc.compiler.frontend.eager.dry_run import DryRun, EagerCall
 from xpuc.compiler.frontend.eager.python_state import refuse_kept_sizes, refuse_python_state
-from xpuc.compiler.frontend.eager.rehearsal import Call, Rehearsal
 from xpuc.compiler.frontend.model import ImportedModel, import_model
 from xpuc.format.dtypes import Array
 from xpuc.format.manifest import MAIN, Weight
@@ -68,14 +68,14 @@ def import_entries(
                 f"use an ASCII identifier other than {INIT!r}; Entry(..., method=) says what it calls",
             )
     context = new_context()
-    rehearsal = _rehearse(sources)
+    dry_run = _dry_run(sources)
     parts = {
         name: import_model(
-            each.model, each.args, each.kwargs, each.dynamic_shapes, progress, context, rehearsal, name
+            each.model, each.args, each.kwargs, each.dynamic_shapes, progress, context, dry_run, name
         )
         for name, each in sources.items()
     }
-    refuse_kept_sizes(rehearsal)
+    refuse_kept_sizes(dry_run)
     _refuse_shared_state(list(parts.values()))
     weights: dict[str, Weight] = {}
     values: dict[str, Array] = {}
@@ -95,21 +95,21 @@ def import_entries(
     return ImportedModel(module, signatures, tuple(weights.values()), values, exported, examples)
 
 
-def _rehearse(sources: Mapping[str, Source]) -> Rehearsal:
+def _dry_run(sources: Mapping[str, Source]) -> DryRun:
     modules = {name: each.model for name, each in sources.items() if isinstance(each.model, torch.nn.Module)}
     slots = {name: slot for module in modules.values() for name, slot in registered_slots(module).items()}
     # A method changes the module that it belongs to, and not the twin that `calling` made.
     owners = [getattr(module.forward, "__self__", None) for module in modules.values()]
     examples = [(each.args, each.kwargs) for each in sources.values()]
-    rehearsal = Rehearsal([*owners, *modules.values(), *examples], slots)
+    dry_run = DryRun([*owners, *modules.values(), *examples], slots)
     for name, module in modules.items():
         source = sources[name]
         if source.args is not None or source.kwargs is not None:
-            rehearsal.add(
-                name, Call(type(module).__name__, module, *example_arguments(source.args, source.kwargs))
+            dry_run.add(
+                name, EagerCall(type(module).__name__, module, *example_arguments(source.args, source.kwargs))
             )
-    refuse_python_state(rehearsal)
-    return rehearsal
+    refuse_python_state(dry_run)
+    return dry_run
 
 
 def _refuse_shared_state(parts: Sequence[ImportedModel]) -> None:

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch_mlir import ir
 
 from xpuc.compiler.failures import Reproducer, internal_error, reporting
-from xpuc.compiler.frontend.capture.assignments import recording_assignments
+from xpuc.compiler.frontend.capture.assignments import recording_assignments, refuse_lost_assignments
 from xpuc.compiler.frontend.capture.examples import Example, resolve_example
 from xpuc.compiler.frontend.capture.export import (
     Model,
@@ -20,18 +20,17 @@ from xpuc.compiler.frontend.capture.export import (
     quiet,
     sizes_with_lower_bounds,
 )
-from xpuc.compiler.frontend.capture.lost_assignments import refuse_lost_assignments
 from xpuc.compiler.frontend.capture.shared_memory import with_shared_writes
 from xpuc.compiler.frontend.capture.weights import Weights, collect_weights
 from xpuc.compiler.frontend.decompositions import decomposition_table, fallback_for
 from xpuc.compiler.frontend.eager.comparison import compare_with_eager
-from xpuc.compiler.frontend.eager.rehearsal import Rehearsal
+from xpuc.compiler.frontend.eager.dry_run import DryRun
 from xpuc.compiler.frontend.lowering.direct import LOWERINGS
 from xpuc.compiler.frontend.lowering.lower import LoweringError, failing_nodes, lower
 from xpuc.compiler.frontend.lowering.reproducers import reproduce_import, reproduce_lowering
 from xpuc.compiler.frontend.signature import describe_signature
 from xpuc.compiler.frontend.sizes.branches import compare_branches
-from xpuc.compiler.frontend.sizes.size_one import refusing_size_one
+from xpuc.compiler.frontend.sizes.checks import refusing_size_one
 from xpuc.compiler.frontend.sizes.symbols import Symbols
 from xpuc.compiler.frontend.tracing.trace import Trace, trace
 from xpuc.format.manifest import MAIN, Signature, TensorSpec, Weight
@@ -70,19 +69,19 @@ def import_model(
     dynamic_shapes: Any = None,
     progress: Callable[[str], None] | None = None,
     context: ir.Context | None = None,
-    rehearsal: Rehearsal | None = None,
+    dry_run: DryRun | None = None,
     entry: str = MAIN,
 ) -> ImportedModel:
     """Import a module or an exported program as `@main`.
 
-    `progress` hears each step begin. `rehearsal` has called the module in PyTorch, as `entry`.
+    `progress` hears each step begin. `dry_run` has called the module in PyTorch, as `entry`.
     """
-    report, rehearsal = progress or (lambda step: None), rehearsal or Rehearsal([], {})
+    report, dry_run = progress or (lambda step: None), dry_run or DryRun([], {})
     if isinstance(model, torch.nn.Module):
         report("export")
 
     def export() -> ExportedProgram:
-        with rehearsal.restoring(), recording_assignments(model, rehearsal.note_sizes):
+        with dry_run.restoring(), recording_assignments(model, dry_run.note_sizes):
             return exported_program(model, args, kwargs, dynamic_shapes)
 
     with quiet():
@@ -94,8 +93,8 @@ def import_model(
     if linked := with_shared_writes(program, weights.owners, traced.states):
         traced, module = _decompose_and_lower(linked, weights, report, context)
     example = resolve_example(program, example_arguments(args, kwargs))
-    with quiet(), rehearsal.restoring():
-        if expected := rehearsal.expected.pop(entry, None):
+    with quiet(), dry_run.restoring():
+        if expected := dry_run.expected.pop(entry, None):
             compare_with_eager(program, example, expected)
         symbols = Symbols(program, sizes_with_lower_bounds(model, args, kwargs, dynamic_shapes))
         if isinstance(model, torch.nn.Module):

@@ -8,7 +8,6 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from xpuc.compiler.frontend.capture.containers import keys_in
 from xpuc.compiler.frontend.capture.weights import dtype_name
 from xpuc.compiler.frontend.sizes.checks import describe_checks
 from xpuc.compiler.frontend.sizes.symbols import InexpressibleSize, Symbols, expression_of
@@ -94,3 +93,22 @@ class _Tensors:
                 "compute it with +, *, // and %, or make the dimension static",
             ) from None
         raise XpucError(f"{name} is a {type(value).__name__}", "take and return only tensors and constants")
+
+
+def keys_in(context: Any, count: int) -> list[str | int] | None:
+    """The names of a container's `count` children, if its pytree context has them.
+
+    A mapping's context is its keys. That of a dataclass or a defaultdict holds them beside other things.
+    """
+    if isinstance(context, dict):
+        context = list(context.values())
+    if not isinstance(context, list | tuple):
+        return None
+    for keys in (context, *context):
+        if (
+            isinstance(keys, list | tuple)
+            and len(keys) == count
+            and all(isinstance(k, str | int) for k in keys)
+        ):
+            return list(keys)
+    return None

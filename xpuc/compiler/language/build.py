@@ -10,9 +10,8 @@ from transformers import GenerationMixin
 
 from xpuc.compiler.frontend import Source
 from xpuc.compiler.frontend.capture.export import quiet
-from xpuc.compiler.language.positions import longest_context
 from xpuc.compiler.language.settings import generation_settings
-from xpuc.compiler.language.step import EXAMPLE_TOKENS, step_inputs, with_cache
+from xpuc.compiler.language.step import EXAMPLE_TOKENS, longest_context, step_inputs, with_cache
 from xpuc.compiler.options import CompileOptions
 from xpuc.compiler.pipeline import compile_model
 from xpuc.format.artifact import Artifact

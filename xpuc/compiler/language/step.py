@@ -13,13 +13,15 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from xpuc.compiler.fp16_range import fits_fp16, random_tokens
 from xpuc.compiler.frontend.capture.sources import summary_of
 from xpuc.compiler.language.kv_cache import LayerBuffers, cache_over
-from xpuc.compiler.language.positions import fix_frequencies
 from xpuc.support.errors import XpucError
 
 EXAMPLE_TOKENS = 32
 """Enough to show how large a model's values get, which decides what may be fp16."""
 
 _TRIAL_TOKENS = [5, 3, 7, 4]
+
+_GROWING = ("dynamic", "longrope")
+"""Rotary encodings that change their frequencies once a text outgrows the length they were trained for."""
 
 
 def step_inputs(tokens: Sequence[int], end: int, window: int) -> tuple[Tensor, Tensor]:
@@ -34,7 +36,7 @@ def with_cache(model: Any, context_length: int, cache_dtype: torch.dtype | None)
     """
     shared = {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
     twin = copy.deepcopy(model, shared).eval()
-    fix_frequencies(twin)
+    _fix_frequencies(twin)
     if getattr(twin.config, "_experts_implementation", None):
         # The others group the tokens by expert, in sizes that depend on the data.
         twin.set_experts_implementation("batched_mm")
@@ -121,3 +123,22 @@ def _refusal(model: Any, reason: str) -> XpucError:
         f"{type(model).__name__} cannot be compiled to generate text: {reason}",
         "give example inputs to compile it without a cache; the manual lists what is supported",
     )
+
+
+# How far a model's position encoding reaches while it stays the same for every token.
+
+
+def longest_context(config: Any) -> int | None:
+    rotary = getattr(config, "rope_parameters", None) or {}
+    if rotary.get("rope_type") == "longrope":
+        return int(rotary["original_max_position_embeddings"])
+    longest = getattr(config, "max_position_embeddings", None)
+    return longest if isinstance(longest, int) and longest > 0 else None
+
+
+def _fix_frequencies(model: torch.nn.Module) -> None:
+    """Within `longest_context` they never change, and export cannot follow the test for it."""
+    for module in model.modules():
+        if getattr(module, "rope_type", None) in _GROWING:
+            rotary: Any = module
+            rotary.rope_type, rotary.inv_freq = "default", rotary.original_inv_freq

@@ -14,14 +14,14 @@ from torch.utils import _pytree as pytree
 from xpuc.compiler.frontend import Source
 from xpuc.compiler.frontend.capture.functions import capture
 from xpuc.compiler.frontend.decompositions.rules import HALVES
+from xpuc.compiler.frontend.eager.dry_run import DryRun
 from xpuc.compiler.frontend.eager.python_state import refuse_kept_sizes
-from xpuc.compiler.frontend.eager.rehearsal import Rehearsal
 from xpuc.compiler.options import CompileOptions
 from xpuc.compiler.pipeline import compile_model
-from xpuc.compiler.training.eager import compare, rehearse
+from xpuc.compiler.training.eager import compare, dry_run_step
 from xpuc.compiler.training.examples import Examples
 from xpuc.compiler.training.optimizer import Optimizer
-from xpuc.compiler.training.step import Step
+from xpuc.compiler.training.step import TrainingStep
 from xpuc.compiler.training.tensors import ModuleTensors
 from xpuc.format.artifact import Artifact
 from xpuc.format.manifest import EVALUATE, GRADIENTS, STEP, UPDATE, Weight
@@ -47,18 +47,18 @@ def compile_step(
     captured = Optimizer(optimizer, tensors.names, max_grad_norm, scales_loss=options.precision == "fp16")
     if options.precision:
         _require_master_weights({name: tensors.values[name] for name in captured.trained})
-    step = Step(model, loss_fn, captured, tensors, Examples.of(model, inputs, target, dynamic_shapes))
+    step = TrainingStep(model, loss_fn, captured, tensors, Examples.of(model, inputs, target, dynamic_shapes))
     if progress:
         progress("export")
-    rehearsal = rehearse(step)
-    tensors.add_others(rehearsal)
-    programs = _programs(replace(step, after_forward=rehearsal.note_sizes), data_parallel, rehearsal)
-    refuse_kept_sizes(rehearsal)
+    dry_run = dry_run_step(step)
+    tensors.add_others(dry_run)
+    programs = _programs(replace(step, after_forward=dry_run.note_sizes), data_parallel, dry_run)
+    refuse_kept_sizes(dry_run)
     artifact = compile_model({name: Source(each) for name, each in programs.items()}, options, progress)
     for name, signature in artifact.manifest.signatures.items():
         if name != UPDATE:
-            with rehearsal.restoring():
-                compare(name, programs[name], signature, rehearsal)
+            with dry_run.restoring():
+                compare(name, programs[name], signature, dry_run)
     weights = tuple(
         _as_saved(each, tensors.saved_as.get(each.name, [])) for each in artifact.manifest.weights
     )
@@ -67,7 +67,7 @@ def compile_step(
     return replace(artifact, manifest=manifest)
 
 
-def _programs(step: Step, data_parallel: bool, rehearsal: Rehearsal) -> dict[str, ExportedProgram]:
+def _programs(step: TrainingStep, data_parallel: bool, dry_run: DryRun) -> dict[str, ExportedProgram]:
     own = {
         name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
         for name, tensor in step.tensors.values.items()
@@ -81,7 +81,7 @@ def _programs(step: Step, data_parallel: bool, rehearsal: Rehearsal) -> dict[str
     settings = {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     def export(*arguments: Any, differentiates: bool) -> ExportedProgram:
-        return capture(*arguments, differentiates=differentiates, restoring=rehearsal.restoring)
+        return capture(*arguments, differentiates=differentiates, restoring=dry_run.restoring)
 
     if data_parallel:
         first = export(step.gradients, state, examples.values, shapes, differentiates=True)

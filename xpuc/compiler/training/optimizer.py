@@ -10,7 +10,7 @@ from torch import Tensor
 
 from xpuc.compiler.frontend.decompositions.rules import widen
 from xpuc.compiler.training.schedulers import scheduled_options
-from xpuc.compiler.training.updates import UPDATES, Update
+from xpuc.compiler.training.updates import UPDATES, UpdateRule
 from xpuc.format.manifest import HYPERPARAMETERS, LEARNING_RATE, LOSS_SCALE, Training
 from xpuc.pipelines.training.hyperparameters import options_of, rows_of, scheduled_in
 from xpuc.support.errors import XpucError
@@ -22,7 +22,7 @@ _SCALES = (2.0**-32, 2.0**32)
 """A scale that reached zero or infinity would stay there."""
 
 State: TypeAlias = Mapping[str, Tensor]
-Updates: TypeAlias = dict[tuple[int, str], Update]
+Updates: TypeAlias = dict[tuple[int, str], UpdateRule]
 """By the group and by the name of the step counter."""
 
 
@@ -133,7 +133,7 @@ def _rescaled(state: State, is_finite: Tensor) -> dict[str, Tensor]:
     return {LOSS_SCALE: scale.clamp(*_SCALES), _CLEAN_STEPS: torch.where(grows, 0, clean)}
 
 
-def _update_for(optimizer: Any) -> type[Update]:
+def _update_for(optimizer: Any) -> type[UpdateRule]:
     """A subclass is refused too, since it may step in another way."""
     if isinstance(optimizer, type):
         raise XpucError(
@@ -153,7 +153,7 @@ def _update_for(optimizer: Any) -> type[Update]:
     return UPDATES[kind]
 
 
-def _describe(optimizer: Any, kind: type[Update]) -> Training:
+def _describe(optimizer: Any, kind: type[UpdateRule]) -> Training:
     rates, variable, fixed = [], [], []
     for group in optimizer.param_groups:
         options = options_of(group)

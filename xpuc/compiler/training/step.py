@@ -16,7 +16,7 @@ from xpuc.support.errors import XpucError
 
 
 @dataclass(frozen=True)
-class Step:
+class TrainingStep:
     model: nn.Module
     loss_fn: Callable[[Any, Any], Any]
     optimizer: Optimizer

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend.capture.assignments import Slot, fits
 from xpuc.compiler.frontend.capture.shared_memory import overlapping, shared_memory_error, view_like
-from xpuc.compiler.frontend.eager.rehearsal import Rehearsal
+from xpuc.compiler.frontend.eager.dry_run import DryRun
 from xpuc.compiler.frontend.eager.snapshots import Snapshot
 from xpuc.compiler.training.resampling import interpolate
 from xpuc.compiler.training.sites import noting_site
@@ -60,17 +60,17 @@ class ModuleTensors:
         unique = {(id(slot.table), slot.key): slot for slot in reversed(self._slots)}.values()
         return {slot.name: (slot.table, slot.key) for slot in unique}
 
-    def add_others(self, rehearsal: Rehearsal) -> None:
+    def add_others(self, dry_run: DryRun) -> None:
         """Tensors in containers, closures and globals count too, if a step writes them or their memory."""
         others = {
             f"xpuc:{number}": holder.subject
-            for number, holder in enumerate(rehearsal.snapshot.holders_of(Tensor))
+            for number, holder in enumerate(dry_run.snapshot.holders_of(Tensor))
             if id(holder.subject) not in self.names
         }
         everything = self.values | others
         linked = {name for group in overlapping(everything) if self.values.keys() & group for name in group}
         for name, tensor in others.items():
-            if name in linked or tensor in rehearsal.constants:
+            if name in linked or tensor in dry_run.constants:
                 name = f"xpuc:tensor.{len(self.values)}"
                 self.names[id(tensor)], self.values[name] = name, tensor
         self._bases = _bases(self.values)

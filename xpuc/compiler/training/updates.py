@@ -11,8 +11,8 @@ Moments: TypeAlias = dict[str, Tensor]
 """What an optimizer keeps for one parameter, under PyTorch's names."""
 
 
-class Update(ABC):
-    """Step number `step`, counted from 1, of a parameter group with these options.
+class UpdateRule(ABC):
+    """TrainingStep number `step`, counted from 1, of a parameter group with these options.
 
     A hyperparameter is a tensor among them, and so is its complement, under a key such as "1 - beta2". The
     host works that out, since in float32 it would have only four digits left for a beta of 0.999.
@@ -57,7 +57,7 @@ class Update(ABC):
         return velocity
 
 
-class Sgd(Update):
+class Sgd(UpdateRule):
     hyperparameters = ("momentum", "weight_decay")
     switches = ("dampening", "maximize", "nesterov")
 
@@ -74,7 +74,7 @@ class Sgd(Update):
         return value - self.lr * grad
 
 
-class Adam(Update):
+class Adam(UpdateRule):
     hyperparameters = ("beta1", "beta2", "eps", "weight_decay")
     switches = ("amsgrad", "decoupled_weight_decay", "maximize")
 
@@ -100,7 +100,7 @@ class Adam(Update):
         return value - self.step_size * (mean / spread)
 
 
-class RmsProp(Update):
+class RmsProp(UpdateRule):
     hyperparameters = ("alpha", "eps", "momentum", "weight_decay")
     switches = ("centered", "maximize")
 
@@ -123,7 +123,7 @@ class RmsProp(Update):
         return value - self.lr * direction
 
 
-UPDATES: dict[type, type[Update]] = {
+UPDATES: dict[type, type[UpdateRule]] = {
     torch.optim.SGD: Sgd,
     torch.optim.Adam: Adam,
     torch.optim.AdamW: Adam,

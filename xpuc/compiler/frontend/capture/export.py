@@ -26,6 +26,7 @@ from xpuc.compiler.frontend.capture.scalar_indices import ScalarIndices
 from xpuc.compiler.frontend.capture.sources import site_of_exception, summary_of
 from xpuc.compiler.frontend.sizes.assumptions import (
     Assumptions,
+    dropping_identities,
     note_assumptions,
     recording_floor_divisions,
     recording_model,
@@ -102,6 +103,7 @@ def exported(export: Callable[[], ExportedProgram]) -> ExportedProgram:
         recording_model(assumptions),
         recording_floor_divisions(assumptions),
         recording_operators(assumptions),
+        dropping_identities(),
         RankReads(assumptions),
     ):
         program = export()

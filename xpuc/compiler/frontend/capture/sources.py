@@ -32,7 +32,7 @@ def current_site() -> str:
     installed = ""
     for frame, line in traceback.walk_stack(sys._getframe()):
         module, file = frame.f_globals.get("__name__"), frame.f_code.co_filename
-        if module == "xpuc.compiler.frontend.eager.rehearsal":
+        if module == "xpuc.compiler.frontend.eager.dry_run":
             break
         if not is_library(module):
             site = f"{os.path.basename(file)}:{line} in {frame.f_code.co_name}"

@@ -107,7 +107,7 @@ def is_infinite(z: Tensor) -> Tensor:
 
 @complex_rule(aten.mm.default, aten.bmm.default)
 def matrix_product(x: Tensor, y: Tensor) -> Tensor:
-    """One real product, twice as deep and twice as wide."""
+    """One real GEMM, with twice the K and twice the N."""
     c, d = parts(y)
     blocks = torch.cat([torch.cat([c, d], -1), torch.cat([-d, c], -1)], -2)
     return side_by_side(torch.cat(parts(x), -1) @ blocks)

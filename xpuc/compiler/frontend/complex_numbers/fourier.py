@@ -1,4 +1,4 @@
-"""Fourier transforms, as stages of small matrix products.
+"""Fourier transforms, as stages of small GEMMs.
 
 Roots of unity are reduced in integers, so each is good to its last digit or two however long the transform.
 For a fixed length they depend on no input, and are computed at load.
@@ -22,7 +22,7 @@ _Transform: TypeAlias = Callable[[Tensor, int], Tensor]
 _LARGEST_RADIX = 32
 _ONE_STAGE = 64
 _ONE_STAGE_IF_UNSPLIT = 256
-"""A length that cannot be split takes transforms of twice its size or more, so one product serves longer."""
+"""A length that cannot be split takes transforms of twice its size or more, so one GEMM serves longer."""
 
 
 @complex_rule(aten._fft_c2c.default)

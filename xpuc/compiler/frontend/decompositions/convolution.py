@@ -1,4 +1,4 @@
-"""Transposed convolutions, and depthwise ones of volumes, as those that torch-mlir can lower."""
+"""Transposed and 3D depthwise convolutions, and the gradients of convolutions."""
 
 import math
 from collections.abc import Sequence
@@ -7,10 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from xpuc.compiler.frontend.decompositions.phases import phase_filters, phases_behind_places
+from xpuc.compiler.frontend.decompositions.axis_lists import for_each_axis
 from xpuc.compiler.frontend.decompositions.rules import aten, rule, widen
-from xpuc.compiler.frontend.per_axis import for_each_axis
+from xpuc.compiler.frontend.primitives import correlate
+
+# Transposed convolutions, and depthwise ones of volumes, as those that torch-mlir can lower.
 
 
 @rule(aten.convolution.default)
@@ -83,12 +86,12 @@ def _by_phases(
 ) -> Tensor:
     rank, outputs = len(steps), weight.shape[1]
     taps = [size // step for size, step in zip(weight.shape[2:], steps, strict=True)]
-    filters = phase_filters(weight, taps, steps, groups)
+    filters = _phase_filters(weight, taps, steps, groups)
     ones, zeros = [1] * rank, [0] * rank
     if bias is not None:
         bias = bias.reshape(groups, 1, outputs).expand(-1, math.prod(steps), -1).flatten()
     y: Tensor = aten.convolution(x, filters, bias, ones, [n - 1 for n in taps], ones, False, zeros, groups)
-    y = phases_behind_places(y, steps, groups)
+    y = _phases_behind_places(y, steps, groups)
     for axis, (crop, extra) in enumerate(margins, 2):
         y = y.flatten(axis, axis + 1)
         y = y.narrow(axis, crop, y.shape[axis] - 2 * crop + extra)
@@ -101,3 +104,132 @@ def _space_out(x: Tensor, axis: int, step: int) -> Tensor:
         return x
     spaced: Tensor = aten.constant_pad_nd(x.unsqueeze(axis + 1), [0, 0] * (x.ndim - axis - 1) + [0, step - 1])
     return spaced.flatten(axis, axis + 1)
+
+
+# A convolution's gradients, each as one contraction that multiplies hardly any zeros.
+
+
+@rule(aten.convolution_backward.default)
+def convolution_backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias_sizes: Sequence[int] | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+    wanted: Sequence[bool],
+) -> tuple[Tensor | None, ...]:
+    rank, dtype = x.ndim - 2, x.dtype
+    stride, padding, dilation = (for_each_axis(each, rank) for each in (stride, padding, dilation))
+    grad, x, weight = widen(grad), widen(x), widen(weight)
+    of_input = of_weight = None
+    if wanted[0] and transposed:
+        of_input = aten.convolution(grad, weight, None, stride, padding, dilation, False, [0] * rank, groups)
+        for axis in range(2, x.ndim):
+            of_input = of_input.narrow(axis, 0, x.shape[axis])
+    elif wanted[0]:
+        of_input = spread(grad, weight, x.shape[2:], stride, padding, dilation, groups)
+    if wanted[1]:
+        small, large = (x, grad) if transposed else (grad, x)
+        of_weight = _weight_gradient(small, large, weight, stride, padding, dilation, groups)
+    found = (of_input, of_weight, sum_per_channel(grad) if wanted[2] else None)
+    return tuple(None if each is None else each.to(dtype).contiguous() for each in found)
+
+
+def sum_per_channel(x: Tensor) -> Tensor:
+    """Each sample first, since the channels alone are too few to fill a device."""
+    return (x.sum(list(range(2, x.ndim))) if x.ndim > 2 else x).sum(0)
+
+
+def _weight_gradient(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+) -> Tensor:
+    image = _pad_axes(x, [(amount, amount) for amount in padding])
+    # A small weight has few tiles and a very deep sum, which the samples then share out.
+    per_sample = statically_known_true(weight.numel() <= 2 * math.prod(grad.shape[1:]))
+    grad, image = (torch.unflatten(each, 1, (groups, each.shape[1] // groups)) for each in (grad, image))
+    sums = correlate(grad, image, list(weight.shape[2:]), per_sample, stride, dilation)
+    return (sums.sum(0) if per_sample else sums).flatten(0, 1).movedim(-1, 1)
+
+
+def spread(
+    grad: Tensor,
+    weight: Tensor,
+    extents: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> Tensor:
+    """The gradient of a convolution's input, whose spatial axes have these extents."""
+    rank, stride = len(extents), list(stride)
+    for place in range(rank):
+        if stride[place] > 1 and dilation[place] > 1:
+            grad = _interleave(grad.unsqueeze(place + 3), place + 2, stride[place])
+            stride[place] = 1
+    phases = [min(step, size) for step, size in zip(stride, weight.shape[2:], strict=True)]
+    taps = [-(-size // step) for step, size in zip(stride, weight.shape[2:], strict=True)]
+
+    margins = []
+    for place, (extent, step, pad) in enumerate(zip(extents, stride, padding, strict=True)):
+        before = (taps[place] - 1) * dilation[place] - pad // step
+        margins.append((before, (extent - 1 + pad) // step + 1 - grad.shape[place + 2]))
+    ones, zeros, filters = [1] * rank, [0] * rank, _phase_filters(weight, taps, phases, groups)
+    result: Tensor = aten.convolution(
+        _pad_axes(grad, margins), filters, None, ones, zeros, dilation, False, zeros, groups
+    )
+
+    result = _phases_behind_places(result, phases, groups)
+    for axis, (extent, step, pad) in enumerate(zip(extents, stride, padding, strict=True), 2):
+        result = _interleave(result, axis, step).narrow(axis, pad % step, extent)
+    return result
+
+
+def _interleave(x: Tensor, axis: int, step: int) -> Tensor:
+    """Joins an axis with the next, which zeros first fill up to `step`."""
+    margins = [(0, step - x.shape[axis + 1])] + [(0, 0)] * (x.ndim - axis - 2)
+    return _pad_axes(x, margins).flatten(axis, axis + 1)
+
+
+# A strided convolution turned around, as its gradient and its transpose are, without multiplying zeros.
+#
+# With a stride of s, the places r, r + s, r + 2s ... meet only the taps r, r + s, r + 2s ... So each such
+# phase is a convolution of stride 1 with a part of the window, and the phases are its output channels.
+
+
+def _phase_filters(weight: Tensor, taps: list[int], phases: list[int], groups: int) -> Tensor:
+    """`[(group, *phases, input channel), output channel, *taps]`, with the taps mirrored."""
+    rank, (outputs, inputs, *window) = len(taps), weight.shape
+    whole = _pad_axes(weight, [(0, t * p - size) for t, p, size in zip(taps, phases, window, strict=True)])
+    pairs = [size for pair in zip(taps, phases, strict=True) for size in pair]
+    cut = whole.reshape(groups, outputs // groups, inputs, *pairs)
+    ordered = cut.permute(0, *range(4, cut.ndim, 2), 2, 1, *range(3, cut.ndim, 2)).flatten(0, rank + 1)
+    mirrored = [axis for axis, count in enumerate(taps, 2) if count > 1]
+    return ordered.flip(mirrored) if mirrored else ordered
+
+
+def _phases_behind_places(y: Tensor, phases: list[int], groups: int) -> Tensor:
+    """`[batch, (group, *phases, channel), *places]` as `[batch, (group, channel), place, phase, ...]`."""
+    rank = len(phases)
+    pairs = [axis for place in range(rank) for axis in (rank + 3 + place, 2 + place)]
+    split = torch.unflatten(y, 1, (groups, *phases, y.shape[1] // (groups * math.prod(phases))))
+    return split.permute(0, 1, rank + 2, *pairs).flatten(1, 2)
+
+
+def _pad_axes(x: Tensor, margins: Sequence[tuple[int, int]]) -> Tensor:
+    """Before and after each of the last axes. A negative margin crops."""
+    amounts = [amount for pair in reversed(margins) for amount in pair]
+    if all(statically_known_true(amount == 0) for amount in amounts):
+        return x
+    padded: Tensor = aten.constant_pad_nd(x, amounts)
+    return padded

@@ -1,4 +1,7 @@
-"""Means, variances, norms and softmax: in float32, and a variance always from differences to the mean."""
+"""Means, variances, norms, softmax and batch norm.
+
+All compute in float32, and take a variance from the differences to the mean.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xpuc.compiler.frontend.decompositions.convolution import sum_per_channel
 from xpuc.compiler.frontend.decompositions.rules import HALVES, aten, composite_rule, rule, widen
 
 
@@ -173,3 +177,87 @@ def _below_maximum(x: Tensor, dim: int) -> Tensor:
     return (
         x if 0 in [extent for extent in x.shape if isinstance(extent, int)] else x - x.amax(dim, keepdim=True)
     )
+
+
+# Batch norm on the batch's own statistics, and its gradient.
+
+
+def _count_per_channel(x: Tensor) -> int:
+    return x.shape[0] * math.prod(x.shape[2:])
+
+
+def _across(values: Tensor, x: Tensor) -> Tensor:
+    return widen(values).reshape(values.shape[0], *[1] * (x.ndim - 2))
+
+
+def _channel_moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and its sum of squared deviations. Those of the samples are found first."""
+    if x.ndim == 2:
+        mean = x.mean(0)
+        return mean, (x - mean).square().sum(0)
+    plane = list(range(2, x.ndim))
+    means = x.mean(plane, keepdim=True)
+    within, means = (x - means).square().sum(plane), means.flatten(1)
+    mean = means.mean(0)
+    return mean, (within + (means - mean).square() * math.prod(x.shape[2:])).sum(0)
+
+
+@rule(aten._native_batch_norm_legit_functional.default)
+def batch_norm_in_training(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Any, ...]:
+    if not training:
+        fixed = aten._native_batch_norm_legit_no_training(
+            x, weight, bias, running_mean, running_var, momentum, eps
+        )
+        return (*fixed, running_mean, running_var)
+    mean, squares = _channel_moments(widen(x))
+    inverse_deviation = torch.rsqrt(squares / _count_per_channel(x) + eps)
+    scale = inverse_deviation if weight is None else inverse_deviation * widen(weight)
+    y = (widen(x) - _across(mean, x)) * _across(scale, x)
+    if bias is not None:
+        y = y + _across(bias, x)
+    moved = [
+        None if old is None else (momentum * new + (1 - momentum) * widen(old)).to(old.dtype)
+        for old, new in ((running_mean, mean), (running_var, squares / (_count_per_channel(x) - 1)))
+    ]
+    return y.to(x.dtype), mean.to(x.dtype), inverse_deviation.to(x.dtype), *moved
+
+
+@rule(aten._native_batch_norm_legit.no_stats)
+def untracked_batch_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *options: Any) -> Any:
+    return batch_norm_in_training(x, weight, bias, None, None, *options)[:3]
+
+
+@rule(aten.native_batch_norm_backward.default)
+def batch_norm_backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    running_mean: Tensor,
+    running_var: Tensor,
+    mean: Tensor,
+    inverse_deviation: Tensor,
+    training: bool,
+    eps: float,
+    wanted: Sequence[bool],
+) -> tuple[Tensor | None, ...]:
+    if not training:
+        mean, inverse_deviation = running_mean, torch.rsqrt(widen(running_var) + eps)
+    grad, inverse_deviation = widen(grad), widen(inverse_deviation)
+    centred = widen(x) - _across(mean, x)
+    of_bias, of_weight = sum_per_channel(grad), sum_per_channel(grad * centred) * inverse_deviation
+    if training:
+        slope = of_weight * inverse_deviation / _count_per_channel(x)
+        grad = grad - _across(of_bias / _count_per_channel(x), x) - centred * _across(slope, x)
+    of_input = grad * _across(inverse_deviation if weight is None else inverse_deviation * widen(weight), x)
+    dtype = (x if weight is None else weight).dtype
+    found = (of_input.to(x.dtype), of_weight.to(dtype), of_bias.to(dtype))
+    return tuple(each if is_wanted else None for each, is_wanted in zip(found, wanted, strict=True))

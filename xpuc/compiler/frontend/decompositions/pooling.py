@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import decompose
 
+from xpuc.compiler.frontend.decompositions.axis_lists import for_each_axis
 from xpuc.compiler.frontend.decompositions.rules import HALVES, Unsupported, aten, rule, widen
-from xpuc.compiler.frontend.per_axis import for_each_axis
 
 
 def _windows(x: Tensor, axis: int, count: int) -> tuple[Tensor, Tensor]:

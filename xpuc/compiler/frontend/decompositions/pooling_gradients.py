@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from xpuc.compiler.frontend.decompositions.convolution_gradients import spread
+from xpuc.compiler.frontend.decompositions.axis_lists import for_each_axis
+from xpuc.compiler.frontend.decompositions.convolution import spread
 from xpuc.compiler.frontend.decompositions.rules import aten, rule, widen
-from xpuc.compiler.frontend.per_axis import for_each_axis
 from xpuc.compiler.frontend.primitives import route
 
 

@@ -1,11 +1,12 @@
-"""`interpolate` and its gradient."""
+"""`interpolate`, its gradient, and `grid_sample`."""
 
 import functools
 import itertools
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,22 +14,179 @@ from torch._decomp.decompositions import upsample_compute_output_size
 from torch._prims_common import is_contiguous_for_memory_format_or_false, suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from xpuc.compiler.frontend.decompositions import resizing_taps
-from xpuc.compiler.frontend.decompositions.resizing_taps import Axis, Taps, where_zero
-from xpuc.compiler.frontend.decompositions.rules import RULES, aten, widen
+from xpuc.compiler.frontend.decompositions.rules import RULES, aten, rule, widen
 from xpuc.compiler.frontend.decompositions.strides import BY_LAYOUT
 
-_FILTERS: dict[str, tuple[resizing_taps.Filter, int]] = {
-    "linear": (resizing_taps.triangle, 1),
-    "cubic": (resizing_taps.cubic, 2),
-    "lanczos": (resizing_taps.lanczos, 3),
-}
-"""For antialiasing, each with its radius."""
+Filter: TypeAlias = Callable[[Tensor], Tensor]
+"""From a pixel's distance to its weight."""
+
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _SMALL_IMAGE = 128
 """The sum of a resized image's height and width up to which PyTorch takes its kernel for channels-last."""
 _MOST_FRACTION_BITS = 22
+
+_NEAREST, _BICUBIC = 1, 2
+_ZEROS, _BORDER, _REFLECTION = range(3)
+
+_Tap: TypeAlias = Sequence[Any]
+"""An index, whether it names a pixel, and that pixel's weight."""
+
+
+# Which pixels of an axis each resized pixel reads, and with what weights.
+#
+# The arithmetic is that of PyTorch's kernels for the CPU, rounding for rounding, because a last bit decides
+# which pixel is the nearest. PyTorch's own decompositions round otherwise, and so pick other pixels.
+
+
+class _Taps(NamedTuple):
+    """Each has a row for each resized pixel."""
+
+    indices: Tensor
+    weights: Tensor
+
+
+def _triangle(distance: Tensor) -> Tensor:
+    return (1 - distance).clamp(min=0)
+
+
+def _cubic(distance: Tensor, slope: float = -0.5) -> Tensor:
+    """Keys' filter, which has this slope at a distance of 1."""
+    near, far = _cubic_near(distance, slope), _cubic_far(distance, slope)
+    return torch.where(distance < 1, near, torch.where(distance < 2, far, 0))
+
+
+def _cubic_near(distance: Tensor, slope: float) -> Tensor:
+    return ((slope + 2) * distance - (slope + 3)) * distance * distance + 1
+
+
+def _cubic_far(distance: Tensor, slope: float) -> Tensor:
+    return (((distance - 5) * distance + 8) * distance - 4) * slope
+
+
+def _lanczos(distance: Tensor) -> Tensor:
+    return torch.where(distance < 3, distance.sinc() * (distance / 3).sinc(), 0)
+
+
+def _where_zero(size: int, yes: Callable[[], Tensor], no: Callable[[], Tensor]) -> Tensor:
+    """A choice by a size, which is left to the call if the size is dynamic."""
+    if statically_known_true(size == 0):
+        return yes()
+    if isinstance(size, int):
+        return no()
+    return torch.where(torch.full((), size) == 0, yes(), no())
+
+
+@dataclass(frozen=True)
+class _ResizedAxis:
+    """`extent` pixels become `count`. A `factor` is the user's, which they need not match exactly."""
+
+    extent: int
+    count: int
+    factor: float | None
+    align_corners: bool
+
+    def scale(self, dtype: torch.dtype, *, change: int | None = None) -> Tensor:
+        """The distance between new pixels, counted in old ones. It is 1 where `change` is 0."""
+
+        def number(value: float) -> Tensor:
+            return torch.full((), value, dtype=dtype)
+
+        def ratio(top: int, bottom: int) -> Tensor:
+            is_static = isinstance(top, int) and isinstance(bottom, int)
+            return number(top / bottom) if is_static else number(top) / bottom
+
+        if self.align_corners:
+            gaps = self.count - 1
+            return _where_zero(
+                gaps, lambda: number(0), lambda: ratio(self.extent - 1, torch.sym_max(gaps, 1))
+            )
+        if not (factor := self.factor):
+            return ratio(self.extent, self.count)
+        return _where_zero(1 if change is None else change, lambda: number(1), lambda: number(1 / factor))
+
+    @property
+    def change(self) -> int:
+        return self.count - self.extent
+
+    def nearest(self, dtype: torch.dtype, *, exact: bool) -> Tensor:
+        """As PyTorch's general kernel finds them."""
+        scale, places = self.scale(dtype), self._places(dtype, centred=exact)
+        sources = scale * places
+        if exact and dtype == torch.float32:
+            # It takes a half off in a fused multiply-add and puts it back, which matters just below 1.
+            head = (scale.view(torch.int32) & -(2**12)).view(dtype)
+            fused = (head * places - 0.5) + (scale - head) * places
+            sources = torch.where(sources < 1.5, fused + 0.5, sources)
+        return self._confined(sources.float())
+
+    def nearest_by_rule(self, *, exact: bool) -> Tensor:
+        """As its kernels for small or channels-last images find them, and all of those for gradients."""
+        scale = self.scale(torch.float32, change=None if exact else self.change)
+        if self.factor and not exact:
+            plain = scale
+            scale = _where_zero(self.count - 2 * self.extent, lambda: plain.new_full((), 0.5), lambda: plain)
+        return self._confined(scale * self._places(torch.float32, centred=exact))
+
+    def linear(self, dtype: torch.dtype) -> list[_Taps]:
+        first, part = self._split(self._sources(dtype, self.change).clamp(min=0))
+        second = _where_zero(self.change, lambda: first, lambda: self._confined(first + 1))
+        return [_Taps(first, 1 - part), _Taps(second, part)]
+
+    def cubic(self, dtype: torch.dtype, change: int | None) -> list[_Taps]:
+        first, part = self._split(self._sources(dtype, change))
+        pieces = (_cubic_far, _cubic_near, _cubic_near, _cubic_far)
+        return [
+            _Taps(self._confined(first + step), piece((part - step).abs(), -0.75))
+            for step, piece in enumerate(pieces, -1)
+        ]
+
+    def antialiased(self, dtype: torch.dtype, weigh: Filter, radius: int, change: int | None) -> _Taps:
+        """With a column for each tap. When an axis shrinks, the filter is stretched to cover every pixel."""
+        scale = self.scale(dtype, change=change)
+        centres, stretch = (self._places(dtype, centred=True) * scale)[:, None], scale.clamp(min=1)
+        first, end = (
+            (centres + side * radius * stretch + 0.5).long().clamp(0, self.extent) for side in (-1, 1)
+        )
+        pixels = first + torch.arange(2 * radius * self._whole_scale() + 1)
+        weights = torch.where(pixels < end, weigh(((pixels - centres + 0.5) / stretch).abs()), 0)
+        total = weights.sum(1, keepdim=True)
+        return _Taps(pixels.minimum(end - 1).clamp(min=0), weights / torch.where(total == 0, 1, total))
+
+    def _whole_scale(self) -> int:
+        """A whole number that is no less than the scale."""
+        if self.factor and not self.align_corners:
+            return math.ceil(1 / self.factor)
+        extent, count = self.extent - self.align_corners, torch.sym_max(self.count - self.align_corners, 1)
+        whole: int = torch.sym_max((extent + count - 1) // count, 1)
+        return whole
+
+    def _places(self, dtype: torch.dtype, *, centred: bool) -> Tensor:
+        places = torch.arange(self.count, dtype=dtype)
+        return places + 0.5 if centred else places
+
+    def _sources(self, dtype: torch.dtype, change: int | None) -> Tensor:
+        """Where the new pixels lie among the old ones."""
+        sources = self.scale(dtype, change=change) * self._places(dtype, centred=not self.align_corners)
+        return sources if self.align_corners else sources - 0.5
+
+    def _split(self, sources: Tensor) -> tuple[Tensor, Tensor]:
+        """The pixel at or before each, and the distance from it."""
+        before = sources.float().floor().clamp(max=self.extent - 1)
+        return before.long(), (sources - before).clamp(0, 1)
+
+    def _confined(self, pixels: Tensor) -> Tensor:
+        return pixels.long().clamp(0, self.extent - 1)
+
+
+# `interpolate` and its gradient.
+
+_FILTERS: dict[str, tuple[Filter, int]] = {
+    "linear": (_triangle, 1),
+    "cubic": (_cubic, 2),
+    "lanczos": (_lanczos, 3),
+}
+"""For antialiasing, each with its radius."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +194,7 @@ class Resizing:
     mode: str
     """`nearest`, `nearest-exact`, or one of the filters."""
     antialias: bool
-    axes: list[Axis]
+    axes: list[_ResizedAxis]
 
     @staticmethod
     def of(
@@ -49,7 +207,7 @@ class Resizing:
     ) -> "Resizing":
         """Factors may be missing. Older programs give a negative one for none."""
         given = [factor if factor and factor > 0 else None for factor in (*factors, *[None] * len(counts))]
-        axes = [Axis(*each, align_corners) for each in zip(extents, counts, given, strict=False)]
+        axes = [_ResizedAxis(*each, align_corners) for each in zip(extents, counts, given, strict=False)]
         return Resizing(mode, antialias, axes)
 
     def apply(self, x: Tensor, layout: Tensor) -> Tensor:
@@ -79,7 +237,7 @@ class Resizing:
                 result = (result.movedim(dim, -1) @ matrix.sum(1)).movedim(-1, dim)
         return result.to(grad.dtype)
 
-    def _nearest(self, axis: Axis, dtype: torch.dtype, layout: Tensor) -> Tensor:
+    def _nearest(self, axis: _ResizedAxis, dtype: torch.dtype, layout: Tensor) -> Tensor:
         """PyTorch has two kernels, which do not always agree. The second runs where `excess` is 0."""
         exact = self.mode == "nearest-exact"
         if not exact and dtype == torch.float32 and (not axis.factor or _copies(axis)):
@@ -90,11 +248,11 @@ class Resizing:
         order = _CHANNELS_LAST.get(layout.ndim)
         if order and is_contiguous_for_memory_format_or_false(layout, memory_format=order):
             excess = torch.sym_min(excess, torch.sym_max(4 - layout.shape[1], 0))
-        return where_zero(
+        return _where_zero(
             excess, lambda: axis.nearest_by_rule(exact=exact), lambda: axis.nearest(dtype, exact=exact)
         )
 
-    def _neighbours(self, axis: Axis, dtype: torch.dtype, change: int | None) -> list[Taps]:
+    def _neighbours(self, axis: _ResizedAxis, dtype: torch.dtype, change: int | None) -> list[_Taps]:
         return axis.linear(dtype) if self.mode == "linear" else axis.cubic(dtype, change)
 
     def _axis_by_axis(self, x: Tensor) -> Tensor:
@@ -117,17 +275,17 @@ class Resizing:
                 result = (taken * weights).sum(dim + 1)
         return result
 
-    def _gradient_taps(self, axis: Axis, dtype: torch.dtype) -> Taps:
+    def _gradient_taps(self, axis: _ResizedAxis, dtype: torch.dtype) -> _Taps:
         """With a column for each tap. They are not always those of the forward pass."""
         if "nearest" in self.mode:
             indices = axis.nearest_by_rule(exact=self.mode == "nearest-exact")[:, None]
-            return Taps(indices, torch.ones_like(indices, dtype=dtype))
+            return _Taps(indices, torch.ones_like(indices, dtype=dtype))
         if self.antialias:
             return axis.antialiased(dtype, *_FILTERS[self.mode], None)
         return _stacked(self._neighbours(axis, dtype, sum(each.change * each.change for each in self.axes)))
 
 
-def _copies(axis: Axis) -> int | None:
+def _copies(axis: _ResizedAxis) -> int | None:
     """How many times each pixel is repeated, if that is a power of two, which no rounding can disturb."""
     likely = (each for each in (1, 2, 4, 8, 16, 32) if axis.factor in (None, each))
     return next((each for each in likely if statically_known_true(axis.count == axis.extent * each)), None)
@@ -143,7 +301,7 @@ def _read(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
     return taken
 
 
-def _blend(x: Tensor, axes: Sequence[list[Taps]], chosen: Sequence[Tensor] = ()) -> Tensor:
+def _blend(x: Tensor, axes: Sequence[list[_Taps]], chosen: Sequence[Tensor] = ()) -> Tensor:
     """The weighted sum over the taps of these axes, after the indices that are chosen for earlier ones."""
     if not axes:
         return widen(_read(x, chosen))
@@ -153,18 +311,18 @@ def _blend(x: Tensor, axes: Sequence[list[Taps]], chosen: Sequence[Tensor] = ())
     return total
 
 
-def _stacked(taps: Sequence[Taps]) -> Taps:
-    return Taps(*(torch.stack(parts, 1) for parts in zip(*taps, strict=True)))
+def _stacked(taps: Sequence[_Taps]) -> _Taps:
+    return _Taps(*(torch.stack(parts, 1) for parts in zip(*taps, strict=True)))
 
 
-def _merged(taps: list[Taps]) -> tuple[Taps, Tensor]:
+def _merged(taps: list[_Taps]) -> tuple[_Taps, Tensor]:
     """At an edge, the last of the taps that read one pixel s all their weight. Also the running sums."""
     sums, merged = [taps[0].weights], []
     for before, tap in itertools.pairwise(taps):
         repeats = tap.indices == before.indices
-        merged.append(Taps(before.indices, torch.where(repeats, 0, sums[-1])))
+        merged.append(_Taps(before.indices, torch.where(repeats, 0, sums[-1])))
         sums.append(torch.where(repeats, sums[-1] + tap.weights, tap.weights))
-    return _stacked([*merged, Taps(taps[-1].indices, sums[-1])]), torch.stack(sums)
+    return _stacked([*merged, _Taps(taps[-1].indices, sums[-1])]), torch.stack(sums)
 
 
 def _sum_in_fixed_point(pixels: Tensor, weights: Tensor, largest: Tensor, dim: int) -> Tensor:
@@ -204,3 +362,65 @@ for _name, _mode in _OPERATORS.items():
     _packet, _kind = getattr(aten, _name), (_mode, _name.endswith("_aa"))
     BY_LAYOUT[_packet.default] = BY_LAYOUT[_packet.vec] = functools.partial(_forward, *_kind)
     RULES[getattr(aten, f"{_name}_backward").default] = functools.partial(_backward, *_kind)
+
+
+# `grid_sample`: images read between their pixels.
+
+
+@rule(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
+def sample_grid(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
+    axes = [_Axis(extent, padding, align_corners) for extent in x.shape[2:]]
+    # The grid's last axis lists the innermost coordinate first.
+    places = [axis.place(widen(grid[:, None, ..., -1 - number])) for number, axis in enumerate(axes)]
+    batches = torch.arange(x.shape[0], device=x.device).reshape(-1, *[1] * (x.ndim - 1))
+    channels = torch.arange(x.shape[1], device=x.device).reshape(-1, *[1] * (x.ndim - 2))
+
+    def read(taps: Sequence[_Tap]) -> Tensor:
+        indices, insides, weights = zip(*taps, strict=True)
+        values = widen(aten.index.Tensor(x, [batches, channels, *indices]))
+        inside, weight = functools.reduce(torch.logical_and, insides), functools.reduce(operator.mul, weights)
+        return torch.where(inside, values * weight, 0)
+
+    if mode == _BICUBIC:
+        # The taps lie along two new axes in front. Sixteen reads in one kernel would be slow to build.
+        rows, columns = (axis.cubic_taps(place) for axis, place in zip(axes, places, strict=True))
+        return read([[part.unsqueeze(1) for part in rows], columns]).sum((0, 1)).to(x.dtype)
+    taps = [axis.taps(axis.confine(place), mode) for axis, place in zip(axes, places, strict=True)]
+    return functools.reduce(torch.add, map(read, itertools.product(*taps))).to(x.dtype)
+
+
+@dataclass(frozen=True)
+class _Axis:
+    extent: int
+    padding: int
+    align_corners: bool
+
+    def place(self, coordinate: Tensor) -> Tensor:
+        """From -1 and 1 at the image's edges to a number of pixels."""
+        start, span = self._edges()
+        return (coordinate + 1) * (span / 2) + start
+
+    def confine(self, place: Tensor) -> Tensor:
+        if self.padding == _REFLECTION:
+            start, span = self._edges()
+            folded = (place - start).abs().fmod(2 * torch.sym_max(span, 1))
+            place = torch.minimum(folded, 2 * span - folded) + start
+        return place if self.padding == _ZEROS else place.clamp(0, self.extent - 1)
+
+    def taps(self, place: Tensor, mode: int) -> list[_Tap]:
+        if mode == _NEAREST:
+            return [self._tap(place.round(), 1)]
+        before = place.floor()
+        return [self._tap(before, before + 1 - place), self._tap(before + 1, place - before)]
+
+    def cubic_taps(self, place: Tensor) -> _Tap:
+        steps = torch.arange(-1, 3, dtype=place.dtype, device=place.device).reshape(4, *[1] * place.ndim)
+        pixels = place.floor() + steps
+        return self._tap(self.confine(pixels), _cubic((pixels - place).abs(), -0.75))
+
+    def _tap(self, pixel: Tensor, weight: Any) -> _Tap:
+        inside = (pixel >= 0) & (pixel < self.extent)
+        return torch.where(inside, pixel, 0).int(), inside, weight
+
+    def _edges(self) -> tuple[float, int]:
+        return (0.0, self.extent - 1) if self.align_corners else (-0.5, self.extent)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from xpuc.compiler.frontend.registering import registering
+from xpuc.ir.shapes import LARGEST_INDEX
 
 Rule: TypeAlias = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Rule)
@@ -47,3 +48,9 @@ def widen(x: Tensor) -> Tensor:
 
 def is_integral(dtype: torch.dtype) -> bool:
     return not dtype.is_floating_point and not dtype.is_complex
+
+
+def largest_value(size: int | torch.SymInt) -> int:
+    if isinstance(size, int):
+        return size
+    return int(min(size.node.shape_env.bound_sympy(size.node.expr).upper, LARGEST_INDEX))

@@ -15,7 +15,7 @@ from torch.export.graph_signature import OutputKind
 
 from xpuc.compiler.frontend.capture.examples import Example, graph_arguments
 from xpuc.compiler.frontend.capture.sources import origin_of_node
-from xpuc.compiler.frontend.eager.dataflow import Dataflow
+from xpuc.compiler.frontend.eager.value_numbering import ValueNumbering
 from xpuc.support.errors import XpucError
 
 _SINGLE_EPSILON = torch.finfo(torch.float32).eps
@@ -46,14 +46,14 @@ class Expected:
     epsilon: float
     """The largest among the dtypes that it computed in."""
     discretized: Sequence[Tensor]
-    """See `Dataflow.discretized`."""
+    """See `ValueNumbering.discretized`."""
 
 
-def saved(value: Any, flow: Dataflow) -> Any:
+def saved(value: Any, numbering: ValueNumbering) -> Any:
     """A result or a state, as it is kept for the comparison."""
     if not isinstance(value, Tensor):
         return value
-    if flow.is_random(value):
+    if numbering.is_random(value):
         return SavedTensor(value.shape, value.dtype, None)
     flat = value.detach().flatten()
     is_sparse = len(flat) > _BLOCK and flat.bool().count_nonzero() < len(flat) // 8
@@ -64,9 +64,9 @@ def compare_with_eager(
     program: ExportedProgram, example: Example, expected: Expected, only_first: bool = False
 ) -> None:
     """With `only_first`, the program is functional, and only what its first result needs is run."""
-    flow = Dataflow()
-    for what, node, found, wanted in _run(program, example, expected, flow, only_first):
-        if not _agree(found, wanted, expected, flow):
+    numbering = ValueNumbering()
+    for what, node, found, wanted in _run(program, example, expected, numbering, only_first):
+        if not _agree(found, wanted, expected, numbering):
             is_computed = isinstance(node, fx.Node) and node.op != "placeholder"
             site = origin_of_node(node, 0).site if is_computed else ""
             raise XpucError(
@@ -78,7 +78,11 @@ def compare_with_eager(
 
 
 def _run(
-    program: ExportedProgram, example: Example, expected: Expected, flow: Dataflow, only_first: bool
+    program: ExportedProgram,
+    example: Example,
+    expected: Expected,
+    numbering: ValueNumbering,
+    only_first: bool,
 ) -> Iterator[tuple[str, Any, Any, Any]]:
     """The name, the node, the graph's value and eager's of each result and state.
 
@@ -90,18 +94,18 @@ def _run(
     places = [place for place, spec in enumerate(specs) if spec.kind == OutputKind.USER_OUTPUT]
     places, names = (places[:1], []) if only_first else (places, [n for n in expected.states if n in weights])
     skipped = _unneeded(program.graph, nodes[places[0]]) if only_first else {}
-    with flow.call():
-        inputs = [flow.given(x, n) if isinstance(x, Tensor) else x for n, x in enumerate(example)]
+    with numbering.call():
+        inputs = [numbering.given(x, n) if isinstance(x, Tensor) else x for n, x in enumerate(example)]
         try:
             arguments = graph_arguments(program, inputs)
-            with flow:
+            with numbering:
                 outputs = fx.Interpreter(program.graph_module).run(*arguments, initial_env=skipped)
         except Exception:
             return
         weights |= {spec.target: output for spec, output in zip(specs, outputs, strict=True)}
-        results = [saved(outputs[place], flow) for place in places]
-        states = {name: saved(weights[name], flow) for name in names}
-    if flow.has_values:
+        results = [saved(outputs[place], numbering) for place in places]
+        states = {name: saved(weights[name], numbering) for name in names}
+    if numbering.has_values:
         yield "the number of results", None, len(results), len(expected.results)
         for number, (place, found, wanted) in enumerate(zip(places, results, expected.results, strict=True)):
             yield f"result {number}", nodes[place], found, wanted
@@ -117,7 +121,7 @@ def _unneeded(graph: fx.Graph, result: fx.Node) -> dict[fx.Node, Any]:
     return {node: None for node in graph.nodes if node.op == "call_function" and node not in needed}
 
 
-def _agree(found: Any, wanted: Any, expected: Expected, flow: Dataflow) -> bool:
+def _agree(found: Any, wanted: Any, expected: Expected, numbering: ValueNumbering) -> bool:
     if not (isinstance(found, SavedTensor) and isinstance(wanted, SavedTensor)):
         return bool(found == wanted or (found != found and wanted != wanted))
     if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
@@ -128,7 +132,7 @@ def _agree(found: Any, wanted: Any, expected: Expected, flow: Dataflow) -> bool:
     if torch.equal(a, b):
         return True
     if not (b.is_floating_point() or b.is_complex()):
-        return _rounding_may_decide(flow.discretized, expected)
+        return _rounding_may_decide(numbering.discretized, expected)
     blocks = zip(a.split(_BLOCK), b.split(_BLOCK), strict=True)
     return all(_within_rounding(*pair, expected.epsilon) for pair in blocks)
 

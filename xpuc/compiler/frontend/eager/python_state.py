@@ -19,65 +19,68 @@ import numpy as np
 from torch import Generator, Tensor
 
 from xpuc.compiler.frontend.capture.interception import replacing
-from xpuc.compiler.frontend.eager.rehearsal import Call, Outcome, Rehearsal
+from xpuc.compiler.frontend.eager.dry_run import CallRecord, DryRun, EagerCall
 from xpuc.compiler.frontend.eager.snapshots import Place, differing_places
-from xpuc.compiler.frontend.eager.unknowns import Probe, Unknown, builtins_taking_unknowns, stand_in
+from xpuc.compiler.frontend.eager.stand_ins import Unknown, UnknownsLog, builtins_taking_unknowns, stand_in
 from xpuc.support.errors import XpucError
 from xpuc.support.wording import list_some
 
 _MOST_PROBES = 24
 
 
-def refuse_python_state(rehearsal: Rehearsal) -> None:
-    for writer, first in rehearsal.firsts.values():
-        if first.changes or rehearsal.snapshot.unrepeatable or rehearsal.sizes:
+def refuse_python_state(dry_run: DryRun) -> None:
+    for writer, first in dry_run.firsts.values():
+        if first.changes or dry_run.snapshot.unrepeatable or dry_run.sizes:
             try:
-                _check_calls_after(writer, first, rehearsal)
+                _check_calls_after(writer, first, dry_run)
             except XpucError:
-                _refuse_data_assignment(writer, first, rehearsal)
+                _refuse_data_assignment(writer, first, dry_run)
                 raise
 
 
-def refuse_kept_sizes(rehearsal: Rehearsal) -> None:
+def refuse_kept_sizes(dry_run: DryRun) -> None:
     """The same once more, if capture has shown variables that keep a dynamic size."""
-    if rehearsal.sizes:
-        refuse_python_state(rehearsal)
+    if dry_run.sizes:
+        refuse_python_state(dry_run)
 
 
-def _refuse_data_assignment(call: Call, first: Outcome, rehearsal: Rehearsal) -> None:
-    for holder in rehearsal.snapshot.holders_of(Tensor):
+def _refuse_data_assignment(call: EagerCall, first: CallRecord, dry_run: DryRun) -> None:
+    for holder in dry_run.snapshot.holders_of(Tensor):
         if first.changes.get(holder, holder.first) != holder.first:
             raise XpucError(
-                f"{call.culprit} assigns to {holder.name}.data or resizes it, which cannot be captured",
+                f"{call.culprit} changes {holder.name} in a call by assigning to its .data or resizing it, "
+                "which cannot be captured",
                 f"write {holder.name}.copy_(...) under torch.no_grad(), and keep its shape",
             ) from None
 
 
-def _check_calls_after(writer: Call, first: Outcome, rehearsal: Rehearsal) -> None:
-    as_left = partial(rehearsal.snapshot.restore, first.changes)
-    second = rehearsal.run(writer, first, as_left)
+def _check_calls_after(writer: EagerCall, first: CallRecord, dry_run: DryRun) -> None:
+    as_left = partial(dry_run.snapshot.restore, first.changes)
+    second = dry_run.run(writer, first, as_left)
     same = partial(_same, first.memory | second.memory)
     changed = differing_places(first.changes, second.changes, same)
     # What is drawn from one of PyTorch's generators is drawn on the device.
     moving = [place for place in changed if not isinstance(place.get(), Generator)]
-    moving += [*rehearsal.snapshot.unrepeatable, *rehearsal.sizes]
-    for reader, _ in rehearsal.firsts.values():
-        compiled = rehearsal.run(reader, first)
-        eager = second if reader is writer else rehearsal.run(reader, first, as_left)
+    moving += [*dry_run.snapshot.unrepeatable, *dry_run.sizes]
+    for reader, _ in dry_run.firsts.values():
+        compiled = dry_run.run(reader, first)
+        eager = second if reader is writer else dry_run.run(reader, first, as_left)
         if moving:
-            _probe(reader, first, eager, moving, rehearsal)
+            _probe(reader, first, eager, moving, dry_run)
         if not eager.computes_as(compiled):
             names = dict.fromkeys(place.name for place in differing_places({}, first.changes, same))
             raise _state_error(writer, list(names), _parting_site(eager, compiled))
 
 
-def _probe(call: Call, first: Outcome, eager: Outcome, moving: Sequence[Place], rehearsal: Rehearsal) -> None:
+def _probe(
+    call: EagerCall, first: CallRecord, eager: CallRecord, moving: Sequence[Place], dry_run: DryRun
+) -> None:
     unknown = dict.fromkeys(moving)
     plans: list[Mapping[str, bool]] = [{}]
     for count in itertools.count(1):
-        probe = Probe(plans.pop())
-        with builtins_taking_unknowns(), _unknown_items(probe, eager, moving[0].name, rehearsal):
-            outcome = rehearsal.run(call, first, partial(_hide, list(unknown), first, probe, rehearsal))
+        probe = UnknownsLog(plans.pop())
+        with builtins_taking_unknowns(), _unknown_items(probe, eager, moving[0].name, dry_run):
+            outcome = dry_run.run(call, first, partial(_hide, list(unknown), first, probe, dry_run))
         if probe.is_stuck or not outcome.computes_as(eager) or count == _MOST_PROBES:
             if not probe.uses:
                 raise _state_error(call, [place.name for place in moving], _parting_site(outcome, eager))
@@ -93,13 +96,13 @@ def _probe(call: Call, first: Outcome, eager: Outcome, moving: Sequence[Place], 
 
 
 def _unknown_items(
-    probe: Probe, eager: Outcome, name: str, rehearsal: Rehearsal
+    probe: UnknownsLog, eager: CallRecord, name: str, dry_run: DryRun
 ) -> AbstractContextManager[None]:
     """What `item()` reads only on another branch is unknown too. It may be logged, but decide nothing."""
     read = Tensor.item
 
     def item(tensor: Tensor) -> Any:
-        scalars = rehearsal.flow.scalars
+        scalars = dry_run.numbering.scalars
         known = scalars | eager.scalars
         value = read(tensor)
         if scalars <= known:
@@ -110,14 +113,14 @@ def _unknown_items(
     return replacing(Tensor, "item", item)
 
 
-def _hide(places: Sequence[Place], first: Outcome, probe: Probe, rehearsal: Rehearsal) -> None:
-    rehearsal.snapshot.restore(first.changes)
+def _hide(places: Sequence[Place], first: CallRecord, probe: UnknownsLog, dry_run: DryRun) -> None:
+    dry_run.snapshot.restore(first.changes)
     for place in places:
         if place.can_be_set():
             place.set(stand_in(probe, place.name, place.get()))
 
 
-def _other_branches(probe: Probe) -> Iterator[dict[str, bool]]:
+def _other_branches(probe: UnknownsLog) -> Iterator[dict[str, bool]]:
     answers = dict(probe.answers)
     for question in probe.questions:
         if question not in answers:
@@ -141,13 +144,13 @@ def _same(memory: Mapping[Any, int], a: Any, b: Any) -> bool:
     return isinstance(a, Number | str | bytes | set | frozenset | range | slice) and bool(a == b)
 
 
-def _parting_site(a: Outcome, b: Outcome) -> str:
+def _parting_site(a: CallRecord, b: CallRecord) -> str:
     """The first line that computes something in only one of two calls."""
     sites = (site for x, y in ((a, b), (b, a)) for number, site in x.sites.items() if number not in y.sites)
     return next(sites, "")
 
 
-def _use_error(call: Call, unknown: Unknown, site: str) -> XpucError:
+def _use_error(call: EagerCall, unknown: Unknown, site: str) -> XpucError:
     if not unknown.is_drawn_:
         return _state_error(call, [unknown.name_], site)
     return XpucError(
@@ -157,7 +160,7 @@ def _use_error(call: Call, unknown: Unknown, site: str) -> XpucError:
     )
 
 
-def _state_error(call: Call, names: Sequence[str], site: str) -> XpucError:
+def _state_error(call: EagerCall, names: Sequence[str], site: str) -> XpucError:
     return XpucError(
         f"{call.culprit} changes {list_some(names) or 'Python state'} in a call, and a later one depends on "
         f"that{site and ' at '}{site}; a compiled model keeps only parameters and buffers between calls, "

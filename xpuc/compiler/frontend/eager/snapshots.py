@@ -1,7 +1,7 @@
 """The Python state that a model can reach: seeing a call change it, and putting it back.
 
 That is what its modules hold, and what the code that runs mentions by name: globals, closures, class
-attributes and the attributes of other objects. What tensors hold is left to `dataflow.py`.
+attributes and the attributes of other objects. What tensors hold is left to `value_numbering.py`.
 """
 
 import array
@@ -10,6 +10,7 @@ import ctypes
 import functools
 import gc
 import io
+import pickle
 import random
 import sys
 import threading
@@ -39,8 +40,8 @@ import torch
 from torch import Tensor, nn
 
 from xpuc.compiler.frontend.capture.sources import is_library
-from xpuc.compiler.frontend.eager.dataflow import generator_state
-from xpuc.compiler.frontend.eager.unknowns import is_unrepeatable
+from xpuc.compiler.frontend.eager.stand_ins import is_unrepeatable
+from xpuc.compiler.frontend.eager.value_numbering import generator_state
 
 MISSING: Any = object()
 """The value of a variable that is not set."""
@@ -54,7 +55,7 @@ _REGISTRIES = ("_modules", "_parameters", "_buffers")
 
 
 @dataclass(eq=False)
-class Holder:
+class StateHolder:
     """A namespace, a container or a variable of a closure; or an object such as an array, as a whole."""
 
     subject: Any
@@ -75,7 +76,7 @@ class Holder:
 
 
 class Place(NamedTuple):
-    holder: Holder
+    holder: StateHolder
     key: Any
 
     @property
@@ -103,7 +104,7 @@ class Place(NamedTuple):
                 base.__setattr__(subject, self.key, value)
 
 
-Changes: TypeAlias = dict[Holder, Any]
+Changes: TypeAlias = dict[StateHolder, Any]
 """The contents of each holder that differs from the snapshot."""
 
 
@@ -111,7 +112,7 @@ class Snapshot:
     def __init__(self, *roots: Any) -> None:
         self.unrepeatable: list[Place] = []
         """Those that hold a clock or the like, or an iterator, whose state cannot be read."""
-        self._holders: dict[int, Holder] = {}
+        self._holders: dict[int, StateHolder] = {}
         self._followed: dict[int, Any] = {}
         self._seen: set[CodeType] = set()
         self._mentioned: set[str] = set()
@@ -140,7 +141,7 @@ class Snapshot:
         finally:
             sys.settrace(outer)
 
-    def holders_of(self, kind: type) -> list[Holder]:
+    def holders_of(self, kind: type) -> list[StateHolder]:
         return [each for each in self._holders.values() if issubclass(type(each.subject), kind)]
 
     def changes(self) -> Changes:
@@ -248,7 +249,7 @@ class Snapshot:
         write: Callable[[Any, Any], Any] | None = None,
     ) -> None:
         if id(subject) not in self._holders:
-            holder = self._holders[id(subject)] = Holder(subject, name, read or _entries, write, watched)
+            holder = self._holders[id(subject)] = StateHolder(subject, name, read or _entries, write, watched)
             holder.first = holder.read(subject)
             if isinstance(holder.first, dict):
                 if watched is not None and is_library(holder.first.get("__name__")):
@@ -258,7 +259,7 @@ class Snapshot:
         if place and place not in (places := self._holders[id(subject)].places):
             places.append(place)
 
-    def _offer(self, holder: Holder, contents: dict[Any, Any]) -> None:
+    def _offer(self, holder: StateHolder, contents: dict[Any, Any]) -> None:
         for key, value in contents.items():
             if type(value) not in _ATOMS and key != "__builtins__":
                 place = Place(holder, key)
@@ -286,7 +287,7 @@ def differing_places(old: Changes, new: Changes, same: Callable[[Any, Any], bool
     return list(dict.fromkeys(places))
 
 
-def _differences(holder: Holder, old: Any, new: Any) -> list[Any] | None:
+def _differences(holder: StateHolder, old: Any, new: Any) -> list[Any] | None:
     """The keys that hold other objects. None, if what has no keys differs."""
     if not isinstance(old, dict):
         return [] if old == new else None
@@ -345,7 +346,7 @@ def _cached_by(function: Any) -> list[Any]:
     return [each for part in parts for each in (part.values() if type(part) is dict else [part])]
 
 
-def _is_module(holder: Holder) -> bool:
+def _is_module(holder: StateHolder) -> bool:
     return isinstance(holder.first, dict) and "_modules" in holder.first
 
 
@@ -361,9 +362,8 @@ class _State:
     value: Any = field(compare=False)
 
 
-def _described(state: Any) -> _State:
-    with np.printoptions(threshold=sys.maxsize):
-        return _State(repr(state), state)
+def _pickled(state: Any) -> _State:
+    return _State(pickle.dumps(state), state)
 
 
 def _memory_of(tensor: Tensor) -> _State:
@@ -418,11 +418,11 @@ _WHOLES: dict[Any, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
     torch.Generator: (generator_state, _set_generator_state),
     random.Random: (random.Random.getstate, random.Random.setstate),
     np.random.RandomState: (
-        lambda generator: _described(generator.get_state(legacy=False)),
+        lambda generator: _pickled(generator.get_state(legacy=False)),
         lambda generator, state: generator.set_state(state.value),
     ),
     np.random.Generator: (
-        lambda generator: _described(generator.bit_generator.state),
+        lambda generator: _pickled(generator.bit_generator.state),
         lambda generator, state: setattr(generator.bit_generator, "state", state.value),
     ),
 }

@@ -9,8 +9,8 @@ import torch
 from torch import fx
 from torch_mlir import ir
 
+from xpuc.compiler.frontend.lowering.host_sizes import restore_host_sizes
 from xpuc.compiler.frontend.lowering.importer import import_graph
-from xpuc.compiler.frontend.sizes.host_sizes import restore_host_sizes
 from xpuc.compiler.frontend.sizes.symbols import Symbols
 from xpuc.ir.dialect import SIZE
 from xpuc.ir.ops import new_context, run_upstream, walk

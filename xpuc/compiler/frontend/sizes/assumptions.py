@@ -158,8 +158,6 @@ def recording_operators(assumptions: Assumptions) -> Iterator[None]:
     evaluate = ShapeEnv.evaluate_sym_node
 
     def recorded(shape_env: ShapeEnv, node: Any, *args: Any, **kwargs: Any) -> Any:
-        if node.is_bool() and node.hint and _is_identity_from_one(node.expr):
-            return True
         answer = evaluate(shape_env, node, *args, **kwargs)
         if node.hint is None or not node.expr.free_symbols:
             return answer
@@ -174,24 +172,6 @@ def recording_operators(assumptions: Assumptions) -> Iterator[None]:
 
     with replacing(ShapeEnv, "evaluate_sym_node", recorded):
         yield
-
-
-def _is_identity_from_one(condition: sympy.Basic) -> bool:
-    """Such as `n * min(3, 3 * n) == 3 * n`, which `reshape` asks, and export then fails to prove."""
-    if not (isinstance(condition, sympy.Eq) and condition.has(functions.Min, functions.Max)):
-        return False
-    from_one = {symbol: sympy.Dummy(nonnegative=True) + 1 for symbol in condition.free_symbols}
-
-    def decided(extremum: sympy.Expr) -> sympy.Expr:
-        sign = 1 if isinstance(extremum, functions.Min) else -1
-        for candidate in extremum.args:
-            margins = ((sign * (other - candidate)).xreplace(from_one) for other in extremum.args)
-            if all(sympy.expand(margin).is_nonnegative for margin in margins):
-                return candidate
-        return extremum
-
-    extrema = condition.atoms(functions.Min, functions.Max)
-    return bool(sympy.expand((condition.lhs - condition.rhs).xreplace({e: decided(e) for e in extrema})) == 0)
 
 
 def _is_relied_on(condition: sympy.Basic) -> bool:
@@ -211,3 +191,33 @@ def _is_relied_on(condition: sympy.Basic) -> bool:
     is_about_layout = module_of(frame).startswith(_LAYOUT) or route[-1][0].endswith("sym_node")
     is_models = runs_in_eager(frame) and not module_of(frame).startswith("xpuc.compiler.frontend.")
     return not (is_about_layout or is_models or isinstance(condition, sympy.Ne))
+
+
+def dropping_identities() -> contextlib.AbstractContextManager[None]:
+    """Export refuses a declared range for a guard that it cannot prove, even one that always holds."""
+    produce = ShapeEnv.produce_guards
+
+    def without(shape_env: ShapeEnv, *args: Any, **kwargs: Any) -> Any:
+        for guards in (shape_env.guards, shape_env.deferred_runtime_asserts.get(None, [])):
+            guards[:] = [each for each in guards if not _is_identity_from_one(each.expr)]
+        return produce(shape_env, *args, **kwargs)
+
+    return replacing(ShapeEnv, "produce_guards", without)
+
+
+def _is_identity_from_one(condition: sympy.Basic) -> bool:
+    """Such as `n * min(3, 3 * n) == 3 * n`, which `reshape` asks, where no size is 0."""
+    if not (isinstance(condition, sympy.Eq) and condition.has(functions.Min, functions.Max)):
+        return False
+    from_one = {symbol: sympy.Dummy(nonnegative=True) + 1 for symbol in condition.free_symbols}
+
+    def decided(extremum: sympy.Expr) -> sympy.Expr:
+        sign = 1 if isinstance(extremum, functions.Min) else -1
+        for candidate in extremum.args:
+            margins = ((sign * (other - candidate)).xreplace(from_one) for other in extremum.args)
+            if all(sympy.expand(margin).is_nonnegative for margin in margins):
+                return candidate
+        return extremum
+
+    extrema = condition.atoms(functions.Min, functions.Max)
+    return bool(sympy.expand((condition.lhs - condition.rhs).xreplace({e: decided(e) for e in extrema})) == 0)

@@ -5,18 +5,20 @@ import contextlib
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import sympy
 import torch
+from torch import nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 from torch.utils._sympy import functions
 
-from xpuc.compiler.frontend.sizes.assumptions import noted_assumptions
-from xpuc.compiler.frontend.sizes.symbols import InexpressibleSize, Symbols, expression_of
-from xpuc.compiler.frontend.tracing.trace import parameter_specs, user_inputs
-from xpuc.format.manifest import Check
+from xpuc.compiler.frontend.sizes.assumptions import Assumptions, noted_assumptions
+from xpuc.compiler.frontend.sizes.symbols import InexpressibleSize, Symbols, at_one, expression_of
+from xpuc.compiler.frontend.tracing.trace import Trace, parameter_specs, user_inputs
+from xpuc.format.manifest import Check, Signature
 from xpuc.format.sizes import Size, format_size
 from xpuc.support.errors import XpucError
 
@@ -60,7 +62,7 @@ def describe_checks(
         guards = [guard for guard in guards_of(program) if not _chooses_strides(guard, program)]
     parts = [part for each in (*conditions, *guards) for part in sympy.And.make_args(each)]
     binding = (part for part in parts if is_binding(part, symbols, least=_least_size(part, program)))
-    return tuple(dict.fromkeys(as_check(part, symbols) for part in binding))
+    return tuple(dict.fromkeys(_as_check(part, symbols) for part in binding))
 
 
 @contextlib.contextmanager
@@ -156,7 +158,7 @@ def is_binding(condition: sympy.Basic, symbols: Symbols, least: int = 1) -> bool
     return symbols.are_named(condition) and not symbols.imply(condition, least)
 
 
-def as_check(condition: sympy.Basic, symbols: Symbols, reason: str = "") -> Check:
+def _as_check(condition: sympy.Basic, symbols: Symbols, reason: str = "") -> Check:
     with _refusing_the_inexpressible():
         message = reason or f"the model was exported for sizes where {_describe(condition, symbols)}"
         if not isinstance(condition, sympy.Rel) or not _compares_integers(condition):
@@ -201,3 +203,42 @@ def _describe(condition: sympy.Basic, symbols: Symbols) -> str:
         raise InexpressibleSize(str(condition))
     left, right = (format_size(symbols.real(side)) for side in condition.args)
     return f"{left} {condition.rel_op} {right}"
+
+
+# Refusing the sizes at which the exported graph is not what the model does, such as a size of 1.
+
+
+def refusing_size_one(
+    signature: Signature, model: object, program: ExportedProgram, traced: Trace, symbols: Symbols
+) -> Signature:
+    """The signature, narrowed to the sizes that meet all assumptions."""
+    noted = noted_assumptions(program) or Assumptions()
+    differences = noted.squeezes | traced.assumptions.squeezes | noted.branches
+    # A training step is the one program that xpuc has exported itself. It refuses calls, and never a range.
+    is_step = not isinstance(model, nn.Module) and noted_assumptions(program) is not None
+    reasons = noted.requirements | traced.assumptions.requirements | differences
+    checks = {_relation(check): check for check in signature.checks}
+    without_one = set()
+    for condition, reason in reasons.items():
+        if not is_binding(condition, symbols):
+            continue
+        ruled_out = [
+            each for each in symbols.may_be_one(condition) if at_one(condition, [each]) is sympy.false
+        ]
+        for name in (str(symbols.size(symbol)) for symbol in ruled_out):
+            if condition in differences and not is_step and symbols.must_allow_one(name):
+                raise XpucError(
+                    f"where {name} is 1, {reason}",
+                    f"start the range of {name} at 2, and compile again without it for a size of 1",
+                )
+            without_one.add(name)
+            checks.setdefault((name, "!=", 1), Check(name, "!=", 1, reason))
+        if is_binding(sympy.Or(condition, *(sympy.Eq(symbol, 1) for symbol in ruled_out)), symbols):
+            check = _as_check(condition, symbols, reason)
+            checks.setdefault(_relation(check), check)
+    narrowed = (replace(each, lower=2) if each.name in without_one else each for each in signature.symbols)
+    return replace(signature, symbols=tuple(narrowed), checks=tuple(checks.values()))
+
+
+def _relation(check: Check) -> tuple[object, ...]:
+    return check.left, check.relation, check.right

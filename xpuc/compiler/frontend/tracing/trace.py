@@ -26,15 +26,15 @@ from torch.utils import _pytree as pytree
 from xpuc.compiler.frontend.capture.sources import origin_of_node
 from xpuc.compiler.frontend.complex_numbers import involves_complex, make_real, with_complex_rules
 from xpuc.compiler.frontend.decompositions import COMPOSITE_RULES, Unsupported
+from xpuc.compiler.frontend.decompositions.axis_lists import spell_out_axes
 from xpuc.compiler.frontend.decompositions.strides import BY_LAYOUT
-from xpuc.compiler.frontend.per_axis import spell_out_axes
+from xpuc.compiler.frontend.primitives import random_bits
 from xpuc.compiler.frontend.sizes.assumptions import Assumptions, recording_operators
-from xpuc.compiler.frontend.sizes.copies import COPYING_IF_NEEDED, conditions_for_copy
+from xpuc.compiler.frontend.sizes.elided_copies import COPYING_IF_NEEDED, conditions_for_copy
 from xpuc.compiler.frontend.sizes.plain_numbers import floats_in_order
 from xpuc.compiler.frontend.sizes.squeezes import SQUEEZES, rank_matters
 from xpuc.compiler.frontend.tracing.aliases import ready_for_writes, written_nodes
-from xpuc.compiler.frontend.tracing.random_state import add_random_state
-from xpuc.compiler.frontend.tracing.selections import Selections, is_index
+from xpuc.compiler.frontend.tracing.view_gathers import ViewGathers, is_index
 from xpuc.format.seeds import RANDOM_STATE
 from xpuc.ir.origin import Origin, Refusal
 from xpuc.support.errors import XpucError
@@ -146,7 +146,7 @@ def trace(
         result.conditions = [shape_env.replace(condition) for condition in assumed]
         result.assumptions.settle(shape_env)
     _prune(result, len(inputs))
-    if add_random_state(result.graph):
+    if _add_random_state(result.graph):
         result.weights.append(RANDOM_STATE.name)
         result.states.append(RANDOM_STATE.name)
     for node in result.graph.nodes:
@@ -181,9 +181,9 @@ def _replay(
             )
     specs = program.graph_signature.input_specs
     arguments = [weights.get(spec.target) if spec.target else leaves.get(spec.arg.name) for spec in specs]
-    selections = Selections()
-    outputs = _Replay(program.graph_module, result, itertools.count(1), selections).run(*arguments)
-    result.refusals += selections.refusals()
+    gathers = ViewGathers()
+    outputs = _Replay(program.graph_module, result, itertools.count(1), gathers).run(*arguments)
+    result.refusals += gathers.refusals()
 
     # A program that was made functional before returns what it would have written.
     pairs = list(zip(program.graph_signature.output_specs, outputs, strict=True))
@@ -197,13 +197,13 @@ class _Replay(fx.Interpreter):
     """Goes on past a call that it has to refuse, so that one error can list them all."""
 
     def __init__(
-        self, module: fx.GraphModule, result: Trace, calls: "itertools.count[int]", selections: Selections
+        self, module: fx.GraphModule, result: Trace, calls: "itertools.count[int]", gathers: ViewGathers
     ) -> None:
         super().__init__(module)
         self.extra_traceback = False
         self.result = result
         self.calls = calls
-        self.selections = selections
+        self.gathers = gathers
         self.written = written_nodes(module.graph)
 
     def run_node(self, n: fx.Node) -> Any:
@@ -238,7 +238,7 @@ class _Replay(fx.Interpreter):
             # The copy keeps the value that the tensor has now.
             return args[0] if args[0] is _UNKNOWN else args[0].clone()
         if node.target is aten.select.int and isinstance(args[2], torch.Tensor) and args[0] is not _UNKNOWN:
-            return self.selections.gather(args[0], args[1], args[2], origin)
+            return self.gathers.gather(args[0], args[1], args[2], origin)
         if _unbacked(node) - set().union(*map(_unbacked, node.all_input_nodes)):
             if isinstance(node.meta["val"], torch.SymInt | torch.SymFloat | torch.SymBool):
                 return self._refuse(node, origin, "it reads a value from a tensor into Python")
@@ -257,7 +257,7 @@ class _Replay(fx.Interpreter):
             return None
         try:
             if node.target in BY_LAYOUT:
-                return self.selections.address(node, origin, *args, **kwargs)
+                return self.gathers.address(node, origin, *args, **kwargs)
             value = _apply(node.target, args, kwargs)
             return ready_for_writes(node, value) if node in self.written else value
         except Unsupported as error:
@@ -268,9 +268,9 @@ class _Replay(fx.Interpreter):
     def _inline(self, node: fx.Node, args: tuple[Any, ...]) -> Any:
         """The body of a `with torch.no_grad()` or a `with torch.autocast(...)`."""
         if node.target is higher_order.wrap_with_set_grad_enabled:
-            return _Replay(args[1], self.result, self.calls, self.selections).run(*args[2:])
+            return _Replay(args[1], self.result, self.calls, self.gathers).run(*args[2:])
         with torch.autocast(*args[:4]):
-            return _Replay(args[4], self.result, self.calls, self.selections).run(*args[5:])
+            return _Replay(args[4], self.result, self.calls, self.gathers).run(*args[5:])
 
     def _refuse(self, node: fx.Node, origin: Origin, reason: str) -> Any:
         self.result.refusals.append(Refusal(origin, reason))
@@ -335,3 +335,31 @@ def _writes_through_view(node: fx.Node) -> bool:
     if not isinstance(node.target, torch._ops.OpOverload) or not node.target._schema.is_mutable:
         return False
     return any(getattr(operand.target, "is_view", False) for operand in node.all_input_nodes[:1])
+
+
+# Gives a traced graph's random draws the generator's state, which each call then advances.
+
+
+def _add_random_state(graph: fx.Graph) -> bool:
+    """If the graph draws at all, the state becomes its last argument, and the next state its last result."""
+    draws = list(graph.find_nodes(op="call_function", target=random_bits))
+    if not draws:
+        return False
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        state = graph.placeholder("random_state")
+    for number, draw in enumerate(draws):
+        draw.args = (draw.args[0], state, number)
+
+    output = graph.output_node()
+    with graph.inserting_before(output):
+        zero_and_one = graph.call_function(aten.arange.default, (2,))
+        advanced = graph.call_function(aten.add.Tensor, (state, zero_and_one))
+    output.args = ([*output.args[0], advanced],)  # type: ignore[misc]
+
+    fake_mode = detect_fake_mode([draws[0].meta["val"]])
+    assert fake_mode is not None
+    with fake_mode:
+        example = torch.empty(RANDOM_STATE.shape, dtype=torch.int64)
+    for node in (state, zero_and_one, advanced):
+        node.meta.update(val=example, origin=draws[0].meta["origin"])
+    return True

@@ -13,9 +13,9 @@ from torch.export.pt2_archive import PT2ArchiveReader, _package, constants
 from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend import Source
-from xpuc.compiler.frontend.capture.containers import keys_in
 from xpuc.compiler.frontend.capture.examples import fits_program
 from xpuc.compiler.frontend.capture.sources import summary_of
+from xpuc.compiler.frontend.signature import keys_in
 from xpuc.compiler.loading.errors import incompatible, needs_trust
 from xpuc.compiler.loading.exported.aliases import count_tensors, refuse_merged_inputs, with_weights_tied
 from xpuc.compiler.loading.exported.code import code_in

@@ -13,12 +13,12 @@ from torch import nn
 
 from xpuc.compiler.frontend import Source
 from xpuc.compiler.frontend.capture.sources import summary_of
+from xpuc.compiler.loading.copied_weights import find_original, is_dense, is_uniform
 from xpuc.compiler.loading.effects import has_effects
 from xpuc.compiler.loading.errors import cut_short, incompatible, needs_trust
 from xpuc.compiler.loading.loaded import Loaded
 from xpuc.compiler.loading.modes import Mode, settle_module
 from xpuc.compiler.loading.pickled.reader import Reader
-from xpuc.compiler.loading.torchscript.constants import tie_constants
 from xpuc.compiler.loading.torchscript.interpreter import Layer, run_graph
 from xpuc.compiler.loading.torchscript.modes import settle_traces
 from xpuc.support.errors import XpucError
@@ -26,6 +26,9 @@ from xpuc.support.errors import XpucError
 _TRACED_INPUTS = "traced_inputs"
 _LITERALS = ("annotate", "float", "complex", "torch.device")
 """The calls that TorchScript spells constants with."""
+
+_IGNORING_VALUES = re.compile(r"aten::(new_\w+|\w+_like|size)|prim::(dtype|device)")
+_FRAME = re.compile(r"([^/\\\n]+)\((\d+)\): ")
 
 
 def load_torchscript(path: Path, trust: bool, mode: Mode) -> Loaded:
@@ -49,7 +52,7 @@ def load_torchscript(path: Path, trust: bool, mode: Mode) -> Loaded:
         raise needs_trust(path, f"calls {operator}")
     module = _as_module(script, graph)
     settle_module(module, path, mode)
-    tie_constants(graph, module)
+    _tie_constants(graph, module)
     return Loaded(module, None if examples is None else Source(module, tuple(examples)))
 
 
@@ -133,3 +136,29 @@ def _explain(error: Exception, path: Path) -> XpucError:
         f"cannot load the TorchScript in {path}: {summary_of(error)}",
         "it may be damaged; copy or save it again",
     )
+
+
+# The weights that a trace holds as constants, because the model read them through `.data`.
+
+
+def _tie_constants(graph: Any, module: nn.Module) -> None:
+    """Make the inlined `graph` read each from its layer, so that new weights reach it."""
+    weights = {name: each for name, each in module.state_dict().items() if is_dense(each)}
+    read = {_path(node) for node in graph.findAllNodes("prim::GetAttr") if node.hasUses()}
+    for node in graph.findAllNodes("prim::Constant"):
+        constant = node.output().toIValue()
+        if not is_dense(constant) or is_uniform(constant):
+            continue
+        if all(_IGNORING_VALUES.fullmatch(use.user.kind()) for use in node.output().uses()):
+            continue
+        frame = _FRAME.search(node.sourceRange())
+        if name := find_original(constant, weights, read, ":".join(frame.groups()) if frame else ""):
+            value = next(graph.inputs())
+            for step in name.split("."):
+                value = graph.create("prim::GetAttr", [value]).s_("name", step).insertBefore(node).output()
+            node.output().replaceAllUsesWith(value)
+
+
+def _path(node: Any) -> str:
+    owner = node.input().node()
+    return f"{_path(owner)}.{node.s('name')}" if owner.kind() == "prim::GetAttr" else str(node.s("name"))

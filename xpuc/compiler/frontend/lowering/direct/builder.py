@@ -16,8 +16,8 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith, linalg, math, tensor
 from torch_mlir.extras.fx_importer import GraphNodeImporter
 
+from xpuc.compiler.frontend.lowering.host_sizes import host_size
 from xpuc.compiler.frontend.registering import registering
-from xpuc.compiler.frontend.sizes.host_sizes import host_size
 from xpuc.compiler.frontend.sizes.symbols import InexpressibleSize, Symbols, expression_of
 from xpuc.format.sizes import ROUNDINGS, Size
 

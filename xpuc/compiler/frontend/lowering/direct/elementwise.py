@@ -185,14 +185,14 @@ def _binary(b: Builder, node: fx.Node, operation: _ByKind, x: Any, y: Any, alpha
         )
         return combine(left, multiply(right, *factor) if factor else right)
 
-    return map_elements(b, node, operands, apply, dtype)
+    return _map_elements(b, node, operands, apply, dtype)
 
 
 @lowers(*_binary_overloads(_COMPARISONS))
 def _compare(b: Builder, node: fx.Node, x: Any, y: Any) -> ir.Value | None:
     dtype = torch.result_type(_of_same_kind(x), _of_same_kind(y))
     compare = _COMPARISONS[getattr(node.target, "overloadpacket", None)].pick(dtype)
-    return compare and map_elements(b, node, [(x, dtype), (y, dtype)], compare, torch.bool)
+    return compare and _map_elements(b, node, [(x, dtype), (y, dtype)], compare, torch.bool)
 
 
 def _of_same_kind(operand: Any) -> Any:
@@ -214,13 +214,13 @@ def _clamp(b: Builder, node: fx.Node, x: fx.Node, min: Any = None, max: Any = No
             value = limit and limit(value, bound)
         return value
 
-    return map_elements(b, node, [(x, dtype), *((bound, dtype) for bound, _ in pairs)], clamp, dtype)
+    return _map_elements(b, node, [(x, dtype), *((bound, dtype) for bound, _ in pairs)], clamp, dtype)
 
 
 @lowers(aten.where.self)
 def _where(b: Builder, node: fx.Node, condition: fx.Node, x: fx.Node, y: fx.Node) -> ir.Value | None:
     dtype = example_of(node).dtype
-    return map_elements(b, node, [(condition, torch.bool), (x, dtype), (y, dtype)], arith.select, dtype)
+    return _map_elements(b, node, [(condition, torch.bool), (x, dtype), (y, dtype)], arith.select, dtype)
 
 
 @lowers(aten._to_copy.default, torch.ops.prims.convert_element_type.default)
@@ -228,7 +228,7 @@ def _to(b: Builder, node: fx.Node, x: Any, *_: Any, **__: Any) -> ir.Value | Non
     dtype = example_of(node).dtype
     if getattr(example_of(x), "dtype", None) == dtype:
         return b.tensor(x)
-    return map_elements(b, node, [(x, dtype)], lambda value: value, dtype)
+    return _map_elements(b, node, [(x, dtype)], lambda value: value, dtype)
 
 
 @lowers(aten.scalar_tensor.default)
@@ -247,12 +247,12 @@ def _copy(
 ) -> ir.Value | None:
     if isinstance(source, fx.Node) and shape_of(source) == shape_of(node):
         return _to(b, node, source)
-    return map_elements(
+    return _map_elements(
         b, node, [(source, example_of(node).dtype)], lambda value: value, example_of(node).dtype
     )
 
 
-def map_elements(
+def _map_elements(
     b: Builder,
     node: fx.Node,
     operands: Sequence[tuple[Any, torch.dtype]],
@@ -321,3 +321,34 @@ def _convert(b: Builder, value: ir.Value, source: torch.dtype, target: torch.dty
     if element.width < value.type.width:
         return arith.trunci(element, value)
     return (arith.extsi if source.is_signed else arith.extui)(element, value)
+
+
+# Operators that see a float's bits and not its value.
+
+
+@lowers(aten.copysign.Tensor, aten.copysign.Scalar)
+def _copy_sign(b: Builder, node: fx.Node, x: fx.Node, sign: fx.Node | float) -> ir.Value | None:
+    dtype = example_of(node).dtype
+    return _map_elements(b, node, [(x, dtype), (sign, dtype)], math.copysign, dtype)
+
+
+@lowers(aten.view.dtype)
+def _reinterpret(b: Builder, node: fx.Node, x: fx.Node, dtype: torch.dtype) -> ir.Value | None:
+    """Between types of one width. A decomposition brings the other cases to that."""
+    source, element = example_of(x).dtype, b.element(dtype)
+    if source.itemsize != dtype.itemsize:
+        return None
+    if b.element(source) == element:
+        return b.tensor(x)
+    if torch.bool in (source, dtype):
+        return _map_elements(b, node, [(x, dtype)], lambda value: value, dtype)
+    return _map_elements(b, node, [(x, source)], lambda value: arith.bitcast(element, value), dtype)
+
+
+# torch-mlir lacks `erfc`, and `1 - erf` would lose its tail.
+
+
+@lowers(aten.erfc.default)
+def _erfc(b: Builder, node: fx.Node, x: fx.Node) -> ir.Value:
+    loops, output = range(len(shape_of(x))), b.empty(shape_of(x), b.type_of(x).element_type)
+    return b.generic([(b.tensor(x), loops), (output, loops)], len(loops), lambda value, _: math.erfc(value))

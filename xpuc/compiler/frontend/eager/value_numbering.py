@@ -34,7 +34,7 @@ _STATISTICS = ("running_mean", "running_var")
 """The norms write these arguments, and their schemas do not say so."""
 
 
-class Dataflow(TorchDispatchMode):
+class ValueNumbering(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.memory = WeakIdKeyDictionary()

@@ -19,14 +19,14 @@ from xpuc.compiler.frontend.capture.export import exporting, quiet
 from xpuc.compiler.frontend.capture.interception import replacing
 from xpuc.compiler.frontend.capture.shared_memory import shares_memory
 from xpuc.compiler.frontend.eager.comparison import Expected, saved
-from xpuc.compiler.frontend.eager.dataflow import Dataflow
 from xpuc.compiler.frontend.eager.snapshots import Changes, Place, Snapshot
-from xpuc.compiler.frontend.eager.unknowns import Needed
+from xpuc.compiler.frontend.eager.stand_ins import Needed
+from xpuc.compiler.frontend.eager.value_numbering import ValueNumbering
 from xpuc.support.errors import XpucError
 
 
 @dataclass(frozen=True)
-class Call:
+class EagerCall:
     """An entry point, with its example."""
 
     culprit: str
@@ -40,8 +40,8 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """What a call computed, in the numbers of a `Dataflow`, and the Python state that it left."""
+class CallRecord:
+    """What a call computed, in the numbers of a `ValueNumbering`, and the Python state that it left."""
 
     results: Hashable
     """With the tensors that it left behind. None, if it failed."""
@@ -50,15 +50,15 @@ class Outcome:
     changes: Changes
     memory: dict[Any, int]
 
-    def computes_as(self, other: "Outcome") -> bool:
+    def computes_as(self, other: "CallRecord") -> bool:
         return self.results == other.results and self.scalars <= other.scalars
 
 
-class Rehearsal:
+class DryRun:
     def __init__(self, roots: Sequence[Any], slots: Mapping[str, Slot]) -> None:
         """The compiled model keeps the tensors that are assigned to `slots`."""
-        self.snapshot, self.flow = Snapshot(*roots), Dataflow()
-        self.firsts: dict[str, tuple[Call, Outcome]] = {}
+        self.snapshot, self.numbering = Snapshot(*roots), ValueNumbering()
+        self.firsts: dict[str, tuple[EagerCall, CallRecord]] = {}
         """For each entry point that PyTorch can run on its example."""
         self.expected: dict[str, Expected] = {}
         """For those whose example has valid values too."""
@@ -70,7 +70,7 @@ class Rehearsal:
         self._tensors = {name: table[key] for name, (table, key) in slots.items()}
         self._sharing = sharing_memory(self._tensors)
 
-    def add(self, entry: str, call: Call) -> bool:
+    def add(self, entry: str, call: EagerCall) -> bool:
         """Makes its first call, and tells whether that worked. If not, capturing it will say why."""
         if any(nn.parameter.is_lazy(each) or each.is_meta for each in self._tensors.values()):
             return False
@@ -82,7 +82,7 @@ class Rehearsal:
         if outcome.results is None:
             return False
         generators = {each.first for each in self.snapshot.holders_of(torch.Generator)}
-        if sites := [site for state, site in self.flow.seeds.items() if state not in generators]:
+        if sites := [site for state, site in self.numbering.seeds.items() if state not in generators]:
             raise XpucError(
                 f"{call.culprit} seeds a generator before it draws{sites[0] and ' at '}{sites[0]}, "
                 "and a compiled model draws other numbers in each call",
@@ -91,19 +91,19 @@ class Rehearsal:
         self._refuse_numpy_writes(call, outcome)
         held = set(self._tensors.values())
         for tensor in (each.subject for each in self.snapshot.holders_of(Tensor)):
-            if self.flow.has_written(tensor) and tensor not in held:
+            if self.numbering.has_written(tensor) and tensor not in held:
                 self.constants[tensor] = tensor.detach().clone()
         self.firsts[entry] = call, outcome
         return True
 
-    def _refuse_numpy_writes(self, call: Call, outcome: Outcome) -> None:
+    def _refuse_numpy_writes(self, call: EagerCall, outcome: CallRecord) -> None:
         """Export does not see a write to an array that shares a tensor's memory."""
         arrays = [each for each in self.snapshot.holders_of(np.ndarray) if each in outcome.changes]
         for array, tensor in itertools.product(arrays, self.snapshot.holders_of(Tensor)):
             if (
                 outcome.changes[array] != array.first
                 and shares_memory(tensor.subject, array.subject)
-                and not self.flow.has_written(tensor.subject)
+                and not self.numbering.has_written(tensor.subject)
             ):
                 raise XpucError(
                     f"{call.culprit} writes to the tensor {tensor.name} through the NumPy array "
@@ -131,55 +131,63 @@ class Rehearsal:
 
     def run(
         self,
-        call: Call,
-        after: Outcome | None = None,
+        call: EagerCall,
+        after: CallRecord | None = None,
         prepare: Callable[[], None] = lambda: None,
         entry: str | None = None,
-    ) -> Outcome:
+    ) -> CallRecord:
         """A first call, or one with the tensors that `after` left. `prepare` sets the Python state."""
-        flow = self.flow
-        flow.memory.clear()
-        flow.memory.update(after.memory if after else {})
+        numbering = self.numbering
+        numbering.memory.clear()
+        numbering.memory.update(after.memory if after else {})
         try:
-            with _as_for_export(), flow.call(turn=after is not None):
+            with _as_for_export(), numbering.call(turn=after is not None):
                 prepare()
                 results = None
                 with contextlib.suppress(Exception, Needed):
                     results = self._results(call, entry)
-                return Outcome(results, flow.scalars, flow.sites, self.snapshot.changes(), dict(flow.memory))
+                return CallRecord(
+                    results,
+                    numbering.scalars,
+                    numbering.sites,
+                    self.snapshot.changes(),
+                    dict(numbering.memory),
+                )
         finally:
             self.snapshot.restore()
 
-    def _results(self, call: Call, entry: str | None) -> Hashable:
-        flow = self.flow
+    def _results(self, call: EagerCall, entry: str | None) -> Hashable:
+        numbering = self.numbering
         leaves, spec = pytree.tree_flatten((tuple(call.args), dict(call.kwargs)))
-        leaves = [flow.given(each, n) if isinstance(each, Tensor) else each for n, each in enumerate(leaves)]
+        leaves = [
+            numbering.given(each, n) if isinstance(each, Tensor) else each for n, each in enumerate(leaves)
+        ]
         args, kwargs = pytree.tree_unflatten(leaves, spec)
-        with flow, self.snapshot.watching():
+        with numbering, self.snapshot.watching():
             returned = call.function(*args, **kwargs)
         results = [*pytree.tree_leaves(returned), *leaves]
-        described = flow.describe(results)
+        described = numbering.describe(results)
 
         assigned = self._assigned(call)
-        if entry is not None and flow.has_values:
-            changed = {n: t for n, t in self._tensors.items() if flow.has_written(t)}
+        if entry is not None and numbering.has_values:
+            changed = {n: t for n, t in self._tensors.items() if numbering.has_written(t)}
             self.expected[entry] = Expected(
                 call.culprit,
-                [saved(each, flow) for each in pytree.tree_leaves(returned)[: call.compared]],
-                {name: saved(each, flow) for name, each in (changed | assigned).items()},
-                flow.epsilon,
-                flow.discretized,
+                [saved(each, numbering) for each in pytree.tree_leaves(returned)[: call.compared]],
+                {name: saved(each, numbering) for name, each in (changed | assigned).items()},
+                numbering.epsilon,
+                numbering.discretized,
             )
         for name, value in assigned.items():
             table, key = self._slots[name]
             table[key] = self._tensors[name]
-            flow.assign(table[key], value)
-        states = flow.describe([*self._tensors.values(), *self.constants])
+            numbering.assign(table[key], value)
+        states = numbering.describe([*self._tensors.values(), *self.constants])
         for place, parameter in enumerate(call.trained):
-            flow.renew(parameter, place)
+            numbering.renew(parameter, place)
         return described, states
 
-    def _assigned(self, call: Call) -> dict[str, Tensor]:
+    def _assigned(self, call: EagerCall) -> dict[str, Tensor]:
         """The new tensors in the slots, where copying them into the old ones comes to the same."""
         now = {name: table.get(key) for name, (table, key) in self._slots.items()}
         # A parameter that takes the place of a trained one is not trained.
@@ -192,7 +200,7 @@ class Rehearsal:
             and name not in self._sharing
             and old not in trained
         }
-        written = [name for name, old in self._tensors.items() if self.flow.has_written(old)]
+        written = [name for name, old in self._tensors.items() if self.numbering.has_written(old)]
         # An assignment may tie two slots, and then a write to one reaches the other.
         tied = {
             name

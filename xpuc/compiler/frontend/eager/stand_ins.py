@@ -53,7 +53,7 @@ class Needed(BaseException):
 
 
 @dataclass
-class Probe:
+class UnknownsLog:
     """One call with unknown values."""
 
     answers: Mapping[str, bool]
@@ -69,7 +69,9 @@ class Unknown:
 
     __array_ufunc__ = None
 
-    def __init__(self, probe: Probe, name: str, is_drawn: bool, bounds: Any = (-math.inf, math.inf)) -> None:
+    def __init__(
+        self, probe: UnknownsLog, name: str, is_drawn: bool, bounds: Any = (-math.inf, math.inf)
+    ) -> None:
         vars(self).update(probe_=probe, name_=name, is_drawn_=is_drawn, bounds_=bounds)
 
     def _derive(self, *_: object, **__: object) -> "Unknown":
@@ -90,7 +92,7 @@ class Unknown:
 
     def __bool__(self) -> bool:
         self._derive()
-        probe: Probe = self.probe_
+        probe: UnknownsLog = self.probe_
         probe.questions.append(f"{current_site()} #{sys._getframe(1).f_lasti}")
         if len(probe.questions) > _MOST_QUESTIONS:
             self._need()
@@ -161,7 +163,7 @@ def builtins_taking_unknowns() -> Iterator[None]:
         yield
 
 
-def stand_in(probe: Probe, name: str, value: Any) -> Any:
+def stand_in(probe: UnknownsLog, name: str, value: Any) -> Any:
     """For the value of the variable `name`."""
     owner = getattr(value, "__self__", value)
     is_drawn = is_unrepeatable(value) or isinstance(

@@ -9,7 +9,7 @@ from torch.utils._sympy.functions import Max, Min
 from torch_mlir import ir
 from torch_mlir.dialects import arith, linalg, tensor
 
-from xpuc.compiler.frontend.decompositions.bounds import largest_value
+from xpuc.compiler.frontend.decompositions.rules import largest_value
 from xpuc.compiler.frontend.lowering.direct.builder import Builder, example_of, lowers, shape_of
 from xpuc.compiler.frontend.primitives import count_below, merge_runs
 

@@ -30,7 +30,7 @@ class _Watched:
     refusal: Refusal
 
 
-class Selections:
+class ViewGathers:
     """PyTorch's selection is a view and a gather is a copy. They agree only while neither side is written."""
 
     def __init__(self) -> None:
