@@ -35,15 +35,19 @@ def assert_imports(model, *args, kwargs=None, dynamic_shapes=None, also=()):
     imported = import_model(model, args, kwargs, dynamic_shapes)
     with load_imported(imported) as compiled:
         for call in [(args, kwargs or {}), *((other, {}) for other in also)]:
-            for got, wanted in zip(_results(compiled, call), _results(model, call), strict=True):
+            pairs = zip(_results(compiled, call), _results(model, call), strict=True)
+            for (path, got), (_, wanted) in pairs:
                 tolerance = TOLERANCES.get(wanted.dtype, 0)
-                torch.testing.assert_close(got, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)
+                message = f"{path}: {{}}".format
+                torch.testing.assert_close(
+                    got, wanted, rtol=tolerance, atol=tolerance, equal_nan=True, msg=message
+                )
     return imported
 
 
 def _results(model, call):
-    """The tensors that it returns, then its inputs as it leaves them."""
+    """The tensors that it returns, then its inputs as it leaves them, each with its path."""
     args, kwargs = copy.deepcopy(call)
     with torch.no_grad():
-        leaves = pytree.tree_leaves((model(*args, **kwargs), args, kwargs))
-    return [torch.as_tensor(leaf) for leaf in leaves if hasattr(leaf, "dtype")]
+        leaves = pytree.tree_leaves_with_path((model(*args, **kwargs), args, kwargs))
+    return [(pytree.keystr(path), torch.as_tensor(leaf)) for path, leaf in leaves if hasattr(leaf, "dtype")]

@@ -7,8 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils import _pytree as pytree
 
-from tests.compiler.frontend.compiled import assert_imports
+from tests.compiler.frontend.compiled import Function, assert_imports
 from tests.helpers.filecheck import filecheck
 
 generator = torch.Generator().manual_seed(0)
@@ -281,22 +282,33 @@ CASES |= {name: (getattr(nn, name)(), EXTREME) for name in ACTIVATIONS.split()}
 CASES["GELU with tanh"] = (nn.GELU("tanh"), EXTREME)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_matches_eager_with_no_float64_tensor(name):
-    model, *args = CASES[name]
-    imported = assert_imports(model.eval() if isinstance(model, nn.Module) else model, *args)
+class Together(nn.Module):
+    """Several cases as one model, since a third of the time for a small one is the same for any."""
+
+    def __init__(self, models):
+        super().__init__()
+        self.cases = nn.ModuleList(each if isinstance(each, nn.Module) else Function(each) for each in models)
+
+    def forward(self, inputs):
+        return {name: case(*inputs[name]) for name, case in zip(inputs, self.cases, strict=True)}
+
+
+def together(names):
+    model = Together([copy.deepcopy(CASES[name][0]) for name in names]).eval()
+    return model, {name: tuple(each.clone() for each in CASES[name][1:]) for name in names}
+
+
+@pytest.mark.parametrize("start", range(0, len(CASES), 10), ids=lambda start: f"from {list(CASES)[start]}")
+def test_matches_eager_with_no_float64_tensor(start):
+    imported = assert_imports(*together(list(CASES)[start : start + 10]))
     assert "xf64>" not in str(imported.module)
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["linear", "attention with an empty row", "layer norm", "batch norm", "softmax", "scans", "conv2d"],
-)
-def test_half_matches_eager(name):
-    model, *args = CASES[name]
-    if isinstance(model, nn.Module):
-        model = copy.deepcopy(model).eval().half()
-    assert_imports(model, *(x.half() if x.is_floating_point() else x for x in args))
+def test_half_matches_eager():
+    model, inputs = together(
+        ["linear", "attention with an empty row", "layer norm", "batch norm", "softmax", "scans", "conv2d"]
+    )
+    assert_imports(model.half(), pytree.tree_map(lambda x: x.half() if x.is_floating_point() else x, inputs))
 
 
 def test_half_scalars_and_scores_do_not_overflow_early():

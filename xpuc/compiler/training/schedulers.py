@@ -21,13 +21,14 @@ _RATES = (LEARNING_RATE, "initial_lr", "max_lr", "min_lr", "swa_lr")
 
 
 def scheduled_options(optimizer: Any) -> tuple[str, ...]:
-    names = {name for group in optimizer.param_groups for name in scheduled_in(group)}
+    groups = optimizer.param_groups
+    names = {name for group in groups for name in scheduled_in(group)}
     # ReduceLROnPlateau leaves no mark on its optimizer, so only the garbage collector knows of it.
     everywhere = (each for each in gc.get_objects() if issubclass(type(each), lr_scheduler.LRScheduler))
     for scheduler in everywhere:
         if getattr(scheduler, "optimizer", None) is optimizer:
             names.add(LEARNING_RATE)
-            if not _keeps_ratios(scheduler, optimizer.param_groups):
+            if not _keeps_ratios(scheduler, groups):
                 names.add(RATE_RATIOS)
     return tuple(sorted(names))
 

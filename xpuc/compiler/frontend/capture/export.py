@@ -164,7 +164,7 @@ def _export(
         site = site_of_exception(error)
         if isinstance(error, XpucError) and not site:
             raise
-        if data_writes.site and not site:
+        if data_writes.site and not site and not isinstance(error, UserError):
             raise XpucError(
                 f"{name} writes through .data at {data_writes.site}, which torch.export cannot capture",
                 "leave out .data, and write to the tensor itself under torch.no_grad()",
@@ -181,13 +181,13 @@ class _DataWrites(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.site = ""
-        self._aliases: list[torch.Tensor] = []
+        self._aliases: dict[int, torch.Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if getattr(func, "__self__", None) is torch.Tensor.data and result is not None:
-            self._aliases.append(result)
-        elif not self.site and any(each._version for each in self._aliases):
+            self._aliases[id(result)] = result
+        elif not self.site and args and id(args[0]) in self._aliases and args[0]._version:
             self.site = site_of(sys._getframe())
         return result
 

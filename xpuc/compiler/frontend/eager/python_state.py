@@ -31,27 +31,13 @@ _MOST_PROBES = 24
 def refuse_python_state(dry_run: DryRun) -> None:
     for writer, first in dry_run.firsts.values():
         if first.changes or dry_run.snapshot.unrepeatable or dry_run.sizes:
-            try:
-                _check_calls_after(writer, first, dry_run)
-            except XpucError:
-                _refuse_data_assignment(writer, first, dry_run)
-                raise
+            _check_calls_after(writer, first, dry_run)
 
 
 def refuse_kept_sizes(dry_run: DryRun) -> None:
     """The same once more, if capture has shown variables that keep a dynamic size."""
     if dry_run.sizes:
         refuse_python_state(dry_run)
-
-
-def _refuse_data_assignment(call: EagerCall, first: CallRecord, dry_run: DryRun) -> None:
-    for holder in dry_run.snapshot.holders_of(Tensor):
-        if first.changes.get(holder, holder.first) != holder.first:
-            raise XpucError(
-                f"{call.culprit} changes {holder.name} in a call by assigning to its .data or resizing it, "
-                "which cannot be captured",
-                f"write {holder.name}.copy_(...) under torch.no_grad(), and keep its shape",
-            ) from None
 
 
 def _check_calls_after(writer: EagerCall, first: CallRecord, dry_run: DryRun) -> None:
@@ -69,7 +55,7 @@ def _check_calls_after(writer: EagerCall, first: CallRecord, dry_run: DryRun) ->
             _probe(reader, first, eager, moving, dry_run)
         if not eager.computes_as(compiled):
             names = dict.fromkeys(place.name for place in differing_places({}, first.changes, same))
-            raise _state_error(writer, list(names), _parting_site(eager, compiled))
+            raise _state_error(writer, first, list(names), _parting_site(eager, compiled))
 
 
 def _probe(
@@ -83,8 +69,10 @@ def _probe(
             outcome = dry_run.run(call, first, partial(_hide, list(unknown), first, probe, dry_run))
         if probe.is_stuck or not outcome.computes_as(eager) or count == _MOST_PROBES:
             if not probe.uses:
-                raise _state_error(call, [place.name for place in moving], _parting_site(outcome, eager))
-            raise _use_error(call, *max(reversed(probe.uses), key=lambda use: bool(use[1])))
+                raise _state_error(
+                    call, first, [place.name for place in moving], _parting_site(outcome, eager)
+                )
+            raise _use_error(call, first, *max(reversed(probe.uses), key=lambda use: bool(use[1])))
         same = partial(_same, eager.memory | outcome.memory)
         if reached := set(differing_places(eager.changes, outcome.changes, same)) - set(unknown):
             unknown |= dict.fromkeys(reached)
@@ -150,9 +138,9 @@ def _parting_site(a: CallRecord, b: CallRecord) -> str:
     return next(sites, "")
 
 
-def _use_error(call: EagerCall, unknown: Unknown, site: str) -> XpucError:
+def _use_error(call: EagerCall, first: CallRecord, unknown: Unknown, site: str) -> XpucError:
     if not unknown.is_drawn_:
-        return _state_error(call, [unknown.name_], site)
+        return _state_error(call, first, [unknown.name_], site)
     return XpucError(
         f"{call.culprit} depends on {unknown.name_}{site and ' at '}{site}, which gives another value in "
         "each call; Python runs only while compiling, so a compiled model would keep the first",
@@ -160,7 +148,15 @@ def _use_error(call: EagerCall, unknown: Unknown, site: str) -> XpucError:
     )
 
 
-def _state_error(call: EagerCall, names: Sequence[str], site: str) -> XpucError:
+def _state_error(call: EagerCall, first: CallRecord, names: Sequence[str], site: str) -> XpucError:
+    for holder, contents in first.changes.items():
+        if isinstance(holder.subject, Tensor) and contents != holder.first and holder.name in names:
+            return XpucError(
+                f"{call.culprit} changes {holder.name} in a call by assigning to its .data or resizing it, "
+                f"which cannot be captured, and a later call depends on that{site and ' at '}{site}",
+                "write to it with copy_() under torch.no_grad(); a parameter or a tensor that was given to "
+                "register_buffer keeps its value between calls",
+            )
     return XpucError(
         f"{call.culprit} changes {list_some(names) or 'Python state'} in a call, and a later one depends on "
         f"that{site and ' at '}{site}; a compiled model keeps only parameters and buffers between calls, "

@@ -9,7 +9,6 @@ import contextlib
 import functools
 import linecache
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import Any
 
 import torch
@@ -29,8 +28,10 @@ def refusing_sizes_as_keys() -> Iterator[None]:
     def watching(method: Callable[[Any], Any], is_text: bool) -> Callable[[Any], Any]:
         def watched(size: torch.SymInt) -> Any:
             frame = caller()
-            if is_foreign(module_of(frame)) and size.node.expr.free_symbols and _looks_up(frame, is_text):
-                sites.append(site_of(frame))
+            if is_foreign(module_of(frame)) and size.node.expr.free_symbols:
+                source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
+                if _looks_up(source, frame.f_lineno, is_text):
+                    sites.append(site_of(frame))
             return method(size)
 
         return watched
@@ -49,11 +50,13 @@ def refusing_sizes_as_keys() -> Iterator[None]:
             )
 
 
-def _looks_up(frame: FrameType, is_text: bool) -> bool:
-    """Whether the frame's line looks up a key, or makes text that its function looks up or compares."""
-    line = frame.f_lineno
-    source = _parsed("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
-    around = [node for node in ast.walk(source) if _spans(node, line)]
+@functools.lru_cache
+def _looks_up(source: str, line: int, is_text: bool) -> bool:
+    """Whether the line looks up a key, or makes text that its function looks up or compares."""
+    try:
+        around = [node for node in ast.walk(ast.parse(source)) if _spans(node, line)]
+    except SyntaxError:  # The file has changed since it was imported.
+        return False
     if not is_text:
         return any(not isinstance(key, ast.Constant | ast.Slice) for node in around for key in _keys(node))
     texts: set[Any] = {node for node in around if _makes_text(node)}
@@ -69,14 +72,6 @@ def _looks_up(frame: FrameType, is_text: bool) -> bool:
             texts |= {target.id for target in node.targets if isinstance(target, ast.Name)}
     compared = [node for node in body if isinstance(node, ast.Compare) and _tests_equality(node)]
     return any(map(holds_text, [*compared, *(key for node in body for key in _keys(node))]))
-
-
-@functools.lru_cache(maxsize=4)
-def _parsed(source: str) -> ast.AST:
-    try:
-        return ast.parse(source)
-    except SyntaxError:  # The file has changed since it was imported.
-        return ast.Pass()
 
 
 def _spans(node: ast.AST, line: int) -> bool:
