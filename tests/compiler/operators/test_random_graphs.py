@@ -13,12 +13,12 @@ def check(seed):
     graph.check()
 
 
-@pytest.mark.parametrize("seed", range(*map(int, os.environ.get("SEEDS", "0:14").split(":"))))
+@pytest.mark.parametrize("seed", range(*map(int, os.environ.get("SEEDS", "0:7").split(":"))))
 def test_matches_eager(seed):
     check(seed)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(14, 200))
+@pytest.mark.parametrize("seed", range(7, 200))
 def test_more_match_eager(seed):
     check(seed)

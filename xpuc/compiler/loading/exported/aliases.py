@@ -67,11 +67,17 @@ def with_weights_tied(program: ExportedProgram) -> ExportedProgram:
     places = {str(spec.target): nodes[spec.arg.name] for spec in specs}
     constants = [str(spec.target) for spec in specs if spec.kind is InputKind.CONSTANT_TENSOR]
     read, written = {name for name, node in places.items() if node.users}, written_inputs(program)
+    # The front end makes a write reach all views of its memory.
+    written_memory = {
+        tensors[name].untyped_storage() for name, node in places.items() if node.name in written
+    }
 
     ties = {}
     for name in constants:
         node, constant = places[name], tensors[name]
         if _is_literal(node) or (not name.startswith(_UNNAMED) and is_uniform(constant)):
+            continue
+        if constant.untyped_storage() in written_memory and node.name not in written:
             continue
         changing = {
             each: tensors[each]
