@@ -198,8 +198,8 @@ def dropping_identities() -> contextlib.AbstractContextManager[None]:
     produce = ShapeEnv.produce_guards
 
     def without(shape_env: ShapeEnv, *args: Any, **kwargs: Any) -> Any:
-        guards: list[Any]
-        for guards in (shape_env.guards, shape_env.deferred_runtime_asserts.get(None, [])):
+        tables: list[list[Any]] = [shape_env.guards, shape_env.deferred_runtime_asserts.get(None, [])]
+        for guards in tables:
             guards[:] = [each for each in guards if not _is_identity_from_one(each.expr)]
         return produce(shape_env, *args, **kwargs)
 
