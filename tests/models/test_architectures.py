@@ -66,7 +66,7 @@ def test_a_file_loads_quietly_without_its_library(tmp_path):
     path = (tmp_path / "bert.pt2").rename(tmp_path / "bert.pt")
     script = (
         "import sys; from xpuc.compiler.frontend import import_model;"
-        "from xpuc.compiler.loading import load_model;"
+        "from xpuc.compiler.loading.load import load_model;"
         "imported = import_model(load_model(sys.argv[1]).model);"
         "print(*imported.signatures['main'].result.keys, 'transformers' in sys.modules)"
     )

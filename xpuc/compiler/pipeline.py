@@ -54,7 +54,7 @@ def compile_model(
     dumps = Dumps(options.dump_ir)
     imported = import_entries(sources, progress)
     if options.prevents_overflow:
-        mark_wide_calls(imported, sources)
+        mark_wide_calls(imported)
     dumps.stage("imported", imported.module)
 
     report("optimize")

@@ -17,6 +17,9 @@ from xpuc.support.wording import count, list_some
 Rates: TypeAlias = float | Sequence[float] | None
 Groups: TypeAlias = Sequence[Mapping[str, Any]]
 
+RATE_RATIOS = "lr_ratios"
+"""Among `Training.scheduled`: a scheduler changes the ratios between the groups' rates."""
+
 _NUMBERS = (LEARNING_RATE, "alpha", "dampening", "eps", "momentum", "weight_decay")
 _SWITCHES = ("amsgrad", "centered", "decoupled_weight_decay", "maximize", "nesterov")
 _BETAS = ("beta1", "beta2")
@@ -82,6 +85,11 @@ def step_arguments(
             )
         for options, rate in zip(given, learning_rates(training.learning_rates, lr), strict=True):
             options[LEARNING_RATE] = rate
+        if len(given) > 1 and not _numbers(lr).ndim and _changes_ratios(training):
+            raise XpucError(
+                "one lr cannot stand for groups whose rates the scheduler does not keep in proportion",
+                f"{_PASS_GROUPS}, or lr=scheduler.get_last_lr()",
+            )
     compiled = _compiled(training)
     if stale := _stale(training, compiled, given):
         only_rate = stale == [LEARNING_RATE]
@@ -140,9 +148,18 @@ def _given(training: Training, param_groups: object) -> list[dict[str, float]]:
     return [options_of(group) for group in groups]
 
 
+def _changes_ratios(training: Training) -> bool:
+    optimizer = _optimizers.get(id(training), lambda: None)()
+    rates = [float(group[LEARNING_RATE]) for group in getattr(optimizer, "param_groups", ())]
+    # Made after compiling, a scheduler shows only in the rates that it has set.
+    products = np.outer(rates, training.learning_rates)
+    has_drifted = len(rates) == len(training.learning_rates) and not np.allclose(products, products.T, atol=0)
+    return has_drifted or RATE_RATIOS in training.scheduled
+
+
 def _stale(training: Training, compiled: Groups, given: Groups) -> list[str]:
     """The options that change between steps, and that this call does not give."""
-    moving = [set(training.scheduled) for _ in compiled]
+    moving = [set(training.scheduled) - {RATE_RATIOS} for _ in compiled]
     optimizer = _optimizers.get(id(training), lambda: None)()
     for names, known, group in zip(moving, compiled, getattr(optimizer, "param_groups", ()), strict=False):
         names.update(scheduled_in(group))
