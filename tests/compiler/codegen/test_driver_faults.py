@@ -1,4 +1,4 @@
-"""What Intel's CPU runtime and older releases of lavapipe would get wrong if they were left to it."""
+"""What Intel's compilers and older releases of lavapipe would get wrong if they were left to it."""
 
 import subprocess
 
@@ -30,6 +30,25 @@ def test_negations_are_kept_across_barriers():
     artifact = assert_matches_eager(model, *inputs, targets=["intel-gpu"])
     with xpuc.load_compiled(artifact, device="cpu", target="intel-gpu") as run:
         assert_same(run(*inputs), model(*inputs))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_idioms_on_integers_are_computed_in_every_lane(dtype):
+    limits = torch.iinfo(dtype)
+
+    def model(x, y):
+        sign = x >> limits.bits - 1
+        return (
+            x.abs(),
+            torch.maximum(y, -y),
+            (x + sign) ^ sign,
+            x << 3 | (y >> limits.bits - 3) & 7,
+            (x.long() + y.long()).clamp(limits.min, limits.max).to(dtype),
+            torch.nn.functional.pad(x[None].float(), (8, 8), mode="reflect"),
+        )
+
+    x, y = torch.randint(-1000, 1000, (2, 64), dtype=dtype, generator=torch.Generator().manual_seed(0))
+    assert_matches_eager(model, x, y, targets=["dg2", "bmg"])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow)])

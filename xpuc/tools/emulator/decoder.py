@@ -452,6 +452,12 @@ def _immediate(value: int, type: str) -> Fields:
         words = [nibble - 16 if type == "v" and nibble > 7 else nibble for nibble in nibbles]
         data = b"".join(word.to_bytes(2, "little", signed=True) for word in words)
         return {"kind": machine.IMMEDIATE, "type": machine.W, "width": 8, "horizontal": 2, "immediate": data}
+    if type == "vf":
+        # Four floats of eight bits: a sign, an exponent with a bias of 3, and four bits of fraction.
+        codes = value.to_bytes(4, "little")
+        floats = [(code & 0x80) << 24 | (code & 0x7F and (code & 0x7F) + (124 << 4) << 19) for code in codes]
+        data = b"".join(bits.to_bytes(4, "little") for bits in floats)
+        return {"kind": machine.IMMEDIATE, "type": machine.F, "width": 4, "horizontal": 4, "immediate": data}
     data = (value % 2**64).to_bytes(8, "little")
     return {"kind": machine.IMMEDIATE, "type": _type(type), "width": 32, "immediate": data}
 

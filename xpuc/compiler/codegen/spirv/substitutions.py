@@ -3,11 +3,12 @@
 from torch_mlir import ir
 
 from xpuc.compiler.codegen.math import integers, softfloat
-from xpuc.compiler.codegen.spirv.builder import KernelBuilder, Value, Variable
+from xpuc.compiler.codegen.spirv.builder import KernelBuilder, Value, Variable, vector
 from xpuc.compiler.codegen.spirv.types import Type
 from xpuc.targets.profiles import Target
 
 _BOOL_COMPARISONS = {"LogicalNot": "IEqual", "LogicalEqual": "IEqual", "LogicalNotEqual": "INotEqual"}
+_IDIOM_OPS = {"Select", "IAdd", "ISub", "IMul", "SNegate", "BitwiseAnd", "BitwiseOr", "BitwiseXor"}
 
 
 def builder_for(target: Target) -> type[KernelBuilder]:
@@ -30,6 +31,9 @@ class _IntelGpuBuilder(_Builder):
 
     Negates a float by multiplying, which is the same to a GPU. These kernels also run on Intel's CPU runtime,
     which mistakes a negation before a barrier: see `xpuc.runtime.drivers.opencl.program`.
+
+    Computes vectors of integers lane by lane, as the GPU does anyway. Intel's 26.27 turns idioms such as an
+    absolute value or a saturating sum into LLVM's intrinsics, then computes only the first lane, or crashes.
     """
 
     def value(self, name: str, type: Type, *operands: Value, **attributes: ir.Attribute) -> Value:
@@ -39,6 +43,9 @@ class _IntelGpuBuilder(_Builder):
             return super().value(_BOOL_COMPARISONS[name], type, left, right)
         if name == "FNegate" and not self.types.emulates(type):
             return operands[0] * -1
+        if type.lanes > 1 and not type.is_float and name in _IDIOM_OPS:
+            lanes = [[each.lane(lane) for each in operands] for lane in range(type.lanes)]
+            return vector([self.value(name, type.with_lanes(1), *each) for each in lanes])
         return super().value(name, type, *operands, **attributes)
 
 
