@@ -2,13 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow check-installs lint bench zoo conformance emulate fuzz training simulate tools
+.PHONY: demo test test-fast test-slow check-installs lint bench zoo conformance emulate fuzz training simulate tools
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.installed tools
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# A sample of every layer, by the rule in tests/conftest.py.
+test-fast: $(VENV)/.installed tools
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --fast
 
 test-slow: $(VENV)/.installed tools
 	$(BIN)/pytest --numprocesses 2 -m slow

@@ -1,5 +1,6 @@
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -10,11 +11,51 @@ from xpuc.cli import main
 
 __all__ = ["machine"]
 
-# One for each test process and its children, so that no test reads or fills the user's own.
-_CACHE = tempfile.TemporaryDirectory(prefix="xpuc-test-cache-")
-os.environ["XPUC_CACHE_DIR"] = _CACHE.name
+_TESTS = Path(__file__).parent
+
+# `--fast` runs these folders whole, since they compile nothing or little, and the first test of other files.
+_FAST_FOLDERS = ("ir", "passes", "support", "targets")
+# It leaves these out: even their first tests take whole models or new processes.
+_LONG_FOLDERS = ("compiler/reproducible", "conformance", "deployment", "models", "runtime/endurance")
+
+_SCRATCH = tempfile.TemporaryDirectory(prefix="xpuc-test-")
+# A cache for each test process and its children, so that no test reads or fills the user's own.
+os.environ["XPUC_CACHE_DIR"] = os.path.join(_SCRATCH.name, "cache")
+# xdist's workers inherit this from the process that starts them.
+os.environ.setdefault("XPUC_TEST_RUN_DIR", _SCRATCH.name)
 
 level_zero.activate()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="run a sample of every layer's tests")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return True if config.getoption("fast") and _is_in(collection_path, _LONG_FOLDERS) else None
+
+
+@pytest.hookimpl(trylast=True)  # After `-m` has taken the slow tests out.
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("fast"):
+        first = {item.path: item for item in reversed(items)}
+        sample = {item for item in items if item is first[item.path] or _is_in(item.path, _FAST_FOLDERS)}
+        config.hook.pytest_deselected(items=[item for item in items if item not in sample])
+        items[:] = [item for item in items if item in sample]
+
+
+def pytest_unconfigure():
+    _SCRATCH.cleanup()
+
+
+def _is_in(path, folders):
+    return any(path.is_relative_to(_TESTS / folder) for folder in folders)
+
+
+@pytest.fixture(scope="session")
+def run_folder():
+    """A folder that all workers of this run share. It is removed at the end."""
+    return Path(os.environ["XPUC_TEST_RUN_DIR"])
 
 
 @pytest.fixture
@@ -36,7 +77,3 @@ def cli(tmp_path, monkeypatch):
         return result
 
     return invoke
-
-
-def pytest_unconfigure():
-    _CACHE.cleanup()
