@@ -22,9 +22,8 @@ case = pretrained(sys.argv[1])
 start = time.perf_counter()
 program = case.export()
 program.run_decompositions()
-seconds = time.perf_counter() - start
+print(time.perf_counter() - start)
 torch.export.save(program, sys.argv[2])
-print(seconds, sum(each.nbytes for each in (*case.module.parameters(), *case.module.buffers())))
 """
 
 # A child's `ru_maxrss` starts from its parent's, so it reports its own high-water mark instead.
@@ -40,17 +39,16 @@ print(time.perf_counter() - start, status.split("VmHWM:")[1].split()[0])
 def run(names: Sequence[str]) -> None:
     print("Compiling with no cache. Each side has a fresh process, and is timed once it has imported.\n")
     times = ("Export, s", "xpuc, s", "Ratio", "Whole process, s")
-    print_row("Model", "Targets", *times, "Peak, MB", "3 x weights + 1 GB, MB", header=True)
+    print_row("Model", "Targets", *times, "Peak, MB", header=True)
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             path = str(Path(folder, "model.pt2"))
-            theirs, weights = map(float, _python(_EXPORT, name, path)[-2:])
+            theirs = float(_python(_EXPORT, name, path)[-1])
             for label, targets in _TARGETS.items():
                 start = time.perf_counter()
                 ours, peak_kib = map(float, _python(_COMPILE, "compile", path, *targets)[-2:])
                 times = (theirs, ours, ours / theirs, time.perf_counter() - start)
-                memory = (peak_kib * 1024 / 1e6, 3 * weights / 1e6 + 1000)
-                print_row(name, label, *(f"{each:.1f}" for each in times), *map(round, memory))
+                print_row(name, label, *(f"{each:.1f}" for each in times), round(peak_kib * 1024 / 1e6))
 
 
 def _python(code: str, *arguments: str) -> list[str]:

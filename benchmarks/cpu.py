@@ -23,7 +23,7 @@ def run(names: Sequence[str]) -> None:
 
 
 def run_others(names: Sequence[str]) -> None:
-    """The same peers on models and shapes that no target names, with seeded weights."""
+    """The same peers on other models and shapes, with seeded weights."""
     batches = {name: OTHERS[name].batch for name in names}
     cases = ((name + f", batch {n}" * (n > 1), seeded(name, n)) for name, n in batches.items())
     _print_table("seeded weights", cases)
@@ -33,7 +33,7 @@ def _print_table(title: str, cases: Iterable[tuple[str, Case]]) -> None:
     # The CPU device takes every processor that the process may use.
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     print(f"CPU, fp32, {title}, {torch.get_num_threads()} threads\n")
-    print_row("Model", "Error", *(f"{side}, ms" for side in _SIDES), "Against the fastest", header=True)
+    print_row("Model", "Error", *(f"{side}, ms" for side in _SIDES), "Speed-up", header=True)
     ratios = [compare(name, case) for name, case in cases]
     print_row("geometric mean", "", *[""] * len(_SIDES), f"{statistics.geometric_mean(ratios):.2f}")
 

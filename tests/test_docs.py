@@ -1,8 +1,10 @@
 """The manual's examples run, its links lead somewhere, and its references are complete."""
 
 import ast
+import importlib.util
 import inspect
 import itertools
+import json
 import re
 from pathlib import Path
 from unittest import mock
@@ -12,14 +14,28 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed
-from safetensors.torch import save_file
+import transformers
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import xpuc
+from benchmarks import chart
 from tests.helpers.emulator import require_emulator
 from tests.helpers.level_zero import require_test_driver
-from tests.helpers.manual import PAGES, ROOT, anchors, blocks, prose, run_examples, sections
+from tests.helpers.manual import (
+    PAGES,
+    ROOT,
+    anchors,
+    blocks,
+    commands,
+    has_examples,
+    prose,
+    run_examples,
+    sections,
+    shows,
+)
 from tests.helpers.vulkan import require_vulkan
+from tests.pipelines.language.families import build, byte_tokenizer
 from xpuc.cli import main
 from xpuc.compiler import options
 from xpuc.compiler.frontend.decompositions import COMPOSITE_RULES
@@ -30,7 +46,7 @@ from xpuc.targets.profiles import DEFAULT_TARGETS, TARGETS
 from xpuc.tools import self_test
 from xpuc.torch.distributed import DataParallel
 
-IMAGE = np.zeros((1, 3, 224, 224), np.float32)
+IMAGE = np.linspace(-1, 1, 3 * 224 * 224, dtype=np.float32).reshape(1, 3, 224, 224)
 NET = """
 from torch import nn
 
@@ -44,20 +60,37 @@ def small_network():
     return nn.Sequential(nn.Conv2d(3, 2, 1, stride=32))
 
 
-def export_linear(name="model.pt"):
-    torch.export.save(torch.export.export(nn.Linear(32, 32), (torch.ones(16, 32),)), name)
-    np.save("x.npy", np.ones((16, 32), np.float32))
+def eager(model, x):
+    with torch.no_grad():
+        return model(torch.as_tensor(x)).numpy()
+
+
+def compiled(path, *inputs):
+    with xpuc.load_compiled(path) as run:
+        return run(*inputs)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    np.testing.assert_allclose(np.asarray(actual), expected, rtol=tolerance, atol=tolerance)
+
+
+def export_linear():
+    """Writes model.pt and x.npy, and returns PyTorch's result for them."""
+    model, x = nn.Linear(32, 32), torch.randn(16, 32)
+    torch.export.save(torch.export.export(model, (x,)), "model.pt")
+    np.save("x.npy", x)
+    return eager(model, x)
 
 
 def compile_classifier(name):
-    xpuc.compile(small_network(), inputs=["batch:1..32,3,224,224"]).save(name)
+    model = small_network()
+    xpuc.compile(model, inputs=["batch:1..32,3,224,224"]).save(name)
     np.save("image.npy", IMAGE)
+    return model
 
 
 def fake_hub(monkeypatch, model):
     """Every name on the hub becomes this model."""
-    from tests.pipelines.language.families import byte_tokenizer
-
     model.save_pretrained("hub")
     byte_tokenizer().save_pretrained("hub")
     real = load._load_pretrained
@@ -65,131 +98,254 @@ def fake_hub(monkeypatch, model):
 
 
 @pytest.fixture
-def run_page(tmp_path, monkeypatch, capsys):
-    """Runs a page in an empty folder, and gives what it printed. One target keeps that quick."""
+def run_page(request, tmp_path, monkeypatch):
+    """Runs the page that the test is named for, in an empty folder. One target keeps that quick."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XPUC_DEVICE", "cpu")
     monkeypatch.setattr(options, "DEFAULT_TARGETS", ("cpu",))
     torch.manual_seed(0)
-
-    def run(name):
-        run_examples(PAGES[name])
-        return capsys.readouterr().out
-
-    return run
+    [page] = [page for page in PAGES.values() if name_of_test(page) == request.node.name]
+    return lambda: run_examples(page)
 
 
-def test_readme(run_page):
-    export_linear()
-    assert "cpu [[" in run_page("README.md")
+def name_of_test(page):
+    return f"test_page_{page.stem.lower().replace('-', '_')}"
 
 
-def test_getting_started(run_page, monkeypatch):
+def test_page_readme(run_page):
+    expected = export_linear()
+    session = run_page()
+    assert "cpu [[" in session.printed
+    assert_close(session["run"](np.load("x.npy")), expected)
+
+
+def test_page_getting_started(run_page, monkeypatch):
     """With every default, on the test driver's Arc A770."""
     require_test_driver()
     monkeypatch.delenv("XPUC_DEVICE")
     monkeypatch.setattr(options, "DEFAULT_TARGETS", DEFAULT_TARGETS)
     monkeypatch.setattr(self_test, "cases", lambda every=self_test.cases: itertools.islice(every(), 1))
-    assert "level_zero:0 dg2\n" in (printed := run_page("getting-started.md"))
-    assert str(np.load("y.npy")) in printed
+    session = run_page()
+    assert f"level_zero:0 dg2\n{np.load('y.npy')}" in session.printed
+    assert_close(np.load("y.npy"), eager(session["model"], np.load("x.npy")))
 
 
-def test_cli(run_page, monkeypatch):
+def test_page_compiling(run_page):
+    session = run_page()
+    tokens, autoencoder = torch.randn(3, 5, 64), session["autoencoder"]
+    assert_close(compiled("layer.xpu", tokens), eager(session["model"], tokens))
+    assert_close(session["decoded"], eager(autoencoder.decoder, autoencoder.encode(torch.ones(1, 8))))
+
+
+def test_page_model_files(run_page, monkeypatch):
+    models = {name: small_network() for name in ("resnet", "weights", "yolo")}
+    torch.save(models["resnet"], "resnet.pt")
+    torch.save({"model": models["yolo"].half()}, "yolo.pt")
+    save_file(models["weights"].state_dict(), "weights.safetensors")
+    Path("net.py").write_text(NET)
+    config = transformers.BertConfig(
+        vocab_size=258, hidden_size=8, num_hidden_layers=0, num_attention_heads=1
+    )
+    fake_hub(monkeypatch, transformers.BertModel(config))
+    run_page()
+    assert {path.stem for path in Path().glob("*.xpu")} == {*models, "all-MiniLM-L6-v2"}
+    for name, model in models.items():
+        image = np.resize(IMAGE, (1, 3, 640, 640)) if name == "yolo" else IMAGE
+        assert_close(compiled(f"{name}.xpu", image), eager(model.float(), image))
+
+
+def test_page_runtime(run_page):
+    model = compile_classifier("model.xpu")
+    session = run_page()
+    assert "cpu cpu (input: float32[batch" in session.printed
+    assert_close(session["logits"], eager(model, np.zeros_like(IMAGE)))
+    assert isinstance(session["hidden"], xpuc.DeviceTensor)
+    assert_close(session["decoded"], session["decoder"](session["encoder"](np.ones((1, 8), np.float32))))
+
+
+def test_page_deployment(run_page):
+    model = run_page()["model"]
+    assert load_file("model.xpu.safetensors").keys() == model.state_dict().keys()
+    assert_close(compiled("model.xpu", np.load("x.npy")), eager(model, np.load("x.npy")))
+
+
+def test_page_training(run_page, tmp_path):
+    require_test_driver()
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
+    try:
+        session = run_page()
+    finally:
+        torch.distributed.destroy_process_group()
+        torch._dynamo.reset()
+    assert load_file("last.safetensors").keys() > {"0.weight", "xpuc:exp_avg.0.weight"}
+    # The file holds the first weights. The page loads those after two steps into the model.
+    with xpuc.load_compiled("train.xpu") as step:
+        assert session["loss"] < step(session["x"], session["y"])
+    assert all(parameter.grad.any() for parameter in session["model"].parameters())
+
+
+def test_page_language_models(run_page, monkeypatch):
+    model, tokenizer = build("gpt2", num_hidden_layers=1), byte_tokenizer()
+    fake_hub(monkeypatch, model)
+    printed = run_page().printed
+    messages = [{"role": "user", "content": "Name three rivers."}]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    expected = model.generate(**prompt, do_sample=False, max_new_tokens=8)[0, prompt["input_ids"].shape[1] :]
+    with xpuc.load_language_model("smollm2.xpu") as loaded:
+        answer = loaded.generate(messages)
+        assert printed.endswith("".join(answer))
+    assert answer.tokens[:8] == expected.tolist()
+
+
+def test_page_quantization(run_page):
+    model, token = run_page()["model"], torch.tensor([7])
+    assert Path("small.xpu").stat().st_size < sum(each.nbytes for each in model.parameters()) / 3
+    with xpuc.load_compiled("small.xpu") as run:
+        model.load_state_dict({name: torch.as_tensor(value) for name, value in run.state_dict().items()})
+        assert_close(run(token), eager(model, token))
+
+
+def test_page_fp64(run_page):
+    assert "emulated on dg2" in run_page().printed
+
+
+def test_page_debugging(run_page, cli):
+    assert "FAILED" in run_page().printed
+    cli("compile net.pt2 --precision bf16")
+    cli("verify net.xpu net.pt2 large.npy")
+
+
+def test_page_emulator(run_page, monkeypatch):
+    """`xpuc verify` fails on a wrong result."""
+    require_emulator()
+    monkeypatch.setattr(options, "DEFAULT_TARGETS", ("dg2", "bmg"))
+    export_linear()
+    assert "dpas" in run_page().printed
+
+
+def test_page_profiling(run_page):
+    expected = export_linear()
+    compile_classifier("classifier.xpu")
+    assert "over 100 calls" in run_page().printed
+    assert json.loads(Path("trace.json").read_text())["traceEvents"]
+    assert_close(compiled("model.xpu", np.load("x.npy")), expected)
+
+
+def test_page_api(run_page):
+    run_page()
+    assert compiled("model.xpu", np.ones((4, 8), np.float32)).shape == (4, 2)
+
+
+def test_page_cli(run_page):
     class Encoder(nn.Module):
         def forward(self, input_ids, attention_mask):
             return input_ids * attention_mask
 
     require_vulkan()
     export_linear()
-    compile_classifier("classifier.xpu")
+    classifier = compile_classifier("classifier.xpu")
     ids = np.arange(4)
     xpuc.compile(Encoder(), inputs=["4:int64"] * 2, targets=["cpu", "vulkan"]).save("encoder.xpu")
     np.save("ids.npy", ids)
     np.save("mask.npy", ids)
     np.savez("inputs.npz", input_ids=ids, attention_mask=ids)
-    assert run_page("cli.md").count("0 1 4 9") == 2
+    printed = run_page().printed
+    assert printed.count("0 1 4 9") == 2 and "func.func" in printed
+    assert_close(np.load("out.npz")["output"], eager(classifier, IMAGE))
+    assert "conv2d" in Path("classifier.html").read_text()
 
 
-def test_model_files(run_page, monkeypatch):
-    import transformers
+def test_page_artifact_format(run_page):
+    """The page describes every field that the file has."""
+    manifest = run_page()["manifest"]
+    [variant], signature = manifest["variants"], manifest["signatures"]["main"]
+    objects = {
+        "Manifest": manifest,
+        "Signature": signature,
+        "Weight": manifest["weights"][0],
+        "Variant": variant,
+        "Kernel": variant["kernels"][0],
+        "Buffer": variant["buffers"][0],
+        "Program": variant["programs"]["main"],
+        "Launch": variant["programs"]["main"]["launches"][0],
+    }
+    for heading, fields in objects.items():
+        text = PAGES["artifact-format.md"].read_text().split(f"### {heading}\n")[1].split("\n#")[0]
+        assert [field for field in fields if f"`{field}`" not in text] == [], heading
 
-    torch.save(small_network(), "resnet.pt")
-    torch.save({"model": small_network().half()}, "yolo.pt")
-    save_file(small_network().state_dict(), "weights.safetensors")
-    Path("net.py").write_text(NET)
-    config = transformers.BertConfig(
-        vocab_size=258, hidden_size=8, num_hidden_layers=0, num_attention_heads=1
+
+def test_page_intel_gpus(run_page):
+    assert "dg2" in run_page().printed
+    rows = re.findall(
+        r"^\| `(\S+)` \|.*\| (yes|no) \|.*\| (\d+) \| (\d+) KiB", prose(PAGES["intel-gpus.md"]), re.M
     )
-    fake_hub(monkeypatch, transformers.BertModel(config))
-    run_page("model-files.md")
-    made = {path.stem for path in Path().glob("*.xpu")}
-    assert made == {"resnet", "weights", "yolo", "all-MiniLM-L6-v2"}
+    assert {name: (fp64 == "yes", int(size), 1024 * int(kib)) for name, fp64, size, kib in rows} == {
+        name: (target.fp64, target.max_group_size, target.local_memory)
+        for name, target in TARGETS.items()
+        if (target.family, target.flavour) == ("gpu", "kernel")
+    }
 
 
-def test_language_models(run_page, monkeypatch):
-    from tests.pipelines.language.families import build
-
-    fake_hub(monkeypatch, build("gpt2", num_hidden_layers=1))
-    assert "prefill" in run_page("language-models.md")
+def test_page_numerics(run_page):
+    assert set(run_page()["first"].tolist()) == {0, 2}
 
 
-def test_training(run_page, tmp_path):
-    require_test_driver()
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
-    try:
-        run_page("training.md")
-    finally:
-        torch.distributed.destroy_process_group()
-        torch._dynamo.reset()
-    assert Path("last.safetensors").exists()
+def test_page_operators(run_page):
+    assert "aten.linalg_eigh" in run_page().printed
 
 
-def test_profiling(run_page):
-    export_linear()
-    compile_classifier("classifier.xpu")
-    assert "over 100 calls" in run_page("profiling.md")
-
-
-def test_runtime(run_page):
-    compile_classifier("model.xpu")
-    assert "cpu cpu (input: float32[batch" in run_page("runtime.md")
-
-
-def test_fp64(run_page):
-    (shown,) = [text for language, text in blocks(PAGES["fp64.md"]) if language == "text"]
-    assert shown.replace("rope.py", "fp64.md") in run_page("fp64.md")
-
-
-def test_debugging(run_page):
-    (shown,) = [text for language, text in blocks(PAGES["debugging.md"]) if language == "text"]
-    printed = run_page("debugging.md").replace("debugging.md", "net.py")
-    assert [line for line in shown.splitlines() if "main_" not in line and line not in printed] == []
-
-
-def test_xmx(run_page, monkeypatch):
+def test_page_xmx(run_page, monkeypatch):
     monkeypatch.setattr(options, "DEFAULT_TARGETS", ("bmg",))
     export_linear()
-    assert "matrix unit" in run_page("xmx.md")
+    assert "matrix unit" in run_page().printed
 
 
-def test_emulator(run_page, monkeypatch):
-    require_emulator()
-    monkeypatch.setattr(options, "DEFAULT_TARGETS", ("dg2", "bmg"))
-    export_linear()
-    assert "global block load" in run_page("emulator.md")
-
-
-def test_extending(run_page):
+def test_page_extending(run_page):
+    """The page's examples are tests themselves."""
     with mock.patch.dict(COMPOSITE_RULES), mock.patch.dict(TARGETS):
-        run_page("extending.md")
-        assert "vulkan-fp64" in TARGETS
+        assert run_page()["artifact"].manifest.variants[0].target == "vulkan-fp64"
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in PAGES if f"test_{name[:-3].lower().replace('-', '_')}" not in globals()]
-)
-def test_a_page_that_needs_nothing_set_up(run_page, name):
-    run_page(name)
+def test_page_writing_a_schedule(run_page):
+    """The page says that its kernel takes any number of rows and columns."""
+    require_vulkan()
+    session = run_page()
+    binary = session["build"]("vulkan")
+    for shape in (1, 1), (3, 64), (70, 65):
+        x = torch.randn(shape).numpy()
+        assert_close(session["run"](binary, "vulkan", x), x / (x * x).sum(axis=1, keepdims=True))
+
+
+def test_the_pages_with_examples_are_those_with_a_test():
+    tests = {name for name in globals() if name.startswith("test_page_")}
+    assert {name_of_test(page) for page in PAGES.values() if has_examples(page)} == tests
+
+
+def test_shown_output_must_match_whole_lines_in_order():
+    printed = "one  1\ntwo 2\nthree 3\n"
+    assert shows(printed, "one 1\n… 2\n")
+    assert not any(shows(printed, shown) for shown in ("one\n", "two 2\none 1\n", "one … 3\n", "one 2\n"))
+
+
+def test_no_block_escapes_the_tests_by_its_language():
+    languages = {language for page in PAGES.values() for language, _ in blocks(page)}
+    assert languages <= {"python", "sh", "output", "text", "dockerfile"}
+
+
+def test_commands_that_are_not_run_name_what_exists():
+    """They install software or take minutes."""
+    scripts = [code for page in PAGES.values() for language, code in blocks(page) if language == "sh"]
+    for words, _ in commands("".join(scripts)):
+        match words:
+            case ["make", goal, *_]:
+                assert f"\n{goal}:" in (ROOT / "Makefile").read_text()
+            case ["pip", *arguments]:
+                for extra in ",".join(re.findall(r"\[(.*?)\]", " ".join(arguments))).split(","):
+                    assert not extra or f"\n{extra} = [" in (ROOT / "pyproject.toml").read_text()
+            case ["python" | "python3", "-m", module, *_]:
+                assert importlib.util.find_spec(module)
+            case [program, *_]:
+                assert program in ("xpuc", ".", "micromamba", ".venv/bin/pytest"), f"cannot check {words}"
 
 
 @pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
@@ -204,15 +360,21 @@ def test_links_and_paths_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"\]\(docs/\w+/(.*?)\)", sections(PAGES["README.md"])["The manual"])
+    listed = re.findall(
+        r"^\| \[.*\]\((?:docs/\w+/)?(.*?)\)", sections(PAGES["README.md"])["The manual"], re.M
+    )
     assert sorted([*listed, "README.md"]) == sorted(PAGES)
 
 
 def test_the_source_names_only_pages_that_exist():
     files = [*ROOT.glob("xpuc/**/*.py"), *ROOT.glob("benchmarks/**/*.py")]
-    assert {name for file in files for name in re.findall(r"docs/\w+/([\w-]+\.md)", file.read_text())} <= {
-        *PAGES
-    }
+    named = {path for file in files for path in re.findall(r"docs/[\w/-]+\.md", file.read_text())}
+    assert [path for path in named if not (ROOT / path).exists()] == []
+
+
+def test_the_chart_is_drawn_from_the_present_tables():
+    sections = chart.read_bars(chart.PAGE.read_text())
+    assert chart.PAGE.with_suffix(".svg").read_text() == chart.draw(sections)
 
 
 def spelled(name, function):
@@ -269,6 +431,12 @@ def test_the_cli_reference_is_complete(name):
     assert flags - {"--debug"} <= {*re.findall(r"(?<![\w-])--?[a-z][\w-]*", text)}
     in_tables = " ".join(re.findall(r"^\| (`-.*?) \|", text, re.MULTILINE))
     assert {*re.findall(r"`(--?[\w-]+)", in_tables)} <= flags
+
+
+def test_the_architecture_lists_every_folder():
+    listed = re.findall(r"^\| `(xpuc/[\w/]+)` \|", sections(PAGES["architecture.md"])["Layout"], re.M)
+    packages = [*ROOT.glob("xpuc/*/__init__.py"), *ROOT.glob("xpuc/compiler/*/__init__.py")]
+    assert {ROOT / folder for folder in listed} == {file.parent for file in packages}
 
 
 def test_the_architecture_lists_the_passes_in_order():

@@ -1,9 +1,11 @@
 """Reading the README and the manual, and running their examples in this process."""
 
+import contextlib
 import glob
-import importlib.util
+import io
 import re
 import shlex
+from dataclasses import dataclass
 from pathlib import Path
 
 from click.testing import CliRunner
@@ -11,11 +13,23 @@ from click.testing import CliRunner
 from xpuc.cli import main
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*/*.md")))}
+PAGES = {
+    page.name: page
+    for page in (ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*/*.md")))
+}
 
 _BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
-_NOT_CODE = ("text", "json", "dockerfile")
-_SYSTEM_TOOLS = (".", "sudo", "apt-get", "micromamba", "docker", "export")
+
+
+@dataclass(frozen=True)
+class Session:
+    """What a page's examples left behind."""
+
+    printed: str
+    variables: dict
+
+    def __getitem__(self, name):
+        return self.variables[name]
 
 
 def blocks(page):
@@ -39,37 +53,47 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+def commands(script):
+    """The words of each command in an `sh` block, with the exit status that it should have."""
+    for line in script.replace("\\\n", " ").splitlines():
+        if words := shlex.split(re.sub(r"^([A-Z_]+=\S* +)+", "", line), comments=True):
+            yield words, int(line.endswith("# exits with 1"))
+
+
+def has_examples(page):
+    return any(
+        language == "python" or (language == "sh" and any(words[0] == "xpuc" for words, _ in commands(code)))
+        for language, code in blocks(page)
+    )
+
+
 def run_examples(page):
-    """Runs the page from top to bottom in the working directory, with one namespace for its Python."""
-    namespace = {"__name__": "__main__"}
+    """Runs a page's Python and `xpuc` commands in the working directory, and checks its `output` blocks."""
+    variables, printed = {"__name__": "__main__"}, []
     for language, code in blocks(page):
         if language == "python":
-            exec(compile(code, page.name, "exec"), namespace)
+            with contextlib.redirect_stdout(io.StringIO()) as stream:
+                exec(compile(code, page.name, "exec"), variables)
+            printed.append(stream.getvalue())
         elif language == "sh":
-            for line in code.replace("\\\n", " ").splitlines():
-                _run_command(shlex.split(line, comments=True), status=int(line.endswith("# exits with 1")))
-        else:
-            assert language in _NOT_CODE, f"mark this block as python, sh or text:\n{code}"
+            printed.append("".join(_run(*command) for command in commands(code) if command[0][0] == "xpuc"))
+        elif language == "output":
+            assert shows(printed[-1], code), f"the page shows\n{code}\nbut the example printed\n{printed[-1]}"
+    return Session("".join(printed), variables)
 
 
-def _run_command(words, status):
-    """Commands that install software or take minutes are not run, but what they name must exist."""
-    while words and re.match(r"[A-Z_]+=", words[0]):
-        words = words[1:]
-    match words:
-        case []:
-            pass
-        case ["xpuc", *arguments]:
-            arguments = [name for word in arguments for name in (glob.glob(word) if "*" in word else [word])]
-            result = CliRunner().invoke(main, arguments, catch_exceptions=False)
-            assert result.exit_code == status, f"{shlex.join(words)}\n{result.output}"
-            print(result.stdout)
-        case ["make", goal, *_]:
-            assert f"\n{goal}:" in (ROOT / "Makefile").read_text()
-        case ["pip", *arguments]:
-            for extra in ",".join(re.findall(r"\[(.*?)\]", " ".join(arguments))).split(","):
-                assert not extra or f"\n{extra} = [" in (ROOT / "pyproject.toml").read_text()
-        case ["python" | "python3", "-m", module, *_]:
-            assert importlib.util.find_spec(module)
-        case [program, *_]:
-            assert program in _SYSTEM_TOOLS or program.startswith(".venv/"), f"cannot check {words}"
+def shows(printed, shown):
+    """Whether `shown` is a run of the lines in `printed`. Spaces may vary, and `…` is any text in a line."""
+    pattern = ".*".join(map(re.escape, _squeezed(shown).split("…")))
+    return re.search(f"^{pattern}$", _squeezed(printed), re.MULTILINE) is not None
+
+
+def _squeezed(text):
+    return "\n".join(" ".join(line.split()) for line in text.strip().splitlines())
+
+
+def _run(words, status):
+    arguments = [name for word in words[1:] for name in (glob.glob(word) if "*" in word else [word])]
+    result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+    assert result.exit_code == status, f"{shlex.join(words)}\n{result.output}"
+    return result.stdout
