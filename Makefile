@@ -7,11 +7,14 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
+# The tests start many processes, and each would compile xpuc anew under PYTHONDONTWRITEBYTECODE.
 test: $(VENV)/.installed tools
+	$(BIN)/python -m compileall -q xpuc tests
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # A sample of every layer, by the rule in tests/conftest.py.
 test-fast: $(VENV)/.installed tools
+	$(BIN)/python -m compileall -q xpuc tests
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --fast
 
 test-slow: $(VENV)/.installed tools

@@ -6,6 +6,7 @@ import inspect
 import itertools
 import json
 import re
+from dataclasses import MISSING, fields, is_dataclass
 from pathlib import Path
 from unittest import mock
 
@@ -40,6 +41,7 @@ from xpuc.cli import main
 from xpuc.compiler import options
 from xpuc.compiler.frontend.decompositions import COMPOSITE_RULES
 from xpuc.compiler.loading import load
+from xpuc.format import manifest
 from xpuc.passes.order import PASSES
 from xpuc.pipelines.language.model import Generation
 from xpuc.targets.profiles import DEFAULT_TARGETS, TARGETS
@@ -256,22 +258,7 @@ def test_page_cli(run_page):
 
 
 def test_page_artifact_format(run_page):
-    """The page describes every field that the file has."""
-    manifest = run_page()["manifest"]
-    [variant], signature = manifest["variants"], manifest["signatures"]["main"]
-    objects = {
-        "Manifest": manifest,
-        "Signature": signature,
-        "Weight": manifest["weights"][0],
-        "Variant": variant,
-        "Kernel": variant["kernels"][0],
-        "Buffer": variant["buffers"][0],
-        "Program": variant["programs"]["main"],
-        "Launch": variant["programs"]["main"]["launches"][0],
-    }
-    for heading, fields in objects.items():
-        text = PAGES["artifact-format.md"].read_text().split(f"### {heading}\n")[1].split("\n#")[0]
-        assert [field for field in fields if f"`{field}`" not in text] == [], heading
+    assert [variant["target"] for variant in run_page()["manifest"]["variants"]] == ["cpu"]
 
 
 def test_page_intel_gpus(run_page):
@@ -391,8 +378,8 @@ def members_of(kind):
     source = inspect.getsource(kind)
     stored = re.findall(r"self\.([a-z]\w*)(?=[\w., ]* = )", source)
     own = [name for name in vars(kind) if not name.startswith("_")]
-    fields = getattr(kind, "__dataclass_fields__", ())
-    return [name for name in (*own, *stored) if name not in fields]
+    declared = getattr(kind, "__dataclass_fields__", ())
+    return [name for name in (*own, *stored) if name not in declared]
 
 
 PUBLIC = {f"xpuc.{name}": getattr(xpuc, name) for name in xpuc.__all__ if name != "__version__"} | {
@@ -431,6 +418,15 @@ def test_the_cli_reference_is_complete(name):
     assert flags - {"--debug"} <= {*re.findall(r"(?<![\w-])--?[a-z][\w-]*", text)}
     in_tables = " ".join(re.findall(r"^\| (`-.*?) \|", text, re.MULTILINE))
     assert {*re.findall(r"`(--?[\w-]+)", in_tables)} <= flags
+
+
+def test_the_format_reference_names_every_field():
+    """A field that may be left out is in italics."""
+    page = PAGES["artifact-format.md"].read_text()
+    for kind in filter(is_dataclass, vars(manifest).values()):
+        text = page.split(f"### {kind.__name__}\n")[1].split("\n#")[0]
+        names = [f"`{each.name}`" if each.default is MISSING else f"*`{each.name}`*" for each in fields(kind)]
+        assert [name for name in names if name not in text] == [], kind
 
 
 def test_the_architecture_lists_every_folder():
