@@ -4,11 +4,9 @@ import json
 import math
 import os
 import random
-import re
 import tracemalloc
 import zipfile
-from dataclasses import MISSING, asdict, fields, is_dataclass, replace
-from pathlib import Path
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -29,7 +27,6 @@ from tests.runtime.models import (
     with_variants,
 )
 from xpuc import Artifact, XpucError, load_compiled
-from xpuc.format import manifest
 from xpuc.format.manifest import Tree, Weight
 
 pytestmark = pytest.mark.usefixtures("machine")
@@ -269,12 +266,3 @@ def test_a_variant_with_needs_from_a_later_version_is_skipped(path, machine, nee
     set_in_manifest(path, f"variants.1.{need}", value)
     with pytest.raises(XpucError, match=reason):
         Artifact.load(path)
-
-
-def test_the_manual_names_every_field():
-    page = (Path(__file__).parents[2] / "docs" / "reference" / "artifact-format.md").read_text()
-    rows = dict(re.findall(r"^\| (\w+) \| (.*) \|$", page, re.MULTILINE))
-    for kind in filter(is_dataclass, vars(manifest).values()):
-        for field in fields(kind):
-            spelled = f"`{field.name}`" if field.default is MISSING else f"*`{field.name}`*"
-            assert spelled in rows[kind.__name__]

@@ -1,4 +1,4 @@
-"""Between a float weight and its codes and scales. docs/guide/quantization.md describes the stored form."""
+"""Between a float weight and its codes and scales. docs/reference/artifact-format.md has their form."""
 
 from collections.abc import Iterator
 
