@@ -1,7 +1,7 @@
 import pytest
 
 from tests.helpers.filecheck import check_pass, filecheck, run_pass
-from xpuc.compiler.pass_syntax import parse_pass
+from xpuc.compiler.opt import parse_pass
 from xpuc.passes.eliminate_fp64 import EliminateFp64
 from xpuc.support.errors import XpucError
 from xpuc.targets.profiles import TARGETS

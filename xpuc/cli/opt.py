@@ -45,9 +45,8 @@ def opt_command(
     FILE may be - for standard input. With no FILE, list the passes and their options' defaults.
     """
     with importing_compiler():
-        from xpuc.compiler.opt import run_stages
+        from xpuc.compiler.opt import format_defaults, run_stages
         from xpuc.compiler.options import CompileOptions
-        from xpuc.compiler.pass_syntax import format_defaults
         from xpuc.passes.order import PASSES
 
     options = CompileOptions([target], fp64, tuning=read_tuning(tuning) if tuning else {}, tunable=tunable)

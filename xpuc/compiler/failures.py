@@ -13,9 +13,8 @@ from typing import TypeAlias
 
 from torch_mlir import ir
 
-from xpuc.compiler.opt import run_passes
+from xpuc.compiler.opt import format_pass, run_passes
 from xpuc.compiler.options import CompileOptions
-from xpuc.compiler.pass_syntax import format_pass
 from xpuc.ir.verifier import InvalidModule
 from xpuc.passes.base import Pass
 from xpuc.support.errors import XpucError

@@ -28,13 +28,10 @@ _LINKAGE_ATTRIBUTES, _IMPORT = 41, 1
 
 class Op(IntEnum):
     Name = 5
-    ExtInstImport = 11
     ExtInst = 12
-    MemoryModel = 14
     EntryPoint = 15
     ExecutionMode = 16
     Capability = 17
-    TypeVoid = 19
     TypeBool = 20
     TypeInt = 21
     TypeFloat = 22
@@ -50,33 +47,21 @@ class Op(IntEnum):
     FunctionEnd = 56
     Variable = 59
     Load = 61
-    Store = 62
-    AccessChain = 65
-    PtrAccessChain = 67
     Decorate = 71
-    MemberDecorate = 72
     VectorShuffle = 79
     CompositeConstruct = 80
     CompositeExtract = 81
-    ConvertUToF = 112
     FConvert = 115
     Bitcast = 124
     FNegate = 127
-    IAdd = 128
     FAdd = 129
     FSub = 131
     FMul = 133
     FDiv = 136
     Select = 169
     IEqual = 170
-    ULessThan = 176
     ControlBarrier = 224
-    Phi = 245
-    LoopMerge = 246
     Label = 248
-    Branch = 249
-    BranchConditional = 250
-    Return = 253
 
 
 class Instruction(NamedTuple):

@@ -15,8 +15,7 @@ from xpuc.runtime.drivers.protocol import DeviceInfo
 from xpuc.runtime.execution.memory import describe_buffer
 from xpuc.support.errors import XpucError, warn_once
 from xpuc.support.wording import format_bytes
-from xpuc.targets.intel_gpus import FAMILIES, family_of, family_of_chip, may_be_chip
-from xpuc.targets.intel_releases import NEWER_DRIVER
+from xpuc.targets.intel_gpus import FAMILIES, NEWER_DRIVER, family_of, family_of_chip, may_be_chip
 from xpuc.targets.profiles import DEFAULT_TARGETS, TARGETS, Target, find_target
 
 

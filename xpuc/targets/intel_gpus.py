@@ -1,4 +1,4 @@
-"""Intel's families of GPUs, and the products in each.
+"""Intel's families of GPUs, the products in each, and the releases of their driver and ocloc.
 
 The PCI ids and names are those that Intel's compute runtime knows (`devices_base.inl`), and the limits are
 what it reports for them. A GPU that is missing here runs the target `intel-gpu`, or another family's XMX.
@@ -8,7 +8,36 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from xpuc.targets.intel_releases import Release
+RELEASES_URL = "https://github.com/intel/compute-runtime/releases"
+NEWER_DRIVER = f"install a newer driver from {RELEASES_URL}"
+
+
+@dataclass(frozen=True)
+class Release:
+    week: tuple[int, int]
+    """The year and the week, which OpenCL and ocloc report on Linux: `23.26.26690`."""
+    level_zero: tuple[int, int, int]
+    """What Level Zero reports on any system. It ends in the same build number."""
+    windows: tuple[int, int]
+    """The end of the graphics driver's version, which OpenCL reports on Windows: `31.0.101.4953`."""
+
+    def __str__(self) -> str:
+        return "{}.{:02}".format(*self.week)
+
+    def is_reached_by(self, version: str) -> bool:
+        """Whether `version` is this release or a later one. One that cannot be read is taken for older."""
+        numberings = (
+            # On Windows, ocloc adds the week to the driver's version: "32.0.101.6078 (24.35)".
+            (r".*\((\d\d)\.(\d\d?)\)", self.week),
+            (r"\d+\.\d+\.(1\d\d)\.(\d+)", self.windows),
+            (r"(\d)\.(\d+)\.(\d+)", self.level_zero),
+            (r"(\d\d)\.(\d\d?)(?:\..*)?", self.week),
+        )
+        for pattern, least in numberings:
+            if match := re.fullmatch(pattern, version):
+                return tuple(map(int, match.groups())) >= least
+        return False
+
 
 VENDOR_ID = 0x8086
 

@@ -13,7 +13,7 @@ from xpuc.runtime.drivers.level_zero.diagnosis import Card, explain_unlisted, fi
 from xpuc.runtime.selection import best_target, requested_device
 from xpuc.support.errors import XpucError
 from xpuc.support.wording import format_bytes
-from xpuc.targets.intel_releases import NEWER_DRIVER
+from xpuc.targets.intel_gpus import NEWER_DRIVER
 from xpuc.version import __version__
 
 _PACKAGES = ("numpy", "torch", "torch-mlir", "intel-opencl-rt")

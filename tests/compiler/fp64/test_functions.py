@@ -9,7 +9,7 @@ from tests.compiler.fp64.samples import assert_rounds, pairs
 from tests.helpers.op_cases import COUNT, Case
 from tests.helpers.samples import repeated
 from xpuc.compiler.codegen.math import functions
-from xpuc.compiler.codegen.math.softfloat import constants, gaussian, transcendentals
+from xpuc.compiler.codegen.math.softfloat import transcendentals
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -80,7 +80,7 @@ def test_constants():
             "LN10": mpmath.ln(10),
         }
         for name, value in true.items():
-            numerator, denominator = getattr(constants, name).as_integer_ratio()
+            numerator, denominator = getattr(transcendentals, name).as_integer_ratio()
             assert abs(mpmath.mpf(numerator) / denominator - value) < mpmath.mpf(2) ** -1250
 
 
@@ -91,4 +91,7 @@ def test_the_fit_of_erfc_can_be_derived_again():
 
     with mpmath.workdps(40):
         fit = mpmath.chebyfit(scaled, [-0.6, 0.75], 20)
-        assert tuple(int(mpmath.nint(each * 2**63)) for each in reversed(fit)) == gaussian.ERFC_COEFFICIENTS
+        assert (
+            tuple(int(mpmath.nint(each * 2**63)) for each in reversed(fit))
+            == transcendentals.ERFC_COEFFICIENTS
+        )

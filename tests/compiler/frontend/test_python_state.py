@@ -606,9 +606,10 @@ def test_the_comparison_raises_no_false_alarm():
     def step(self, x):
         half = x.bfloat16()
         third = half / 3 if torch.compiler.is_exporting() else half * 0.333
-        return nn.functional.dropout(x), (x - x) / 0, x / 0, third, torch.empty(4), x.argmax()
+        unwritten = torch.empty(4), torch.empty_permuted((30, 40), (1, 0)), x.new_empty_strided((9,), (2,))
+        return nn.functional.dropout(x), (x - x) / 0, x / 0, third, unwritten, x.argmax()
 
-    assert len(import_model(Keeper(step), (torch.randn(1, 4),)).signatures["main"].outputs) == 6
+    assert len(import_model(Keeper(step), (torch.randn(1, 4),)).signatures["main"].outputs) == 8
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

@@ -26,7 +26,7 @@ def test_declarations_match_the_header(part, monkeypatch):
         require(not complaints, "a Vulkan header with VK_KHR_cooperative_matrix")
     layouts = {name: struct for name, struct in structs_of(structs).items() if name.startswith("Vk")}
     constants = constants_of(api, "VK_")
-    constants |= {type_name(name): struct.TYPE for name, struct in layouts.items() if hasattr(struct, "TYPE")}
+    constants |= {type_name(name): struct.TAG for name, struct in layouts.items() if hasattr(struct, "TAG")}
     assert_matches_headers(
         [HEADER],
         structs={name: struct for name, struct in layouts.items() if name.endswith("KHR") == extension},

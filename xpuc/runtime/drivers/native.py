@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -53,6 +53,23 @@ def declare(library: ctypes.CDLL, name: str, result: Any, arguments: Sequence[An
     function.restype = result
     function.argtypes = arguments
     return function
+
+
+def fields(*words: str, **types: Any) -> list[tuple[str, Any]]:
+    """A structure's `_fields_`: first the uint32s that `words` names, between spaces, then the others."""
+    return [*((name, ctypes.c_uint32) for name in " ".join(words).split()), *types.items()]
+
+
+class Tagged(ctypes.Structure):
+    """A structure of Vulkan or Level Zero that starts with its type's tag, which a new instance holds."""
+
+    TAG: ClassVar[int]
+
+    def __init_subclass__(cls, tag: int = 0) -> None:
+        cls.TAG = tag
+
+    def __init__(self, **members: object) -> None:
+        super().__init__(self.TAG, **members)
 
 
 def address_of(data: HostBytes) -> int:

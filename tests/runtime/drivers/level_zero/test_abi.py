@@ -15,11 +15,11 @@ def standard(declarations):
 
 
 def test_structures_and_their_tags():
-    structs = standard(structs_of(abi))
+    structs = {name: each for name, each in standard(structs_of(abi)).items() if name.startswith("ze_")}
     tags = {
         f"ZE_STRUCTURE_TYPE_{name[3:-2].upper()}": struct().stype
         for name, struct in structs.items()
-        if issubclass(struct, abi.Tagged)
+        if issubclass(struct, abi.Chained)
     }
     assert_matches_headers(HEADERS, structs=structs, constants=tags)
 

@@ -117,7 +117,7 @@ def test_unclosed_list_is_rejected(device):
 def test_wrong_stype_is_rejected(device):
     context = device.allocate(4).context
     description = abi.ze_host_mem_alloc_desc_t()
-    description.stype = abi.ze_device_mem_alloc_desc_t.STYPE
+    description.stype = abi.ze_device_mem_alloc_desc_t.TAG
     with pytest.raises(XpucError, match="INVALID_ARGUMENT"):
         context.loader.create("zeMemAllocHost", context.handle, description, 4, 64)
 

@@ -6,6 +6,7 @@ calls are compared by what they compute, and not by values that may happen to ag
 
 import contextlib
 import hashlib
+import re
 from collections.abc import Callable, Hashable, Iterator
 from numbers import Number
 from typing import Any
@@ -28,7 +29,7 @@ _SEED = 0x5EED_F00D
 _MOST_ELEMENTS = 2**31
 _SAMPLE = 2**14
 _OVERWRITING = (aten.copy_, aten.fill_, aten.zero_)
-_UNINITIALIZED = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
+_UNINITIALIZED = re.compile(r"aten::(new_)?empty")
 _PLAIN = (Number, str, torch.dtype, torch.memory_format)
 _STATISTICS = ("running_mean", "running_var")
 """The norms write these arguments, and their schemas do not say so."""
@@ -177,7 +178,7 @@ class ValueNumbering(TorchDispatchMode):
         except (RuntimeError, IndexError):
             self.has_values = False
             return _made_up(func, args, kwargs)
-        return result.zero_() if func.overloadpacket in _UNINITIALIZED else result
+        return result.zero_() if _UNINITIALIZED.match(func.name()) else result
 
     def _note(self, tensor: Tensor, number: int) -> None:
         self.memory[tensor.untyped_storage()] = number

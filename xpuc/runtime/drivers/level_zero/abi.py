@@ -2,7 +2,9 @@
 
 from ctypes import POINTER, Structure, c_char, c_char_p, c_size_t, c_uint8, c_uint32, c_uint64, c_void_p
 from enum import IntEnum
-from typing import Any, ClassVar
+from typing import Any
+
+from xpuc.runtime.drivers.native import Tagged, fields
 
 ZE_INIT_FLAG_GPU_ONLY = 1
 ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES_1_2 = 0x20006
@@ -64,194 +66,120 @@ class Result(IntEnum):
     ERROR_UNKNOWN = 0x7FFFFFFE
 
 
-class Tagged(Structure):
-    """A structure that starts with its type's tag, which a new instance already holds."""
-
-    STYPE: ClassVar[int]
-
-    def __init__(self, **fields: Any) -> None:
-        super().__init__(stype=self.STYPE, **fields)
-
-
-_TAG = (("stype", c_uint32), ("pNext", c_void_p))
 _UUID = c_uint8 * 16
 _NAME = c_char * 256
 
 
-class ze_driver_properties_t(Tagged):
-    STYPE = 0x1
-    _fields_ = (*_TAG, ("uuid", _UUID), ("driverVersion", c_uint32))
+class Chained(Tagged):
+    _fields_ = fields(stype=c_uint32, pNext=c_void_p)
 
 
-class ze_device_properties_t(Tagged):
-    STYPE = 0x3
-    _fields_ = (
-        *_TAG,
-        ("type", c_uint32),
-        ("vendorId", c_uint32),
-        ("deviceId", c_uint32),
-        ("flags", c_uint32),
-        ("subdeviceId", c_uint32),
-        ("coreClockRate", c_uint32),
-        ("maxMemAllocSize", c_uint64),
-        ("maxHardwareContexts", c_uint32),
-        ("maxCommandQueuePriority", c_uint32),
-        ("numThreadsPerEU", c_uint32),
-        ("physicalEUSimdWidth", c_uint32),
-        ("numEUsPerSubslice", c_uint32),
-        ("numSubslicesPerSlice", c_uint32),
-        ("numSlices", c_uint32),
-        ("timerResolution", c_uint64),
-        ("timestampValidBits", c_uint32),
-        ("kernelTimestampValidBits", c_uint32),
-        ("uuid", _UUID),
-        ("name", _NAME),
+class ze_driver_properties_t(Chained, tag=0x1):
+    _fields_ = fields(uuid=_UUID, driverVersion=c_uint32)
+
+
+class ze_device_properties_t(Chained, tag=0x3):
+    _fields_ = fields(
+        "type vendorId deviceId flags subdeviceId coreClockRate",
+        maxMemAllocSize=c_uint64,
+        maxHardwareContexts=c_uint32,
+        maxCommandQueuePriority=c_uint32,
+        numThreadsPerEU=c_uint32,
+        physicalEUSimdWidth=c_uint32,
+        numEUsPerSubslice=c_uint32,
+        numSubslicesPerSlice=c_uint32,
+        numSlices=c_uint32,
+        timerResolution=c_uint64,
+        timestampValidBits=c_uint32,
+        kernelTimestampValidBits=c_uint32,
+        uuid=_UUID,
+        name=_NAME,
     )
 
 
-class ze_device_compute_properties_t(Tagged):
-    STYPE = 0x4
-    _fields_ = (
-        *_TAG,
-        ("maxTotalGroupSize", c_uint32),
-        ("maxGroupSizeX", c_uint32),
-        ("maxGroupSizeY", c_uint32),
-        ("maxGroupSizeZ", c_uint32),
-        ("maxGroupCountX", c_uint32),
-        ("maxGroupCountY", c_uint32),
-        ("maxGroupCountZ", c_uint32),
-        ("maxSharedLocalMemory", c_uint32),
-        ("numSubGroupSizes", c_uint32),
-        ("subGroupSizes", c_uint32 * 8),
+class ze_device_compute_properties_t(Chained, tag=0x4):
+    _fields_ = fields(
+        "maxTotalGroupSize maxGroupSizeX maxGroupSizeY maxGroupSizeZ maxGroupCountX maxGroupCountY",
+        "maxGroupCountZ maxSharedLocalMemory numSubGroupSizes",
+        subGroupSizes=c_uint32 * 8,
     )
 
 
-class ze_device_module_properties_t(Tagged):
-    STYPE = 0x5
-    _fields_ = (
-        *_TAG,
-        ("spirvVersionSupported", c_uint32),
-        ("flags", c_uint32),
-        ("fp16flags", c_uint32),
-        ("fp32flags", c_uint32),
-        ("fp64flags", c_uint32),
-        ("maxArgumentsSize", c_uint32),
-        ("printfBufferSize", c_uint32),
-        ("nativeKernelSupported", _UUID),
+class ze_device_module_properties_t(Chained, tag=0x5):
+    _fields_ = fields(
+        "spirvVersionSupported flags fp16flags fp32flags fp64flags maxArgumentsSize printfBufferSize",
+        nativeKernelSupported=_UUID,
     )
 
 
-class ze_intel_device_module_dp_exp_properties_t(Tagged):
-    STYPE = 0x30013
-    _fields_ = (*_TAG, ("flags", c_uint32))
+class ze_intel_device_module_dp_exp_properties_t(Chained, tag=0x30013):
+    _fields_ = fields("flags")
 
 
-class ze_device_memory_properties_t(Tagged):
-    STYPE = 0x7
-    _fields_ = (
-        *_TAG,
-        ("flags", c_uint32),
-        ("maxClockRate", c_uint32),
-        ("maxBusWidth", c_uint32),
-        ("totalSize", c_uint64),
-        ("name", _NAME),
+class ze_device_memory_properties_t(Chained, tag=0x7):
+    _fields_ = fields("flags maxClockRate maxBusWidth", totalSize=c_uint64, name=_NAME)
+
+
+class ze_command_queue_group_properties_t(Chained, tag=0x6):
+    _fields_ = fields("flags", maxMemoryFillPatternSize=c_size_t, numQueues=c_uint32)
+
+
+class ze_kernel_properties_t(Chained, tag=0x1E):
+    _fields_ = fields(
+        "numKernelArgs requiredGroupSizeX requiredGroupSizeY requiredGroupSizeZ requiredNumSubGroups",
+        "requiredSubgroupSize maxSubgroupSize maxNumSubgroups localMemSize privateMemSize spillMemSize",
+        uuid=_UUID * 2,
     )
 
 
-class ze_command_queue_group_properties_t(Tagged):
-    STYPE = 0x6
-    _fields_ = (*_TAG, ("flags", c_uint32), ("maxMemoryFillPatternSize", c_size_t), ("numQueues", c_uint32))
+class ze_context_desc_t(Chained, tag=0xD):
+    _fields_ = fields("flags")
 
 
-class ze_kernel_properties_t(Tagged):
-    STYPE = 0x1E
-    _fields_ = (
-        *_TAG,
-        ("numKernelArgs", c_uint32),
-        ("requiredGroupSizeX", c_uint32),
-        ("requiredGroupSizeY", c_uint32),
-        ("requiredGroupSizeZ", c_uint32),
-        ("requiredNumSubGroups", c_uint32),
-        ("requiredSubgroupSize", c_uint32),
-        ("maxSubgroupSize", c_uint32),
-        ("maxNumSubgroups", c_uint32),
-        ("localMemSize", c_uint32),
-        ("privateMemSize", c_uint32),
-        ("spillMemSize", c_uint32),
-        ("uuid", _UUID * 2),
+class ze_command_queue_desc_t(Chained, tag=0xE):
+    _fields_ = fields("ordinal index flags mode priority")
+
+
+class ze_command_list_desc_t(Chained, tag=0xF):
+    _fields_ = fields("commandQueueGroupOrdinal flags")
+
+
+class ze_event_pool_desc_t(Chained, tag=0x10):
+    _fields_ = fields("flags count")
+
+
+class ze_event_desc_t(Chained, tag=0x11):
+    _fields_ = fields("index signal wait")
+
+
+class ze_fence_desc_t(Chained, tag=0x12):
+    _fields_ = fields("flags")
+
+
+class ze_device_mem_alloc_desc_t(Chained, tag=0x15):
+    _fields_ = fields("flags ordinal")
+
+
+class ze_host_mem_alloc_desc_t(Chained, tag=0x16):
+    _fields_ = fields("flags")
+
+
+class ze_module_desc_t(Chained, tag=0x1B):
+    _fields_ = fields(
+        "format", inputSize=c_size_t, pInputModule=c_char_p, pBuildFlags=c_char_p, pConstants=c_void_p
     )
 
 
-class ze_context_desc_t(Tagged):
-    STYPE = 0xD
-    _fields_ = (*_TAG, ("flags", c_uint32))
-
-
-class ze_command_queue_desc_t(Tagged):
-    STYPE = 0xE
-    _fields_ = (
-        *_TAG,
-        ("ordinal", c_uint32),
-        ("index", c_uint32),
-        ("flags", c_uint32),
-        ("mode", c_uint32),
-        ("priority", c_uint32),
-    )
-
-
-class ze_command_list_desc_t(Tagged):
-    STYPE = 0xF
-    _fields_ = (*_TAG, ("commandQueueGroupOrdinal", c_uint32), ("flags", c_uint32))
-
-
-class ze_event_pool_desc_t(Tagged):
-    STYPE = 0x10
-    _fields_ = (*_TAG, ("flags", c_uint32), ("count", c_uint32))
-
-
-class ze_event_desc_t(Tagged):
-    STYPE = 0x11
-    _fields_ = (*_TAG, ("index", c_uint32), ("signal", c_uint32), ("wait", c_uint32))
-
-
-class ze_fence_desc_t(Tagged):
-    STYPE = 0x12
-    _fields_ = (*_TAG, ("flags", c_uint32))
-
-
-class ze_device_mem_alloc_desc_t(Tagged):
-    STYPE = 0x15
-    _fields_ = (*_TAG, ("flags", c_uint32), ("ordinal", c_uint32))
-
-
-class ze_host_mem_alloc_desc_t(Tagged):
-    STYPE = 0x16
-    _fields_ = (*_TAG, ("flags", c_uint32))
-
-
-class ze_module_desc_t(Tagged):
-    STYPE = 0x1B
-    _fields_ = (
-        *_TAG,
-        ("format", c_uint32),
-        ("inputSize", c_size_t),
-        ("pInputModule", c_char_p),
-        ("pBuildFlags", c_char_p),
-        ("pConstants", c_void_p),
-    )
-
-
-class ze_kernel_desc_t(Tagged):
-    STYPE = 0x1D
-    _fields_ = (*_TAG, ("flags", c_uint32), ("pKernelName", c_char_p))
+class ze_kernel_desc_t(Chained, tag=0x1D):
+    _fields_ = fields("flags", pKernelName=c_char_p)
 
 
 class ze_group_count_t(Structure):
-    _fields_ = (("groupCountX", c_uint32), ("groupCountY", c_uint32), ("groupCountZ", c_uint32))
+    _fields_ = fields("groupCountX groupCountY groupCountZ")
 
 
 class ze_kernel_timestamp_data_t(Structure):
-    _fields_ = (("kernelStart", c_uint64), ("kernelEnd", c_uint64))
+    _fields_ = fields(kernelStart=c_uint64, kernelEnd=c_uint64)
 
 
 class ze_kernel_timestamp_result_t(Structure):

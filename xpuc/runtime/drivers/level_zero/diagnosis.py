@@ -8,8 +8,7 @@ from pathlib import Path
 
 from xpuc.runtime.drivers.level_zero.loader import INSTALL_DRIVER
 from xpuc.support.errors import XpucError
-from xpuc.targets.intel_gpus import VENDOR_ID, product_name
-from xpuc.targets.intel_releases import NEWER_DRIVER
+from xpuc.targets.intel_gpus import NEWER_DRIVER, VENDOR_ID, product_name
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 DEVICE_FILES = Path("/dev")

@@ -8,8 +8,14 @@ from xpuc.runtime.drivers.level_zero.diagnosis import explain_absence
 from xpuc.runtime.drivers.level_zero.loader import Loader, failure
 from xpuc.runtime.drivers.protocol import DeviceInfo
 from xpuc.support.errors import XpucError
-from xpuc.targets.intel_gpus import LARGEST_BUFFER, family_of, product_name, xmx_driver_problem, xmx_shapes
-from xpuc.targets.intel_releases import NEWER_DRIVER
+from xpuc.targets.intel_gpus import (
+    LARGEST_BUFFER,
+    NEWER_DRIVER,
+    family_of,
+    product_name,
+    xmx_driver_problem,
+    xmx_shapes,
+)
 from xpuc.targets.profiles import Feature
 
 _SPIRV_VERSION = (1, 2)

@@ -7,9 +7,9 @@ from xpuc.runtime.drivers.level_zero import abi
 from xpuc.runtime.drivers.level_zero.abi import Result
 from xpuc.runtime.drivers.native import DEVICE_LOST_HINT, declare, load_library
 from xpuc.support.errors import XpucError
-from xpuc.targets.intel_releases import RELEASES_URL
+from xpuc.targets.intel_gpus import RELEASES_URL
 
-T = TypeVar("T", bound=abi.Tagged)
+T = TypeVar("T", bound=abi.Chained)
 
 INSTALL_DRIVER = (
     "install Intel's GPU driver and its compiler: the packages libze-intel-gpu1 and intel-opencl-icd, from "
@@ -82,7 +82,7 @@ class Loader:
         self.call(function, *arguments, handle)
         return handle.value or 0
 
-    def query(self, function: str, handle: int, kind: type[T], extension: abi.Tagged | None = None) -> T:
+    def query(self, function: str, handle: int, kind: type[T], extension: abi.Chained | None = None) -> T:
         """A driver that knows the `extension` fills it too, and any other leaves it as it is."""
         properties = kind(pNext=addressof(extension) if extension else None)
         self.call(function, handle, properties)

@@ -5,7 +5,7 @@ from functools import partial
 
 from xpuc.runtime.drivers.native import Resource
 from xpuc.runtime.drivers.vulkan import api as vk
-from xpuc.runtime.drivers.vulkan.adapter import Adapter
+from xpuc.runtime.drivers.vulkan.discovery import Adapter
 from xpuc.runtime.drivers.vulkan.structs import VkDeviceCreateInfo, VkDeviceQueueCreateInfo, ref
 
 

@@ -35,8 +35,8 @@ from xpuc.runtime.drivers.protocol import (
 )
 from xpuc.runtime.drivers.vulkan import api as vk
 from xpuc.runtime.drivers.vulkan import structs
-from xpuc.runtime.drivers.vulkan.adapter import Adapter
 from xpuc.runtime.drivers.vulkan.context import Context
+from xpuc.runtime.drivers.vulkan.discovery import Adapter
 from xpuc.runtime.drivers.vulkan.memory import Pool, Span, Staging
 from xpuc.runtime.drivers.vulkan.pipeline import create_pipeline
 from xpuc.runtime.drivers.vulkan.queue import COMPUTE, HOST, TRANSFER, CommandBuffer, Queue

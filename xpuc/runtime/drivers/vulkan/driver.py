@@ -3,9 +3,8 @@
 import functools
 
 from xpuc.runtime.drivers.protocol import DeviceInfo, TimingDevice
-from xpuc.runtime.drivers.vulkan.adapter import Adapter
 from xpuc.runtime.drivers.vulkan.device import VulkanDevice
-from xpuc.runtime.drivers.vulkan.instance import INSTALL_HINT, Instance
+from xpuc.runtime.drivers.vulkan.discovery import INSTALL_HINT, Adapter, Instance
 from xpuc.support.errors import XpucError
 
 _ORDER = ("discrete", "integrated", "cpu")

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from torch_mlir import ir
+
 from xpuc.compiler.codegen.evaluator import Evaluator
 from xpuc.compiler.codegen.schedules.common.epilogue import Corner
 from xpuc.compiler.codegen.schedules.common.gemm import Gemm, add_run, is_gemv
@@ -10,7 +12,6 @@ from xpuc.compiler.codegen.schedules.common.space import Space, divides
 from xpuc.compiler.codegen.schedules.common.windows import Convolution
 from xpuc.compiler.codegen.schedules.cpu.direct_convolution import DirectTile
 from xpuc.compiler.codegen.schedules.cpu.prefetch import Prefetcher, following, pace_for
-from xpuc.compiler.codegen.schedules.cpu.stored_rows import StoredRows
 from xpuc.compiler.codegen.schedules.cpu.vectors import (
     LANES,
     PAIR,
@@ -29,14 +30,19 @@ from xpuc.compiler.codegen.schedules.cpu.vectors import (
 from xpuc.compiler.codegen.schedules.cpu.winograd import WinogradTile
 from xpuc.compiler.codegen.spirv.builder import Value, Variable
 from xpuc.compiler.codegen.spirv.kernel import Kernel
-from xpuc.compiler.codegen.spirv.memory import Memory, private_memory
-from xpuc.ir.expr import Expr, ceil_div, maximum, minimum
+from xpuc.compiler.codegen.spirv.memory import Memory, private_memory, rebased
+from xpuc.ir.expr import ZERO, Expr, ceil_div, maximum, minimum, variable
+from xpuc.ir.ops import element_of, producer
+from xpuc.ir.shapes import Shapes
+from xpuc.ir.views import is_view
 from xpuc.targets.profiles import Target
 
 _MOST_ROWS, _MOST_COLUMNS, _MOST_DEPTH = 144, 256, 256
 """Two panels of the right operand stay in the first cache, and the blocks of the others in the second."""
 _FEW_WEIGHTS = 2**14
 _UNROLL = 2
+_CONFLICTING_STRIDE = 2048
+"""Rows that lie a multiple of this apart evict one another from the second cache."""
 _GEMV_DEPTH, _GEMV_UNROLL, _GEMV_ACCUMULATORS = 2048, 16, 4
 """With few rows, several panels are read at once: a single stream would wait at the start of each page."""
 
@@ -127,7 +133,7 @@ def emit_cpu_gemm(kernel: Kernel, evaluator: Evaluator) -> str:
     if gemv:
         _GemvBlock(gemm, tile, (batch, row, column), columns).emit()
         return f"GEMV {tile.rows}x{tile.columns}"
-    band, stored = _band_of(gemm, tile), StoredRows.of(gemm, kernel)
+    band, stored = _band_of(gemm, tile), _StoredRows.of(gemm, kernel)
     with k.loop(ceil_div(chunk(gemm.rows.size, row, tile.rows), band)) as number:
         corner = (batch, row + number * band, column)
         _Block(gemm, replace(tile, rows=band), corner, columns, stored).emit()
@@ -162,6 +168,49 @@ class _Stretch:
     """None if it is the only one."""
 
 
+@dataclass(frozen=True)
+class _StoredRows:
+    """A left operand whose rows already lie in memory as they would be packed."""
+
+    gemm: Gemm
+    buffer: Memory
+    offset: Expr
+    """In terms of the domain's loops."""
+
+    @staticmethod
+    def of(gemm: Gemm, kernel: Kernel) -> "_StoredRows | None":
+        dispatch, operand = gemm.dispatch, gemm.generic.operands[0]
+        if element_of(operand) != "f32" or not _only_shows_a_buffer(operand, dispatch.shapes):
+            return None
+        (load,) = dispatch.operand_loads(0)
+        rows = _StoredRows(gemm, kernel.buffers[load.tensor.arg_number], load.offset)
+        spaces = {"batch": gemm.batch, "row": gemm.rows, "step": gemm.depth}
+        batch, row, step = (variable(name, 0, space.size - 1) for name, space in spaces.items())
+        is_even = rows._at(batch, row, step) == rows._at(batch, row, ZERO) + step
+        strides = [dispatch.stride(load.offset, dim) for dim in gemm.rows.dims[-1:]]
+        return rows if is_even and all(stride % _CONFLICTING_STRIDE for stride in strides) else None
+
+    def row(self, batch: Expr, row: Expr, first: Expr) -> Memory:
+        """From the step `first` on."""
+        return rebased(self.buffer, self._at(batch, row, ZERO) + first)
+
+    def _at(self, batch: Expr, row: Expr, step: Expr) -> Expr:
+        gemm = self.gemm
+        place = gemm.batch.at(batch) | gemm.rows.at(row) | gemm.depth.at(step)
+        loops = gemm.dispatch.loops
+        return self.offset.substitute(
+            {each: at for dim, at in place.items() for each in loops[dim].variables}
+        )
+
+
+def _only_shows_a_buffer(value: ir.Value, shapes: Shapes) -> bool:
+    while (op := producer(value)) is not None:
+        if op.name == "tensor.pad" or not is_view(op, shapes):
+            return False
+        value = op.operands[0]
+    return True
+
+
 class _Block:
     """One work-item's part of the result."""
 
@@ -171,7 +220,7 @@ class _Block:
         tile: CpuTile,
         corner: Corner,
         columns: Expr,
-        stored: StoredRows | None = None,
+        stored: _StoredRows | None = None,
     ) -> None:
         k = gemm.evaluator.k
         self.gemm, self.tile, self.k, self.stored = gemm, tile, k, stored

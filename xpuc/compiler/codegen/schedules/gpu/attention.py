@@ -4,8 +4,7 @@ from functools import partial, reduce
 from operator import add
 
 from xpuc.compiler.codegen.evaluator import Evaluator
-from xpuc.compiler.codegen.math.functions.exponential import exp2
-from xpuc.compiler.codegen.math.functions.series import LN2
+from xpuc.compiler.codegen.math.functions import LN2, exp2
 from xpuc.compiler.codegen.schedules.common.attention import LOWEST, Heads, larger, weight
 from xpuc.compiler.codegen.schedules.common.space import divides
 from xpuc.compiler.codegen.schedules.gpu.attention_tiles import (
