@@ -91,8 +91,8 @@ def compile(
             # After the checks, so that a mistake does not wait for PyTorch to load.
             stage("import PyTorch")
             from xpuc.compiler.frontend import Source, calling
+            from xpuc.compiler.loading.examples import Loaded
             from xpuc.compiler.loading.load import load_model, with_inputs
-            from xpuc.compiler.loading.loaded import Loaded
             from xpuc.compiler.loading.shape_syntax import parse_inputs
             from xpuc.compiler.pipeline import compile_model
 

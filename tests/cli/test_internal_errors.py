@@ -115,11 +115,11 @@ def test_code_generation(repeated, monkeypatch, tmp_path, target):
     write_tuning(tmp_path / "tiles", {"problem": {target: "tile"}})
 
     def describe(dispatch, profile, prefer):
-        return str(dispatch.function.op), profile.name, profile.fp64, prefer("problem")
+        return str(dispatch.function.op), profile.family, profile.fp64, prefer("problem")
 
     seen = plant(monkeypatch, cache, "generate", describe)
     repeated(f"code generation for {target}", targets=[target], fp64="emulate", tuning=tmp_path / "tiles")
-    assert seen[1] == seen[0] and seen[0][1:] == (target, False, "tile")
+    assert seen[1] == seen[0] and seen[0][1:] == ({"cpu": "cpu", "dg2": "gpu"}[target], False, "tile")
 
 
 def test_a_kernel_beyond_the_profile(repeated, monkeypatch):
@@ -139,7 +139,7 @@ def test_decomposing(repeated, monkeypatch):
 def test_lowering_with_no_operator_to_blame(repeated, monkeypatch, step, command):
     plant(monkeypatch, lower, step)
     if step == "import_graph":
-        plant(monkeypatch, xpuc.compiler.frontend.lowering.reproducers, step)
+        plant(monkeypatch, xpuc.compiler.frontend.lowering.lower, step)
     monkeypatch.setattr(model, "failing_nodes", lambda *_: [])
     assert repeated("lowering to linalg", "planted")[0] == command
 

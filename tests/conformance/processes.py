@@ -9,7 +9,7 @@ import torch
 
 import xpuc
 from tests.conformance.results import Outcome, Result
-from xpuc.runtime.drivers.opencl.wheel import load_cpu_runtime
+from xpuc.runtime.drivers.opencl.driver import load_cpu_runtime
 
 _CPU_SECONDS = 120
 

@@ -11,7 +11,7 @@ import xpuc
 from tests.helpers import level_zero
 from tests.helpers.eager import TARGETS
 from tests.helpers.vulkan import require_vulkan
-from xpuc.runtime.drivers.opencl.wheel import find_library
+from xpuc.runtime.drivers.opencl.driver import find_library
 
 DEVICES = ("level_zero", "vulkan", "cpu")
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from tests.helpers.headers import compile_c
 from tests.helpers.tools import require, require_program
-from xpuc.runtime.drivers.opencl.wheel import find_library, load_cpu_runtime
+from xpuc.runtime.drivers.opencl.driver import find_library, load_cpu_runtime
 
 ROOT = Path(__file__).resolve().parents[2]
 SOURCES = ROOT / "tests" / "runtime" / "drivers" / "level_zero" / "driver"

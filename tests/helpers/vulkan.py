@@ -15,7 +15,7 @@ import numpy as np
 
 from tests.helpers.tools import require
 from xpuc.runtime.drivers.vulkan import VulkanDriver, driver
-from xpuc.runtime.drivers.vulkan.discovery import Instance
+from xpuc.runtime.drivers.vulkan.context import Instance
 from xpuc.support.errors import XpucError
 
 _TOOLS = Path(__file__).resolve().parents[2] / ".tools"

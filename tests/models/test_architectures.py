@@ -65,9 +65,9 @@ def test_a_file_loads_quietly_without_its_library(tmp_path):
     torch.export.save(torch.export.export(build("bert"), (), TOKENS), tmp_path / "bert.pt2")
     path = (tmp_path / "bert.pt2").rename(tmp_path / "bert.pt")
     script = (
-        "import sys; from xpuc.compiler.frontend import import_model;"
+        "import sys; from xpuc.compiler.frontend import Source, import_entries;"
         "from xpuc.compiler.loading.load import load_model;"
-        "imported = import_model(load_model(sys.argv[1]).model);"
+        "imported = import_entries({'main': Source(load_model(sys.argv[1]).model)});"
         "print(*imported.signatures['main'].result.keys, 'transformers' in sys.modules)"
     )
     root = Path(__file__).parents[2]

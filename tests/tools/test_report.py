@@ -18,7 +18,7 @@ from tests.helpers.browser import Browser
 from tests.runtime.models import affine, assemble, dynamic_echo, launch, signature, vector, with_variants
 from xpuc.format.manifest import Buffer, Check, Fp64Site, Native, Program, Symbol, Weight
 from xpuc.tools.measure import ceilings
-from xpuc.tools.report.lifetimes import Lifetime, trace_plan
+from xpuc.tools.report.views import Lifetime, trace_plan
 
 ODD = "\"'><img src=x onerror=alert(1)></title></svg></script><!--&amp;{0}\x1b[2J\x07\x9b\u202e\ud800é"
 SHOWN = r"""'><img src=x onerror=alert(1)></title></svg></script><!--&amp;{0}\x1b[2J\x07\x9b\u202e\ud800é"""

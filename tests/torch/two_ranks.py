@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 import xpuc
-from xpuc.torch import buckets
+from xpuc.torch import distributed
 from xpuc.torch.distributed import DataParallel
 
 
@@ -20,7 +20,7 @@ def error_of(call):
 
 
 os.chdir(sys.argv[1])
-buckets.BUCKET_BYTES = 64
+distributed.BUCKET_BYTES = 64
 rank, artifact = int(os.environ["RANK"]), xpuc.Artifact.load("train.xpu")
 if rank:
     artifact = replace(artifact, weights={name: each + 1 for name, each in artifact.weights.items()})

@@ -14,17 +14,19 @@ from xpuc.compiler.dumps import Dumps
 from xpuc.compiler.failures import PassHistory, reporting, reproduce_generation
 from xpuc.compiler.fp16_range import mark_wide_calls
 from xpuc.compiler.fp64_report import report_fp64, users_fp64
-from xpuc.compiler.frontend import Source, import_entries
+from xpuc.compiler.frontend import ImportedModel, Source, import_entries
 from xpuc.compiler.native.builder import NativeBuilder
 from xpuc.compiler.options import PRECISIONS, QUANTIZATIONS, CompileOptions
 from xpuc.compiler.probes import matrix_elements, probe_module
-from xpuc.compiler.stored_weights import stored_weights
 from xpuc.compiler.variants import VariantBuilder
 from xpuc.format.artifact import Artifact
-from xpuc.format.manifest import Check, Manifest, Variant
+from xpuc.format.dtypes import Array
+from xpuc.format.manifest import Check, Manifest, Variant, Weight
+from xpuc.format.quantization import quantize, stored_shapes
+from xpuc.format.weights import as_stored
 from xpuc.ir.dialect import CHECKS
-from xpuc.ir.functions import functions
-from xpuc.ir.ops import deep_recursion
+from xpuc.ir.functions import functions, programs
+from xpuc.ir.ops import deep_recursion, element_of
 from xpuc.ir.verifier import WELL_FORMED
 from xpuc.passes.base import Pass
 from xpuc.passes.eliminate_fp64 import EliminateFp64
@@ -72,7 +74,7 @@ def compile_model(
         variants = natives.finish(variants, report)
 
     any_module = next(iter(planned.values())).module
-    weights, values = stored_weights(imported, any_module)
+    weights, values = _stored_weights(imported, any_module)
     signatures = {
         entry: replace(signature, checks=signature.checks + _host_checks(any_module, entry))
         for entry, signature in imported.signatures.items()
@@ -180,3 +182,31 @@ def _run(
         history = history.run(each, module, target)
         dumps.stage(f"{target.name}-{each.name}", module)
     return history
+
+
+# The weights as the artifact keeps them: in the types that the compiled programs take.
+
+_HALF_TYPES = {"f16": "float16", "bf16": "bfloat16"}
+
+
+def _stored_weights(
+    imported: ImportedModel, module: ir.Module
+) -> tuple[tuple[Weight, ...], dict[str, Array]]:
+    taken = {
+        each.weight: (element_of(argument), each.quantization)
+        for program in programs(module)
+        for argument, each in program.takes.items()
+    }
+    weights, values = [], {}
+    for weight in imported.weights:
+        name, value = weight.name, imported.values[weight.name]
+        element, form = taken.get(name, ("", None))
+        if form:
+            codes_shape, scales_shape = stored_shapes(form)
+            weights.append(replace(weight, dtype="int8", shape=codes_shape, quantization=form))
+            weights.append(Weight(form.scales, "bfloat16", scales_shape, "bfloat16"))
+            values[name], values[form.scales] = quantize(value, form, name)
+        else:
+            weights.append(replace(weight, dtype=_HALF_TYPES.get(element, weight.dtype)))
+            values[name] = as_stored(value, weights[-1])
+    return tuple(weights), values

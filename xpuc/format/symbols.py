@@ -79,6 +79,14 @@ def bind_symbols(signature: Signature, shapes: Sequence[Shape]) -> dict[str, int
     return symbols
 
 
+def accepts(signature: Signature, shapes: Sequence[Shape]) -> bool:
+    try:
+        bind_symbols(signature, shapes)
+    except XpucError:
+        return False
+    return True
+
+
 def admits(symbol: Symbol, size: int) -> bool:
     return symbol.lower <= size and (symbol.upper is None or size <= symbol.upper)
 

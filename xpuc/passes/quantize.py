@@ -119,7 +119,7 @@ class _WeightArgument:
             return None
         extents = self.shapes.extents(generic)
         depth, loops = Roles.of(generic, extents).depth, domain_loops(extents)
-        # A product of two weights is computed once, at load.
+        # A GEMM of two weights is computed once, at load.
         if use.place > 1 or not depth or self._is_weight(generic.operands[1 - use.place]):
             return None
         wanted = Read(use.tensor, generic.index(use.place, loops))

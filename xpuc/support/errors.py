@@ -1,6 +1,8 @@
 """How users hear of trouble: one exception, and warnings in the log."""
 
 import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 
@@ -23,6 +25,17 @@ class HostMemoryError(XpucError, MemoryError):
     def of(cls, error: MemoryError) -> "HostMemoryError":
         detail = f" ({error})" if str(error) else ""
         return cls(f"the host is out of memory{detail}", "free some memory or use a smaller batch")
+
+
+@contextmanager
+def explaining(explain: Callable[[Exception], XpucError]) -> Iterator[None]:
+    """Replaces any other error than xpuc's own."""
+    try:
+        yield
+    except XpucError:
+        raise
+    except Exception as error:
+        raise explain(error) from error
 
 
 @cache

@@ -95,7 +95,7 @@ def run_self_test(device: Candidate, heading: str, path: Path, echo: Callable[[s
 def cases() -> list[Case]:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        return [*_row_cases(), *_contraction_cases()]
+        return [*_row_cases(), *_gemm_cases()]
 
 
 def _row_cases() -> Iterator[Case]:
@@ -120,7 +120,7 @@ def _row_cases() -> Iterator[Case]:
     yield Case("emulated float64", _Function(lambda x: x + 1e9 - 1e9), (x.double(),), fp64="emulate")
 
 
-def _contraction_cases() -> Iterator[Case]:
+def _gemm_cases() -> Iterator[Case]:
     linear, rows = nn.Sequential(nn.Linear(200, 136), nn.GELU()), (torch.randn(75, 200),)
     convolution = nn.Sequential(nn.Conv2d(16, 40, 3, padding=1), nn.BatchNorm2d(40), nn.ReLU()).eval()
     image, heads = (torch.randn(2, 16, 15, 15),), tuple(torch.randn(3, 2, 4, 33, 32))

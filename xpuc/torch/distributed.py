@@ -3,7 +3,7 @@
 import hashlib
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, cast
@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from xpuc.format import tensors
 from xpuc.format.artifact import Artifact, gather_weights
-from xpuc.format.dtypes import Array
+from xpuc.format.dtypes import Array, as_bytes
 from xpuc.format.manifest import GRADIENTS
 from xpuc.format.seeds import checked_seed
 from xpuc.pipelines.load import load_compiled
@@ -26,7 +26,6 @@ from xpuc.runtime.selection import requested_device, select
 from xpuc.support.errors import XpucError
 from xpuc.support.files import PathLike
 from xpuc.support.wording import count, list_some
-from xpuc.torch.buckets import from_first_rank, weighted_sums
 
 
 class DataParallel:
@@ -125,7 +124,7 @@ class DataParallel:
 
 def _join() -> None:
     if not dist.is_initialized():
-        if missing := [name for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR") if name not in os.environ]:
+        if missing := sorted({"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} - os.environ.keys()):
             raise XpucError(
                 f"there is no process group, and the environment lacks {', '.join(missing)}",
                 "start the script with torchrun, or call torch.distributed.init_process_group('gloo') first",
@@ -183,7 +182,7 @@ def _communicating() -> Iterator[None]:
         yield
     except RuntimeError as error:
         raise XpucError(
-            f"another rank has died or does not answer: {str(error).strip().splitlines()[0]}",
+            f"another rank has died or does not answer: {''.join(str(error).strip().splitlines()[:1])}",
             "look at its output, and restart all ranks from the last checkpoint",
         ) from error
 
@@ -197,3 +196,52 @@ def _from_each_rank(number: int) -> list[int]:
 
 def _arrays(values: dict[str, Any]) -> dict[str, Array]:
     return {name: tensors.to_array(value, name) for name, value in values.items()}
+
+
+# Collectives on many arrays, a few large messages at a time.
+
+BUCKET_BYTES = 25 * 2**20
+
+
+def weighted_sums(arrays: Mapping[str, Array], share: float) -> dict[str, Array]:
+    """The sums over the ranks of each one's arrays times its share."""
+
+    def start(flat: Array) -> Any:
+        flat *= share
+        return dist.all_reduce(torch.from_numpy(flat), async_op=True)
+
+    return _exchange(arrays, start)
+
+
+def from_first_rank(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    return _exchange(arrays, lambda flat: dist.broadcast(torch.from_numpy(as_bytes(flat)), 0, async_op=True))
+
+
+def _exchange(arrays: Mapping[str, Array], start: Callable[[Array], Any]) -> dict[str, Array]:
+    """A bucket travels while the next is filled. The results are views of the buckets."""
+    results: dict[str, Array] = {}
+    pending = []
+    for names in _buckets(arrays):
+        flat = np.concatenate([arrays[name].ravel() for name in names])
+        pending.append(start(flat))
+        pieces = np.split(flat, np.cumsum([arrays[name].size for name in names[:-1]], dtype=np.int64))
+        results |= {
+            name: piece.reshape(arrays[name].shape) for name, piece in zip(names, pieces, strict=True)
+        }
+    for work in pending:
+        work.wait()
+    return results
+
+
+def _buckets(arrays: Mapping[str, Array]) -> Iterator[list[str]]:
+    """Each has one dtype, and ends with the array that fills it."""
+    for dtype in dict.fromkeys(array.dtype for array in arrays.values()):
+        names, nbytes = [], 0
+        for name in (name for name, array in arrays.items() if array.dtype == dtype):
+            names.append(name)
+            nbytes += arrays[name].nbytes
+            if nbytes >= BUCKET_BYTES:
+                yield names
+                names, nbytes = [], 0
+        if names:
+            yield names

@@ -7,7 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import xpuc
-from xpuc.compiler.frontend import import_model
+from xpuc.compiler.frontend import Source, import_entries
 
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
@@ -19,6 +19,10 @@ class Function(torch.nn.Module):
 
     def forward(self, *args):
         return self.function(*args)
+
+
+def import_model(model, args=None, kwargs=None, dynamic_shapes=None, progress=None):
+    return import_entries({"main": Source(model, args, kwargs, dynamic_shapes)}, progress)
 
 
 def load_imported(imported):

@@ -11,9 +11,8 @@ from torch import nn
 from torch.export import Dim
 
 import xpuc
-from tests.compiler.frontend.compiled import Function, assert_imports
+from tests.compiler.frontend.compiled import Function, assert_imports, import_model
 from tests.helpers.filecheck import filecheck
-from xpuc.compiler.frontend import import_model
 from xpuc.compiler.loading.load import load_model
 from xpuc.format.manifest import Symbol
 from xpuc.format.sizes import evaluate

@@ -6,8 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.compiler.frontend.compiled import Function
-from xpuc.compiler.frontend import import_model
+from tests.compiler.frontend.compiled import Function, import_model
 from xpuc.compiler.frontend.sizes.ranges import Range, Ranges
 from xpuc.passes.eliminate_fp64 import EliminateFp64
 from xpuc.support.errors import XpucError

@@ -22,17 +22,13 @@ import torch
 from torch import nn
 
 import xpuc
-from tests.compiler.frontend.compiled import assert_imports, load_imported
+from tests.compiler.frontend.compiled import assert_imports, import_model, load_imported
 from xpuc.compiler.frontend import Source, import_entries
 
 X = torch.ones(1, 4)
 LINE = r"at test_python_state.py:\d+"
 CALLS, TABLES = 0, {}
 COUNT = contextvars.ContextVar("count", default=0)
-
-
-def import_model(model, args):
-    return import_entries({"main": Source(model, args)})
 
 
 @dataclasses.dataclass(slots=True)

@@ -10,9 +10,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.compiler.frontend.compiled import Function, assert_imports, load_imported
+from tests.compiler.frontend.compiled import Function, assert_imports, import_model, load_imported
 from tests.helpers.filecheck import filecheck
-from xpuc.compiler.frontend import import_model
 from xpuc.compiler.loading.load import load_model
 from xpuc.format.manifest import TensorSpec, Tree, Weight
 

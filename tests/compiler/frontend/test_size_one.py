@@ -8,8 +8,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.export import Dim
 
 import xpuc
-from tests.compiler.frontend.compiled import Function
-from xpuc.compiler.frontend import import_model
+from tests.compiler.frontend.compiled import Function, import_model
 from xpuc.compiler.loading.load import load_model
 from xpuc.format.symbols import bind_symbols
 

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.compiler.frontend.compiled import Function, assert_imports
-from xpuc.compiler.frontend import import_model
+from tests.compiler.frontend.compiled import Function, assert_imports, import_model
 from xpuc.support.errors import XpucError
 
 SHAPES = ({0: torch.export.Dim("n", min=1, max=32)},)

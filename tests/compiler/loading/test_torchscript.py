@@ -1,5 +1,7 @@
 """TorchScript graphs give what their modules give, at other sizes too."""
 
+from typing import Any, Optional
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -80,9 +82,51 @@ def test_matches_its_module(name, traced):
     )
     script.save("model.pt")
     source = with_inputs(load_model("model.pt"), Source("model.pt"), parse_inputs(shape))
-    program = exported_program(source.model, source.args, source.kwargs, source.dynamic_shapes)
+    program = exported_program(source)
     assert program.state_dict.keys() == model.state_dict().keys()
     assert_same(program.module()(x), model(x))
+
+
+class Questions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(4))
+
+    def answers(self, value: Any) -> list[bool]:
+        return [
+            torch.jit.isinstance(value, list[int]),
+            torch.jit.isinstance(value, list[torch.Tensor]),
+            torch.jit.isinstance(value, tuple[int, torch.Tensor]),
+            torch.jit.isinstance(value, dict[str, int]),
+            torch.jit.isinstance(value, Optional[int]),  # noqa: UP045
+        ]
+
+    def forward(self, x):
+        found = self.answers([x]) + self.answers([1]) + self.answers((1, x)) + self.answers((x, x))
+        found += self.answers({"a": x}) + self.answers(None) + self.answers(3)
+        found += [x.requires_grad, self.weight.requires_grad]
+        return [x + 1 if each else x for each in found]
+
+
+def test_a_script_learns_the_truth_about_its_values():
+    script, x = torch.jit.script(Questions()), torch.randn(4)
+    script.save("model.pt")
+    assert_same(load_model("model.pt").model(x), script(x))
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1)
+
+    def forward(self, x):
+        return self.encoder(x, src_key_padding_mask=torch.arange(5) > torch.arange(2, 5)[:, None])
+
+
+def test_a_scripted_encoder_keeps_clear_of_nested_tensors():
+    model, x = Encoder().eval(), torch.randn(3, 5, 4)
+    torch.jit.script(model).save("model.pt")
+    assert_same(load_model("model.pt").model(x), model(x))
 
 
 class Fused(nn.Module):

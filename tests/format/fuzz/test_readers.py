@@ -21,7 +21,7 @@ from xpuc.format.arrays import read_arrays
 from xpuc.format.artifact import gather_weights
 from xpuc.format.safetensors import read_tensors
 from xpuc.pipelines.language.text import Tokenizer
-from xpuc.pipelines.training.checkpoints import read_checkpoint, saved_weights
+from xpuc.pipelines.training.model import read_checkpoint, saved_weights
 from xpuc.targets.tuning import merged, read_tuning
 from xpuc.tools.summary import format_summary, summarize
 

@@ -11,7 +11,7 @@ from torch import nn
 import xpuc
 from tests.helpers.level_zero import ROOT
 from xpuc.format.safetensors import read_tensors, write_tensors
-from xpuc.pipelines.training.checkpoints import write_checkpoint
+from xpuc.pipelines.training.model import write_checkpoint
 
 X = np.random.default_rng(0).standard_normal((16, 6), np.float32)
 Y = np.arange(16) % 3

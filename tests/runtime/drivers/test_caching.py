@@ -11,7 +11,8 @@ from tests.helpers.tools import require
 from tests.helpers.vulkan import validated
 from tests.runtime.drivers import kernels
 from tests.runtime.drivers.conformance import from_device, launch, to_device
-from xpuc.runtime.drivers.opencl import OpenCLDriver, api, wheel
+from xpuc.runtime.drivers.opencl import OpenCLDriver, api
+from xpuc.runtime.drivers.opencl import driver as opencl
 from xpuc.runtime.drivers.vulkan import VulkanDriver, structs
 from xpuc.runtime.drivers.vulkan.context import Context
 from xpuc.support.cache import CacheEntry
@@ -67,7 +68,7 @@ class Caching:
 class TestOpenCL(Caching):
     @pytest.fixture
     def driver(self):
-        require(wheel.find_library() is not None, "intel-opencl-rt")
+        require(opencl.find_library() is not None, "intel-opencl-rt")
         return OpenCLDriver()
 
     @pytest.fixture

@@ -14,13 +14,14 @@ from tests.helpers.headers import assert_matches_headers, constants_of
 from tests.helpers.tools import require
 from tests.runtime.drivers import kernels
 from tests.runtime.drivers.conformance import Conformance, from_device, launch, to_device
-from xpuc.runtime.drivers.opencl import OpenCLDriver, api, wheel
+from xpuc.runtime.drivers.opencl import OpenCLDriver, api
+from xpuc.runtime.drivers.opencl import driver as opencl
 from xpuc.support.errors import XpucError
 
 USE_CPU = """
 import numpy as np
 from tests.runtime.drivers import conformance, kernels
-from xpuc.runtime.drivers.opencl import OpenCLDriver
+from xpuc.runtime.drivers.opencl.driver import OpenCLDriver
 driver = OpenCLDriver()
 assert [info.kind for info in driver.devices()].count("cpu") == 1
 device = driver.open(driver.devices()[0])
@@ -46,7 +47,7 @@ def run_silently(script, root, **variables):
 class TestOpenCL(Conformance):
     @pytest.fixture
     def driver(self):
-        require(wheel.find_library() is not None, "intel-opencl-rt")
+        require(opencl.find_library() is not None, "intel-opencl-rt")
         kernels.affine("kernel")  # Skips here, and not in a child process, where the assembler is missing.
         return OpenCLDriver()
 
@@ -109,13 +110,13 @@ class TestOpenCL(Conformance):
         run_silently(f"import subprocess\nold = {read}\n{USE_CPU}assert {read} == old", pytestconfig.rootpath)
 
     def test_registered_wheel_is_listed_once(self, driver, pytestconfig, tmp_path):
-        (tmp_path / "cpu.icd").write_text(f"{wheel.find_library()}\n")
+        (tmp_path / "cpu.icd").write_text(f"{opencl.find_library()}\n")
         run_silently(USE_CPU, pytestconfig.rootpath, OCL_ICD_VENDORS=str(tmp_path))
 
     def test_wheel_is_found_outside_the_prefix(self, driver, monkeypatch, tmp_path):
-        expected = wheel.find_library()
+        expected = opencl.find_library()
         monkeypatch.setattr(sys, "prefix", str(tmp_path))
-        assert wheel.find_library() == expected
+        assert opencl.find_library() == expected
 
     def test_unknown_device_is_a_clear_error(self, driver):
         with pytest.raises(XpucError, match="no device 99"):
@@ -145,9 +146,9 @@ def test_an_older_tbb_in_the_process_is_named(monkeypatch):
     def refuse(path):
         raise OSError(f"{path}: undefined symbol: _ZN3tbb6detail2r127get_thread_reference_vertexEPNS0_2d1")
 
-    monkeypatch.setattr(wheel.ctypes, "CDLL", refuse)
+    monkeypatch.setattr(opencl.ctypes, "CDLL", refuse)
     with pytest.raises(XpucError, match="needs a newer TBB"):
-        wheel.load_cpu_runtime()
+        opencl.load_cpu_runtime()
 
 
 @pytest.mark.parametrize(
@@ -155,13 +156,13 @@ def test_an_older_tbb_in_the_process_is_named(monkeypatch):
     [("2026.2.1", "-mine -disable-x86-scalar-to-vector"), ("2026.20.0", "-mine"), ("2025.3.0", "-mine")],
 )
 def test_only_a_known_release_gets_the_workarounds(monkeypatch, caplog, tmp_path, version, options):
-    require(wheel.find_library() is not None, "intel-opencl-rt")
+    require(opencl.find_library() is not None, "intel-opencl-rt")
     (tmp_path / f"intel_opencl_rt-{version}.dist-info").mkdir()
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(wheel.ctypes, "CDLL", str)
+    monkeypatch.setattr(opencl.ctypes, "CDLL", str)
     monkeypatch.setenv("CL_CONFIG_LLVM_OPTIONS", "-mine")
-    wheel.load_cpu_runtime()
-    wheel.load_cpu_runtime()
+    opencl.load_cpu_runtime()
+    opencl.load_cpu_runtime()
     assert os.environ["CL_CONFIG_LLVM_OPTIONS"] == options
     assert ("xpuc verify" in caplog.text) == (options == "-mine")
 

@@ -127,7 +127,7 @@ class TestVulkan(Conformance):
 
 MISSING_BARRIER = """
 from xpuc.runtime.drivers.protocol import Download, Upload
-from xpuc.runtime.drivers.vulkan import VulkanDriver
+from xpuc.runtime.drivers.vulkan.driver import VulkanDriver
 device = VulkanDriver().open(VulkanDriver().devices()[0])
 buffer = device.allocate(8)
 device.record([Upload(buffer, 8), Download(buffer, 8)])

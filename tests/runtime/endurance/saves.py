@@ -19,7 +19,7 @@ import xpuc
 from tests.runtime.models import affine
 from xpuc.format.arrays import write_arrays
 from xpuc.format.artifact import gather_weights
-from xpuc.pipelines.training.checkpoints import write_checkpoint
+from xpuc.pipelines.training.model import write_checkpoint
 from xpuc.targets.tuning import write_tuning
 
 

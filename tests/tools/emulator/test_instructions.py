@@ -8,8 +8,8 @@ import pytest
 from tests.helpers.emulator import EMULATED, assemble
 from xpuc.compiler.native.zebin import NativeKernel
 from xpuc.tools.emulator import executor
+from xpuc.tools.emulator.driver import describe_fault
 from xpuc.tools.emulator.executor import Memory
-from xpuc.tools.emulator.faults import describe_fault
 from xpuc.tools.emulator.loader import LoadedKernel
 
 DESCRIPTION = {

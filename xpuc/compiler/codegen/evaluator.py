@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 from torch_mlir import ir
 
-from xpuc.compiler.codegen.math import arithmetic
+from xpuc.compiler.codegen.math import arithmetic, integers
 from xpuc.compiler.codegen.spirv.builder import KernelBuilder, Value, Variable, enum
 from xpuc.compiler.codegen.spirv.memory import Memory
 from xpuc.compiler.codegen.spirv.types import Type
@@ -41,8 +41,9 @@ class Faults:
         self._earliest = Variable(first.like(len(asserts)))
 
     def check(self, op: ir.Operation, condition: Value) -> None:
-        so_far, place = self._earliest.get(), self._asserts.index(op)
-        self._earliest.set((condition.all() | (so_far < place)).select(so_far, place))
+        # Intel's CPU runtime would search a chain of selects for a CRC, in exponential time.
+        place = condition.all().select(self._first.like(len(self._asserts)), self._asserts.index(op))
+        self._earliest.set(integers.minimum(self._earliest.get(), place))
 
     def report(self) -> None:
         k, earliest, relaxed = self._first.k, self._earliest.get(), enum("memory_semantics", "None")

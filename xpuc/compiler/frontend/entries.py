@@ -4,7 +4,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,11 @@ import torch
 from torch_mlir import ir
 
 from xpuc.compiler.frontend.capture.assignments import registered_slots
-from xpuc.compiler.frontend.capture.export import Model, example_arguments
+from xpuc.compiler.frontend.capture.export import Source, example_arguments
 from xpuc.compiler.frontend.capture.shared_memory import shared_memory_error
 from xpuc.compiler.frontend.eager.dry_run import DryRun, EagerCall
 from xpuc.compiler.frontend.eager.python_state import refuse_kept_sizes, refuse_python_state
-from xpuc.compiler.frontend.model import ImportedModel, import_model
+from xpuc.compiler.frontend.model import ImportedModel, import_entry
 from xpuc.format.dtypes import Array
 from xpuc.format.manifest import MAIN, Weight
 from xpuc.format.weights import same_values
@@ -24,16 +24,6 @@ from xpuc.ir.dialect import SYMBOLS
 from xpuc.ir.functions import INIT, Function, programs
 from xpuc.ir.ops import new_context, to_attribute
 from xpuc.support.errors import XpucError
-
-
-@dataclass(frozen=True)
-class Source:
-    """What one entry point is made from."""
-
-    model: Model
-    args: Sequence[Any] | None = None
-    kwargs: Mapping[str, Any] | None = None
-    dynamic_shapes: Any = None
 
 
 def calling(module: object, method: str) -> torch.nn.Module:
@@ -67,14 +57,9 @@ def import_entries(
                 f"{name!r} cannot be the name of an entry point",
                 f"use an ASCII identifier other than {INIT!r}; Entry(..., method=) says what it calls",
             )
-    context = new_context()
+    context, report = new_context(), progress or (lambda step: None)
     dry_run = _dry_run(sources)
-    parts = {
-        name: import_model(
-            each.model, each.args, each.kwargs, each.dynamic_shapes, progress, context, dry_run, name
-        )
-        for name, each in sources.items()
-    }
+    parts = {name: import_entry(each, name, dry_run, context, report) for name, each in sources.items()}
     refuse_kept_sizes(dry_run)
     _refuse_shared_state(list(parts.values()))
     weights: dict[str, Weight] = {}

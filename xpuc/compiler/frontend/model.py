@@ -1,12 +1,13 @@
 """The front end's steps in order: export, decompose, lower, describe."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy.typing as npt
 import torch
+from torch._decomp import decomposition_table as pytorch_decompositions
 from torch.export import ExportedProgram
 from torch_mlir import ir
 
@@ -14,7 +15,7 @@ from xpuc.compiler.failures import Reproducer, internal_error, reporting
 from xpuc.compiler.frontend.capture.assignments import recording_assignments, refuse_lost_assignments
 from xpuc.compiler.frontend.capture.examples import Example, resolve_example
 from xpuc.compiler.frontend.capture.export import (
-    Model,
+    Source,
     example_arguments,
     exported_program,
     quiet,
@@ -22,12 +23,17 @@ from xpuc.compiler.frontend.capture.export import (
 )
 from xpuc.compiler.frontend.capture.shared_memory import with_shared_writes
 from xpuc.compiler.frontend.capture.weights import Weights, collect_weights
-from xpuc.compiler.frontend.decompositions import decomposition_table, fallback_for
+from xpuc.compiler.frontend.decompositions import decomposition_table
 from xpuc.compiler.frontend.eager.comparison import compare_with_eager
 from xpuc.compiler.frontend.eager.dry_run import DryRun
 from xpuc.compiler.frontend.lowering.direct import LOWERINGS
-from xpuc.compiler.frontend.lowering.lower import LoweringError, failing_nodes, lower
-from xpuc.compiler.frontend.lowering.reproducers import reproduce_import, reproduce_lowering
+from xpuc.compiler.frontend.lowering.lower import (
+    LoweringError,
+    failing_nodes,
+    lower,
+    reproduce_import,
+    reproduce_lowering,
+)
 from xpuc.compiler.frontend.signature import describe_signature
 from xpuc.compiler.frontend.sizes.branches import compare_branches
 from xpuc.compiler.frontend.sizes.checks import refusing_size_one
@@ -62,27 +68,17 @@ class ImportedModel:
     """What to run each of those programs on."""
 
 
-def import_model(
-    model: Model,
-    args: Sequence[Any] | None = None,
-    kwargs: Mapping[str, Any] | None = None,
-    dynamic_shapes: Any = None,
-    progress: Callable[[str], None] | None = None,
-    context: ir.Context | None = None,
-    dry_run: DryRun | None = None,
-    entry: str = MAIN,
+def import_entry(
+    source: Source, entry: str, dry_run: DryRun, context: ir.Context, report: Callable[[str], None]
 ) -> ImportedModel:
-    """Import a module or an exported program as `@main`.
-
-    `progress` hears each step begin. `dry_run` has called the module in PyTorch, as `entry`.
-    """
-    report, dry_run = progress or (lambda step: None), dry_run or DryRun([], {})
+    """Imports it as `@main`. `dry_run` has called a module in PyTorch, as `entry`."""
+    model = source.model
     if isinstance(model, torch.nn.Module):
         report("export")
 
     def export() -> ExportedProgram:
         with dry_run.restoring(), recording_assignments(model, dry_run.note_sizes):
-            return exported_program(model, args, kwargs, dynamic_shapes)
+            return exported_program(source)
 
     with quiet():
         program = export()
@@ -92,11 +88,11 @@ def import_model(
         refuse_lost_assignments(program, traced.states)
     if linked := with_shared_writes(program, weights.owners, traced.states):
         traced, module = _decompose_and_lower(linked, weights, report, context)
-    example = resolve_example(program, example_arguments(args, kwargs))
+    example = resolve_example(program, example_arguments(source.args, source.kwargs))
     with quiet(), dry_run.restoring():
         if expected := dry_run.expected.pop(entry, None):
             compare_with_eager(program, example, expected)
-        symbols = Symbols(program, sizes_with_lower_bounds(model, args, kwargs, dynamic_shapes))
+        symbols = Symbols(program, sizes_with_lower_bounds(source))
         if isinstance(model, torch.nn.Module):
             compare_branches(program, symbols, export)
         signature = describe_signature(program, traced, symbols, model)
@@ -112,7 +108,7 @@ def import_model(
 
 
 def _decompose_and_lower(
-    program: ExportedProgram, weights: Weights, report: Callable[[str], None], context: ir.Context | None
+    program: ExportedProgram, weights: Weights, report: Callable[[str], None], context: ir.Context
 ) -> tuple[Trace, ir.Module]:
     """Decomposes once, unless torch-mlir turns down an operator that PyTorch can break up further."""
     fallbacks: dict[Any, Callable[..., Any]] = {}
@@ -133,7 +129,7 @@ def _decompose_and_lower(
         with quiet():
             failing = failing_nodes(traced.graph, symbols, {refusal.origin for refusal in traced.refusals})
         untried = [node.target for node in failing if node.target not in fallbacks]
-        further = {target: rule for target in untried if (rule := fallback_for(target))}
+        further = {target: rule for target in untried if (rule := pytorch_decompositions.get(target))}
         if not further:
             refusals = traced.refusals + [Refusal(node.meta["origin"]) for node in failing]
             raise _refuse(refusals, failure, partial(reproduce_lowering, program, traced.graph)) from failure

@@ -9,6 +9,7 @@ from collections.abc import Container, Mapping
 import torch
 from torch import Tensor
 
+from xpuc.compiler.frontend.eager.value_numbering import bytes_of
 from xpuc.compiler.loading.modes import BATCH_COUNTER
 from xpuc.support.errors import XpucError
 from xpuc.support.wording import list_some
@@ -17,7 +18,7 @@ from xpuc.support.wording import list_some
 def find_original(
     constant: Tensor, weights: Mapping[str, Tensor], read: Container[str], site: str
 ) -> str | None:
-    """A file keeps only the values. They are proof enough if one weight has them, and is not among `read`."""
+    """The name of the weight that `constant` is a copy of. Raises if several match, or it is among `read`."""
     originals = [
         name
         for name, each in weights.items()
@@ -55,7 +56,7 @@ def is_uniform(tensor: Tensor) -> bool:
 def _has_storage(weight: Tensor, constant: Tensor) -> bool:
     """A file holds the whole storage of a view."""
     return _storage_type(weight) == _storage_type(constant) and torch.equal(
-        _storage_bytes(weight), _storage_bytes(constant)
+        bytes_of(weight.untyped_storage()), bytes_of(constant.untyped_storage())
     )
 
 
@@ -65,7 +66,3 @@ def _layout(tensor: Tensor) -> tuple[object, ...]:
 
 def _storage_type(tensor: Tensor) -> tuple[object, ...]:
     return tensor.device, tensor.dtype, tensor.untyped_storage().nbytes()
-
-
-def _storage_bytes(tensor: Tensor) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -179,3 +179,13 @@ def _guess_input(module: nn.Module) -> Input:
             channels = weight.shape[1] * getattr(layer, "groups", 1)
             return Input(None, (1, channels, *[224] * (weight.ndim - 2)))
     return Input(None, (1, 3, 224, 224))
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A model on the CPU, ready for inference."""
+
+    model: torch.nn.Module | ExportedProgram
+    default: Source | None = None
+    """The model with the inputs that the file stores or implies."""
+    tokenizer: Any = None

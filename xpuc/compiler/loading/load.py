@@ -14,11 +14,10 @@ from torch.utils import _pytree as pytree
 from xpuc.compiler.frontend import Source
 from xpuc.compiler.frontend.capture.export import quiet
 from xpuc.compiler.loading.errors import flags, needs_trust
-from xpuc.compiler.loading.examples import float_dtype, lacking_inputs, source_for
+from xpuc.compiler.loading.examples import Loaded, float_dtype, lacking_inputs, source_for
 from xpuc.compiler.loading.exported.aliases import checked_program
 from xpuc.compiler.loading.exported.program import load_exported
 from xpuc.compiler.loading.kinds import Kind, recognize
-from xpuc.compiler.loading.loaded import Loaded
 from xpuc.compiler.loading.modes import Mode, checked_mode, layers_in_training
 from xpuc.compiler.loading.pickled.checkpoints import module_in
 from xpuc.compiler.loading.pickled.reader import Reader

@@ -54,7 +54,7 @@ def checked_mode(mode: object) -> Mode:
         raise XpucError(f"mode={mode!r} is unknown", "choose from eval, saved") from None
 
 
-def settle_module(module: nn.Module, path: Path, mode: Mode) -> None:
+def resolve_module_mode(module: nn.Module, path: Path, mode: Mode) -> None:
     """For a module that was saved whole, with the mode of each of its layers."""
     if mode is Mode.AS_SHOWN and module.training:
         # A new wrapper around a model in eval mode looks like this, and so does fine-tuning a part of one.
@@ -69,7 +69,7 @@ def settle_built_module(module: nn.Module, path: Path, mode: Mode) -> None:
     """For one that the user's code made. A layer that was added to a pretrained model is in training mode."""
     if mode is Mode.AS_SHOWN and not module.training and (layers := layers_in_training(module)):
         raise _undecided(path, layers)
-    settle_module(module, path, mode)
+    resolve_module_mode(module, path, mode)
 
 
 def layers_in_training(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
@@ -81,10 +81,10 @@ def layers_in_training(module: nn.Module, prefix: str = "") -> dict[str, nn.Modu
     }
 
 
-def settle_graph(
+def resolve_graph_mode(
     switches: Sequence[Switch], shows_training: bool, leftovers: Sequence[str], path: Path, mode: Mode
 ) -> bool:
-    """For a trace or an exported program. It returns whether it turned the switches off.
+    """Turns off the training-mode operators of a trace or a program as `mode` asks, and says if it did.
 
     Such a graph has only the branch that it took on `self.training`. `leftovers` are the places that look
     like one: they draw random numbers or write buffers without a switch, or the source has one there.
@@ -155,7 +155,7 @@ _TORCH_FILE = re.compile(r"(^|[/\\])torch[/\\]")
 
 
 def training_branches(frames: Iterable[tuple[str, str]]) -> list[str]:
-    """Those in the functions that ran these lines, as far as their files are on this machine."""
+    """The branches on `training` in the functions that hold these lines, if their files can be read."""
     lines = defaultdict(set)
     for file, line in frames:
         lines[file].add(int(line))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -14,17 +15,19 @@ from torch.utils import _pytree as pytree
 from xpuc.compiler.frontend import Source
 from xpuc.compiler.frontend.capture.functions import capture
 from xpuc.compiler.frontend.decompositions.rules import HALVES
-from xpuc.compiler.frontend.eager.dry_run import DryRun
-from xpuc.compiler.frontend.eager.python_state import refuse_kept_sizes
+from xpuc.compiler.frontend.eager.comparison import compare_with_eager
+from xpuc.compiler.frontend.eager.dry_run import DryRun, EagerCall
+from xpuc.compiler.frontend.eager.python_state import refuse_kept_sizes, refuse_python_state
+from xpuc.compiler.frontend.graphs import tensors_in
 from xpuc.compiler.options import CompileOptions
 from xpuc.compiler.pipeline import compile_model
-from xpuc.compiler.training.eager import compare, dry_run_step
-from xpuc.compiler.training.examples import Examples
+from xpuc.compiler.training.examples import TARGET, Examples
 from xpuc.compiler.training.optimizer import Optimizer
 from xpuc.compiler.training.step import TrainingStep
 from xpuc.compiler.training.tensors import ModuleTensors
 from xpuc.format.artifact import Artifact
-from xpuc.format.manifest import EVALUATE, GRADIENTS, STEP, UPDATE, Weight
+from xpuc.format.manifest import EVALUATE, GRADIENTS, STEP, UPDATE, Signature, Weight
+from xpuc.format.symbols import accepts
 from xpuc.pipelines.training.hyperparameters import as_arguments, follow_optimizer
 from xpuc.support.errors import XpucError
 
@@ -137,3 +140,60 @@ def _require_master_weights(parameters: Mapping[str, Tensor]) -> None:
                 f"training with precision= keeps its weights in float32, and {name!r} is {parameter.dtype}",
                 "call model.float() before making the optimizer",
             )
+
+
+# A training step in PyTorch, to find what capturing it would miss.
+
+_SAMPLES = 8
+"""A whole batch, with its activations, may be too much for the machine that compiles."""
+
+
+def dry_run_step(step: TrainingStep) -> DryRun:
+    """Runs the training step and the evaluation in PyTorch, as the reference for their graphs."""
+    examples, name = step.examples, type(step.model).__name__
+    trained = [step.tensors.values[each] for each in step.optimizer.trained]
+    dry_run = DryRun([step.model, step.loss_fn], step.tensors.slots())
+    few = pytree.tree_map_only(
+        Tensor, lambda x: x[:_SAMPLES] if examples.is_batched(x) else x, examples.values
+    )
+    for values in (few, examples.values):
+        call = EagerCall(
+            f"the step of {name}",
+            partial(_differentiate, step, trained),
+            (values,),
+            trained=trained,
+            compared=1,
+        )
+        if dry_run.add(STEP, call):
+            inputs = {key: values[key] for key in examples.inputs}
+            dry_run.add(EVALUATE, EagerCall(f"{name} in eval mode", partial(_evaluate, step), (inputs,)))
+            break
+    refuse_python_state(dry_run)
+    return dry_run
+
+
+def compare(entry: str, program: ExportedProgram, signature: Signature, dry_run: DryRun) -> None:
+    """Of a step only the loss is compared. Its gradients come from the same autograd."""
+    called = EVALUATE if entry == EVALUATE else STEP
+    if called not in dry_run.expected:
+        return
+    call, _ = dry_run.firsts[called]
+    batch = pytree.tree_leaves(call.args)
+    example = batch + pytree.tree_leaves(program.example_inputs)[len(batch) :]
+    if accepts(signature, [tuple(each.shape) for each in tensors_in(example)]):
+        compare_with_eager(program, example, dry_run.expected[called], only_first=entry != EVALUATE)
+
+
+def _differentiate(step: TrainingStep, trained: list[Tensor], values: dict[str, Any]) -> Any:
+    with torch.enable_grad():
+        loss = step.loss_fn(step.examples.call(step.model, values), values[TARGET])
+        return loss, torch.autograd.grad(loss, trained, allow_unused=True)
+
+
+def _evaluate(step: TrainingStep, values: dict[str, Any]) -> Any:
+    modes = {module: module.training for module in step.model.modules()}
+    result = step.examples.call(step.model.eval(), values)
+    step.model.train(modes[step.model])
+    for module, mode in modes.items():
+        module.training = mode
+    return result

@@ -16,7 +16,7 @@ from xpuc.support.errors import XpucError
 
 TARGET = "target"
 _LARGEST_BATCH = 2**16
-"""With no bound, every sum over the batch would be cut into stages."""
+"""With no bound, every reduction over the batch would be split."""
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,19 @@
 """A `torch.optim` object as named state, and the step that changes it."""
 
 import functools
+import gc
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.optim import lr_scheduler
 
 from xpuc.compiler.frontend.decompositions.rules import widen
-from xpuc.compiler.training.schedulers import scheduled_options
 from xpuc.compiler.training.updates import UPDATES, UpdateRule
 from xpuc.format.manifest import HYPERPARAMETERS, LEARNING_RATE, LOSS_SCALE, Training
-from xpuc.pipelines.training.hyperparameters import options_of, rows_of, scheduled_in
+from xpuc.pipelines.training.hyperparameters import RATE_RATIOS, options_of, rows_of, scheduled_in
 from xpuc.support.errors import XpucError
 
 _CLEAN_STEPS = "xpuc:steps_since_overflow"
@@ -175,3 +176,40 @@ def _name(parameter: Tensor, group: int, names: Mapping[int, str]) -> str:
             "make the optimizer from this model's parameters()",
         )
     return names[id(parameter)]
+
+
+# What the schedulers of an optimizer change between steps, and so every call of a step must be given.
+
+_SCALING = {
+    getattr(lr_scheduler, name)
+    for name in (
+        *("StepLR", "MultiStepLR", "ConstantLR", "LinearLR", "ExponentialLR", "PolynomialLR", "LambdaLR"),
+        *("MultiplicativeLR", "CosineAnnealingLR", "CosineAnnealingWarmRestarts", "ReduceLROnPlateau"),
+        *("SequentialLR", "ChainedScheduler"),
+    )
+}
+"""They multiply all rates by one factor, unless they have a least rate or a function for each group."""
+_RATES = (LEARNING_RATE, "initial_lr", "max_lr", "min_lr", "swa_lr")
+
+
+def scheduled_options(optimizer: Any) -> tuple[str, ...]:
+    groups = optimizer.param_groups
+    names = {name for group in groups for name in scheduled_in(group)}
+    # ReduceLROnPlateau leaves no mark on its optimizer, so only the garbage collector knows of it.
+    everywhere = (each for each in gc.get_objects() if issubclass(type(each), lr_scheduler.LRScheduler))
+    for scheduler in everywhere:
+        if getattr(scheduler, "optimizer", None) is optimizer:
+            names.add(LEARNING_RATE)
+            if not _keeps_ratios(scheduler, groups):
+                names.add(RATE_RATIOS)
+    return tuple(sorted(names))
+
+
+def _keeps_ratios(scheduler: Any, groups: list[dict[str, Any]]) -> bool:
+    """Whether the first group's rate always tells those of the others."""
+    settings = vars(scheduler)
+    floors = settings.get("min_lrs", [settings.get("eta_min", 0)])
+    if any(each != values[0] for values in (floors, settings.get("lr_lambdas", ())) for each in values):
+        return False
+    are_alike = all(group.get(name) == groups[0].get(name) for group in groups for name in _RATES)
+    return are_alike or (type(scheduler) in _SCALING and not any(floors))

@@ -12,7 +12,7 @@ Moments: TypeAlias = dict[str, Tensor]
 
 
 class UpdateRule(ABC):
-    """TrainingStep number `step`, counted from 1, of a parameter group with these options.
+    """One optimizer step for a parameter group with these options. `step` counts from 1.
 
     A hyperparameter is a tensor among them, and so is its complement, under a key such as "1 - beta2". The
     host works that out, since in float32 it would have only four digits left for a beta of 0.999.

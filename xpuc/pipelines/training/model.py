@@ -1,6 +1,7 @@
 """A training step on a device."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from xpuc.format.dtypes import DTYPES, Array
@@ -12,18 +13,20 @@ from xpuc.format.manifest import (
     LOSS_SCALE,
     STEP,
     UPDATE,
+    Manifest,
     Weight,
 )
+from xpuc.format.safetensors import read_tensors, write_tensors
 from xpuc.format.schema import ManifestError
 from xpuc.format.seeds import RANDOM_STATE, initial_state
-from xpuc.pipelines.training.checkpoints import read_checkpoint, saved_weights, write_checkpoint
+from xpuc.format.weights import CHECKPOINT_DIGEST_KEY, digest_of, match_weights
 from xpuc.pipelines.training.hyperparameters import Groups, Rates, step_arguments
 from xpuc.runtime.leases import SharedDevice
 from xpuc.runtime.model import CompiledModel, with_executor
 from xpuc.runtime.placement import Placement
 from xpuc.support.errors import XpucError
-from xpuc.support.files import PathLike, as_path
-from xpuc.support.wording import count
+from xpuc.support.files import PathLike, as_path, replacing
+from xpuc.support.wording import count, list_some
 
 
 class TrainingModel(CompiledModel):
@@ -125,3 +128,49 @@ def resume(step: TrainingModel, path: PathLike, stream: int) -> None:
     if RANDOM_STATE.name in arrays:
         arrays[RANDOM_STATE.name] = arrays[RANDOM_STATE.name] + initial_state(stream)
     with_executor(step, lambda executor: executor.restart(arrays))
+
+
+# A checkpoint is a safetensors file: the model's `state_dict()`, and all other state under `xpuc:` names.
+
+_VERSION = "1"
+_VERSION_KEY, _OPTIMIZER_KEY = "xpuc.checkpoint_version", "xpuc.optimizer"
+_WEIGHTS_ONLY = "to start from its weights alone, pass it to load_compiled as weights="
+
+
+def saved_weights(manifest: Manifest) -> list[Weight]:
+    return [weight for weight in manifest.weights if weight.persistent or weight.mutable]
+
+
+def write_checkpoint(path: Path, optimizer: str, arrays: Mapping[str, Array]) -> None:
+    metadata = {_VERSION_KEY: _VERSION, _OPTIMIZER_KEY: optimizer, CHECKPOINT_DIGEST_KEY: digest_of(arrays)}
+    with replacing(path) as file:
+        write_tensors(file, arrays, metadata)
+
+
+def read_checkpoint(path: Path, optimizer: str, wanted: list[Weight]) -> dict[str, Array]:
+    arrays, metadata = read_tensors(path)
+    if _VERSION_KEY not in metadata:
+        raise XpucError(f"{path} was not written by save_checkpoint", _WEIGHTS_ONLY)
+    if metadata[_VERSION_KEY] != _VERSION:
+        raise XpucError(
+            f"{path} is a checkpoint of format {metadata[_VERSION_KEY]}, and this xpuc reads {_VERSION}",
+            "install the version of xpuc that wrote it",
+        )
+    if metadata.get(CHECKPOINT_DIGEST_KEY) != digest_of(arrays):
+        raise XpucError(f"{path} is damaged: its tensors have changed since it was saved", "copy it again")
+    if metadata.get(_OPTIMIZER_KEY) != optimizer:
+        raise XpucError(
+            f"{path} is from training with {metadata.get(_OPTIMIZER_KEY)}, and this step has {optimizer}",
+            _WEIGHTS_ONLY,
+        )
+    try:
+        found = match_weights(wanted, arrays)
+        if surplus := [name for name in arrays if name not in found]:
+            raise XpucError(f"\n  this step has no {list_some(surplus)}")
+    except XpucError as error:
+        details = error.message.partition("\n")[2]
+        raise XpucError(
+            f"{path} is a checkpoint of another model, or of a step with other options\n{details}",
+            f"load the artifact that saved it; or, {_WEIGHTS_ONLY}",
+        ) from None
+    return found

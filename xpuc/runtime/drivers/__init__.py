@@ -6,9 +6,9 @@ from pkgutil import resolve_name
 from xpuc.runtime.drivers.protocol import Driver
 
 DRIVERS = {
-    "level_zero": f"{__name__}.level_zero:LevelZeroDriver",
-    "vulkan": f"{__name__}.vulkan:VulkanDriver",
-    "opencl": f"{__name__}.opencl:OpenCLDriver",
+    "level_zero": f"{__name__}.level_zero.driver:LevelZeroDriver",
+    "vulkan": f"{__name__}.vulkan.driver:VulkanDriver",
+    "opencl": f"{__name__}.opencl.driver:OpenCLDriver",
     "emulator": "xpuc.tools.emulator:EmulatorDriver",
 }
 """Each driver's class, by the name that its devices go by."""

@@ -10,8 +10,7 @@ from xpuc.format.sizes import evaluate
 from xpuc.runtime.drivers.protocol import CountingDevice
 from xpuc.support.progress import stage
 from xpuc.tools.measure.ceilings import Ceilings, measure_ceilings
-from xpuc.tools.measure.subject import Request, Subject
-from xpuc.tools.measure.watched import Span
+from xpuc.tools.measure.subject import Request, Span, Subject
 
 _WARM_UP_SECONDS = 0.1
 

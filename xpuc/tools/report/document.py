@@ -7,16 +7,31 @@ from importlib.resources import files
 from typing import Any
 
 from xpuc.format.artifact import Artifact
-from xpuc.format.manifest import Variant
+from xpuc.format.dtypes import count_bytes
+from xpuc.format.manifest import Manifest, Signature, Variant, Weight
+from xpuc.format.sizes import Size, format_size
 from xpuc.format.symbols import format_symbols
-from xpuc.support.wording import count, format_bytes
-from xpuc.tools.report.markup import Column, Content, Markup, fold, table, tag
-from xpuc.tools.report.measurements import Profile
-from xpuc.tools.report.model import fp64_section, signatures_section, weights_section
-from xpuc.tools.report.programs import entry_point, kernels_and_launches
-from xpuc.tools.report.timings import profile_section
-from xpuc.tools.report.views import View, check_sizes, entry_views
-from xpuc.tools.summary import describe_needs, describe_origin, summarize, variant_remarks
+from xpuc.support.wording import count, format_bytes, format_time
+from xpuc.tools.report.markup import Column, Content, Markup, aside, facts, fold, lines, percent, table, tag
+from xpuc.tools.report.measurements import LaunchTime, Profile
+from xpuc.tools.report.pictures import HUES, draw_timeline
+from xpuc.tools.report.programs import (
+    OPERATORS,
+    entry_point,
+    kernel_link,
+    kernels_and_launches,
+    operator_names,
+)
+from xpuc.tools.report.views import View, check_sizes, entry_views, main_first
+from xpuc.tools.summary import (
+    describe_needs,
+    describe_origin,
+    describe_weights,
+    gather_fp64_sites,
+    slow_emulation,
+    summarize,
+    variant_remarks,
+)
 
 _OVERVIEW = (
     Column("Target", "name"),
@@ -121,3 +136,156 @@ def _document(title: str, *body: Content) -> str:
     )
     page = tag("html", head, tag("body", body, tag("script", Markup(script))), lang="en")
     return f"<!doctype html>\n{page.source}\n"
+
+
+# The parts of the page that all variants share: the signatures, the float64 sites and the weights.
+
+_SHORT = 12
+"""The most rows of a table that starts unfolded."""
+_NAME, _DTYPE, _SHAPE = Column("Name", "name"), Column("Type"), Column("Shape", "shape")
+
+
+def signatures_section(manifest: Manifest) -> Content:
+    return [_signature(name, signature) for name, signature in main_first(manifest)]
+
+
+def fp64_section(summary: dict[str, Any]) -> Content:
+    rows = [
+        [source, operator_names(operators), lines([_treatment(*each) for each in treatments.items()])]
+        for (source, operators), treatments in gather_fp64_sites(summary["variants"]).items()
+    ]
+    if not rows:
+        return None
+    warning = slow_emulation(summary["variants"])
+    return [
+        tag("p", [tag("span", line) for line in warning.splitlines()], class_="warning") if warning else None,
+        table((Column("Source line", "sources"), OPERATORS, Column("Treatment")), rows),
+    ]
+
+
+def weights_section(manifest: Manifest, summary: dict[str, Any]) -> Content:
+    if not manifest.weights:
+        return None
+    sizes = [count_bytes(weight.dtype, weight.shape) for weight in manifest.weights]
+    rows: list[list[Content]] = [
+        [
+            [weight.name, [aside(f"also {alias}") for alias in weight.aliases]],
+            f"int{weight.quantization.bits}" if weight.quantization else weight.dtype,
+            _shape((weight.quantization or weight).shape),
+            format_bytes(nbytes),
+            ", ".join(_remarks(weight)) or None,
+        ]
+        for weight, nbytes in zip(manifest.weights, sizes, strict=True)
+    ]
+    columns = (_NAME, _DTYPE, _SHAPE, Column("Stored", "number"), Column("Remarks"))
+    return fold(describe_weights(summary), table(columns, rows), is_open=len(rows) <= _SHORT)
+
+
+def _signature(name: str, signature: Signature) -> Content:
+    written = {index for index, _ in signature.mutations}
+    rows = [
+        ["input, mutated" if index in written else "input", spec.name, spec.dtype, _shape(spec.shape)]
+        for index, spec in enumerate(signature.inputs)
+    ]
+    rows += [["output", spec.name, spec.dtype, _shape(spec.shape)] for spec in signature.outputs]
+    checks: list[Content] = [
+        [
+            tag("code", f"{format_size(check.left)} {check.relation} {format_size(check.right)}"),
+            f" {check.message}",
+        ]
+        for check in signature.checks
+    ]
+    title = f"{count(len(signature.inputs), 'input')}, {count(len(signature.outputs), 'output')}"
+    return [
+        tag("p", tag("b", name), str(signature), class_="signature"),
+        fold(title, table((Column("Role"), _NAME, _DTYPE, _SHAPE), rows)),
+        fold(f"{count(len(checks), 'condition')} on the sizes", lines(checks)) if checks else None,
+    ]
+
+
+def _treatment(how: str, targets: Sequence[str]) -> Content:
+    return [tag("b" if how == "native" else "mark", how), f" on {', '.join(targets)}"]
+
+
+def _shape(shape: Sequence[Size]) -> str:
+    return f"[{', '.join(map(format_size, shape))}]"
+
+
+def _remarks(weight: Weight) -> list[str]:
+    form = weight.quantization
+    remarks = [
+        f"groups of {form.group} along axis {form.axis}" if form else "",
+        f"{weight.model_dtype} in the model" if weight.model_dtype != weight.dtype else "",
+        "mutable" if weight.mutable else "",
+        "" if weight.persistent else "not in the state dict",
+    ]
+    return [each for each in remarks if each]
+
+
+# The part of the page that shows a profile.
+
+_COLUMNS = (
+    Column("Kernel", "kernel"),
+    Column("Launches", "number"),
+    Column("Time", "number"),
+    Column("Share", "share"),
+    Column("GFLOP/s", "number"),
+    Column("GB/s", "number"),
+    OPERATORS,
+)
+
+
+def profile_section(view: View, profile: Profile) -> Content:
+    timings = {
+        kernel: own
+        for kernel, steps in view.kernels.items()
+        if (own := [profile.timings[step] for step in steps if step in profile.timings])
+    }
+    slowest = sorted(timings, key=lambda kernel: -sum(each.time for each in timings[kernel]))
+    hues = {kernel: hue for hue, kernel in enumerate(slowest[:HUES])}
+    sizes = f", with {format_symbols(profile.sizes)}" if profile.sizes else ""
+    device = f"{profile.device} ({profile.device_name})"
+    what = f"The median of {count(profile.calls, 'call')} of {view.name} on {device}, "
+    rows = [_row(view, profile, kernel, timings[kernel], hues.get(kernel, HUES)) for kernel in slowest]
+    return [
+        tag(
+            "p",
+            what,
+            "in the variant ",
+            tag("a", profile.target, href=f"#{view.id}"),
+            f"{sizes}.",
+            class_="note",
+        ),
+        facts(
+            ("the call", format_time(profile.call_time)),
+            (f"in {count(len(profile.timings), 'launch', 'launches')}", format_time(profile.kernel_time)),
+            ("ceiling in float32", f"{profile.ceilings.gflops:,.0f} GFLOP/s"),
+            ("ceiling of a copy", f"{profile.ceilings.gbps:,.1f} GB/s"),
+        ),
+        [draw_timeline(view, profile, hues), table(_COLUMNS, rows)] if rows else None,
+    ]
+
+
+def _row(view: View, profile: Profile, number: int, timings: Sequence[LaunchTime], hue: int) -> list[Content]:
+    kernel, time = view.variant.kernels[number], sum(each.time for each in timings)
+    share = time / (profile.kernel_time or 1)
+    # The ceiling is not the matrix unit's.
+    gflops = profile.ceilings.gflops if kernel.subgroup_size is None else 0
+    return [
+        [kernel_link(view, number), aside(kernel.schedule)],
+        len(timings),
+        format_time(time),
+        [f"{share:.1%}", tag("div", class_=f"meter hue{hue}", style=f"width:{percent(share)}")],
+        _rate(sum(each.flops for each in timings), time, gflops),
+        _rate(sum(each.nbytes for each in timings), time, profile.ceilings.gbps),
+        operator_names(
+            name for step in view.kernels[number] for name in view.program.launches[step].operators
+        ),
+    ]
+
+
+def _rate(amount: float, time: float, ceiling: float) -> Content:
+    if not (amount and time):
+        return "-"
+    rate = amount / time / 1e3
+    return [f"{rate:,.1f}", aside(f"{rate / ceiling:.0%} of ceiling") if ceiling else None]

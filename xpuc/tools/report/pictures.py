@@ -4,10 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import count, groupby
 
 from xpuc.support.wording import format_bytes, format_time, list_some
-from xpuc.tools.report.lifetimes import UPLOAD, Lifetime, MemoryPlan, Role
 from xpuc.tools.report.markup import Content, Markup, percent, tag
 from xpuc.tools.report.measurements import Profile
-from xpuc.tools.report.views import View
+from xpuc.tools.report.views import UPLOAD, Lifetime, MemoryPlan, Role, View
 
 # Lengths are in pixels.
 _LANES, _TALLEST_LANE, _GAP = 400, 72, 2

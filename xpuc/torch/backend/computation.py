@@ -15,13 +15,14 @@ from xpuc.compiler.frontend.capture.functions import capture
 from xpuc.compiler.frontend.capture.sources import origin_of_node
 from xpuc.compiler.frontend.decompositions.rules import aten
 from xpuc.compiler.frontend.decompositions.strides import ADDRESSING
+from xpuc.compiler.frontend.graphs import ancestors
 from xpuc.compiler.frontend.sizes.symbols import expression_of
 from xpuc.format.symbols import Shape
 from xpuc.ir.origin import Refusal, refusal_error
 from xpuc.torch.backend.saved import SAVED, as_traced, axis_order, steps_of
 
 _LEAST_BOUND = 2**16
-"""With no bound on a size, every sum over it would be cut into stages."""
+"""With no bound on a size, every reduction over it would be split."""
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,7 @@ class _Replay(fx.Interpreter):
 
 
 def carrier(number: int) -> Tensor:
-    """A program's only numbers are sizes, so an integer travels as those of an empty tensor."""
+    """Encodes an integer in the shape of an empty tensor, since a program takes only tensors."""
     return torch.empty((max(number, 0), max(-number, 0), 0), dtype=torch.uint8, device="cpu")
 
 
@@ -148,10 +149,8 @@ def _carried(carrier: Tensor) -> int:
 
 
 def _needed(graph: fx.Graph, results: Sequence[fx.Node]) -> list[fx.Node]:
-    needed = set(results)
-    for node in reversed(graph.nodes):
-        if node in needed or (node.op == "call_function" and node.is_impure(impure_random=False)):
-            needed.update([node, *node.all_input_nodes])
+    effects = (n for n in graph.nodes if n.op == "call_function" and n.is_impure(impure_random=False))
+    needed = ancestors([*results, *effects])
     return [node for node in graph.nodes if node in needed]
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 import sympy
-import torch
 from torch import Tensor, fx
+from torch.types import py_sym_types
 
 from xpuc.compiler.frontend.sizes.symbols import expression_of
 from xpuc.format.tensors import to_torch
@@ -16,8 +16,6 @@ from xpuc.support.errors import XpucError
 from xpuc.torch.backend.computation import Computation, Port, carrier
 from xpuc.torch.backend.programs import Programs
 from xpuc.torch.backend.saved import SAVED, base_of, deposit, outputs_of, redeem
-
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Graph:
@@ -31,7 +29,7 @@ class Graph:
         self._sizes = {
             node: expression_of(value)
             for node in module.graph.nodes
-            if isinstance(value := node.meta.get("val"), _SYMBOLIC)
+            if isinstance(value := node.meta.get("val"), py_sym_types)
         }
 
     def __call__(self, *arguments: Any) -> list[Any]:

@@ -21,7 +21,7 @@ from xpuc.compiler.pipeline import compile_model
 from xpuc.format.archive import write_archive
 from xpuc.format.artifact import Artifact
 from xpuc.format.seeds import RANDOM_STATE
-from xpuc.format.symbols import Shape, bind_symbols
+from xpuc.format.symbols import Shape, accepts
 from xpuc.pipelines.load import load_compiled
 from xpuc.runtime.devices import default_devices, named_devices
 from xpuc.runtime.model import CompiledModel
@@ -86,11 +86,7 @@ class _Program:
         return self._entry(*inputs)
 
     def takes(self, shapes: Sequence[Shape]) -> bool:
-        try:
-            bind_symbols(self._model.signature, shapes)
-        except XpucError:
-            return False
-        return True
+        return accepts(self._model.signature, shapes)
 
 
 class Programs:

@@ -25,7 +25,7 @@ _deposits: dict[int, DeviceTensor] = {}
 def partition(
     joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """What the host has anyway, the inputs and the results, is left to autograd, which watches for writes."""
+    """Splits the joint graph. Saved activations stay on the device; autograd keeps inputs and results."""
     for node in joint.graph.nodes:
         # A checkpointed block could not draw the same numbers again.
         if "recompute" in node.meta and _is_drawn(node):
@@ -46,7 +46,7 @@ def partition(
 
 
 def deposit(tensor: DeviceTensor) -> Tensor:
-    """A ticket for autograd to save in its place. The tensor lasts as long as the ticket's storage."""
+    """A small handle that autograd saves in its place. The tensor lasts as long as the handle's storage."""
     number = next(_numbers)
     storage = np.array(number, np.int64)
     _deposits[number] = tensor

@@ -37,8 +37,8 @@ def runs(monkeypatch):
     require_test_driver()
     warn_once.cache_clear()
     monkeypatch.setattr(placement, "_verdicts", {})
-    seen, run = [], placement._run
-    monkeypatch.setattr(placement, "_run", lambda *arguments: seen.append(arguments) or run(*arguments))
+    seen, run = [], placement._run_probe
+    monkeypatch.setattr(placement, "_run_probe", lambda *arguments: seen.append(arguments) or run(*arguments))
     return seen
 
 

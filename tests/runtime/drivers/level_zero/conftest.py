@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 from tests.helpers import level_zero
-from xpuc.runtime.drivers.level_zero import LevelZeroDriver
+from xpuc.runtime.drivers.level_zero.driver import LevelZeroDriver
 
 PRELUDE = """
 import numpy as np
@@ -14,8 +14,8 @@ import xpuc
 from tests.runtime.drivers import kernels
 from tests.runtime.drivers.conformance import *
 from tests.runtime.drivers.level_zero.modules import square
-from xpuc.runtime.drivers.level_zero import LevelZeroDriver
-from xpuc.runtime.drivers.opencl import OpenCLDriver
+from xpuc.runtime.drivers.level_zero.driver import LevelZeroDriver
+from xpuc.runtime.drivers.opencl.driver import OpenCLDriver
 """
 
 

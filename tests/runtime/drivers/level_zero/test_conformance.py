@@ -1,7 +1,7 @@
 import pytest
 
 from tests.runtime.drivers.conformance import Conformance
-from xpuc.runtime.drivers.level_zero import LevelZeroDriver
+from xpuc.runtime.drivers.level_zero.driver import LevelZeroDriver
 
 
 class TestLevelZero(Conformance):

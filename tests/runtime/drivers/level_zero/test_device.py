@@ -10,10 +10,9 @@ import pytest
 from tests.runtime.drivers import kernels
 from tests.runtime.drivers.conformance import as_bytes, from_device, launch, random_words, to_device
 from tests.runtime.drivers.level_zero.modules import square
-from xpuc.runtime.drivers.level_zero import LevelZeroDriver
 from xpuc.runtime.drivers.level_zero.abi import Result
 from xpuc.runtime.drivers.level_zero.discovery import find_gpus
-from xpuc.runtime.drivers.level_zero.driver import LevelZeroDevice
+from xpuc.runtime.drivers.level_zero.driver import LevelZeroDevice, LevelZeroDriver
 from xpuc.runtime.drivers.level_zero.kernel import Module
 from xpuc.runtime.drivers.level_zero.loader import Loader
 from xpuc.runtime.drivers.protocol import Barrier, Dispatch, Download, Upload

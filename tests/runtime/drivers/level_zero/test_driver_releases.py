@@ -58,7 +58,7 @@ def test_a_current_driver_builds_xmx_code_through_opencl(artifact, on_driver, tm
     artifact.save(tmp_path / "model.xpu")
     script = """
         from pathlib import Path
-        from xpuc.runtime.drivers.opencl.program import ProgramBuilder
+        from xpuc.runtime.drivers.opencl.device import ProgramBuilder
 
         binaries, binary_of = [], ProgramBuilder._binary_of
         ProgramBuilder._binary_of = lambda *each: binaries.append(binary_of(*each)) or b""

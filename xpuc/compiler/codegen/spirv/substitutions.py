@@ -30,7 +30,7 @@ class _IntelGpuBuilder(_Builder):
     """Compares bools as integers: Intel's 22.43 ends the process on a negation, or on comparing vectors.
 
     Negates a float by multiplying, which is the same to a GPU. These kernels also run on Intel's CPU runtime,
-    which mistakes a negation before a barrier: see `xpuc.runtime.drivers.opencl.program`.
+    which mistakes a negation before a barrier: see `xpuc.runtime.drivers.opencl.device`.
 
     Computes vectors of integers lane by lane, as the GPU does anyway. Intel's 26.27 turns idioms such as an
     absolute value or a saturating sum into LLVM's intrinsics, then computes only the first lane, or crashes.

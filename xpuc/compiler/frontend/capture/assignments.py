@@ -9,7 +9,6 @@ import re
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeAlias
-from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
@@ -17,9 +16,11 @@ from torch.export import ExportedProgram, _trace
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils import _pytree as pytree
 
+from xpuc.compiler.frontend.capture.interception import replacing
 from xpuc.compiler.frontend.capture.shared_memory import overlapping
 from xpuc.compiler.frontend.capture.sources import origin_of_node
 from xpuc.compiler.frontend.eager.snapshots import Snapshot
+from xpuc.compiler.frontend.graphs import ancestors
 from xpuc.support.errors import XpucError
 
 Slot: TypeAlias = tuple[dict[str, Any], str]
@@ -63,7 +64,7 @@ def recording_assignments(model: object, at_end: Callable[[], None] = lambda: No
         ),
     )
     try:
-        with mock.patch.object(_trace, "register_buffer_assignment_hook", lambda *_: None):
+        with replacing(_trace, "register_buffer_assignment_hook", lambda *_: None):
             yield
     finally:
         snapshot.restore()
@@ -120,7 +121,8 @@ def refuse_lost_assignments(program: ExportedProgram, states: Collection[str]) -
                 (_is_unused(node) or assignment.search(node.meta.get("stack_trace") or ""))
                 and any(path == owner for path, _ in node.meta.get("nn_module_stack", {}).values())
                 and fits(node.meta.get("val"), buffer.meta["val"])
-                and _is_computed_from(node, {buffer.name, *inputs})
+                # In the body of a `with` block, a placeholder has the name of its operand.
+                and {buffer.name, *inputs} & {n.name for n in ancestors([node]) if n.op == "placeholder"}
             ):
                 site = origin_of_node(node, 0).site
                 raise XpucError(
@@ -143,12 +145,3 @@ def _is_unused(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and not (
         node.users or node.target._schema.is_mutable
     )
-
-
-def _is_computed_from(result: fx.Node, placeholders: Collection[object]) -> bool:
-    """In the body of a `with` block, a placeholder has the name of its operand."""
-    needed = {result}
-    for node in reversed(result.graph.nodes):
-        if node in needed:
-            needed.update(node.all_input_nodes)
-    return any(node.op == "placeholder" and node.name in placeholders for node in needed)

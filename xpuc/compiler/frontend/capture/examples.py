@@ -9,8 +9,8 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import optimization_hint
-from torch.utils import _pytree as pytree
 
+from xpuc.compiler.frontend.graphs import tensors_in
 from xpuc.compiler.frontend.tracing.trace import user_inputs
 
 Example: TypeAlias = Sequence[Any]
@@ -22,14 +22,14 @@ def resolve_example(program: ExportedProgram, given: object) -> Example:
     inputs = list(user_inputs(program).values())
     for candidate in (given, program.example_inputs):
         if fits_program(program, candidate):
-            tensors = iter(_tensors_in(candidate))
+            tensors = iter(tensors_in(candidate))
             return [next(tensors) if isinstance(each, Tensor) else each for each in inputs]
     return inputs
 
 
 def fits_program(program: ExportedProgram, example: object) -> bool:
     """Whether its tensors have, in order, the dtypes and the static extents of the program's inputs."""
-    given, expected = _tensors_in(example), _tensors_in(user_inputs(program))
+    given, expected = tensors_in(example), tensors_in(user_inputs(program))
     return len(given) == len(expected) and all(map(fits_input, given, expected))
 
 
@@ -65,7 +65,3 @@ def made_up_tensor(shape: Sequence[int], dtype: torch.dtype, generator: torch.Ge
 
 def has_values(tensor: Tensor) -> bool:
     return not (tensor.is_meta or is_fake(tensor))
-
-
-def _tensors_in(tree: object) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]

@@ -7,6 +7,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -24,6 +25,7 @@ from xpuc.compiler.frontend.capture.examples import fits_input
 from xpuc.compiler.frontend.capture.interception import replacing, site_of
 from xpuc.compiler.frontend.capture.scalar_indices import ScalarIndices
 from xpuc.compiler.frontend.capture.sources import site_of_exception, summary_of
+from xpuc.compiler.frontend.graphs import tensors_in
 from xpuc.compiler.frontend.sizes.assumptions import (
     Assumptions,
     dropping_identities,
@@ -36,6 +38,7 @@ from xpuc.compiler.frontend.sizes.keys import refusing_sizes_as_keys
 from xpuc.compiler.frontend.sizes.plain_numbers import floats_in_order, passing_for_numbers
 from xpuc.compiler.frontend.sizes.ranges import Ranges, note_ranges
 from xpuc.compiler.frontend.sizes.squeezes import RankReads
+from xpuc.compiler.frontend.tracing.trace import user_inputs
 from xpuc.support.errors import XpucError
 
 Model: TypeAlias = torch.nn.Module | ExportedProgram
@@ -61,6 +64,16 @@ _SCRIPT_HINT = "write it to a file with torch.jit.save, and compile that file"
 _RESULT_HINT = "return tensors, alone or in tuples, lists and dicts"
 _CACHE_HINT = "set use_cache=False, in the model's config or in kwargs, so that it returns no KV cache"
 _RANGE_HINT = "the model takes only one size there: give that size instead of a range"
+
+
+@dataclass(frozen=True)
+class Source:
+    """What one entry point is made from."""
+
+    model: Model
+    args: Sequence[Any] | None = None
+    kwargs: Mapping[str, Any] | None = None
+    dynamic_shapes: Any = None
 
 
 @contextlib.contextmanager
@@ -115,41 +128,34 @@ def _is_declared_causal(mask: object, is_causal: bool | None = None, size: objec
     return is_causal is True
 
 
-def exported_program(
-    model: Model, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
-) -> ExportedProgram:
-    program = (_export if isinstance(model, torch.nn.Module) else _given)(model, args, kwargs, dynamic_shapes)
-    note_ranges(program, dynamic_shapes)
+def exported_program(source: Source) -> ExportedProgram:
+    program = _export(source.model, source) if isinstance(source.model, torch.nn.Module) else _given(source)
+    note_ranges(program, source.dynamic_shapes)
     return program
 
 
-def _given(
-    model: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
-) -> ExportedProgram:
-    if not isinstance(model, ExportedProgram):
+def _given(source: Source) -> ExportedProgram:
+    if not isinstance(model := source.model, ExportedProgram):
         raise XpucError(
             f"cannot compile an object of type {type(model).__name__}",
             "pass a torch.nn.Module, an ExportedProgram or the path of a model file",
         )
-    if not isinstance(dynamic_shapes, Ranges | None):
+    if not isinstance(source.dynamic_shapes, Ranges | None):
         raise XpucError(
             "dynamic_shapes cannot change a program that is already exported",
             "give dynamic_shapes to torch.export.export, or compile the module itself",
         )
-    if args is not None or kwargs is not None:
-        _check_examples(model, pytree.tree_leaves(example_arguments(args, kwargs)))
+    _check_examples(model, tensors_in(example_arguments(source.args, source.kwargs)))
     return model
 
 
-def _export(
-    module: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
-) -> ExportedProgram:
-    name = type(module).__name__
-    if args is None and kwargs is None:
+def _export(module: torch.nn.Module, source: Source) -> ExportedProgram:
+    name, dynamic_shapes = type(module).__name__, source.dynamic_shapes
+    if source.args is None and source.kwargs is None:
         raise XpucError(
             f"compiling {name} needs example inputs", "pass them as a tuple: compile(model, (x,))"
         )
-    positional, named = example_arguments(args, kwargs)
+    positional, named = example_arguments(source.args, source.kwargs)
     has_ranges = isinstance(dynamic_shapes, Ranges)
     if has_ranges:
         dynamic_shapes = dynamic_shapes.for_export(module, positional, named)
@@ -238,9 +244,7 @@ def _has_float_indices(error: Exception) -> bool:
     return any(torch.is_tensor(ids := each.f_locals["input"]) and ids.is_floating_point() for each in lookups)
 
 
-def sizes_with_lower_bounds(
-    model: Model, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
-) -> set[str]:
+def sizes_with_lower_bounds(source: Source) -> set[str]:
     """The sizes that `dynamic_shapes` gives a minimum above 1, as export spells them: `L['x'].size()[0]`."""
     found: set[str] = set()
 
@@ -253,15 +257,12 @@ def sizes_with_lower_bounds(
                     [f"L{pytree.keystr(path)}.size()[{axis % example.ndim}]", getattr(root, "__name__", "")]
                 )
 
-    if (
-        isinstance(model, torch.nn.Module)
-        and dynamic_shapes
-        and isinstance(dynamic_shapes, dict | tuple | list)
-    ):
-        examples = _combine_args(model, *example_arguments(args, kwargs))
-        if not isinstance(dynamic_shapes, dict):
-            dynamic_shapes = dict(zip(examples, dynamic_shapes, strict=True))
-        _tree_map_with_path(visit, examples, dynamic_shapes, tree_name="inputs")
+    shapes = source.dynamic_shapes
+    if isinstance(source.model, torch.nn.Module) and shapes and isinstance(shapes, dict | tuple | list):
+        examples = _combine_args(source.model, *example_arguments(source.args, source.kwargs))
+        if not isinstance(shapes, dict):
+            shapes = dict(zip(examples, shapes, strict=True))
+        _tree_map_with_path(visit, examples, shapes, tree_name="inputs")
     return found
 
 
@@ -291,12 +292,9 @@ def example_arguments(
     return pytree.tree_map(distinct, tuple(args or ())), pytree.tree_map(distinct, dict(kwargs or {}))
 
 
-def _check_examples(program: ExportedProgram, examples: list[Any]) -> None:
+def _check_examples(program: ExportedProgram, given: list[torch.Tensor]) -> None:
     """An exported program needs no examples, but ones that it would refuse show a misunderstanding."""
-    names = set(program.graph_signature.user_inputs)
-    values = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in names]
-    expected = [value for value in values if isinstance(value, torch.Tensor)]
-    given = [example for example in examples if isinstance(example, torch.Tensor)]
+    expected = tensors_in(user_inputs(program))
     if not given or (
         len(given) == len(expected) and all(any(fits_input(g, e) for g in given) for e in expected)
     ):

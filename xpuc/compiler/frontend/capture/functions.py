@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import PurePath
 from typing import Any
@@ -18,7 +18,7 @@ from xpuc.compiler.frontend.capture.export import exported, quiet
 from xpuc.compiler.frontend.capture.sources import site_of_exception, summary_of
 from xpuc.compiler.frontend.sizes.branches import compare_branches
 from xpuc.compiler.frontend.sizes.symbols import Symbols
-from xpuc.support.errors import XpucError
+from xpuc.support.errors import XpucError, explaining
 
 
 def capture(
@@ -85,23 +85,18 @@ def _holding(state: Mapping[str, Tensor]) -> nn.Module:
     return root
 
 
-@contextlib.contextmanager
-def blaming(culprit: str, function: object = None) -> Iterator[None]:
+def blaming(culprit: str, function: object = None) -> contextlib.AbstractContextManager[None]:
     """Turns whatever goes wrong into an error that names the culprit, and the user's line if there is one."""
-    try:
-        yield
-    except XpucError:
-        raise
-    except Exception as error:
-        site = site_of_exception(error) or _site_in(function, error)
-        raise XpucError(
+
+    def explain(error: Exception) -> XpucError:
+        code = getattr(function, "__code__", None)
+        lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code is code]
+        own = f"{PurePath(code.co_filename).name}:{lines[-1]}" if code and lines else ""
+        site = site_of_exception(error) or own
+        return XpucError(
             f"{culprit} cannot be captured{f' at {site}' if site else ''}: {summary_of(error)}",
             "check that it runs in PyTorch at every size that may vary, "
             "and that nothing in it branches on the values in tensors",
-        ) from error
+        )
 
-
-def _site_in(function: object, error: Exception) -> str:
-    code = getattr(function, "__code__", None)
-    lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code is code]
-    return f"{PurePath(code.co_filename).name}:{lines[-1]}" if code and lines else ""
+    return explaining(explain)

@@ -31,7 +31,7 @@ def module_of(frame: FrameType) -> str:
 
 
 def caller(*, past_relays: bool = True) -> FrameType:
-    """Of the function that calls this one, past Python's library and what only passes a call on."""
+    """The frame that called the current function, skipping Python's library and PyTorch's wrappers."""
     frame = sys._getframe(2)
     while frame.f_back and (_is_pythons(module_of(frame)) or (past_relays and _is_relay(frame))):
         frame = frame.f_back

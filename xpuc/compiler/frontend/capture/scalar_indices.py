@@ -39,7 +39,7 @@ def _assign(x: Tensor, parts: tuple[Any, ...], values: Any) -> None:
         elif not isinstance(part, int | torch.SymInt):
             indices.append(part if _is_scalar(part) else None)
     others = tuple(slice(None) if _is_scalar(part) else part for part in parts)
-    # Without a view, a large cache is written in place.
+    # Without a view, a large KV cache is written in place.
     is_whole = all(part is ... or part == slice(None) for part in others)
     view = x if is_whole else x[others]
     values = values.to(x.dtype) if isinstance(values, Tensor) else x.new_full((), values)

@@ -5,8 +5,7 @@ each join cancels against the next rule's taking apart. Those that remain, and t
 real tensors with a last axis of 2, which have the same bytes.
 """
 
-from xpuc.compiler.frontend.complex_numbers.graph import make_real
-from xpuc.compiler.frontend.complex_numbers.rules import involves_complex, with_complex_rules
+from xpuc.compiler.frontend.complex_numbers.rules import involves_complex, make_real, with_complex_rules
 from xpuc.compiler.frontend.registering import import_submodules
 
 __all__ = ["involves_complex", "make_real", "with_complex_rules"]

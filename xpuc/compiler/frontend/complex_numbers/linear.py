@@ -28,7 +28,7 @@ _VALUES = "self tensors src source values value other weight fill_value s grad_i
 
 
 def _partwise_overloads(names: str) -> list[Any]:
-    """But for the view in another dtype, which mixes the parts."""
+    """The overloads that write to no argument, except `view.dtype`, which mixes the parts."""
     packets = [getattr(aten, name) for name in names.split()]
     return [each for packet in packets for each in pure_overloads(packet) if each is not aten.view.dtype]
 

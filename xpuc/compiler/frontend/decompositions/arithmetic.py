@@ -1,6 +1,7 @@
 """Elementwise operators, distances, and operators on the bits of numbers."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -138,16 +139,13 @@ def reciprocal(x: Tensor) -> Tensor:
     return x.new_ones(()) / x
 
 
-@rule(aten.cumsum.default)
-def cumsum(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
+def _scan_halves(scan: Any, x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
     dtype = dtype or x.dtype
-    return x.to(dtype).float().cumsum(dim).to(dtype) if dtype in HALVES else NotImplemented
+    return scan(x.to(dtype).float(), dim).to(dtype) if dtype in HALVES else NotImplemented
 
 
-@rule(aten.cumprod.default)
-def cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
-    dtype = dtype or x.dtype
-    return x.to(dtype).float().cumprod(dim).to(dtype) if dtype in HALVES else NotImplemented
+rule(aten.cumsum.default)(partial(_scan_halves, torch.cumsum))
+rule(aten.cumprod.default)(partial(_scan_halves, torch.cumprod))
 
 
 @rule(aten.ldexp.Tensor)

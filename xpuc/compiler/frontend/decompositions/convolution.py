@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from xpuc.compiler.frontend.decompositions.axis_lists import for_each_axis
-from xpuc.compiler.frontend.decompositions.rules import aten, rule, widen
+from xpuc.compiler.frontend.decompositions.rules import aten, for_each_axis, rule, widen
 from xpuc.compiler.frontend.primitives import correlate
 
 # Transposed convolutions, and depthwise ones of volumes, as those that torch-mlir can lower.

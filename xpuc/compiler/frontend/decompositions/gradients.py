@@ -10,7 +10,7 @@ from torch import Tensor
 from xpuc.compiler.frontend.decompositions.rules import aten, rule, widen
 
 _MEAN = 1
-"""Among a loss's reductions."""
+"""ATen's code for `reduction="mean"`."""
 
 
 @rule(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)

@@ -20,7 +20,7 @@ from xpuc.compiler.frontend.decompositions.rules import (
 
 _WIDEST_HEAD = 512
 
-_NAMES = ("cholesky", "inv", "ldl_factor", "lu_factor", "solve", "tensorinv", "tensorsolve")
+_FACTORIZATIONS = ("cholesky", "inv", "ldl_factor", "lu_factor", "solve", "tensorinv", "tensorsolve")
 
 
 # Matmuls, as a plain `mm` or `bmm` with everything else around it.
@@ -156,7 +156,7 @@ def masked_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Ten
 # Refusals of the operators that check a factorization for errors, a step which cannot even be traced.
 
 
-@composite_rule(aten.inverse.default, *(getattr(aten, f"linalg_{name}").default for name in _NAMES))
+@composite_rule(aten.inverse.default, *(getattr(aten, f"linalg_{name}").default for name in _FACTORIZATIONS))
 def refuse(*_: Any, **__: Any) -> NoReturn:
     raise Unsupported("it needs a matrix factorization")
 

@@ -8,8 +8,15 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import decompose
 
-from xpuc.compiler.frontend.decompositions.axis_lists import for_each_axis
-from xpuc.compiler.frontend.decompositions.rules import HALVES, Unsupported, aten, rule, widen
+from xpuc.compiler.frontend.decompositions.rules import (
+    HALVES,
+    Unsupported,
+    aten,
+    for_each_axis,
+    rule,
+    rule_by_rank,
+    widen,
+)
 
 
 def _windows(x: Tensor, axis: int, count: int) -> tuple[Tensor, Tensor]:
@@ -86,17 +93,8 @@ def _offsets_of(largest: Tensor, x: Tensor, windows: Sequence[Tensor]) -> Tensor
     return least.maximum(-1 - least).long()
 
 
-@rule(aten.avg_pool2d.default)
-def average_2d(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    return _average(2, x, *args, **kwargs)
-
-
-@rule(aten.avg_pool3d.default)
-def average_3d(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    return _average(3, x, *args, **kwargs)
-
-
-def _average(
+@rule_by_rank("avg_pool{}d")
+def average(
     rank: int,
     x: Tensor,
     kernel_size: Sequence[int],
@@ -133,17 +131,8 @@ def _average(
     return total.div(divisor_override or divisor, rounding_mode=rounding).to(x.dtype)
 
 
-@rule(aten.max_pool2d_with_indices.default)
-def maximum_2d(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    return _maximum(2, x, *args, **kwargs)
-
-
-@rule(aten.max_pool3d_with_indices.default)
-def maximum_3d(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    return _maximum(3, x, *args, **kwargs)
-
-
-def _maximum(
+@rule_by_rank("max_pool{}d_with_indices")
+def maximum(
     rank: int,
     x: Tensor,
     kernel_size: Sequence[int],
@@ -173,7 +162,7 @@ def _maximum(
 
 
 def _count(extent: int, length: int, step: int, pad: int, ceil_mode: bool) -> int:
-    """Of windows. With `ceil_mode` the last may hang over the end, but must not start in the padding."""
+    """The number of windows. With `ceil_mode` the last may overhang, but not start in the padding."""
     if not ceil_mode:
         return (extent + 2 * pad - length) // step + 1
     count = (extent + 2 * pad - length + step - 1) // step + 1

@@ -7,23 +7,13 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from xpuc.compiler.frontend.decompositions.axis_lists import for_each_axis
 from xpuc.compiler.frontend.decompositions.convolution import spread
-from xpuc.compiler.frontend.decompositions.rules import aten, rule, widen
+from xpuc.compiler.frontend.decompositions.rules import aten, for_each_axis, rule, rule_by_rank, widen
 from xpuc.compiler.frontend.primitives import route
 
 
-@rule(aten.max_pool2d_with_indices_backward.default)
-def maximum_2d(*args: Any) -> Tensor:
-    return _maximum(2, *args)
-
-
-@rule(aten.max_pool3d_with_indices_backward.default)
-def maximum_3d(*args: Any) -> Tensor:
-    return _maximum(3, *args)
-
-
-def _maximum(
+@rule_by_rank("max_pool{}d_with_indices_backward")
+def maximum(
     rank: int,
     grad: Tensor,
     x: Tensor,
@@ -46,37 +36,19 @@ def _maximum(
     return route(grad, indices, list(x.shape[-rank:]), taps, stride, padding).to(x.dtype)
 
 
-@rule(aten.adaptive_max_pool2d_backward.default)
-def adaptive_maximum_2d(grad: Tensor, x: Tensor, indices: Tensor) -> Tensor:
-    return _scattered(2, grad, x, indices)
-
-
-@rule(aten.adaptive_max_pool3d_backward.default)
-def adaptive_maximum_3d(grad: Tensor, x: Tensor, indices: Tensor) -> Tensor:
-    return _scattered(3, grad, x, indices)
-
-
 @rule(aten.fractional_max_pool2d_backward.default, aten.fractional_max_pool3d_backward.default)
 def fractional_maximum(grad: Tensor, x: Tensor, window: Any, size: Sequence[int], indices: Tensor) -> Tensor:
     return _scattered(len(size), grad, x, indices)
 
 
+@rule_by_rank("adaptive_max_pool{}d_backward")
 def _scattered(rank: int, grad: Tensor, x: Tensor, indices: Tensor) -> Tensor:
     zeros = torch.zeros_like(x).flatten(-rank)
     return zeros.scatter_add(-1, indices.flatten(-rank), grad.flatten(-rank)).reshape(x.shape)
 
 
-@rule(aten.avg_pool2d_backward.default)
-def average_2d(*args: Any) -> Tensor:
-    return _average(2, *args)
-
-
-@rule(aten.avg_pool3d_backward.default)
-def average_3d(*args: Any) -> Tensor:
-    return _average(3, *args)
-
-
-def _average(
+@rule_by_rank("avg_pool{}d_backward")
+def average(
     rank: int,
     grad: Tensor,
     x: Tensor,
@@ -103,17 +75,8 @@ def _average(
     return sums.reshape(x.shape).to(x.dtype)
 
 
-@rule(aten._adaptive_avg_pool2d_backward.default)
-def adaptive_average_2d(grad: Tensor, x: Tensor) -> Tensor:
-    return _adaptive_average(2, grad, x)
-
-
-@rule(aten._adaptive_avg_pool3d_backward.default)
-def adaptive_average_3d(grad: Tensor, x: Tensor) -> Tensor:
-    return _adaptive_average(3, grad, x)
-
-
-def _adaptive_average(rank: int, grad: Tensor, x: Tensor) -> Tensor:
+@rule_by_rank("_adaptive_avg_pool{}d_backward")
+def adaptive_average(rank: int, grad: Tensor, x: Tensor) -> Tensor:
     result = widen(grad)
     for axis in range(-rank, 0):
         count, extent = grad.shape[axis], x.shape[axis]
@@ -124,9 +87,5 @@ def _adaptive_average(rank: int, grad: Tensor, x: Tensor) -> Tensor:
         start, last = windows * extent // count, ((windows + 1) * extent - 1) // count
         places = torch.arange(extent, device=x.device)
         shares = ((start <= places) & (places <= last)).to(result.dtype) / (last - start + 1)
-        result = _times(result, axis, shares)
+        result = (result.movedim(axis, -1) @ shares).movedim(-1, axis)
     return result.to(x.dtype)
-
-
-def _times(grad: Tensor, axis: int, matrix: Tensor) -> Tensor:
-    return (grad.movedim(axis, -1) @ matrix).movedim(-1, axis)

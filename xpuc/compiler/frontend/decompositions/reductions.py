@@ -1,6 +1,7 @@
 """Reductions that torch-mlir or PyTorch decompose badly: sums, argmax, histograms and losses."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -49,19 +50,13 @@ def smallest(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor
     return _find(x, x.amin(dim, keepdim=True), dim, keepdim)
 
 
-@rule(aten.argmax.default)
-def argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-    return _place(largest, x, dim, keepdim)
-
-
-@rule(aten.argmin.default)
-def argmin(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-    return _place(smallest, x, dim, keepdim)
-
-
-def _place(search: Any, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+def _place(search: Any, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     place: Tensor = search(x.flatten(), 0)[1] if dim is None else search(x, dim, keepdim)[1]
     return place.reshape([1] * x.ndim) if dim is None and keepdim else place
+
+
+rule(aten.argmax.default)(partial(_place, largest))
+rule(aten.argmin.default)(partial(_place, smallest))
 
 
 def _find(x: Tensor, extremum: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:

@@ -316,7 +316,7 @@ def _stacked(taps: Sequence[_Taps]) -> _Taps:
 
 
 def _merged(taps: list[_Taps]) -> tuple[_Taps, Tensor]:
-    """At an edge, the last of the taps that read one pixel s all their weight. Also the running sums."""
+    """Merges taps that read the same edge pixel into the last of them. Also gives the cumulative weights."""
     sums, merged = [taps[0].weights], []
     for before, tap in itertools.pairwise(taps):
         repeats = tap.indices == before.indices

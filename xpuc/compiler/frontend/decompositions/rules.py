@@ -1,10 +1,11 @@
 """The tables that decompositions register in. A rule may decline by returning `NotImplemented`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from xpuc.compiler.frontend.registering import registering
 from xpuc.ir.shapes import LARGEST_INDEX
@@ -35,6 +36,17 @@ def composite_rule(*operators: Any) -> Callable[[_Function], _Function]:
     return registering(COMPOSITE_RULES, operators)
 
 
+def rule_by_rank(name: str) -> Callable[[_Function], _Function]:
+    """For an operator's 2-D and 3-D forms, such as `avg_pool{}d`. The rule takes the rank first."""
+
+    def register(function: _Function) -> _Function:
+        for rank in (2, 3):
+            rule(getattr(aten, name.format(rank)).default)(partial(function, rank))
+        return function
+
+    return register
+
+
 def pure_overloads(packet: Any) -> list[Any]:
     """Those of an operator that write to no argument."""
     overloads = [getattr(packet, name) for name in packet.overloads()]
@@ -54,3 +66,29 @@ def largest_value(size: int | torch.SymInt) -> int:
     if isinstance(size, int):
         return size
     return int(min(size.node.shape_env.bound_sympy(size.node.expr).upper, LARGEST_INDEX))
+
+
+# PyTorch lets `stride=[2]` stand for every axis. torch-mlir reads past the end of such a list.
+
+_OF_CONVOLUTION = ("stride", "padding", "dilation", "output_padding")
+
+
+def for_each_axis(values: Sequence[int], rank: int) -> list[int]:
+    return [values[axis % len(values)] for axis in range(rank)]
+
+
+def spell_out_axes(node: fx.Node) -> None:
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return
+    parameters = node.target._schema.arguments
+    for place, parameter in enumerate(parameters[: len(node.args)]):
+        given: Any = node.args[place]
+        if isinstance(given, list | tuple) and len(given) == 1 and (rank := _rank(node, parameter)) > 1:
+            node.update_arg(place, for_each_axis(given, rank))
+
+
+def _rank(node: fx.Node, parameter: Any) -> int:
+    """How many axes the parameter has an entry for. A schema's `int[2]` also marks lists of any length."""
+    if node.target is torch.ops.aten.convolution.default and parameter.name in _OF_CONVOLUTION:
+        return int(node.meta["val"].ndim - 2)
+    return (parameter.N or 0) if "pool" in str(node.target) else 0

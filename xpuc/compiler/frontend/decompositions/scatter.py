@@ -1,7 +1,7 @@
 """Writes through indices. Of equal indices the last wins, as on PyTorch's CPU.
 
 Most become reads, which fuse: each place finds the indices that name it. A few writes to a large tensor, as
-to a cache, are made directly.
+to a KV cache, are made directly.
 """
 
 import math

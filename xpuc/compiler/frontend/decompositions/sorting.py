@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -102,7 +103,7 @@ def _rows_of(x: Tensor, dim: int) -> Tensor:
 
 
 def _taken(x: Tensor, places: Tensor, dim: int, keepdim: bool = True) -> tuple[Tensor, Tensor]:
-    """The elements at `places` of `rows_of(x, dim)`, and those places, with the axis back where it was."""
+    """The elements at `places` of `_rows_of(x, dim)`, and those places, with the axis back where it was."""
 
     def restore(rows: Tensor) -> Tensor:
         result = rows.movedim(-1, dim) if keepdim and x.ndim else rows.squeeze(-1)
@@ -150,18 +151,13 @@ def _in_common_dtype(sequence: Tensor, x: Any) -> tuple[Tensor, Tensor]:
 # Quantiles, read from the sorted rows.
 
 
-@composite_rule(aten.quantile.default, aten.quantile.scalar)
-def quantile(x: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, **options: str) -> Tensor:
-    return _quantile(x, q, dim, keepdim, skips_nan=False, **options)
-
-
-@composite_rule(aten.nanquantile.default, aten.nanquantile.scalar)
-def nanquantile(x: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, **options: str) -> Tensor:
-    return _quantile(x, q, dim, keepdim, skips_nan=True, **options)
-
-
 def _quantile(
-    x: Tensor, q: Any, dim: int | None, keepdim: bool, skips_nan: bool, interpolation: str = "linear"
+    skips_nan: bool,
+    x: Tensor,
+    q: Any,
+    dim: int | None = None,
+    keepdim: bool = False,
+    interpolation: str = "linear",
 ) -> Tensor:
     q = q if isinstance(q, Tensor) else x.new_full((), q)
     rows = x.flatten() if dim is None else _rows_of(x, dim)
@@ -182,6 +178,10 @@ def _quantile(
     reduced = [dim is None or axis == dim % x.ndim for axis in range(x.ndim)]
     shape = [1 if gone else size for size, gone in zip(x.shape, reduced, strict=True) if keepdim or not gone]
     return result.movedim(-1, 0).reshape((*q.shape, *shape)).contiguous()
+
+
+composite_rule(aten.quantile.default, aten.quantile.scalar)(partial(_quantile, False))
+composite_rule(aten.nanquantile.default, aten.nanquantile.scalar)(partial(_quantile, True))
 
 
 # Running results that a single combining instruction does not give. `expand-scans` has the others.
@@ -207,16 +207,6 @@ def _running(extremum: Callable[..., Tensor], x: Tensor) -> Tensor:
     return x
 
 
-@rule(aten.cummax.default)
-def cummax(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    return _running_extremum(x, dim, smallest=False)
-
-
-@rule(aten.cummin.default)
-def cummin(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    return _running_extremum(x, dim, smallest=True)
-
-
 def _running_extremum(x: Tensor, dim: int, smallest: bool) -> tuple[Tensor, Tensor]:
     """Of equal elements the latest wins, and a NaN wins over any number."""
     columns = torch.atleast_1d(x).movedim(dim, 0)
@@ -227,6 +217,10 @@ def _running_extremum(x: Tensor, dim: int, smallest: bool) -> tuple[Tensor, Tens
     records = torch.where(keys == best, places_along(keys, 0), 0)
     places = _running(torch.amax, records).long()
     return _restore(columns.gather(0, places), x, dim), _restore(places, x, dim)
+
+
+rule(aten.cummax.default)(partial(_running_extremum, smallest=False))
+rule(aten.cummin.default)(partial(_running_extremum, smallest=True))
 
 
 @rule(aten.logcumsumexp.default, aten._logcumsumexp.default)

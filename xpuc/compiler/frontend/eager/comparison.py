@@ -16,6 +16,7 @@ from torch.export.graph_signature import OutputKind
 from xpuc.compiler.frontend.capture.examples import Example, graph_arguments
 from xpuc.compiler.frontend.capture.sources import origin_of_node
 from xpuc.compiler.frontend.eager.value_numbering import ValueNumbering
+from xpuc.compiler.frontend.graphs import ancestors
 from xpuc.support.errors import XpucError
 
 _SINGLE_EPSILON = torch.finfo(torch.float32).eps
@@ -114,10 +115,7 @@ def _run(
 
 
 def _unneeded(graph: fx.Graph, result: fx.Node) -> dict[fx.Node, Any]:
-    needed = {result}
-    for node in reversed(graph.nodes):
-        if node in needed:
-            needed.update(node.all_input_nodes)
+    needed = ancestors([result])
     return {node: None for node in graph.nodes if node.op == "call_function" and node not in needed}
 
 

@@ -35,7 +35,7 @@ def refuse_python_state(dry_run: DryRun) -> None:
 
 
 def refuse_kept_sizes(dry_run: DryRun) -> None:
-    """The same once more, if capture has shown variables that keep a dynamic size."""
+    """Repeats the check for Python state, if export has left a dynamic size in a variable."""
     if dry_run.sizes:
         refuse_python_state(dry_run)
 

@@ -73,7 +73,7 @@ class ValueNumbering(TorchDispatchMode):
                 yield
             finally:
                 for storage, before in self._written.values():
-                    _bytes_of(storage).zero_() if before is None else _bytes_of(storage).copy_(before)
+                    bytes_of(storage).zero_() if before is None else bytes_of(storage).copy_(before)
 
     def given(self, example: Tensor, place: int) -> Tensor:
         """A copy, as the call's input at that place."""
@@ -128,7 +128,7 @@ class ValueNumbering(TorchDispatchMode):
         for tensor in written:
             self._save(tensor.untyped_storage())
         if func is aten.lift_fresh.default:
-            digest = hashlib.sha256(_bytes_of(args[0].untyped_storage()).numpy().data).digest()
+            digest = hashlib.sha256(bytes_of(args[0].untyped_storage()).numpy().data).digest()
             self._note(args[0], self._number(digest))
             return func(*args)
 
@@ -189,7 +189,7 @@ class ValueNumbering(TorchDispatchMode):
     def _save(self, storage: UntypedStorage) -> None:
         if storage not in self._own and id(storage) not in self._written:
             # A KV cache is large, and starts empty.
-            before = _bytes_of(storage)
+            before = bytes_of(storage)
             self._written[id(storage)] = storage, before.clone() if before.any() else None
 
 
@@ -225,7 +225,7 @@ def _fills_storage(tensor: Tensor) -> bool:
     return tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
-def _bytes_of(storage: UntypedStorage) -> Tensor:
+def bytes_of(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 

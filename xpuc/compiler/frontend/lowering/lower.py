@@ -3,12 +3,15 @@
 import operator
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx
+from torch.export import ExportedProgram
 from torch_mlir import ir
 
+from xpuc.compiler.failures import save_ir
 from xpuc.compiler.frontend.lowering.host_sizes import restore_host_sizes
 from xpuc.compiler.frontend.lowering.importer import import_graph
 from xpuc.compiler.frontend.sizes.symbols import Symbols
@@ -126,3 +129,18 @@ def _alone(node: fx.Node) -> fx.Graph:
 
 def _is_symbolic(example: Any) -> bool:
     return any(isinstance(extent, torch.SymInt) for extent in example.shape)
+
+
+def reproduce_import(program: ExportedProgram, folder: Path) -> list[str]:
+    """Before there is any MLIR, the exported program is the IR. It holds the weights."""
+    torch.export.save(program, folder / "input.pt2")
+    return ["compile", str(folder / "input.pt2"), "-o", str(folder / "output.xpu")]
+
+
+def reproduce_lowering(program: ExportedProgram, graph: fx.Graph, folder: Path) -> list[str]:
+    try:
+        module = import_graph(graph, Symbols(program), new_context())
+        module.operation.verify()
+    except Exception:
+        return reproduce_import(program, folder)
+    return ["opt", save_ir(folder, module.operation.get_asm(enable_debug_info=True)), "--lower"]

@@ -12,9 +12,12 @@ import sympy
 import torch
 from torch import fx
 from torch._dynamo.exc import UserError
+from torch._ops import HigherOrderOperator
 from torch.export import ExportedProgram
+from torch.types import py_sym_types
 
 from xpuc.compiler.frontend.capture.sources import summary_of
+from xpuc.compiler.frontend.graphs import ancestors, named_arguments
 from xpuc.compiler.frontend.sizes.assumptions import (
     Assumptions,
     noted_assumptions,
@@ -29,7 +32,6 @@ _MOST_EXPORTS = 7
 
 aten = torch.ops.aten
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _VIEWS = {
     aten.alias.default,
     aten.expand.default,
@@ -136,7 +138,7 @@ class _Listing:
         calls: list[str] = []
         for node in _live_nodes(module.graph):
             example = node.meta.get("val")
-            if isinstance(example, _SYMBOLIC) and example.node.hint is not None:
+            if isinstance(example, py_sym_types) and example.node.hint is not None:
                 values[node] = self._size(example)
             elif node.target in _VIEWS and self._shape(node) == self._shape(node.args[0]):
                 values[node] = values[node.all_input_nodes[0]]
@@ -154,13 +156,7 @@ class _Listing:
     def _arguments(self, node: Any) -> Any:
         # A causal mask hides nothing of a single key.
         if node.target is aten.scaled_dot_product_attention.default and self._shape(node.args[1])[-2] == 1:
-            parameters = node.target._schema.arguments
-            given = {
-                each.name: value for each, value in zip(parameters, node.args, strict=False)
-            } | node.kwargs
-            return [
-                given.get(each.name, each.default_value) for each in parameters if each.name != "is_causal"
-            ]
+            return [value for name, value in named_arguments(node).items() if name != "is_causal"]
         return node.args, node.kwargs
 
     def _shape(self, node: Any) -> list[sympy.Basic]:
@@ -171,13 +167,6 @@ class _Listing:
 
 
 def _live_nodes(graph: fx.Graph) -> list[fx.Node]:
-    live: set[fx.Node] = set()
-    for node in reversed(graph.nodes):
-        # A graph of its own, such as the body of `torch.no_grad()`, may write to its operands.
-        if (
-            node.is_impure()
-            or isinstance(node.target, torch._ops.HigherOrderOperator)
-            or not live.isdisjoint(node.users)
-        ):
-            live.add(node)
+    # A graph of its own, such as the body of `torch.no_grad()`, may write to its operands.
+    live = ancestors(n for n in graph.nodes if n.is_impure() or isinstance(n.target, HigherOrderOperator))
     return [node for node in graph.nodes if node in live]

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
-from torch.utils import _pytree as pytree
 
+from xpuc.compiler.frontend.graphs import tensors_in
 from xpuc.compiler.frontend.tracing.trace import user_inputs
 
 _NOTE = "xpuc.ranges"
@@ -40,8 +40,7 @@ class Ranges:
 
     def for_export(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         shapes = ShapesCollection()
-        examples = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        for example, ranges in zip(examples, self.tensors, strict=True):
+        for example, ranges in zip(tensors_in((args, kwargs)), self.tensors, strict=True):
             shapes[example] = {axis: _as_dim(each) for axis, each in ranges.items()}
         return shapes.dynamic_shapes(module, args, kwargs)
 

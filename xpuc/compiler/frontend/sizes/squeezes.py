@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
 from xpuc.compiler.frontend.capture.interception import caller, runs_in_eager
+from xpuc.compiler.frontend.graphs import tensors_in
 from xpuc.compiler.frontend.sizes.assumptions import Assumptions
 
 aten = torch.ops.aten
@@ -102,15 +103,11 @@ class RankReads(TorchFunctionMode):
             x, *axes = *args, *sorted(kwargs.values(), key=torch.is_tensor, reverse=True)
             found.add_squeeze(x, pytree.tree_leaves(axes) if axes else None)
         if self._squeezes and name not in ("view", "reshape"):
-            for tensor in _tensors((args, kwargs)):
+            for tensor in tensors_in((args, kwargs)):
                 found.squeezes |= self._squeezes.get(tensor, {})
         result = func(*args, **kwargs)
         if found.squeezes and name in _READING_RANK and runs_in_eager(caller()):
             self._assumptions.squeezes |= found.squeezes
         if found.squeezes:
-            self._squeezes.update((tensor, found.squeezes) for tensor in _tensors(result) if tensor.ndim)
+            self._squeezes.update((tensor, found.squeezes) for tensor in tensors_in(result) if tensor.ndim)
         return result
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]

@@ -3,13 +3,14 @@
 They decide what `as_strided` reads, and whether a write to the result of `reshape` reaches its operand.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import fx
 from torch.export import ExportedProgram
 
 from xpuc.compiler.frontend.decompositions.strides import ADDRESSING
+from xpuc.compiler.frontend.graphs import ancestors
 from xpuc.compiler.frontend.sizes.symbols import Symbols, expression_of
 from xpuc.compiler.frontend.tracing.aliases import written_nodes
 from xpuc.compiler.frontend.tracing.trace import user_inputs
@@ -25,9 +26,9 @@ _ALWAYS_CONTIGUOUS = (aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, a
 def describe_layouts(program: ExportedProgram, symbols: Symbols) -> tuple[Layout, ...]:
     calls = [(node, call) for node in program.graph.nodes for call in _addressing_calls(node)]
     addressed = [each for node, _ in calls for each in _addressed(node)]
-    strided = _sources([*addressed, *_written_if_viewed(program.graph)], _passes_on_strides)
+    strided = ancestors([*addressed, *_written_if_viewed(program.graph)], _passes_on_strides)
     with_offsets = (each for node, call in calls if _has_offset(call) for each in _addressed(node))
-    placed = _sources(with_offsets, _is_view)
+    placed = ancestors(with_offsets, _is_view)
     nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
     inputs = {
         nodes[name]: each for name, each in user_inputs(program).items() if isinstance(each, torch.Tensor)
@@ -62,7 +63,7 @@ def _written_if_viewed(graph: fx.Graph) -> Iterator[fx.Node]:
     for node in written_nodes(graph):
         if getattr(node.target, "overloadpacket", None) in _VIEW_OR_COPY:
             operand = node.all_input_nodes[0]
-            aliases = _sources([operand], _is_view)
+            aliases = ancestors([operand], _is_view)
             later = (user for each in aliases for user in each.users if user > node and not _is_size(user))
             if any(each.op == "placeholder" for each in aliases) or any(later):
                 yield operand
@@ -86,14 +87,3 @@ def _passes_on_strides(node: fx.Node) -> bool:
         node.target is aten.contiguous.default or node.kwargs.get("memory_format") == torch.contiguous_format
     )
     return not is_fresh and not _is_size(node)
-
-
-def _sources(nodes: Iterable[fx.Node], follows: Callable[[fx.Node], bool]) -> set[fx.Node]:
-    """These nodes, and all that they come from through nodes that it `follows`."""
-    found, waiting = set(), list(nodes)
-    while waiting:
-        node = waiting.pop()
-        if node not in found:
-            found.add(node)
-            waiting += node.all_input_nodes if follows(node) else ()
-    return found

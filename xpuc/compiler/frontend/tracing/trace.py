@@ -26,15 +26,20 @@ from torch.utils import _pytree as pytree
 from xpuc.compiler.frontend.capture.sources import origin_of_node
 from xpuc.compiler.frontend.complex_numbers import involves_complex, make_real, with_complex_rules
 from xpuc.compiler.frontend.decompositions import COMPOSITE_RULES, Unsupported
-from xpuc.compiler.frontend.decompositions.axis_lists import spell_out_axes
+from xpuc.compiler.frontend.decompositions.rules import spell_out_axes
 from xpuc.compiler.frontend.decompositions.strides import BY_LAYOUT
 from xpuc.compiler.frontend.primitives import random_bits
 from xpuc.compiler.frontend.sizes.assumptions import Assumptions, recording_operators
-from xpuc.compiler.frontend.sizes.elided_copies import COPYING_IF_NEEDED, conditions_for_copy
 from xpuc.compiler.frontend.sizes.plain_numbers import floats_in_order
 from xpuc.compiler.frontend.sizes.squeezes import SQUEEZES, rank_matters
-from xpuc.compiler.frontend.tracing.aliases import ready_for_writes, written_nodes
-from xpuc.compiler.frontend.tracing.view_gathers import ViewGathers, is_index
+from xpuc.compiler.frontend.tracing.aliases import (
+    COPYING_IF_NEEDED,
+    ViewGathers,
+    conditions_for_copy,
+    is_index,
+    ready_for_writes,
+    written_nodes,
+)
 from xpuc.format.seeds import RANDOM_STATE
 from xpuc.ir.origin import Origin, Refusal
 from xpuc.support.errors import XpucError
@@ -288,7 +293,7 @@ def _apply(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _takes_complex(target: Any) -> bool:
-    """Whether its composite rule does."""
+    """Whether the operator's composite rule takes complex operands."""
     return bool(target.is_view) or target is aten.istft.default
 
 

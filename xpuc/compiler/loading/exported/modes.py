@@ -10,6 +10,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from xpuc.compiler.frontend.capture.sources import origin_of_node
+from xpuc.compiler.frontend.graphs import named_arguments
 from xpuc.compiler.loading.exported.aliases import written_inputs
 from xpuc.compiler.loading.modes import (
     BATCH_COUNTER,
@@ -18,7 +19,7 @@ from xpuc.compiler.loading.modes import (
     Switch,
     eval_arguments,
     is_modal_class,
-    settle_graph,
+    resolve_graph_mode,
     takes_mode,
     training_branches,
 )
@@ -30,9 +31,10 @@ _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _STATISTICS = ("running_mean", "running_var")
 
 
-def settle_program(program: ExportedProgram, path: Path, mode: Mode) -> None:
-    """It shows training mode if no layer was in eval mode, and some layer other than a dropout was not.
+def resolve_program_mode(program: ExportedProgram, path: Path, mode: Mode) -> None:
+    """Switches dropout and batch norm to eval mode, if the program was exported in training mode.
 
+    It was if no layer was in eval mode, and some layer other than a dropout was in training mode.
     Dropout layers alone prove nothing: they are what Monte Carlo dropout puts back in training mode.
     """
     buffers = program.graph_signature.inputs_to_buffers
@@ -44,7 +46,7 @@ def settle_program(program: ExportedProgram, path: Path, mode: Mode) -> None:
 
     switches, draws, modes = [], [], {True} if counting else set()
     for node in operators:
-        arguments = _arguments(node)
+        arguments = named_arguments(node)
         if not takes_mode(arguments):
             if _is_random(node) and DROPPING_LAYERS.search(_layer(node)):
                 switches.append(Switch(_place(node), None))
@@ -65,7 +67,7 @@ def settle_program(program: ExportedProgram, path: Path, mode: Mode) -> None:
     states = [buffers[name] for name in written_inputs(program) if name in buffers]
     writes = [f"the write to {name}" for name in states if not name.endswith((*_STATISTICS, BATCH_COUNTER))]
     frames = (frame for node in operators for frame in _FRAME.findall(node.meta.get("stack_trace") or ""))
-    if settle_graph(switches, modes == {True}, training_branches(frames) + draws + writes, path, mode):
+    if resolve_graph_mode(switches, modes == {True}, training_branches(frames) + draws + writes, path, mode):
         for node in counting:
             _stop_counting(node)
         for module in modules:
@@ -102,14 +104,8 @@ def _stop_counting(node: fx.Node) -> None:
         node.graph.erase_node(node)
 
 
-def _arguments(node: Any) -> dict[str, Any]:
-    declared = node.target._schema.arguments
-    defaults = {each.name: each.default_value for each in declared}
-    return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
-
-
 def _set_arguments(node: fx.Node, changes: dict[str, Any]) -> None:
-    for place, name in enumerate(_arguments(node)):
+    for place, name in enumerate(named_arguments(node)):
         if name in changes and place < len(node.args):
             node.update_arg(place, changes[name])
         elif name in changes:

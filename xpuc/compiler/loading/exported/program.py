@@ -15,15 +15,16 @@ from torch.utils import _pytree as pytree
 from xpuc.compiler.frontend import Source
 from xpuc.compiler.frontend.capture.examples import fits_program
 from xpuc.compiler.frontend.capture.sources import summary_of
+from xpuc.compiler.frontend.graphs import tensors_in
 from xpuc.compiler.frontend.signature import keys_in
 from xpuc.compiler.loading.errors import incompatible, needs_trust
+from xpuc.compiler.loading.examples import Loaded
 from xpuc.compiler.loading.exported.aliases import count_tensors, refuse_merged_inputs, with_weights_tied
 from xpuc.compiler.loading.exported.code import code_in
-from xpuc.compiler.loading.exported.modes import settle_program
-from xpuc.compiler.loading.loaded import Loaded
+from xpuc.compiler.loading.exported.modes import resolve_program_mode
 from xpuc.compiler.loading.modes import Mode
 from xpuc.compiler.loading.pickled.reader import Reader
-from xpuc.support.errors import XpucError
+from xpuc.support.errors import XpucError, explaining
 
 _MODEL = "model"
 _PICKLED_CONSTANTS = (constants.CUSTOM_OBJ_FILENAME_PREFIX, constants.OPAQUE_OBJ_FILENAME_PREFIX)
@@ -32,7 +33,7 @@ _PICKLED_CONSTANTS = (constants.CUSTOM_OBJ_FILENAME_PREFIX, constants.OPAQUE_OBJ
 def load_exported(path: Path, trust: bool, mode: Mode) -> Loaded:
     """As `torch.export.load`, but on the CPU and with plain containers."""
     stored: Any = {}
-    try:
+    with explaining(lambda error: _explain(error, path, stored)):
         with path.open("rb") as file, _Archive(file, path, trust) as archive:
             version = archive.read_string(constants.ARCHIVE_VERSION_PATH)
             if version != constants.ARCHIVE_VERSION_VALUE:
@@ -49,14 +50,10 @@ def load_exported(path: Path, trust: bool, mode: Mode) -> Loaded:
             )
             example = archive.example()
         program = _deserialize(stored, state, literals)
-    except XpucError:
-        raise
-    except Exception as error:
-        raise _explain(error, path, stored) from error
     refuse_merged_inputs(program, examples)
-    settle_program(program, path, mode)
+    resolve_program_mode(program, path, mode)
     program = with_weights_tied(program)
-    tensors = [leaf for leaf in pytree.tree_leaves(example) if isinstance(leaf, torch.Tensor)]
+    tensors = tensors_in(example)
     return Loaded(program, Source(program, tensors) if fits_program(program, tensors) else None)
 
 

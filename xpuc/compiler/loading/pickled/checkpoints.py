@@ -11,7 +11,7 @@ from torch import nn
 
 from xpuc.compiler.frontend.capture.sources import summary_of
 from xpuc.compiler.loading.errors import flags
-from xpuc.compiler.loading.modes import Mode, settle_built_module, settle_module
+from xpuc.compiler.loading.modes import Mode, resolve_module_mode, settle_built_module
 from xpuc.compiler.loading.pickled.user_code import Factory
 from xpuc.support.errors import XpucError
 from xpuc.support.wording import count, list_some
@@ -37,7 +37,7 @@ def module_in(content: Any, path: Path, factory: Factory | None, mode: Mode) -> 
     own = {key: module for key, module in modules.items() if factory and type(module) is factory.make}
     if factory is None or own:
         module = _chosen_module(own or modules, path)
-        settle_module(module, path, mode)
+        resolve_module_mode(module, path, mode)
         return module
     states = {key: modules[key].state_dict() if key in modules else value for key, value in found.items()}
     module = _unwrapped(factory.build())

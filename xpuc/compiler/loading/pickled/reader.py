@@ -23,7 +23,7 @@ from xpuc.compiler.loading.errors import cut_short, flags, incompatible, needs_t
 from xpuc.compiler.loading.pickled.placeholders import placeholder_class
 from xpuc.compiler.loading.pickled.unpickler import GuardedUnpickler, Overreach, tensor_with_state
 from xpuc.compiler.loading.pickled.user_code import Factory
-from xpuc.support.errors import XpucError
+from xpuc.support.errors import XpucError, explaining
 from xpuc.support.wording import list_some
 
 _MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
@@ -66,24 +66,21 @@ class Reader:
 
     def read(self, file: IO[bytes], storages: Callable[[Any], Any] | None = None) -> Any:
         """`storages` finds the tensors' data, for a pickle that is a member of some other archive."""
-        try:
+        with explaining(self._explain):
             content = self._load(file, storages)
-        except XpucError:
-            raise
-        except Exception as error:
-            # The last name in a file that is cut short may be half of one.
-            untrusted = self._wanted and not isinstance(error, EOFError)
-            raise (self._untrusted() if untrusted else self._explain(error)) from error
         if self._wanted:
             raise self._untrusted()
         return content
 
     def _load(self, file: IO[bytes], storages: Callable[[Any], Any] | None = None) -> Any:
-        find_global = self._find_global
+        find_global, missing = self._find_global, self._missing
 
         class Unpickler(pickle.Unpickler if self._trust else GuardedUnpickler):  # type: ignore[misc]
             def find_class(self, module: str, name: str) -> Any:
-                return find_global(module, name) or super().find_class(module, name)
+                try:
+                    return find_global(module, name) or super().find_class(module, name)
+                except (ModuleNotFoundError, AttributeError) as error:
+                    raise missing(module, name, error) from error
 
         start = file.read(32)
         file.seek(0)
@@ -121,23 +118,27 @@ class Reader:
         otherwise = f"name the script that defines them: {_model_flag(own[0])}" if own else ""
         return needs_trust(self._name, f"wants {list_some(self._wanted, limit=24)}", otherwise)
 
-    def _explain(self, error: Exception) -> XpucError:
-        text = str(error)
-        if isinstance(error, Overreach):
-            return needs_trust(self._name, text)
-        lacks_global = isinstance(error, ModuleNotFoundError) or "Can't get attribute" in text
-        if "with version" in text or (lacks_global and "'torch." in text):
+    def _missing(self, module: str, name: str, error: Exception) -> XpucError:
+        if module.partition(".")[0] == "torch":
             return incompatible(self._name, summary_of(error))
-        if lacks_global and "'__main__'" in text:
-            name = text.split("'")[2]
+        if module == "__main__":
             return XpucError(
                 f"{self._name} wants the class {name} of the script that saved it", f"add {_model_flag(name)}"
             )
-        if lacks_global:
-            return XpucError(
-                f"{self._name} wants code that is not here: {text}",
-                "install it, or compile from the folder of the project that saved the file",
-            )
+        return XpucError(
+            f"{self._name} wants code that is not here: {error}",
+            "install it, or compile from the folder of the project that saved the file",
+        )
+
+    def _explain(self, error: Exception) -> XpucError:
+        # The last name in a file that is cut short may be half of one.
+        if self._wanted and not isinstance(error, EOFError):
+            return self._untrusted()
+        text = str(error)
+        if isinstance(error, Overreach):
+            return needs_trust(self._name, text)
+        if "with version" in text:
+            return incompatible(self._name, summary_of(error))
         if isinstance(error, EOFError | struct.error) or any(
             sign in text for sign in ("truncated", "unexpected EOF", "PytorchStreamReader")
         ):

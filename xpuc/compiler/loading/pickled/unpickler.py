@@ -59,7 +59,7 @@ class GuardedUnpickler(pickle._Unpickler):
 
 
 def tensor_with_state(make: Callable[..., Any], kind: type, args: Any, state: Any) -> Any:
-    """PyTorch's own sets the state of whatever `make` gives."""
+    """Replaces `_rebuild_from_type_v2`, which would set the state of any object, even of a layer."""
     if not (isinstance(kind, type) and issubclass(kind, torch.Tensor)):
         raise Overreach("rebuilds something else as a tensor")
     _require_no_layer(make)

@@ -5,12 +5,25 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import SymBool, SymFloat, SymInt, nn
 
 from xpuc.compiler.loading.torchscript.operators import Number, as_tensors, call_operator
 
 _CONTAINERS = {"prim::ListConstruct": list, "prim::TupleConstruct": tuple}
-_TYPES = {"Tensor": torch.Tensor, "int": int | torch.SymInt, "float": float, "bool": bool, "str": str}
+_TYPES: dict[str, Any] = {
+    "TensorType": torch.Tensor,
+    "StringType": str,
+    "NoneType": type(None),
+    "AnyType": object,
+    "IntType": int | SymInt,
+    "FloatType": float | SymFloat,
+    "BoolType": bool | SymBool,
+    "DictType": dict,
+    "ListType": list,
+    "AnyListType": list,
+    "TupleType": tuple,
+    "AnyTupleType": tuple,
+}
 
 
 class Layer(nn.Module):
@@ -111,7 +124,7 @@ def _evaluate(node: Any, inputs: list[Any]) -> Any:
         case "prim::TupleSlice":
             return inputs[0][node.i("beg") : node.i("end")]
         case "prim::isinstance":
-            return any(_is_instance(inputs[0], wanted) for wanted in node.tys("types"))
+            return any(_is_instance(as_tensors(inputs[0]), wanted) for wanted in node.tys("types"))
         case "prim::Uninitialized":
             return None
         case "prim::unchecked_cast":
@@ -132,6 +145,14 @@ def _on_cpu(value: Any) -> Any:
 
 
 def _is_instance(value: Any, wanted: Any) -> bool:
-    name = wanted.annotation_str.partition("[")[0]
-    kinds: dict[str, Any] = {**_TYPES, "List": list, "Tuple": tuple, "Dict": dict, "NoneType": type(None)}
-    return isinstance(as_tensors(value), kinds[name]) if name in kinds else False
+    kind, inner = wanted.kind(), wanted.containedTypes()
+    if kind in ("OptionalType", "UnionType"):
+        return (kind == "OptionalType" and value is None) or any(_is_instance(value, each) for each in inner)
+    if kind not in _TYPES:
+        raise NotImplementedError(f"it tests whether a value is a {wanted.annotation_str}")
+    if not isinstance(value, _TYPES[kind]) or (kind == "IntType" and isinstance(value, bool)):
+        return False
+    if kind == "TupleType":
+        return len(value) == len(inner) and all(map(_is_instance, value, inner))
+    items = value.items() if kind == "DictType" else zip(value) if kind == "ListType" else ()
+    return all(all(map(_is_instance, item, inner)) for item in items)

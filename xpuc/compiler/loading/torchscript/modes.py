@@ -20,7 +20,7 @@ from xpuc.compiler.loading.modes import (
     Switch,
     eval_arguments,
     is_modal_class,
-    settle_graph,
+    resolve_graph_mode,
     takes_mode,
     training_branches,
 )
@@ -77,7 +77,7 @@ class _Call:
         return target.s("name") if target and target.kind() == "prim::GetAttr" else None
 
 
-def settle_traces(script: Any, path: Path, mode: Mode) -> None:
+def resolve_trace_modes(script: Any, path: Path, mode: Mode) -> None:
     """It changes the graphs of the layers, so it must come before they are inlined."""
     calls = list(_traced_calls(script))
     # eval() sets the flags of a trace, and leaves its operators as they are.
@@ -99,7 +99,7 @@ def settle_traces(script: Any, path: Path, mode: Mode) -> None:
     states = [call.written for call in calls if switches and call.written not in (None, BATCH_COUNTER)]
     branches = training_branches(frame for call in calls for frame in call.frames)
     leftovers = [*branches, *draws, *(f"the write to {name}" for name in states)]
-    if settle_graph(switches, shows_training, leftovers, path, mode):
+    if resolve_graph_mode(switches, shows_training, leftovers, path, mode):
         for call in calls:
             if call.written == BATCH_COUNTER:
                 call.node.output().replaceAllUsesWith(call.node.inputsAt(0))

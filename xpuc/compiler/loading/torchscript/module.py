@@ -16,12 +16,12 @@ from xpuc.compiler.frontend.capture.sources import summary_of
 from xpuc.compiler.loading.copied_weights import find_original, is_dense, is_uniform
 from xpuc.compiler.loading.effects import has_effects
 from xpuc.compiler.loading.errors import cut_short, incompatible, needs_trust
-from xpuc.compiler.loading.loaded import Loaded
-from xpuc.compiler.loading.modes import Mode, settle_module
+from xpuc.compiler.loading.examples import Loaded
+from xpuc.compiler.loading.modes import Mode, resolve_module_mode
 from xpuc.compiler.loading.pickled.reader import Reader
 from xpuc.compiler.loading.torchscript.interpreter import Layer, run_graph
-from xpuc.compiler.loading.torchscript.modes import settle_traces
-from xpuc.support.errors import XpucError
+from xpuc.compiler.loading.torchscript.modes import resolve_trace_modes
+from xpuc.support.errors import XpucError, explaining
 
 _TRACED_INPUTS = "traced_inputs"
 _LITERALS = ("annotate", "float", "complex", "torch.device")
@@ -32,26 +32,21 @@ _FRAME = re.compile(r"([^/\\\n]+)\((\d+)\): ")
 
 
 def load_torchscript(path: Path, trust: bool, mode: Mode) -> Loaded:
-    try:
-        with path.open("rb") as file:
-            archive = torch._C.PyTorchFileReader(file)
-            if not trust and (reason := next(_run_by_loading(archive), None)):
-                raise needs_trust(path, reason)
-            examples = _traced_inputs(archive, path, trust)
-            file.seek(0)
-            script = torch.jit.load(file, map_location="cpu")
-    except XpucError:
-        raise
-    except Exception as error:
-        raise _explain(error, path) from error
+    with explaining(lambda error: _explain(error, path)), path.open("rb") as file:
+        archive = torch._C.PyTorchFileReader(file)
+        if not trust and (reason := next(_run_by_loading(archive), None)):
+            raise needs_trust(path, reason)
+        examples = _traced_inputs(archive, path, trust)
+        file.seek(0)
+        script = torch.jit.load(file, map_location="cpu")
     if not script._c._has_method("forward"):
         raise XpucError(f"{path} has no method `forward`", "save a module that has one")
-    settle_traces(script, path, mode)
+    resolve_trace_modes(script, path, mode)
     graph = script.inlined_graph
     if not trust and (operator := next(_with_effects(graph), None)):
         raise needs_trust(path, f"calls {operator}")
     module = _as_module(script, graph)
-    settle_module(module, path, mode)
+    resolve_module_mode(module, path, mode)
     _tie_constants(graph, module)
     return Loaded(module, None if examples is None else Source(module, tuple(examples)))
 
@@ -123,6 +118,7 @@ def _as_module(script: Any, graph: Any) -> nn.Module:
 
 
 def _explain(error: Exception, path: Path) -> XpucError:
+    """TorchScript's errors come from C++, and all have one type."""
     text = str(error)
     if unknown := re.search(r"Unknown builtin op: ((\w+)::\w+)", text):
         if unknown[2] in ("aten", "prim"):

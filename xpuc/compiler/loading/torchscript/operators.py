@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from xpuc.compiler.loading.torchscript.transformers import encoder_layer, multi_head_attention
+
+_TRANSFORMER_LAYERS = re.compile(r"torch[/\\]nn[/\\]modules[/\\](transformer|activation)")
 
 
 @dataclass(frozen=True)
@@ -76,8 +79,8 @@ _ON_ANYTHING: dict[str, Callable[..., Any]] = {
     ),
     "RaiseException": _raise,
     **dict.fromkeys(("warn", "Print", "set_grad_enabled"), lambda *_: None),
-    # Transformer layers turn to nested tensors, unless a gradient may be wanted.
-    **dict.fromkeys(("is_grad_enabled", "requires_grad"), lambda *_: True),
+    "is_grad_enabled": lambda: False,
+    "requires_grad": lambda x: isinstance(x, torch.nn.Parameter) and x.requires_grad,
     "_native_multi_head_attention": multi_head_attention,
     "_transformer_encoder_layer_fwd": encoder_layer,
     "_convolution": lambda *args: torch.convolution(*args[:9]),
@@ -120,6 +123,9 @@ _ON_PYTHON_NUMBERS = {"floor": math.floor, "ceil": math.ceil, "sqrt": torch._sym
 
 def call_operator(node: Any, inputs: Sequence[Any]) -> Any:
     name = node.kind().partition("::")[2]
+    # PyTorch's transformer layers turn to nested tensors, unless a gradient may be wanted.
+    if name in ("is_grad_enabled", "requires_grad") and _TRANSFORMER_LAYERS.search(node.sourceRange()):
+        return True
     if name in _ON_ANYTHING:
         return _ON_ANYTHING[name](*inputs)
     if name in _ON_CONTAINERS and isinstance(inputs[0], list | tuple | dict):

@@ -10,8 +10,7 @@ from xpuc.format.dtypes import HostBytes
 from xpuc.runtime.drivers.native import Resource, copy_bytes, view_memory
 from xpuc.runtime.drivers.vulkan import api as vk
 from xpuc.runtime.drivers.vulkan import structs
-from xpuc.runtime.drivers.vulkan.context import Context
-from xpuc.runtime.drivers.vulkan.discovery import ALIGNMENT
+from xpuc.runtime.drivers.vulkan.context import ALIGNMENT, Context
 
 _DEVICE_BLOCK_BYTES = 64 * 2**20
 _HOST_BLOCK_BYTES = 4 * 2**20

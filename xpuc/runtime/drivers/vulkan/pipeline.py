@@ -8,8 +8,7 @@ from xpuc.runtime.drivers.native import Resource
 from xpuc.runtime.drivers.protocol import DeviceInfo, KernelSource
 from xpuc.runtime.drivers.vulkan import api as vk
 from xpuc.runtime.drivers.vulkan import lavapipe, structs
-from xpuc.runtime.drivers.vulkan.context import Context
-from xpuc.runtime.drivers.vulkan.discovery import Adapter
+from xpuc.runtime.drivers.vulkan.context import Adapter, Context
 from xpuc.runtime.drivers.vulkan.structs import VkPhysicalDeviceFloatControlsProperties as FloatControls
 from xpuc.support.cache import CacheEntry
 from xpuc.support.errors import XpucError

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from xpuc.compiler.codegen.math.softfloat import binary64, exact
+from xpuc.compiler.codegen.math.softfloat import binary64
 from xpuc.compiler.codegen.math.softfloat.transcendentals import FUNCTIONS
 from xpuc.compiler.codegen.spirv.builder import KernelBuilder, Value, Variable, vector
 from xpuc.compiler.codegen.spirv.types import Type
@@ -13,11 +13,11 @@ _MOVES = {"Select", "CompositeConstruct", "CompositeExtract", "VectorShuffle"}
 
 def _multiply_add(a: Value, b: Value, c: Value) -> Value:
     """Rounded twice, which Vulkan allows its own `Fma` too."""
-    return exact.add(exact.multiply(a, b), c)
+    return binary64.add(binary64.multiply(a, b), c)
 
 
 def _reciprocal_sqrt(a: Value) -> Value:
-    return exact.divide(a.like(binary64.ONE), exact.sqrt(a))
+    return binary64.divide(a.like(binary64.ONE), binary64.sqrt(a))
 
 
 def _compare(instruction: str, ordered: bool, a: Value, b: Value) -> Value:
@@ -43,7 +43,7 @@ _INLINE: dict[str, Callable[..., Value]] = {
 
 _EXTENDED: dict[tuple[str, str], Callable[..., Value]] = {
     ("CL.fma", "GL.Fma"): _multiply_add,
-    ("CL.sqrt", "GL.Sqrt"): exact.sqrt,
+    ("CL.sqrt", "GL.Sqrt"): binary64.sqrt,
     ("CL.rsqrt", "GL.InverseSqrt"): _reciprocal_sqrt,
     ("CL.floor", "GL.Floor"): binary64.floor,
     ("CL.ceil", "GL.Ceil"): binary64.ceil,
@@ -52,10 +52,10 @@ _EXTENDED: dict[tuple[str, str], Callable[..., Value]] = {
 }
 
 _CALLED: dict[str, Callable[..., Value]] = {
-    "FAdd": exact.add,
-    "FSub": exact.subtract,
-    "FMul": exact.multiply,
-    "FDiv": exact.divide,
+    "FAdd": binary64.add,
+    "FSub": binary64.subtract,
+    "FMul": binary64.multiply,
+    "FDiv": binary64.divide,
     **{name: routine for names, routine in _EXTENDED.items() for name in names},
 }
 
@@ -86,13 +86,13 @@ def _conversion(name: str, result: Type) -> Callable[[Value], Value]:
     def convert(x: Value) -> Value:
         match name:
             case "FConvert":
-                return exact.from_f32(x) if result.element == "f64" else exact.to_f32(x)
+                return binary64.from_f32(x) if result.element == "f64" else binary64.to_f32(x)
             case "ConvertSToF":
-                return exact.from_signed(x.to("i64"))
+                return binary64.from_signed(x.to("i64"))
             case "ConvertUToF":
-                return exact.from_unsigned(x.to("i64", unsigned=True))
+                return binary64.from_unsigned(x.to("i64", unsigned=True))
         bits = {"ConvertFToS": result.bits - 1, "ConvertFToU": result.bits}[name]
-        return exact.to_integer(x, x.k.index(bits)).to(result.element)
+        return binary64.to_integer(x, x.k.index(bits)).to(result.element)
 
     return convert
 

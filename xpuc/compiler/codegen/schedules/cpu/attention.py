@@ -29,7 +29,7 @@ _MOST_PAIRS = 4
 _KEYS = 64
 """In a block. It stays in the first cache while the rows' own arrays pass by."""
 _STRIP = 4
-"""Sums in flight for each panel of rows. They take eight registers, with AVX2 and with AVX-512."""
+"""Accumulators for each panel of rows. They take eight registers, with AVX2 and with AVX-512."""
 
 
 def emit_cpu_attention(kernel: Kernel, evaluator: Evaluator) -> str:

@@ -11,14 +11,16 @@ from xpuc.compiler.codegen.schedules.common.gemm import Gemm, add_run, is_gemv
 from xpuc.compiler.codegen.schedules.common.space import Space, divides
 from xpuc.compiler.codegen.schedules.common.windows import Convolution
 from xpuc.compiler.codegen.schedules.cpu.direct_convolution import DirectTile
-from xpuc.compiler.codegen.schedules.cpu.prefetch import Prefetcher, following, pace_for
 from xpuc.compiler.codegen.schedules.cpu.vectors import (
     LANES,
     PAIR,
     VECTOR,
+    Prefetcher,
     RegisterTile,
     chunk,
+    following,
     is_too_coarse,
+    pace_for,
     panels_in_registers,
     share,
     staggered,

@@ -14,14 +14,16 @@ from itertools import product as combinations
 from xpuc.compiler.codegen.math.floats import is_finite
 from xpuc.compiler.codegen.schedules.common.space import Place
 from xpuc.compiler.codegen.schedules.common.windows import Convolution
-from xpuc.compiler.codegen.schedules.cpu.prefetch import Prefetcher, following, pace_for
 from xpuc.compiler.codegen.schedules.cpu.vectors import (
     LANES,
     PAIR,
     VECTOR,
+    Prefetcher,
     RegisterTile,
     chunk,
+    following,
     is_too_coarse,
+    pace_for,
     panels_in_registers,
     share,
     staggered,

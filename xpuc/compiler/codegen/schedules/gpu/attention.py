@@ -46,7 +46,7 @@ def _rough_weight(score: Value, peak: Value) -> Value:
 
 
 class _Group:
-    """Between the two GEMMs each row is shared by a few work-items, which keep its sums in registers."""
+    """Between the two GEMMs a few work-items share each row, and keep its accumulators in registers."""
 
     def __init__(
         self, heads: Heads, tile: AttentionTile, item: Expr, group_size: int, corner: tuple[Expr, Expr, Expr]

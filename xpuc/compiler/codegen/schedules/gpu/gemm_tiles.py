@@ -20,7 +20,7 @@ _WINDOWED_LOAD_FACTOR = 1.9
 _MATRIX_PRODUCTS_PER_CYCLE = 1400
 _VECTOR_PRODUCTS_PER_CYCLE = 64
 _VECTOR_STEP_OVERHEAD = 4
-"""What a work-item spends on a step of the depth, in multiply-adds, besides one for each of its sums."""
+"""What a work-item spends on a step of K, in multiply-adds, besides one for each accumulator."""
 _RESULTS_WRITTEN_PER_CYCLE = 9
 _FETCH_CYCLES = 600
 _SECTION_CYCLES = 200
@@ -89,7 +89,7 @@ class GpuTile:
         return self.down * self.patch_rows * self.across * self.patch_columns
 
     def local_bytes(self, element_bytes: int, along_depth: Sequence[bool]) -> list[int]:
-        """Of each operand, given which way it lies, and of the sums."""
+        """Of each operand, given which way it lies, and of the accumulators."""
         shapes = [
             (side, self.depth) if lies else (self.depth, side)
             for side, lies in zip((self.rows, self.columns), along_depth, strict=True)

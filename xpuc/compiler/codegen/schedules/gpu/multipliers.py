@@ -106,7 +106,7 @@ class _VectorMultiplier:
 
 
 class _MatrixMultiplier:
-    """A sub-group's patches, in cooperative matrices with fp16 operands and fp32 sums."""
+    """A sub-group's patches, in cooperative matrices with fp16 operands and fp32 accumulators."""
 
     def __init__(self, left: LocalTile, right: LocalTile, tile: GpuTile) -> None:
         k = self.k = left.k

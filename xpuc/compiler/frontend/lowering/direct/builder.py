@@ -20,6 +20,7 @@ from xpuc.compiler.frontend.lowering.host_sizes import host_size
 from xpuc.compiler.frontend.registering import registering
 from xpuc.compiler.frontend.sizes.symbols import InexpressibleSize, Symbols, expression_of
 from xpuc.format.sizes import ROUNDINGS, Size
+from xpuc.ir.generics import make_generic
 
 _INDEX_OPS = {
     "+": arith.addi,
@@ -154,18 +155,9 @@ class Builder:
         that the output lacks are reductions.
         """
         values = [value for value, _ in operands]
-        maps = [
-            ir.AffineMapAttr.get(ir.AffineMap.get(rank, 0, [*map(_loop, loops)])) for _, loops in operands
-        ]
+        maps = [ir.AffineMap.get(rank, 0, [*map(_loop, loops)]) for _, loops in operands]
         kinds = ["parallel" if loop in operands[-1][1] else "reduction" for loop in range(rank)]
-        iterators = [ir.Attribute.parse(f"#linalg.iterator_type<{kind}>") for kind in kinds]
-        op = linalg.GenericOp(
-            [values[-1].type], values[:-1], values[-1:], ir.ArrayAttr.get(maps), ir.ArrayAttr.get(iterators)
-        )
-        block = op.regions[0].blocks.append(*(value.type.element_type for value in values))
-        with ir.InsertionPoint(block):
-            linalg.YieldOp([body(*block.arguments)])
-        return op.result
+        return make_generic(values[:-1], values[-1], body, maps, kinds)
 
     def _index(self, size: Size) -> ir.Value:
         if size not in self._indices:

@@ -1,15 +1,19 @@
-"""Those of xpuc's own operators that become one op each."""
+"""xpuc's own operators."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import sympy
+import torch
 from torch import fx
 from torch_mlir import ir
 from torch_mlir.dialects import arith, cf, linalg, tensor
 
 from xpuc.compiler.frontend import primitives
 from xpuc.compiler.frontend.lowering.direct.builder import Builder, broadcast_loops, lowers, shape_of
+from xpuc.compiler.frontend.primitives import correlate, random_bits, route
 from xpuc.ir.dialect import CAUSAL, SCALE
+from xpuc.ir.generics import make_generic
 from xpuc.ir.root_ops import ATTENTION
 
 
@@ -60,3 +64,124 @@ def _join(b: Builder, node: fx.Node, real: fx.Node, imag: fx.Node) -> ir.Value:
     inputs = [(b.tensor(each), range(last)) for each in (real, imag)]
     output = (b.empty(shape, b.type_of(node).element_type), range(len(shape)))
     return b.generic([*inputs, output], len(shape), pick)
+
+
+# Philox 4x32-10, from "Parallel random numbers: as easy as 1, 2, 3" (Salmon et al., 2011).
+#
+# The key is the seed. The counter is the element's place, the number of the draw within the call, and the two
+# halves of the number of the call. So no element depends on another, or on how the work is scheduled.
+
+_ROUNDS = 10
+_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
+_KEY_STEPS = (0x9E3779B9 - 2**32, 0xBB67AE85 - 2**32)
+
+
+@lowers(random_bits)
+def _random_bits(
+    b: Builder, node: fx.Node, places: fx.Node, state: fx.Node | None = None, draw: int = 0
+) -> ir.Value | None:
+    if state is None:
+        return None
+    i32, i64, stored = b.element(torch.int32), b.element(torch.int64), b.tensor(state)
+
+    def halves(wide: ir.Value) -> tuple[ir.Value, ir.Value]:
+        return arith.trunci(i32, wide), arith.trunci(i32, arith.shrui(wide, arith.constant(i64, 32)))
+
+    def multiply(word: ir.Value, factor: int) -> tuple[ir.Value, ir.Value]:
+        return halves(arith.muli(arith.extui(i64, word), arith.constant(i64, factor)))
+
+    def first_two_words(place: ir.Value, _: ir.Value) -> ir.Value:
+        seed, call = (tensor.extract(stored, [arith.constant(ir.IndexType.get(), at)]) for at in (0, 1))
+        key = list(halves(seed))
+        words = [arith.trunci(i32, place), arith.constant(i32, draw), *halves(call)]
+        for _round in range(_ROUNDS):
+            (low0, high0), (low1, high1) = map(multiply, words[::2], _MULTIPLIERS)
+            words = [
+                arith.xori(arith.xori(high1, words[1]), key[0]),
+                low1,
+                arith.xori(arith.xori(high0, words[3]), key[1]),
+                low0,
+            ]
+            key = [arith.addi(key[half], arith.constant(i32, _KEY_STEPS[half])) for half in (0, 1)]
+        low, high = (arith.extui(i64, word) for word in words[:2])
+        return arith.ori(low, arith.shli(high, arith.constant(i64, 32)))
+
+    return b.generic([(b.tensor(places), [0]), (b.empty(shape_of(node), i64), [0])], 1, first_two_words)
+
+
+# The sums over windows that the gradients of convolutions and of max pooling come down to.
+
+
+@lowers(correlate)
+def _correlate(
+    b: Builder,
+    node: fx.Node,
+    grad: fx.Node,
+    image: fx.Node,
+    window: Sequence[Any],
+    per_sample: bool,
+    stride: Sequence[int],
+    dilation: Sequence[int],
+) -> ir.Value:
+    """The image's channels are the innermost columns, which is how an image lies in memory."""
+    rank = len(window)
+    loops = _loops(2 * rank + 4)
+    sample, group, row, *taps, channel = loops[: rank + 4]
+    places = loops[rank + 4 :]
+    reached = [
+        at * step + tap * gap for at, step, tap, gap in zip(places, stride, taps, dilation, strict=True)
+    ]
+    result = loops[0 if per_sample else 1 : rank + 4]
+    return make_generic(
+        [b.tensor(grad), b.tensor(image)],
+        b.filled(shape_of(node), b.type_of(node).element_type, 0.0),
+        lambda left, right, total: arith.addf(total, arith.mulf(left, right)),
+        *_structure(loops, [sample, group, row, *places], [sample, group, channel, *reached], result),
+    )
+
+
+@lowers(route)
+def _route(
+    b: Builder,
+    node: fx.Node,
+    grad: fx.Node,
+    indices: fx.Node,
+    extents: Sequence[Any],
+    taps: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+) -> ir.Value:
+    shape, element, i64 = shape_of(node), b.type_of(node).element_type, b.element(torch.int64)
+    loops, outer = _loops(len(shape) + len(taps)), len(shape) - len(taps)
+    places, steps = loops[outer : len(shape)], loops[len(shape) :]
+    reached = loops[:outer] + [
+        ir.AffineFloorDivExpr.get(at + pad, ir.AffineConstantExpr.get(step)) + tap
+        for at, pad, step, tap in zip(places, padding, stride, steps, strict=True)
+    ]
+    sizes, zero = [b.integer(extent) for extent in shape[outer:]], arith.constant(element, 0.0)
+
+    def add(share: ir.Value, index: ir.Value, _: ir.Value, total: ir.Value) -> ir.Value:
+        own = arith.constant(i64, 0)
+        for loop, size in enumerate(sizes, outer):
+            own = arith.addi(arith.muli(own, size), arith.index_cast(i64, linalg.IndexOp(loop).result))
+        return arith.addf(total, arith.select(arith.cmpi(arith.CmpIPredicate.eq, index, own), share, zero))
+
+    # The third operand only gives the window's loops their extents.
+    return make_generic(
+        [b.tensor(grad), b.tensor(indices), b.empty([sympy.Integer(count) for count in taps], element)],
+        b.filled(shape, element, 0.0),
+        add,
+        *_structure(loops, reached, reached, steps, loops[: len(shape)]),
+    )
+
+
+def _loops(count: int) -> list[ir.AffineExpr]:
+    return [ir.AffineDimExpr.get(loop) for loop in range(count)]
+
+
+def _structure(
+    loops: list[ir.AffineExpr], *indices: list[ir.AffineExpr]
+) -> tuple[list[ir.AffineMap], list[str]]:
+    """The maps and the iterators of a generic whose operands have these indices. The last is its output."""
+    kinds = ["parallel" if loop in indices[-1] else "reduction" for loop in loops]
+    return [ir.AffineMap.get(len(loops), 0, index) for index in indices], kinds
