@@ -1,5 +1,7 @@
+import gc
 import os
 import tempfile
+from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -35,13 +37,23 @@ def pytest_ignore_collect(collection_path, config):
     return True if config.getoption("fast") and _is_in(collection_path, _LONG_FOLDERS) else None
 
 
-@pytest.hookimpl(trylast=True)  # After `-m` has taken the slow tests out.
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
+    for _, cases in groupby(items, lambda item: item.nodeid.partition("[")[0]):
+        for number, case in enumerate(cases):
+            if (sweep := case.get_closest_marker("sweep")) and number % sweep.kwargs["every"]:
+                case.add_marker(pytest.mark.slow)
+    yield  # `-m` takes the slow tests out here.
     if config.getoption("fast"):
         first = {item.path: item for item in reversed(items)}
         sample = {item for item in items if item is first[item.path] or _is_in(item.path, _FAST_FOLDERS)}
         config.hook.pytest_deselected(items=[item for item in items if item not in sample])
         items[:] = [item for item in items if item in sample]
+
+
+def pytest_collection_finish():
+    # Each full collection would else visit all of PyTorch and transformers.
+    gc.freeze()
 
 
 def pytest_unconfigure():

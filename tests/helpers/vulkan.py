@@ -14,8 +14,9 @@ from unittest import mock
 import numpy as np
 
 from tests.helpers.tools import require
-from xpuc.runtime.drivers.vulkan import VulkanDriver, driver
+from xpuc.runtime.drivers.vulkan import driver
 from xpuc.runtime.drivers.vulkan.context import Instance
+from xpuc.runtime.drivers.vulkan.driver import VulkanDriver
 from xpuc.support.errors import XpucError
 
 _TOOLS = Path(__file__).resolve().parents[2] / ".tools"

@@ -52,6 +52,7 @@ class Positional(torch.nn.Module):
         return self.model(**dict(zip(self.names, inputs, strict=True)))
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=pytest.mark.slow if name in SLOW else []) for name in MODELS]
 )
@@ -61,6 +62,7 @@ def test_matches_eager(name):
     assert_matches_eager(Positional(build(name), list(inputs)), *inputs.values(), tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_a_file_loads_quietly_without_its_library(tmp_path):
     torch.export.save(torch.export.export(build("bert"), (), TOKENS), tmp_path / "bert.pt2")
     path = (tmp_path / "bert.pt2").rename(tmp_path / "bert.pt")

@@ -356,6 +356,7 @@ def test_every_kind_of_model_file(net, cli, kind):
     assert f"kernel     {module}" in cli(f"verify wrong.xpu model.pt {options}", 1).stdout
 
 
+@pytest.mark.slow
 def test_a_training_artifact_has_its_forward_pass_verified_and_is_run_and_timed_without_a_rate(verify, cli):
     model, x, y = seeded(Chain).train(), torch.randn(8, 16), torch.randn(8, 4)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -375,6 +376,7 @@ def test_a_training_artifact_has_its_forward_pass_verified_and_is_run_and_timed_
         assert report["entry"] == entry
 
 
+@pytest.mark.slow
 def test_a_language_model_is_verified_through_its_cache(cli):
     import transformers
 

@@ -83,6 +83,7 @@ def test_a_convolutional_network_with_any_batch(compilations):
     assert len(compilations) == 2
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(
     ("device", "target", "precision"), [("level_zero", "dg2", None), ("vulkan", None, "fp16")]
 )
@@ -92,6 +93,7 @@ def test_the_other_drivers(device, target, precision):
     assert_trains_alike(mlp(), batches, tolerance, device=device, target=target, precision=precision)
 
 
+@pytest.mark.slow
 def test_attention_with_dynamic_sizes(compilations):
     def attend(x):
         heads = x.view(2, x.shape[1], 2, 4).transpose(1, 2)
@@ -103,6 +105,7 @@ def test_attention_with_dynamic_sizes(compilations):
     assert len(compilations) == 2
 
 
+@pytest.mark.slow
 def test_a_transformer_layer_in_inference(compilations):
     layer, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.randn(2, 3, 8)
     padding = torch.tensor([[False, False, True], [False] * 3])

@@ -38,6 +38,7 @@ def schedules(artifact):
     return [kernel.schedule for variant in artifact.manifest.variants for kernel in variant.kernels]
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("tile", gemm_tiles.VECTOR_TILES, ids=str)
 def test_gpu_tile(tile, monkeypatch):
     monkeypatch.setattr(gemm, "ranked_tiles", lambda *_: [tile])
@@ -56,6 +57,7 @@ def test_cpu_register_tile(lanes, monkeypatch):
     assert_matches_eager(model, *inputs, targets=["cpu"], launches=4)
 
 
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize("tile", gemm_tiles.MATRIX_TILES, ids=str)
 def test_cooperative_matrix_tile_is_valid(tile, monkeypatch):
     monkeypatch.setattr(gemm, "ranked_tiles", lambda *_: [tile])
@@ -64,6 +66,7 @@ def test_cooperative_matrix_tile_is_valid(tile, monkeypatch):
     assert schedules(artifact).count(f"GEMM {tile}, matrix unit") == 4
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(
     "tile",
     [
@@ -81,6 +84,7 @@ def test_cooperative_matrices_give_the_product(tile, monkeypatch, tmp_path):
         assert_same(vulkan.run_with_matrices(artifact, inputs, tmp_path), model(*inputs), tolerance=4e-3)
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_a_deep_product_is_split_and_summed_in_the_norm_after_it(quantize, tmp_path):
     torch.manual_seed(0)

@@ -95,6 +95,7 @@ FUNCTIONS = {
 }
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_other_sizes(name):
     shapes = ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},)

@@ -88,6 +88,7 @@ def test_memory_is_linear_in_the_length():
     assert long <= 10 * short
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(("depth", "columns"), [(32, 32), (70, 20)])
 def test_cooperative_matrices(depth, columns, tmp_path):
     inputs = *operands(21, 150, depth, columns), torch.rand(21, 150) < 0.7

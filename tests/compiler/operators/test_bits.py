@@ -10,6 +10,7 @@ from tests.helpers.eager import assert_matches_eager
 EDGES = [0.0, -0.0, 1.0, -2.0, 0.3, -1e4, 6e4, math.inf, -math.inf, math.nan]
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(
     ("dtype", "targets"),
     [(torch.float32, ["cpu", "vulkan"]), (torch.float64, ["intel-gpu"]), (torch.float16, ["cpu"])],

@@ -34,6 +34,7 @@ def test_rotary_embeddings_take_one_kernel_at_any_length():
     assert_matches_eager(Rotary(), x, dynamic_shapes=shapes, further_inputs=longer, launches=1)
 
 
+@pytest.mark.slow
 def test_arithmetic_promotes_and_mixes_with_real_numbers():
     def model(z, w, x):
         return (
@@ -76,6 +77,7 @@ def test_nothing_overflows_on_the_way_to_a_result_that_fits():
     assert_each_close(model, z, 3e-6, "vulkan")
 
 
+@pytest.mark.slow
 def test_functions_at_infinity():
     parts = (math.inf, -math.inf, math.nan, 0, 1, -2)
     z = torch.tensor([complex(a, b) for a in parts for b in parts if math.isinf(a) or math.isinf(b)])

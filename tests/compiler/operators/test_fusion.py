@@ -43,6 +43,7 @@ def test_layer_norm_is_one_launch():
     assert_matches_eager(model, torch.randn(2, 9, 384) + 3, launches=1)
 
 
+@pytest.mark.slow
 def test_a_transformer_layer_runs_fused_at_any_batch_and_length():
     assert_matches_eager(
         nn.TransformerEncoderLayer(64, 4, 128, activation="gelu", batch_first=True).eval(),
@@ -79,6 +80,7 @@ DEEP = {
 }
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("name", DEEP)
 def test_kernels_stay_small_in_a_deep_graph(name):
     artifact = assert_matches_eager(DEEP[name], torch.randn(210), targets=["cpu"])

@@ -42,11 +42,13 @@ WRITES = {
 }
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("name", WRITES)
 def test_writes(name):
     assert_matches_eager(*WRITES[name])
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("reduce", ["sum", "prod", "mean", "amax", "amin"])
 def test_scatter_reduce(reduce):
     def model(x, n, i):

@@ -18,6 +18,7 @@ def always_sorting(monkeypatch):
     monkeypatch.setattr(scatter, "_FEW_WRITES", 0)
 
 
+@pytest.mark.slow
 def test_a_sum_with_more_pairs_than_an_index_can_count():
     def model(x, index, values):
         return x.scatter_add(0, index[:, None].expand_as(values), values)
@@ -38,6 +39,7 @@ def test_the_last_write_wins(always_sorting):
     assert_matches_eager(model, torch.randn(3, 30), torch.randint(30, (2, 20)), torch.randn(20_000), **CPU)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:index_reduce")
 def test_reductions(always_sorting):
     def model(x, index, values):

@@ -59,6 +59,7 @@ def test_halves_are_summed_in_float32():
     check(lambda x: (x.sum(), x.dot(x), F.avg_pool1d(x[None], 5000)), torch.rand(5000).half())
 
 
+@pytest.mark.slow
 def test_indices_of_a_large_triangle():
     check(lambda: (torch.triu_indices(6000, 6000)[:, -3000:], torch.tril_indices(4, 3, -1)))
 

@@ -138,6 +138,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("case", EVERYWHERE)
 def test_runs_everywhere(case):
     assert_matches_eager(*case())
@@ -163,6 +164,7 @@ def test_a_scale_taken_from_a_dynamic_shape():
     )
 
 
+@pytest.mark.slow
 def test_a_depthwise_convolution_of_a_volume():
     def model(x, weight, bias):
         return F.conv3d(x, weight, bias, (2, 1, 2), (1, 0, 1), (2, 1, 1), 3), F.conv3d(x, weight, groups=3)

@@ -16,6 +16,7 @@ def _network():
     return nn.Sequential(*layers, nn.GELU(), nn.LayerNorm(40)).eval()
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_fp32_rounds_only_the_result_of_a_half_model(dtype):
     half = getattr(torch, dtype)
@@ -39,6 +40,7 @@ def test_fp32_holds_what_overflows_in_a_half_model():
         assert_same(run(x), x.abs())
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(("precision", "dtype"), [("fp16", "float16"), ("bf16", "bfloat16")])
 def test_a_half_precision_stores_the_factors_narrow(precision, dtype):
     artifact = assert_matches_eager(_network(), torch.randn(2, 4, 20), precision=precision)

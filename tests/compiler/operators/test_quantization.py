@@ -49,6 +49,7 @@ def bits_of(artifact):
     }
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(
     ("bits", "precision", "targets", "tolerance"),
     [(4, None, TARGETS, None), (8, "fp16", ("vulkan", "bmg"), 6e-3)],

@@ -13,6 +13,7 @@ def check(seed):
     graph.check()
 
 
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize("seed", range(*map(int, os.environ.get("SEEDS", "0:7").split(":"))))
 def test_matches_eager(seed):
     check(seed)

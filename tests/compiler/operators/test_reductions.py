@@ -25,6 +25,7 @@ def test_long_reductions_of_every_kind():
     assert_matches_eager(model, torch.randn(30, 2, 5003) + 1)
 
 
+@pytest.mark.slow
 def test_a_dynamic_length_is_split_whatever_it_turns_out_to_be():
     assert_matches_eager(
         lambda x: x.sum(0),
@@ -47,6 +48,7 @@ def test_of_equal_extrema_the_first_wins_and_a_nan_beats_all():
     assert_matches_eager(lambda x: (*x.max(1), *x.min(0, keepdim=True), x.argmin(keepdim=True)), x)
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int64, torch.bfloat16])
 def test_argmax_of_other_types(dtype):
     x = torch.randint(0, 256, (7, 40)).to(dtype)
@@ -57,6 +59,7 @@ def test_any_and_all_of_rows_as_wide_as_the_widest_vector():
     assert_matches_eager(lambda x: (x.any(1), (~x).all(0)), torch.rand(32, 48) > 0.97)
 
 
+@pytest.mark.slow
 def test_a_scan_of_unbounded_length():
     """Its last rounds divide by numbers near 2**31."""
     assert_matches_eager(
@@ -73,6 +76,7 @@ def test_scans_of_narrow_types(dtype):
     assert_matches_eager(lambda x: (x.cumsum(1), x.cumprod(1)), x)
 
 
+@pytest.mark.slow
 def test_a_deep_matmul_with_a_small_result_is_split():
     artifact = assert_matches_eager(lambda x: x @ x.T, torch.ones(4, 4_500_000), tolerance=0)
     assert all(variant.programs["main"].launches[0].groups[0] > 1 for variant in artifact.manifest.variants)

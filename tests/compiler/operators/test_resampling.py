@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch.export import Dim
@@ -9,6 +10,7 @@ from torch.export import Dim
 from tests.helpers.eager import assert_matches_eager
 
 
+@pytest.mark.slow
 def test_antialiased_interpolation():
     def model(x):
         return (

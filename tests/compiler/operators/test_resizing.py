@@ -43,6 +43,7 @@ def test_nearest_in_each_of_pytorchs_kernels(dtype):
     assert_matches_eager(model, *(torch.randn(shape, dtype=dtype) for shape in shapes), targets=["cpu"])
 
 
+@pytest.mark.slow
 def test_nearest_between_dynamic_sizes():
     def model(x, other):
         sizes = {"size": other.shape[2:]}, {"scale_factor": (1.25, 2.125)}
@@ -60,6 +61,7 @@ def test_nearest_between_dynamic_sizes():
     assert_matches_eager(model, *first, dynamic_shapes=(FREE_IMAGE, FREE_IMAGE), further_inputs=others)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("filters", [FILTERS[::4], pytest.param(FILTERS[1:], marks=pytest.mark.slow)])
 def test_filters_with_a_factor_that_leaves_a_dynamic_size_as_it_is(filters):
     def model(x):
@@ -113,6 +115,7 @@ class Resizes(nn.Module):
         return sum((each * torch.arange(len(each)).cos()).sum() for each in results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("filters", [FILTERS[:1], pytest.param(FILTERS[2::2], marks=pytest.mark.slow)])
 def test_training(filters):
     model, batch = Resizes(filters), (torch.randn(1, 1, 4, 6), torch.tensor(-1e3))

@@ -24,6 +24,7 @@ def _distinct(*shape):
     return torch.randperm(math.prod(shape)).reshape(shape).float() - 40
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("length", [37, 300])
 def test_sort_is_stable(length):
     assert_matches_eager(
@@ -56,6 +57,7 @@ def test_sort_of_next_to_nothing():
     assert_matches_eager(model, torch.randn(3, 4), **CPU)
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("longest", [100, 600])
 def test_dynamic_length(longest):
     assert_matches_eager(
@@ -67,6 +69,7 @@ def test_dynamic_length(longest):
     )
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(("length", "k"), [(64, 2), (64, 20), (700, 20), (700, 100)])
 def test_topk(length, k):
     assert_matches_eager(lambda x: x.topk(k), _distinct(3, length), **CPU)

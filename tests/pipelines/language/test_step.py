@@ -59,6 +59,7 @@ def test_bad_options(family, options, message):
         xpuc.compile(build(family), **options)
 
 
+@pytest.mark.slow
 def test_values_that_fp16_cannot_hold_stay_wide_in_the_cache_too():
     model = build("llama", num_hidden_layers=1)
     attention = model.model.layers[0].self_attn

@@ -22,6 +22,7 @@ def convolution_case(image, weight, stride, padding, dilation, groups, extra=Non
     return lambda *each: aten.convolution_backward(*each, [grad.shape[1]], *options, ALL), grad, x, weight
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(
     "case",
     [

@@ -262,6 +262,7 @@ class Viewing(Recalling):
         return self.with_table(x) + self.totals.sum(0) + self.row if random.random() >= 0 else 0
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("data_parallel", [False, True])
 def test_views_and_harmless_habits_train_under_one_cycle(data_parallel):
     model = Viewing()

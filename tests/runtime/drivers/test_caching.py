@@ -11,10 +11,12 @@ from tests.helpers.tools import require
 from tests.helpers.vulkan import validated
 from tests.runtime.drivers import kernels
 from tests.runtime.drivers.conformance import from_device, launch, to_device
-from xpuc.runtime.drivers.opencl import OpenCLDriver, api
+from xpuc.runtime.drivers.opencl import api
 from xpuc.runtime.drivers.opencl import driver as opencl
-from xpuc.runtime.drivers.vulkan import VulkanDriver, structs
+from xpuc.runtime.drivers.opencl.driver import OpenCLDriver
+from xpuc.runtime.drivers.vulkan import structs
 from xpuc.runtime.drivers.vulkan.context import Context
+from xpuc.runtime.drivers.vulkan.driver import VulkanDriver
 from xpuc.support.cache import CacheEntry
 
 

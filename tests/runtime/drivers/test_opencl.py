@@ -14,8 +14,9 @@ from tests.helpers.headers import assert_matches_headers, constants_of
 from tests.helpers.tools import require
 from tests.runtime.drivers import kernels
 from tests.runtime.drivers.conformance import Conformance, from_device, launch, to_device
-from xpuc.runtime.drivers.opencl import OpenCLDriver, api
+from xpuc.runtime.drivers.opencl import api
 from xpuc.runtime.drivers.opencl import driver as opencl
+from xpuc.runtime.drivers.opencl.driver import OpenCLDriver
 from xpuc.support.errors import XpucError
 
 USE_CPU = """

@@ -17,7 +17,8 @@ from tests.runtime.drivers.conformance import (
     to_device,
 )
 from xpuc.runtime.drivers.protocol import Barrier, Dispatch, Download, Upload
-from xpuc.runtime.drivers.vulkan import VulkanDriver, api, queue
+from xpuc.runtime.drivers.vulkan import api, queue
+from xpuc.runtime.drivers.vulkan.driver import VulkanDriver
 from xpuc.support.errors import XpucError
 
 

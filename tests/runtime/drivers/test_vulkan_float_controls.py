@@ -7,7 +7,8 @@ from tests.helpers.tools import require_program
 from tests.helpers.vulkan import validated
 from tests.runtime.drivers.kernels import assemble
 from xpuc.runtime.drivers.protocol import KernelSource
-from xpuc.runtime.drivers.vulkan import VulkanDriver, pipeline
+from xpuc.runtime.drivers.vulkan import pipeline
+from xpuc.runtime.drivers.vulkan.driver import VulkanDriver
 from xpuc.runtime.drivers.vulkan.pipeline import FloatControls, fit_float_controls
 
 PRESERVE, ROUND = "SignedZeroInfNanPreserve", "RoundingModeRTE"

@@ -9,8 +9,9 @@ from tests.helpers.vulkan import validated
 from tests.runtime.drivers import kernels
 from tests.runtime.drivers.conformance import as_bytes, from_device, random_words, to_device
 from xpuc.runtime.drivers.protocol import Barrier, Dispatch, Download, Upload
-from xpuc.runtime.drivers.vulkan import VulkanDriver, api
+from xpuc.runtime.drivers.vulkan import api
 from xpuc.runtime.drivers.vulkan.context import Context
+from xpuc.runtime.drivers.vulkan.driver import VulkanDriver
 
 FLUSH, INVALIDATE = "vkFlushMappedMemoryRanges", "vkInvalidateMappedMemoryRanges"
 

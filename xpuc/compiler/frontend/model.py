@@ -128,7 +128,7 @@ def _decompose_and_lower(
 
         with quiet():
             failing = failing_nodes(traced.graph, symbols, {refusal.origin for refusal in traced.refusals})
-        untried = [node.target for node in failing if node.target not in fallbacks]
+        untried: list[Any] = [node.target for node in failing if node.target not in fallbacks]
         further = {target: rule for target in untried if (rule := pytorch_decompositions.get(target))}
         if not further:
             refusals = traced.refusals + [Refusal(node.meta["origin"]) for node in failing]

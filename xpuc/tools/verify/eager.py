@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from xpuc.compiler.frontend.capture.assignments import recording_assignments
-from xpuc.compiler.frontend.capture.export import Model, exported_program
+from xpuc.compiler.frontend.capture.export import Model, Source, exported_program
 from xpuc.compiler.frontend.capture.sources import site_of_exception, summary_of
 from xpuc.compiler.frontend.capture.weights import dtype_name
 from xpuc.compiler.frontend.tracing.trace import parameter_specs
@@ -54,7 +54,7 @@ class Eager:
         module: Any = self.module
         if isinstance(self._model, nn.Module):
             with recording_assignments(module):
-                program = exported_program(module, args, kwargs, None)
+                program = exported_program(Source(module, args, kwargs))
             module = program.module()
         return module, pytree.tree_leaves((args, kwargs))
 

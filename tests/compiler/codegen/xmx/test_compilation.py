@@ -40,6 +40,7 @@ def test_a_block_read_of_packed_weights_gives_each_work_item_its_column(width):
     assert layout.count(exprs(shape)) == -(-20 // width) * width * 48
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(("target", "width"), [("dg2", 8), ("bmg", 16)])
 @pytest.mark.parametrize(("precision", "element"), [("fp16", "hf"), ("bf16", "bf")])
 def test_intels_compiler_makes_dpas_from_block_reads(target, width, precision, element):

@@ -51,6 +51,7 @@ class SmallCnn(nn.Module):
         return self.head((features + self.block(features)).relu())
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(("target", "precision"), FORMS)
 def test_a_small_cnn(target, precision):
     model, image = SmallCnn().eval(), torch.randn(2, 3, 11, 9)
@@ -58,6 +59,7 @@ def test_a_small_cnn(target, precision):
         assert_same(run(image), model(image), tolerance=TOLERANCES[precision])
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(("target", "precision"), [FORMS[1], FORMS[2]])
 def test_a_transformer_layer_with_a_dynamic_batch_and_length(target, precision):
     model = nn.TransformerEncoderLayer(32, 2, 40, dropout=0, activation="gelu", batch_first=True).eval()
@@ -69,6 +71,7 @@ def test_a_transformer_layer_with_a_dynamic_batch_and_length(target, precision):
             assert_same(run(tokens), model(tokens).detach(), tolerance=TOLERANCES[precision])
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(("target", "dtype"), WIDTHS)
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(2, 3, 2), (37, 203, 53), (333, 64, 250)])
 def test_packed_weights_give_the_exact_product(target, dtype, rows, depth, columns):

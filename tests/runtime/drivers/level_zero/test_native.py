@@ -21,7 +21,8 @@ from tests.runtime.drivers import kernels
 from xpuc.compiler.native.ocloc import Ocloc
 from xpuc.compiler.native.zebin import read_kernels
 from xpuc.support.cache import CacheEntry, cache_folder
-from xpuc.runtime.drivers.level_zero import LevelZeroDriver, abi
+from xpuc.runtime.drivers.level_zero.driver import LevelZeroDriver
+from xpuc.runtime.drivers.level_zero import abi
 from xpuc.runtime.drivers.level_zero.loader import Loader
 from xpuc.runtime.drivers.protocol import Dispatch, NativeSource
 from xpuc.format.spirv import rename_entry_point

@@ -161,7 +161,7 @@ def _would_share_writes(node: fx.Node) -> bool:
     copies = set(_with_views(node))
     originals = set(_with_views(root)) - copies
     is_read = root.op == "placeholder" or any(user > node for each in originals for user in each.users)
-    return is_read and any(each > node and _writes(each) for each in copies | originals)
+    return is_read and any(each > node and _is_write(each) for each in copies | originals)
 
 
 def _with_views(node: fx.Node) -> Iterator[fx.Node]:
@@ -178,5 +178,5 @@ def _viewed_by(node: fx.Node) -> fx.Node | None:
     return node.all_input_nodes[0] if is_view and node.all_input_nodes else None
 
 
-def _writes(node: fx.Node) -> bool:
+def _is_write(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
