@@ -12,7 +12,7 @@ import transformers
 
 import xpuc
 from benchmarks.timing import median_times, print_row
-from xpuc.pipelines.language.decoder import Decoder
+from xpuc.pipelines.language.model import Decoder
 
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WEIGHTS = ("fp32", "int8", "int4")

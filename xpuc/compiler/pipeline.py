@@ -17,8 +17,7 @@ from xpuc.compiler.fp64_report import report_fp64, users_fp64
 from xpuc.compiler.frontend import ImportedModel, Source, import_entries
 from xpuc.compiler.native.builder import NativeBuilder
 from xpuc.compiler.options import PRECISIONS, QUANTIZATIONS, CompileOptions
-from xpuc.compiler.probes import matrix_elements, probe_module
-from xpuc.compiler.variants import VariantBuilder
+from xpuc.compiler.variants import VariantBuilder, matrix_elements, probe_module
 from xpuc.format.artifact import Artifact
 from xpuc.format.dtypes import Array
 from xpuc.format.manifest import Check, Manifest, Variant, Weight

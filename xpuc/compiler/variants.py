@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from torch_mlir import ir
 
@@ -9,10 +10,9 @@ from xpuc.compiler.codegen.cache import KernelCache, generate_with
 from xpuc.compiler.codegen.generate import Generated, refusals_of, work_of
 from xpuc.compiler.codegen.spirv.kernel import ENTRY
 from xpuc.compiler.debug_info import DebugInfoWriter
-from xpuc.compiler.probes import PROBE_DTYPES, PROBE_SHAPE
 from xpuc.format.manifest import MAIN, Buffer, Kernel, Launch, Probe, Program, Trial, Update, Variant
 from xpuc.format.sizes import Size
-from xpuc.ir.dialect import BARRIER, BUFFERS, INTO
+from xpuc.ir.dialect import BARRIER, BUFFERS, INTO, ValueAttributes
 from xpuc.ir.dispatches import Dispatch, dispatches_of
 from xpuc.ir.expr import Expr, is_nonnegative, minimum, product, to_size, total
 from xpuc.ir.functions import INIT, Function, programs
@@ -293,3 +293,49 @@ def _attention_flops(attention: Attention, shapes: Shapes) -> Expr:
         side = minimum(rows, keys)
         twice_the_scores = side * (side + 1) + (rows - side) * keys * 2
     return product(batch) * twice_the_scores * (depth + width)
+
+
+# The program of the matrix unit's known-answer test, which goes through the same stages as a model.
+
+PROBE_DTYPES: dict[str, Literal["float16", "bfloat16"]] = {"f16": "float16", "bf16": "bfloat16"}
+
+PROBE_SHAPE = (19, 44, 512)
+"""Rows, columns and depth: several instructions each way, and sides that end in the middle of one."""
+
+
+def matrix_elements(module: ir.Module) -> list[str]:
+    """The 16-bit types in which the dispatches of a fused module multiply matrices."""
+    with module.context, ir.Location.unknown():
+        shapes = Shapes(module)
+        dispatches = (
+            each for program in programs(module) for each in dispatches_of(program, shapes).values()
+        )
+        found = {each.matrix_element for each in dispatches}
+    return sorted(element for element in found if element)
+
+
+def probe_module(element: str, context: ir.Context) -> ir.Module:
+    """As the front end would import what `xpuc.format.manifest.Probe` describes."""
+    rows, columns, depth = PROBE_SHAPE
+    left, right = f"tensor<{rows}x{depth}x{element}>", f"tensor<{depth}x{columns}x{element}>"
+    product, widened = f"tensor<{rows}x{columns}xf32>", f"tensor<{rows}x{depth}xf32>"
+    module = ir.Module.parse(
+        f"""module {{
+          func.func @main(%left: {left}, %right: {right}) -> ({product}, {widened}) {{
+            %zero = arith.constant 0.0 : f32
+            %empty = tensor.empty() : {product}
+            %zeros = linalg.fill ins(%zero : f32) outs(%empty : {product}) -> {product}
+            %product = linalg.matmul ins(%left, %right : {left}, {right})
+                outs(%zeros : {product}) -> {product}
+            %room = tensor.empty() : {widened}
+            %widened = linalg.map {{arith.extf}} ins(%left : {left}) outs(%room : {widened})
+            return %product, %widened : {product}, {widened}
+          }}
+        }}""",
+        context,
+    )
+    (main,) = programs(module)
+    main.argument_attributes = [ValueAttributes(input="left"), ValueAttributes(weight="right")]
+    with context:
+        main.commit()
+    return module

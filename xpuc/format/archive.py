@@ -11,17 +11,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, get_args
 
 from xpuc.format import safetensors
 from xpuc.format.debug import debug_member
 from xpuc.format.manifest import FORMAT_VERSION, TOKENIZER, Manifest
 from xpuc.format.schema import check_length, check_limits, decode, encode, parse_document
-from xpuc.format.versions import NEWER_XPUC, describe_skipped, skip_later_variants, upgrade
 from xpuc.format.weight_store import FileTensor, Tensor
 from xpuc.support.errors import XpucError
 from xpuc.support.files import reading
 from xpuc.support.open_files import WatchedFile
+from xpuc.targets.profiles import Family, Feature, Flavour
 
 _MANIFEST = "manifest.json"
 _WEIGHTS = "weights.safetensors"
@@ -259,3 +259,65 @@ def _check_expansion(members: Iterable[zipfile.ZipInfo]) -> None:
     unpacked, stored = map(sum, zip(*sizes, strict=True))
     if unpacked > (limit := _MOST_EXPANSION * stored + _SPARE_BYTES):
         raise ValueError(f"{stored:,} bytes of it unpack to {unpacked:,}, and the limit is {limit:,}")
+
+
+# Reading the manifest of another release: an older one is upgraded, and a later one loses its new variants.
+#
+# Both steps work on the JSON before it is decoded, and leave what is malformed for the decoder to refuse.
+
+NEWER_XPUC = "install a newer xpuc, or compile the model with this one"
+
+_HOLDERS_OF_LAUNCHES = ("variants", "probes", "init", "program", "launches")
+
+
+def upgrade(node: Any) -> Any:
+    """A copy of a manifest's JSON, or of a part of it, in today's form."""
+    match node:
+        case {"sliceable": True, "scalars": list(scalars)}:
+            # Up to xpuc 0.2.0, a launch had this field in the place of its last scalar.
+            return node | {"scalars": [*scalars, 0]}
+        case list():
+            return list(map(upgrade, node))
+        case dict():
+            parts = {key: upgrade(node[key]) for key in _HOLDERS_OF_LAUNCHES if key in node}
+            if isinstance(programs := node.get("programs"), dict):
+                parts["programs"] = {entry: upgrade(program) for entry, program in programs.items()}
+            return node | parts
+    return node
+
+
+def skip_later_variants(document: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The manifest's JSON without the variants whose needs only a later xpuc knows, and by target, why.
+
+    Nothing else of such a variant is read: its kernels and buffers may be of later kinds too.
+    """
+    variants = document.get("variants")
+    if not isinstance(variants, list):
+        return document, {}
+    kept, skipped = [], {}
+    for variant in variants:
+        if unknown := _unknown_needs(variant):
+            skipped[variant["target"]] = f"needs {' and '.join(unknown)}, which this xpuc does not know"
+        else:
+            kept.append(variant)
+    return {**document, "variants": kept}, skipped
+
+
+def describe_skipped(skipped: Mapping[str, str]) -> list[str]:
+    return [f"  the variant {target} {reason}" for target, reason in skipped.items()]
+
+
+def _unknown_needs(variant: Any) -> list[str]:
+    if not isinstance(variant, dict) or not isinstance(variant.get("target"), str):
+        return []
+    features = variant.get("features")
+    needs: list[tuple[str, Any, Any]] = [
+        ("flavour", variant.get("flavour"), Flavour),
+        ("family", variant.get("family"), Family),
+        *(("feature", feature, Feature) for feature in (features if isinstance(features, list) else ())),
+    ]
+    return [
+        f"the {what} {value!r}"
+        for what, value, known in needs
+        if isinstance(value, str) and value not in get_args(known)
+    ]

@@ -7,13 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from xpuc.format.archive import reading_archive, write_archive
+from xpuc.format.archive import describe_skipped, reading_archive, write_archive
 from xpuc.format.dtypes import DTYPES, Array, as_bytes
 from xpuc.format.manifest import Manifest, Weight
 from xpuc.format.safetensors import write_tensors
 from xpuc.format.schema import ManifestError
 from xpuc.format.validation import validate
-from xpuc.format.versions import describe_skipped
 from xpuc.format.weight_store import Tensor, WeightStore
 from xpuc.format.weights import (
     DIGEST_KEY,

@@ -16,7 +16,7 @@ from xpuc.ir.shapes import Shapes
 from xpuc.ir.verifier import GENERICS
 from xpuc.ir.views import is_view
 from xpuc.passes.base import Pass
-from xpuc.runtime.execution.faults import OVERFLOW
+from xpuc.runtime.execution.memory import OVERFLOW
 
 _TRANSFORMS = ("aten.fft_", "aten._fft_", "aten.stft", "aten.istft")
 """Their stages are GEMMs too, but a spectrum's range and its quiet bins need f32."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from xpuc.runtime import drivers
-from xpuc.runtime.drivers import forks
+from xpuc.runtime.drivers.native import check_driver, note_start
 from xpuc.runtime.drivers.protocol import DeviceInfo, TimingDevice
 from xpuc.support import interrupts
 from xpuc.support.errors import XpucError
@@ -79,10 +79,10 @@ def default_devices(problems: list[str]) -> Iterator[Candidate]:
 
 def list_devices(driver: str) -> list[Candidate]:
     """A driver's devices in its own order. When there are none, an `XpucError` says why."""
-    forks.check_driver(driver)
+    check_driver(driver)
     with _STARTING[driver], interrupts.held():
         infos = drivers.load_driver(driver).devices()
-        forks.note_start(driver)
+        note_start(driver)
     return [Candidate(f"{driver}:{info.emulates or info.index}", info) for info in infos]
 
 
@@ -108,7 +108,7 @@ def _list_for(name: str, driver: str) -> list[Candidate]:
 
 def _list_or_explain(driver: str, problems: list[str]) -> list[Candidate]:
     # A GPU that a fork has put out of reach is no reason to move to a slower device.
-    forks.check_driver(driver)
+    check_driver(driver)
     try:
         return list_devices(driver)
     except XpucError as error:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from xpuc.runtime.drivers.forks import check_opened_here
+from xpuc.runtime.drivers.native import check_opened_here
 from xpuc.runtime.drivers.protocol import (
     Command,
     Device,

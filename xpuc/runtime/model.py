@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -24,7 +25,7 @@ _Result = TypeVar("_Result")
 _shape_of = attrgetter("shape")
 
 
-class CompiledModel:
+class CompiledModel(AbstractContextManager["CompiledModel"]):
     """A model on a device, called like the module that it came from. `load_compiled` makes one.
 
     Threads may share it; their calls take turns.
@@ -166,9 +167,6 @@ class CompiledModel:
             self._executor = None
             self._lease.close()
             self._finalizer.detach()
-
-    def __enter__(self) -> "CompiledModel":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

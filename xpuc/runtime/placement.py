@@ -15,8 +15,7 @@ import numpy as np
 from xpuc.format.artifact import Artifact, gather_weights
 from xpuc.format.dtypes import DTYPES, Array
 from xpuc.format.manifest import MAIN, Probe, Program, Variant
-from xpuc.format.seeds import seeded
-from xpuc.format.weights import Checkpoint
+from xpuc.format.weights import Checkpoint, seeded
 from xpuc.runtime.devices import Candidate
 from xpuc.runtime.drivers.protocol import Device
 from xpuc.runtime.execution.executor import Executor

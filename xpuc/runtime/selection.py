@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from xpuc.format.archive import NEWER_XPUC, describe_skipped
 from xpuc.format.manifest import Manifest, Variant
 from xpuc.format.sizes import evaluate_or_zero
 from xpuc.format.symbols import smallest_symbols
-from xpuc.format.versions import NEWER_XPUC, describe_skipped
 from xpuc.runtime.devices import Candidate, default_devices, named_devices
 from xpuc.runtime.drivers.protocol import DeviceInfo
 from xpuc.runtime.execution.memory import describe_buffer

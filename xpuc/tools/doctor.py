@@ -9,7 +9,7 @@ from importlib import metadata
 
 from xpuc.runtime.devices import Candidate, default_devices, list_devices, named_devices
 from xpuc.runtime.drivers import DRIVERS
-from xpuc.runtime.drivers.level_zero.diagnosis import Card, explain_unlisted, find_cards
+from xpuc.runtime.drivers.level_zero.discovery import Card, explain_unlisted, find_cards
 from xpuc.runtime.selection import best_target, requested_device
 from xpuc.support.errors import XpucError
 from xpuc.support.wording import format_bytes

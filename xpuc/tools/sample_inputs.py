@@ -12,7 +12,7 @@ from xpuc.format.sizes import evaluate, symbols_in
 from xpuc.format.symbols import Shape, bind_symbols, format_symbols
 from xpuc.pipelines.training.hyperparameters import as_arguments
 from xpuc.runtime.arguments import build_tree
-from xpuc.runtime.execution.faults import Fp16OverflowError
+from xpuc.runtime.execution.memory import Fp16OverflowError
 from xpuc.runtime.model import CompiledModel
 from xpuc.support.errors import XpucError
 

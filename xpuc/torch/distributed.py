@@ -4,7 +4,7 @@ import hashlib
 import os
 import secrets
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any, cast
 
@@ -16,7 +16,7 @@ from xpuc.format import tensors
 from xpuc.format.artifact import Artifact, gather_weights
 from xpuc.format.dtypes import Array, as_bytes
 from xpuc.format.manifest import GRADIENTS
-from xpuc.format.seeds import checked_seed
+from xpuc.format.weights import checked_seed
 from xpuc.pipelines.load import load_compiled
 from xpuc.pipelines.training.hyperparameters import Groups, Rates, step_arguments
 from xpuc.pipelines.training.model import TrainingModel, resume
@@ -28,7 +28,7 @@ from xpuc.support.files import PathLike
 from xpuc.support.wording import count, list_some
 
 
-class DataParallel:
+class DataParallel(AbstractContextManager["DataParallel"]):
     """A training step that the ranks take together, each on its own part of the batch.
 
     Every rank must make the same calls, except for `evaluate` and `state_dict`. If one fails or dies,
@@ -114,9 +114,6 @@ class DataParallel:
     def close(self) -> None:
         """Release the device. The process group stays."""
         self.local.close()
-
-    def __enter__(self) -> "DataParallel":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

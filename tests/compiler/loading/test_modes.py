@@ -10,7 +10,7 @@ from torch import nn
 
 import xpuc
 from tests.helpers.eager import assert_same
-from xpuc.compiler.loading import modes as training_branches
+from xpuc.compiler.loading import modes
 from xpuc.compiler.loading.load import load_model
 
 pytestmark = pytest.mark.filterwarnings(
@@ -133,7 +133,7 @@ def test_what_a_file_becomes(name, kind):
 @pytest.mark.parametrize("kind", ["export", "trace"])
 @pytest.mark.parametrize("layer", [Noisy, Averages])
 def test_signs_of_a_branch_need_no_source(kind, layer, monkeypatch):
-    monkeypatch.setattr(training_branches, "_parse", lambda _: ast.parse(""))
+    monkeypatch.setattr(modes, "_parse", lambda _: ast.parse(""))
     SAVERS[kind](nn.Sequential(norm(), layer()))
     with pytest.raises(xpuc.XpucError, match=r"does not show whether (aten\W+randn_like|the write to)"):
         load_model("model.pt")

@@ -40,7 +40,7 @@ from xpuc.compiler.frontend.sizes.checks import refusing_size_one
 from xpuc.compiler.frontend.sizes.symbols import Symbols
 from xpuc.compiler.frontend.tracing.trace import Trace, trace
 from xpuc.format.manifest import MAIN, Signature, TensorSpec, Weight
-from xpuc.format.seeds import RANDOM_STATE, initial_state
+from xpuc.format.weights import RANDOM_STATE, initial_state
 from xpuc.ir.dialect import SYMBOLS, ValueAttributes
 from xpuc.ir.ops import to_attribute
 from xpuc.ir.origin import Refusal, refusal_error

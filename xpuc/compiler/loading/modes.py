@@ -65,7 +65,7 @@ def resolve_module_mode(module: nn.Module, path: Path, mode: Mode) -> None:
         module.eval()
 
 
-def settle_built_module(module: nn.Module, path: Path, mode: Mode) -> None:
+def resolve_built_module_mode(module: nn.Module, path: Path, mode: Mode) -> None:
     """For one that the user's code made. A layer that was added to a pretrained model is in training mode."""
     if mode is Mode.AS_SHOWN and not module.training and (layers := layers_in_training(module)):
         raise _undecided(path, layers)

@@ -17,9 +17,9 @@ from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend.capture.assignments import Slot, fits
 from xpuc.compiler.frontend.capture.shared_memory import overlapping, shared_memory_error, view_like
+from xpuc.compiler.frontend.decompositions.resizing import interpolate
 from xpuc.compiler.frontend.eager.dry_run import DryRun
 from xpuc.compiler.frontend.eager.snapshots import Snapshot
-from xpuc.compiler.training.resampling import interpolate
 from xpuc.support.errors import XpucError
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from xpuc.format.dtypes import Array
-from xpuc.format.seeds import checked_seed
+from xpuc.format.weights import checked_seed
 from xpuc.pipelines.language.settings import Settings
 from xpuc.support.errors import XpucError
 

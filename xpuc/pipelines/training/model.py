@@ -18,8 +18,7 @@ from xpuc.format.manifest import (
 )
 from xpuc.format.safetensors import read_tensors, write_tensors
 from xpuc.format.schema import ManifestError
-from xpuc.format.seeds import RANDOM_STATE, initial_state
-from xpuc.format.weights import CHECKPOINT_DIGEST_KEY, digest_of, match_weights
+from xpuc.format.weights import CHECKPOINT_DIGEST_KEY, RANDOM_STATE, digest_of, initial_state, match_weights
 from xpuc.pipelines.training.hyperparameters import Groups, Rates, step_arguments
 from xpuc.runtime.leases import SharedDevice
 from xpuc.runtime.model import CompiledModel, with_executor

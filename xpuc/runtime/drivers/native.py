@@ -14,7 +14,6 @@ import numpy as np
 
 from xpuc.format.dtypes import HostBytes
 from xpuc.format.spirv import EXECUTION_MODELS, Op, boundaries, has_header, literal
-from xpuc.runtime.drivers.forks import check_opened_here
 from xpuc.runtime.drivers.protocol import DeviceInfo, KernelSource
 from xpuc.support.errors import XpucError
 from xpuc.support.progress import add_kernels, building_kernels
@@ -256,3 +255,33 @@ def _find_mismatch(source: KernelSource, info: DeviceInfo) -> str | None:
     if source.subgroup_size is not None and source.subgroup_size not in info.subgroup_sizes:
         return f"it needs sub-groups of {source.subgroup_size}, which {info.name} does not have"
     return None
+
+
+# Drivers do not survive a fork: their threads are gone, and their handles are still the parent's.
+
+_HINT = (
+    "start workers with multiprocessing.get_context('spawn'), or fork before the first load_compiled, "
+    "and load the model in each worker"
+)
+
+_started_in: dict[str, int] = {}
+"""For each driver that has found a device, the process in which it did."""
+
+
+def note_start(driver: str) -> None:
+    _started_in.setdefault(driver, os.getpid())
+
+
+def check_driver(driver: str) -> None:
+    if _started_in.get(driver, os.getpid()) != os.getpid():
+        raise XpucError(
+            f"the {driver} driver was started before this process was forked, and cannot be used here",
+            _HINT,
+        )
+
+
+def check_opened_here(pid: int) -> None:
+    if pid != os.getpid():
+        raise XpucError(
+            "the device was opened before this process was forked, and cannot be used after a fork", _HINT
+        )

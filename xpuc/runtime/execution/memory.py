@@ -7,6 +7,7 @@ import numpy as np
 from xpuc.format.dtypes import DTYPES, Array, as_bytes
 from xpuc.format.manifest import Manifest, Variant
 from xpuc.runtime.drivers.protocol import BUFFER_ALIGNMENT, READ_SLACK, Device, DeviceBuffer
+from xpuc.support.errors import XpucError
 from xpuc.support.wording import list_some
 
 FAULT_BYTES = 4
@@ -96,3 +97,28 @@ def describe_buffer(variant: Variant, manifest: Manifest, index: int) -> str:
 def _weights_behind(variant: Variant, index: int) -> list[str]:
     first = next((launch.buffers for launch in variant.init.launches if index in launch.buffers), ())
     return [variant.buffers[other].name for other in first if variant.buffers[other].kind == "weight"]
+
+
+# The errors for the faults that kernels report: a failed assert stores its number in the fault buffer.
+
+OVERFLOW = "an operand is beyond 65504, the largest fp16"
+"""The message of the assert on a value that `precision="fp16"` cannot hold."""
+
+
+class Fp16OverflowError(XpucError):
+    outputs: Sequence[Array] = ()
+    """What the call computed all the same, for `xpuc verify` to compare."""
+
+
+def fault_error(faults: Sequence[str], code: int, outputs: Sequence[Array] = ()) -> XpucError:
+    """`faults` are the messages of a program's asserts, and `code` is the value in the fault buffer."""
+    if not 0 < code <= len(faults):
+        return XpucError(f"a kernel reported the unknown fault {code}")
+    message = faults[code - 1]
+    if OVERFLOW not in message:
+        return XpucError(message, "check the values of the inputs, such as indices, labels and divisors")
+    error = Fp16OverflowError(
+        message, "compile with the precision bf16, or with inputs as large as these as the example"
+    )
+    error.outputs = outputs
+    return error

@@ -12,11 +12,11 @@ from xpuc.format.manifest import Launch, Variant
 from xpuc.format.weights import as_stored
 from xpuc.ir.functions import INIT
 from xpuc.runtime.placement import Placement
-from xpuc.tools.verify.calls import Call
 from xpuc.tools.verify.differences import Tolerance, agrees, compare, largest_size
 from xpuc.tools.verify.eager import Eager
 from xpuc.tools.verify.intermediates import EagerTrace, Operation
 from xpuc.tools.verify.matching import Match, as_expected, is_comparable, match_launches
+from xpuc.tools.verify.results import Call
 from xpuc.tools.verify.stepping import LaunchRun, Stepper
 
 Finding = dict[str, Any]

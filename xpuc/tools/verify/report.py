@@ -16,18 +16,17 @@ from xpuc.runtime.model import CompiledModel
 from xpuc.runtime.placement import Placement, place
 from xpuc.support.errors import XpucError
 from xpuc.support.progress import stage
-from xpuc.tools.verify.calls import STATEFUL_CALLS, Call, plain_calls, text_calls
 from xpuc.tools.verify.differences import TOLERANCES, Tolerance, coarsest, compare
-from xpuc.tools.verify.eager import Eager
-from xpuc.tools.verify.locating import Finding, Symptom, locate
-from xpuc.tools.verify.pairing import (
+from xpuc.tools.verify.eager import (
+    Eager,
     choose_entry,
     differing_weights,
     load_reference,
     reference_for,
     text_context,
 )
-from xpuc.tools.verify.results import Pair, Result
+from xpuc.tools.verify.locating import Finding, Symptom, locate
+from xpuc.tools.verify.results import STATEFUL_CALLS, Call, Pair, Result, plain_calls, text_calls
 
 Report = dict[str, Any]
 

@@ -17,8 +17,8 @@ from torch._dynamo.utils import graph_break_reasons
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._guards import TracingContext
 
-from xpuc.compiler.loading.torchscript.transformers import encoder_layer, multi_head_attention
-from xpuc.compiler.training.resampling import interpolate
+from xpuc.compiler.frontend.decompositions.resizing import interpolate
+from xpuc.compiler.loading.torchscript.operators import encoder_layer, multi_head_attention
 from xpuc.support.errors import warn_once
 from xpuc.torch.backend.graph import Graph
 from xpuc.torch.backend.saved import partition

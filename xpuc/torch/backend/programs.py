@@ -20,8 +20,8 @@ from xpuc.compiler.options import CompileOptions
 from xpuc.compiler.pipeline import compile_model
 from xpuc.format.archive import write_archive
 from xpuc.format.artifact import Artifact
-from xpuc.format.seeds import RANDOM_STATE
 from xpuc.format.symbols import Shape, accepts
+from xpuc.format.weights import RANDOM_STATE
 from xpuc.pipelines.load import load_compiled
 from xpuc.runtime.devices import default_devices, named_devices
 from xpuc.runtime.model import CompiledModel

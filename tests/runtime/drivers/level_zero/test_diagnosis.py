@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from tests.runtime.models import affine
 from xpuc import XpucError, load_compiled
 from xpuc.cli import main
-from xpuc.runtime.drivers.level_zero import abi, diagnosis
+from xpuc.runtime.drivers.level_zero import abi, discovery
 from xpuc.runtime.drivers.level_zero.abi import Result
 from xpuc.runtime.drivers.level_zero.loader import Loader
 
@@ -21,8 +21,8 @@ class Computer:
     def __init__(self, root, monkeypatch):
         self.bus, self.dev, self.monkeypatch = root / "pci", root / "dev", monkeypatch
         (self.dev / "dri").mkdir(parents=True)
-        monkeypatch.setattr(diagnosis, "PCI_DEVICES", self.bus)
-        monkeypatch.setattr(diagnosis, "DEVICE_FILES", self.dev)
+        monkeypatch.setattr(discovery, "PCI_DEVICES", self.bus)
+        monkeypatch.setattr(discovery, "DEVICE_FILES", self.dev)
         self.plug("0000:00:1f.3", 0x51C8, kind=0x040380)
         self.plug("0000:01:00.0", 0x2684, vendor=0x10DE)
 

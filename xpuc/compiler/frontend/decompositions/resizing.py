@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._prims_common import is_contiguous_for_memory_format_or_false, suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.nn import functional
 
 from xpuc.compiler.frontend.decompositions.rules import RULES, aten, rule, widen
 from xpuc.compiler.frontend.decompositions.strides import BY_LAYOUT
@@ -424,3 +425,41 @@ class _Axis:
 
     def _edges(self) -> tuple[float, int]:
         return (0.0, self.extent - 1) if self.align_corners else (-0.5, self.extent)
+
+
+# `interpolate` as xpuc computes it, for captures under autograd, where PyTorch decomposes it at once.
+
+_FILTER_OF_MODE = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
+
+
+def interpolate(x: Tensor, **options: Any) -> Any:
+    """It takes the options as PyTorch hands them to an override: all of them, by name."""
+    mode = options["mode"]
+    if mode == "area":
+        return functional.interpolate(x, **options)
+    # PyTorch checks the options and works out the size. Nothing else of its result is used.
+    counts = functional.interpolate(x.detach(), **options).shape[2:]
+    factor = None if options["recompute_scale_factor"] else options["scale_factor"]
+    factors = factor if isinstance(factor, tuple | list) else [factor] * len(counts)
+    resizing = Resizing.of(
+        _FILTER_OF_MODE.get(mode, mode),
+        options["antialias"],
+        x.shape[2:],
+        counts,
+        factors,
+        bool(options["align_corners"]),
+    )
+    return _WithGradient.apply(x, lambda: resizing.apply(x, x), resizing.gradient)  # type: ignore[no-untyped-call]
+
+
+class _WithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, x: Tensor, compute: Callable[[], Tensor], gradient: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        context.gradient = gradient
+        return compute()
+
+    @staticmethod
+    def backward(context: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        return context.gradient(grads[0]), None, None

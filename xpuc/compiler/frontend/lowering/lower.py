@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from torch_mlir import ir
 
 from xpuc.compiler.failures import save_ir
-from xpuc.compiler.frontend.lowering.host_sizes import restore_host_sizes
+from xpuc.compiler.frontend.lowering.direct.builder import restore_host_sizes
 from xpuc.compiler.frontend.lowering.importer import import_graph
 from xpuc.compiler.frontend.sizes.symbols import Symbols
 from xpuc.ir.dialect import SIZE

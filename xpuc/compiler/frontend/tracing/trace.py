@@ -40,7 +40,7 @@ from xpuc.compiler.frontend.tracing.aliases import (
     ready_for_writes,
     written_nodes,
 )
-from xpuc.format.seeds import RANDOM_STATE
+from xpuc.format.weights import RANDOM_STATE
 from xpuc.ir.origin import Origin, Refusal
 from xpuc.support.errors import XpucError
 

@@ -11,7 +11,7 @@ import torch
 from torch._export.serde import serialize
 from torch.utils._sympy import functions
 
-from xpuc.compiler.loading.effects import has_effects
+from xpuc.compiler.loading.errors import has_effects
 
 _SIZE_OPERATORS = {serialize.GraphModuleSerializer.serialize_operator(None, op) for op in serialize._SYM_OPS}  # type: ignore[arg-type]
 _ARITHMETIC = (

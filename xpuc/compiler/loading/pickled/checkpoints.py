@@ -11,7 +11,7 @@ from torch import nn
 
 from xpuc.compiler.frontend.capture.sources import summary_of
 from xpuc.compiler.loading.errors import flags
-from xpuc.compiler.loading.modes import Mode, resolve_module_mode, settle_built_module
+from xpuc.compiler.loading.modes import Mode, resolve_built_module_mode, resolve_module_mode
 from xpuc.compiler.loading.pickled.user_code import Factory
 from xpuc.support.errors import XpucError
 from xpuc.support.wording import count, list_some
@@ -43,7 +43,7 @@ def module_in(content: Any, path: Path, factory: Factory | None, mode: Mode) -> 
     module = _unwrapped(factory.build())
     state = _chosen_state(states, _MODULE_KEYS if modules else _STATE_KEYS, module, path)
     _load_weights(module, state, factory, path)
-    settle_built_module(module, path, mode)
+    resolve_built_module_mode(module, path, mode)
     return module
 
 

@@ -14,8 +14,7 @@ from torch import nn
 from xpuc.compiler.frontend import Source
 from xpuc.compiler.frontend.capture.sources import summary_of
 from xpuc.compiler.loading.copied_weights import find_original, is_dense, is_uniform
-from xpuc.compiler.loading.effects import has_effects
-from xpuc.compiler.loading.errors import cut_short, incompatible, needs_trust
+from xpuc.compiler.loading.errors import cut_short, has_effects, incompatible, needs_trust
 from xpuc.compiler.loading.examples import Loaded
 from xpuc.compiler.loading.modes import Mode, resolve_module_mode
 from xpuc.compiler.loading.pickled.reader import Reader
