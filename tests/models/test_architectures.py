@@ -52,7 +52,7 @@ class Positional(torch.nn.Module):
         return self.model(**dict(zip(self.names, inputs, strict=True)))
 
 
-@pytest.mark.sweep(every=3)
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=pytest.mark.slow if name in SLOW else []) for name in MODELS]
 )

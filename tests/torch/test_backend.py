@@ -72,6 +72,7 @@ def test_the_entry_point():
     assert EntryPoint("xpuc", declared, "").load() is compile_graph
 
 
+@pytest.mark.slow
 def test_a_convolutional_network_with_any_batch(compilations):
     model = nn.Sequential(
         *(nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.MaxPool2d(2)),

@@ -23,6 +23,7 @@ class Remembering(nn.Linear):
         return super().forward(x)
 
 
+@pytest.mark.slow
 def test_two_ranks_match_one_process_and_notice_failures(tmp_path):
     torch.manual_seed(0)
     model, x, y = Remembering(), torch.randn(8, 6), torch.randint(3, (8,))

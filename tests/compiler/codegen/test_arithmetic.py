@@ -197,6 +197,7 @@ def mixed_cases():
 
 @pytest.mark.parametrize(("target", "lanes"), CONFIGURATIONS)
 class TestOps:
+    @pytest.mark.sweep(every=2)
     @pytest.mark.parametrize("element", INTEGERS)
     def test_integers(self, target, lanes, element):
         assert_cases(target, lanes, list(integer_cases(element)))

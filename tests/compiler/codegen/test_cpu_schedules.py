@@ -52,6 +52,7 @@ def test_weights_are_requested_ahead_across_stretches_and_past_their_end(registe
     assert Declarations.read(artifact.modules[variant.kernels[launch.kernel].module]).imports == [PREFETCH]
 
 
+@pytest.mark.sweep(every=2)
 def test_winograd(register_lanes):
     layers = [
         (72, nn.Conv2d(72, 77, 3, padding=1)),
@@ -75,6 +76,7 @@ def test_winograd_keeps_nan_infinity_and_huge_pixels_to_their_own_windows():
     torch.testing.assert_close(found, wanted, equal_nan=True)
 
 
+@pytest.mark.sweep(every=2)
 def test_patches(register_lanes):
     layers = [
         nn.Conv2d(3, 41, 7, stride=2, padding=3),
@@ -98,6 +100,7 @@ def test_depthwise_convolutions_and_pooling():
     check(layers, shapes, "windows")
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(
     ("layer", "schedule"),
     [
@@ -118,6 +121,7 @@ def test_halves():
     check(layers, [(1, 1, 20, 20)], "Winograd", precision="fp16")
 
 
+@pytest.mark.slow
 def test_a_transposed_convolution_multiplies_no_zeros():
     torch.manual_seed(0)
     layers = [

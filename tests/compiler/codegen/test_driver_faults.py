@@ -1,9 +1,11 @@
 """What Intel's compilers and older releases of lavapipe would get wrong if they were left to it."""
 
 import subprocess
+from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.export import Dim
 
 import xpuc
@@ -32,7 +34,13 @@ def test_negations_are_kept_across_barriers():
         assert_same(run(*inputs), model(*inputs))
 
 
-@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_a_loop_with_many_asserts_builds_on_the_cpu():
+    """It would take so long that the test never ends."""
+    image, grid = torch.randn(2, 4, 7, 6), torch.randn(2, 3, 3, 2)
+    assert_matches_eager(partial(F.grid_sample, align_corners=False), image, grid, targets=["cpu"])
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, pytest.param(torch.int32, marks=pytest.mark.slow)])
 def test_idioms_on_integers_are_computed_in_every_lane(dtype):
     limits = torch.iinfo(dtype)
 
@@ -44,13 +52,14 @@ def test_idioms_on_integers_are_computed_in_every_lane(dtype):
             (x + sign) ^ sign,
             x << 3 | (y >> limits.bits - 3) & 7,
             (x.long() + y.long()).clamp(limits.min, limits.max).to(dtype),
-            torch.nn.functional.pad(x[None].float(), (8, 8), mode="reflect"),
+            F.pad(x[None].float(), (8, 8), mode="reflect"),
         )
 
     x, y = torch.randint(-1000, 1000, (2, 64), dtype=dtype, generator=torch.Generator().manual_seed(0))
     assert_matches_eager(model, x, y, targets=["dg2", "bmg"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow)])
 def test_arithmetic_with_a_known_zero_is_not_skipped(dtype):
     def model(x, whole):

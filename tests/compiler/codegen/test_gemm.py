@@ -57,7 +57,7 @@ def test_cpu_register_tile(lanes, monkeypatch):
     assert_matches_eager(model, *inputs, targets=["cpu"], launches=4)
 
 
-@pytest.mark.sweep(every=4)
+@pytest.mark.sweep(every=6)
 @pytest.mark.parametrize("tile", gemm_tiles.MATRIX_TILES, ids=str)
 def test_cooperative_matrix_tile_is_valid(tile, monkeypatch):
     monkeypatch.setattr(gemm, "ranked_tiles", lambda *_: [tile])
@@ -66,7 +66,7 @@ def test_cooperative_matrix_tile_is_valid(tile, monkeypatch):
     assert schedules(artifact).count(f"GEMM {tile}, matrix unit") == 4
 
 
-@pytest.mark.sweep(every=2)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tile",
     [

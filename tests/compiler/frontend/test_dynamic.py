@@ -33,6 +33,7 @@ def admits(signature, **symbols):
     )
 
 
+@pytest.mark.slow
 def test_a_transformer_layer():
     layer = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True).eval()
     shapes = ({0: Dim("batch", max=32), 1: Dim("tokens")},)
@@ -95,7 +96,7 @@ FUNCTIONS = {
 }
 
 
-@pytest.mark.sweep(every=2)
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_other_sizes(name):
     shapes = ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},)

@@ -298,7 +298,7 @@ def together(names):
     return model, {name: tuple(each.clone() for each in CASES[name][1:]) for name in names}
 
 
-@pytest.mark.sweep(every=3)
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize("start", range(0, len(CASES), 10), ids=lambda start: f"from {list(CASES)[start]}")
 def test_matches_eager_with_no_float64_tensor(start):
     imported = assert_imports(*together(list(CASES)[start : start + 10]))

@@ -608,6 +608,7 @@ def test_the_comparison_raises_no_false_alarm():
     assert len(import_model(Keeper(step), (torch.randn(1, 4),)).signatures["main"].outputs) == 8
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_another_way_to_attend_only_rounds_differently(dtype):
     weights = (torch.randn(8, 64, 64) / 8).to(dtype)

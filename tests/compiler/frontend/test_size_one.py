@@ -54,6 +54,7 @@ def attended(x):
 ROWS, COLUMNS = [(1, 1), (1, 3)], [(1, 1), (3, 1)]
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [

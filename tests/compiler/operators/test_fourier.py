@@ -31,6 +31,7 @@ def spectrogram_and_back(x):
     return spectrum.abs(), torch.istft(spectrum * 1j, **options)
 
 
+@pytest.mark.slow
 def test_a_spectrogram_and_back():
     assert_matches_eager(spectrogram_and_back, torch.randn(2, 100), targets=["cpu"])
 

@@ -138,7 +138,7 @@ REFUSED = {
 }
 
 
-@pytest.mark.sweep(every=2)
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("case", EVERYWHERE)
 def test_runs_everywhere(case):
     assert_matches_eager(*case())

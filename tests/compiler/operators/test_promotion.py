@@ -29,6 +29,7 @@ def test_unsigned_operands_stay_positive_beside_floats(x):
     assert_matches_eager(model, x, torch.tensor([[1.5, -2, 3, 0.25], [7, -1, 2, -3]]), targets=["cpu"])
 
 
+@pytest.mark.slow
 def test_bytes_among_integers():
     def model(x, y):
         return (

@@ -77,6 +77,7 @@ def samples():
         return run(x), run(x)
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", DISTRIBUTIONS)
 def test_the_distribution_is_pytorchs(name, samples):
     actual, expected = samples[0][name], DISTRIBUTIONS[name](torch.ones(COUNT))

@@ -21,6 +21,7 @@ FILTERS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow)])
 def test_nearest_in_each_of_pytorchs_kernels(dtype):
     """They round the source of some pixels differently, and only one leaves an unchanged axis alone."""

@@ -50,6 +50,7 @@ def losses(step, count, **options):
     return [float(step(X, Y, **options)) for _ in range(count)]
 
 
+@pytest.mark.slow
 def test_masks_are_fresh_and_follow_the_seed(artifact, step):
     first = losses(step, 3, lr=0)
     assert len(set(first)) == 3

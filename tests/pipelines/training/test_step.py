@@ -148,6 +148,7 @@ class Sequences(nn.Linear):
         return y - y.mean(0) if self.training and x.shape[0] > 1 else y
 
 
+@pytest.mark.slow
 def test_the_target_follows_dynamic_shapes_and_a_branch_on_one_sample_is_refused():
     model, loss_fn = Sequences(3, 2, bias=False), nn.MSELoss()
     optimizer, shapes = (

@@ -99,6 +99,7 @@ def test_work_that_targets_have_in_common_is_done_once(counts, precision, packin
     assert len(modules) == len(set(modules))
 
 
+@pytest.mark.slow
 def test_a_variant_does_not_depend_on_the_other_targets():
     targets = [*INTEL, "pvc", "vulkan", "cpu"]
     together = xpuc.compile(MODEL, (IMAGE,), targets=targets, precision="fp16")

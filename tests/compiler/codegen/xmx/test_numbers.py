@@ -59,7 +59,7 @@ def test_a_small_cnn(target, precision):
         assert_same(run(image), model(image), tolerance=TOLERANCES[precision])
 
 
-@pytest.mark.sweep(every=2)
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "precision"), [FORMS[1], FORMS[2]])
 def test_a_transformer_layer_with_a_dynamic_batch_and_length(target, precision):
     model = nn.TransformerEncoderLayer(32, 2, 40, dropout=0, activation="gelu", batch_first=True).eval()

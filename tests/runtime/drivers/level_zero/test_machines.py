@@ -121,6 +121,7 @@ def test_a_model_that_is_too_large_is_refused_with_the_numbers(run, memory, mess
     run(script, level_zero.environment() | {"XPUC_TEST_GPU_MEMORY": str(memory)})
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("device", ["xpu", "cpu", "vulkan"])
 def test_a_device_does_not_cross_a_fork_and_a_child_may_open_the_first(run, device):
     script = f"""{CHECK}{IN_CHILD}
@@ -162,6 +163,7 @@ def test_torch_may_come_after_the_device(run):
     run(script, level_zero.environment())
 
 
+@pytest.mark.slow
 def test_a_fork_may_come_after_torch(run):
     script = f"""{CHECK}{IN_CHILD}
         import torch
