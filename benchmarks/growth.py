@@ -14,8 +14,8 @@ from torch import nn
 
 import xpuc
 from benchmarks.timing import median_times, print_row
-from xpuc.tools.measure.bench import bench, peak_host_bytes
 from xpuc.tools.measure.subject import Request
+from xpuc.tools.measure.timing import bench, peak_host_bytes
 
 MODELS = ("transformer", "convolutions")
 _BATCH, _DEPTH, _FACTOR = 2, 3, 10

@@ -9,8 +9,7 @@ from pathlib import Path
 from tests.helpers.tools import require_program
 from xpuc.compiler.native.zebin import read_kernels
 from xpuc.tools.emulator import driver
-from xpuc.tools.emulator.decoder import disassemble
-from xpuc.tools.emulator.gpus import GPUS
+from xpuc.tools.emulator.decoder import GPUS, disassemble
 
 EMULATED = {gpu.family: gpu for gpu in GPUS}
 

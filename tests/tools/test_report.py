@@ -262,7 +262,7 @@ class Whiten(torch.nn.Module):
 
 
 def test_a_compiled_model_with_its_own_profile(show, cli, monkeypatch):
-    monkeypatch.setattr("xpuc.tools.measure.profile.measure_ceilings", lambda _: ceilings.Ceilings(1, 1))
+    monkeypatch.setattr("xpuc.tools.measure.timing.measure_ceilings", lambda _: ceilings.Ceilings(1, 1))
     artifact = xpuc.compile(Whiten(), (torch.ones(8, 32), torch.ones(32, 32)), targets=["cpu"])
     artifact.save("model.xpu")
     Path("profile.json").write_text(cli("profile model.xpu --device cpu --calls 1 --json").stdout)

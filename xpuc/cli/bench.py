@@ -8,8 +8,8 @@ import click
 
 from xpuc.cli.common import Command, measuring_options, read_request
 from xpuc.support.errors import XpucError
-from xpuc.tools.measure.bench import bench
 from xpuc.tools.measure.text import format_bench
+from xpuc.tools.measure.timing import bench
 
 
 @click.command("bench", cls=Command)

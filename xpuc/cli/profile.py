@@ -12,8 +12,8 @@ from xpuc.format.artifact import weights_beside
 from xpuc.support.errors import XpucError
 from xpuc.support.files import replacing
 from xpuc.support.progress import showing
-from xpuc.tools.measure.profile import as_trace, profile
 from xpuc.tools.measure.text import format_profile
+from xpuc.tools.measure.timing import as_trace, profile
 
 
 @click.command("profile", cls=Command)

@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 
 from torch_mlir import ir
 
 from xpuc.compiler.check_modules import check_modules
 from xpuc.compiler.codegen.cache import KernelCache
 from xpuc.compiler.codegen.schedules.intel.gemm import xmx_width
-from xpuc.compiler.dumps import Dumps
 from xpuc.compiler.failures import PassHistory, reporting, reproduce_generation
 from xpuc.compiler.fp16_range import mark_wide_calls
 from xpuc.compiler.fp64_report import report_fp64, users_fp64
@@ -36,8 +36,39 @@ from xpuc.passes.order import LEGALIZING, OPTIMIZING, PLACING
 from xpuc.passes.quantize import Quantize
 from xpuc.passes.split_k import SplitK
 from xpuc.passes.widen_halves import WidenHalves
+from xpuc.support.errors import XpucError
 from xpuc.targets.profiles import Target
 from xpuc.version import __version__
+
+
+class Dumps:
+    """`--dump-ir`: the module after each stage, and each kernel. With no folder it writes nothing."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._stages = 0
+
+    def stage(self, name: str, module: ir.Module) -> None:
+        if self._folder is not None:
+            _write(
+                self._folder / f"{self._stages:02}-{name}.mlir",
+                module.operation.get_asm(enable_debug_info=True),
+            )
+            self._stages += 1
+
+    def kernel_writer(self, target: Target) -> Callable[[str, str], None] | None:
+        folder = self._folder
+        return (
+            None if folder is None else lambda name, text: _write(folder / target.name / f"{name}.mlir", text)
+        )
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise XpucError(f"cannot write {path}: {error.strerror}", "dump the IR to another folder") from error
 
 
 @dataclass(frozen=True)

@@ -92,3 +92,12 @@ def test_a_loop_is_never_cut_short():
         else:
             with pytest.raises(xpuc.XpucError, match="would stop it after 65,535"):
                 run(x)
+
+
+def test_int64_is_compared_by_both_words():
+    edges = torch.tensor([-(2**63), -(2**32), -(2**31) - 1, -1, 0, 2**31, 2**32 - 1, 2**32, 2**63 - 1])
+
+    def model(x, narrow):
+        return x[:, None] < x, x[:, None] <= x, x[:, None] > x, x[:, None] >= x, narrow.long() < 2**31 + 3
+
+    assert_matches_eager(model, edges, edges.int(), targets=["vulkan"])

@@ -191,3 +191,9 @@ def test_a_branch_on_sizes_becomes_a_check(saved, deferred, tmp_path):
     assert admits(signature, x_dim0=9, x_dim1=1)
     assert not admits(signature, x_dim0=7, x_dim1=4)
     assert not admits(signature, x_dim0=6, x_dim1=6)
+
+
+def test_a_range_is_refused_if_the_model_fixes_a_size_that_follows_from_it():
+    model = nn.Sequential(nn.AvgPool1d(2), nn.MaxPool1d(2))
+    with pytest.raises(xpuc.XpucError, match=r"takes only sizes where .*frames // 2"):
+        xpuc.compile(model, inputs=["2,5,frames:16..64"], targets=["cpu"])

@@ -10,12 +10,12 @@ from tests.helpers.level_zero import require_test_driver
 from tests.helpers.vulkan import require_vulkan
 from xpuc.format.sizes import evaluate
 from xpuc.runtime.execution import submissions
-from xpuc.tools.measure import ceilings, profile
+from xpuc.tools.measure import ceilings, timing
 
 
 @pytest.fixture(autouse=True)
 def brief_measurements(monkeypatch):
-    monkeypatch.setattr(profile, "_WARM_UP_SECONDS", 0)
+    monkeypatch.setattr(timing, "_WARM_UP_SECONDS", 0)
     monkeypatch.setattr(ceilings, "_SECONDS", 0)
     monkeypatch.setattr(ceilings, "_GROUPS", dict.fromkeys(ceilings._GROUPS, 4))
     monkeypatch.setattr(ceilings, "_COPY_BYTES", dict.fromkeys(ceilings._COPY_BYTES, 2**16))

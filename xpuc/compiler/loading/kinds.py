@@ -79,6 +79,8 @@ def _kind_of_archive(path: Path, members: list[str] | None) -> Kind:
         return Kind.TORCHSCRIPT
     if "data.pkl" in inner:
         return Kind.PICKLED
+    if members and all(member.endswith(".npy") for member in members):
+        raise XpucError(f"{path} holds NumPy arrays", f"give it with --input, and {_GIVE_A_MODEL}")
     if "manifest.json" in members:
         raise XpucError(f"{path} is already compiled", "load it with xpuc.load_compiled or `xpuc run`")
     if "serialized_exported_program.json" in members:

@@ -39,9 +39,8 @@ from xpuc.support.wording import list_some
 from xpuc.targets.intel_gpus import LARGEST_BUFFER, VENDOR_ID, family_of, product_name
 from xpuc.targets.profiles import Feature
 from xpuc.tools.emulator import executor
-from xpuc.tools.emulator.decoder import Code
+from xpuc.tools.emulator.decoder import GPUS, Code, Gpu
 from xpuc.tools.emulator.executor import Memory, machine
-from xpuc.tools.emulator.gpus import GPUS, Gpu
 from xpuc.tools.emulator.loader import LoadedKernel
 from xpuc.version import __version__
 

@@ -6,9 +6,8 @@ from typing import Any
 
 from xpuc.compiler.native.zebin import NativeKernel
 from xpuc.support.errors import XpucError
-from xpuc.tools.emulator.decoder import decode, disassemble
+from xpuc.tools.emulator.decoder import Gpu, decode, disassemble
 from xpuc.tools.emulator.executor import Launch, Memory, machine
-from xpuc.tools.emulator.gpus import Gpu
 
 _PAYLOAD_ALIGNMENT = 32
 _BLOCK_READ_BYTES = 256

@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from xpuc.support.wording import count, format_bytes, format_table, format_time, list_some
-from xpuc.tools.measure.profile import Row
+from xpuc.tools.measure.timing import Row
 from xpuc.tools.measure.tune import TileTimes
 
 _PROFILE_COLUMNS = ("kernel", "launches", "time", "share", "GFLOP/s", "GB/s", "operators")
@@ -61,7 +61,7 @@ def _format_counts(report: dict[str, Any]) -> str:
         *_heading(report),
         (
             "counts",
-            f"{instructions:,} instructions, {dpas:,} of them dpas; the columns after those are bytes",
+            f"{instructions:,} instructions, {dpas:,} of them dpas; loads and stores are in bytes",
         ),
     ]
     rows = [

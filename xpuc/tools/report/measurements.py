@@ -67,7 +67,7 @@ def read_profile(path: Path, manifest: Manifest) -> Profile:
         # msgspec's own parser refuses lone surrogates, which a model's names may hold.
         profile = convert(json.loads(text), Profile)
     except (ValueError, RecursionError) as error:
-        raise XpucError(f"{path} is not a profile", _HINT) from error
+        raise XpucError(f"{path} is not a profile, or is the emulator's and has no times", _HINT) from error
     if difference := _find_difference(profile, manifest):
         raise XpucError(f"{path} is the profile of another artifact: {difference}", _HINT)
     return profile

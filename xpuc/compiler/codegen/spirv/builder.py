@@ -407,9 +407,13 @@ class Value:
 
     def _order(self, relation: str, other: Operand) -> Value:
         if self.type.element == "i64" and self.k.target.flavour == "shader":
-            # Mesa 22 gets a signed comparison of a widened int32 with a constant wrong.
-            left, right = (each ^ -(2**63) for each in self.align(other))
-            return left.apply(f"U{relation}", right, element="i1")
+            # Word by word. Mesa 22 gets a signed comparison of a widened int32 with a constant wrong, and
+            # NVIDIA's 580 an unsigned one with the sign bits flipped.
+            (low, high), (other_low, other_high) = (
+                (x.to("i32"), (x >> 32).to("i32")) for x in self.align(other)
+            )
+            by_low = low.apply(f"U{relation}", other_low, element="i1")
+            return high.equals(other_high).select(by_low, high._order(relation, other_high))
         return self._arithmetic(f"FOrd{relation}", f"S{relation}", other, "i1")
 
     def _bitwise(self, logical_op: str, integer_op: str, *others: Operand) -> Value:

@@ -61,8 +61,20 @@ def describe_checks(
     with _refusing_the_inexpressible():
         guards = [guard for guard in guards_of(program) if not _chooses_strides(guard, program)]
     parts = [part for each in (*conditions, *guards) for part in sympy.And.make_args(each)]
-    binding = (part for part in parts if is_binding(part, symbols, least=_least_size(part, program)))
+    binding = [part for part in parts if is_binding(part, symbols, least=_least_size(part, program))]
+    for part in filter(_fixes_a_size, binding):
+        if symbols.is_required(*part.free_symbols):
+            raise XpucError(
+                f"the model takes only sizes where {_describe(part, symbols)}, and not their whole range",
+                "give one size, or avoid what fixes it, such as int(n), a loop over that axis or max_pool1d",
+            )
     return tuple(dict.fromkeys(_as_check(part, symbols) for part in binding))
+
+
+def _fixes_a_size(condition: sympy.Basic) -> bool:
+    """As `n // 2 == 8` does, which export lets pass though it refuses `n == 16`."""
+    is_equation = isinstance(condition, sympy.Eq) and condition.count(sympy.Symbol) == 1
+    return is_equation and all(isinstance(f, functions.FloorDiv) for f in condition.atoms(sympy.Function))
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from torch.utils._sympy import functions
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from xpuc.compiler.frontend.sizes.exact_floats import exact_quotient
+from xpuc.compiler.frontend.sizes.assumptions import exact_quotient
 from xpuc.compiler.frontend.sizes.ranges import Range, noted_ranges
 from xpuc.compiler.frontend.tracing.trace import user_inputs
 from xpuc.format.manifest import Symbol
@@ -123,6 +123,13 @@ class Symbols:
 
     def _named(self, name: str) -> list[sympy.Symbol]:
         return [symbol for symbol, each in self._names.items() if each == name]
+
+    def is_required(self, symbol: sympy.Symbol) -> bool:
+        """Whether the user asked for its range, rather than leaving it to the model."""
+        return (
+            any(each.required for each in self._asked.get(self._names[symbol], ()))
+            or symbol in self._declared
+        )
 
     def must_allow_one(self, name: str) -> bool:
         """Whether the user wrote 1 as its lower bound, rather than leaving the bound out."""
