@@ -104,7 +104,8 @@ def test_the_git_url_installs_what_the_wheel_does():
 
 def test_the_plain_install_is_small():
     print({install: f"{megabytes(install):.0f} MB" for install in ("plain", "cpu", "all")})
-    assert distributions("plain").keys() == {"click", "ml_dtypes", "msgspec", "numpy", "xpuc"}
+    of_rich = {"markdown-it-py", "mdurl", "pygments", "rich"}
+    assert distributions("plain").keys() == {"click", "ml_dtypes", "msgspec", "numpy", "xpuc", *of_rich}
     assert megabytes("plain") < 100
     assert not {"torch", "torch-mlir", "torch_mlir"} & distributions("cpu").keys()
 
@@ -165,7 +166,7 @@ def test_a_command_names_the_extra_that_it_lacks(install, line, extra):
 
 def test_the_runtimes_own_tests_pass_with_the_oldest_dependencies():
     """Those that need no PyTorch."""
-    files = [f"tests/runtime/test_{name}.py" for name in ("execution", "quantized_form", "targets")]
+    files = ["tests/runtime/test_execution.py", "tests/format/test_quantized_form.py", "tests/targets"]
     execute(python("oldest"), "-m", "pytest", *files, folder=SOURCE)
 
 

@@ -74,7 +74,7 @@ class Tree:
     """Of a constant, which export fixed."""
     size: Size = 0
     """Of an integer result that follows from the symbols."""
-    children: tuple["Tree", ...] = ()
+    children: "tuple[Tree, ...]" = ()
     keys: tuple[str | int, ...] = ()
     """Of a dict: one for each child."""
 
