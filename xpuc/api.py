@@ -62,7 +62,7 @@ def compile(
         targets: The targets to build a variant for. The default covers Intel GPUs, Vulkan and the CPU.
         fp64: What becomes of float64: `auto`, `emulate`, `demote`, `native` or `error`.
         precision: `fp32`, `fp16` or `bf16`, instead of the model's own. The signature keeps its dtypes.
-        quantize: `int8` or `int4`, for the weights.
+        quantize: `int8` or `int4` for the weights; `w8a8` or `w4a8` for int8 activations too.
         inputs: Instead of examples and `dynamic_shapes`, what `--input` takes: `"1x3x224x224"`,
             `"ids=batch:1..32,tokens:1..512:int64"`, or the path of an .npy or .npz file.
         factory: For a file of weights, what makes the module: a callable, or its name as `--model` takes it.

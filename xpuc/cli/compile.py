@@ -53,7 +53,9 @@ from xpuc.tools.summary import format_summary, summarize
     "demote or error.",
 )
 @click.option("--precision", metavar="P", help="fp32, fp16 or bf16.  [default: the model's own]")
-@click.option("--quantize", metavar="Q", help="Store the weights as int8 or int4.")
+@click.option(
+    "--quantize", metavar="Q", help="int8 or int4 for the weights; w8a8 or w4a8 for int8 activations too."
+)
 @click.option("--context-length", type=int, metavar="N", help="The most tokens that a language model holds.")
 @click.option("--external-weights", is_flag=True, help="Put the weights in OUTPUT.safetensors.")
 @click.option("--tunable", is_flag=True, help="Add other tiles, for `xpuc tune` to time.")

@@ -45,7 +45,7 @@ def _describe(dispatch: Dispatch, result: ir.Value, in_program: ir.Value) -> Lau
         tuple(map(to_size, shapes.of(result))),
         tuple(layout.order),
         layout.panel,
-        layout.paired,
+        layout.joined,
         is_partial=not origins.isdisjoint(_origins_of_readers(in_program, shapes)),
     )
 

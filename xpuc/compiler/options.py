@@ -12,8 +12,8 @@ from xpuc.targets.tuning import Tuning
 
 PRECISIONS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
 """Each with MLIR's name for its type."""
-QUANTIZATIONS = {"int8": 8, "int4": 4}
-"""Each with the bits of its codes."""
+QUANTIZATIONS = {"int8": (8, False), "int4": (4, False), "w8a8": (8, True), "w4a8": (4, True)}
+"""Each with the bits of a weight's codes, and whether activations are quantized too."""
 
 
 @dataclass(frozen=True)

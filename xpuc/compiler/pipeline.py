@@ -198,7 +198,7 @@ def _passes(
         EliminateFp64: EliminateFp64(target, options.fp64),
         LegalizeDevice: LegalizeDevice(target),
         LowerPrecision: LowerPrecision(narrow, *lowering) if narrow else None,
-        Quantize: Quantize(QUANTIZATIONS[quantize]) if quantize else None,
+        Quantize: Quantize(*QUANTIZATIONS[quantize]) if quantize else None,
         SplitK: SplitK(target.compute_units) if target.flavour == "shader" and target.matrix else None,
         Layouts: Layouts(xmx_width=width),
     }

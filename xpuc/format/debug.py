@@ -23,8 +23,8 @@ class LaunchResult(msgspec.Struct, frozen=True, omit_defaults=True):
     """If set, the outermost dimension is cut into panels this wide, and the place in a panel goes innermost.
     The last panel is padded."""
     paired: int = 0
-    """If set, so many of the last dimensions are stored as one, padded, in pairs for Intel's matrix unit.
-    The place in a pair goes inside that in a panel."""
+    """If set, so many of the last dimensions are stored as one, padded, in words of 32 bits.
+    The place in a word goes inside that in a panel."""
     is_partial: bool = False
     """True if it is a step inside an operator, which a later launch completes."""
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from torch_mlir import ir
 
 from xpuc.ir.dialect import ALONGSIDE, DOMAIN, POSITION, REDUCED, STOPS_AFTER_FAULT, ValueAttributes
+from xpuc.ir.expansions import Expansion
 from xpuc.ir.expr import Expr, Index, from_size
 from xpuc.ir.functions import Function, callee_of
 from xpuc.ir.generics import Generic, Roles, by_name
@@ -79,6 +80,20 @@ class Dispatch:
         left, right = map(element_of, self.reductions[0].operands[:2])
         return left if left == right and left in ("f16", "bf16") else None
 
+    @cached_property
+    def expansions(self) -> list[Expansion | None]:
+        """The operands of its product that are expansions, where K runs through their groups."""
+        lead = self.reductions[0]
+        *windows, last = Roles.of(lead, self.extents).depth or [lead.reduced[0]]
+
+        def grouped(place: int) -> Expansion | None:
+            found = Expansion.behind(self._operand(place), self.shapes)
+            if not found or not found.is_grouped_along(self.loops[last]):
+                return None
+            return None if windows and self.extents[last].content % found.group else found
+
+        return [grouped(0), grouped(1)]
+
     def layout(self, tensor: ir.Value) -> Layout:
         if producer(tensor) is None:
             return layout_of(tensor, self.function.argument_attributes[tensor.arg_number])
@@ -122,8 +137,11 @@ class Dispatch:
 
     def operand_loads(self, place: int) -> list[Access]:
         """What it loads for an operand of its first reduction."""
+        return self.loads([self._operand(place)])
+
+    def _operand(self, place: int) -> Read:
         lead = self.reductions[0]
-        return self.loads([Read(lead.operands[place], lead.index(place, self.position(lead.op, self.loops)))])
+        return Read(lead.operands[place], lead.index(place, self.position(lead.op, self.loops)))
 
     def stride(self, offset: Expr, dim: int) -> int:
         """How far `offset` moves with a step of one loop.

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from xpuc.ir.expr import Expr, Index, ceil_div, linearize, maximum, product
 
-MATRIX_DEPTH = 16
-"""The K of one instruction of Intel's matrix unit, for fp16 and bf16."""
+WORDS_PER_STEP = 8
+"""The 32-bit words along K that a matrix instruction takes of a column."""
 
 
 @dataclass(frozen=True)
@@ -15,13 +15,14 @@ class Layout:
     With a `panel`, the outermost is cut into pieces of that many, and the place in the piece goes innermost.
     The last piece is padded with whatever memory held.
 
-    A matrix unit wants two steps of K in a word. So the `paired` last dimensions count as one, padded
-    to whole instructions, and each two of its elements lie side by side, inside the place in the panel.
+    Matrix and dot product instructions want a word to hold steps of K. So the `joined` last dimensions count
+    as one, padded to whole instructions. Its elements lie `per_word` together, inside the place in the panel.
     """
 
     order: tuple[int, ...]
     panel: int = 0
-    paired: int = 0
+    joined: int = 0
+    per_word: int = 1
 
     @property
     def is_row_major(self) -> bool:
@@ -29,22 +30,22 @@ class Layout:
 
     def _stored_shape(self, shape: Index) -> list[Expr]:
         extents = [shape[dim] for dim in self.order]
-        if self.paired:
-            pairs = ceil_div(product(extents[-self.paired :]), MATRIX_DEPTH) * (MATRIX_DEPTH // 2)
-            extents[-self.paired :] = [pairs]
+        if self.joined:
+            steps = ceil_div(product(extents[-self.joined :]), WORDS_PER_STEP * self.per_word)
+            extents[-self.joined :] = [steps * WORDS_PER_STEP]
         if self.panel:
             extents = [ceil_div(extents[0], self.panel), *extents[1:], Expr.of(self.panel)]
-        return extents + [Expr.of(2)] * bool(self.paired)
+        return extents + [Expr.of(self.per_word)] * bool(self.joined)
 
     def offset(self, index: Index, shape: Index) -> Expr:
         place = [index[dim] for dim in self.order]
-        in_pair = []
-        if self.paired:
-            depth = linearize(place[-self.paired :], [shape[dim] for dim in self.order[-self.paired :]])
-            place[-self.paired :], in_pair = [depth // 2], [depth % 2]
+        in_word = []
+        if self.joined:
+            depth = linearize(place[-self.joined :], [shape[dim] for dim in self.order[-self.joined :]])
+            place[-self.joined :], in_word = [depth // self.per_word], [depth % self.per_word]
         if self.panel:
             place = [place[0] // self.panel, *place[1:], place[0] % self.panel]
-        return linearize(place + in_pair, self._stored_shape(shape))
+        return linearize(place + in_word, self._stored_shape(shape))
 
     def count(self, shape: Index) -> Expr:
         """Elements to allocate, so that an index which is confined to an empty dimension is safe to read."""

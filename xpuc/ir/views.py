@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from torch_mlir import ir
-from torch_mlir.dialects.tensor import extract_slice
+from torch_mlir.dialects.tensor import collapse_shape, expand_shape, extract_slice, pad
 
 from xpuc.ir.expr import (
     ONE,
@@ -20,9 +20,9 @@ from xpuc.ir.expr import (
     product,
     variable,
 )
-from xpuc.ir.generics import Generic, make_generic
+from xpuc.ir.generics import Generic, make_generic, make_neutral
 from xpuc.ir.layout import confined_reach
-from xpuc.ir.ops import body_of, data_of, dependencies, is_tensor, producer
+from xpuc.ir.ops import body_of, create, data_of, dependencies, is_tensor, producer
 from xpuc.ir.shapes import Shapes, kept_dims, make_empty, split_sizes, tensor_type
 
 RESHAPES = {"tensor.cast", "tensor.collapse_shape", "tensor.expand_shape", "tensor.reshape"}
@@ -52,6 +52,36 @@ def make_copy(tensor: ir.Value, shapes: Shapes) -> ir.Value:
 def make_slice(source: ir.Value, offsets: Index, shape: Index) -> ir.Value:
     values, constants = zip(*map(split_sizes, (offsets, shape, (ONE,) * len(shape))), strict=True)
     return extract_slice(tensor_type(shape, source.type.element_type), source, *values, *constants)
+
+
+def make_cut(source: ir.Value, axis: int, pieces: int, shapes: Shapes) -> ir.Value:
+    """`axis` becomes two: the pieces, and the place in a piece."""
+    whole = shapes.of(source)
+    shape = (*whole[:axis], Expr.of(pieces), whole[axis] // pieces, *whole[axis + 1 :])
+    type = tensor_type(shape, source.type.element_type)
+    return expand_shape(type, source, _pairing(axis, len(whole)), *split_sizes(shape))
+
+
+def make_joined(source: ir.Value, axis: int, shapes: Shapes) -> ir.Value:
+    """`axis` and the next become one."""
+    cut = shapes.of(source)
+    shape = (*cut[:axis], cut[axis] * cut[axis + 1], *cut[axis + 2 :])
+    return collapse_shape(tensor_type(shape, source.type.element_type), source, _pairing(axis, len(shape)))
+
+
+def _pairing(axis: int, rank: int) -> list[list[int]]:
+    return [[dim, dim + 1] if dim == axis else [dim + (dim > axis)] for dim in range(rank)]
+
+
+def make_zero_padded(source: ir.Value, shape: Index, shapes: Shapes) -> ir.Value:
+    """`source`, with zeros after it up to `shape`."""
+    element = source.type.element_type
+    zero = make_neutral("arith.addf", element)
+    high, static_high = split_sizes(tuple(a - b for a, b in zip(shape, shapes.of(source), strict=True)))
+    padded = pad(tensor_type(shape, element), source, [], high, [0] * len(shape), static_high)
+    with ir.InsertionPoint(padded.owner.regions[0].blocks.append(*[ir.IndexType.get()] * len(shape))):
+        create("tensor.yield", None, zero)
+    return padded
 
 
 def reshape(index: Index, shape: Index, into: Index) -> Index:

@@ -11,7 +11,7 @@ from xpuc.ir.expr import Expr, Index
 from xpuc.ir.functions import INIT, Function, programs
 from xpuc.ir.generics import Roles
 from xpuc.ir.layout import Layout
-from xpuc.ir.ops import producer
+from xpuc.ir.ops import element_bytes, element_of, producer
 from xpuc.ir.shapes import Shapes
 from xpuc.ir.verifier import FUSED
 from xpuc.passes.base import Pass
@@ -42,7 +42,7 @@ class Layouts(Pass):
         # What init derives has one layout everywhere: a matrix unit's, or else the first that was chosen.
         for values in _derived_values(found):
             if layouts := [chosen[value] for value in values if value in chosen]:
-                chosen.update(dict.fromkeys(values, max(layouts, key=lambda layout: layout.paired)))
+                chosen.update(dict.fromkeys(values, max(layouts, key=lambda layout: layout.joined)))
         for own in calls:
             for call, dispatch in own.items():
                 _annotate(dispatch.function, call, chosen)
@@ -109,14 +109,13 @@ class Layouts(Pass):
         if not len(roles.columns) == len(dims_of(roles.columns)) == 1:
             return Layout((*order, *others))
         depth = len(dims_of(roles.depth))
-        if (
-            self.xmx_width
-            and dispatch.matrix_element
-            and depth
-            and load.tensor == dispatch.reductions[0].operands[1]
-        ):
-            return Layout((*order[:-depth], *others, *order[-depth:]), self.xmx_width, depth)
-        return Layout((*order, *others), self.panel)
+        is_operand = load.tensor == dispatch.reductions[0].operands[1]
+        is_for_xmx = self.xmx_width and dispatch.matrix_element and is_operand
+        panel = self.xmx_width or self.panel if is_for_xmx or dispatch.expansions[1] else self.panel
+        if depth and (is_for_xmx or element_of(load.tensor) == "i8"):
+            per_word = 4 // element_bytes(load.tensor)
+            return Layout((*order[:-depth], *others, *order[-depth:]), panel, depth, per_word)
+        return Layout((*order, *others), panel)
 
 
 def _derived_values(found: list[Function]) -> list[list[ir.Value]]:

@@ -1,30 +1,33 @@
-"""`quantize="int8"` and `"int4"`: weights become codes and scales, which kernels expand as they read them."""
+"""`quantize=`: weights, and activations if asked, become codes and scales, which kernels expand."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from torch_mlir import ir
-from torch_mlir.dialects import arith
+from torch_mlir.dialects import arith, math
 
 from xpuc.format.manifest import Quantization
 from xpuc.format.quantization import stored_shapes
-from xpuc.ir.dialect import INLINE, ValueAttributes
+from xpuc.ir.dialect import ValueAttributes
 from xpuc.ir.element_types import FLOAT_CONVERSIONS, convert, convert_scalar, view_again
+from xpuc.ir.expansions import GROUPS, make_expansion, make_inline
+from xpuc.ir.expr import ZERO, Expr
 from xpuc.ir.functions import Function, programs
 from xpuc.ir.generics import Generic, Roles, make_generic
-from xpuc.ir.ops import create, element_of, erase_unused, producer
+from xpuc.ir.ops import element_of, erase_unused, producer
 from xpuc.ir.origin import origins_of
 from xpuc.ir.root_ops import domain_loops
-from xpuc.ir.shapes import Shapes
+from xpuc.ir.shapes import Shapes, make_accumulator, make_empty, tensor_type
 from xpuc.ir.verifier import GENERICS, RESOLVED_SHAPES, TENSORS_ONLY, UNFUSED
-from xpuc.ir.views import Read, is_view, trace
+from xpuc.ir.views import Read, is_view, make_cut, make_joined, make_slice, make_zero_padded, trace
 from xpuc.passes.base import Pass
 
-_GROUPS = {8: 64, 4: 32}
 _SHORTEST_AXIS = 8
 """With fewer elements to a scale, little would be saved."""
 _FLOATS = ("f32", "f16", "bf16")
+_TINY = 2.0**-120
+"""The least peak of a group of activations whose inverse scale is finite."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Quantize(Pass):
     name = "quantize"
     needs = (GENERICS, RESOLVED_SHAPES, UNFUSED, TENSORS_ONLY)
     bits: Annotated[int, (4, 8)] = 8
+    activations: bool = False
+    """If set, what a quantized weight multiplies becomes int8 in each call, in groups like the weight's."""
 
     def apply(self, module: ir.Module) -> None:
         shapes, found = Shapes(module), programs(module)
@@ -46,10 +51,14 @@ class Quantize(Pass):
                 if each.weight and not (each.exact or each.constant) and element_of(weight) in _FLOATS:
                     arguments.setdefault(each.weight, []).append(_WeightArgument(program, weight, shapes))
         forms = {name: self._form(name, each) for name, each in arguments.items()}
+        lefts = _Activations(shapes)
         for name, form in forms.items():
             if form:
                 for argument in arguments[name]:
                     argument.quantize(form)
+                    for use in argument.uses if self.activations else ():
+                        if use.place == 1 and not use.is_lookup:
+                            lefts.quantize(use.op, form.group)
         for program in found:
             erase_unused(program.body)
             program.commit()
@@ -65,7 +74,7 @@ class Quantize(Pass):
         bits: Literal[4, 8] = 8 if self.bits == 8 or any(use.is_lookup for use in uses) else 4
         is_half = any(str(use.element) == "f16" for use in uses)
         return Quantization(
-            bits, axis, _GROUPS[bits], shape, f"{name}.scales", "float16" if is_half else "float32"
+            bits, axis, GROUPS[bits], shape, f"{name}.scales", "float16" if is_half else "float32"
         )
 
 
@@ -136,7 +145,10 @@ class _WeightArgument:
             ValueAttributes(weight=form.scales),
         )
         with ir.InsertionPoint.at_block_begin(self.program.body):
-            self._wide[self.weight] = _inline(_expand(self.weight, scales, form))
+            shape, axis = tuple(map(Expr.of, form.shape)), form.axis
+            self._wide[self.weight] = make_expansion(
+                self.weight, scales, shape, axis, form.bits, form.group, axis
+            )
         for use in self.uses:
             self._feed(use, self._widened(use.tensor))
 
@@ -153,27 +165,15 @@ class _WeightArgument:
 
     def _feed(self, use: _Use, wide: ir.Value) -> None:
         op, narrow = use.op, use.element
-        op.operands[use.place] = wide
-        if str(narrow) == "f32":
+        if not use.is_lookup:
+            _feed_gemm(self.shapes.generic(op), use.place, wide, self.shapes)
             return
-        if use.is_lookup:
+        op.operands[use.place] = wide
+        if str(narrow) != "f32":
             op.result.set_type(ir.F32Type.get())
             with ir.InsertionPoint.after(op), op.location:
                 rounded = convert_scalar(op.result, narrow)
             op.result.replace_all_uses_except(rounded, producer(rounded))
-            return
-        generic = self.shapes.generic(op)
-        extents = self.shapes.extents(generic)
-        if (roles := Roles.of(generic, extents)).is_contraction and not roles.has_few_rows(extents):
-            with ir.InsertionPoint(op), op.location:
-                op.operands[use.place] = _inline(convert(wide, narrow, self.shapes))
-        else:
-            # A matrix unit would gain nothing here, so narrowing would only cost time.
-            factor = generic.body.arguments[use.place]
-            factor.set_type(ir.F32Type.get())
-            for widening in [each.owner.operation for each in factor.uses]:
-                widening.result.replace_all_uses_with(factor)
-                widening.erase()
 
 
 def _is_conversion(generic: Generic) -> bool:
@@ -186,34 +186,80 @@ def _is_conversion(generic: Generic) -> bool:
     return generic.maps[0] == generic.maps[1] and element_of(generic.op.result) in _FLOATS
 
 
-def _inline(tensor: ir.Value) -> ir.Value:
-    INLINE.set(tensor.owner, True)
-    return tensor
+class _Activations:
+    """GEMMs with the same left operand, such as a query's, a key's and a value's, share its codes."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        self.shapes = shapes
+        self._expansions: dict[tuple[ir.Value, int, int], ir.Value] = {}
+
+    def quantize(self, op: ir.Operation, group: int) -> None:
+        """The left operand of the GEMM `op`, if that has an axis of its own for K and several columns."""
+        shapes, left = self.shapes, op.operands[0]
+        gemm, f32 = shapes.generic(op), ir.F32Type.get()
+        roles, loops = shapes.roles(gemm), gemm.plain_loops(0)
+        if not roles.columns or loops.count(roles.depth[-1]) != 1:
+            return
+        axis = loops.index(roles.depth[-1])
+        if shapes.of(left)[axis].constant is None:
+            return
+        if (left, axis, group) not in self._expansions:
+            source = producer(left)
+            start = ir.InsertionPoint.after(source) if source else ir.InsertionPoint.at_block_begin(op.block)
+            with start, op.location:
+                wide = left if element_of(left) == "f32" else convert(left, f32, shapes)
+                parts = _codes_and_scales(wide, axis, group, shapes)
+                self._expansions[left, axis, group] = make_expansion(
+                    *parts, shapes.of(left), axis, 8, group, 0
+                )
+        _feed_gemm(gemm, 0, self._expansions[left, axis, group], shapes)
 
 
-def _expand(codes: ir.Value, scales: ir.Value, form: Quantization) -> ir.Value:
-    """Each code times its group's scale. Schedules rely on the order of the operands and of the factors."""
-    f32, i32 = ir.F32Type.get(), ir.IntegerType.get_signless(32)
-    loops = [ir.AffineDimExpr.get(dim) for dim in range(len(form.shape))]
+def _codes_and_scales(values: ir.Value, axis: int, group: int, shapes: Shapes) -> tuple[ir.Value, ir.Value]:
+    """A group's largest element becomes 127. The scales have the groups first, so that rows lie together."""
+    f32, i8, shape = ir.F32Type.get(), ir.IntegerType.get_signless(8), shapes.of(values)
+    before, extent, after = shape[:axis], shape[axis].offset, shape[axis + 1 :]
+    count = Expr.of(-(-extent // group))
+    whole, grouped = (*before, count * group, *after), (*before, count, Expr.of(group), *after)
+    if extent % group:
+        values = make_zero_padded(values, whole, shapes)
+    values = make_cut(values, axis, count.offset, shapes)
 
-    def one_for_every(count: int) -> ir.AffineMap:
-        coarse = ir.AffineExpr.get_floor_div(loops[form.axis], count)
-        return ir.AffineMap.get(len(loops), 0, [*loops[: form.axis], coarse, *loops[form.axis + 1 :]])
+    loops = [ir.AffineDimExpr.get(dim) for dim in range(len(grouped))]
+    each = ir.AffineMap.get_identity(len(loops))
+    of_group = ir.AffineMap.get(len(loops), 0, [loops[axis], *loops[:axis], *loops[axis + 2 :]])
+    kinds = ["reduction" if dim == axis + 1 else "parallel" for dim in range(len(loops))]
+    start = make_accumulator("arith.maximumf", (count, *before, *after), f32)
+    peaks = make_generic(
+        [values], start, lambda x, peak: arith.maximumf(peak, math.absf(x)), [each, of_group], kinds
+    )
 
-    inputs, maps = [codes, scales], [one_for_every(8 // form.bits), one_for_every(form.group)]
-    if form.bits == 4:
-        # What shifts each half of a byte to the top of a word. Looked up by index, it folds to a constant.
-        pair = ir.RankedTensorType.get([2], i32)
-        shifts = ir.DenseElementsAttr.get([ir.IntegerAttr.get(i32, shift) for shift in (28, 24)], pair)
-        inputs.append(create("arith.constant", pair, value=shifts).result)
-        maps.append(ir.AffineMap.get(len(loops), 0, [loops[form.axis] % 2]))
+    def code(x: ir.Value, peak: ir.Value, _: ir.Value) -> ir.Value:
+        inverse = arith.divf(arith.constant(f32, 127.0), arith.maximumf(peak, arith.constant(f32, _TINY)))
+        return arith.fptosi(i8, math.roundeven(arith.mulf(x, inverse)))
 
-    def compute(byte: ir.Value, scale: ir.Value, *others: ir.Value) -> ir.Value:
-        code = arith.extsi(i32, byte)
-        if form.bits == 4:
-            down = arith.constant(i32, 28)
-            code = arith.shrsi(arith.shli(code, others[0]), down)
-        return arith.mulf(arith.sitofp(f32, code), convert_scalar(scale, f32))
+    codes = make_generic(
+        [values, peaks], make_empty(tensor_type(grouped, i8), grouped), code, [each, of_group, each]
+    )
+    empty = make_empty(peaks.type, shapes.of(peaks))
+    scales = make_generic([peaks], empty, lambda peak, _: arith.mulf(peak, arith.constant(f32, 1 / 127)))
+    codes = make_joined(codes, axis, shapes)
+    return make_slice(codes, (ZERO,) * len(shape), shape) if extent % group else codes, scales
 
-    empty = create("tensor.empty", ir.RankedTensorType.get(list(form.shape), f32)).result
-    return make_generic(inputs, empty, compute, [*maps, one_for_every(1)])
+
+def _feed_gemm(gemm: Generic, place: int, wide: ir.Value, shapes: Shapes) -> None:
+    """Make the f32 tensor `wide` an operand, in the type that the GEMM multiplies in."""
+    op, factor = gemm.op, gemm.body.arguments[place]
+    op.operands[place] = wide
+    if element_of(factor) == "f32":
+        return
+    extents = shapes.extents(gemm)
+    if (roles := Roles.of(gemm, extents)).is_contraction and not roles.has_few_rows(extents):
+        with ir.InsertionPoint(op), op.location:
+            op.operands[place] = make_inline(convert(wide, factor.type, shapes))
+    else:
+        # A unit for halves would gain nothing here, so narrowing would only cost time.
+        factor.set_type(ir.F32Type.get())
+        for widening in [each.owner.operation for each in factor.uses]:
+            widening.result.replace_all_uses_with(factor)
+            widening.erase()

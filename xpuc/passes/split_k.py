@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from functools import reduce
 
 from torch_mlir import ir
-from torch_mlir.dialects import tensor
 
 from xpuc.ir.expr import Expr
 from xpuc.ir.functions import Function
 from xpuc.ir.generics import Generic, Roles, make_generic
 from xpuc.ir.ops import copy_op, create, element_of
-from xpuc.ir.shapes import Shapes, make_accumulator, make_empty, split_sizes, tensor_type
+from xpuc.ir.shapes import Shapes, make_accumulator, make_empty
 from xpuc.ir.verifier import GENERICS, RESOLVED_SHAPES, TENSORS_ONLY, UNFUSED
+from xpuc.ir.views import make_cut
 from xpuc.passes.base import ProgramPass
 
 _TILE = 96
@@ -82,7 +82,7 @@ def _partial_gemms(generic: Generic, pieces: int, shapes: Shapes) -> ir.Value:
     factors = []
     for place in range(2):
         axis = generic.plain_loops(place).index(depth)
-        factors.append(_cut(generic.op.operands[place], axis, pieces, shapes))
+        factors.append(make_cut(generic.op.operands[place], axis, pieces, shapes))
         indices[place].insert(axis, piece)
     indices[2].insert(0, piece)
 
@@ -97,15 +97,6 @@ def _partial_gemms(generic: Generic, pieces: int, shapes: Shapes) -> ir.Value:
     maps = [ir.AffineMap.get(generic.rank + 1, 0, index) for index in indices]
     iterators = ["reduction" if loop == depth else "parallel" for loop in range(-1, generic.rank)]
     return make_generic(factors, start, compute, maps, iterators)
-
-
-def _cut(factor: ir.Value, axis: int, pieces: int, shapes: Shapes) -> ir.Value:
-    whole = shapes.of(factor)
-    shape = (*whole[:axis], Expr.of(pieces), whole[axis] // pieces, *whole[axis + 1 :])
-    groups = [[dim, dim + 1] if dim == axis else [dim + (dim > axis)] for dim in range(len(whole))]
-    return tensor.expand_shape(
-        tensor_type(shape, factor.type.element_type), factor, groups, *split_sizes(shape)
-    )
 
 
 def _add_pieces(partials: ir.Value, start: ir.Value, shapes: Shapes) -> ir.Value:

@@ -56,7 +56,7 @@ def find_roots(function: Function, shapes: Shapes) -> list[ir.Operation]:
     def readers(value: ir.Value, repeatedly: bool) -> Iterator[_Reader]:
         for user in users.get(value, ()):
             again = repeatedly or _reads_repeatedly(user, value, shapes)
-            if is_view(user, shapes):
+            if is_view(user, shapes) or INLINE.is_on(user):
                 yield from readers(user.result, again)
             else:
                 # Stored, an attention's bias could take the square of the sequence's length.

@@ -13,7 +13,7 @@ from xpuc.format.dtypes import DTYPES, Array, HostBytes
 from xpuc.format.manifest import Launch
 from xpuc.format.sizes import evaluate
 from xpuc.ir.functions import INIT
-from xpuc.ir.layout import MATRIX_DEPTH
+from xpuc.ir.layout import WORDS_PER_STEP
 from xpuc.runtime.drivers.protocol import Device
 from xpuc.runtime.execution.executor import Executor
 from xpuc.runtime.execution.submissions import Submissions, dispatches, has_groups
@@ -115,12 +115,13 @@ def unpack(data: HostBytes, result: LaunchResult, symbols: Mapping[str, int]) ->
     joined = [*ordered[: -result.paired], math.prod(ordered[-result.paired :])] if result.paired else ordered
 
     # Each of these cuts an axis in two, and stores the inner part after all the other axes.
-    cuts = [(0, result.panel)] * bool(result.panel) + [(len(joined) - 1, 2)] * bool(result.paired)
+    per_word = 4 // dtype.itemsize
+    cuts = [(0, result.panel)] * bool(result.panel) + [(len(joined) - 1, per_word)] * bool(result.paired)
     padded = list(joined)
     if result.panel:
         padded[0] += -padded[0] % result.panel
     if result.paired:
-        padded[-1] += -padded[-1] % MATRIX_DEPTH
+        padded[-1] += -padded[-1] % (WORDS_PER_STEP * per_word)
     stored = list(padded)
     for axis, width in cuts:
         stored[axis] //= width

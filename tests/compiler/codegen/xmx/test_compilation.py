@@ -31,7 +31,7 @@ def exprs(numbers):
 @pytest.mark.parametrize("width", [8, 16])
 def test_a_block_read_of_packed_weights_gives_each_work_item_its_column(width):
     """Component c of work-item i is word `c * width + i`, and holds the steps 2c and 2c + 1 of the depth."""
-    layout, shape = Layout((0, 2, 1), panel=width, paired=2), (20, 5, 7)
+    layout, shape = Layout((0, 2, 1), panel=width, joined=2, per_word=2), (20, 5, 7)
     for column, channel, place in product(*map(range, shape)):
         panel, item = divmod(column, width)
         component, half = divmod(place * 5 + channel, 2)

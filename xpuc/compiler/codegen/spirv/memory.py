@@ -87,6 +87,11 @@ class Memory(ABC):
             "alignment": self.k.integer(min(alignment, 64)),
         }
 
+    @property
+    def words(self) -> "Memory":
+        """A buffer's bytes as int32."""
+        raise NotImplementedError
+
     @abstractmethod
     def pointer(self, offset: Expr, lanes: int) -> ir.Value: ...
 
@@ -108,6 +113,16 @@ class PointerMemory(Memory):
         if lanes == 1:
             return pointer
         return k.op("Bitcast", k.types.pointer(self.stored.with_lanes(lanes), self._storage), pointer).result
+
+    @property
+    def words(self) -> Memory:
+        k = self.k
+
+        def cast() -> Memory:
+            base = k.op("Bitcast", k.types.pointer(I32, self._storage), self._base).result
+            return PointerMemory(k, "i32", base, self._storage)
+
+        return self if self.element == "i32" else k.once((self, "words"), cast)
 
     def prefetch(self, offset: Expr) -> None:
         """Have a CPU bring a line of a buffer to its second cache. It need not lie within the buffer."""
@@ -145,11 +160,11 @@ class AddressMemory(Memory):
         if (self.stored.nbytes, lanes) != (2, 4) or (offset - offset.offset).content % 8:
             return super()._load(offset, lanes)
         start, half = (offset - offset.offset % 8) // 2, offset.offset % 8 // 2
-        both = self.k.once((self, "words", start), lambda: self._words.load(start + self.k.lane(4)))
+        both = self.k.once((self, "words", start), lambda: self.words.load(start + self.k.lane(4)))
         return both.shuffle([half, half + 1]).reinterpret(self.stored.element)
 
     @cached_property
-    def _words(self) -> Memory:
+    def words(self) -> Memory:
         return AddressMemory(self.k, "i32", self._address)
 
     def access(self, offset: Expr, lanes: int) -> dict[str, ir.Attribute]:

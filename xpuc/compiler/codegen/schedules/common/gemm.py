@@ -1,18 +1,20 @@
 """A dispatch's matmul or convolution as a batched GEMM. A convolution's left operand is a view of windows."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
 from typing import TypeVar
 
-from xpuc.compiler.codegen.evaluator import Body, Evaluator
+from xpuc.compiler.codegen.evaluator import Evaluator
 from xpuc.compiler.codegen.schedules.common.space import Space, likely_sizes, loops_at, spell_sizes
 from xpuc.compiler.codegen.spirv.builder import Value
-from xpuc.ir.dialect import INLINE
 from xpuc.ir.dispatches import Access, Dispatch
+from xpuc.ir.expansions import Expansion
 from xpuc.ir.expr import ZERO, Expr, Index, ceil_div, variable
 from xpuc.ir.generics import Roles
 from xpuc.ir.ops import element_of, producer
-from xpuc.ir.shapes import Shapes
-from xpuc.ir.views import Read, is_view, trace
+from xpuc.ir.views import Read
 
 T = TypeVar("T")
 
@@ -34,7 +36,7 @@ class Gemm:
     @property
     def is_paired(self) -> bool:
         """Whether the right operand is packed for Intel's matrix unit."""
-        return any(self.dispatch.layout(load.tensor).paired for load in self.dispatch.operand_loads(1))
+        return any(self.dispatch.layout(load.tensor).per_word == 2 for load in self.dispatch.operand_loads(1))
 
     @property
     def is_stored(self) -> bool:
@@ -81,22 +83,30 @@ class Gemm:
 
     def accesses(self, operand: int, batch: Expr, along: Expr, depth: Expr) -> list[Access]:
         """What `load` would read."""
-        index = self.generic.index(operand, self._loops(operand, batch, along, depth))
-        return self.dispatch.loads([Read(self.generic.operands[operand], index)])
+        return self.dispatch.loads([self.read(operand, batch, along, depth)])
+
+    @cached_property
+    def codes(self) -> list["Codes | None"]:
+        """For each operand, its codes and scales, if it has any and they can be read in words."""
+        found = [
+            each and Codes(self, operand, each.bits, each.group)
+            for operand, each in enumerate(self.dispatch.expansions)
+        ]
+        return [each if each and each.lie_in_words() else None for each in found]
 
     def load_run(self, batch: Expr, column: Expr, depths: Sequence[Expr]) -> tuple[list[Value], Value | None]:
-        """Steps of the right operand in f32, or their codes and scale if they are quantized with one."""
-        evaluator, shapes = self.evaluator, self.dispatch.shapes
-        indices = [self.generic.index(1, self._loops(1, batch, column, depth)) for depth in depths]
-        right = self.generic.operands[1]
-        found = [_expansion_behind(Read(right, index), shapes) for index in indices]
-        if (reads := [read for read in found if read]) and len(reads) == len(found):
-            expansion = shapes.generic(reads[0].source.owner.operation)
-            if len({expansion.index(1, read.index) for read in reads}) == 1:
-                code, scale = expansion.yielded[0].owner.operands
-                steps = [Body(evaluator, expansion, read.index) for read in reads]
-                return [step.value(code) for step in steps], steps[0].value(scale)
-        return [evaluator.element(right, index).to("f32") for index in indices], None
+        """Steps of the right operand in f32, or their codes and scale if they are words of one group."""
+        codes, count = self.codes[1], len(depths)
+        if codes and count % codes.per_word == codes.group % count == depths[0].content % count == 0:
+            words = [codes.words(batch, column, depth) for depth in depths[:: codes.per_word]]
+            return [code for word in words for code in codes.unpack(word)], codes.scales(
+                batch, column, depths[0]
+            )
+        return [self.load(1, batch, column, depth).to("f32") for depth in depths], None
+
+    def read(self, operand: int, batch: Expr, along: Expr, depth: Expr) -> Read:
+        index = self.generic.index(operand, self._loops(operand, batch, along, depth))
+        return Read(self.generic.operands[operand], index)
 
     def _loops(self, operand: int, batch: Expr, along: Expr, depth: Expr) -> Index:
         return loops_at(
@@ -107,17 +117,54 @@ class Gemm:
         return loops_at(self.dispatch, self.batch.at(batch), self.rows.at(row), self.columns.at(column))
 
 
-def _expansion_behind(read: Read, shapes: Shapes) -> Read | None:
-    """The element of an expanded weight that `read` shows, if only views lie between them."""
-    op = producer(read.source)
-    if op is None:
-        return None
-    if INLINE.is_on(op):
-        return read if element_of(op.operands[0]) == "i8" else None
-    if not is_view(op, shapes) or op.name == "tensor.pad":
-        return None
-    (inner,) = trace([read], lambda value: value != read.source, shapes)
-    return _expansion_behind(inner, shapes)
+@dataclass(frozen=True)
+class Codes:
+    """A quantized operand. A word of 32 bits holds consecutive steps of the depth, the first one lowest."""
+
+    gemm: Gemm
+    operand: int
+    bits: int
+    group: int
+    """The steps of the depth that share a scale."""
+
+    @property
+    def per_word(self) -> int:
+        return 32 // self.bits
+
+    def lie_in_words(self) -> bool:
+        gemm = self.gemm
+        batch, along, word = (variable(name, 0, None) for name in ("batch", "along", "word"))
+        first, last = (self._byte(batch, along, word * self.per_word + at) for at in (0, self.per_word - 1))
+        is_static = gemm.depth.size.constant is not None
+        return is_static and first.offset.content % 4 == 0 and last.offset - first.offset == 3
+
+    def words(self, batch: Expr, along: Expr, depth: Expr) -> Value:
+        """From `depth`, a multiple of `per_word`. Past the end, weights have junk and activations zeros."""
+        byte = self._byte(batch, along, depth)
+        return self.gemm.evaluator.buffers[byte.tensor].words.load(byte.offset // 4)
+
+    def scales(self, batch: Expr, along: Expr, depth: Expr) -> Value:
+        scale = self._element(batch, along, depth).scale
+        return self.gemm.evaluator.element(scale.source, scale.index).to("f32")
+
+    def unpack(self, words: Value) -> list[Value]:
+        """Each step's codes as f32. A code is put into a float's mantissa, since converting is slower."""
+        codes, half = [], 1 << self.bits - 1
+        for source, at in product((words, words.shift_in_zeros(16)), range(0, 16, self.bits)):
+            # The float in which bit `at` counts one. Flipping a code's sign bit adds `half` to it.
+            exponent, base = 127 + 23 - at << 23, 2.0 ** (23 - at)
+            biased = source & (2 * half - 1 << at) ^ (exponent | half << at)
+            codes.append(biased.bitcast("f32") - (base + half))
+        return codes
+
+    def _element(self, batch: Expr, along: Expr, depth: Expr) -> Expansion:
+        found = Expansion.behind(self.gemm.read(self.operand, batch, along, depth), self.gemm.dispatch.shapes)
+        assert found is not None
+        return found
+
+    def _byte(self, batch: Expr, along: Expr, depth: Expr) -> Access:
+        (access,) = self.gemm.dispatch.loads([self._element(batch, along, depth).code])
+        return access
 
 
 def steadiest_first(tiles: Sequence[T], costs: Sequence[Callable[[T], float]]) -> list[T]:

@@ -20,9 +20,10 @@ from xpuc.compiler.codegen.spirv.memory import Memory, PointerMemory, SharedMemo
 from xpuc.compiler.codegen.spirv.types import F32, Type
 from xpuc.ir.dispatches import Dispatch
 from xpuc.ir.expr import ONE, Atom, Expr, Index, ceil_div, delinearize, product
-from xpuc.ir.layout import MATRIX_DEPTH
 from xpuc.ir.views import confine, reads
 from xpuc.targets.profiles import Target
+
+MATRIX_DEPTH = 16
 
 _MANGLED_PARAMETERS = {8: "Dv8_iS_Dv8_f", 16: "Dv8_sDv8_iDv8_f"}
 """By the sub-group's width: `(int8, int8, float8)` and `(short8, int8, float8)`."""

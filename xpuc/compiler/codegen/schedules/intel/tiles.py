@@ -7,8 +7,9 @@ from math import ceil
 from xpuc.compiler.codegen.schedules.common.gemm import Gemm, steadiest_first
 from xpuc.compiler.codegen.schedules.common.space import divides
 from xpuc.ir.expr import ONE, Expr, product
-from xpuc.ir.layout import MATRIX_DEPTH
 from xpuc.targets.profiles import Target
+
+MATRIX_DEPTH = 16
 
 _PATCHES = [(2, 4), (2, 2), (1, 4), (1, 2), (1, 1)]
 """Results of the instruction, down and across. Each takes 8 of a thread's 128 registers, at either width."""
