@@ -34,6 +34,7 @@ _CAPABILITIES: dict[Flavour, dict[str, int]] = {
         **_SCALARS,
         "Shader": 1,
         "GroupNonUniform": 61,
+        "GroupNonUniformShuffle": 65,
         "StorageBuffer16BitAccess": 4433,
         "StorageBuffer8BitAccess": 4448,
         "SignedZeroInfNanPreserve": 4466,

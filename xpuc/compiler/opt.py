@@ -110,7 +110,7 @@ def format_pass(given: Pass) -> str:
 
 
 def format_defaults(kind: type[Pass]) -> str:
-    """Such as `{panel=16 xmx-width=0}`, or nothing for a pass without options."""
+    """Such as `{bits=8 activations=False}`, or nothing for a pass without options."""
     return _braced({option: field.default for option, field in _options_of(kind).items()})
 
 

@@ -1,7 +1,7 @@
 """The stages from a model to an artifact, in their order."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -10,14 +10,14 @@ from torch_mlir import ir
 
 from xpuc.compiler.check_modules import check_modules
 from xpuc.compiler.codegen.cache import KernelCache
-from xpuc.compiler.codegen.schedules.intel.gemm import xmx_width
 from xpuc.compiler.failures import PassHistory, reporting, reproduce_generation
 from xpuc.compiler.fp16_range import mark_wide_calls
 from xpuc.compiler.fp64_report import report_fp64, users_fp64
 from xpuc.compiler.frontend import ImportedModel, Source, import_entries
 from xpuc.compiler.native.builder import NativeBuilder
 from xpuc.compiler.options import PRECISIONS, QUANTIZATIONS, CompileOptions
-from xpuc.compiler.variants import VariantBuilder, matrix_elements, probe_module
+from xpuc.compiler.probes import KnownAnswerTest
+from xpuc.compiler.variants import VariantBuilder
 from xpuc.format.artifact import Artifact
 from xpuc.format.dtypes import Array
 from xpuc.format.manifest import Check, Manifest, Variant, Weight
@@ -29,7 +29,7 @@ from xpuc.ir.ops import deep_recursion, element_of
 from xpuc.ir.verifier import WELL_FORMED
 from xpuc.passes.base import Pass
 from xpuc.passes.eliminate_fp64 import EliminateFp64
-from xpuc.passes.layouts import Layouts
+from xpuc.passes.layouts import Layouts, matrix_elements, matrix_panels
 from xpuc.passes.legalize_device import LegalizeDevice
 from xpuc.passes.lower_precision import LowerPrecision
 from xpuc.passes.order import LEGALIZING, OPTIMIZING, PLACING
@@ -71,13 +71,6 @@ def _write(path: Path, text: str) -> None:
         raise XpucError(f"cannot write {path}: {error.strerror}", "dump the IR to another folder") from error
 
 
-@dataclass(frozen=True)
-class _Planned:
-    module: ir.Module
-    probes: dict[str, ir.Module]
-    """The matrix unit's known-answer tests, by element type."""
-
-
 def compile_model(
     sources: Mapping[str, Source], options: CompileOptions, progress: Callable[[str], None] | None = None
 ) -> Artifact:
@@ -98,12 +91,12 @@ def compile_model(
             report(f"generate {target.name}")
             builder = VariantBuilder(target, cache, dumps.kernel_writer(target), options.tunable)
             variant = _generate(builder, plan, options)
-            variants.append(report_fp64(variant, fp64_calls, plan.module, target, options.fp64))
+            variants.append(report_fp64(variant, fp64_calls, plan, target, options.fp64))
             modules.update(builder.modules)
             natives.start(target, variants[-1], modules)
         variants = natives.finish(variants, report)
 
-    any_module = next(iter(planned.values())).module
+    any_module = next(iter(planned.values()))
     weights, values = _stored_weights(imported, any_module)
     signatures = {
         entry: replace(signature, checks=signature.checks + _host_checks(any_module, entry))
@@ -126,9 +119,8 @@ def kernel_texts(planned: ir.Module, target: Target, options: CompileOptions) ->
     texts: dict[str, str] = {}
     cache = KernelCache(options.tuning, keep_text=True)
     builder = VariantBuilder(target, cache, texts.__setitem__, options.tunable)
-    elements = matrix_elements(planned) if xmx_width(target) else []
-    probes = {element: _plan_probe(element, target, planned.context) for element in elements}
-    check_modules(builder.build(planned, probes), builder.modules, target)
+    variant = builder.build(planned, partial(_plan_probe, target, planned.context))
+    check_modules(variant, builder.modules, target)
     return texts
 
 
@@ -137,15 +129,15 @@ def _host_checks(planned: ir.Module, entry: str) -> tuple[Check, ...]:
     return tuple(Check(0, "<=", slack, message) for slack, message in listed)
 
 
-def _generate(builder: VariantBuilder, plan: _Planned, options: CompileOptions) -> Variant:
-    reproducer = partial(reproduce_generation, plan.module, builder.target, options)
+def _generate(builder: VariantBuilder, plan: ir.Module, options: CompileOptions) -> Variant:
+    reproducer = partial(reproduce_generation, plan, builder.target, options)
     with reporting(f"code generation for {builder.target.name}", reproducer):
-        variant = builder.build(plan.module, plan.probes)
+        variant = builder.build(plan, partial(_plan_probe, builder.target, plan.context))
         check_modules(variant, builder.modules, builder.target)
     return variant
 
 
-def _plan_targets(imported: ir.Module, options: CompileOptions, dumps: Dumps) -> dict[Target, _Planned]:
+def _plan_targets(imported: ir.Module, options: CompileOptions, dumps: Dumps) -> dict[Target, ir.Module]:
     """Targets that are legalized alike and get the same optimizing passes share their result."""
     start = PassHistory(imported.operation.get_asm(enable_debug_info=True), options)
     with reporting("the front end", partial(start.reproduce, options.profiles[0])):
@@ -156,7 +148,7 @@ def _plan_targets(imported: ir.Module, options: CompileOptions, dumps: Dumps) ->
         history = _run(_passes(LEGALIZING, target, options), module, start, target, dumps)
         key = module.operation.get_asm(assume_verified=True), tuple(_passes(OPTIMIZING, target, options))
         alike.setdefault(key, (module, history, []))[2].append(target)
-    planned: dict[Target, _Planned] = {}
+    planned: dict[Target, ir.Module] = {}
     for (_, passes), (module, history, targets) in alike.items():
         history = _run(passes, module, history, targets[0], dumps)
         planned |= _place(module, history, targets, dumps)
@@ -165,31 +157,30 @@ def _plan_targets(imported: ir.Module, options: CompileOptions, dumps: Dumps) ->
 
 def _place(
     fused: ir.Module, history: PassHistory, targets: Sequence[Target], dumps: Dumps
-) -> dict[Target, _Planned]:
+) -> dict[Target, ir.Module]:
     """Only the packing of weights for a matrix unit sets targets apart here."""
-    elements = matrix_elements(fused) if any(map(xmx_width, targets)) else []
-    widths = {target: xmx_width(target) if elements else 0 for target in targets}
-    source = fused.operation.get_asm(enable_debug_info=True) if len(set(widths.values())) > 1 else None
-    by_width: dict[int, _Planned] = {}
-    for target, width in widths.items():
-        if width not in by_width:
-            module = ir.Module.parse(source, fused.context) if by_width else fused
-            _run(_passes(PLACING, target, history.options, width), module, history, target, dumps)
-            probes = {element: _plan_probe(element, target, fused.context) for element in elements if width}
-            by_width[width] = _Planned(module, probes)
-    return {target: by_width[width] for target, width in widths.items()}
+    elements = matrix_elements(fused) if any(target.matrices for target in targets) else set()
+    packings = {
+        target: tuple(matrix_panels(target, [each]) for each in sorted(elements)) for target in targets
+    }
+    source = fused.operation.get_asm(enable_debug_info=True) if len(set(packings.values())) > 1 else None
+    placed: dict[object, ir.Module] = {}
+    for target, packing in packings.items():
+        if packing not in placed:
+            placed[packing] = module = ir.Module.parse(source, fused.context) if placed else fused
+            _run(_passes(PLACING, target, history.options), module, history, target, dumps)
+    return {target: placed[packing] for target, packing in packings.items()}
 
 
-def _plan_probe(element: str, target: Target, context: ir.Context) -> ir.Module:
-    module, options = probe_module(element, context), CompileOptions()
-    passes = _passes((*LEGALIZING, *OPTIMIZING, *PLACING), target, options, xmx_width(target))
+def _plan_probe(target: Target, context: ir.Context, test: KnownAnswerTest) -> ir.Module:
+    module, options = test.module(context), CompileOptions()
+    passes = _passes((*LEGALIZING, *OPTIMIZING, *PLACING), target, options)
     _run(passes, module, PassHistory(str(module), options), target, Dumps(None))
+    test.mark(module)
     return module
 
 
-def _passes(
-    stage: Sequence[type[Pass]], target: Target, options: CompileOptions, width: int = 0
-) -> list[Pass]:
+def _passes(stage: Sequence[type[Pass]], target: Target, options: CompileOptions) -> list[Pass]:
     """A stage's passes with their options, less those that this compile has no use for."""
     narrow, quantize = options.narrow_element, options.quantize
     lowering = options.keeps_weights, options.prevents_overflow, quantize is not None
@@ -200,7 +191,7 @@ def _passes(
         LowerPrecision: LowerPrecision(narrow, *lowering) if narrow else None,
         Quantize: Quantize(*QUANTIZATIONS[quantize]) if quantize else None,
         SplitK: SplitK(target.compute_units) if target.flavour == "shader" and target.matrix else None,
-        Layouts: Layouts(xmx_width=width),
+        Layouts: Layouts(target),
     }
     return [each for kind in stage if (each := configured[kind] if kind in configured else kind())]
 

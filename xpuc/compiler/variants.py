@@ -1,18 +1,18 @@
 """From a planned module to one target's variant: its kernels, buffers and launches."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
 
 from torch_mlir import ir
 
 from xpuc.compiler.codegen.cache import KernelCache, generate_with
 from xpuc.compiler.codegen.generate import Generated, refusals_of, work_of
-from xpuc.compiler.codegen.spirv.kernel import ENTRY
 from xpuc.compiler.debug_info import DebugInfoWriter
+from xpuc.compiler.probes import PROBE_SHAPE, KnownAnswerTest
 from xpuc.format.manifest import MAIN, Buffer, Kernel, Launch, Probe, Program, Trial, Update, Variant
 from xpuc.format.sizes import Size
-from xpuc.ir.dialect import BARRIER, BUFFERS, INTO, ValueAttributes
+from xpuc.format.spirv import ENTRY
+from xpuc.ir.dialect import BARRIER, BUFFERS, INTO
 from xpuc.ir.dispatches import Dispatch, dispatches_of
 from xpuc.ir.expr import Expr, is_nonnegative, minimum, product, to_size, total
 from xpuc.ir.functions import INIT, Function, programs
@@ -46,27 +46,33 @@ class VariantBuilder:
     _prefix: str = ""
     """Put before the names of kernels, to tell a probe's from the model's."""
 
-    def build(self, module: ir.Module, probes: Mapping[str, ir.Module]) -> Variant:
-        """`probes` are the planned modules of the known-answer tests, by element type."""
+    def build(self, module: ir.Module, plan: Callable[[KnownAnswerTest], ir.Module]) -> Variant:
+        """`plan` takes a known-answer test through the passes."""
         buffers, built = self._programs(module)
         self.modules |= self._debug.members(self.target.name)  # Before the probes add their launches.
-        tests = tuple(self._probe(element, probe) for element, probe in probes.items())
+        used = {each.right for _, kernel in self._kernels.values() if (each := kernel.binary.instruction)}
+        tests = [
+            test
+            for each in self.target.matrices
+            if each.right in used
+            for test in KnownAnswerTest.all_of(each)
+        ]
+        probes = tuple(self._probe(test, plan(test)) for test in tests)
         if self._refusals:
             raise refusal_error(self._refusals, f"cannot be compiled for {self.target.name}")
         generated = [each for _, each in self._kernels.values()]
-        uses_matrices = any(each.binary.uses_matrices for each in generated)
         return Variant(
             self.target.name,
             self.target.flavour,
             self.target.family,
             features=tuple(sorted({feature for each in generated for feature in each.binary.features})),
-            subgroup_size=self.target.subgroup_size if uses_matrices else None,
-            matrix=self.target.matrix if uses_matrices else None,
+            subgroup_size=self.target.subgroup_size if used else None,
+            matrix=self.target.matrix if used else None,
             kernels=tuple(self._described),
             buffers=buffers,
             init=built.pop(INIT),
             programs=built,
-            probes=tests,
+            probes=probes,
             trials=tuple(self._trials),
         )
 
@@ -78,9 +84,9 @@ class VariantBuilder:
             built = {function.name: self._program(function, shapes) for function in ordered}
         return tuple(self._buffers), built
 
-    def _probe(self, element: str, module: ir.Module) -> Probe:
-        buffers, built = self._programs(module, f"probe_{element}_")
-        return Probe(PROBE_DTYPES[element], *PROBE_SHAPE, buffers, built[INIT], built[MAIN])
+    def _probe(self, test: KnownAnswerTest, module: ir.Module) -> Probe:
+        buffers, built = self._programs(module, f"probe_{test.name}_")
+        return Probe(test.dtype, *PROBE_SHAPE, buffers, built[INIT], built[MAIN])
 
     def _buffer(self, key: tuple[str, object], buffer: Buffer) -> int:
         if key not in self._named:
@@ -212,7 +218,7 @@ class VariantBuilder:
     def _add_module(self, name: str, generated: Generated) -> Kernel:
         member, binary = f"{self.target.name}/{name}.spv", generated.binary
         self.modules[member] = binary.spirv
-        subgroup_size = self.target.subgroup_size if binary.uses_matrices else None
+        subgroup_size = self.target.subgroup_size if binary.instruction else None
         return Kernel(
             member, ENTRY, binary.group_size, binary.local_memory, generated.schedule, subgroup_size
         )
@@ -293,49 +299,3 @@ def _attention_flops(attention: Attention, shapes: Shapes) -> Expr:
         side = minimum(rows, keys)
         twice_the_scores = side * (side + 1) + (rows - side) * keys * 2
     return product(batch) * twice_the_scores * (depth + width)
-
-
-# The program of the matrix unit's known-answer test, which goes through the same stages as a model.
-
-PROBE_DTYPES: dict[str, Literal["float16", "bfloat16"]] = {"f16": "float16", "bf16": "bfloat16"}
-
-PROBE_SHAPE = (19, 44, 512)
-"""Rows, columns and depth: several instructions each way, and sides that end in the middle of one."""
-
-
-def matrix_elements(module: ir.Module) -> list[str]:
-    """The 16-bit types in which the dispatches of a fused module multiply matrices."""
-    with module.context, ir.Location.unknown():
-        shapes = Shapes(module)
-        dispatches = (
-            each for program in programs(module) for each in dispatches_of(program, shapes).values()
-        )
-        found = {each.matrix_element for each in dispatches}
-    return sorted(element for element in found if element)
-
-
-def probe_module(element: str, context: ir.Context) -> ir.Module:
-    """As the front end would import what `xpuc.format.manifest.Probe` describes."""
-    rows, columns, depth = PROBE_SHAPE
-    left, right = f"tensor<{rows}x{depth}x{element}>", f"tensor<{depth}x{columns}x{element}>"
-    product, widened = f"tensor<{rows}x{columns}xf32>", f"tensor<{rows}x{depth}xf32>"
-    module = ir.Module.parse(
-        f"""module {{
-          func.func @main(%left: {left}, %right: {right}) -> ({product}, {widened}) {{
-            %zero = arith.constant 0.0 : f32
-            %empty = tensor.empty() : {product}
-            %zeros = linalg.fill ins(%zero : f32) outs(%empty : {product}) -> {product}
-            %product = linalg.matmul ins(%left, %right : {left}, {right})
-                outs(%zeros : {product}) -> {product}
-            %room = tensor.empty() : {widened}
-            %widened = linalg.map {{arith.extf}} ins(%left : {left}) outs(%room : {widened})
-            return %product, %widened : {product}, {widened}
-          }}
-        }}""",
-        context,
-    )
-    (main,) = programs(module)
-    main.argument_attributes = [ValueAttributes(input="left"), ValueAttributes(weight="right")]
-    with context:
-        main.commit()
-    return module

@@ -7,7 +7,8 @@ from typing import Literal, TypeAlias
 
 from xpuc.format.schema import Constant, Float, Int
 from xpuc.format.sizes import Size, format_size
-from xpuc.targets.profiles import Family, Feature, Flavour, MatrixShape
+from xpuc.targets.matrices import MatrixShape
+from xpuc.targets.profiles import Family, Feature, Flavour
 
 FORMAT_VERSION = 1
 

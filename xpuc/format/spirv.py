@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 from xpuc.targets.profiles import Flavour
 
+ENTRY = "xpuc_kernel"
+"""The name of every kernel's entry point."""
+
 PUSH_CONSTANT_BYTES = 128
 """The least that Vulkan guarantees (`maxPushConstantsSize`)."""
 
@@ -24,6 +27,7 @@ _FLAVOURS = {model: flavour for flavour, model in EXECUTION_MODELS.items()}
 _WORKGROUP, _PUSH_CONSTANT = 4, 9
 _LOCAL_SIZE, _SUBGROUP_SIZE = 17, 35
 _LINKAGE_ATTRIBUTES, _IMPORT = 41, 1
+_USER_SEMANTIC = 5635
 
 
 class Op(IntEnum):
@@ -109,6 +113,15 @@ def rename_entry_point(spirv: bytes, old: str, new: str) -> bytes:
     for opcode, operands in module:
         if (start := name_positions.get(opcode)) and operands[start : start + len(before)] == before:
             operands[start : start + len(before)] = after
+    return assemble(spirv, module)
+
+
+def annotate_entry_point(spirv: bytes, text: str) -> bytes:
+    """Give it a `UserSemantic` decoration, for which MLIR has no attribute. Decorations precede the types."""
+    module = list(instructions(spirv))
+    function = next(operands[1] for opcode, operands in module if opcode == Op.EntryPoint)
+    place = next(place for place, (opcode, _) in enumerate(module) if opcode == Op.Decorate)
+    module.insert(place, Instruction(Op.Decorate, [function, _USER_SEMANTIC, *literal(text)]))
     return assemble(spirv, module)
 
 

@@ -102,6 +102,8 @@ ALONGSIDE = Attribute[int]("xpuc.alongside", DISPATCH)
 """How many GEMMs of its size share the device at once, as a query's, key's and value's do."""
 STOPS_AFTER_FAULT = Attribute[bool]("xpuc.stops_after_fault", DISPATCH)
 """It does nothing once an assert has failed, because it overwrites state."""
+PROBE = Attribute[str]("xpuc.probe", DISPATCH)
+"""It is the GEMM of a known-answer test, whose left operand is to be "staged" or "gathered"."""
 
 ATTRIBUTES = {each.name: each for each in list(globals().values()) if isinstance(each, Attribute)}
 """All of the above, by name."""

@@ -73,12 +73,19 @@ class Dispatch:
         return None
 
     @cached_property
-    def matrix_element(self) -> str | None:
-        """The type of a contraction's operands, if both are fp16 or both bf16."""
-        if self.roles is None:
-            return None
-        left, right = map(element_of, self.reductions[0].operands[:2])
-        return left if left == right and left in ("f16", "bf16") else None
+    def matrix_elements(self) -> tuple[str, ...]:
+        """The types in which a matrix unit could take the right operand of its product or attention."""
+        if self.attention:
+            return _common_half(self.attention.factors)
+        if not (self.reductions and self.reductions[0].is_product):
+            return ()
+        (left, right), roles = self.expansions, Roles.of(self.reductions[0], self.extents)
+        codes = (
+            (f"i{right.bits}",)
+            if right and roles.columns and (left or roles.has_few_rows(self.extents))
+            else ()
+        )
+        return codes + (_common_half(self.reductions[0].operands[:2]) if self.roles else ())
 
     @cached_property
     def expansions(self) -> list[Expansion | None]:
@@ -173,3 +180,8 @@ def layout_of(tensor: ir.Value, attributes: ValueAttributes) -> Layout:
 
 def _is_buffer(value: ir.Value) -> bool:
     return is_tensor(value) and producer(value) is None
+
+
+def _common_half(factors: Iterable[ir.Value]) -> tuple[str, ...]:
+    elements = set(map(element_of, factors))
+    return tuple(elements) if elements in ({"f16"}, {"bf16"}) else ()

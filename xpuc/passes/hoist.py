@@ -137,7 +137,7 @@ class _Hoisting:
     def _packed_operands(self, op: ir.Operation) -> list[int]:
         """The operands of which `op` gets a copy of its own, so that the layouts pass can pack them."""
         if INLINE.is_on(op):
-            return [place for place, operand in enumerate(op.operands) if operand in self.weights]
+            return [place for place, operand in enumerate(op.operands) if self.fixed.get(operand)]
         return [1] * self._packs_right_operand(op)
 
     def _packs_right_operand(self, op: ir.Operation) -> bool:

@@ -1,7 +1,7 @@
 """Choose how the tensors between dispatches lie in memory. Those that the user sees stay row-major."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Annotated
 
 from torch_mlir import ir
 
@@ -15,6 +15,7 @@ from xpuc.ir.ops import element_bytes, element_of, producer
 from xpuc.ir.shapes import Shapes
 from xpuc.ir.verifier import FUSED
 from xpuc.passes.base import Pass
+from xpuc.targets.profiles import Target
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,9 @@ class Layouts(Pass):
 
     name = "layouts"
     needs = (FUSED,)
+    target: Target
     panel: int = 16
     """Columns of a packed weight that lie side by side: a CPU's register tile, and a GPU's matrix."""
-    xmx_width: Annotated[int, (0, 8, 16)] = 0
-    """If set, fp16 and bf16 weights are packed as Intel's matrix unit takes them, in panels this wide."""
 
     def apply(self, module: ir.Module) -> None:
         shapes = Shapes(module)
@@ -110,12 +110,25 @@ class Layouts(Pass):
             return Layout((*order, *others))
         depth = len(dims_of(roles.depth))
         is_operand = load.tensor == dispatch.reductions[0].operands[1]
-        is_for_xmx = self.xmx_width and dispatch.matrix_element and is_operand
-        panel = self.xmx_width or self.panel if is_for_xmx or dispatch.expansions[1] else self.panel
-        if depth and (is_for_xmx or element_of(load.tensor) == "i8"):
+        panels = matrix_panels(self.target, dispatch.matrix_elements)
+        panel = panels[0] if panels and (is_operand or dispatch.expansions[1]) else self.panel
+        if depth and ((panels and is_operand) or element_of(load.tensor) == "i8"):
             per_word = 4 // element_bytes(load.tensor)
             return Layout((*order[:-depth], *others, *order[-depth:]), panel, depth, per_word)
         return Layout((*order, *others), panel)
+
+
+def matrix_elements(fused: ir.Module) -> set[str]:
+    """The types in which a matrix unit could take the right operands of its dispatches."""
+    with fused.context, ir.Location.unknown():
+        shapes = Shapes(fused)
+        dispatches = (each for program in programs(fused) for each in dispatches_of(program, shapes).values())
+        return {element for each in dispatches for element in each.matrix_elements}
+
+
+def matrix_panels(target: Target, elements: Collection[str]) -> tuple[int, ...]:
+    """For each of these types that the target's matrix unit can read straight from memory, its columns."""
+    return tuple(each.shape[1] for each in target.matrices if each.layouts and each.right in elements)
 
 
 def _derived_values(found: list[Function]) -> list[list[ir.Value]]:

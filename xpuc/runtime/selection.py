@@ -98,6 +98,7 @@ def _fitness(variant: Variant, info: DeviceInfo) -> tuple[int, ...]:
         _other_family(variant, info) is None,
         family is not None and family.name == variant.target,
         variant.matrix is not None,
+        variant.target in TARGETS and TARGETS[variant.target].vendor_id == info.vendor_id,
         variant.subgroup_size is not None,
         len(variant.features),
     )
@@ -250,6 +251,7 @@ def best_target(info: DeviceInfo) -> str:
         target.name
         for target in map(TARGETS.__getitem__, (*DEFAULT_TARGETS, *TARGETS))
         if target.flavour == info.flavour
+        and target.vendor_id in (None, info.vendor_id)
         and target.matrix in shapes
         and target.subgroup_size in info.subgroup_sizes
         and (target.flavour == "shader" or _has_limits_of(target, info))

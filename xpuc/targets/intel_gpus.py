@@ -63,6 +63,8 @@ class GpuFamily:
     local_kib: int = 64
     xmx_width: int | None = None
     """The columns of the matrix instruction, which is also the sub-group size that it needs."""
+    has_dpasw: bool = False
+    """Whether it has `cl_intel_subgroup_split_matrix_multiply_accumulate`."""
     xmx_since: Release | None = None
     """The first release whose compiler works around the faults of this family's matrix unit."""
     compute_units: int = 32
@@ -148,6 +150,7 @@ FAMILIES = (
         ocloc="acm-g10",
         aliases=("Alchemist", "Arc A", "Flex", "acm", "acm-g10", "acm-g11", "acm-g12", "ats-m"),
         xmx_width=8,
+        has_dpasw=True,
         # Earlier compilers lack Wa_18023229625, against corruption, and let fused threads diverge around a
         # dpas. The Windows driver is the earliest that is known to hold a later build.
         xmx_since=Release(week=(23, 26), level_zero=(1, 3, 26690), windows=(101, 4953)),

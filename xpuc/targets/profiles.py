@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from xpuc.support.errors import XpucError
-from xpuc.targets.intel_gpus import FAMILIES, LARGEST_BUFFER, GpuFamily, families_named
+from xpuc.targets.intel_gpus import FAMILIES, LARGEST_BUFFER, VENDOR_ID, GpuFamily, families_named
+from xpuc.targets.matrices import MatrixInstruction, MatrixShape, RegisterLayout, cooperative, xmx
 
 Flavour: TypeAlias = Literal["kernel", "shader"]
 """The kind of SPIR-V: Kernel for Level Zero and OpenCL, Shader for Vulkan."""
@@ -14,9 +15,6 @@ Family: TypeAlias = Literal["gpu", "cpu"]
 
 Feature: TypeAlias = Literal["float16", "float64", "int8", "int16", "int64"]
 """An optional scalar type, both in arithmetic and in memory."""
-
-MatrixShape: TypeAlias = tuple[int, int, int]
-"""M, N and K of a sub-group's matrix instruction with fp16 operands and an fp32 accumulator."""
 
 
 @dataclass(frozen=True)
@@ -34,15 +32,32 @@ class Target:
     """How many work-groups it takes to occupy a typical device. It steers how work is cut up."""
     vector_bytes: int
     """The widest load or store."""
-    subgroup_size: int | None = None
-    """Set when kernels may rely on it."""
-    matrix: MatrixShape | None = None
+    matrices: tuple[MatrixInstruction, ...] = ()
+    """The instructions of its matrix unit. The first is for fp16."""
+    has_2d_blocks: bool = False
+    """Whether it has the loads of `cl_intel_subgroup_2d_block_io`."""
+    vendor_id: int | None = None
+    """Of the Vulkan devices that it is meant for."""
     ocloc: str | None = None
     """What Intel's offline compiler calls this family of GPUs."""
     max_argument_bytes: int | None = None
     """Of one kernel's arguments together. A shader has no limit, since its block may lie in memory."""
     registers: int = 64
     """The 32-bit values that a GPU's work-item can keep without spilling. It bounds tile sizes."""
+
+    @property
+    def matrix(self) -> MatrixShape | None:
+        """The shape by which a device is matched with it."""
+        return self.matrices[0].shape if self.matrices else None
+
+    @property
+    def subgroup_size(self) -> int | None:
+        """Set when kernels may rely on it."""
+        return self.matrices[0].width if self.matrices else None
+
+    def instruction(self, left: str, right: str) -> MatrixInstruction | None:
+        """For operands of these types."""
+        return next((each for each in self.matrices if (each.left, each.right) == (left, right)), None)
 
 
 _KIB, _GIB = 2**10, 2**30
@@ -84,9 +99,25 @@ def _family_target(family: GpuFamily) -> Target:
         max_group_size=family.max_group_size,
         local_memory=family.local_kib * _KIB,
         compute_units=family.compute_units,
-        subgroup_size=family.xmx_width,
-        matrix=family.matrix,
+        matrices=xmx(family.xmx_width, has_dpasw=family.has_dpasw) if family.xmx_width else (),
+        has_2d_blocks=family.xmx_width == 16,
         ocloc=family.ocloc,
+    )
+
+
+def _vulkan_target(
+    name: str, unit: str, vendor_id: int, shape: MatrixShape, width: int, *, units: int, registers: int
+) -> Target:
+    """For a driver whose register layouts are not known."""
+    return replace(
+        _VULKAN,
+        name=name,
+        description=f"{unit}, through cooperative matrices",
+        max_group_size=512,
+        compute_units=units,
+        matrices=cooperative(shape, width),
+        vendor_id=vendor_id,
+        registers=registers,
     )
 
 
@@ -104,9 +135,34 @@ TARGETS: dict[str, Target] = {
             max_group_size=1024,
             local_memory=48 * _KIB,
             compute_units=128,
-            subgroup_size=32,
-            matrix=(16, 16, 16),
+            # Two `mma.m16n8k16` side by side, as PTX's manual lays out their fragments.
+            matrices=cooperative(
+                (16, 16, 16),
+                32,
+                RegisterLayout("w2 w3 w4 e1", "e0 w0 w1 e2"),
+                RegisterLayout("w2 w3 w4 e2", "e0 w0 w1 e1"),
+            ),
+            vendor_id=0x10DE,
             registers=256,
+        ),
+        _vulkan_target("vulkan-dg2", "Arc A's XMX", VENDOR_ID, (8, 8, 16), 8, units=32, registers=128),
+        _vulkan_target(
+            "vulkan-bmg",
+            "the XMX of Arc B and other Xe2 GPUs",
+            VENDOR_ID,
+            (8, 16, 16),
+            16,
+            units=32,
+            registers=128,
+        ),
+        _vulkan_target(
+            "vulkan-amd",
+            "the WMMA of AMD's RDNA 3 and later",
+            0x1002,
+            (16, 16, 16),
+            32,
+            units=48,
+            registers=192,
         ),
         replace(
             _VULKAN,
@@ -114,8 +170,10 @@ TARGETS: dict[str, Target] = {
             description="Mesa's software device with cooperative matrices, to check them without a GPU",
             fp64=True,
             compute_units=8,
-            subgroup_size=8,
-            matrix=(8, 8, 8),
+            matrices=cooperative(
+                (8, 8, 8), 8, RegisterLayout("e0 e1 e2", "w0 w1 w2"), RegisterLayout("w0 w1 w2", "e0 e1 e2")
+            ),
+            vendor_id=0x10005,
         ),
         Target(
             "cpu",

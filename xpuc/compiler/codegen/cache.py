@@ -50,12 +50,13 @@ def _relevant_profile(dispatch: Dispatch, target: Target) -> Target:
         name="",
         description="",
         ocloc=None,
+        vendor_id=None,
         max_group_size=0,
         local_memory=min(target.local_memory, _USEFUL_LOCAL_MEMORY),
         fp64=target.fp64 and _uses_f64(dispatch),
     )
-    multiplies = dispatch.matrix_element or dispatch.attention
-    return profile if multiplies else replace(profile, matrix=None, subgroup_size=None)
+    multiplies = any(each.right in dispatch.matrix_elements for each in target.matrices)
+    return profile if multiplies else replace(profile, matrices=(), has_2d_blocks=False)
 
 
 def _uses_f64(dispatch: Dispatch) -> bool:

@@ -18,7 +18,7 @@ from xpuc.compiler.codegen.schedules.gpu.decode_attention import emit_gpu_decode
 from xpuc.compiler.codegen.schedules.gpu.gemm import emit_gpu_gemm
 from xpuc.compiler.codegen.schedules.gpu.gemv import emit_gpu_gemv
 from xpuc.compiler.codegen.schedules.gpu.rows import emit_gpu_rows
-from xpuc.compiler.codegen.schedules.intel.gemm import emit_xmx_gemm, uses_xmx
+from xpuc.compiler.codegen.schedules.intel.gemv import emit_xmx_gemv
 from xpuc.compiler.codegen.spirv.kernel import Binary, Choice, Kernel, Preference
 from xpuc.compiler.codegen.spirv.types import Type
 from xpuc.format.sizes import DEVICE_LANES, Size
@@ -79,10 +79,8 @@ def _schedule_for(dispatch: Dispatch, target: Target) -> Schedule:
         return emit_cpu_decode_attention if on_cpu else emit_gpu_decode_attention
     if dispatch.attention:
         return emit_cpu_attention if on_cpu else emit_gpu_attention
-    if uses_xmx(dispatch, target):
-        return emit_xmx_gemm
     if is_gemv(dispatch):
-        return emit_cpu_gemm if on_cpu else emit_gpu_gemv
+        return emit_cpu_gemm if on_cpu else emit_xmx_gemv if target.instruction("i8", "i8") else emit_gpu_gemv
     if dispatch.roles:
         return emit_cpu_gemm if on_cpu else emit_gpu_gemm
     return emit_cpu_rows if on_cpu else emit_gpu_rows

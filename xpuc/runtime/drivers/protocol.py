@@ -14,7 +14,8 @@ from typing import Literal, Protocol, TypeAlias, runtime_checkable
 from xpuc.format.dtypes import HostBytes
 from xpuc.format.manifest import Launch
 from xpuc.support.errors import XpucError
-from xpuc.targets.profiles import Feature, Flavour, MatrixShape
+from xpuc.targets.matrices import MatrixShape
+from xpuc.targets.profiles import Feature, Flavour
 
 BUFFER_ALIGNMENT = 64
 """Kernels assume that every buffer starts at a multiple of this."""

@@ -30,6 +30,9 @@ class KernelBuilder:
         self.interface: list[tuple[str, str]] = []
         """The name and storage class of each global variable."""
         self.imports: set[str] = set()
+        self.capabilities: set[str] = set()
+        """Those that only some instructions need."""
+        self.most_lanes = 4 if target.flavour == "shader" else 16
         self.divides_natively = False
         self.local_memory = 0
         self.uses_matrices = False
@@ -118,6 +121,14 @@ class KernelBuilder:
         if key not in self._scope:
             self._scope[key] = make()
         result: T = self._scope[key]
+        return result
+
+    def once_in_kernel(self, key: object, make: Callable[[], T]) -> T:
+        """As `once`, for a declaration, which all of the kernel can see."""
+        declared = self._scope.maps[-1]
+        if key not in declared:
+            declared[key] = make()
+        result: T = declared[key]
         return result
 
     def call(self, name: str, body: Callable[..., Value], *arguments: Value) -> Value:
@@ -298,13 +309,13 @@ class KernelBuilder:
             with self.loop(count % width) as step:
                 yield whole * width + step, 1
 
-    def barrier(self) -> None:
-        """Wait for the whole work-group, and see what it wrote to local memory."""
+    def barrier(self, among: str = "Workgroup") -> None:
+        """Wait for the whole work-group or "Subgroup", and see what it wrote to local memory."""
         if self.target.flavour == "kernel":
             semantics = "SequentiallyConsistent|WorkgroupMemory"
         else:
             semantics = "AcquireRelease|WorkgroupMemory" + "|MakeAvailable|MakeVisible" * self.uses_matrices
-        scope = enum("scope", "Workgroup")
+        scope = enum("scope", among)
         self.op(
             "ControlBarrier",
             None,
@@ -494,12 +505,20 @@ class Value:
 
     def select(self, yes: Operand, no: Operand) -> Value:
         """`yes` where this holds and `no` elsewhere. One of the two must be a value."""
+        if isinstance(yes, Value) and self._selects_words(yes.type):
+            # To select the halves of a word one by one, Intel's compiler takes six instructions.
+            first, second = (each.reinterpret("i32") for each in yes.align(no))
+            return self.select(first, second).reinterpret(yes.type.element)
         if isinstance(yes, Value):
             first, second, condition = yes.align(no, self)
         else:
             assert isinstance(no, Value)
             second, first, condition = no.align(yes, self)
         return self.k.value("Select", first.type, condition, first, second)
+
+    def _selects_words(self, type: Type) -> bool:
+        is_packed = type.bits in (8, 16) and type.nbytes % 4 == 0
+        return is_packed and self.type.lanes == 1 and self.k.target.family == "gpu"
 
     def all(self) -> Value:
         return self if self.type.lanes == 1 else self.k.value("All", self.type.with_lanes(1), self)

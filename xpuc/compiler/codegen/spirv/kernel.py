@@ -15,16 +15,15 @@ from xpuc.compiler.codegen.spirv.builder import Value, enum
 from xpuc.compiler.codegen.spirv.memory import AddressMemory, Memory, PointerMemory
 from xpuc.compiler.codegen.spirv.substitutions import builder_for
 from xpuc.compiler.codegen.spirv.types import I32, I64, Type, TypeTable
-from xpuc.format.spirv import PUSH_CONSTANT_BYTES
+from xpuc.format.spirv import ENTRY, PUSH_CONSTANT_BYTES, annotate_entry_point
 from xpuc.ir.expr import ONE, ZERO, Expr
 from xpuc.ir.ops import run_upstream
+from xpuc.targets.matrices import MatrixInstruction
 from xpuc.targets.profiles import Feature, Target
 
 T = TypeVar("T")
 Preference: TypeAlias = Callable[[str], str | None]
 """Names the tile for a problem, if there is a reason to."""
-
-ENTRY = "xpuc_kernel"
 
 _VECTOR_OF_16_FLOATS = 16 << 16 | 5
 """Tells a CPU's compiler that the kernel has its own vectors, which saves a third of its build time."""
@@ -47,7 +46,8 @@ class Binary:
     group_size: int
     local_memory: int
     features: frozenset[Feature]
-    uses_matrices: bool
+    instruction: MatrixInstruction | None
+    """Of the matrix unit, if it uses that."""
     iterations: Expr
 
 
@@ -69,6 +69,7 @@ class Kernel:
         """It takes a buffer for each of `elements`, then `scalars` int32 values."""
         self._prefer = prefer
         self.choice: Choice | None = None
+        self.instruction: MatrixInstruction | None = None
         self._shader = target.flavour == "shader"
         self._elements = elements
         types = TypeTable(target)
@@ -107,6 +108,8 @@ class Kernel:
         self.first_group: Value | int = 0
         """Added to every group's number, so that a launch can run in slices."""
         self._subgroup_size: int | None = None
+        self.doubles_registers = False
+        """Whether an Intel GPU runs half as many threads of it, with twice the registers."""
 
     def _load_block(self, fields: list[Type]) -> list[Value]:
         k = self.k
@@ -162,15 +165,19 @@ class Kernel:
         run_upstream(self._outer, "gpu-module-to-binary")
         (packed,) = self._outer.body.operations[0].attributes["objects"]
         spirv = gpu.ObjectAttr(packed).object
+        if k.divides_natively:
+            spirv = with_native_division(spirv)
+        if self.doubles_registers:
+            spirv = annotate_entry_point(spirv, "num-thread-per-eu 4")
         features = frozenset(_OPTIONAL_TYPES[each][0] for each in k.types.carriers & _OPTIONAL_TYPES.keys())
         return Binary(
-            with_native_division(spirv) if k.divides_natively else spirv,
+            spirv,
             text,
             self._groups,
             self._group_size,
             k.local_memory,
             features,
-            k.uses_matrices or self._subgroup_size is not None,
+            self.instruction,
             k.iterations,
         )
 
@@ -223,12 +230,14 @@ class Kernel:
             capabilities += [f"StorageBuffer{8 * size}BitAccess" for size in (1, 2) if size in stored_bytes]
         else:
             capabilities += ["Kernel", "Addresses", "Vector16"]
-        capabilities += ["Linkage"] * bool(self.k.imports)
+        capabilities += ["Linkage"] * bool(self.k.imports) + sorted(self.k.capabilities)
         if self._subgroup_size:
             capabilities += ["SubgroupDispatch", "SubgroupBufferBlockIOINTEL"]
             extensions += ["SPV_INTEL_subgroups"]
         if self.k.uses_matrices:
             capabilities += ["CooperativeMatrixKHR", "VulkanMemoryModel", "GroupNonUniform"]
             extensions += ["SPV_KHR_cooperative_matrix"]
+        if self.doubles_registers:
+            extensions += ["SPV_GOOGLE_hlsl_functionality1"]  # It has UserSemantic before SPIR-V 1.4.
         version = "v1.5" if self._shader else "v1.2"
         return f"#spirv.vce<{version}, [{', '.join(capabilities)}], [{', '.join(extensions)}]>"

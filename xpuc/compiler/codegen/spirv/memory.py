@@ -3,7 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import TypeAlias
 
 from torch_mlir import ir
 
@@ -192,10 +191,6 @@ class LocalMemory(Memory):
         self._array = k.declare_global(k.types.pointer(self._vector, "Workgroup", vectors), "Workgroup")
         k.local_memory += vectors * self._vector.nbytes
 
-    def pitch(self, elements: int) -> int:
-        """A stride as a cooperative matrix takes it: in the array's own vectors."""
-        return elements // self._vector.lanes
-
     def _takes_vector(self, start: Expr, lanes: int) -> bool:
         return lanes == self._vector.lanes and start.content % lanes == 0
 
@@ -205,44 +200,37 @@ class LocalMemory(Memory):
 
     def pointer(self, offset: Expr, lanes: int) -> ir.Value:
         k, width = self.k, self._vector.lanes
+        if k.target.flavour == "kernel" and lanes != width:
+            # With pointer arithmetic, a constant part of the offset becomes part of the instruction.
+            return k.once(self, self._as_scalars).pointer(offset, lanes)
         path = [offset // width] if lanes == width else [offset // width, offset % width]
         pointer = k.types.pointer(self.stored.with_lanes(lanes), "Workgroup")
         return k.op("AccessChain", pointer, self._array, *(k.index(step).handle for step in path)).result
 
+    def _as_scalars(self) -> PointerMemory:
+        base = self.k.op("Bitcast", self.k.types.pointer(self.stored, "Workgroup"), self._array).result
+        return PointerMemory(self.k, self.element, base, "Workgroup")
+
 
 class Overlay(Memory):
-    """Floats in pairs of words of local memory, from the word `first`. Several overlays may share them."""
+    """Words of local memory, seen as another type of 32 bits."""
 
-    def __init__(self, words: LocalMemory, element: str, first: int = 0) -> None:
+    def __init__(self, words: LocalMemory, element: str) -> None:
         super().__init__(words.k, element)
-        self._words, self._first = words, first
+        self._words = words
 
     def pointer(self, offset: Expr, lanes: int) -> ir.Value:
-        return self._words.pointer(self._word(offset), 2)
+        return self._words.pointer(offset, lanes)
 
-    def pitch(self, elements: int) -> int:
-        return self._words.pitch(elements * self.stored.nbytes // 4)
+    def load(self, offset: Expr) -> Value:
+        return self._words.load(offset).bitcast(self.element)
 
-    def _word(self, offset: Expr) -> Expr:
-        return offset * self.stored.nbytes // 4 + self._first
-
-    def _load(self, offset: Expr, lanes: int) -> Value:
-        count, start = lanes * self.stored.nbytes // 4, self._word(offset)
-        width = min(count, 2)
-        parts = [self._words.load(start + at + self.k.lane(width)) for at in range(0, count, width)]
-        return vector([part.lane(lane) for part in parts for lane in range(width)]).reinterpret(self.element)
-
-    def _store(self, offset: Expr, value: Value) -> None:
-        words = value.reinterpret("i32")
-        for at in range(0, words.type.lanes, 2):
-            self._words.store(self._word(offset) + at + self.k.lane(2), words.shuffle([at, at + 1]))
-
-
-SharedMemory: TypeAlias = LocalMemory | Overlay
+    def store(self, offset: Expr, value: Value) -> None:
+        self._words.store(offset, value.bitcast(self._words.element))
 
 
 def private_memory(k: KernelBuilder, type: Type, count: int) -> Memory:
-    """`count` scalars on a CPU work-item's stack, aligned for vectors of `type`."""
+    """`count` scalars of a work-item's own, aligned for vectors of `type`."""
     array = k.declare_private(k.types.pointer(type, "Function", -(-count // type.lanes)))
     base = k.op("Bitcast", k.types.pointer(type.with_lanes(1), "Function"), array).result
     return PointerMemory(k, type.element, base, "Function")

@@ -19,7 +19,8 @@ from xpuc.runtime.drivers.vulkan.structs import (
     ref,
 )
 from xpuc.support.errors import XpucError
-from xpuc.targets.profiles import Feature, MatrixShape
+from xpuc.targets.matrices import MatrixShape
+from xpuc.targets.profiles import Feature
 
 INSTALL_HINT = "install the GPU's Vulkan driver (on Debian, for Intel and AMD: mesa-vulkan-drivers)"
 

@@ -8,13 +8,14 @@ from typing import TypeVar
 
 from xpuc.compiler.codegen.evaluator import Evaluator
 from xpuc.compiler.codegen.schedules.common.space import Space, likely_sizes, loops_at, spell_sizes
-from xpuc.compiler.codegen.spirv.builder import Value
+from xpuc.compiler.codegen.spirv.builder import Value, vector
+from xpuc.compiler.codegen.spirv.memory import Memory
 from xpuc.ir.dispatches import Access, Dispatch
 from xpuc.ir.expansions import Expansion
 from xpuc.ir.expr import ZERO, Expr, Index, ceil_div, variable
 from xpuc.ir.generics import Roles
-from xpuc.ir.ops import element_of, producer
-from xpuc.ir.views import Read
+from xpuc.ir.ops import element_bytes, element_of, producer
+from xpuc.ir.views import Read, is_view
 
 T = TypeVar("T")
 
@@ -33,10 +34,21 @@ class Gemm:
         self.panel = _panel_width(self.dispatch, roles)
         """The width of the panels in which the right operand is packed, or 0 if it is not."""
 
-    @property
-    def is_paired(self) -> bool:
-        """Whether the right operand is packed for Intel's matrix unit."""
-        return any(self.dispatch.layout(load.tensor).per_word == 2 for load in self.dispatch.operand_loads(1))
+    @cached_property
+    def packed(self) -> "Words | None":
+        """The right operand, if it is halves that are packed in words for a matrix unit."""
+        right = self.generic.operands[1]
+        words = Words(self, 1, 16)
+        return (
+            words if self.is_stored and self.dispatch.layout(right).joined and words.lie_in_words() else None
+        )
+
+    def is_a_view(self, operand: int) -> bool:
+        """Whether it shows a buffer's elements and nothing else."""
+        op = producer(self.generic.operands[operand])
+        while op is not None and is_view(op, self.dispatch.shapes) and op.name != "tensor.pad":
+            op = producer(op.operands[0])
+        return op is None
 
     @property
     def is_stored(self) -> bool:
@@ -118,30 +130,57 @@ class Gemm:
 
 
 @dataclass(frozen=True)
-class Codes:
-    """A quantized operand. A word of 32 bits holds consecutive steps of the depth, the first one lowest."""
+class Words:
+    """An operand in whose buffer a word of 32 bits holds consecutive steps of the depth, the first lowest."""
 
     gemm: Gemm
     operand: int
     bits: int
-    group: int
-    """The steps of the depth that share a scale."""
 
     @property
     def per_word(self) -> int:
         return 32 // self.bits
 
+    @property
+    def memory(self) -> Memory:
+        return self.gemm.evaluator.buffers[self._access(ZERO, ZERO, ZERO).tensor].words
+
     def lie_in_words(self) -> bool:
-        gemm = self.gemm
         batch, along, word = (variable(name, 0, None) for name in ("batch", "along", "word"))
-        first, last = (self._byte(batch, along, word * self.per_word + at) for at in (0, self.per_word - 1))
-        is_static = gemm.depth.size.constant is not None
-        return is_static and first.offset.content % 4 == 0 and last.offset - first.offset == 3
+        first, last = (self._access(batch, along, word * self.per_word + at) for at in (0, self.per_word - 1))
+        count, is_static = 4 // element_bytes(first.tensor), self.gemm.depth.size.constant is not None
+        return is_static and first.offset.content % count == 0 and last.offset - first.offset == count - 1
+
+    def offset(self, batch: Expr, along: Expr, depth: Expr) -> Expr:
+        """In `memory`, of the word that starts at `depth`."""
+        access = self._access(batch, along, depth)
+        return access.offset * element_bytes(access.tensor) // 4
 
     def words(self, batch: Expr, along: Expr, depth: Expr) -> Value:
         """From `depth`, a multiple of `per_word`. Past the end, weights have junk and activations zeros."""
-        byte = self._byte(batch, along, depth)
-        return self.gemm.evaluator.buffers[byte.tensor].words.load(byte.offset // 4)
+        return self.memory.load(self.offset(batch, along, depth))
+
+    def unpack(self, words: Value) -> list[Value]:
+        """Each step in f32."""
+        element = self.gemm.elements[self.operand]
+        pairs = [words.lane(lane).reinterpret(element).to("f32") for lane in range(words.type.lanes)]
+        return [vector([pair.lane(step) for pair in pairs]) for step in range(self.per_word)]
+
+    def _access(self, batch: Expr, along: Expr, depth: Expr) -> Access:
+        (access,) = self.gemm.accesses(self.operand, batch, along, depth)
+        return access
+
+
+@dataclass(frozen=True)
+class Codes(Words):
+    """A quantized operand."""
+
+    group: int
+    """The steps of the depth that share a scale."""
+
+    def bytes(self, batch: Expr, along: Expr, depth: Expr) -> Value:
+        code = self._element(batch, along, depth).code
+        return self.gemm.evaluator.element(code.source, code.index)
 
     def scales(self, batch: Expr, along: Expr, depth: Expr) -> Value:
         scale = self._element(batch, along, depth).scale
@@ -162,7 +201,7 @@ class Codes:
         assert found is not None
         return found
 
-    def _byte(self, batch: Expr, along: Expr, depth: Expr) -> Access:
+    def _access(self, batch: Expr, along: Expr, depth: Expr) -> Access:
         (access,) = self.gemm.dispatch.loads([self._element(batch, along, depth).code])
         return access
 

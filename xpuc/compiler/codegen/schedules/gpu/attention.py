@@ -1,179 +1,246 @@
-"""Attention on a GPU: for each block of keys, a work-group multiplies twice in local memory."""
+"""Flash attention on any GPU. A team keeps some rows' scores and results in registers, for a block of keys."""
 
+import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from operator import add
 
 from xpuc.compiler.codegen.evaluator import Evaluator
 from xpuc.compiler.codegen.math.functions import LN2, exp2
-from xpuc.compiler.codegen.schedules.common.attention import LOWEST, Heads, larger, weight
-from xpuc.compiler.codegen.schedules.common.space import divides
-from xpuc.compiler.codegen.schedules.gpu.attention_tiles import (
-    AttentionTile,
-    problem_of,
-    ranked_attention_tiles,
-)
-from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import GpuTile, items_per_patch, uses_matrix_unit
-from xpuc.compiler.codegen.schedules.gpu.local_tiles import LANES, LocalTile, Operand, TileLoader
-from xpuc.compiler.codegen.schedules.gpu.multipliers import Multiplier, multiplier_for, patch_of_work_item
+from xpuc.compiler.codegen.schedules.common.attention import LOWEST, Heads, weight
+from xpuc.compiler.codegen.schedules.gpu.attention_tiles import AttentionPlanner, AttentionTile
+from xpuc.compiler.codegen.schedules.matrix.local_tiles import WORDS, LocalTile, Operand, TileLoader
+from xpuc.compiler.codegen.schedules.matrix.patch import Elements, Patch, in_vectors
+from xpuc.compiler.codegen.schedules.matrix.sources import Gathered, Share
+from xpuc.compiler.codegen.schedules.matrix.unit import Fragment
+from xpuc.compiler.codegen.schedules.matrix.units import unit_for
 from xpuc.compiler.codegen.spirv.builder import Value, Variable
 from xpuc.compiler.codegen.spirv.kernel import Kernel
 from xpuc.compiler.codegen.spirv.memory import LocalMemory
 from xpuc.compiler.codegen.spirv.types import F32
-from xpuc.ir.expr import ZERO, Expr, ceil_div, delinearize, minimum, product
+from xpuc.ir.expr import ZERO, Expr, ceil_div, minimum
+from xpuc.targets.matrices import LEFT, RESULT
 
-_VECTOR = F32.with_lanes(LANES)
-_UNROLLED = 8
-"""Steps of a GEMM without a matrix unit. With more, Intel's compiler loads so far ahead that it spills."""
-_UNROLLED_BY_16 = 4
-"""The same for the families whose sub-groups have 16 work-items."""
+Fragments = Callable[[Expr], Sequence[Fragment]]
+"""An operand's, for the instruction that starts at a step of the depth."""
 
 
 def emit_gpu_attention(kernel: Kernel, evaluator: Evaluator) -> str:
-    k, heads = kernel.k, Heads(evaluator)
-    matrices = k.uses_matrices = uses_matrix_unit(heads.elements, k.target)
-    tile = kernel.choose(problem_of(heads), ranked_attention_tiles(heads, k.target, matrices=matrices))
-    group_size = tile.patch_count * items_per_patch(k.target, matrices=matrices)
-    tiles = [heads.batch.size, ceil_div(heads.rows, tile.rows), Expr.of(-(-heads.columns // tile.columns))]
-    group, item = kernel.grid(product(tiles), group_size)
-    head, row, column = delinearize(group, tiles)
-    _Group(heads, tile, item, group_size, (head, row * tile.rows, column * tile.columns)).emit()
-    return f"attention, {tile}" + ", matrix unit" * k.uses_matrices
-
-
-def _rough_weight(score: Value, peak: Value) -> Value:
-    """Within 2e-6 wherever it counts, for a weight that is about to be rounded to fp16."""
-    return exp2((score - peak) * (1 / LN2))
+    planner = AttentionPlanner(Heads(evaluator), kernel.k.target)
+    tile = kernel.choose(planner.problem, planner.ranked())
+    _Group(kernel, planner, tile).emit()
+    return f"attention, {tile}" + ", matrix unit" * (tile.instruction.kind != "fma")
 
 
 class _Group:
-    """Between the two GEMMs a few work-items share each row, and keep its accumulators in registers."""
+    """Keys and then values pass through shared local memory, each fetched while the other is multiplied."""
 
-    def __init__(
-        self, heads: Heads, tile: AttentionTile, item: Expr, group_size: int, corner: tuple[Expr, Expr, Expr]
-    ) -> None:
-        self.heads, self.tile, self.k = heads, tile, heads.k
-        self.head, self.first_row, self.first_column = corner
-        k, depth, (query, key, value) = self.k, Expr.of(heads.depth), heads.elements
-        keys = LocalTile(k, key, tile.keys, tile.depth, along_depth=True)
-        queries = LocalTile(k, query, tile.rows, tile.depth, along_depth=True)
-        reused = keys.memory if tile.shares_memory(heads.elements) else None
-        values = LocalTile(k, value, tile.columns, tile.keys, along_depth=False, memory=reused)
-        loader = partial(TileLoader, item=item, group_size=group_size)
-        self.queries = loader(
-            queries, Operand(query, True, heads.rows, depth, partial(heads.query, self.head))
+    def __init__(self, kernel: Kernel, planner: AttentionPlanner, tile: AttentionTile) -> None:
+        k, heads = self.k, self.heads = kernel.k, planner.heads
+        self.tile, self.is_exact = tile, tile.instruction.kind == "fma"
+        down, across = ceil_div(heads.rows, tile.rows), -(-heads.columns // tile.columns)
+        group, item = kernel.grid(heads.batch.size * down * across, tile.group_size)
+        kernel.doubles_registers = planner.doubles_registers(tile)
+        self.head, self.first_column = group // (down * across), group % across * tile.columns
+        # Under a causal mask the last rows have the most keys, so they go first.
+        self.first_row = (down - 1 - group // across % down) * tile.rows
+
+        unit = self.unit = unit_for(kernel, tile.instruction, item, tile.teams)
+        self.down, self.rows = unit.team * tile.patch_rows, range(0, tile.patch_rows, unit.m)
+        self.own_rows = sorted({first + row for first in self.rows for row, _ in unit.offsets(RESULT)})
+        self.row = self.first_row + self.down + unit.place(RESULT)[0]
+        """This work-item's first."""
+
+        shapes = tile.shapes(heads)
+        shared = (
+            LocalMemory(k, WORDS, max(shapes["keys"].nbytes, shapes["values"].nbytes) // 4)
+            if self.is_exact
+            else None
         )
-        self.keys = loader(keys, Operand(key, True, heads.keys, depth, partial(heads.key, self.head)))
-        self.values = loader(values, Operand(value, False, Expr.of(heads.columns), heads.keys, self._value))
-        self.weights = LocalTile(
-            k, "f16" if k.uses_matrices else "f32", tile.rows, tile.keys, along_depth=True
+        self.local = {
+            name: LocalTile(shape, shared)
+            if shared and name in ("keys", "values")
+            else LocalTile.alone(k, shape)
+            for name, shape in shapes.items()
+        }
+        (query, key, value), depth, head = heads.elements, Expr.of(heads.depth), self.head
+        self.loader = partial(TileLoader, item=item, group_size=tile.group_size)
+        self.query = Operand(query, True, heads.rows, depth, partial(heads.query, head))
+        self.keys = self.loader(
+            self.local["keys"], Operand(key, True, heads.keys, depth, partial(heads.key, head))
         )
-        self.products = LocalTile(k, "f32", tile.rows, tile.spread, along_depth=True)
-
-        self.patch_number = patch_of_work_item(k, item, tile.patch_count)
-        self.parts = group_size // tile.rows
-        self.row, self.part = item // self.parts, item % self.parts
-        self.exchange = LocalMemory(k, F32, group_size)
-
-    def _value(self, column: Expr, key: Expr) -> Value:
-        return self.heads.value(self.head, key, column)
-
-    def _starts(self, width: int) -> list[Expr]:
-        """Of this work-item's vectors in a row of this width. Spare work-items repeat some."""
-        vectors = width // LANES
-        return [(turn + self.part) % vectors * LANES for turn in range(0, vectors, self.parts)]
+        values = Operand(
+            value, False, Expr.of(heads.columns), heads.keys, lambda at, key: heads.value(head, key, at)
+        )
+        self.values = self.loader(self.local["values"], values)
 
     def emit(self) -> None:
-        k, heads, tile = self.k, self.heads, self.tile
-        peak, weights = Variable(k.constant(LOWEST, F32)), Variable(k.constant(0, _VECTOR))
-        totals = [Variable(k.constant(0, _VECTOR)) for _ in self._starts(tile.columns)]
-        weigh = _rough_weight if k.uses_matrices else weight
-        blocks = ceil_div(heads.keys_seen(self.first_row + tile.rows), tile.keys)
+        k, heads, tile, unit = self.k, self.heads, self.tile, self.unit
         self.keys.fetch(ZERO, ZERO)
-        self.queries.fetch(self.first_row, ZERO)
-        if heads.depth <= tile.depth:
-            self.queries.store()
-        with k.loop(blocks) as number:
-            scores, before = self._scores(number, blocks), peak.get()
-            peak.set(reduce(larger, self._share(reduce(larger, scores, before.spread(LANES)).fold(larger))))
-            shrink, added = weight(before, peak.get()), [weigh(score, peak.get()) for score in scores]
-            weights.set(weights.get().fma(shrink, reduce(add, added)))
-            for total, values in zip(totals, self._weighted_values(added), strict=True):
-                total.set(total.get().fma(shrink, values))
-        self._write([total.get() for total in totals], reduce(add, self._share(weights.get().fold(add))))
-
-    def _scores(self, block: Expr, blocks: Expr) -> list[Value]:
-        """This work-item's. Meanwhile the values go to local memory, and the next keys are fetched."""
-        k, heads, tile = self.k, self.heads, self.tile
-        first, row, rounds = block * tile.keys, self.first_row + self.row, -(-heads.depth // tile.depth)
-        keys = [first + start + k.lane(LANES) for start in self._starts(tile.keys)]
-        self.values.fetch(self.first_column, first)
-        heads.evaluator.prefetch([read for key in keys for read in heads.bias_reads(self.head, row, key)])
-        multiplier = multiplier_for(self.queries.tile, self.keys.tile, tile.scoring)
-        with k.loop(rounds) as number:
-            if rounds > 1:
-                self.queries.store()
-            self.keys.store()
-            k.barrier()
-            if blocks * rounds != 1:
-                following = minimum(block * rounds + number + 1, blocks * rounds - 1)
-                self.keys.fetch(following // rounds * tile.keys, following % rounds * tile.depth)
-                if rounds > 1:
-                    self.queries.fetch(self.first_row, following % rounds * tile.depth)
-            self._accumulate(multiplier, tile.scoring)
-            if rounds > 1:
+        queries = self._queries()
+        peaks = {row: Variable(k.constant(LOWEST, F32)) for row in self.own_rows}
+        sums = {row: Variable(k.constant(0, F32)) for row in self.own_rows}
+        columns = range(0, tile.value_columns, unit.n)
+        totals = [Patch(unit, self.rows, columns) for _ in range(tile.columns // tile.value_columns)]
+        blocks = ceil_div(heads.keys_seen(self.first_row + tile.rows), tile.keys)
+        with k.loop(blocks) as block:
+            first = block * tile.keys
+            scores, factor = self._scores(self._products(queries, first), first)
+            weights, shrinks = self._softmax(scores, factor, peaks, sums)
+            lefts = self._as_left(weights)
+            for number, patch in enumerate(totals, 1):
+                if number > 1:
+                    k.barrier()
+                self.values.store()
                 k.barrier()
-        products = self._own_products(multiplier, tile.scoring)
-        # Only after the barrier in there is every patch done with the keys, whose place they may take.
-        self.values.store()
-        return [heads.score(each, self.head, row, key) for key, each in zip(keys, products, strict=True)]
+                if number < len(totals):
+                    self.values.fetch(self.first_column + number * tile.value_columns, first)
+                elif blocks != 1:
+                    self.keys.fetch(minimum(block + 1, blocks - 1) * tile.keys, ZERO)
+                if blocks != 1:
+                    patch.scale_rows(shrinks)
+                self._multiply(patch, lefts, self.local["values"], ZERO)
+            if self.is_exact and blocks != 1:
+                k.barrier()  # The next keys take the values' place.
+        self._write(totals, unit.across_rows({row: each.get() for row, each in sums.items()}, add))
 
-    def _weighted_values(self, weights: list[Value]) -> list[Value]:
-        for start, each in zip(self._starts(self.tile.keys), weights, strict=True):
-            self.weights.memory.store(self.weights.offset(self.row, start + self.k.lane(LANES)), each)
-        self.k.barrier()
-        multiplier = multiplier_for(self.weights, self.values.tile, self.tile.weighing)
-        self._accumulate(multiplier, self.tile.weighing)
-        return self._own_products(multiplier, self.tile.weighing)
-
-    def _accumulate(self, multiplier: Multiplier, tile: GpuTile) -> None:
-        piece, row, column = tile.patch_of(self.patch_number)
-        most = _UNROLLED_BY_16 if self.k.target.subgroup_size == 16 else _UNROLLED
-        run = tile.share if self.k.uses_matrices else min(tile.share, most)
-        with self.k.loop(tile.share // run) as number:
-            multiplier.accumulate(row, column, piece * tile.share + number * run, run)
-
-    def _own_products(self, multiplier: Multiplier, tile: GpuTile) -> list[Value]:
-        """Hand the products over, from the patches to the rows' work-items."""
-        products, lanes, (piece, row, column) = (
-            self.products,
-            self.k.lane(LANES),
-            tile.patch_of(self.patch_number),
+    def _queries(self) -> Fragments:
+        tile, unit, depth = self.tile, self.unit, self.tile.padded_depth(self.heads)
+        if local := self.local.get("queries"):
+            loader = self.loader(local, self.query)
+            loader.fetch(self.first_row, ZERO)
+            loader.store()
+            return partial(self._load, local, self.down, self.rows)
+        source = Gathered(
+            Share(unit, LEFT, self.first_row, (tile.rows, depth), self.down, self.rows, ZERO, depth),
+            self.query,
         )
-        multiplier.store(
-            products.memory, products.offset(row, piece * tile.columns + column), products.stride
-        )
-        self.k.barrier()
-        pieces = range(0, tile.split_k * tile.columns, tile.columns)
-        return [
-            reduce(
-                add, (products.memory.load(products.offset(self.row, at + start + lanes)) for at in pieces)
+        if tile.queries == "loaded again":
+            return source.fragments
+        return {step: source.fragments(step) for step in source.share.steps(ZERO)}.__getitem__
+
+    def _load(self, local: LocalTile, along: Expr, starts: Sequence[int], step: Expr) -> list[Fragment]:
+        return [self.unit.load(local, along + start, step) for start in starts]
+
+    def _multiply(self, patch: Patch, lefts: Fragments, rights: LocalTile, first: Expr) -> None:
+        """Over the depth of `rights`, which the left operand has from `first` on."""
+        depth = rights.shape.depth
+        run = self.tile.unrolled if self.is_exact else depth
+        with self.k.loop(depth // run) as turn:
+            steps = [turn * run + at for at in range(0, run, self.unit.depth)]
+            patch.accumulate(
+                (lefts(first + step), self._load(rights, ZERO, patch.columns, step)) for step in steps
             )
-            for start in self._starts(tile.columns)
+
+    def _products(self, queries: Fragments, first: Expr) -> Elements:
+        """Of the queries and a block's keys. The block's first values are on their way afterwards."""
+        k, tile, local = self.k, self.tile, self.local["keys"]
+        patch, last = (
+            Patch(self.unit, self.rows, range(0, tile.keys, self.unit.n)),
+            tile.padded_depth(self.heads) - tile.depth,
+        )
+        if last:
+            with k.loop(last // tile.depth) as piece:
+                self.keys.store()
+                k.barrier()
+                self.keys.fetch(first, (piece + 1) * tile.depth)
+                self._multiply(patch, queries, local, piece * tile.depth)
+                k.barrier()
+        self.keys.store()
+        k.barrier()
+        self.values.fetch(self.first_column, first)
+        self._multiply(patch, queries, local, Expr.of(last))
+        return patch.elements()
+
+    def _scores(self, products: Elements, first: Expr) -> tuple[Elements, float]:
+        """With a factor that they still lack. A positive one can wait, since it leaves their order alone."""
+        k, heads, op, key = self.k, self.heads, self.heads.op, first + self.unit.place(RESULT)[1]
+        factor = op.scale if op.bias is None and op.scale > 0 and not self.is_exact else 1.0
+        scores = dict(products)
+        for row, columns, score in (
+            in_vectors(products, ZERO) if op.bias is not None or op.scale != factor else ()
+        ):
+            score = score if op.scale == 1 else score * op.scale
+            for read in heads.bias_reads(self.head, self.row + row, key + columns):
+                score += heads.evaluator.element(read.source, read.index)
+            scores |= {(row, column): score.lane(lane) for lane, column in enumerate(self._columns(columns))}
+
+        def conditions(row: Expr, key: Expr) -> list[Expr]:
+            return [
+                *[heads.keys - 1 - key] * (heads.keys.content % self.tile.keys != 0),
+                *[row - key] * op.is_causal,
+            ]
+
+        # Only a block at the end or on the diagonal pays for a mask.
+        if (is_whole := k.holds(conditions(self.first_row, first + self.tile.keys - 1))) is None:
+            return scores, factor
+        masked = {at: Variable(score) for at, score in scores.items()}
+        with k.when(~is_whole):
+            for (row, column), score in masked.items():
+                if seen := k.holds(conditions(self.row + row, key + column)):
+                    score.set(seen.select(score.get(), -math.inf))
+        return {at: score.get() for at, score in masked.items()}, factor
+
+    def _columns(self, lanes: Expr) -> Iterator[int]:
+        """Of a vector from `in_vectors`."""
+        return (
+            lanes.offset + lane * (lanes - lanes.offset).content for lane in range(self.k.lanes_of(lanes))
+        )
+
+    def _softmax(
+        self, scores: Elements, factor: float, peaks: dict[int, Variable], sums: dict[int, Variable]
+    ) -> tuple[Elements, dict[int, Value]]:
+        """The weights, and by how much each row's earlier ones shrink. A work-item sums only its own."""
+
+        def weigh(score: Value, peak: Value) -> Value:
+            # The GPU's own exp2 is within 2e-6 wherever it counts, and the weight is about to be a half.
+            return weight(score, peak) if self.is_exact else exp2((score - peak) * (factor / LN2))
+
+        def of_row(elements: Elements, row: int) -> list[Value]:
+            return [value for (own, _), value in elements.items() if own == row]
+
+        before = {row: peak.get() for row, peak in peaks.items()}
+        own = {row: reduce(_larger, of_row(scores, row), peak) for row, peak in before.items()}
+        after = self.unit.across_rows(own, _larger)
+        weights = {at: weigh(score, after[at[0]]) for at, score in scores.items()}
+        shrinks = {row: weigh(before[row], after[row]) for row in before}
+        for row, shrink in shrinks.items():
+            peaks[row].set(after[row])
+            sums[row].set(sums[row].get().fma(shrink, reduce(add, of_row(weights, row))))
+        return weights, shrinks
+
+    def _as_left(self, weights: Elements) -> Fragments:
+        """They stay in registers if each work-item has the elements that it needs as the left operand."""
+        unit = self.unit
+        if local := self.local.get("weights"):
+            row, column = unit.place(RESULT)
+            local.store(self.down + row, column, weights)
+            return partial(self._load, local, self.down, self.rows)
+
+        def fragment(row: int, key: int) -> Fragment:
+            elements = [weights[row + down, key + across] for down, across in unit.offsets(LEFT)]
+            return unit.fragment(LEFT, [each.to(unit.instruction.left) for each in elements])
+
+        keys = range(0, self.tile.keys, unit.depth)
+        return {Expr.of(key): [fragment(row, key) for row in self.rows] for key in keys}.__getitem__
+
+    def _write(self, totals: list[Patch], sums: dict[int, Value]) -> None:
+        k, heads, tile = self.k, self.heads, self.tile
+        first = self.first_column + self.unit.place(RESULT)[1]
+        vectors = [
+            (row, first + number * tile.value_columns + columns, total)
+            for number, patch in enumerate(totals)
+            for row, columns, total in in_vectors(patch.elements(), Expr.of(heads.columns))
         ]
+        for own, weights in sums.items():
+            with k.when(k.below(self.row + own, heads.rows)):
+                for _, column, total in (each for each in vectors if each[0] == own):
+                    start = column.substitute(dict.fromkeys(k.lane(total.type.lanes).variables, ZERO))
+                    if start.interval[0] < heads.columns:
+                        with k.when(k.below(start, heads.columns)):
+                            heads.write(self.head, self.row + own, column, total, weights)
 
-    def _share(self, own: Value) -> list[Value]:
-        """What each work-item of this row has."""
-        self.exchange.store(self.row * self.parts + self.part, own)
-        self.k.barrier()
-        return [self.exchange.load(self.row * self.parts + part) for part in range(self.parts)]
 
-    def _write(self, totals: list[Value], weights: Value) -> None:
-        k, heads, row = self.k, self.heads, self.first_row + self.row
-        lanes = LANES if divides(LANES, Expr.of(heads.columns)) else 1
-        is_own = self.tile.columns // LANES - 1 - self.part
-        for start, total in zip(self._starts(self.tile.columns), totals, strict=True):
-            for lane in range(0, LANES, lanes):
-                column = self.first_column + start + lane
-                with k.when(k.holds([is_own, heads.rows - 1 - row, heads.columns - 1 - column])):
-                    part = total if lanes == LANES else total.lane(lane)
-                    heads.write(self.head, row, column + k.lane(lanes), part, weights)
+def _larger(a: Value, b: Value) -> Value:
+    """A NaN is passed over here. It reaches the result through its weight."""
+    return a.extended("fmax", "NMax", b)

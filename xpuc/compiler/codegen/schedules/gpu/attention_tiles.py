@@ -1,137 +1,201 @@
 """The tiles of attention on a GPU, and the cost model that picks one."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from math import ceil
+from typing import Literal, get_args
 
 from xpuc.compiler.codegen.schedules.common.attention import Heads
 from xpuc.compiler.codegen.schedules.common.gemm import steadiest_first
 from xpuc.compiler.codegen.schedules.common.space import likely_sizes, spell_sizes
-from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import PADDING_BYTES, GpuTile, items_per_patch
-from xpuc.compiler.codegen.schedules.gpu.local_tiles import LANES
+from xpuc.compiler.codegen.schedules.matrix.local_tiles import TileShape
+from xpuc.compiler.codegen.schedules.matrix.rates import RATES, XMX_REGISTERS, Load
 from xpuc.compiler.codegen.spirv.types import Type
+from xpuc.targets.matrices import LEFT, RESULT, RIGHT, MatrixInstruction, fma
 from xpuc.targets.profiles import Target
 
-_MATRIX_SHAPES = [(16, 128, 8), (16, 64, 4), (32, 64, 8), (64, 64, 8), (32, 32, 2)]
-"""Rows, keys and sub-groups."""
-_VECTOR_SHAPES = [(32, 64, 128), (32, 32, 64), (32, 64, 256), (32, 32, 128)]
-"""Rows, keys and work-items."""
-_SLICES = [(64, 64), (32, 64), (64, 32), (32, 32)]
-"""Of a key's depth and of a value's columns, from the best to the last, which suits any head."""
-_MOST_LOCAL_MEMORY = 48 * 2**10
+Queries = Literal["in registers", "staged", "loaded again"]
+"""Where a work-group keeps its queries, from the best place to the one that suits any head."""
 
-# Estimates for one compute unit, which only rank tiles.
-_SCORES_PER_CYCLE = 4
-_LOADING_ROWS = 16
-"""Loading a block's keys and values takes as long as this many more rows would."""
-_WAITING_CYCLES = 1000
-"""For each block of keys, however many work-groups the unit has."""
+_SOFTMAX_INSTRUCTIONS = 9
+"""For each score."""
+_OTHER_REGISTERS = 48
+"""Of a work-item: the operands' fragments, addresses and each row's sums."""
+_BUSY_TEAMS = 4
+"""It takes so many sub-groups to keep a compute unit's matrix units at work."""
 
 
 @dataclass(frozen=True)
 class AttentionTile:
     """A work-group's rows and columns of the result, and the keys that it takes in each round."""
 
-    rows: int
+    instruction: MatrixInstruction
+    teams: int
+    patch_rows: int
     keys: int
-    depth: int
-    """How much of a key is in local memory at a time."""
     columns: int
-    patch_count: int
-    unit: tuple[int, int]
-    """The smallest patch that can be multiplied."""
+    depth: int
+    value_columns: int
+    """How much of a key, and of a value, is in shared local memory at a time."""
+    queries: Queries
+
+    unrolled = 4
+    """Steps of a product under FMA. With more, Intel's compiler loads so far ahead that it spills."""
 
     @property
-    def scoring(self) -> GpuTile:
-        """Queries times keys."""
-        return self._gemm(self.keys, self.depth)
+    def rows(self) -> int:
+        return self.teams * self.patch_rows
 
     @property
-    def weighing(self) -> GpuTile:
-        """Weights times values."""
-        return self._gemm(self.columns, self.keys)
+    def group_size(self) -> int:
+        return self.teams * self.instruction.width
 
-    @property
-    def spread(self) -> int:
-        """The width of a row of either GEMM, with the slices of split-K side by side."""
-        return max(each.split_k * each.columns for each in (self.scoring, self.weighing))
+    def padded_depth(self, heads: Heads) -> int:
+        return ceil(heads.depth / self.depth) * self.depth
 
-    def _gemm(self, columns: int, depth: int) -> GpuTile:
-        high, wide = self.unit
-        units = self.rows // high * columns // wide
-        share, split_k = max(units // self.patch_count, 1), max(self.patch_count // units, 1)
-        across = min(share, columns // wide)
-        return GpuTile(self.rows, columns, depth, split_k, high * share // across, wide * across)
-
-    def shares_memory(self, elements: list[str]) -> bool:
-        """Whether a block's values fit exactly where its keys were."""
-        return self.depth == self.columns and elements[1] == elements[2]
-
-    def local_memory(self, elements: list[str], group_size: int) -> int:
-        size = _widest(elements)
-        lines = [
-            (self.rows + self.keys, self.depth * size),
-            (0 if self.shares_memory(elements) else self.keys, self.columns * size),
-            (self.rows, self.keys * (4 if self.unit == (LANES, LANES) else 2)),
-            (self.rows, self.spread * 4),
-        ]
-        return sum(count * (nbytes + PADDING_BYTES) for count, nbytes in lines) + 4 * group_size
-
-    def registers(self, heads: Heads) -> float:
-        """What a work-item holds at once, where it has a patch to itself."""
-        queries = self.rows * self.depth if heads.depth > self.depth else 0
-        prefetched = (queries + self.keys * (self.depth + self.columns)) * _widest(heads.elements) / 4
-        biases_and_totals = self.rows * (self.keys + self.columns)
-        return (prefetched + biases_and_totals) / self.patch_count + max(
-            self.scoring.accumulators, self.weighing.accumulators
-        )
+    def shapes(self, heads: Heads) -> dict[str, TileShape]:
+        """Of all that it keeps in shared local memory."""
+        shape = partial(TileShape.for_unit, self.instruction)
+        shapes = {
+            # Under FMA, neighbouring work-items read neighbouring keys.
+            "keys": shape(RIGHT, self.keys, self.depth, self.instruction.kind != "fma"),
+            "values": shape(RIGHT, self.value_columns, self.keys, False),
+        }
+        if self.queries == "staged":
+            shapes["queries"] = shape(LEFT, self.rows, self.padded_depth(heads), True)
+        if not _result_is_a_left_operand(self.instruction):
+            shapes["weights"] = shape(LEFT, self.rows, self.keys, True)
+        return shapes
 
     def __str__(self) -> str:
-        return f"{self.rows} rows by {self.keys} keys in {self.patch_count} patches"
+        patches = self.group_size if self.instruction.kind == "fma" else self.teams
+        return f"{self.rows} rows by {self.keys} keys in {patches} patches"
 
 
-def _widest(elements: list[str]) -> int:
-    return max(Type(element).nbytes for element in elements)
+def _result_is_a_left_operand(instruction: MatrixInstruction) -> bool:
+    return bool(
+        instruction.layouts and instruction.layouts[RESULT].owners == instruction.layouts[LEFT].owners
+    )
 
 
-def problem_of(heads: Heads) -> str:
-    """What a tuned tile is filed under."""
-    sizes = spell_sizes([heads.batch.size, heads.rows, heads.keys])
-    causal = " causal" * heads.op.is_causal
-    return f"attention {heads.elements[0]} {sizes}x{heads.depth}x{heads.columns}{causal}"
+class AttentionPlanner:
+    """For one attention on one target: the tiles that fit, and what each would take."""
 
+    def __init__(self, heads: Heads, target: Target) -> None:
+        self.heads, self.target = heads, target
+        self._bytes = max(Type(element).nbytes for element in heads.elements)
 
-def ranked_attention_tiles(heads: Heads, target: Target, *, matrices: bool) -> list[AttentionTile]:
-    """Those that the target has room for, the most promising first."""
-    unit = target.matrix[:2] if matrices and target.matrix else (LANES, LANES)
-    room = min(target.local_memory, _MOST_LOCAL_MEMORY)
-    # With sub-groups of 16, Intel's compiler spills tiles that use all of them.
-    registers = target.registers * (3 / 4 if target.subgroup_size == 16 else 1)
+    @property
+    def problem(self) -> str:
+        """What a tuned tile is filed under."""
+        heads = self.heads
+        sizes, causal = (
+            spell_sizes([heads.batch.size, heads.rows, heads.keys]),
+            " causal" * heads.op.is_causal,
+        )
+        return f"attention {heads.elements[0]} {sizes}x{heads.depth}x{heads.columns}{causal}"
 
-    def fit(rows: int, keys: int, patch_count: int) -> AttentionTile | None:
-        group_size = patch_count * items_per_patch(target, matrices=matrices)
-        for depth, columns in _SLICES:
-            tile = AttentionTile(rows, keys, depth, columns, patch_count, unit)
-            is_filled = _fills(heads.depth, depth) and _fills(heads.columns, columns)
-            has_room = tile.local_memory(heads.elements, group_size) <= room
-            spills = not matrices and tile.registers(heads) > registers
-            if is_filled and has_room and not spills and columns <= keys and rows <= group_size:
-                return tile
-        return None
+    def ranked(self) -> list[AttentionTile]:
+        """The tiles that the target has room for, the most promising first."""
+        heads = self.heads
+        tiles = list(self._matrix_tiles()) or list(self._fma_tiles())
+        costs = [
+            partial(self.cycles, each) for each in likely_sizes([heads.batch.size, heads.rows, heads.keys])
+        ]
+        by_name: dict[str, AttentionTile] = {}
+        for tile in steadiest_first(tiles, costs):
+            by_name.setdefault(str(tile), tile)
+        return list(by_name.values())
 
-    def cost(sizes: tuple[int, ...], tile: AttentionTile) -> float:
-        batch, rows, keys = sizes
+    def _matrix_tiles(self) -> Iterator[AttentionTile]:
+        query, *others = self.heads.elements
+        if {query} != set(others) or not (instruction := self.target.instruction(query, query)):
+            return
+        if instruction.layouts and _result_is_a_left_operand(transposed := instruction.transposed()):
+            # On XMX a work-item then has one row to itself, and softmax needs nothing from the others.
+            instruction = transposed
+        for teams, high, keys in product((1, 2, 4, 8, 16), (1, 2), (32, 64, 128)):
+            paired = replace(instruction, in_pairs=instruction.in_pairs and teams > 1)
+            yield from self._fitted(paired, teams, high * instruction.shape[0], keys)
+
+    def _fma_tiles(self) -> Iterator[AttentionTile]:
+        for width, items, patch_rows in product((8, 16), (64, 128, 256), (4, 8)):
+            yield from self._fitted(fma(width), items // width, patch_rows, 4 * width)
+
+    def _fitted(
+        self, instruction: MatrixInstruction, teams: int, patch_rows: int, keys: int
+    ) -> Iterator[AttentionTile]:
+        """For each number of columns, the best way to make room for such a tile, if there is one."""
+        heads, (_, n, k), is_fma = self.heads, instruction.shape, instruction.kind == "fma"
+        places: list[Queries] = list(get_args(Queries)) if instruction.layouts else ["staged"]
+        for columns in dict.fromkeys(_even_piece(heads.columns, most, n) for most in (256, 128, 64, 32)):
+            ways = (
+                AttentionTile(
+                    instruction, teams, patch_rows, keys, columns, depth, n if is_fma else columns, queries
+                )
+                for queries in places[is_fma:]
+                for depth in (_even_piece(heads.depth, most, max(k, 8)) for most in (128, 64, 32)[is_fma:])
+                if queries != "in registers" or depth >= heads.depth
+            )
+            if tile := next(filter(self._fits, ways), None):
+                yield tile
+
+    def _fits(self, tile: AttentionTile) -> bool:
+        most = {"xmx": 2 * XMX_REGISTERS, "fma": max(self.target.registers, XMX_REGISTERS)}
+        has_room = self._registers(tile) <= 0.9 * most.get(tile.instruction.kind, self.target.registers)
+        return has_room and self._local_bytes(tile) <= self.target.local_memory
+
+    def doubles_registers(self, tile: AttentionTile) -> bool:
+        return tile.instruction.kind == "xmx" and self._registers(tile) > 0.8 * XMX_REGISTERS
+
+    def _local_bytes(self, tile: AttentionTile) -> int:
+        instruction, sizes = (
+            tile.instruction,
+            {name: each.nbytes for name, each in tile.shapes(self.heads).items()},
+        )
+        exchange = 4 * tile.rows * instruction.width
+        if instruction.kind == "fma":
+            return sum(sizes.values()) - min(sizes["keys"], sizes["values"]) + exchange
+        scratch = 4 * tile.teams * instruction.shape[0] * instruction.shape[1]
+        return sum(sizes.values()) + (0 if instruction.layouts else scratch + exchange)
+
+    def _registers(self, tile: AttentionTile) -> float:
+        """Of a work-item."""
+        biases = tile.keys / 2 * (self.heads.op.bias is not None)
+        in_a_row = tile.columns + tile.keys + biases + tile.depth / 2 * (tile.queries == "in registers")
+        fetched = tile.keys * max(tile.depth, tile.value_columns) * self._bytes / 4 / tile.teams
+        return (tile.patch_rows * in_a_row + fetched) / tile.instruction.width + _OTHER_REGISTERS
+
+    def cycles(self, sizes: tuple[int, ...], tile: AttentionTile) -> float:
+        (batch, rows, keys), heads, instruction = sizes, self.heads, tile.instruction
+        rates, depth = RATES[instruction.kind], tile.padded_depth(heads)
+        width = depth + tile.columns
+        lines = tile.teams * tile.keys * width / (1 + instruction.in_pairs)
+        lines += tile.rows * depth * get_args(Queries).index(tile.queries) ** 2
+        multiplying = (
+            tile.rows * tile.keys * (width / rates.products + _SOFTMAX_INSTRUCTIONS / rates.instructions)
+        )
+        if instruction.kind == "fma":
+            multiplying *= 1 + 1 / tile.patch_rows
+        busy = (
+            multiplying
+            + tile.keys * width * self._bytes / rates.loaded_bytes
+            + lines * self._bytes / rates.cached_bytes
+        )
+        alone = multiplying * max(_BUSY_TEAMS * 32 / tile.group_size - 1, 0)
+        stages = depth // tile.depth + tile.columns // tile.value_columns
+        blocks = ceil((min(keys, (rows + tile.rows) / 2) if heads.op.is_causal else keys) / tile.keys)
         groups = batch * ceil(rows / tile.rows) * ceil(heads.columns / tile.columns)
-        per_unit, blocks = ceil(groups / target.compute_units), ceil(keys / tile.keys)
-        busy = tile.keys * (tile.rows + _LOADING_ROWS) / _SCORES_PER_CYCLE
-        return blocks * (per_unit * busy + _WAITING_CYCLES)
-
-    shapes = _MATRIX_SHAPES if matrices else _VECTOR_SHAPES
-    tiles = [tile for shape in shapes if (tile := fit(*shape))]
-    sizes = likely_sizes([heads.batch.size, heads.rows, heads.keys])
-    return steadiest_first(tiles, [partial(cost, each) for each in sizes])
+        registers = self._registers(tile)
+        if instruction.kind == "xmx":
+            registers = XMX_REGISTERS * (1 + self.doubles_registers(tile))
+        waiting = blocks * (alone + stages * rates.latency)
+        load = Load(groups, tile.group_size, registers, self._local_bytes(tile), blocks * busy, waiting)
+        return rates.cycles(load, self.target.compute_units)
 
 
-def _fills(length: int, width: int) -> bool:
-    """Whether more than half of a slice is used, or there is no narrower one."""
-    return 2 * length > width or width == min(_SLICES[-1])
+def _even_piece(length: int, most: int, multiple: int) -> int:
+    """The size of the fewest equal pieces of `length` that have at most `most`, rounded up to `multiple`."""
+    return ceil(length / ceil(length / most) / multiple) * multiple

@@ -1,111 +1,227 @@
-"""GEMMs on a GPU: a work-group multiplies tiles in local memory while it fetches the next ones."""
+"""GEMMs and convolutions on any GPU: each team of a work-group multiplies a patch of its tile."""
+
+from dataclasses import replace
+from functools import partial
+from itertools import islice
 
 from xpuc.compiler.codegen.evaluator import Evaluator
-from xpuc.compiler.codegen.schedules.common.epilogue import Corner, Epilogue
-from xpuc.compiler.codegen.schedules.common.gemm import Gemm
-from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import (
+from xpuc.compiler.codegen.schedules.common.gemm import Codes, Gemm
+from xpuc.compiler.codegen.schedules.common.space import divides
+from xpuc.compiler.codegen.schedules.gpu.epilogue import Corner, Epilogue, write_from_registers
+from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import GpuTile, Planner
+from xpuc.compiler.codegen.schedules.intel.surfaces import FromSurface
+from xpuc.compiler.codegen.schedules.matrix.local_tiles import (
     PADDING_BYTES,
-    GpuTile,
-    items_per_patch,
-    ranked_tiles,
-    sharers,
-    uses_matrix_unit,
+    WORDS,
+    CodeLoader,
+    LocalTile,
+    Operand,
+    TileLoader,
+    within,
 )
-from xpuc.compiler.codegen.schedules.gpu.local_tiles import LocalTile, Operand, TileLoader
-from xpuc.compiler.codegen.schedules.gpu.multipliers import multiplier_for, patch_of_work_item
-from xpuc.compiler.codegen.spirv.builder import KernelBuilder
+from xpuc.compiler.codegen.schedules.matrix.patch import Interleaving, Patch
+from xpuc.compiler.codegen.schedules.matrix.sources import Gathered, Packed, Round, Share, Source, Staged
+from xpuc.compiler.codegen.schedules.matrix.units import unit_for
+from xpuc.compiler.codegen.spirv.builder import Value
 from xpuc.compiler.codegen.spirv.kernel import Kernel
 from xpuc.compiler.codegen.spirv.memory import LocalMemory, Overlay
-from xpuc.compiler.codegen.spirv.types import F32, Type
+from xpuc.compiler.codegen.spirv.types import F32
+from xpuc.ir.dialect import PROBE
 from xpuc.ir.expr import Expr, ceil_div, delinearize, minimum, product
+from xpuc.targets.matrices import LEFT, RIGHT
 
 
 def emit_gpu_gemm(kernel: Kernel, evaluator: Evaluator) -> str:
-    k, gemm = kernel.k, Gemm(evaluator)
-    k.uses_matrices = uses_matrix_unit(gemm.elements, k.target)
-    ranked = ranked_tiles(gemm, k.target)
-    # `xpuc tune` times a kernel by itself, which would pick too small a tile for one that shares the device.
-    is_tunable = sharers(gemm, k.target) == 1
-    tile = kernel.choose(gemm.problem, ranked) if is_tunable else ranked[0]
-
-    group_size = tile.patch_count * items_per_patch(k.target, matrices=k.uses_matrices)
-    tiles = gemm.count_tiles(tile.rows, tile.columns)
-    group, item = kernel.grid(product(tiles), group_size)
-    batch, row, column = delinearize(group, tiles)
-    work = _Group(gemm, tile, item, group_size, (batch, row * tile.rows, column * tile.columns))
+    gemm = Gemm(evaluator)
+    planner = Planner(gemm, kernel.k.target)
+    if probe := PROBE.get(gemm.dispatch.function.op, ""):
+        tile = planner.for_a_probe(gathers=probe == "gathered")
+    elif planner.sharers > 1:
+        # `xpuc tune` times a kernel by itself, and would pick too small a tile for one that shares the device.
+        tile = planner.ranked()[0]
+    else:
+        tile = kernel.choose(gemm.problem, planner.ranked())
+    work = _Group(kernel, planner, tile)
     work.multiply()
     work.write()
-    return f"GEMM {tile}" + ", matrix unit" * k.uses_matrices
+    return f"GEMM {tile}" + ", matrix unit" * (planner.instruction.kind != "fma")
 
 
 class _Group:
-    """Round `n` is loaded into the registers of slot `n % prefetch_rounds`, and then buffer `n % buffers`."""
+    """Round `n` is loaded into the registers of slot `n % slots`, and if staged goes to buffer `n % buffers`."""
 
-    def __init__(self, gemm: Gemm, tile: GpuTile, item: Expr, group_size: int, corner: Corner) -> None:
-        k = self.k = gemm.evaluator.k
-        self.tile, self.item, self.group_size, self.corner = tile, item, group_size, corner
+    def __init__(self, kernel: Kernel, planner: Planner, tile: GpuTile) -> None:
+        k, gemm = self.k, self.gemm = kernel.k, planner.gemm
+        self.planner, self.tile, instruction = planner, tile, planner.instruction_for(tile)
+        self.group_size, tiles = (
+            tile.patch_count * instruction.width,
+            gemm.count_tiles(tile.rows, tile.columns),
+        )
+        group, self.item = kernel.grid(product(tiles), self.group_size)
+        kernel.doubles_registers = planner.doubles_registers(tile)
+        batch, row, column = delinearize(group, tiles)
+        self.corner: Corner = batch, row * tile.rows, column * tile.columns
         self.rounds = ceil_div(gemm.depth.size, tile.depth)
-        self.prefetch_rounds = int(min(tile.prefetch_rounds, max(self.rounds.interval[1], 1)))
+        self.slots = int(min(tile.prefetch_rounds, max(self.rounds.interval[1], 1)))
 
-        operands = [Operand.of(gemm, operand, corner[0]) for operand in range(2)]
-        *memories, for_accumulators = _overlays(k, tile, operands) if k.uses_matrices else (None, None, None)
-        left, right = (
-            LocalTile(
-                k,
-                each.element,
-                side,
-                tile.depth,
-                along_depth=each.along_depth,
-                buffers=tile.buffers,
-                memory=memory,
-            )
-            for each, side, memory in zip(operands, (tile.rows, tile.columns), memories, strict=True)
+        unit = self.unit = unit_for(kernel, instruction, self.item, tile.patch_count)
+        self.place = tile.patch_of(unit.team)
+        starts = tile.starts(unit.m, unit.n)
+        is_interleaved = tile.direct[RIGHT] and instruction.kind == "cooperative"
+        order = Interleaving.for_vectors(unit, len(starts[RIGHT])) if is_interleaved else None
+        self.patch = Patch(unit, *starts, order)
+
+        nbytes = planner.local_bytes(tile)
+        self.memory = LocalMemory(k, WORDS, nbytes // 4) if nbytes else None
+        self._used_bytes = 0
+        self.staged: list[Staged] = []
+        self.sources = [self._source(role, self._share(role, starts[role])) for role in (LEFT, RIGHT)]
+        self.row_scales = self._stage_scales() if instruction.is_integer else None
+        self.epilogue = None
+        if self.memory and not planner.leaves_from_registers(tile):
+            padding = PADDING_BYTES // F32.nbytes
+            self.epilogue = Epilogue(gemm, *tile.section, tile.split_k, padding, Overlay(self.memory, "f32"))
+
+    # Where the operands come from
+
+    def _share(self, role: int, starts: list[int]) -> Share:
+        tile, (piece, *along) = self.tile, self.place
+        extents = tile.side(role), tile.depth
+        return Share(
+            self.unit,
+            role,
+            self.corner[1 + role],
+            extents,
+            along[role],
+            starts,
+            piece * tile.share,
+            tile.share,
         )
-        self.slots = [
-            (
-                TileLoader(left, operands[0], item, group_size),
-                TileLoader(right, operands[1], item, group_size),
+
+    def _source(self, role: int, share: Share) -> Source:
+        gemm, tile, batch, kind = self.gemm, self.tile, self.corner[0], self.unit.instruction.kind
+        codes = gemm.codes[role]
+        if not tile.direct[role]:
+            local = self._local_tile(role)
+            if codes and role == RIGHT:
+                return self._stage(share, partial(CodeLoader, local, codes, batch))
+            operand = (
+                _codes_of(codes, batch)
+                if codes and self.unit.instruction.is_integer
+                else Operand.of(gemm, role, batch)
             )
-            for _ in range(self.prefetch_rounds)
-        ]
-        self.patch = tile.patch_of(patch_of_work_item(k, item, tile.patch_count))
-        self.multiplier = multiplier_for(left, right, tile)
-        self.epilogue = Epilogue(
-            gemm, *tile.section, tile.split_k, PADDING_BYTES // F32.nbytes, for_accumulators
-        )
+            return self._stage(share, partial(TileLoader, local, operand))
+        if self.planner.surfaces[role]:
+            other = 2 - role
+            turn = self.place[other] // (tile.patch_rows, tile.patch_columns)[other - 1]
+            return FromSurface(share, gemm, batch, turn, tile.patches[other])
+        if role == RIGHT and (words := codes or gemm.packed):
+            # Intel's GPUs hide a load behind their other threads.
+            return Packed(share, words, batch, self.patch.order, self.slots if kind == "cooperative" else 0)
+        return Gathered(share, Operand.of(gemm, role, batch))
+
+    def _local_tile(self, role: int | None) -> LocalTile:
+        assert self.memory is not None
+        shape = self.planner.tile_shapes(self.tile)[role]
+        self._used_bytes += shape.nbytes
+        return LocalTile(shape, self.memory, self._used_bytes - shape.nbytes)
+
+    def _stage(self, share: Share, loader: "partial[TileLoader]") -> Staged:
+        self.staged.append(Staged(share, [loader(self.item, self.group_size) for _ in range(self.slots)]))
+        return self.staged[-1]
+
+    def _stage_scales(self) -> LocalTile:
+        """Those of the left operand, of which every work-item needs one for each row."""
+        gemm, codes, batch, local = self.gemm, self.gemm.codes[LEFT], self.corner[0], self._local_tile(None)
+        assert codes is not None
+
+        def load(row: Expr, group: Expr) -> Value:
+            return codes.scales(batch, row, group * codes.group)
+
+        operand = Operand("f32", False, gemm.rows.size, ceil_div(gemm.depth.size, codes.group), load)
+        self._stage(self.sources[LEFT].share, partial(TileLoader, local, operand))
+        return local
+
+    # The loop over the depth
 
     def multiply(self) -> None:
-        k, tile = self.k, self.tile
-        for slot in range(self.prefetch_rounds):
-            self._fetch(slot, Expr.of(slot))
-        if tile.prefetch_rounds > 1 and len(tile.sections) == 1:
+        k, tile, depth = self.k, self.tile, self.gemm.depth.size
+        for slot in range(self.slots):
+            with k.when(k.below(Expr.of(slot), self.rounds) if self.slots > 1 else None):
+                for source in dict.fromkeys([*self.staged, *self.sources]):
+                    source.start(slot)
+        if self.epilogue and tile.prefetch_rounds > 1 and len(tile.sections) == 1:
             self.epilogue.prefetch(self.corner, self.item, self.group_size)
-        with k.loop(ceil_div(self.rounds, self.prefetch_rounds)) as lap:
-            for slot in range(self.prefetch_rounds):
-                number = lap * self.prefetch_rounds + slot
-                with k.when(k.below(number, self.rounds) if slot else None):
-                    self._round(slot, number)
+        # A packed weight's padding must be masked, which only a last round outside the loop then pays for.
+        has_tail = bool(tile.direct[RIGHT] and self.gemm.packed) and not divides(tile.depth, depth)
+        rounds = self.rounds - has_tail
+        if rounds != 0:
+            with k.loop(ceil_div(rounds, self.slots)) as lap:
+                for slot in range(self.slots):
+                    number = lap * self.slots + slot
+                    with k.when(k.below(number, rounds) if slot else None):
+                        is_last = self.rounds.interval[1] <= self.slots + slot
+                        self._round(
+                            Round(
+                                number, slot, number % tile.buffers, None if is_last else number + self.slots
+                            )
+                        )
+        if has_tail:
+            self._round(Round(rounds, rounds.offset % self.slots, rounds % tile.buffers, is_ragged=True))
         # The accumulators are about to take the operands' place.
-        if k.uses_matrices and not self._waits_after_round:
+        if self.epilogue and self.staged and not self._waits_after_round:
             k.barrier()
 
-    def _fetch(self, slot: int, number: Expr) -> None:
-        """Past the last round, a lone slot fetches that one again, which saves a branch."""
-        with self.k.when(self.k.below(number, self.rounds) if self.prefetch_rounds > 1 else None):
-            for loader, start in zip(self.slots[slot], self.corner[1:], strict=True):
-                loader.fetch(start, minimum(number, self.rounds - 1) * self.tile.depth)
+    def _round(self, round: Round) -> None:
+        k, following = self.k, round.following
+        if following is not None:
+            # Past the last round, a slot fetches that one again, which saves a branch.
+            round = replace(round, following=minimum(following, self.rounds - 1))
+        for source in self.staged:
+            source.slots[round.slot].store(round.buffer)
+        if self.staged:
+            k.barrier()
+        if following is not None and round.following is not None:
+            with k.when(k.below(following, self.rounds) if self.slots > 1 else None):
+                for source in self.staged:
+                    source.fetch(round.slot, round.following)
+        self._accumulate(round)
+        if self.staged and self._waits_after_round:
+            k.barrier()
 
-    def _round(self, slot: int, number: Expr) -> None:
-        tile, (piece, row, column) = self.tile, self.patch
-        buffer = number % tile.buffers
-        for loader in self.slots[slot]:
-            loader.store(buffer)
-        self.k.barrier()
-        if self.rounds.interval[1] > self.prefetch_rounds + slot:
-            self._fetch(slot, number + self.prefetch_rounds)
-        self.multiplier.accumulate(row, column, piece * tile.share, tile.share, buffer)
-        if self._waits_after_round:
-            self.k.barrier()
+    def _accumulate(self, round: Round) -> None:
+        steps = zip(*(source.steps(round) for source in self.sources), strict=True)
+        if self.row_scales is None:
+            self.patch.accumulate(steps)
+            return
+        k, gemm, tile, codes, (piece, down, across) = (
+            self.k,
+            self.gemm,
+            self.tile,
+            self.gemm.codes[RIGHT],
+            self.place,
+        )
+        assert codes is not None
+        lanes, local, first_column = (
+            WORDS.lanes,
+            self.row_scales,
+            self.corner[2] + across + self.patch.origin[1],
+        )
+        for at in range(0, tile.share, codes.group):
+            first, of_rows = piece * tile.share + at, {}
+            for row in range(0, tile.patch_rows, lanes):
+                scales = local.words.load(
+                    local.word(down + row, first // codes.group, round.buffer) + k.lane(lanes)
+                )
+                of_rows |= {row + lane: scales.bitcast("f32").lane(lane) for lane in range(lanes)}
+            depth, _ = within(round.number * tile.depth + first, tile.depth, _whole_groups(codes))
+            of_columns = {
+                column: codes.scales(
+                    self.corner[0], within(first_column + column, tile.columns, gemm.readable(1))[0], depth
+                )
+                for column in self.patch.columns
+            }
+            self.patch.accumulate_codes(islice(steps, codes.group // self.unit.depth), of_rows, of_columns)
 
     @property
     def _waits_after_round(self) -> bool:
@@ -114,22 +230,26 @@ class _Group:
 
     def write(self) -> None:
         k, tile, epilogue, (batch, row, column) = self.k, self.tile, self.epilogue, self.corner
+        if epilogue is None:
+            write_from_registers(self.gemm, self.patch, (batch, row + self.place[1], column + self.place[2]))
+            return
         (high, wide), has_several = tile.section, len(tile.sections) > 1
         # A loop, so that the epilogue is emitted once. Only the choice of registers has to be spelled out.
         with k.loop(len(tile.sections)) as turn:
-            for place, section in enumerate(tile.sections):
-                with k.when(k.index(turn).equals(place) if has_several else None):
-                    self.multiplier.store(
-                        epilogue.memory, epilogue.offset(*self.patch), epilogue.stride, section
-                    )
+            for number, (down, across) in enumerate(tile.sections):
+                with k.when(k.index(turn).equals(number) if has_several else None):
+                    section = range(down * high, (down + 1) * high), range(across * wide, (across + 1) * wide)
+                    self.patch.store(epilogue.memory, epilogue.offset(*self.place), epilogue.stride, *section)
             corner = (batch, row + turn // tile.across * high, column + turn % tile.across * wide)
             epilogue.write(corner, self.item, self.group_size)
             if has_several:
                 k.barrier()
 
 
-def _overlays(k: KernelBuilder, tile: GpuTile, operands: list[Operand]) -> tuple[Overlay, Overlay, Overlay]:
-    """For the two operands, and for the accumulators, which take their place."""
-    left, right, accumulators = tile.local_bytes(2, [each.along_depth for each in operands])
-    words = LocalMemory(k, Type("i32", 2), max(left + right, accumulators) // 4)
-    return Overlay(words, "f16"), Overlay(words, "f16", left // 4), Overlay(words, "f32")
+def _codes_of(codes: Codes, batch: Expr) -> Operand:
+    """Activations' codes, which are stored in whole groups."""
+    return Operand("i8", True, codes.gemm.rows.size, _whole_groups(codes), partial(codes.bytes, batch))
+
+
+def _whole_groups(codes: Codes) -> Expr:
+    return ceil_div(codes.gemm.depth.size, codes.group) * codes.group

@@ -1,42 +1,38 @@
 """The tiles of a GPU GEMM, and the cost model that picks one."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
-from math import ceil, hypot, prod
+from itertools import product
+from math import ceil, prod
 
 from xpuc.compiler.codegen.schedules.common.gemm import Gemm, steadiest_first
+from xpuc.compiler.codegen.schedules.intel.surfaces import LINE, has_surface
+from xpuc.compiler.codegen.schedules.matrix.local_tiles import PADDING_BYTES, TileShape
+from xpuc.compiler.codegen.schedules.matrix.rates import RATES, XMX_REGISTERS, Load
 from xpuc.compiler.codegen.spirv.types import Type
 from xpuc.ir.expr import Expr, delinearize
+from xpuc.targets.matrices import LEFT, RIGHT, MatrixInstruction, fma
 from xpuc.targets.profiles import Target
 
-PADDING_BYTES = 16
-"""Added to each line of a tile in local memory, so that the lines start in different banks."""
-
-# One compute unit, fitted to `xpuc tune` on an NVIDIA H100 over convolutional networks and BERTs.
-_LOADED_BYTES_PER_CYCLE = 51
 _WINDOWED_LOAD_FACTOR = 1.9
 """A window's addresses cost nearly as much as its loads."""
-_MATRIX_PRODUCTS_PER_CYCLE = 1400
-_VECTOR_PRODUCTS_PER_CYCLE = 64
 _VECTOR_STEP_OVERHEAD = 4
-"""What a work-item spends on a step of K, in multiply-adds, besides one for each accumulator."""
-_RESULTS_WRITTEN_PER_CYCLE = 9
-_FETCH_CYCLES = 600
+"""What a work-item spends on a step of K under FMA, in multiply-adds, besides one for each accumulator."""
+_EXPANSION_INSTRUCTIONS = 4
+"""From a code to a weight."""
 _SECTION_CYCLES = 200
-_UNIT_REGISTERS = 2**16
 _OTHER_REGISTERS = 56
 """Of a work-item, besides its accumulators and the operands on their way."""
-_MOST_REGISTERS = 255
 
 
 @dataclass(frozen=True)
 class GpuTile:
     """A work-group's share of the result, and of the depth in each round.
 
-    The tile is cut into patches. Each is computed by a sub-group if a matrix unit multiplies, and else by a
+    The tile is cut into patches. Each is computed by a sub-group, or under FMA by a
     work-item. A large tile is a grid of `down` by `across` sections, and a patch lies at the same place in
-    each. The accumulators leave through shared local memory a section at a time, since all would not fit.
+    each. Accumulators that leave through shared local memory do so a section at a time.
     With `split_k` above 1, a patch covers only a slice of the depth, so that a small result fills the device.
     """
 
@@ -52,6 +48,10 @@ class GpuTile:
     """Rounds whose loads are in flight at once. With few work-groups, nothing else hides their latency."""
     buffers: int = 1
     """Copies of the operands in local memory. Double buffering saves a barrier in each round."""
+    direct: tuple[bool, bool] = (False, False)
+    """For each operand, whether it goes from device memory straight to registers."""
+    names_patches: bool = False
+    """Whether its name needs the patches' shape, to tell it from another's."""
 
     @property
     def section(self) -> tuple[int, int]:
@@ -88,26 +88,28 @@ class GpuTile:
         """Of one patch."""
         return self.down * self.patch_rows * self.across * self.patch_columns
 
-    def local_bytes(self, element_bytes: int, along_depth: Sequence[bool]) -> list[int]:
-        """Of each operand, given which way it lies, and of the accumulators."""
-        shapes = [
-            (side, self.depth) if lies else (self.depth, side)
-            for side, lies in zip((self.rows, self.columns), along_depth, strict=True)
-        ]
-        rows, columns = self.section
-        lines = [(self.buffers * count, length * element_bytes) for count, length in shapes] + [
-            (self.split_k * rows, columns * 4)
-        ]
-        return [count * (nbytes + PADDING_BYTES) for count, nbytes in lines]
+    def side(self, role: int) -> int:
+        return (self.rows, self.columns)[role]
+
+    def starts(self, rows: int, columns: int) -> tuple[list[int], list[int]]:
+        """Where a patch's instructions of this size start, down and across, counted from its first."""
+        high, wide = self.section
+        return (
+            [first + at for first in range(0, self.rows, high) for at in range(0, self.patch_rows, rows)],
+            [
+                first + at
+                for first in range(0, self.columns, wide)
+                for at in range(0, self.patch_columns, columns)
+            ],
+        )
 
     def __str__(self) -> str:
         text = f"{self.rows}x{self.columns}x{self.depth} in {self.patch_count} patches"
+        text += f" of {self.patch_rows}x{self.patch_columns}" * self.names_patches
         text += f", split-K {self.split_k}" * (self.split_k > 1)
-        return (
-            text
-            + f", prefetching {self.prefetch_rounds} rounds" * (self.prefetch_rounds > 1)
-            + ", double-buffered" * (self.buffers > 1)
-        )
+        text += f", prefetching {self.prefetch_rounds} rounds" * (self.prefetch_rounds > 1)
+        direct = " and ".join(name for name, flag in zip(("left", "right"), self.direct, strict=True) if flag)
+        return text + ", double-buffered" * (self.buffers > 1) + f", {direct} direct" * bool(direct)
 
 
 VECTOR_TILES = [
@@ -150,76 +152,198 @@ MATRIX_TILES = [
     GpuTile(16, 16, 256, 8, 16, 16),
     GpuTile(16, 16, 256, 8, 16, 16, prefetch_rounds=3),
 ]
+"""For cooperative matrices, with both operands staged."""
 
 
-def uses_matrix_unit(elements: Sequence[str], target: Target) -> bool:
-    """Whether operands of these types are multiplied in cooperative matrices."""
-    return target.flavour == "shader" and target.matrix is not None and set(elements) == {"f16"}
+def _packed_tiles(unit_rows: int, unit_columns: int) -> Iterator[GpuTile]:
+    """For cooperative matrices and a packed weight."""
+    for high, wide, down, across, split_k, share, slots in product(
+        (1, 2, 4, 8), (1, 2, 4), (1, 2, 4), (1, 2, 4, 8), (1, 2, 4, 8), (32, 64), (1, 2, 3, 6)
+    ):
+        if down * across * split_k in (4, 8) and high * wide <= 16:
+            rows, columns = high * unit_rows, wide * unit_columns
+            yield GpuTile(
+                down * rows,
+                across * columns,
+                share * split_k,
+                split_k,
+                rows,
+                columns,
+                1,
+                1,
+                slots,
+                2,
+                (False, True),
+                True,
+            )
 
 
-def items_per_patch(target: Target, *, matrices: bool) -> int:
-    """The work-items that compute one patch."""
-    return (target.subgroup_size or 1) if matrices else 1
+def _xmx_tiles(instruction: MatrixInstruction, share: int, direct: tuple[bool, bool]) -> Iterator[GpuTile]:
+    """A patch of four by four instructions is what the doubled registers hold."""
+    for high, wide, down, across, split_k in product((1, 2, 4), (1, 2, 4), *[(1, 2, 4, 8)] * 3):
+        if down * across * split_k <= 32:
+            rows, columns = high * instruction.shape[0], wide * instruction.shape[1]
+            buffers = 1 if all(direct) else 2
+            yield GpuTile(
+                down * rows,
+                across * columns,
+                share * split_k,
+                split_k,
+                rows,
+                columns,
+                1,
+                1,
+                1,
+                buffers,
+                direct,
+                True,
+            )
 
 
-def sharers(gemm: Gemm, target: Target) -> int:
-    """The GEMMs to plan for at once. Only a matrix unit is quick enough for one to leave it idle."""
-    return gemm.dispatch.alongside if uses_matrix_unit(gemm.elements, target) else 1
-
-
-def ranked_tiles(gemm: Gemm, target: Target) -> list[GpuTile]:
-    """Those that the target has room for, the most promising first."""
-    model = _Model(gemm, target)
-    tiles = list(filter(model.fits, MATRIX_TILES if model.matrices else VECTOR_TILES))
-    return steadiest_first(tiles, [partial(model.cycles, sizes) for sizes in gemm.likely_sizes()])
-
-
-class _Model:
-    """What a tile would take, for one GEMM on one target."""
+class Planner:
+    """For one GEMM on one target: its instruction, the tiles that fit, and what each would take."""
 
     def __init__(self, gemm: Gemm, target: Target) -> None:
-        self.target, self.sharers = target, sharers(gemm, target)
-        self.matrices = uses_matrix_unit(gemm.elements, target)
-        self.items_per_patch = items_per_patch(target, matrices=self.matrices)
-        self.element_bytes = max(Type(element).nbytes for element in gemm.elements)
-        self.along_depth = [gemm.runs_along_depth(operand) for operand in range(2)]
-        self.most_depth = gemm.depth.size.interval[1]
-        self.is_windowed = len(gemm.depth.dims) > 1
+        self.gemm, self.target = gemm, target
+        left, right = gemm.codes
+        integer = (
+            target.instruction("i8", f"i{right.bits}")
+            if left and right and left.group == right.group
+            else None
+        )
+        self.instruction = integer or target.instruction(*gemm.elements) or fma()
+        self.rates = RATES[self.instruction.kind]
+        self.sharers = 1 if self.instruction.kind == "fma" else gemm.dispatch.alongside
+        """The GEMMs to plan for at once. Only a matrix unit is quick enough for one to leave it idle."""
+        self.surfaces = [
+            target.has_2d_blocks
+            and self.instruction.kind == "xmx"
+            and not integer
+            and has_surface(gemm, role)
+            for role in (LEFT, RIGHT)
+        ]
+        self._along_depth = [
+            gemm.runs_along_depth(LEFT),
+            self.instruction.kind != "fma" if right else gemm.runs_along_depth(RIGHT),
+        ]
+        self._loaded_bytes = [
+            codes.bits / 8 if codes else Type(element).nbytes
+            for codes, element in zip(gemm.codes, gemm.elements, strict=True)
+        ]
 
-    def fits(self, tile: GpuTile) -> bool:
-        left, right, accumulators = tile.local_bytes(self.element_bytes, self.along_depth)
+    def ranked(self) -> list[GpuTile]:
+        """The tiles that the target has room for, the most promising first."""
+        tiles = list(filter(self._fits, self._candidates()))
+        return steadiest_first(tiles, [partial(self.cycles, sizes) for sizes in self.gemm.likely_sizes()])
+
+    def for_a_probe(self, *, gathers: bool) -> GpuTile:
+        """Two sub-groups side by side, with the largest patches: it relies on all that any tile does."""
+        fitting = (tile for tile in filter(self._fits, self._candidates()) if tile.patches[:2] == (1, 1))
+        tile = max(fitting, key=lambda tile: (tile.patches[2] == 2, tile.accumulators, -tile.depth))
+        return replace(tile, direct=(True, True)) if gathers else tile
+
+    def _candidates(self) -> Iterator[GpuTile]:
+        instruction, codes = self.instruction, self.gemm.codes[RIGHT]
+        if instruction.kind == "xmx":
+            is_direct = self.surfaces[RIGHT] or instruction.is_integer or bool(self.gemm.packed)
+            share = codes.group if codes and instruction.is_integer else LINE
+            return _xmx_tiles(instruction, share, (self.surfaces[LEFT], is_direct))
+        if instruction.kind == "fma":
+            return iter(VECTOR_TILES)
+        if instruction.layouts and self.gemm.packed:
+            return _packed_tiles(*instruction.shape[:2])
+        return iter(MATRIX_TILES)
+
+    def instruction_for(self, tile: GpuTile) -> MatrixInstruction:
+        """Neighbouring sub-groups make a pair only if they have the same rows."""
+        return replace(self.instruction, in_pairs=self.instruction.in_pairs and tile.patches[2] % 2 == 0)
+
+    def leaves_from_registers(self, tile: GpuTile) -> bool:
+        """A cooperative matrix's columns are too scattered for that, unless they are interleaved."""
+        return tile.split_k == 1 and (self.instruction.kind != "cooperative" or tile.direct[RIGHT])
+
+    def doubles_registers(self, tile: GpuTile) -> bool:
+        held = tile.accumulators / self.instruction.width * (2 if self.instruction.is_integer else 1)
+        return self.instruction.kind == "xmx" and held > XMX_REGISTERS / 4
+
+    def tile_shapes(self, tile: GpuTile) -> dict[int | None, TileShape]:
+        """Of what is staged: operands by their roles, and under None the scales of an integer left one."""
+        shapes: dict[int | None, TileShape] = {
+            role: TileShape.for_unit(
+                self.instruction, role, tile.side(role), tile.depth, self._along_depth[role], tile.buffers
+            )
+            for role in (LEFT, RIGHT)
+            if not tile.direct[role]
+        }
+        if self.instruction.is_integer and (codes := self.gemm.codes[LEFT]):
+            shapes[None] = TileShape.in_lines(
+                LEFT, "f32", tile.rows, tile.depth // codes.group, False, tile.buffers
+            )
+        return shapes
+
+    def local_bytes(self, tile: GpuTile) -> int:
+        """The accumulators, if they leave that way, take the operands' place."""
+        rows, columns = tile.section
+        accumulators = (
+            tile.split_k * rows * (columns * 4 + PADDING_BYTES) * (not self.leaves_from_registers(tile))
+        )
+        return max(sum(shape.nbytes for shape in self.tile_shapes(tile).values()), accumulators)
+
+    def _fits(self, tile: GpuTile) -> bool:
+        width, (m, n, k) = self.instruction.width, self.instruction.shape
+        most = 2 * XMX_REGISTERS if self.instruction.kind == "xmx" else self.target.registers
+        is_lean = tile.prefetch_rounds == 1 and not tile.names_patches
         return (
-            (max(left + right, accumulators) if self.matrices else left + right + accumulators)
-            <= self.target.local_memory
+            tile.patch_rows % m == tile.patch_columns % n == tile.share % k == 0
             # The rest of the registers hold the operands and their addresses.
-            and 2 * tile.accumulators <= self.items_per_patch * self.target.registers
-            and (tile.prefetch_rounds == 1 or self._registers(tile) <= 0.75 * self.target.registers)
-            and tile.prefetch_rounds <= max(ceil(self.most_depth / tile.depth), 1)
+            and 2 * tile.accumulators * (2 if self.instruction.is_integer else 1) <= width * most
+            and (is_lean or self._registers(tile) <= 0.75 * most)
+            and tile.prefetch_rounds <= max(ceil(self.gemm.depth.size.interval[1] / tile.depth), 1)
+            and self.local_bytes(tile) <= self.target.local_memory
         )
 
     def cycles(self, sizes: tuple[int, ...], tile: GpuTile) -> float:
-        """Roughly: a lone work-group waits for memory, and many are bound by their shared work."""
         batch, rows, columns, depth = sizes
-        groups = self.sharers * batch * ceil(rows / tile.rows) * ceil(columns / tile.columns)
-        per_unit, rounds = ceil(groups / self.target.compute_units), ceil(depth / tile.depth)
-        busy = (
-            rounds * self._round_cycles(tile)
-            + tile.patch_count * tile.accumulators / _RESULTS_WRITTEN_PER_CYCLE
-        )
+        rates, rounds = self.rates, ceil(depth / tile.depth)
+        busy = rounds * self._round_cycles(tile) + tile.patch_count * tile.accumulators / rates.results
         # NVIDIA's driver waits for all the rounds that are ahead at once.
-        waiting = _FETCH_CYCLES * ceil(rounds / tile.prefetch_rounds) + _SECTION_CYCLES * len(tile.sections)
-        registers = min(self._registers(tile) + _OTHER_REGISTERS, _MOST_REGISTERS)
-        resident = max(_UNIT_REGISTERS // (tile.patch_count * self.items_per_patch * registers), 1)
-        return hypot(per_unit * busy, ceil(per_unit / resident) * (busy + waiting))
+        waiting = rates.latency * ceil(rounds / tile.prefetch_rounds) + _SECTION_CYCLES * len(tile.sections)
+        registers = self._registers(tile) + _OTHER_REGISTERS
+        if self.instruction.kind == "xmx":
+            registers = XMX_REGISTERS * (1 + self.doubles_registers(tile))
+        groups = self.sharers * batch * ceil(rows / tile.rows) * ceil(columns / tile.columns)
+        load = Load(
+            groups,
+            tile.patch_count * self.instruction.width,
+            registers,
+            self.local_bytes(tile),
+            busy,
+            waiting,
+        )
+        return rates.cycles(load, self.target.compute_units)
 
     def _round_cycles(self, tile: GpuTile) -> float:
-        lines = tile.rows * (_WINDOWED_LOAD_FACTOR if self.is_windowed else 1) + tile.columns
-        loading = lines * tile.depth * self.element_bytes / _LOADED_BYTES_PER_CYCLE
-        vector_rate = _VECTOR_PRODUCTS_PER_CYCLE / (1 + _VECTOR_STEP_OVERHEAD / tile.accumulators)
-        rate = _MATRIX_PRODUCTS_PER_CYCLE if self.matrices else vector_rate
-        return loading + tile.rows * tile.columns * tile.depth / rate
+        rates, instruction = self.rates, self.instruction_for(tile)
+        left, right = (tile.side(role) * self._loaded_bytes[role] for role in (LEFT, RIGHT))
+        loading = (
+            left * (_WINDOWED_LOAD_FACTOR if len(self.gemm.depth.dims) > 1 else 1) + right
+        ) / rates.loaded_bytes
+        multiplying = tile.rows * tile.columns / rates.products
+        if instruction.kind == "fma":
+            multiplying *= 1 + _VECTOR_STEP_OVERHEAD / tile.accumulators
+        _, down, across = tile.patches
+        lines = tile.rows * across / (1 + instruction.in_pairs) + tile.columns * down
+        lines += sum(2 * tile.side(role) for role in (LEFT, RIGHT) if not tile.direct[role])
+        sharing = lines * Type(instruction.left).nbytes / rates.cached_bytes
+        is_expanded = bool(self.gemm.codes[RIGHT]) and not instruction.is_integer
+        expanding = is_expanded * tile.columns * _EXPANSION_INSTRUCTIONS / rates.instructions
+        return tile.depth * (loading + multiplying + sharing + expanding)
 
     def _registers(self, tile: GpuTile) -> float:
         """A work-item's accumulators, and its share of the operands that are on their way."""
-        prefetched = tile.prefetch_rounds * (tile.rows + tile.columns) * tile.depth * self.element_bytes / 4
-        return (tile.accumulators + prefetched / tile.patch_count) / self.items_per_patch
+        readers = [1 if not tile.direct[role] else tile.patches[2 - role] for role in (LEFT, RIGHT)]
+        lines = sum(tile.side(role) * self._loaded_bytes[role] * readers[role] for role in (LEFT, RIGHT))
+        prefetched = tile.prefetch_rounds * lines * tile.depth / 4 / tile.patch_count
+        if self.instruction.kind == "xmx":
+            prefetched /= 2
+        return (tile.accumulators + prefetched) / self.instruction.width

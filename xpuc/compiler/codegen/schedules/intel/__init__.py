@@ -1,1 +1,1 @@
-"""Schedules for Intel's matrix unit, XMX."""
+"""What only Intel's GPUs have: XMX, block reads, and a GEMV on the integer dpas."""

@@ -1,0 +1,127 @@
+"""The end of a GPU GEMM, straight from the accumulators' registers or by way of shared local memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import groupby
+from operator import add
+from typing import TypeAlias
+
+from xpuc.compiler.codegen.schedules.common.gemm import Gemm
+from xpuc.compiler.codegen.schedules.common.space import divides
+from xpuc.compiler.codegen.schedules.matrix.patch import Patch, in_vectors
+from xpuc.compiler.codegen.spirv.builder import Variable
+from xpuc.compiler.codegen.spirv.memory import LocalMemory, Memory
+from xpuc.compiler.codegen.spirv.types import F32, I32
+from xpuc.ir.expr import ZERO, Expr, Index
+from xpuc.ir.views import confine
+
+_LANES = 4
+_MOST_UNROLLED = 4
+_MOST_TURNS = 8
+
+Corner: TypeAlias = tuple[Expr, Expr, Expr]
+"""A batch, a first row and a first column."""
+
+
+@dataclass(frozen=True)
+class _Place:
+    down: Expr
+    across: Expr
+    loops: Index
+    """They lie within the result even where the place does not."""
+    conditions: tuple[Expr, ...]
+
+
+def _prepare(gemm: Gemm, corner: Corner, offsets: Sequence[tuple[Expr, Expr]]) -> list[_Place]:
+    """The places at these rows and columns from `corner`, with their loads on the way."""
+    (batch, first_row, first_column), places = corner, []
+    for down, across in offsets:
+        row, has_row = confine(first_row + down, gemm.rows.size)
+        column, has_column = confine(first_column + across, gemm.columns.size)
+        places.append(_Place(down, across, gemm.output(batch, row, column), (*has_row, *has_column)))
+        gemm.evaluator.prefetch(gemm.dispatch.reads_of(gemm.dispatch.roots[1:], places[-1].loops))
+    return places
+
+
+def write_from_registers(gemm: Gemm, patch: Patch, corner: Corner) -> None:
+    """A few rows in each turn of a loop, so that the epilogue is emitted for those alone."""
+    k, (own_row, own_column) = patch.k, patch.origin
+    vectors = in_vectors(patch.elements(), gemm.columns.size)
+    rows = [list(row) for _, row in groupby(vectors, lambda each: each[0])]
+    together = next(
+        count
+        for count in (1, 2, 4, 8, 16, len(rows))
+        if count == len(rows)
+        or (
+            len(rows) % count == 0
+            and count * len(rows[0]) >= _MOST_UNROLLED
+            and len(rows) <= count * _MOST_TURNS
+        )
+    )
+    turns = [sum(rows[at : at + together], []) for at in range(0, len(rows), together)]
+    with k.loop(len(turns)) as turn:
+        down, totals = Variable(k.constant(0, I32)), [Variable(value) for _, _, value in turns[0]]
+        for number, others in enumerate(turns[1:], 1):
+            with k.when(k.index(turn).equals(number)):
+                down.set(k.index(others[0][0]))
+                for total, (_, _, value) in zip(totals, others, strict=True):
+                    total.set(value)
+        first = own_row + (k.bind(down.get(), turns[-1][0][0]) if turns[1:] else ZERO)
+        places = _prepare(gemm, corner, [(first + row, own_column + columns) for row, columns, _ in turns[0]])
+        for place, total in zip(places, totals, strict=True):
+            with k.when(k.holds(place.conditions)):
+                gemm.evaluator.finish_gemm(total.get(), place.loops)
+
+
+class Epilogue:
+    """In shared local memory, where the slices of split-K are added, and an opaque matrix's elements found."""
+
+    def __init__(
+        self,
+        gemm: Gemm,
+        rows: int,
+        columns: int,
+        split_k: int,
+        padding: int = 0,
+        memory: Memory | None = None,
+    ) -> None:
+        self.gemm, self.k = gemm, gemm.evaluator.k
+        self.rows, self.columns, self.split_k = rows, columns, split_k
+        self.stride = columns + padding
+        self._lanes = _LANES if divides(_LANES, gemm.columns.size) else 1
+        self.memory = memory or LocalMemory(self.k, F32.with_lanes(_LANES), split_k * rows * self.stride)
+
+    def offset(self, piece: Expr, row: Expr, column: Expr) -> Expr:
+        return (piece * self.rows + row) * self.stride + column
+
+    def prefetch(self, corner: Corner, item: Expr, group_size: int) -> None:
+        """Start the loads for a short epilogue. `write` finds them, given the same arguments."""
+        turns = self._turns(group_size)
+        if turns <= _MOST_UNROLLED:
+            self._places(corner, item, group_size, ZERO, turns)
+
+    def write(self, corner: Corner, item: Expr, group_size: int) -> None:
+        """Wait for all the accumulators, and finish the part of the tile that lies within the result."""
+        k, turns = self.k, self._turns(group_size)
+        together = max(count for count in range(1, _MOST_UNROLLED + 1) if turns % count == 0)
+        self.prefetch(corner, item, group_size)
+        k.barrier()
+        with k.loop(turns // together) as lap:
+            for place in self._places(corner, item, group_size, lap * together, together):
+                with k.when(k.holds([self.rows - 1 - place.down, *place.conditions])):
+                    offsets = (
+                        self.offset(Expr.of(each), place.down, place.across) for each in range(self.split_k)
+                    )
+                    self.gemm.evaluator.finish_gemm(reduce(add, map(self.memory.load, offsets)), place.loops)
+
+    def _turns(self, group_size: int) -> int:
+        return -(-self.rows * self.columns // (self._lanes * group_size))
+
+    def _places(self, corner: Corner, item: Expr, group_size: int, first: Expr, turns: int) -> list[_Place]:
+        """A work-item's, in some turns."""
+        per_row, lanes = self.columns // self._lanes, self.k.lane(self._lanes)
+        numbers = [(first + turn) * group_size + item for turn in range(turns)]
+        return _prepare(
+            self.gemm, corner, [(n // per_row, n % per_row * self._lanes + lanes) for n in numbers]
+        )

@@ -1,0 +1,159 @@
+"""GEMV with a quantized weight on the integer dpas, which takes the codes as they lie in memory.
+
+Expanding a code costs three instructions, so it is the left operand that changes its form. Each group of it
+becomes integers of 31 bits and a power of two, which loses less than adding the products in f32 does. The
+integers' four bytes are the instruction's rows. Activations that are already int8 need only one.
+"""
+
+from xpuc.compiler.codegen.evaluator import Evaluator
+from xpuc.compiler.codegen.math import integers
+from xpuc.compiler.codegen.schedules.common.gemm import Codes, Gemm
+from xpuc.compiler.codegen.schedules.gpu.epilogue import Epilogue
+from xpuc.compiler.codegen.schedules.gpu.gemv import emit_gpu_gemv
+from xpuc.compiler.codegen.schedules.intel.blocks import read_lanes
+from xpuc.compiler.codegen.schedules.intel.xmx import XmxUnit
+from xpuc.compiler.codegen.schedules.matrix.local_tiles import within
+from xpuc.compiler.codegen.spirv.builder import Value, Variable, enum, vector
+from xpuc.compiler.codegen.spirv.kernel import Kernel
+from xpuc.compiler.codegen.spirv.types import F32, I32
+from xpuc.ir.expr import ZERO, Expr, ceil_div
+from xpuc.ir.layout import WORDS_PER_STEP
+from xpuc.targets.matrices import LEFT
+
+_DIGITS = 4
+_RUN = 64
+"""Steps of the depth in each turn: whole groups, and whole block reads, of either kind of code."""
+_WIDTHS = (64, 32, 16)
+"""A sub-group's columns. With more, fewer sub-groups repeat the work on the left operand."""
+_MOST_SUBGROUPS = 16
+_FRACTION_BITS = 29
+"""Of a group's largest element, so that adding `_BALANCE` cannot overflow."""
+_BALANCE = 0x00808080
+"""Added to an integer and then flipped, it makes the three low bytes signed digits."""
+
+
+def emit_xmx_gemv(kernel: Kernel, evaluator: Evaluator) -> str:
+    k, gemm = kernel.k, Gemm(evaluator)
+    codes = gemm.codes[1]
+    if not (codes and (instruction := k.target.instruction("i8", f"i{codes.bits}"))):
+        return emit_gpu_gemv(kernel, evaluator)
+    rows, count = gemm.most_rows, (gemm.batch.size * gemm.columns.size).typical
+    width = next(
+        (each for each in _WIDTHS if count >= each * k.target.compute_units and each * rows <= 128),
+        _WIDTHS[-1],
+    )
+    runs = ceil_div(gemm.depth.size, _RUN).offset
+    parts = -(-runs // -(-runs // _MOST_SUBGROUPS))
+    strips, group_size = ceil_div(gemm.columns.size, width), parts * instruction.width
+
+    group, item = kernel.grid(gemm.batch.size * strips, group_size)
+    batch, first_column = group // strips, group % strips * width
+    unit = XmxUnit(kernel, instruction, item, parts)
+    strip = _Strip(unit, codes, batch, first_column, width)
+    # All sub-groups take as many turns: a dpas under a branch that parts two of them halves Arc A's threads.
+    with k.loop(-(-runs // parts)) as turn:
+        strip.accumulate((turn * parts + unit.team) * _RUN, parts * _RUN)
+
+    epilogue = Epilogue(gemm, rows, width, parts)
+    for (row, column), total in strip.totals.items():
+        epilogue.memory.store(epilogue.offset(unit.team, Expr.of(row), column + unit.item), total.get())
+    epilogue.write((batch, ZERO, first_column), item, group_size)
+    return f"GEMV {rows}x{width}, split-K {parts}, matrix unit"
+
+
+class _Strip:
+    """A sub-group's accumulators: for each row, a work-item has one column of each panel."""
+
+    def __init__(self, unit: XmxUnit, codes: Codes, batch: Expr, first_column: Expr, width: int) -> None:
+        self.unit, self.k, self.codes, self.gemm, self.batch = unit, unit.k, codes, codes.gemm, batch
+        self.columns = {
+            at: within(first_column + at + unit.item, width, self.gemm.readable(1))[0]
+            for at in range(0, width, unit.n)
+        }
+        zero = self.k.constant(0, F32)
+        self.totals = {(row, at): Variable(zero) for row in range(self.gemm.most_rows) for at in self.columns}
+
+    def accumulate(self, first: Expr, stride: int) -> None:
+        """One run. Those of all sub-groups together are `stride` steps."""
+        k, unit, codes, depth = self.k, self.unit, self.codes, self.gemm.depth.size
+        groups, per_step = range(0, _RUN, codes.group), unit.depth // codes.per_word
+        lefts = {
+            (row, at): self._left(row, first + at, stride)
+            for row in range(self.gemm.most_rows)
+            for at in groups
+        }
+        block = WORDS_PER_STEP * codes.per_word
+        starts = [
+            within(first + at, stride, ceil_div(depth, block) * block)[0] for at in range(0, _RUN, block)
+        ]
+        for place, column in self.columns.items():
+            offsets = (
+                codes.offset(self.batch, column, at + k.lane(WORDS_PER_STEP) * codes.per_word)
+                for at in starts
+            )
+            blocks = [read_lanes(codes.memory, offset, unit.item, unit.n) for offset in offsets]
+            rights = [
+                each.shuffle(range(at, at + per_step))
+                for each in blocks
+                for at in range(0, WORDS_PER_STEP, per_step)
+            ]
+            for (row, at), (steps, scale) in lefts.items():
+                (sums,) = result = (k.constant(0, I32.with_lanes(steps[0].type.lanes)),)
+                for left, right in zip(steps, rights[at // unit.depth :], strict=False):
+                    (sums,) = result = unit.multiply((left,), (right,), result)
+                group, _ = within(first + at, stride, ceil_div(depth, codes.group) * codes.group)
+                total = self.totals[row, place]
+                total.set(
+                    self._joined(sums).fma(codes.scales(self.batch, column, group) * scale, total.get())
+                )
+
+    def _left(self, row: int, first: Expr, stride: int) -> tuple[list[Value], Value]:
+        """A group's fragments and its scale. Past the end of the depth it is zero."""
+        k, gemm, unit, own = self.k, self.gemm, self.unit, self.gemm.codes[LEFT]
+        along, lanes = within(Expr.of(row), gemm.most_rows, gemm.rows.size)[0], unit.depth // unit.n
+        steps = [
+            first + at + unit.item * lanes + k.lane(lanes) for at in range(0, self.codes.group, unit.depth)
+        ]
+        values = []
+        for step, conditions in (within(each, stride, gemm.depth.size) for each in steps):
+            value = (
+                own.bytes(self.batch, along, step)
+                if self._is_int8 and own
+                else gemm.load(LEFT, self.batch, along, step)
+            )
+            values.append(exists.select(value, 0) if (exists := k.holds(conditions)) else value)
+        if not (self._is_int8 and own):
+            return self._digits([each.to("f32") for each in values])
+        group, _ = within(first, stride, ceil_div(gemm.depth.size, own.group) * own.group)
+        return [each.reinterpret(unit.piece(LEFT)) for each in values], own.scales(self.batch, along, group)
+
+    @property
+    def _is_int8(self) -> bool:
+        own = self.gemm.codes[LEFT]
+        return own is not None and own.group == self.codes.group
+
+    def _digits(self, values: list[Value]) -> tuple[list[Value], Value]:
+        """An infinity or a NaN in the group makes its scale a NaN."""
+        k, exponents = self.k, [each.bitcast("i32") & 0x7F800000 for each in values]
+        own = exponents[0] if len(exponents) == 1 else integers.maximum(*exponents)
+        k.capabilities.add("Groups")
+        scope, operation = enum("scope", "Subgroup"), enum("group_operation", "Reduce")
+        top = k.value(
+            "GroupSMax", I32, own.fold(integers.maximum), execution_scope=scope, group_operation=operation
+        )
+        top = integers.maximum(top, top.like(_FRACTION_BITS + 1 << 23))
+        inverse, power = ((2 * 127 + _FRACTION_BITS << 23) - top).bitcast("f32"), top.bitcast("f32")
+        fragments = []
+        for value in values:
+            balanced = ((value * inverse).to("i32") + _BALANCE) ^ _BALANCE
+            digits = [balanced.lane(lane).reinterpret("i8") for lane in range(value.type.lanes)]
+            rows = vector([each.lane(digit) for digit in range(_DIGITS) for each in digits])
+            fragments.append(rows.reinterpret(self.unit.piece(LEFT)))
+        return fragments, power.fma(2.0**-_FRACTION_BITS, power - power)
+
+    def _joined(self, sums: Value) -> Value:
+        """Two digits' sums together still fit in an int32."""
+        if sums.type.lanes == 1:
+            return sums.to("f32")
+        low, high = ((sums.lane(at + 1) * 2**8 + sums.lane(at)).to("f32") for at in (0, 2))
+        return high.fma(2.0**16, low)

@@ -1,0 +1,1 @@
+"""One interface over FMA, cooperative matrices and XMX, and the ways in which operands reach it."""
