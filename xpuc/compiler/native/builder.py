@@ -118,6 +118,20 @@ def _entry(kernel: Kernel) -> str:
 
 
 def _split(kernels: Sequence[Kernel], modules: Mapping[str, bytes]) -> Iterator[list[Kernel]]:
+    """Kernels share a binary only with those that use the matrix unit as they do.
+
+    On Arc A one dpas under a divergent branch makes the compiler unfuse the threads of every kernel in its
+    binary. The kernels without dpas have no need of that, and dpasw works only between fused threads.
+    """
+    kinds: dict[tuple[bool, bool], list[Kernel]] = {}
+    for kernel in kernels:
+        spirv = modules[kernel.module]
+        kinds.setdefault((b"_matrix_mad_" in spirv, b"_split_matrix_mad_" in spirv), []).append(kernel)
+    for alike in kinds.values():
+        yield from _split_evenly(alike, modules)
+
+
+def _split_evenly(kernels: Sequence[Kernel], modules: Mapping[str, bytes]) -> Iterator[list[Kernel]]:
     """Runs of about equal size, so that the cores finish together."""
     sizes = [len(modules[kernel.module]) for kernel in kernels]
     total = sum(sizes)
