@@ -63,7 +63,20 @@ _ACCESS = re.compile(
 _ADDRESS = re.compile(
     r"(?:(?P<surface>bss|ss|bti)\[(?P<which>[\w.]+)\])?\[r(?P<register>\d+):\d+(?P<offset>[-+]\w+)?\]"
 )
+_ACCESS_2D = re.compile(r"(?P<name>load|store)_block2d\.ugm\.d(?P<bits>\d+)(?P<order>[tv])?\.a64(?:\.\w\w)*")
+_ADDRESS_2D = re.compile(r"\[(?P<register>r\d+):1(?:\+\((?P<x>-?\w+),(?P<y>-?\w+)\))?\]")
 
+PRECISIONS = {
+    "hf": ("hf", 16),
+    "bf": ("bf", 16),
+    "b": ("b", 8),
+    "ub": ("ub", 8),
+    "s4": ("b", 4),
+    "u4": ("ub", 4),
+    "s2": ("b", 2),
+    "u2": ("ub", 2),
+}
+"""Those of a dpas: the type that an element widens to, and its bits."""
 _SIZES = {
     "ub": 1,
     "b": 1,
@@ -82,23 +95,9 @@ _UNSIGNED = {1: machine.UB, 2: machine.UW, 4: machine.UD, 8: machine.UQ}
 _ARITHMETIC = {
     name: getattr(machine, name.removeprefix("math.").upper())
     for name in (
-        *(
-            "mov",
-            "sel",
-            "cmp",
-            "add",
-            "add3",
-            "mul",
-            "mad",
-            "shl",
-            "shr",
-            "asr",
-            "rol",
-            "ror",
-            "addc",
-            "subb",
-        ),
-        *("mach", "lzd", "fbl", "cbit", "frc", "rndd", "rndu", "rnde", "rndz"),
+        *("mov", "sel", "csel", "cmp", "add", "add3", "mul", "mad", "mach", "addc", "subb", "avg", "dp4a"),
+        *("shl", "shr", "asr", "rol", "ror", "lzd", "fbl", "cbit", "bfe", "bfi1", "bfi2"),
+        *("frc", "rndd", "rndu", "rnde", "rndz"),
         *("math.inv", "math.log", "math.exp", "math.sqt", "math.rsqt", "math.invm", "math.rsqtm"),
     )
 } | {"macl": machine.MUL}
@@ -195,12 +194,16 @@ class _Decoder:
             return fields | {"opcode": machine.MADM}
         if name.startswith("send."):
             return fields | self._raw_message(name, operands)
+        if "_block2d." in name:
+            return fields | self._block_2d(name, re.sub(r" ?([+,]) ?", r"\1", line["operands"]).split())
         if name.startswith(tuple(_MESSAGES)):
             return fields | self._message(name, operands, fields["lanes"])
-        if name.startswith("dpas."):
+        if name.startswith("dpas"):
             return fields | self._dpas(name, operands, options, fields["lanes"])
         if name in ("goto", "goto.b", "join", "jmpi", "call", "ret"):
             return fields | self._branch(name, operands, is_predicated=bool(line["flag"]))
+        if name == "movi":
+            name, operands = "mov", operands[:2]
         return fields | self._arithmetic(name, operands, options, has_condition=bool(line["condition"]))
 
     def unknown(self, text: str) -> Fields:
@@ -278,12 +281,9 @@ class _Decoder:
         return fields | {"destination": destination, "sources": sources}
 
     def _dpas(self, name: str, operands: list[str], options: list[str], lanes: int) -> Fields:
-        rows = int(_match(re.compile(r"dpas\.8x([1-8])"), name)[1])
-        destination, addend, right, left = map(self._operand, operands)
-        types = destination["type"], addend["type"], right["type"], left["type"]
-        halves = [(machine.F, machine.F, half, half) for half in (machine.HF, machine.BF)]
-        if types not in halves or 4 * lanes != self._gpu.register_bytes:
-            raise _NotUnderstood
+        opcode, rows = _match(re.compile(r"(dpasw?)\.8x([1-8])"), name).groups()
+        destination, addend = map(self._operand, operands[:2])
+        (right, right_bits), (left, left_bits) = map(self._factor, operands[2:])
         if (
             "Atomic" in options
             and not addend["kind"]
@@ -291,13 +291,48 @@ class _Decoder:
         ):
             # dg2's work-around for a fault in the hardware. The dpas after it never sees its result.
             return {"opcode": machine.NOP}
-        sources = [addend, right, left]
+        sums = (machine.F,) if right_bits == 16 else (machine.D, machine.UD)
+        if destination["type"] not in sums or addend["type"] not in sums:
+            raise _NotUnderstood
+        if 4 * lanes != self._gpu.register_bytes:
+            raise _NotUnderstood
         return {
-            "opcode": machine.DPAS,
+            "opcode": getattr(machine, opcode.upper()),
             "kind": "dpas",
-            "rows": rows,
+            "rows": int(rows),
+            "left_bits": left_bits,
+            "right_bits": right_bits,
             "destination": destination,
-            "sources": sources,
+            "sources": [addend, right, left],
+        }
+
+    def _factor(self, text: str) -> tuple[Fields, int]:
+        """An operand of a dpas, and the bits of its elements."""
+        register, _, precision = text.partition(":")
+        type, bits = PRECISIONS[precision]
+        if bits < 8 and register.partition(".")[2] not in ("", "0"):
+            raise _NotUnderstood
+        return self._operand(f"{register}:{type}"), bits
+
+    def _block_2d(self, name: str, operands: list[str]) -> Fields:
+        access = _match(_ACCESS_2D, name)
+        is_store = access["name"] == "store"
+        loaded, address, stored = ["null:0", *operands] if is_store else [*operands, "null:0"]
+        where = _match(_ADDRESS_2D, address)
+        action = "prefetch" if not is_store and loaded.startswith("null") else access["name"]
+        return {
+            "opcode": getattr(machine, f"{action.upper()}_2D"),
+            "kind": f"global 2D {action}",
+            "destination": self._payload(loaded),
+            "sources": [self._payload(where["register"]), self._payload(stored)],
+            "message": {
+                "space": machine.FLAT,
+                "element_bytes": int(access["bits"]) // 8,
+                "x_offset": int(where["x"] or "0", 0),
+                "y_offset": int(where["y"] or "0", 0),
+                "transposes": access["order"] == "t",
+                "transforms": access["order"] == "v",
+            },
         }
 
     def _message(self, name: str, operands: list[str], lanes: int) -> Fields:
@@ -336,6 +371,7 @@ class _Decoder:
                 "register_bytes": in_register,
                 "elements": elements,
                 "pitch": pitch,
+                "alignment": _alignment(opcode, space, size, elements, bool(access["transposed"])),
             },
         }
 
@@ -479,6 +515,16 @@ def _immediate(value: int, type: str) -> Fields:
         return {"kind": machine.IMMEDIATE, "type": machine.F, "width": 4, "horizontal": 4, "immediate": data}
     data = (value % 2**64).to_bytes(8, "little")
     return {"kind": machine.IMMEDIATE, "type": _type(type), "width": 32, "immediate": data}
+
+
+def _alignment(opcode: int, space: int, size: int, elements: int, is_block: bool) -> int:
+    """What a message's address must be a multiple of. Only a lone element may lie at any byte."""
+    if not is_block:
+        return 4 if elements > 1 else 1
+    # A sub-group's block write, and its block read of local memory, need 16 bytes. Uniform accesses, which do
+    # not, become the same messages, but short ones, and of 64-bit elements only when those are aligned.
+    is_block_write = opcode == machine.STORE and size == 8 and elements > 1
+    return 16 if is_block_write or (space == machine.LOCAL and size * elements >= 64) else size
 
 
 def _message_kind(opcode: int, space: int, is_block: bool = False) -> str:

@@ -278,11 +278,22 @@ def _what(fault: Any, instruction: str) -> str:
     access = f"bytes {fault.offset:,} to {fault.end - 1:,} of {memory}"
     rival = "other threads" if fault.other_thread == _SEVERAL_THREADS else f"thread {fault.other_thread - 1}"
     name = next(word for word in instruction.split() if not word.startswith("("))
+    surface = "has a 2D block whose surface"
     return {
         machine.UNKNOWN_INSTRUCTION: f"has an instruction that the emulator does not know, {name}",
         machine.STORE_OUT_OF_BOUNDS: f"stores out of bounds, to {access}, and may write {fault.size:,}",
         machine.LOAD_OUT_OF_BOUNDS: f"loads out of bounds, from {access}, which has {fault.size:,}",
-        machine.MISALIGNED: f"reaches {access} as words, which must start at a multiple of 4",
+        machine.MISALIGNED: f"reaches {access} with a message that must start at a multiple of {fault.size}",
+        machine.SURFACE_BASE: f"{surface} starts {fault.offset} bytes past a multiple of 64",
+        machine.SURFACE_WIDTH: f"{surface} is {fault.offset:,} bytes wide, not 64 to 2^24 in whole words",
+        machine.SURFACE_HEIGHT: f"{surface} has {fault.offset:,} rows, not 1 to 2^24",
+        machine.SURFACE_PITCH: (
+            f"{surface} has a pitch of {fault.offset:,} bytes, not a multiple of 16 from its width to 2^24"
+        ),
+        machine.BLOCK_X: f"has a 2D block at the column {fault.offset:,}, which does not start a word",
+        machine.BLOCK_SHAPE: "has a 2D block of a shape that the hardware lacks",
+        machine.PARTIAL_SUBGROUP: "has a 2D block that is not for a whole sub-group of 16",
+        machine.UNPAIRED: "waits at a dpasw that the other thread of its pair does not reach",
         machine.RACE: f"has a race: {rival} used {access} too, with no barrier between",
         machine.DEPENDS_ON_UNWRITTEN: "has a result that depends on unwritten memory",
         machine.BARRIER_SKIPPED: "waits at a barrier that other threads never reach",

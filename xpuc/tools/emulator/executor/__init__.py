@@ -80,8 +80,8 @@ class Report:
     """Each is the `Fault` of the first work-group that had one, or None."""
 
 
-def run(launch: Launch) -> Report:
-    """Each core takes an equal run of the work-groups. An interrupt stops them where they are."""
+def run(launch: Launch, sample: Sequence[int] = ()) -> Report:
+    """Runs every work-group, or those of `sample`, on all cores. An interrupt stops them where they are."""
     buffers = ffi.new("Memory[]", [_fields_of(buffer) for buffer in launch.buffers])
     memories = {"inline_data": _fields_of(launch.inline_data), "payload": _fields_of(launch.payload)}
     lengths = {"length": len(launch.code), "buffer_count": len(buffers)}
@@ -89,9 +89,10 @@ def run(launch: Launch) -> Report:
 
     groups = math.prod(launch.groups)
     shares = min(groups, len(os.sched_getaffinity(0)))
-    counts = np.zeros((shares, 2, len(launch.code)), np.uint64)
+    evenly = pairwise(groups * share // shares for share in range(shares + 1))
+    bounds = [(group, group + 1) for group in sample] or list(evenly)
+    counts = np.zeros((len(bounds), 2, len(launch.code)), np.uint64)
     reports = [ffi.new("Report *", [ffi.from_buffer("uint64_t[]", row) for row in each]) for each in counts]
-    bounds = pairwise(groups * share // shares for share in range(shares + 1))
     run_groups = load_executor().run_groups
     cancelled = ffi.new("_Bool *")
     with ThreadPoolExecutor(shares) as cores:

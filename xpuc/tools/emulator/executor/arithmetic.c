@@ -23,6 +23,9 @@ static int source_count(const Instruction *in) {
     return in->sources[2].kind ? 3 : in->sources[1].kind ? 2 : 1;
 }
 
+// The condition of a selection chooses a source instead.
+static bool sets_flags(const Instruction *in) { return in->condition && in->opcode != SEL && in->opcode != CSEL; }
+
 static int64_t wrap(int64_t value, Type type) {
     int spare = 64 - 8 * size_of(type);
     uint64_t top = (uint64_t)value << spare;
@@ -95,6 +98,21 @@ static void shift(const Instruction *in, const int64_t *a, const int64_t *by, in
     }
 }
 
+// Signed if the result is.
+static int64_t extract_field(int width, int offset, int64_t bits, Type type) {
+    if (!width) return 0;
+    uint64_t top = (uint64_t)(wrap(bits, type) >> offset) << (64 - width);
+    return is_signed(type) ? (int64_t)top >> (64 - width) : (int64_t)(top >> (64 - width));
+}
+
+// Each word's type says whether its four bytes are signed.
+static int64_t dot_bytes(int64_t a, Type a_type, int64_t b, Type b_type) {
+    int64_t sum = 0;
+    for (int at = 0; at < 32; at += 8)
+        sum += wrap(a >> at, is_signed(a_type) ? B : UB) * wrap(b >> at, is_signed(b_type) ? B : UB);
+    return sum;
+}
+
 static void compute_integers(const Thread *thread, const Instruction *in, Mask chosen, Result *result) {
     static const int64_t zeros[MOST_LANES];
     int count = in->lanes;
@@ -107,8 +125,9 @@ static void compute_integers(const Thread *thread, const Instruction *in, Mask c
 
     switch (in->opcode) {
     case CMP: result->holds = compare_integers(in->condition, a, b, is_unsigned, count); return;
-    case SEL:
-        if (in->condition) chosen = compare_integers(in->condition, a, b, is_unsigned, count);
+    case SEL: case CSEL:
+        if (in->opcode == CSEL) chosen = compare_integers(in->condition, c, zeros, false, count);
+        else if (in->condition) chosen = compare_integers(in->condition, a, b, is_unsigned, count);
         EACH_LANE r[i] = chosen >> i & 1 ? a[i] : b[i];
         break;
     case MOV: EACH_LANE r[i] = a[i]; break;
@@ -124,6 +143,11 @@ static void compute_integers(const Thread *thread, const Instruction *in, Mask c
     case LZD: EACH_LANE r[i] = (uint32_t)a[i] ? __builtin_clz(a[i]) : 32; break;
     case FBL: EACH_LANE r[i] = (uint32_t)a[i] ? __builtin_ctz(a[i]) : -1; break;
     case CBIT: EACH_LANE r[i] = __builtin_popcount(a[i]); break;
+    case BFE: EACH_LANE r[i] = extract_field(a[i] & 31, b[i] & 31, c[i], type); break;
+    case BFI1: EACH_LANE r[i] = ((1ll << (a[i] & 31)) - 1) << (b[i] & 31); break;
+    case BFI2: EACH_LANE r[i] = (b[i] << __builtin_ctzll(a[i] | 1ll << 32) & a[i]) | (c[i] & ~a[i]); break;
+    case AVG: EACH_LANE r[i] = (a[i] + b[i] + 1) >> 1; break;
+    case DP4A: EACH_LANE r[i] = a[i] + dot_bytes(b[i], in->sources[1].type, c[i], in->sources[2].type); break;
     default: stop(thread, (Fault){.kind = UNKNOWN_INSTRUCTION});
     }
 
@@ -131,7 +155,7 @@ static void compute_integers(const Thread *thread, const Instruction *in, Mask c
         if (r[i] < lowest(type) && !is_unsigned) r[i] = lowest(type);
         else if ((r[i] > 0 || is_unsigned) && (uint64_t)r[i] > (uint64_t)highest(type)) r[i] = highest(type);
     }
-    if (in->condition && in->opcode != SEL) {
+    if (sets_flags(in)) {
         if (!is_float(type)) EACH_LANE r[i] = wrap(r[i], type);
         result->holds = compare_integers(in->condition, r, zeros, type == UQ, count);
     }
@@ -160,8 +184,9 @@ static void compute_floats(const Thread *thread, const Instruction *in, Mask cho
 
     switch (in->opcode) {
     case CMP: result->holds = compare_floats(in->condition, a, b, count); return;
-    case SEL:
-        if (in->condition) EACH_LANE r[i] = extremum(in->condition, a[i], b[i]);
+    case SEL: case CSEL:
+        if (in->opcode == CSEL) chosen = compare_floats(in->condition, c, zeros, count);
+        if (in->opcode == SEL && in->condition) EACH_LANE r[i] = extremum(in->condition, a[i], b[i]);
         else EACH_LANE r[i] = chosen >> i & 1 ? a[i] : b[i];
         break;
     case MOV: EACH_LANE r[i] = a[i]; break;
@@ -187,7 +212,7 @@ static void compute_floats(const Thread *thread, const Instruction *in, Mask cho
     default: stop(thread, (Fault){.kind = UNKNOWN_INSTRUCTION});
     }
 
-    if (in->condition && in->opcode != SEL) {
+    if (sets_flags(in)) {
         if (type == F) EACH_LANE r[i] = (float)r[i];
         result->holds = compare_floats(in->condition, r, zeros, count);
     }
@@ -267,7 +292,7 @@ void compute(Thread *thread, const Instruction *in, Lanes lanes, Lanes predicate
         }
     }
 
-    if (in->condition && in->opcode != SEL) {
+    if (sets_flags(in)) {
         write_flags(thread->registers + in->flag, in, lanes.enabled, result.holds);
         write_flags(thread->unknown + in->flag, in, lanes.enabled, unknown_lanes);
     }

@@ -22,13 +22,13 @@ typedef enum {
     // Control flow
     GOTO, JOIN, JMPI, CALL, RET, BARRIER, END,
     // Messages
-    LOAD, STORE, COMPARE_AND_SWAP,
+    LOAD, STORE, COMPARE_AND_SWAP, LOAD_2D, STORE_2D, PREFETCH_2D,
     // The matrix unit
-    DPAS,
+    DPAS, DPASW,
     // Arithmetic
-    MOV, SEL, CMP, ADD, ADD3, MUL, MAD,
+    MOV, SEL, CSEL, CMP, ADD, ADD3, MUL, MAD,
     // On integers alone. BFN stands for not, and, or and xor too.
-    BFN, SHL, SHR, ASR, ROL, ROR, ADDC, SUBB, MACH, LZD, FBL, CBIT,
+    BFN, SHL, SHR, ASR, ROL, ROR, ADDC, SUBB, MACH, LZD, FBL, CBIT, BFE, BFI1, BFI2, AVG, DP4A,
     // On floats alone
     FRC, RNDD, RNDU, RNDE, RNDZ, INV, LOG, EXP, SQT, RSQT, INVM, RSQTM, MADM,
 } Opcode;
@@ -65,6 +65,11 @@ typedef struct {
     uint16_t elements, pitch;
     // The one address is that of a run of words, which are shared among the lanes in turn.
     _Bool is_interleaved;
+    // What the address must be a multiple of.
+    uint8_t alignment;
+    // Of a 2D block. The offsets count elements and rows. A transform puts a column's next rows into its word.
+    int16_t x_offset, y_offset;
+    _Bool transposes, transforms;
 } Message;
 
 typedef struct {
@@ -83,8 +88,8 @@ typedef struct {
     Operand destination, sources[3];
     // Of BFN: bit (a + 2 b + 4 c) is the result for the bits a, b and c.
     uint8_t truth_table;
-    // Of DPAS.
-    uint8_t rows;
+    // Of DPAS and DPASW, with the size of an element of each operand.
+    uint8_t rows, left_bits, right_bits;
     // Instruction numbers: where a thread goes when it has no lanes left, and where the lanes that jump go.
     int32_t next_join, target;
     Message message;
@@ -113,6 +118,9 @@ typedef enum {
     STORE_OUT_OF_BOUNDS,
     LOAD_OUT_OF_BOUNDS,
     MISALIGNED,
+    // The rules of 2D blocks
+    SURFACE_BASE, SURFACE_WIDTH, SURFACE_HEIGHT, SURFACE_PITCH, BLOCK_X, BLOCK_SHAPE, PARTIAL_SUBGROUP,
+    UNPAIRED,
     RACE,
     DEPENDS_ON_UNWRITTEN,
     BARRIER_SKIPPED,
@@ -125,6 +133,7 @@ typedef struct {
     uint32_t instruction, thread, other_thread;
     uint64_t group;
     // Of an access: the bytes from `offset` up to `end`, in a memory of `size`.
+    // For MISALIGNED `size` is the alignment, and for a rule of 2D blocks `offset` is the value that breaks it.
     Space space;
     int64_t offset, end;
     uint64_t size;

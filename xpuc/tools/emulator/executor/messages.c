@@ -34,7 +34,11 @@ static Access resolve(const Thread *thread, const Message *message, int64_t addr
         access.memory = buffer(launch, (word_at(thread->registers + message->surface) >> HANDLE_SHIFT) - 1ull);
         break;
     case BINDING_TABLE: access.memory = buffer(launch, message->surface); break;
-    case LOCAL: access.memory = &thread->group->local; break;
+    case LOCAL:
+        access.memory = &thread->group->local;
+        // The compiler may set this bit, which the hardware ignores, so that no pointer to local memory is null.
+        access.offset &= ~0x10000000;
+        break;
     case SCRATCH: access.memory = &thread->scratch; break;
     case PAYLOAD: access.memory = &launch->payload; break;
     }
@@ -121,8 +125,11 @@ static void transfer(Thread *thread, const Instruction *in, Access access, int l
     const Message *message = &in->message;
     int size = message->element_bytes, elements = message->elements;
     int place = (in->opcode == LOAD ? in->destination : in->sources[1]).offset + lane * message->register_bytes;
-    // Only a lone element may lie at any byte.
-    if (elements > 1 && access.offset % 4) stop(thread, fault_of(MISALIGNED, access));
+    if (message->alignment && access.offset % message->alignment) {
+        Fault fault = fault_of(MISALIGNED, access);
+        fault.size = message->alignment;
+        stop(thread, fault);
+    }
     if (message->pitch == size) size *= elements, elements = 1;
     for (int64_t offset = access.offset; elements--; offset += size, place += message->pitch) {
         if (in->opcode == STORE) {
@@ -179,4 +186,78 @@ uint64_t send_message(Thread *thread, const Instruction *in, Lanes lanes) {
         }
     }
     return (uint64_t)__builtin_popcount(lanes.enabled) * message->elements * message->element_bytes;
+}
+
+// The register that a 2D message takes in place of addresses. It holds each size less one.
+typedef struct {
+    uint64_t base;
+    uint32_t width, height, pitch;
+    int32_t x, y;
+    uint8_t columns, rows, blocks;
+} Block2D;
+
+static void require(const Thread *thread, bool holds, FaultKind rule, int64_t value) {
+    if (!holds) stop(thread, (Fault){.kind = rule, .offset = value});
+}
+
+// With its true sizes, and checked against the restrictions of cl_intel_subgroup_2d_block_io.
+static Block2D read_block(const Thread *thread, const Instruction *in) {
+    Block2D block;
+    memcpy(&block, thread->registers + in->sources[0].offset, sizeof block);
+    for (size_t at = 0; at < sizeof block; at += 4)
+        require(thread, !word_at(thread->unknown + in->sources[0].offset + at), DEPENDS_ON_UNWRITTEN, 0);
+    block.width++, block.height++, block.pitch++, block.columns++, block.rows++, block.blocks++;
+    block.x += in->message.x_offset, block.y += in->message.y_offset;
+
+    uint32_t size = in->message.element_bytes, most = 1 << 24;
+    require(thread, block.base % 64 == 0, SURFACE_BASE, block.base % 64);
+    bool is_whole = block.width % 4 == 0 && block.width % size == 0;
+    require(thread, block.width >= 64 && block.width <= most && is_whole, SURFACE_WIDTH, (int32_t)block.width);
+    require(thread, block.height && block.height <= most, SURFACE_HEIGHT, (int32_t)block.height);
+    // The message has 24 bits for the pitch too, though the extension sets it no limit.
+    require(thread, block.pitch >= block.width && block.pitch <= most && block.pitch % 16 == 0, SURFACE_PITCH,
+            (int32_t)block.pitch);
+    require(thread, block.x * size % 4 == 0, BLOCK_X, block.x);
+    uint32_t row_bytes = block.blocks * block.columns * size;
+    require(thread, row_bytes && row_bytes <= 64 && block.rows && block.rows <= (in->opcode == STORE_2D ? 8 : 32),
+            BLOCK_SHAPE, 0);
+    return block;
+}
+
+static int next_power_of_two(int n) { return n > 1 ? 2 << (31 - __builtin_clz(n - 1)) : 1; }
+
+static int round_up(int n, int step) { return (n + step - 1) / step * step; }
+
+// Blocks lie side by side in memory, and one after another in whole registers, each row padded to a power of two.
+// Outside the surface a load gives zeros, and a store does nothing.
+uint64_t send_block_2d(Thread *thread, const Instruction *in) {
+    const Message *message = &in->message;
+    Block2D block = read_block(thread, in);
+    int size = message->element_bytes, stacked = message->transforms ? 4 / size : 1;
+    int across = next_power_of_two(message->transposes ? block.rows : block.columns);
+    int down = message->transposes ? block.columns : round_up(block.rows, stacked);
+    int block_bytes = round_up(across * down * size, thread->group->launch->register_bytes);
+    int column_step = size * (message->transposes ? across : stacked);
+    int start = (in->opcode == LOAD_2D ? in->destination : in->sources[1]).offset;
+    if (in->opcode == LOAD_2D) {
+        memset(thread->registers + start, 0, block.blocks * block_bytes);
+        memset(thread->unknown + start, 0, block.blocks * block_bytes);
+    }
+
+    for (int b = 0; b < block.blocks && in->opcode != PREFETCH_2D; b++) {
+        int64_t x = (int64_t)block.x + b * block.columns, first = x < 0 ? -x : 0, end = block.width / size - x;
+        if (end > block.columns) end = block.columns;
+        int run = column_step == size ? end - first : 1;
+        for (int row = 0; row < block.rows && first < end; row++) {
+            int64_t y = (int64_t)block.y + row;
+            if (y < 0 || y >= block.height) continue;
+            Access access = resolve(thread, message, block.base + y * block.pitch + (x + first) * size);
+            access.end = access.offset + (end - first) * size;
+            int in_block = message->transposes ? row : row / stacked * across * stacked + row % stacked;
+            for (int column = first; column < end; column += run)
+                (in->opcode == LOAD_2D ? load : store)(thread, access, access.offset + (column - first) * size, run * size,
+                                                       start + b * block_bytes + in_block * size + column * column_step);
+        }
+    }
+    return block.blocks * block.rows * block.columns * size;
 }

@@ -85,10 +85,12 @@ void write_bits(Thread *thread, const Operand *operand, int count, Mask enabled,
 // arithmetic.c. For SEL, `predicate` has the lanes that take the first source.
 void compute(Thread *thread, const Instruction *instruction, Lanes lanes, Lanes predicate);
 
-// dpas.c
+// dpas.c. The second is for DPASW, and takes the first of two neighbouring threads.
 void multiply_matrices(Thread *thread, const Instruction *instruction);
+void multiply_in_pair(Thread *pair, const Instruction *instruction);
 
-// messages.c. Gives the number of bytes moved.
+// messages.c. Both give the number of bytes moved.
 uint64_t send_message(Thread *thread, const Instruction *instruction, Lanes lanes);
+uint64_t send_block_2d(Thread *thread, const Instruction *instruction);
 
 #pragma GCC visibility pop

@@ -111,6 +111,9 @@ static void execute(Thread *thread, const Instruction *in, Lanes predicate) {
         lanes.enabled &= predicate.enabled | predicate.doubtful;
         lanes.doubtful = (lanes.doubtful | predicate.doubtful) & lanes.enabled;
     }
+    bool is_2d = in->opcode == LOAD_2D || in->opcode == STORE_2D || in->opcode == PREFETCH_2D;
+    if (is_2d && predicate.enabled && thread->active && thread->active != first_lanes(16))
+        stop(thread, (Fault){.kind = PARTIAL_SUBGROUP});
     if (!lanes.enabled) return;
     switch (in->opcode) {
     case UNKNOWN: stop(thread, (Fault){.kind = UNKNOWN_INSTRUCTION});
@@ -121,6 +124,10 @@ static void execute(Thread *thread, const Instruction *in, Lanes predicate) {
     case LOAD: case STORE: case COMPARE_AND_SWAP:
         thread->group->report->bytes[thread->pc] += send_message(thread, in, lanes);
         break;
+    case LOAD_2D: case STORE_2D: case PREFETCH_2D:
+        if (lanes.doubtful) stop(thread, (Fault){.kind = DEPENDS_ON_UNWRITTEN});
+        thread->group->report->bytes[thread->pc] += send_block_2d(thread, in);
+        break;
     case DPAS: multiply_matrices(thread, in); break;
     default:
         compute(thread, in, lanes, predicate);
@@ -128,7 +135,8 @@ static void execute(Thread *thread, const Instruction *in, Lanes predicate) {
     }
 }
 
-static void run_to_barrier(Thread *thread) {
+// Up to the end, or to an instruction that needs other threads: a barrier or a dpasw.
+static void run_alone(Thread *thread) {
     Group *group = thread->group;
     set_rounding(thread);
     for (;;) {
@@ -144,6 +152,7 @@ static void run_to_barrier(Thread *thread) {
         case NOP: break;
         case END: thread->has_ended = true; return;
         case BARRIER: if (predicate.enabled) return; break;
+        case DPASW: if (predicate.enabled && thread->active) return; break;
         case GOTO: next = go_to(thread, in, predicate); break;
         case JOIN:
             wake(thread, thread->pc);
@@ -156,6 +165,20 @@ static void run_to_barrier(Thread *thread) {
         }
         if (next >= group->launch->length) stop(thread, (Fault){.kind = ENDLESS});
         thread->pc = next;
+    }
+}
+
+static bool is_at_dpasw(const Thread *thread) { return thread->group->launch->code[thread->pc].opcode == DPASW; }
+
+// Two neighbouring threads, or the last of an odd number. They keep step only where a dpasw makes them.
+static void run_to_barrier(Thread *pair, uint32_t count) {
+    for (;;) {
+        for (uint32_t i = 0; i < count; i++) run_alone(&pair[i]);
+        Thread *waiting = is_at_dpasw(pair) ? pair : &pair[count - 1];
+        if (!is_at_dpasw(waiting)) return;
+        if (count < 2 || pair[0].pc != pair[1].pc) stop(waiting, (Fault){.kind = UNPAIRED});
+        multiply_in_pair(pair, &pair->group->launch->code[pair->pc]);
+        pair[0].pc++, pair[1].pc++;
     }
 }
 
@@ -195,10 +218,8 @@ static void run_group(Group *group, Thread *threads, uint32_t count) {
         memset(group->writers, 0, group->local.size);
         memset(group->readers, 0, group->local.size);
         uint32_t ended = 0;
-        for (uint32_t i = 0; i < count; i++) {
-            run_to_barrier(&threads[i]);
-            ended += threads[i].has_ended;
-        }
+        for (uint32_t i = 0; i < count; i += 2) run_to_barrier(&threads[i], i + 1 < count ? 2 : 1);
+        for (uint32_t i = 0; i < count; i++) ended += threads[i].has_ended;
         if (ended == count) return;
         for (uint32_t i = 0; i < count; i++) {
             if (threads[i].has_ended) continue;
