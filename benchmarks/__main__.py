@@ -7,6 +7,8 @@ import click
 import torch
 
 from benchmarks import compilation, cpu, dynamic, emulator, gpu, growth, language, overhead, startup, training
+from benchmarks.arc import counts, times
+from benchmarks.arc.jobs import Job, all_jobs
 from benchmarks.models import CHECKPOINTS
 from benchmarks.other_models import OTHERS
 
@@ -26,6 +28,8 @@ def main(context: click.Context) -> None:
     for part in (startup, overhead, growth, dynamic, emulator):
         part.run()
         print()
+    counts.run(all_jobs())
+    print()
     language.run(language.WEIGHTS)
     print()
     compilation.run(list(CHECKPOINTS))
@@ -57,6 +61,34 @@ def others_command(models: tuple[str, ...]) -> None:
 
 for _part in (startup, overhead, growth, dynamic, emulator):
     main.command(_part.__name__.removeprefix("benchmarks."), help=_part.__doc__)(_part.run)
+
+
+_words = click.argument("words", nargs=-1)
+_size = click.option(
+    "--size", default=4096, type=click.Choice([2**n for n in range(7, 14)]), help="The GEMMs' side."
+)
+
+
+def _jobs(words: tuple[str, ...], size: int) -> list[Job]:
+    jobs = [job for job in all_jobs(size) if all(word in job.name for word in words)]
+    if not jobs:
+        raise click.UsageError(f"no job has those words: {'; '.join(job.name for job in all_jobs())}")
+    return jobs
+
+
+@main.command("arc", help=f"{counts.__doc__} WORDS choose the jobs by name.")
+@_words
+@_size
+def arc_command(words: tuple[str, ...], size: int) -> None:
+    counts.run(_jobs(words, size))
+
+
+@main.command("arc-time", help=f"{times.__doc__} WORDS choose the jobs by name.")
+@_words
+@_size
+@click.option("--device", help="As for `xpuc run`.  [default: the best one]")
+def arc_time_command(words: tuple[str, ...], size: int, device: str | None) -> None:
+    times.run(_jobs(words, size), device)
 
 
 @main.command("language", help=language.__doc__)

@@ -1,5 +1,6 @@
 """The summary of an artifact that `xpuc compile` and `xpuc inspect` print, as data and as text."""
 
+import re
 from collections import Counter
 from pathlib import PurePosixPath
 from typing import Any, TypeAlias
@@ -10,8 +11,11 @@ from xpuc.format.manifest import FORMAT_VERSION, Manifest, TensorSpec, Variant
 from xpuc.format.schema import encode
 from xpuc.format.sizes import evaluate_or_zero, format_size
 from xpuc.support.wording import count, format_bytes, format_table, printable
+from xpuc.targets.intel_gpus import FAMILIES
 
 _Site: TypeAlias = tuple[str, tuple[str, ...]]
+_TILED = re.compile(r"GEMM|attention(?!, 1 row)")
+"""The schedules that have work for a matrix unit. Those for decoding wait for memory."""
 
 
 def summarize(artifact: Artifact) -> dict[str, Any]:
@@ -78,7 +82,7 @@ def format_summary(summary: dict[str, Any]) -> str:
     text = f"signature  {signatures}\nweights    {describe_weights(summary)}\n\n{format_table(rows)}"
     remarks = [f"{each['target']}: {line}" for each in summary["variants"] for line in variant_remarks(each)]
     remarks += [f"{target}: skipped, as it {reason}" for target, reason in summary["skipped"].items()]
-    sections = [text, _format_fp64(summary["variants"]), "\n".join(remarks)]
+    sections = [text, _format_fp64(summary["variants"]), "\n".join(remarks), _idle_xmx(summary)]
     return "\n\n".join(filter(None, sections))
 
 
@@ -134,6 +138,22 @@ def slow_emulation(variants: list[dict[str, Any]]) -> str:
         "hint: use float32 where it is enough, or trade accuracy for speed with --fp64 demote"
     )
     return warning if slow else ""
+
+
+def _idle_xmx(summary: dict[str, Any]) -> str:
+    """A note and a hint if 16-bit floats would bring a target's matrix unit into use, or nothing."""
+    with_xmx = {family.name for family in FAMILIES if family.matrix}
+    idle = [
+        variant["target"]
+        for variant in summary["variants"]
+        if variant["target"] in with_xmx and not variant["matrix"]
+        if any(kernel["launches"] and _TILED.match(kernel["schedule"]) for kernel in variant["kernels"])
+    ]
+    note = (
+        f"note: no kernel uses XMX on {', '.join(idle)}, since that matrix unit does not multiply float32\n"
+        "hint: compile with --precision fp16 to run GEMMs, convolutions and attention on it"
+    )
+    return note if idle and summary["options"].get("precision") not in ("fp16", "bf16") else ""
 
 
 def variant_remarks(variant: dict[str, Any]) -> list[str]:
