@@ -154,7 +154,7 @@ def _validate(name, spirv, flavour):
         # Debian's is too old for cooperative matrices.
         program = shutil.which("spirv-val", path=_TOOLS) or shutil.which("spirv-val")
         require(program is not None, "spirv-val")
-        environment = "vulkan1.2" if flavour == "shader" else "spv1.2"
+        environment = "vulkan1.2" if flavour == "shader" else f"spv1.{spirv[5]}"
         done = subprocess.run([program, "--target-env", environment, "-"], input=spirv, capture_output=True)
         assert done.returncode == 0, f"{name}: {done.stderr.decode()}{done.stdout.decode()}"
         _valid_modules.add(spirv)

@@ -12,6 +12,7 @@ from xpuc.ir.verifier import InvalidModule
 from xpuc.targets.profiles import Flavour, Target
 
 _NEWEST_VERSION: dict[Flavour, tuple[int, int]] = {"kernel": (1, 2), "shader": (1, 5)}
+_NEWEST_WITH_XMX = (1, 4)
 
 _COOPERATIVE_MATRIX = 6022
 _SCALARS = {"Float16": 9, "Int64": 11, "Int16": 22, "Int8": 39}
@@ -70,7 +71,8 @@ def check_modules(variant: Variant, modules: Mapping[str, bytes], target: Target
 
 
 def _check_capabilities(module: Declarations, target: Target) -> Iterator[str]:
-    if module.version > (newest := _NEWEST_VERSION[target.flavour]):
+    uses_xmx = target.flavour == "kernel" and module.subgroup_size is not None
+    if module.version > (newest := _NEWEST_WITH_XMX if uses_xmx else _NEWEST_VERSION[target.flavour]):
         yield "is SPIR-V {}.{}, and the limit is {}.{}".format(*module.version, *newest)
     allowed = set(_CAPABILITIES[target.flavour].values())
     if target.fp64:

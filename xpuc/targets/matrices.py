@@ -57,6 +57,12 @@ class MatrixInstruction:
     def is_integer(self) -> bool:
         return self.left == "i8"
 
+    def paired_if(self, can_pair: bool) -> MatrixInstruction:
+        """A pair must be two fused threads. Intel's compiler unfuses them if a dpas lies under any branch
+        that depends on more than the kernel's arguments, even on the work-group's number.
+        """
+        return replace(self, in_pairs=self.in_pairs and can_pair)
+
     def transposed(self) -> MatrixInstruction:
         """The same instruction, seen as `result.T += right.T @ left.T`."""
         assert self.layouts is not None

@@ -70,7 +70,7 @@ def exp(x: Value) -> Value:
 
 
 def exp2(x: Value) -> Value:
-    return x.apply("GL.Exp2")
+    return x.extended("exp2", "Exp2")
 
 
 def exp_of_sum(head: Value, tail: Value | None) -> Value:

@@ -8,7 +8,10 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import reduce
+from operator import and_
 from typing import Any, TypeAlias, TypeVar
 
 import ml_dtypes
@@ -16,7 +19,19 @@ import numpy as np
 from torch_mlir import ir
 
 from xpuc.compiler.codegen.spirv.types import BOOL, I32, Type, TypeTable
-from xpuc.ir.expr import ZERO, Atom, Expr, Index, apply, is_nonnegative, maximum, product, total, variable
+from xpuc.ir.expr import (
+    ZERO,
+    Atom,
+    Expr,
+    Index,
+    Monomial,
+    apply,
+    is_nonnegative,
+    maximum,
+    product,
+    total,
+    variable,
+)
 from xpuc.targets.profiles import Target
 
 T = TypeVar("T")
@@ -41,6 +56,7 @@ class KernelBuilder:
         self._globals, self._entry = globals_, entry
         self._cursor = ir.InsertionPoint(entry)
         self._scope: ChainMap[object, Any] = ChainMap()
+        self._hoisting: _Preheader | None = None
         self._constants: dict[object, Value] = {}
         self._variables: dict[Atom, Value] = {}
         self._functions: dict[str, tuple[Type, Expr]] = {}
@@ -210,6 +226,11 @@ class KernelBuilder:
     def _sum_terms(self, index: Expr) -> Value:
         if index.offset:
             return self.index(index - index.offset) + index.offset
+        if (before := self._hoisting) and any(map(before.covers, index.terms)):
+            fixed = Expr({term: factor for term, factor in index.terms.items() if before.covers(term)})
+            with self._at(before.cursor, before.scope, None):
+                value = self.index(fixed)
+            return value if fixed == index else self.index(index - fixed) + value
         # Scalar terms go first, so that their sum is spread over the lanes only once.
         terms = sorted(index.ordered_terms(), key=lambda term: max(map(self.lanes_of, term[0])))
         (atom, *others), factor = terms[-1]
@@ -238,12 +259,17 @@ class KernelBuilder:
 
     def holds(self, conditions: Sequence[Expr]) -> Value | None:
         """Whether every one of `conditions` is at least zero, or None if that is certain."""
-        result = None
-        for condition in conditions:
-            if not is_nonnegative(condition):
-                test = self.index(condition - condition.offset) >= -condition.offset
-                result = test if result is None else result & test
-        return result
+        tests, left = [], [each for each in conditions if not is_nonnegative(each)]
+        while left:
+            first = left.pop(0)
+            last = next((each for each in left if ((first + each).constant or 0) > 0), None)
+            if last is None:
+                tests.append(self.index(first - first.offset) >= -first.offset)
+            else:
+                # Without its sign, a negative index is above any bound.
+                left.remove(last)
+                tests.append(self.index(first).apply("ULessThanEqual", (first + last).offset, element="i1"))
+        return reduce(and_, tests) if tests else None
 
     # Control flow
 
@@ -267,8 +293,12 @@ class KernelBuilder:
         return self.holds([limit - index - 1])
 
     @contextmanager
-    def loop(self, count: Expr | int) -> Iterator[Expr]:
-        """Code that runs for each index below `count`. `Variable`s carry values through it and out."""
+    def loop(self, count: Expr | int, *, hoists: bool = False) -> Iterator[Expr]:
+        """Code that runs for each index below `count`. `Variable`s carry values through it and out.
+
+        If it `hoists`, the terms of indices that it does not change are summed before it. Intel's GPU compiler
+        leaves them inside.
+        """
         if count == 1:
             yield ZERO
             return
@@ -280,7 +310,12 @@ class KernelBuilder:
         with self._inside(header):
             step = counter.get()
             self._branch_if(step < limit, body, merge)
-        with self._inside(body), self._counting(Expr.of(count)):
+        before = _Preheader(ir.InsertionPoint(region.owner), self._scope, frozenset(self._variables))
+        hoisting = before if hoists else self._hoisting
+        with (
+            self._at(ir.InsertionPoint(body), self._scope.new_child(), hoisting),
+            self._counting(Expr.of(count)),
+        ):
             yield self.bind(step, count - 1)
             self.op("Branch", None, successors=[latch])
         with self._inside(latch):
@@ -342,12 +377,29 @@ class KernelBuilder:
             "BranchConditional", None, condition.handle, successors=[yes, no], operandSegmentSizes=segments
         )
 
+    def _inside(self, block: ir.Block) -> AbstractContextManager[None]:
+        return self._at(ir.InsertionPoint(block), self._scope.new_child(), self._hoisting)
+
     @contextmanager
-    def _inside(self, block: ir.Block) -> Iterator[None]:
-        outer = self._cursor, self._scope
-        self._cursor, self._scope = ir.InsertionPoint(block), self._scope.new_child()
+    def _at(
+        self, cursor: ir.InsertionPoint, scope: ChainMap[object, Any], hoisting: _Preheader | None
+    ) -> Iterator[None]:
+        outer = self._cursor, self._scope, self._hoisting
+        self._cursor, self._scope, self._hoisting = cursor, scope, hoisting
         yield
-        self._cursor, self._scope = outer
+        self._cursor, self._scope, self._hoisting = outer
+
+
+@dataclass(frozen=True)
+class _Preheader:
+    """The place just before a loop, and the variables that are known there."""
+
+    cursor: ir.InsertionPoint
+    scope: ChainMap[object, Any]
+    variables: frozenset[Atom]
+
+    def covers(self, term: Monomial) -> bool:
+        return all(atom.variables <= self.variables for atom in term)
 
 
 class Variable:
@@ -386,6 +438,8 @@ class Value:
 
     def __init__(self, k: KernelBuilder, handle: ir.Value, type: Type) -> None:
         self.k, self.handle, self.type = k, handle, type
+        self.taken_from: tuple[Value, int] | None = None
+        """The vector and the lane, if it is one of a vector's."""
 
     def apply(self, op: str, *others: Operand, element: str | None = None) -> Value:
         """The `spirv` dialect's `op` on this and `others`. The result has this element type by default."""
@@ -530,7 +584,9 @@ class Value:
         if self.type.lanes == 1:
             return self
         indices = ir.ArrayAttr.get([self.k.integer(lane)])
-        return self.k.value("CompositeExtract", self.type.with_lanes(1), self, indices=indices)
+        taken = self.k.value("CompositeExtract", self.type.with_lanes(1), self, indices=indices)
+        taken.taken_from = self, lane
+        return taken
 
     def shuffle(self, lanes: Sequence[int]) -> Value:
         if len(lanes) == 1:
@@ -586,6 +642,9 @@ class Value:
 
 def vector(lanes: Sequence[Value]) -> Value:
     first = lanes[0]
+    whole = first.taken_from[0] if first.taken_from else first
+    if [each.taken_from for each in lanes] == [(whole, lane) for lane in range(whole.type.lanes)]:
+        return whole
     return (
         first.k.value("CompositeConstruct", first.type.with_lanes(len(lanes)), *lanes) if lanes[1:] else first
     )

@@ -184,7 +184,7 @@ class Kernel:
     def _declare_entry_point(self) -> None:
         k, end, function = self.k, ir.InsertionPoint(self._globals), ir.FlatSymbolRefAttr.get(ENTRY)
         # From SPIR-V 1.4 an entry point lists every global that it uses; before that, only its inputs.
-        names = [name for name, storage in k.interface if self._shader or storage == "Input"]
+        names = [name for name, storage in k.interface if self._version >= (1, 4) or storage == "Input"]
         k.op(
             "EntryPoint",
             None,
@@ -218,8 +218,13 @@ class Kernel:
             (mode, (bits,)) for mode in ("SignedZeroInfNanPreserve", "RoundingModeRTE") for bits in widths
         ]
 
+    @property
+    def _version(self) -> tuple[int, int]:
+        """Intel's older drivers read no more than 1.2. All that may run XMX read 1.4, which has UserSemantic."""
+        return (1, 5) if self._shader else (1, 4) if self.doubles_registers else (1, 2)
+
     def _requirements(self) -> str:
-        """The version, capabilities and extensions. Intel's older GPU drivers read no more than 1.2."""
+        """The version, capabilities and extensions."""
         carriers = self.k.types.carriers
         capabilities = [capability for each, (_, capability) in _OPTIONAL_TYPES.items() if each in carriers]
         extensions = []
@@ -237,7 +242,5 @@ class Kernel:
         if self.k.uses_matrices:
             capabilities += ["CooperativeMatrixKHR", "VulkanMemoryModel", "GroupNonUniform"]
             extensions += ["SPV_KHR_cooperative_matrix"]
-        if self.doubles_registers:
-            extensions += ["SPV_GOOGLE_hlsl_functionality1"]  # It has UserSemantic before SPIR-V 1.4.
-        version = "v1.5" if self._shader else "v1.2"
+        version = "v{}.{}".format(*self._version)
         return f"#spirv.vce<{version}, [{', '.join(capabilities)}], [{', '.join(extensions)}]>"

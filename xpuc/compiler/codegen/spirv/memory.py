@@ -200,7 +200,7 @@ class LocalMemory(Memory):
 
     def pointer(self, offset: Expr, lanes: int) -> ir.Value:
         k, width = self.k, self._vector.lanes
-        if k.target.flavour == "kernel" and lanes != width:
+        if k.target.flavour == "kernel":
             # With pointer arithmetic, a constant part of the offset becomes part of the instruction.
             return k.once(self, self._as_scalars).pointer(offset, lanes)
         path = [offset // width] if lanes == width else [offset // width, offset % width]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from xpuc.compiler.codegen.evaluator import Evaluator
 from xpuc.compiler.codegen.schedules.common.space import Space, likely_sizes, loops_at, spell_sizes
@@ -18,6 +18,9 @@ from xpuc.ir.ops import element_bytes, element_of, producer
 from xpuc.ir.views import Read, is_view
 
 T = TypeVar("T")
+
+Corner: TypeAlias = tuple[Expr, Expr, Expr]
+"""A batch, a first row and a first column."""
 
 
 class Gemm:
@@ -178,6 +181,11 @@ class Codes(Words):
     group: int
     """The steps of the depth that share a scale."""
 
+    @property
+    def padded_depth(self) -> Expr:
+        """In whole groups."""
+        return ceil_div(self.gemm.depth.size, self.group) * self.group
+
     def bytes(self, batch: Expr, along: Expr, depth: Expr) -> Value:
         code = self._element(batch, along, depth).code
         return self.gemm.evaluator.element(code.source, code.index)
@@ -185,6 +193,10 @@ class Codes(Words):
     def scales(self, batch: Expr, along: Expr, depth: Expr) -> Value:
         scale = self._element(batch, along, depth).scale
         return self.gemm.evaluator.element(scale.source, scale.index).to("f32")
+
+    def scale_access(self, batch: Expr, along: Expr, depth: Expr) -> Access:
+        (access,) = self.gemm.dispatch.loads([self._element(batch, along, depth).scale])
+        return access
 
     def unpack(self, words: Value) -> list[Value]:
         """Each step's codes as f32. A code is put into a float's mantissa, since converting is slower."""

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from torch_mlir import ir
 
 from xpuc.compiler.codegen.evaluator import Evaluator
-from xpuc.compiler.codegen.schedules.common.epilogue import Corner
-from xpuc.compiler.codegen.schedules.common.gemm import Gemm, add_run, is_gemv
+from xpuc.compiler.codegen.schedules.common.gemm import Corner, Gemm, add_run, is_gemv
 from xpuc.compiler.codegen.schedules.common.space import Space, divides
 from xpuc.compiler.codegen.schedules.common.windows import Convolution
 from xpuc.compiler.codegen.schedules.cpu.direct_convolution import DirectTile

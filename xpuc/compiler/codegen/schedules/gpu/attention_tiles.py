@@ -1,7 +1,7 @@
 """The tiles of attention on a GPU, and the cost model that picks one."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from math import ceil
@@ -116,8 +116,9 @@ class AttentionPlanner:
         if instruction.layouts and _result_is_a_left_operand(transposed := instruction.transposed()):
             # On XMX a work-item then has one row to itself, and softmax needs nothing from the others.
             instruction = transposed
+        is_uniform = not (self.heads.op.is_causal or self.heads.evaluator.dispatch.stops_after_fault)
         for teams, high, keys in product((1, 2, 4, 8, 16), (1, 2), (32, 64, 128)):
-            paired = replace(instruction, in_pairs=instruction.in_pairs and teams > 1)
+            paired = instruction.paired_if(teams > 1 and is_uniform)
             yield from self._fitted(paired, teams, high * instruction.shape[0], keys)
 
     def _fma_tiles(self) -> Iterator[AttentionTile]:

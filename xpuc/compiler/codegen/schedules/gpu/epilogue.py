@@ -1,27 +1,24 @@
 """The end of a GPU GEMM, straight from the accumulators' registers or by way of shared local memory."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import reduce
-from itertools import groupby
 from operator import add
-from typing import TypeAlias
 
-from xpuc.compiler.codegen.schedules.common.gemm import Gemm
+from xpuc.compiler.codegen.schedules.common.gemm import Corner, Gemm
 from xpuc.compiler.codegen.schedules.common.space import divides
 from xpuc.compiler.codegen.schedules.matrix.patch import Patch, in_vectors
-from xpuc.compiler.codegen.spirv.builder import Variable
 from xpuc.compiler.codegen.spirv.memory import LocalMemory, Memory
-from xpuc.compiler.codegen.spirv.types import F32, I32
+from xpuc.compiler.codegen.spirv.types import F32
 from xpuc.ir.expr import ZERO, Expr, Index
 from xpuc.ir.views import confine
+from xpuc.passes.fusion.roots import arithmetic_cost
 
 _LANES = 4
 _MOST_UNROLLED = 4
-_MOST_TURNS = 8
-
-Corner: TypeAlias = tuple[Expr, Expr, Expr]
-"""A batch, a first row and a first column."""
+_MOST_UNROLLED_WORK = 12
+"""Operations on an element. A loop saves code, but choosing its registers costs about six more."""
 
 
 @dataclass(frozen=True)
@@ -45,33 +42,19 @@ def _prepare(gemm: Gemm, corner: Corner, offsets: Sequence[tuple[Expr, Expr]]) -
 
 
 def write_from_registers(gemm: Gemm, patch: Patch, corner: Corner) -> None:
-    """A few rows in each turn of a loop, so that the epilogue is emitted for those alone."""
     k, (own_row, own_column) = patch.k, patch.origin
-    vectors = in_vectors(patch.elements(), gemm.columns.size)
-    rows = [list(row) for _, row in groupby(vectors, lambda each: each[0])]
-    together = next(
-        count
-        for count in (1, 2, 4, 8, 16, len(rows))
-        if count == len(rows)
-        or (
-            len(rows) % count == 0
-            and count * len(rows[0]) >= _MOST_UNROLLED
-            and len(rows) <= count * _MOST_TURNS
+    work = sum(map(arithmetic_cost, gemm.dispatch.function.operations))
+    with (
+        patch.row_by_row() if work > _MOST_UNROLLED_WORK else nullcontext((ZERO, patch.elements())) as (
+            first,
+            elements,
         )
-    )
-    turns = [sum(rows[at : at + together], []) for at in range(0, len(rows), together)]
-    with k.loop(len(turns)) as turn:
-        down, totals = Variable(k.constant(0, I32)), [Variable(value) for _, _, value in turns[0]]
-        for number, others in enumerate(turns[1:], 1):
-            with k.when(k.index(turn).equals(number)):
-                down.set(k.index(others[0][0]))
-                for total, (_, _, value) in zip(totals, others, strict=True):
-                    total.set(value)
-        first = own_row + (k.bind(down.get(), turns[-1][0][0]) if turns[1:] else ZERO)
-        places = _prepare(gemm, corner, [(first + row, own_column + columns) for row, columns, _ in turns[0]])
-        for place, total in zip(places, totals, strict=True):
+    ):
+        vectors = in_vectors(elements, gemm.columns.size)
+        places = _prepare(gemm, corner, [(first + own_row + row, own_column + at) for row, at, _ in vectors])
+        for place, (_, _, total) in zip(places, vectors, strict=True):
             with k.when(k.holds(place.conditions)):
-                gemm.evaluator.finish_gemm(total.get(), place.loops)
+                gemm.evaluator.finish_gemm(total, place.loops)
 
 
 class Epilogue:

@@ -1,13 +1,14 @@
 """GEMMs and convolutions on any GPU: each team of a work-group multiplies a patch of its tile."""
 
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 
 from xpuc.compiler.codegen.evaluator import Evaluator
-from xpuc.compiler.codegen.schedules.common.gemm import Codes, Gemm
+from xpuc.compiler.codegen.schedules.common.gemm import Codes, Corner, Gemm
 from xpuc.compiler.codegen.schedules.common.space import divides
-from xpuc.compiler.codegen.schedules.gpu.epilogue import Corner, Epilogue, write_from_registers
+from xpuc.compiler.codegen.schedules.gpu.epilogue import Epilogue, write_from_registers
 from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import GpuTile, Planner
 from xpuc.compiler.codegen.schedules.intel.surfaces import FromSurface
 from xpuc.compiler.codegen.schedules.matrix.local_tiles import (
@@ -27,7 +28,7 @@ from xpuc.compiler.codegen.spirv.kernel import Kernel
 from xpuc.compiler.codegen.spirv.memory import LocalMemory, Overlay
 from xpuc.compiler.codegen.spirv.types import F32
 from xpuc.ir.dialect import PROBE
-from xpuc.ir.expr import Expr, ceil_div, delinearize, minimum, product
+from xpuc.ir.expr import ZERO, Expr, ceil_div, delinearize, minimum, product
 from xpuc.targets.matrices import LEFT, RIGHT
 
 
@@ -130,7 +131,7 @@ class _Group:
         self.staged.append(Staged(share, [loader(self.item, self.group_size) for _ in range(self.slots)]))
         return self.staged[-1]
 
-    def _stage_scales(self) -> LocalTile:
+    def _stage_scales(self) -> Staged:
         """Those of the left operand, of which every work-item needs one for each row."""
         gemm, codes, batch, local = self.gemm, self.gemm.codes[LEFT], self.corner[0], self._local_tile(None)
         assert codes is not None
@@ -139,55 +140,63 @@ class _Group:
             return codes.scales(batch, row, group * codes.group)
 
         operand = Operand("f32", False, gemm.rows.size, ceil_div(gemm.depth.size, codes.group), load)
-        self._stage(self.sources[LEFT].share, partial(TileLoader, local, operand))
-        return local
+        return self._stage(replace(self.sources[LEFT].share, first=ZERO), partial(TileLoader, local, operand))
 
     # The loop over the depth
 
     def multiply(self) -> None:
-        k, tile, depth = self.k, self.tile, self.gemm.depth.size
+        k, tile = self.k, self.tile
         for slot in range(self.slots):
-            with k.when(k.below(Expr.of(slot), self.rounds) if self.slots > 1 else None):
+            with self._when_there_is(Expr.of(slot)):
                 for source in dict.fromkeys([*self.staged, *self.sources]):
                     source.start(slot)
         if self.epilogue and tile.prefetch_rounds > 1 and len(tile.sections) == 1:
             self.epilogue.prefetch(self.corner, self.item, self.group_size)
+        self._store(0)
         # A packed weight's padding must be masked, which only a last round outside the loop then pays for.
-        has_tail = bool(tile.direct[RIGHT] and self.gemm.packed) and not divides(tile.depth, depth)
+        has_tail = bool(tile.direct[RIGHT] and self.gemm.packed) and not divides(
+            tile.depth, self.gemm.depth.size
+        )
         rounds = self.rounds - has_tail
         if rounds != 0:
-            with k.loop(ceil_div(rounds, self.slots)) as lap:
+            with k.loop(ceil_div(rounds, self.slots), hoists=self.unit.instruction.kind == "xmx") as lap:
                 for slot in range(self.slots):
-                    number = lap * self.slots + slot
-                    with k.when(k.below(number, rounds) if slot else None):
-                        is_last = self.rounds.interval[1] <= self.slots + slot
-                        self._round(
-                            Round(
-                                number, slot, number % tile.buffers, None if is_last else number + self.slots
-                            )
-                        )
+                    with k.when(k.below(lap * self.slots + slot, rounds) if slot else None):
+                        self._round(lap * self.slots + slot, slot)
         if has_tail:
-            self._round(Round(rounds, rounds.offset % self.slots, rounds % tile.buffers, is_ragged=True))
-        # The accumulators are about to take the operands' place.
-        if self.epilogue and self.staged and not self._waits_after_round:
-            k.barrier()
+            self._wait()
+            self._accumulate(Round(rounds, rounds.offset % self.slots, is_ragged=True))
+        if self.epilogue:
+            self._wait()  # The accumulators are about to take the operands' place.
 
-    def _round(self, round: Round) -> None:
-        k, following = self.k, round.following
-        if following is not None:
-            # Past the last round, a slot fetches that one again, which saves a branch.
-            round = replace(round, following=minimum(following, self.rounds - 1))
-        for source in self.staged:
-            source.slots[round.slot].store(round.buffer)
-        if self.staged:
-            k.barrier()
-        if following is not None and round.following is not None:
-            with k.when(k.below(following, self.rounds) if self.slots > 1 else None):
+    def _round(self, number: Expr, slot: int) -> None:
+        """Past the last round, a lone slot fetches and stores that one again, which saves a branch."""
+        following = minimum(number + self.slots, self.rounds - 1)
+        is_refilled = self.rounds.interval[1] > self.slots + slot
+        self._wait()
+        if is_refilled:
+            with self._when_there_is(number + self.slots):
                 for source in self.staged:
-                    source.fetch(round.slot, round.following)
-        self._accumulate(round)
-        if self.staged and self._waits_after_round:
-            k.barrier()
+                    source.fetch(slot, following)
+        self._accumulate(Round(number, slot, following if is_refilled else None))
+        if self.rounds.interval[1] > slot + 1:
+            if self.tile.buffers == 1:
+                self._wait()
+            for source in self.staged:
+                source.switch_buffers()
+            with self._when_there_is(number + 1):
+                self._store((slot + 1) % self.slots)
+
+    def _when_there_is(self, round: Expr) -> AbstractContextManager[None]:
+        return self.k.when(self.k.below(round, self.rounds) if self.slots > 1 else None)
+
+    def _store(self, slot: int) -> None:
+        for source in self.staged:
+            source.store(slot)
+
+    def _wait(self) -> None:
+        if self.staged:
+            self.k.barrier()
 
     def _accumulate(self, round: Round) -> None:
         steps = zip(*(source.steps(round) for source in self.sources), strict=True)
@@ -204,17 +213,17 @@ class _Group:
         assert codes is not None
         lanes, local, first_column = (
             WORDS.lanes,
-            self.row_scales,
+            self.row_scales.tile,
             self.corner[2] + across + self.patch.origin[1],
         )
         for at in range(0, tile.share, codes.group):
             first, of_rows = piece * tile.share + at, {}
             for row in range(0, tile.patch_rows, lanes):
                 scales = local.words.load(
-                    local.word(down + row, first // codes.group, round.buffer) + k.lane(lanes)
+                    local.word(down + row, first // codes.group, self.row_scales.shift) + k.lane(lanes)
                 )
                 of_rows |= {row + lane: scales.bitcast("f32").lane(lane) for lane in range(lanes)}
-            depth, _ = within(round.number * tile.depth + first, tile.depth, _whole_groups(codes))
+            depth, _ = within(round.number * tile.depth + first, tile.depth, codes.padded_depth)
             of_columns = {
                 column: codes.scales(
                     self.corner[0], within(first_column + column, tile.columns, gemm.readable(1))[0], depth
@@ -222,11 +231,6 @@ class _Group:
                 for column in self.patch.columns
             }
             self.patch.accumulate_codes(islice(steps, codes.group // self.unit.depth), of_rows, of_columns)
-
-    @property
-    def _waits_after_round(self) -> bool:
-        """With double buffering, the next round's barrier lies between reading a buffer and filling it."""
-        return self.rounds != 1 and self.tile.buffers == 1
 
     def write(self) -> None:
         k, tile, epilogue, (batch, row, column) = self.k, self.tile, self.epilogue, self.corner
@@ -248,8 +252,4 @@ class _Group:
 
 def _codes_of(codes: Codes, batch: Expr) -> Operand:
     """Activations' codes, which are stored in whole groups."""
-    return Operand("i8", True, codes.gemm.rows.size, _whole_groups(codes), partial(codes.bytes, batch))
-
-
-def _whole_groups(codes: Codes) -> Expr:
-    return ceil_div(codes.gemm.depth.size, codes.group) * codes.group
+    return Operand("i8", True, codes.gemm.rows.size, codes.padded_depth, partial(codes.bytes, batch))

@@ -8,10 +8,11 @@ from math import ceil, prod
 
 from xpuc.compiler.codegen.schedules.common.gemm import Gemm, steadiest_first
 from xpuc.compiler.codegen.schedules.intel.surfaces import LINE, has_surface
-from xpuc.compiler.codegen.schedules.matrix.local_tiles import PADDING_BYTES, TileShape
+from xpuc.compiler.codegen.schedules.matrix.local_tiles import PADDING_BYTES, Operand, TileShape
 from xpuc.compiler.codegen.schedules.matrix.rates import RATES, XMX_REGISTERS, Load
 from xpuc.compiler.codegen.spirv.types import Type
-from xpuc.ir.expr import Expr, delinearize
+from xpuc.ir.expr import ZERO, Expr, delinearize
+from xpuc.ir.layout import WORDS_PER_STEP
 from xpuc.targets.matrices import LEFT, RIGHT, MatrixInstruction, fma
 from xpuc.targets.profiles import Target
 
@@ -22,6 +23,9 @@ _VECTOR_STEP_OVERHEAD = 4
 _EXPANSION_INSTRUCTIONS = 4
 """From a code to a weight."""
 _SECTION_CYCLES = 200
+_ROUND_INSTRUCTIONS = 40
+"""What staging a round on XMX costs each work-item for its barrier and its addresses. A window doubles it."""
+_USABLE_XMX_REGISTERS = 0.91
 _OTHER_REGISTERS = 56
 """Of a work-item, besides its accumulators and the operands on their way."""
 
@@ -178,9 +182,12 @@ def _packed_tiles(unit_rows: int, unit_columns: int) -> Iterator[GpuTile]:
             )
 
 
-def _xmx_tiles(instruction: MatrixInstruction, share: int, direct: tuple[bool, bool]) -> Iterator[GpuTile]:
+def _xmx_tiles(instruction: MatrixInstruction, least: int, direct: tuple[bool, bool]) -> Iterator[GpuTile]:
     """A patch of four by four instructions is what the doubled registers hold."""
-    for high, wide, down, across, split_k in product((1, 2, 4), (1, 2, 4), *[(1, 2, 4, 8)] * 3):
+    shares = (least,) if all(direct) else (least, 2 * least)
+    for high, wide, down, across, split_k, share in product(
+        (1, 2, 4), (1, 2, 4), *[(1, 2, 4, 8)] * 3, shares
+    ):
         if down * across * split_k <= 32:
             rows, columns = high * instruction.shape[0], wide * instruction.shape[1]
             buffers = 1 if all(direct) else 2
@@ -223,8 +230,8 @@ class Planner:
             for role in (LEFT, RIGHT)
         ]
         self._along_depth = [
-            gemm.runs_along_depth(LEFT),
-            self.instruction.kind != "fma" if right else gemm.runs_along_depth(RIGHT),
+            Operand.of(gemm, LEFT, ZERO).along_depth,
+            self.instruction.kind != "fma" if right else Operand.of(gemm, RIGHT, ZERO).along_depth,
         ]
         self._loaded_bytes = [
             codes.bits / 8 if codes else Type(element).nbytes
@@ -256,15 +263,17 @@ class Planner:
 
     def instruction_for(self, tile: GpuTile) -> MatrixInstruction:
         """Neighbouring sub-groups make a pair only if they have the same rows."""
-        return replace(self.instruction, in_pairs=self.instruction.in_pairs and tile.patches[2] % 2 == 0)
+        is_even = tile.patches[2] % 2 == 0 and not self.gemm.dispatch.stops_after_fault
+        return self.instruction.paired_if(is_even)
 
     def leaves_from_registers(self, tile: GpuTile) -> bool:
         """A cooperative matrix's columns are too scattered for that, unless they are interleaved."""
         return tile.split_k == 1 and (self.instruction.kind != "cooperative" or tile.direct[RIGHT])
 
     def doubles_registers(self, tile: GpuTile) -> bool:
-        held = tile.accumulators / self.instruction.width * (2 if self.instruction.is_integer else 1)
-        return self.instruction.kind == "xmx" and held > XMX_REGISTERS / 4
+        return (
+            self.instruction.kind == "xmx" and self._registers(tile) > _USABLE_XMX_REGISTERS * XMX_REGISTERS
+        )
 
     def tile_shapes(self, tile: GpuTile) -> dict[int | None, TileShape]:
         """Of what is staged: operands by their roles, and under None the scales of an integer left one."""
@@ -290,14 +299,18 @@ class Planner:
         return max(sum(shape.nbytes for shape in self.tile_shapes(tile).values()), accumulators)
 
     def _fits(self, tile: GpuTile) -> bool:
-        width, (m, n, k) = self.instruction.width, self.instruction.shape
-        most = 2 * XMX_REGISTERS if self.instruction.kind == "xmx" else self.target.registers
-        is_lean = tile.prefetch_rounds == 1 and not tile.names_patches
-        return (
-            tile.patch_rows % m == tile.patch_columns % n == tile.share % k == 0
+        width, (m, n, k), most = self.instruction.width, self.instruction.shape, self.target.registers
+        if self.instruction.kind == "xmx":
+            has_room = self._registers(tile) <= _USABLE_XMX_REGISTERS * 2 * XMX_REGISTERS
+        else:
             # The rest of the registers hold the operands and their addresses.
-            and 2 * tile.accumulators * (2 if self.instruction.is_integer else 1) <= width * most
-            and (is_lean or self._registers(tile) <= 0.75 * most)
+            is_lean = tile.prefetch_rounds == 1 and not any(tile.direct)
+            has_room = 2 * tile.accumulators <= width * most and (
+                is_lean or self._registers(tile) <= 0.75 * most
+            )
+        return (
+            has_room
+            and tile.patch_rows % m == tile.patch_columns % n == tile.share % k == 0
             and tile.prefetch_rounds <= max(ceil(self.gemm.depth.size.interval[1] / tile.depth), 1)
             and self.local_bytes(tile) <= self.target.local_memory
         )
@@ -337,13 +350,24 @@ class Planner:
         sharing = lines * Type(instruction.left).nbytes / rates.cached_bytes
         is_expanded = bool(self.gemm.codes[RIGHT]) and not instruction.is_integer
         expanding = is_expanded * tile.columns * _EXPANSION_INSTRUCTIONS / rates.instructions
-        return tile.depth * (loading + multiplying + sharing + expanding)
+        is_windowed, is_staged = (
+            len(self.gemm.depth.dims) > 1,
+            instruction.kind == "xmx" and not all(tile.direct),
+        )
+        overhead = is_staged * _ROUND_INSTRUCTIONS * (1 + is_windowed) * tile.patch_count * instruction.width
+        return tile.depth * (loading + multiplying + sharing + expanding) + overhead / rates.instructions
 
     def _registers(self, tile: GpuTile) -> float:
         """A work-item's accumulators, and its share of the operands that are on their way."""
-        readers = [1 if not tile.direct[role] else tile.patches[2 - role] for role in (LEFT, RIGHT)]
+        is_held = self.instruction.kind == "cooperative"
+        readers = [tile.patches[2 - role] * is_held if tile.direct[role] else 1 for role in (LEFT, RIGHT)]
         lines = sum(tile.side(role) * self._loaded_bytes[role] * readers[role] for role in (LEFT, RIGHT))
         prefetched = tile.prefetch_rounds * lines * tile.depth / 4 / tile.patch_count
-        if self.instruction.kind == "xmx":
-            prefetched /= 2
-        return (tile.accumulators + prefetched) / self.instruction.width
+        held = (tile.accumulators + prefetched) / self.instruction.width
+        if self.instruction.kind != "xmx":
+            return held
+        # Intel's compiler also keeps a step's fragments, the addresses of what is staged, and integer sums.
+        m, n, _ = self.instruction.shape
+        fragments = (tile.patch_rows / m + tile.patch_columns / n) * WORDS_PER_STEP
+        again = prefetched / 4 + tile.accumulators * self.instruction.is_integer
+        return held + fragments + again / self.instruction.width

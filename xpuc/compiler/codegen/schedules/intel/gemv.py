@@ -13,6 +13,7 @@ from xpuc.compiler.codegen.schedules.gpu.gemv import emit_gpu_gemv
 from xpuc.compiler.codegen.schedules.intel.blocks import read_lanes
 from xpuc.compiler.codegen.schedules.intel.xmx import XmxUnit
 from xpuc.compiler.codegen.schedules.matrix.local_tiles import within
+from xpuc.compiler.codegen.schedules.matrix.unit import Fragment
 from xpuc.compiler.codegen.spirv.builder import Value, Variable, enum, vector
 from xpuc.compiler.codegen.spirv.kernel import Kernel
 from xpuc.compiler.codegen.spirv.types import F32, I32
@@ -23,8 +24,8 @@ from xpuc.targets.matrices import LEFT
 _DIGITS = 4
 _RUN = 64
 """Steps of the depth in each turn: whole groups, and whole block reads, of either kind of code."""
-_WIDTHS = (64, 32, 16)
-"""A sub-group's columns. With more, fewer sub-groups repeat the work on the left operand."""
+_PANELS = (8, 4, 2)
+"""Of a sub-group. With more, fewer sub-groups repeat the work on the left operand."""
 _MOST_SUBGROUPS = 16
 _FRACTION_BITS = 29
 """Of a group's largest element, so that adding `_BALANCE` cannot overflow."""
@@ -38,10 +39,8 @@ def emit_xmx_gemv(kernel: Kernel, evaluator: Evaluator) -> str:
     if not (codes and (instruction := k.target.instruction("i8", f"i{codes.bits}"))):
         return emit_gpu_gemv(kernel, evaluator)
     rows, count = gemm.most_rows, (gemm.batch.size * gemm.columns.size).typical
-    width = next(
-        (each for each in _WIDTHS if count >= each * k.target.compute_units and each * rows <= 128),
-        _WIDTHS[-1],
-    )
+    most = min(count // (instruction.width * k.target.compute_units), 2 * _PANELS[0] // rows)
+    width = next((each for each in _PANELS if each <= most), _PANELS[-1]) * instruction.width
     runs = ceil_div(gemm.depth.size, _RUN).offset
     parts = -(-runs // -(-runs // _MOST_SUBGROUPS))
     strips, group_size = ceil_div(gemm.columns.size, width), parts * instruction.width
@@ -51,7 +50,7 @@ def emit_xmx_gemv(kernel: Kernel, evaluator: Evaluator) -> str:
     unit = XmxUnit(kernel, instruction, item, parts)
     strip = _Strip(unit, codes, batch, first_column, width)
     # All sub-groups take as many turns: a dpas under a branch that parts two of them halves Arc A's threads.
-    with k.loop(-(-runs // parts)) as turn:
+    with k.loop(-(-runs // parts), hoists=True) as turn:
         strip.accumulate((turn * parts + unit.team) * _RUN, parts * _RUN)
 
     epilogue = Epilogue(gemm, rows, width, parts)
@@ -86,6 +85,7 @@ class _Strip:
         starts = [
             within(first + at, stride, ceil_div(depth, block) * block)[0] for at in range(0, _RUN, block)
         ]
+        every_group, _ = within(first + k.lane(len(groups)) * codes.group, stride, codes.padded_depth)
         for place, column in self.columns.items():
             offsets = (
                 codes.offset(self.batch, column, at + k.lane(WORDS_PER_STEP) * codes.per_word)
@@ -97,15 +97,14 @@ class _Strip:
                 for each in blocks
                 for at in range(0, WORDS_PER_STEP, per_step)
             ]
+            access = codes.scale_access(self.batch, column, every_group)
+            scales = read_lanes(self.gemm.evaluator.buffers[access.tensor], access.offset, unit.item, unit.n)
             for (row, at), (steps, scale) in lefts.items():
-                (sums,) = result = (k.constant(0, I32.with_lanes(steps[0].type.lanes)),)
+                result: Fragment = (k.constant(0, I32.with_lanes(steps[0].type.lanes)),)
                 for left, right in zip(steps, rights[at // unit.depth :], strict=False):
-                    (sums,) = result = unit.multiply((left,), (right,), result)
-                group, _ = within(first + at, stride, ceil_div(depth, codes.group) * codes.group)
-                total = self.totals[row, place]
-                total.set(
-                    self._joined(sums).fma(codes.scales(self.batch, column, group) * scale, total.get())
-                )
+                    result = unit.multiply((left,), (right,), result)
+                total, both = self.totals[row, place], scales.lane(at // codes.group).to("f32") * scale
+                total.set(self._joined(*result).fma(both, total.get()))
 
     def _left(self, row: int, first: Expr, stride: int) -> tuple[list[Value], Value]:
         """A group's fragments and its scale. Past the end of the depth it is zero."""
@@ -124,7 +123,7 @@ class _Strip:
             values.append(exists.select(value, 0) if (exists := k.holds(conditions)) else value)
         if not (self._is_int8 and own):
             return self._digits([each.to("f32") for each in values])
-        group, _ = within(first, stride, ceil_div(gemm.depth.size, own.group) * own.group)
+        group, _ = within(first, stride, own.padded_depth)
         return [each.reinterpret(unit.piece(LEFT)) for each in values], own.scales(self.batch, along, group)
 
     @property

@@ -33,14 +33,14 @@ class XmxUnit(MatrixUnit):
         call = self.k.call_imported(mangled, result[0].handle.type, *(each.handle for each in operands))
         return (Value(self.k, call.result, result[0].type),)
 
-    def load(self, tile: LocalTile, along: Expr, depth: Expr, buffer: Expr = ZERO) -> Fragment:
+    def load(self, tile: LocalTile, along: Expr, depth: Expr, shift: Expr = ZERO) -> Fragment:
         """The tile lies as the registers do, so that one block read takes a fragment."""
         count = WORDS_PER_STEP
         if self._is_rows(tile.role) and self.instruction.in_pairs:
             # An even sub-group brings the first four rows, and the next one the others.
             count = _ROWS // 2
             along += self.team % 2 * count
-        return (read_block(tile.words, tile.word(along, depth, buffer), Type(self.piece(tile.role), count)),)
+        return (read_block(tile.words, tile.word(along, depth, shift), Type(self.piece(tile.role), count)),)
 
     def fragment(self, role: int, elements: Sequence[Value]) -> Fragment:
         whole = vector(elements)

@@ -47,8 +47,8 @@ class CooperativeUnit(MatrixUnit):
     def multiply(self, left: Fragment, right: Fragment, result: Fragment) -> Fragment:
         return (self.k.value("KHR.CooperativeMatrixMulAdd", self._type(RESULT), *left, *right, *result),)
 
-    def load(self, tile: LocalTile, along: Expr, depth: Expr, buffer: Expr = ZERO) -> Fragment:
-        pointer = tile.words.pointer(tile.word(along, depth, buffer), _LANES)
+    def load(self, tile: LocalTile, along: Expr, depth: Expr, shift: Expr = ZERO) -> Fragment:
+        pointer = tile.words.pointer(tile.word(along, depth, shift), _LANES)
         return self._load(
             tile.role, pointer, tile.pitch, is_row_major=tile.along_depth == (tile.role == LEFT)
         )

@@ -25,13 +25,13 @@ class FmaUnit(MatrixUnit):
             )
         return result
 
-    def load(self, tile: LocalTile, along: Expr, depth: Expr, buffer: Expr = ZERO) -> Fragment:
+    def load(self, tile: LocalTile, along: Expr, depth: Expr, shift: Expr = ZERO) -> Fragment:
         along, lanes = along + self.place(tile.role)[0], self.k.lane(_SIDE)
         places = [
             (along + n, depth + lanes) if tile.along_depth else (along + lanes, depth + n)
             for n in range(_SIDE)
         ]
-        lines = [tile.words.load(tile.word(*place, buffer)).bitcast("f32") for place in places]
+        lines = [tile.words.load(tile.word(*place, shift)).bitcast("f32") for place in places]
         if tile.along_depth == (tile.role == LEFT):
             return tuple(lines)
         return tuple(vector([line.lane(n) for line in lines]) for n in range(_SIDE))

@@ -12,7 +12,7 @@ from xpuc.compiler.codegen.schedules.common.space import divides
 from xpuc.compiler.codegen.spirv.builder import KernelBuilder, Value, Variable, vector
 from xpuc.compiler.codegen.spirv.memory import LocalMemory
 from xpuc.compiler.codegen.spirv.types import I32, Type
-from xpuc.ir.expr import ZERO, Expr, ceil_div, delinearize
+from xpuc.ir.expr import ONE, ZERO, Expr, ceil_div, delinearize
 from xpuc.ir.layout import Layout
 from xpuc.ir.views import confine
 from xpuc.targets.matrices import LEFT, MatrixInstruction
@@ -21,8 +21,8 @@ WORDS = I32.with_lanes(4)
 """What a work-item moves at once."""
 PADDING_BYTES = WORDS.nbytes
 """Added to each line of a tile, so that the lines start in different banks."""
-_CODES_DEEP = 8
-"""Steps of the depth that a work-item expands together: one vector of halves."""
+_HALVES = 8
+"""In one such vector."""
 
 
 @dataclass(frozen=True)
@@ -37,21 +37,31 @@ class Operand:
     """Given the places along the side and the depth."""
     panel: int = 0
     """The width of the panels that it is packed in, if it is."""
-    run: Expr | None = None
-    """The innermost extent along its vectors, where that is not the whole side or depth."""
+    channels: Expr | None = None
+    """If the depth runs through a window, its steps at each place of that."""
+    is_planar: bool = False
+    """Whether it lies along its side in memory although its vectors do not, as an NCHW image does."""
+
+    @property
+    def lies_along_side(self) -> bool:
+        return self.is_planar or not self.along_depth
 
     @staticmethod
     def of(gemm: Gemm, role: int, batch: Expr) -> Operand:
-        along_depth = gemm.runs_along_depth(role)
-        dims = (gemm.depth if along_depth else gemm.sides[role]).dims
+        dims, along_depth = gemm.depth.dims, gemm.runs_along_depth(role)
+        channels = gemm.dispatch.extents[dims[-1]] if dims[1:] else None
+        # A pixel's channels share its pads, and a window's pixels are not aligned anyway.
+        is_planar = not along_depth and gemm.generic.is_windowed(role) and divides(_HALVES, channels or ONE)
+        load, panel = partial(gemm.load, role, batch), gemm.panel if role else 0
         return Operand(
             gemm.elements[role],
-            along_depth,
+            along_depth or is_planar,
             gemm.readable(role),
             gemm.depth.size,
-            partial(gemm.load, role, batch),
-            gemm.panel if role else 0,
-            gemm.dispatch.extents[dims[-1]] if dims[1:] else None,
+            load,
+            panel,
+            channels,
+            is_planar,
         )
 
 
@@ -115,12 +125,12 @@ class LocalTile:
     def _offset(self, along: Expr, depth: Expr) -> Expr:
         return self.shape.layout.offset((along, depth), tuple(map(Expr.of, self.shape.padded)))
 
-    def word(self, along: Expr, depth: Expr, buffer: Expr = ZERO) -> Expr:
-        size = self.shape.nbytes // self.shape.buffers // 4
-        return self._first + buffer * size + self._offset(along, depth) // self.per_word
+    def word(self, along: Expr, depth: Expr, shift: Expr = ZERO) -> Expr:
+        """`shift` leads to another buffer than the first."""
+        return self._first + shift + self._offset(along, depth) // self.per_word
 
     def store(
-        self, along: Expr, depth: Expr, block: Mapping[tuple[int, int], Value], buffer: Expr = ZERO
+        self, along: Expr, depth: Expr, block: Mapping[tuple[int, int], Value], shift: Expr = ZERO
     ) -> None:
         """Elements, by how far they lie from a corner that is aligned to them. They must fill whole words."""
         places = sorted(block, key=lambda place: self._offset(*map(Expr.of, place)).offset)
@@ -129,13 +139,13 @@ class LocalTile:
             piece[0]: vector([block[place] for place in piece]).to(self.shape.element).reinterpret("i32")
             for piece in pieces
         }
-        self.store_words(along, depth, words, buffer)
+        self.store_words(along, depth, words, shift)
 
     def store_words(
-        self, along: Expr, depth: Expr, words: Mapping[tuple[int, int], Value], buffer: Expr
+        self, along: Expr, depth: Expr, words: Mapping[tuple[int, int], Value], shift: Expr
     ) -> None:
         """Each by the place of its first element. Those that fill a vector are stored as one."""
-        start, lanes = self.word(along, depth, buffer), WORDS.lanes
+        start, lanes = self.word(along, depth, shift), WORDS.lanes
         left = {self._offset(*map(Expr.of, at)).offset // self.per_word: word for at, word in words.items()}
         for first in sorted(left):
             if first in left:
@@ -150,47 +160,43 @@ class TileLoader:
     def __init__(self, tile: LocalTile, operand: Operand, item: Expr, group_size: int) -> None:
         self.k, self.tile, self.operand = tile.k, tile, operand
         side, depth = tile.shape.side, tile.shape.depth
-        self.wide, self.deep = self._block(side * depth // group_size)
+        self.wide, self.deep = self._block(1 << (side * depth // group_size).bit_length() >> 1)
         # Neighbouring work-items read neighbouring memory, so they finish one panel before the next.
-        across = math.gcd(side, operand.panel) // self.wide
+        across = math.gcd(side, operand.panel) // self.wide if operand.lies_along_side else 1
         counts = [Expr.of(each) for each in (side // self.wide // across, depth // self.deep, across)]
-        count, self._corners = side * depth // (self.wide * self.deep), []
+        count, self.corners = side * depth // (self.wide * self.deep), []
         for first in range(0, count, group_size):
-            number = (first + item) % count  # Spare work-items repeat some.
-            if operand.along_depth:
-                along, step = number // counts[1], number % counts[1]
-            else:
-                panel, step, within = delinearize(number, counts)
-                along = panel * across + within
-            self._corners.append((along * self.wide, step * self.deep))
+            panel, step, place = delinearize((first + item) % count, counts)  # Spare work-items repeat some.
+            self.corners.append(((panel * across + place) * self.wide, step * self.deep))
         self._registers = [
-            [Variable(self.k.constant(0, each)) for each in self._types()] for _ in self._corners
+            [Variable(self.k.constant(0, each)) for each in self._types()] for _ in self.corners
         ]
 
     def _block(self, share: int) -> tuple[int, int]:
-        """Its extents along the side and the depth: one line of 16 bytes, or several to be transposed."""
-        tile, along_depth = self.tile, self.operand.along_depth
-        length, count = (
-            (tile.shape.depth, tile.shape.side) if along_depth else (tile.shape.side, tile.shape.depth)
-        )
-        run = math.gcd(
-            WORDS.nbytes // Type(self.operand.element).nbytes,
-            length,
-            0 if along_depth else self.operand.panel,
-        )
-        most = math.gcd(
-            count, WORDS.lanes * tile.per_word, max(1 << (share // run).bit_length() >> 1, tile.per_word)
-        )
-        lines = 1 if along_depth == tile.along_depth else most
-        return (lines, run) if along_depth else (run, lines)
+        """Its extents along the side and the depth: one line, or several that are to be transposed.
+
+        `share` is a work-item's number of elements, rounded down to a power of two.
+        """
+        tile, operand = self.tile, self.operand
+        length, count = (tile.shape.side, tile.shape.depth)[:: -1 if operand.along_depth else 1]
+        run = WORDS.nbytes // Type(operand.element).nbytes
+        if operand.channels is not None and tile.shape.layout.panel:
+            # On XMX a window's addresses and pads would otherwise take more instructions than all else.
+            run = min(max(share, run), 2 * run)
+        run = math.gcd(run, length, 0 if operand.along_depth else operand.panel)
+        lines = math.gcd(count, WORDS.lanes * tile.per_word, max(share // run, tile.per_word))
+        lines = 1 if operand.along_depth == tile.along_depth else lines
+        return (lines, run) if operand.along_depth else (run, lines)
 
     def _vectors(self) -> tuple[int, list[tuple[int, int]]]:
         """The lanes of a load, and where each of a block's loads starts."""
-        operand = self.operand
-        run = self.deep if operand.along_depth else self.wide
-        extent = operand.run or (operand.depth if operand.along_depth else operand.side)
-        per_word = 4 // Type(operand.element).nbytes
-        lanes = math.gcd(run, self.k.most_lanes, math.lcm(extent.content, per_word))
+        operand, per_word = self.operand, 4 // Type(self.operand.element).nbytes
+        run, extent = (
+            (self.deep, operand.channels or operand.depth)
+            if operand.along_depth
+            else (self.wide, operand.side)
+        )
+        lanes = math.gcd(run, self.k.most_lanes, WORDS.lanes * per_word, math.lcm(extent.content, per_word))
         wide, deep = (1, lanes) if operand.along_depth else (lanes, 1)
         return lanes, [(a, d) for a in range(0, self.wide, wide) for d in range(0, self.deep, deep)]
 
@@ -199,7 +205,7 @@ class TileLoader:
         return [I32.with_lanes(Type(self.operand.element, lanes).nbytes // 4)] * len(starts)
 
     def fetch(self, first_along: Expr, first_depth: Expr) -> None:
-        for (along, step), registers in zip(self._corners, self._registers, strict=True):
+        for (along, step), registers in zip(self.corners, self._registers, strict=True):
             for register, value in zip(
                 registers, self._load(first_along + along, first_depth + step), strict=True
             ):
@@ -216,11 +222,11 @@ class TileLoader:
             values.append((exists.select(value, 0) if exists else value).reinterpret("i32"))
         return values
 
-    def store(self, buffer: Expr = ZERO) -> None:
-        for corner, registers in zip(self._corners, self._registers, strict=True):
-            self._store(corner, [each.get() for each in registers], buffer)
+    def store(self, shift: Expr = ZERO) -> None:
+        for corner, registers in zip(self.corners, self._registers, strict=True):
+            self._store(corner, [each.get() for each in registers], shift)
 
-    def _store(self, corner: tuple[Expr, Expr], loaded: list[Value], buffer: Expr) -> None:
+    def _store(self, corner: tuple[Expr, Expr], loaded: list[Value], shift: Expr) -> None:
         tile, operand = self.tile, self.operand
         keeps_words = (operand.element, operand.along_depth) == (tile.shape.element, tile.along_depth)
         pitch, block = tile.per_word if keeps_words else 1, {}
@@ -230,7 +236,7 @@ class TileLoader:
                 block[(a, d + lane * pitch) if operand.along_depth else (a + lane * pitch, d)] = value.lane(
                     lane
                 )
-        (tile.store_words if keeps_words else tile.store)(*corner, block, buffer)
+        (tile.store_words if keeps_words else tile.store)(*corner, block, shift)
 
 
 class CodeLoader(TileLoader):
@@ -248,10 +254,10 @@ class CodeLoader(TileLoader):
         super().__init__(tile, operand, item, group_size)
 
     def _block(self, share: int) -> tuple[int, int]:
-        return math.gcd(WORDS.lanes, max(1 << (share // _CODES_DEEP).bit_length() >> 1, 1)), _CODES_DEEP
+        return math.gcd(WORDS.lanes, max(share // _HALVES, 1)), _HALVES
 
     def _types(self) -> list[Type]:
-        return [I32.with_lanes(self.wide)] * (_CODES_DEEP // self._codes.per_word) + [Type("f32", self.wide)]
+        return [I32.with_lanes(self.wide)] * (_HALVES // self._codes.per_word) + [Type("f32", self.wide)]
 
     def _load(self, along: Expr, step: Expr) -> list[Value]:
         shape, operand = self.tile.shape, self.operand
@@ -265,13 +271,13 @@ class CodeLoader(TileLoader):
             self._codes.scales(self._batch, column, depths[0]),
         ]
 
-    def _store(self, corner: tuple[Expr, Expr], loaded: list[Value], buffer: Expr) -> None:
+    def _store(self, corner: tuple[Expr, Expr], loaded: list[Value], shift: Expr) -> None:
         *words, scales = loaded
         steps = [
             (code * scales).to(self.operand.element) for word in words for code in self._codes.unpack(word)
         ]
         block = {(lane, at): each.lane(lane) for at, each in enumerate(steps) for lane in range(self.wide)}
-        self.tile.store(*corner, block, buffer)
+        self.tile.store(*corner, block, shift)
 
 
 def within(place: Expr, tile: int, size: Expr) -> tuple[Expr, tuple[Expr, ...]]:

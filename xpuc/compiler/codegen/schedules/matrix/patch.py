@@ -1,6 +1,7 @@
 """A team's accumulators: a grid of an instruction's results."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypeAlias
@@ -10,7 +11,7 @@ from xpuc.compiler.codegen.schedules.matrix.cooperative import CooperativeUnit
 from xpuc.compiler.codegen.schedules.matrix.unit import Fragment, MatrixUnit
 from xpuc.compiler.codegen.spirv.builder import Value, Variable, vector
 from xpuc.compiler.codegen.spirv.memory import Memory
-from xpuc.compiler.codegen.spirv.types import F32, I32
+from xpuc.compiler.codegen.spirv.types import F32
 from xpuc.ir.expr import ZERO, Expr
 from xpuc.targets.matrices import RESULT, RIGHT
 
@@ -20,8 +21,8 @@ Step: TypeAlias = tuple[Sequence[Fragment], Sequence[Fragment]]
 Elements: TypeAlias = dict[tuple[int, int], Value]
 """A work-item's, by how far they lie from its first."""
 
-ROUNDER, ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
-"""An integer sum below 2**22 that starts from these bits is this float plus the sum, with no conversion."""
+_BIAS = 0x4B400000
+"""The bits of 1.5 * 2**23. An integer below 2**22 that is added to them is added to that float."""
 
 
 @dataclass(frozen=True)
@@ -79,13 +80,15 @@ class Patch:
         self, steps: Iterable[Step], row_scales: Mapping[int, Value], column_scales: Mapping[int, Value]
     ) -> None:
         """One group of integer operands. It costs two multiply-adds an element besides the instructions."""
-        start = self.unit.filled(self.k.constant(ROUNDER_BITS, I32))
+        # It differs among the work-items, or Intel's compiler would spread it over them for each dpas anew.
+        bias = self.k.index(self.unit.item * 2**12 + _BIAS)
+        start = self.unit.filled(bias)
         sums, totals = self._multiply(steps, dict.fromkeys(self._totals, start)), self._get()
         of_rows = {row: self._of_rows(row, row_scales) for row in self.rows}
         for (row, column), (biased,) in sums.items():
-            # The addend is exact, since a weight's scale has 8 bits.
+            # The addend is exact: the bias has 12 bits, and a weight's scale 8.
             scale = column_scales[column]
-            scaled = biased.bitcast("f32").fma(scale, scale * -ROUNDER)
+            scaled = biased.bitcast("f32").fma(scale, -scale * bias.bitcast("f32"))
             totals[row, column] = (scaled.fma(*of_rows[row], *totals[row, column]),)
         self._set(totals)
 
@@ -94,8 +97,28 @@ class Patch:
         self._set({at: tuple(map(Value.__mul__, each, of_rows[at[0]])) for at, each in self._get().items()})
 
     def elements(self) -> Elements:
+        return self._elements(self._get())
+
+    @contextmanager
+    def row_by_row(self) -> Iterator[tuple[Expr, Elements]]:
+        """A loop over the grid's rows, so that its body is emitted for one. It is given where each starts."""
+        k, totals = self.k, self._get()
+        (pitch,) = {below - row for row, below in pairwise(self.rows)} or {0}
+        with k.loop(len(self.rows)) as turn:
+            chosen = {column: list(map(Variable, totals[0, column])) for column in self.columns}
+            for number, row in enumerate(self.rows[1:], 1):
+                with k.when(k.index(turn).equals(number)):
+                    for column, parts in chosen.items():
+                        for part, value in zip(parts, totals[row, column], strict=True):
+                            part.set(value)
+            yield (
+                turn * pitch,
+                self._elements({(0, at): tuple(map(Variable.get, each)) for at, each in chosen.items()}),
+            )
+
+    def _elements(self, totals: Mapping[tuple[int, int], Fragment]) -> Elements:
         found, offsets = {}, self.unit.offsets(RESULT)
-        for (row, column), total in self._get().items():
+        for (row, column), total in totals.items():
             for (down, across), element in zip(offsets, self.unit.elements(total), strict=True):
                 found[row + down, self.order.column(column, Expr.of(across)).offset] = element
         return found

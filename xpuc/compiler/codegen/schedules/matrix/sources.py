@@ -1,12 +1,13 @@
 """The ways in which an operand reaches a matrix unit, a round of the depth at a time."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from xpuc.compiler.codegen.schedules.common.gemm import Words
 from xpuc.compiler.codegen.schedules.intel.blocks import read_lanes
-from xpuc.compiler.codegen.schedules.matrix.local_tiles import Operand, TileLoader, within
+from xpuc.compiler.codegen.schedules.matrix.local_tiles import LocalTile, Operand, TileLoader, within
 from xpuc.compiler.codegen.schedules.matrix.patch import Interleaving
 from xpuc.compiler.codegen.schedules.matrix.unit import Fragment, MatrixUnit
 from xpuc.compiler.codegen.spirv.builder import Value, Variable, vector
@@ -44,7 +45,6 @@ class Round:
     number: Expr
     slot: int = 0
     """Which set of registers it waits in, where several rounds are on their way."""
-    buffer: Expr = ZERO
     following: Expr | None = None
     """The next round of that slot, if there may be one."""
     is_ragged: bool = False
@@ -63,25 +63,60 @@ class Source(ABC):
 
 
 class Staged(Source):
-    """Through shared local memory. The schedule stores a round and fetches the next, around its barrier."""
+    """Through shared local memory. The schedule fetches rounds and stores them, around its barriers."""
 
     def __init__(self, share: Share, slots: Sequence[TileLoader]) -> None:
         super().__init__(share)
-        self.slots = slots
+        self._slots, self.tile = slots, slots[0].tile
+        self._writes = _Cursor(self.tile, self.tile.word(*slots[0].corners[0]))
+        self._reads = _Cursor(self.tile, self.tile.word(share.along, share.first))
 
     def start(self, slot: int) -> None:
         self.fetch(slot, Expr.of(slot))
 
     def fetch(self, slot: int, round: Expr) -> None:
-        loader = self.slots[slot]
-        loader.fetch(self.share.corner, round * loader.tile.shape.depth)
+        self._slots[slot].fetch(self.share.corner, round * self.tile.shape.depth)
+
+    def store(self, slot: int) -> None:
+        self._slots[slot].store(self._writes.shift)
+
+    def switch_buffers(self) -> None:
+        self._writes.switch()
+        self._reads.switch()
+
+    @property
+    def shift(self) -> Expr:
+        """The words from the first buffer to the present one."""
+        return self._reads.shift
 
     def steps(self, round: Round) -> Iterator[Sequence[Fragment]]:
-        return (self.fragments(step, round.buffer) for step in self.share.steps(ZERO))
+        share, shift = self.share, self.shift
+        for step in share.steps(ZERO):
+            yield [self.unit.load(self.tile, share.along + start, step, shift) for start in share.starts]
 
-    def fragments(self, step: Expr, buffer: Expr = ZERO) -> list[Fragment]:
-        tile, share = self.slots[0].tile, self.share
-        return [self.unit.load(tile, share.along + start, step, buffer) for start in share.starts]
+
+class _Cursor:
+    """A work-item's place in the present buffer. Intel's compiler would work out any other address anew."""
+
+    def __init__(self, tile: LocalTile, word: Expr) -> None:
+        k, size = tile.k, tile.shape.nbytes // tile.shape.buffers // 4
+        self._k, self._word, self._unit = k, word, math.gcd(word.content, size)
+        self._moves = tile.shape.buffers > 1
+        if self._moves:
+            self._place, self._step = (
+                Variable(k.index(word // self._unit)),
+                Variable(k.index(size // self._unit)),
+            )
+
+    @property
+    def shift(self) -> Expr:
+        """What takes its first place to its present one."""
+        return self._k.bind(self._place.get(), None) * self._unit - self._word if self._moves else ZERO
+
+    def switch(self) -> None:
+        if self._moves:
+            self._place.set(self._place.get() + self._step.get())
+            self._step.set(-self._step.get())
 
 
 class Gathered(Source):

@@ -61,7 +61,7 @@ class MatrixUnit(ABC):
         """`result + left @ right`."""
 
     @abstractmethod
-    def load(self, tile: LocalTile, along: Expr, depth: Expr, buffer: Expr = ZERO) -> Fragment:
+    def load(self, tile: LocalTile, along: Expr, depth: Expr, shift: Expr = ZERO) -> Fragment:
         """An operand from shared local memory."""
 
     @abstractmethod
