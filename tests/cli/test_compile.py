@@ -104,3 +104,16 @@ def test_a_file_that_is_no_model_is_refused_without_pytorch(cli, model):
     errors = result.stderr.split("error: ")[1:]
     expected = ["HTML page", "LFS pointer", "cut short", "does not exist", "hf:owner/name", "HTML page"]
     assert all(words in error for words, error in zip(expected, errors, strict=True))
+
+
+def test_the_summary_says_how_to_reach_xmx(cli):
+    def summary(model, options):
+        torch.export.save(torch.export.export(model, (torch.ones(32, 32),)), "model.pt2")
+        return cli(f"compile model.pt2 {options}").stdout
+
+    linear = torch.nn.Linear(32, 32)
+    note, hint = summary(linear, "--target cpu --target dg2 --target mtl").splitlines()[-2:]
+    assert note.startswith("note: no kernel uses XMX on dg2,") and "--precision fp16" in hint
+    assert "XMX" not in summary(linear, "--target dg2 --precision fp16")
+    assert "XMX" not in summary(linear, "--target mtl")
+    assert "XMX" not in summary(torch.nn.ReLU(), "--target dg2")
