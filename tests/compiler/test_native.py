@@ -11,7 +11,7 @@ from tests.helpers.eager import assert_matches_eager, compile_checked
 from tests.helpers.tools import require_program
 from xpuc.compiler.native import builder as native
 from xpuc.compiler.native import ocloc
-from xpuc.compiler.native.zebin import read_kernels
+from xpuc.compiler.native.zebin import NativeKernel, read_kernels
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -66,6 +66,24 @@ def test_a_binary_that_is_missing_or_foreign_is_refused():
     for modules in (others, others | {member: b"text"}):
         with pytest.raises(xpuc.XpucError, match=f"{member} is not a binary"):
             replace(artifact, modules=modules)
+
+
+def test_kernels_with_dpas_have_binaries_of_their_own():
+    require_program("ocloc")
+    [variant] = compile_for("dg2", precision="fp16").manifest.variants
+    with_dpas, others = (
+        {kernel.native.member for kernel in variant.kernels if ("matrix unit" in kernel.schedule) == wanted}
+        for wanted in (True, False)
+    )
+    assert with_dpas and others and not with_dpas & others
+
+
+def test_a_dpasw_between_unfused_threads_is_refused(monkeypatch):
+    require_program("ocloc")
+    monkeypatch.setattr(native, "_DPASW", native._DPAS)
+    monkeypatch.setattr(NativeKernel, "is_unfused", True)
+    with pytest.raises(xpuc.XpucError, match="needs them fused"):
+        compile_for("dg2", precision="fp16")
 
 
 def test_the_spirv_runs_where_the_binary_cannot():

@@ -12,6 +12,7 @@ from xpuc.compiler.native.zebin import read_kernels
 from xpuc.format.manifest import Kernel, Native, Variant
 from xpuc.format.spirv import rename_entry_point
 from xpuc.runtime.selection import native_problem
+from xpuc.support.errors import XpucError
 from xpuc.support.progress import add_kernels, expect_kernels
 from xpuc.support.wording import count
 from xpuc.targets.profiles import Target
@@ -21,6 +22,8 @@ _BATCH_BYTES = 192 * 2**10
 
 The batches do not depend on the number of cores, so neither does the artifact.
 """
+_DPAS, _DPASW = b"_matrix_mad_", b"_split_matrix_mad_"
+"""In the names that a module imports them by."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,13 @@ class NativeBuilder:
 def _build(ocloc: Ocloc, variant: Variant, modules: Sequence[bytes], chip: str) -> bytes:
     if problem := native_problem(variant, chip, ocloc.version()):
         raise OclocError(problem)
-    return ocloc.build(modules, chip)
+    binary = ocloc.build(modules, chip)
+    if _DPASW in modules[0] and any(kernel.is_unfused for kernel in read_kernels(binary).values()):
+        raise XpucError(
+            f"ocloc has unfused the threads of a kernel for {variant.target} that needs them fused",
+            "this is a fault in xpuc; please report it, and meanwhile compile for the target intel-gpu",
+        )
+    return binary
 
 
 def _entry(kernel: Kernel) -> str:
@@ -126,7 +135,7 @@ def _split(kernels: Sequence[Kernel], modules: Mapping[str, bytes]) -> Iterator[
     kinds: dict[tuple[bool, bool], list[Kernel]] = {}
     for kernel in kernels:
         spirv = modules[kernel.module]
-        kinds.setdefault((b"_matrix_mad_" in spirv, b"_split_matrix_mad_" in spirv), []).append(kernel)
+        kinds.setdefault((_DPAS in spirv, _DPASW in spirv), []).append(kernel)
     for alike in kinds.values():
         yield from _split_evenly(alike, modules)
 

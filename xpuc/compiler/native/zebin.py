@@ -33,6 +33,11 @@ class NativeKernel:
         """Older compilers give only the space that they set aside for spills, a power of two."""
         return self.setting("spill_size") or self.scratch_bytes(("single_space", "spill_fill_space"))
 
+    @property
+    def is_unfused(self) -> bool:
+        """Whether the driver must not pair its threads on Arc A, which dpasw needs."""
+        return bool(self.setting("require_disable_eufusion"))
+
     def scratch_bytes(self, usages: tuple[str, ...]) -> int:
         """Of each hardware thread."""
         spaces = self.description.get("per_thread_memory_buffers", ())

@@ -26,7 +26,7 @@ class LoadedKernel:
         surfaces = native.description.get("binding_table_indices", ())
         binding_table = {surface["bti_value"]: surface["arg_index"] for surface in surfaces}
         self.code = decode(disassemble(native.code, gpu), gpu, binding_table)
-        if native.setting("require_disable_eufusion") and any("dpasw" in text for text in self.code.texts):
+        if native.is_unfused and any("dpasw" in text for text in self.code.texts):
             raise XpucError(
                 "it has a dpasw, which needs fused threads, but asks the driver not to fuse them",
                 "no dpas in its binary may lie under a branch that differs anywhere in the launch",
