@@ -26,6 +26,7 @@ _LEGEND = """
 Each cell is dg2 / bmg. Instructions and loaded bytes are per dpas, and in decoding per 1,024 weights.
 A bound is an estimate from these counts: the largest share of the matrix unit's peak that they allow,
 or in decoding of the memory's bandwidth.
+OpenVINO's figures for attention are rough, since they count each instruction of its nested loops once.
 Nothing here ran on a GPU. `python -m benchmarks arc-time` measures one."""
 
 

@@ -13,7 +13,6 @@ import xpuc
 from xpuc.ir.expansions import GROUPS
 
 Shape = tuple[int, ...]
-ROWS = "rows"
 
 
 @dataclass(frozen=True)
@@ -37,10 +36,6 @@ class Job:
     @property
     def bits(self) -> int:
         return 8 if self.quantize in ("int8", "w8a8") else 4
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        return {ROWS: self.shapes[0][-2]} if self.is_dynamic else {}
 
     @property
     def flops(self) -> int:
@@ -77,11 +72,11 @@ class Job:
 
     def compile(self, targets: list[str]) -> xpuc.Artifact:
         inputs = tuple(torch.empty(shape, dtype=getattr(torch, self.dtype)) for shape in self.shapes)
-        rows = {1: torch.export.Dim(ROWS, max=self.shapes[0][-2])}
+        rows = {1: torch.export.Dim("rows", max=self.shapes[0][-2])}
         dynamic = {"inputs": (rows,)} if self.is_dynamic else None
-        return xpuc.compile(
-            _Module(self), inputs, dynamic_shapes=dynamic, targets=targets, quantize=self.quantize
-        )
+        # Given the module, xpuc would also run it in PyTorch, whose fp16 GEMM takes minutes on most CPUs.
+        program = torch.export.export(_Module(self), inputs, dynamic_shapes=dynamic)
+        return xpuc.compile(program, targets=targets, quantize=self.quantize)
 
     def expected(self) -> np.ndarray:
         """From PyTorch, in float32."""

@@ -50,9 +50,8 @@ class Loop:
 
 def xpuc_loop(job: Job, artifact: Artifact, family: str) -> Loop:
     """That of the launch with the most arithmetic, as the emulator runs it."""
-    loop = max(
-        hot_loops(artifact, family, job.sizes), key=lambda each: evaluate(each.launch.flops, job.sizes)
-    )
+    sizes = {symbol.name: job.shapes[0][-2] for symbol in artifact.manifest.signatures["main"].symbols}
+    loop = max(hot_loops(artifact, family, sizes), key=lambda each: evaluate(each.launch.flops, sizes))
     return Loop(
         loop.instructions,
         loop.dpas,
