@@ -109,11 +109,12 @@ def xmx(width: int, *, has_dpasw: bool = False) -> tuple[MatrixInstruction, ...]
 
 
 def cooperative(
-    shape: MatrixShape, width: int, layout: RegisterLayout | None = None, right: RegisterLayout | None = None
+    shape: MatrixShape, width: int, layout: RegisterLayout | None = None
 ) -> tuple[MatrixInstruction, ...]:
-    """Vulkan's cooperative matrices of fp16. `layout` is that of the left operand and of the result.
+    """Vulkan's cooperative matrices of fp16.
 
-    Vulkan leaves layouts to the driver, so a known-answer test checks them when a model is loaded.
+    Vulkan leaves layouts to the driver, so a known-answer test checks one when a model is loaded.
     """
-    layouts = (layout, right, layout) if layout and right else None
-    return (MatrixInstruction("cooperative", "f16", "f16", shape, width, layouts),)
+    return (
+        MatrixInstruction("cooperative", "f16", "f16", shape, width, layout and (layout, layout, layout)),
+    )

@@ -135,13 +135,8 @@ TARGETS: dict[str, Target] = {
             max_group_size=1024,
             local_memory=48 * _KIB,
             compute_units=128,
-            # Two `mma.m16n8k16` side by side, as PTX's manual lays out their fragments.
-            matrices=cooperative(
-                (16, 16, 16),
-                32,
-                RegisterLayout("w2 w3 w4 e1", "e0 w0 w1 e2"),
-                RegisterLayout("w2 w3 w4 e2", "e0 w0 w1 e1"),
-            ),
+            # As driver 580 lays out all three matrices on Hopper.
+            matrices=cooperative((16, 16, 16), 32, RegisterLayout("w2 w3 w4 e2", "e0 w0 w1 e1")),
             vendor_id=0x10DE,
             registers=256,
         ),
@@ -170,10 +165,9 @@ TARGETS: dict[str, Target] = {
             description="Mesa's software device with cooperative matrices, to check them without a GPU",
             fp64=True,
             compute_units=8,
-            matrices=cooperative(
-                (8, 8, 8), 8, RegisterLayout("e0 e1 e2", "w0 w1 w2"), RegisterLayout("w0 w1 w2", "e0 e1 e2")
-            ),
+            matrices=cooperative((8, 8, 8), 8),
             vendor_id=0x10005,
+            registers=256,
         ),
         Target(
             "cpu",

@@ -12,7 +12,7 @@ from xpuc.compiler.codegen.spirv.builder import Value, vector
 from xpuc.compiler.codegen.spirv.memory import Memory
 from xpuc.ir.dispatches import Access, Dispatch
 from xpuc.ir.expansions import Expansion
-from xpuc.ir.expr import ZERO, Expr, Index, ceil_div, variable
+from xpuc.ir.expr import ZERO, Expr, Index, ceil_div, maximum, variable
 from xpuc.ir.generics import Roles
 from xpuc.ir.ops import element_bytes, element_of, producer
 from xpuc.ir.views import Read, is_view
@@ -45,6 +45,11 @@ class Gemm:
         return (
             words if self.is_stored and self.dispatch.layout(right).joined and words.lie_in_words() else None
         )
+
+    @property
+    def words(self) -> "Words | None":
+        """The right operand, if it lies in words of either kind."""
+        return self.codes[1] or self.packed
 
     def is_a_view(self, operand: int) -> bool:
         """Whether it shows a buffer's elements and nothing else."""
@@ -162,6 +167,11 @@ class Words:
     def words(self, batch: Expr, along: Expr, depth: Expr) -> Value:
         """From `depth`, a multiple of `per_word`. Past the end, weights have junk and activations zeros."""
         return self.memory.load(self.offset(batch, along, depth))
+
+    def without_padding(self, words: Value, depth: Expr) -> Value:
+        """The words that were loaded from `depth`, with zeros past the end: junk could be a NaN."""
+        left = words.k.index(maximum(self.gemm.depth.size - depth, 0))
+        return words & (left < self.per_word).select((left.like(1) << left * self.bits) - 1, -1)
 
     def unpack(self, words: Value) -> list[Value]:
         """Each step in f32."""

@@ -21,7 +21,7 @@ Queries = Literal["in registers", "staged", "loaded again"]
 
 _SOFTMAX_INSTRUCTIONS = 9
 """For each score."""
-_OTHER_REGISTERS = 48
+_OTHER_REGISTERS = 44
 """Of a work-item: the operands' fragments, addresses and each row's sums."""
 _BUSY_TEAMS = 4
 """It takes so many sub-groups to keep a compute unit's matrix units at work."""

@@ -116,9 +116,11 @@ class _Group:
             other = 2 - role
             turn = self.place[other] // (tile.patch_rows, tile.patch_columns)[other - 1]
             return FromSurface(share, gemm, batch, turn, tile.patches[other])
-        if role == RIGHT and (words := codes or gemm.packed):
+        if role == RIGHT and gemm.words:
             # Intel's GPUs hide a load behind their other threads.
-            return Packed(share, words, batch, self.patch.order, self.slots if kind == "cooperative" else 0)
+            return Packed(
+                share, gemm.words, batch, self.patch.order, self.slots if kind == "cooperative" else 0
+            )
         return Gathered(share, Operand.of(gemm, role, batch))
 
     def _local_tile(self, role: int | None) -> LocalTile:
@@ -154,7 +156,7 @@ class _Group:
             self.epilogue.prefetch(self.corner, self.item, self.group_size)
         self._store(0)
         # A packed weight's padding must be masked, which only a last round outside the loop then pays for.
-        has_tail = bool(tile.direct[RIGHT] and self.gemm.packed) and not divides(
+        has_tail = bool(tile.direct[RIGHT] and self.gemm.words) and not divides(
             tile.depth, self.gemm.depth.size
         )
         rounds = self.rounds - has_tail

@@ -159,12 +159,12 @@ MATRIX_TILES = [
 """For cooperative matrices, with both operands staged."""
 
 
-def _packed_tiles(unit_rows: int, unit_columns: int) -> Iterator[GpuTile]:
+def _packed_tiles(unit_rows: int, unit_columns: int, is_direct: bool) -> Iterator[GpuTile]:
     """For cooperative matrices and a packed weight."""
-    for high, wide, down, across, split_k, share, slots in product(
-        (1, 2, 4, 8), (1, 2, 4), (1, 2, 4), (1, 2, 4, 8), (1, 2, 4, 8), (32, 64), (1, 2, 3, 6)
+    for high, wide, down, across, split_k, share, slots, buffers in product(
+        (1, 2, 4, 8), (1, 2, 4), (1, 2, 4), (1, 2, 4, 8), (1, 2, 4, 8), (32, 64), (1, 2, 3, 4, 6), (1, 2)
     ):
-        if down * across * split_k in (4, 8) and high * wide <= 16:
+        if down * across * split_k in (4, 8) and high * wide <= 16 and (buffers == 2 or not is_direct):
             rows, columns = high * unit_rows, wide * unit_columns
             yield GpuTile(
                 down * rows,
@@ -176,8 +176,8 @@ def _packed_tiles(unit_rows: int, unit_columns: int) -> Iterator[GpuTile]:
                 1,
                 1,
                 slots,
-                2,
-                (False, True),
+                buffers,
+                (False, is_direct),
                 True,
             )
 
@@ -258,7 +258,9 @@ class Planner:
         if instruction.kind == "fma":
             return iter(VECTOR_TILES)
         if instruction.layouts and self.gemm.packed:
-            return _packed_tiles(*instruction.shape[:2])
+            return _packed_tiles(*instruction.shape[:2], True)
+        if instruction.layouts:
+            return iter([*MATRIX_TILES, *_packed_tiles(*instruction.shape[:2], False)])
         return iter(MATRIX_TILES)
 
     def instruction_for(self, tile: GpuTile) -> MatrixInstruction:
@@ -268,7 +270,7 @@ class Planner:
 
     def leaves_from_registers(self, tile: GpuTile) -> bool:
         """A cooperative matrix's columns are too scattered for that, unless they are interleaved."""
-        return tile.split_k == 1 and (self.instruction.kind != "cooperative" or tile.direct[RIGHT])
+        return tile.split_k == 1 and (self.instruction.kind != "cooperative" or tile.names_patches)
 
     def doubles_registers(self, tile: GpuTile) -> bool:
         return (
@@ -304,7 +306,7 @@ class Planner:
             has_room = self._registers(tile) <= _USABLE_XMX_REGISTERS * 2 * XMX_REGISTERS
         else:
             # The rest of the registers hold the operands and their addresses.
-            is_lean = tile.prefetch_rounds == 1 and not any(tile.direct)
+            is_lean = tile.prefetch_rounds == 1 and not tile.names_patches
             has_room = 2 * tile.accumulators <= width * most and (
                 is_lean or self._registers(tile) <= 0.75 * most
             )

@@ -30,7 +30,7 @@ _MOST_UNROLLED = 8
 
 def emit_gpu_gemv(kernel: Kernel, evaluator: Evaluator) -> str:
     k, gemm = kernel.k, Gemm(evaluator)
-    rows, width, words = gemm.most_rows, gemm.panel, gemm.codes[1] or gemm.packed
+    rows, width, words = gemm.most_rows, gemm.panel, gemm.words
     run = _RUN_IN_WORDS if words and divides(_RUN_IN_WORDS, gemm.depth.size) else _RUN
     across, panels = width // _LANES, ceil_div(gemm.columns.size, width)
     runs = ceil_div(gemm.depth.size, run).offset
@@ -75,7 +75,7 @@ class _Strip:
             is_ragged,
         )
         self.columns = column + self.k.lane(_LANES)
-        self.words = (gemm.codes[1] or gemm.packed) if run == _RUN_IN_WORDS else None
+        self.words = gemm.words if run == _RUN_IN_WORDS else None
         self.rows = [confine(Expr.of(row), gemm.rows.size)[0] for row in range(gemm.most_rows)]
         self.totals = [Variable(self.k.constant(0, F32.with_lanes(_LANES))) for _ in self.rows]
 

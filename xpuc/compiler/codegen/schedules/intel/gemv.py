@@ -8,6 +8,7 @@ integers' four bytes are the instruction's rows. Activations that are already in
 from xpuc.compiler.codegen.evaluator import Evaluator
 from xpuc.compiler.codegen.math import integers
 from xpuc.compiler.codegen.schedules.common.gemm import Codes, Gemm
+from xpuc.compiler.codegen.schedules.common.space import divides
 from xpuc.compiler.codegen.schedules.gpu.epilogue import Epilogue
 from xpuc.compiler.codegen.schedules.gpu.gemv import emit_gpu_gemv
 from xpuc.compiler.codegen.schedules.intel.blocks import read_lanes
@@ -87,11 +88,7 @@ class _Strip:
         ]
         every_group, _ = within(first + k.lane(len(groups)) * codes.group, stride, codes.padded_depth)
         for place, column in self.columns.items():
-            offsets = (
-                codes.offset(self.batch, column, at + k.lane(WORDS_PER_STEP) * codes.per_word)
-                for at in starts
-            )
-            blocks = [read_lanes(codes.memory, offset, unit.item, unit.n) for offset in offsets]
+            blocks = [self._block(column, at + k.lane(WORDS_PER_STEP) * codes.per_word) for at in starts]
             rights = [
                 each.shuffle(range(at, at + per_step))
                 for each in blocks
@@ -105,6 +102,12 @@ class _Strip:
                     result = unit.multiply((left,), (right,), result)
                 total, both = self.totals[row, place], scales.lane(at // codes.group).to("f32") * scale
                 total.set(self._joined(*result).fma(both, total.get()))
+
+    def _block(self, column: Expr, depth: Expr) -> Value:
+        codes, unit = self.codes, self.unit
+        words = read_lanes(codes.memory, codes.offset(self.batch, column, depth), unit.item, unit.n)
+        is_whole = divides(WORDS_PER_STEP * codes.per_word, self.gemm.depth.size)
+        return words if is_whole else codes.without_padding(words, depth)
 
     def _left(self, row: int, first: Expr, stride: int) -> tuple[list[Value], Value]:
         """A group's fragments and its scale. Past the end of the depth it is zero."""

@@ -242,7 +242,7 @@ class TileLoader:
 class CodeLoader(TileLoader):
     """For a quantized weight. Its codes wait in registers, and are expanded once for the whole work-group.
 
-    Past the end of the depth it gives finite junk, which the other operand's zeros cancel.
+    Past the end of the depth it gives the last weights again, which the other operand's zeros cancel.
     """
 
     def __init__(self, tile: LocalTile, codes: Codes, batch: Expr, item: Expr, group_size: int) -> None:
@@ -266,10 +266,10 @@ class CodeLoader(TileLoader):
             within(step + at, shape.depth, operand.depth)[0]
             for at in range(0, self.deep, self._codes.per_word)
         ]
-        return [
-            *(operand.load(column, depth) for depth in depths),
-            self._codes.scales(self._batch, column, depths[0]),
-        ]
+        words = [operand.load(column, depth) for depth in depths]
+        if operand.depth != self._codes.gemm.depth.size:
+            words = list(map(self._codes.without_padding, words, depths))
+        return [*words, self._codes.scales(self._batch, column, depths[0])]
 
     def _store(self, corner: tuple[Expr, Expr], loaded: list[Value], shift: Expr) -> None:
         *words, scales = loaded

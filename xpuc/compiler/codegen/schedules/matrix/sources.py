@@ -207,10 +207,8 @@ class Packed(Source):
 
 
 def from_words(share: Share, loaded: Value, step: Expr, words: Words, round: Round) -> Fragment:
-    """A packed weight's fragment. Halves past the end of the depth become zero: junk could be a NaN."""
-    unit, k = share.unit, share.unit.k
-    if round.is_ragged and not unit.instruction.is_integer:
-        _, depth = unit.place(RIGHT, k.lane(loaded.type.lanes) * words.per_word)
-        left = k.index(words.gemm.depth.size - step - depth)
-        loaded &= (left > 0).select((left > 1).select(left.like(-1), 0xFFFF), 0)
-    return unit.from_words(RIGHT, loaded)
+    """A packed weight's fragment."""
+    if round.is_ragged:
+        _, depth = share.unit.place(RIGHT, share.unit.k.lane(loaded.type.lanes) * words.per_word)
+        loaded = words.without_padding(loaded, step + depth)
+    return share.unit.from_words(RIGHT, loaded)
