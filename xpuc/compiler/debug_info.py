@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
 from torch_mlir import ir
 
+from xpuc.compiler.codegen.generate import Merge
 from xpuc.format.debug import DebugInfo, LaunchResult, debug_member, encode_debug_info
+from xpuc.format.sizes import Size
 from xpuc.ir.dispatches import Dispatch
-from xpuc.ir.expr import to_size
+from xpuc.ir.expr import Expr, Index, to_size
 from xpuc.ir.functions import callee_of
 from xpuc.ir.ops import element_of, producer
 from xpuc.ir.origin import Origin, origins_of
@@ -27,14 +30,26 @@ class DebugInfoWriter:
     def __init__(self) -> None:
         self._info = DebugInfo({})
 
-    def add_launch(self, program: str, call: ir.Operation, dispatch: Dispatch) -> None:
+    def add_launch(self, program: str, call: ir.Operation, dispatch: Dispatch, merge: Merge | None) -> None:
         """`call` is the op with which `program` launches `dispatch`. Launches come in their order."""
         results = [_describe(dispatch, *pair) for pair in zip(dispatch.results, call.results, strict=True)]
-        self._info.results.setdefault(program, []).append(results)
+        launches = self._info.results.setdefault(program, [])
+        if merge:
+            partials = LaunchResult(
+                "float32", _shape_if(merge.is_needed, merge.partials), (0, 1, 2, 3), is_partial=True
+            )
+            shapes = (_shape_if(1 - merge.is_needed, dispatch.shapes.of(each)) for each in dispatch.results)
+            launches.append([partials, *(replace(a, shape=b) for a, b in zip(results, shapes, strict=True))])
+        launches.append(results)
 
     def members(self, target: str) -> dict[str, bytes]:
         """What the archive gets, for the launches so far."""
         return {debug_member(target): encode_debug_info(self._info)}
+
+
+def _shape_if(is_written: Expr, shape: Index) -> tuple[Size, ...]:
+    """Or else an empty one."""
+    return tuple(to_size(extent * is_written) for extent in shape)
 
 
 def _describe(dispatch: Dispatch, result: ir.Value, in_program: ir.Value) -> LaunchResult:

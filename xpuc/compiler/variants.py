@@ -1,20 +1,20 @@
 """From a planned module to one target's variant: its kernels, buffers and launches."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from torch_mlir import ir
 
 from xpuc.compiler.codegen.cache import KernelCache, generate_with
-from xpuc.compiler.codegen.generate import Generated, refusals_of, work_of
+from xpuc.compiler.codegen.generate import Generated, Merge, refusals_of, work_of
 from xpuc.compiler.codegen.spirv.kernel import ENTRY
 from xpuc.compiler.debug_info import DebugInfoWriter
 from xpuc.format.manifest import MAIN, Buffer, Kernel, Launch, Probe, Program, Trial, Update, Variant
 from xpuc.format.sizes import Size
 from xpuc.ir.dialect import BARRIER, BUFFERS, INTO, ValueAttributes
 from xpuc.ir.dispatches import Dispatch, dispatches_of
-from xpuc.ir.expr import Expr, is_nonnegative, minimum, product, to_size, total
+from xpuc.ir.expr import Expr, is_nonnegative, maximum, minimum, product, to_size, total
 from xpuc.ir.functions import INIT, Function, programs
 from xpuc.ir.ops import data_of, element_bytes, is_tensor
 from xpuc.ir.origin import Origin, Refusal, origins_of, refusal_error
@@ -38,6 +38,8 @@ class VariantBuilder:
     modules: dict[str, bytes] = field(default_factory=dict)
     _kernels: dict[str, tuple[int, Generated]] = field(default_factory=dict)
     _described: list[Kernel] = field(default_factory=list)
+    _merges: dict[int, Merge] = field(default_factory=dict)
+    """By the number of the kernel that each follows, in `_described` as in a program."""
     _trials: list[Trial] = field(default_factory=list)
     _buffers: list[Buffer] = field(default_factory=list)
     _named: dict[tuple[str, object], int] = field(default_factory=dict)
@@ -54,6 +56,7 @@ class VariantBuilder:
         if self._refusals:
             raise refusal_error(self._refusals, f"cannot be compiled for {self.target.name}")
         generated = [each for _, each in self._kernels.values()]
+        generated += [each.generated for each in self._merges.values()]
         uses_matrices = any(each.binary.uses_matrices for each in generated)
         return Variant(
             self.target.name,
@@ -99,9 +102,10 @@ class VariantBuilder:
                 continue
             buffers = [places[value] for value in (*call.operands, *call.results)]
             if launch := self._launch(dispatch, buffers, faults, barrier):
-                launches.append(launch)
-                self._debug.add_launch(function.name, call, dispatch)
-                barrier = False
+                merge = self._merges.get(launch.kernel)
+                launches += self._split(function.name, launch, merge, dispatch) if merge else [launch]
+                self._debug.add_launch(function.name, call, dispatch, merge)
+                barrier = merge is not None  # The next launch may write the same partial results.
 
         returns = function.returns
         return Program(
@@ -188,6 +192,27 @@ class VariantBuilder:
             iterations=to_size(generated.binary.iterations),
         )
 
+    def _split(self, program: str, whole: Launch, merge: Merge, dispatch: Dispatch) -> list[Launch]:
+        """The launch with room for partial results, and one that merges them."""
+        needed, binary, place = merge.is_needed, merge.generated.binary, len(dispatch.arguments)
+        nbytes = product(merge.partials) * 4 * needed
+        partials = self._buffer((program, nbytes), Buffer("arena", to_size(maximum(nbytes, 16))))
+        buffers = (*whole.buffers[:place], partials, *whole.buffers[place:])
+        direct = [to_size(dispatch.nbytes(result) * (1 - needed)) for result in dispatch.results]
+        writes = tuple(zip(buffers[place:], (to_size(nbytes), *direct), strict=False))
+        second = replace(
+            whole,
+            kernel=whole.kernel + 1,
+            buffers=buffers,
+            groups=(to_size(binary.groups * needed), 1, 1),
+            barrier=True,
+            work=to_size(nbytes),
+            flops=0,
+            nbytes=to_size(nbytes),
+            iterations=to_size(binary.iterations),
+        )
+        return [replace(whole, buffers=buffers, writes=writes), second]
+
     def _kernel(self, dispatch: Dispatch) -> tuple[int, Generated] | None:
         """Dispatches that read the same apart from their names and locations share a kernel."""
         function = dispatch.function
@@ -203,11 +228,19 @@ class VariantBuilder:
             self._described.append(self._add_module(name, generated))
             if self.tunable and not self._prefix:
                 self._add_trials(name, dispatch, generated)
-            self._kernels[text] = (len(self._kernels), generated)
+            self._kernels[text] = (len(self._described) - 1, generated)
             add_kernels()
             if self.dump:
                 self.dump(name, generated.binary.text)
+            if generated.merge:
+                self._add_merge(f"{name}_merge", generated.merge)
         return self._kernels[text]
+
+    def _add_merge(self, name: str, merge: Merge) -> None:
+        self._merges[len(self._described) - 1] = merge
+        self._described.append(self._add_module(name, merge.generated))
+        if self.dump:
+            self.dump(name, merge.generated.binary.text)
 
     def _add_module(self, name: str, generated: Generated) -> Kernel:
         member, binary = f"{self.target.name}/{name}.spv", generated.binary

@@ -15,6 +15,8 @@ from xpuc.ir.views import Read, anywhere, generic_reads, reads
 ATTENTION = "tm_tensor.attention"
 SCATTER = "tensor.scatter"
 
+_FEW_ROWS = 4
+
 
 class Attention:
     """`softmax(query @ key.T * scale + bias) @ value`, in f32. Its loops are the axes of its result.
@@ -31,6 +33,10 @@ class Attention:
         self.scale = SCALE.get(op, 1.0)
         self.is_causal = CAUSAL.is_on(op)
         """Whether a row sees only the keys up to its own number."""
+
+    def has_few_rows(self, shapes: Shapes) -> bool:
+        """As in decoding. A tile of rows would then be nearly empty."""
+        return bool(shapes.of(self.query)[-2].interval[1] <= _FEW_ROWS)
 
 
 class Scatter:

@@ -19,11 +19,13 @@ def operands(rows, keys, depth, columns, heads=(2,), shared=None, dtype=torch.fl
     return [torch.randn(shape).to(dtype) for shape in shapes]
 
 
-@pytest.mark.parametrize(("rows", "keys", "depth", "columns"), [(37, 150, 70, 67), (3, 301, 21, 130)])
-def test_odd_sizes_under_a_mask_that_hides_whole_rows_and_blocks(rows, keys, depth, columns):
+@pytest.mark.parametrize(
+    ("rows", "keys", "depth", "columns", "launches"), [(37, 150, 70, 67, 1), (3, 601, 21, 130, 2)]
+)
+def test_odd_sizes_under_a_mask_that_hides_whole_rows_and_blocks(rows, keys, depth, columns, launches):
     mask = torch.rand(rows, keys) < 0.7
     mask[0], mask[1, :140] = False, False
-    assert_matches_eager(attend, *operands(rows, keys, depth, columns), mask, launches=1)
+    assert_matches_eager(attend, *operands(rows, keys, depth, columns), mask, launches=launches)
 
 
 @pytest.mark.parametrize(("rows", "keys"), [(70, 50), (2, 9)])

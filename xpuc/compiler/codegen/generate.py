@@ -1,20 +1,21 @@
 """From a dispatch to its SPIR-V module."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeAlias
 
 from xpuc.compiler.codegen.evaluator import Evaluator, Faults
 from xpuc.compiler.codegen.math import arithmetic
 from xpuc.compiler.codegen.math.emulation import emulation_work
-from xpuc.compiler.codegen.schedules.common.attention import has_few_rows
 from xpuc.compiler.codegen.schedules.common.gemm import is_gemv
-from xpuc.compiler.codegen.schedules.cpu.attention import emit_cpu_attention, emit_cpu_decode_attention
+from xpuc.compiler.codegen.schedules.cpu.attention import emit_cpu_attention
+from xpuc.compiler.codegen.schedules.cpu.decode_attention import CpuDecoding
 from xpuc.compiler.codegen.schedules.cpu.gemm import emit_cpu_gemm
 from xpuc.compiler.codegen.schedules.cpu.rows import emit_cpu_rows
 from xpuc.compiler.codegen.schedules.cpu.vectors import REGISTER_LANES
 from xpuc.compiler.codegen.schedules.gpu.attention import emit_gpu_attention
-from xpuc.compiler.codegen.schedules.gpu.decode_attention import emit_gpu_decode_attention
+from xpuc.compiler.codegen.schedules.gpu.decode_attention import GpuDecoding
 from xpuc.compiler.codegen.schedules.gpu.gemm import emit_gpu_gemm
 from xpuc.compiler.codegen.schedules.gpu.gemv import emit_gpu_gemv
 from xpuc.compiler.codegen.schedules.gpu.rows import emit_gpu_rows
@@ -24,7 +25,7 @@ from xpuc.compiler.codegen.spirv.types import Type
 from xpuc.format.sizes import DEVICE_LANES, Size
 from xpuc.ir.dialect import SIZE, size_of
 from xpuc.ir.dispatches import Dispatch
-from xpuc.ir.expr import ZERO, Expr, from_size, product, to_size
+from xpuc.ir.expr import ZERO, Expr, Index, from_size, product, to_size
 from xpuc.ir.ops import is_tensor, walk
 from xpuc.ir.origin import Refusal
 from xpuc.passes.fusion.roots import arithmetic_cost
@@ -50,15 +51,48 @@ class Generated:
     schedule: str
     symbols: tuple[Size, ...]
     choice: Choice | None
+    merge: "Merge | None" = None
+
+
+@dataclass(frozen=True)
+class Merge:
+    """A second kernel, for the calls in which the first writes partial results instead of the dispatch's.
+
+    Both take one more buffer for those, after the dispatch's arguments.
+    """
+
+    generated: Generated
+    partials: Index
+    """Their shape, in f32."""
+    is_needed: Expr
+    """1 or 0."""
 
 
 def generate(dispatch: Dispatch, target: Target, prefer: Preference, *, keep_text: bool = False) -> Generated:
-    tensors, asserts = dispatch.arguments + dispatch.results, dispatch.asserts
+    write = partial(_write_kernel, dispatch, target, prefer, keep_text=keep_text)
+    if not (dispatch.attention and dispatch.attention.has_few_rows(dispatch.shapes)):
+        return write(_schedule_for(dispatch, target))
+    plan = (CpuDecoding if target.family == "cpu" else GpuDecoding)(dispatch, target)
+    if plan.is_split == 0:
+        return write(plan.attend)
+    first, second = (write(emit, has_partials=True) for emit in (plan.attend, plan.merge))
+    return replace(first, merge=Merge(second, plan.partials, plan.is_split))
+
+
+def _write_kernel(
+    dispatch: Dispatch,
+    target: Target,
+    prefer: Preference,
+    emit: Schedule,
+    *,
+    keep_text: bool,
+    has_partials: bool = False,
+) -> Generated:
+    tensors, asserts = [*dispatch.arguments, *[None] * has_partials, *dispatch.results], dispatch.asserts
     symbols = {to_size(symbol): symbol for symbol in _symbols_of(dispatch)}
-    emit = _schedule_for(dispatch, target)
     if emit in (emit_cpu_gemm, emit_cpu_attention):
         symbols[DEVICE_LANES] = REGISTER_LANES
-    elements = [Type.of(tensor.type.element_type).element for tensor in tensors]
+    elements = ["f32" if each is None else Type.of(each.type.element_type).element for each in tensors]
     has_flag = bool(asserts) or dispatch.stops_after_fault
     kernel = Kernel(target, elements + ["i32"] * has_flag, len(symbols) + bool(asserts) + 1, prefer)
     kernel.first_group = kernel.scalars[-1]
@@ -75,8 +109,6 @@ def generate(dispatch: Dispatch, target: Target, prefer: Preference, *, keep_tex
 
 def _schedule_for(dispatch: Dispatch, target: Target) -> Schedule:
     on_cpu = target.family == "cpu"
-    if dispatch.attention and has_few_rows(dispatch):
-        return emit_cpu_decode_attention if on_cpu else emit_gpu_decode_attention
     if dispatch.attention:
         return emit_cpu_attention if on_cpu else emit_gpu_attention
     if uses_xmx(dispatch, target):

@@ -117,12 +117,15 @@ def dispatches(
     """The commands for `launches`, each with its share of the work."""
     symbols = {**symbols, DEVICE_LANES: device.info.vector_lanes}
     budget = _budget_of(device.info)
+    is_idle = False
     for launch in launches:
-        if launch.barrier:
+        if launch.barrier and not is_idle:
             yield Barrier(), 0
+        is_idle |= launch.barrier
         x, y, z = (evaluate(size, symbols) for size in launch.groups)
         if min(x, y, z) <= 0:
             continue
+        is_idle = False
         kernel, buffers = kernels[launch.kernel], tuple(memory[index] for index in launch.buffers)
         scalars = tuple(evaluate(size, symbols) for size in launch.scalars[:-1])
         work = evaluate(launch.work, symbols)

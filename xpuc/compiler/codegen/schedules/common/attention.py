@@ -8,21 +8,19 @@ keys.
 import math
 
 import numpy as np
+from torch_mlir import ir
 
 from xpuc.compiler.codegen.evaluator import Evaluator
 from xpuc.compiler.codegen.math import functions
 from xpuc.compiler.codegen.math.floats import divide_roughly
 from xpuc.compiler.codegen.schedules.common.space import Space, loops_at
 from xpuc.compiler.codegen.spirv.builder import Value
-from xpuc.ir.dispatches import Dispatch
 from xpuc.ir.expr import Expr, Index, minimum
 from xpuc.ir.ops import element_of
 from xpuc.ir.views import Read, confine
 
 LOWEST = float(np.finfo(np.float32).min)
 """Where the largest score starts. From -inf, a block that is all masked would give NaN."""
-
-_FEW_ROWS = 4
 
 
 class Heads:
@@ -47,6 +45,9 @@ class Heads:
 
     def value(self, head: Expr, key: Expr, column: Expr) -> Value:
         return self.evaluator.element(self.op.value, self._index(head, key, column))
+
+    def read(self, tensor: ir.Value, head: Expr, *within: Expr) -> Read:
+        return Read(tensor, self._index(head, *within))
 
     def keys_seen(self, end: Expr) -> Expr:
         """How many keys the rows before `end` need."""
@@ -76,15 +77,13 @@ class Heads:
         return (*loops_at(self.evaluator.dispatch, self.batch.at(head))[:-2], *within)
 
 
-def has_few_rows(dispatch: Dispatch) -> bool:
-    """As in decoding. A tile of rows would then be nearly empty."""
-    return bool(dispatch.extents[-2].interval[1] <= _FEW_ROWS)
-
-
 def larger(peak: Value, score: Value) -> Value:
     """A NaN is passed over here. It reaches the result through its weight."""
     return (score > peak).select(score, peak)
 
 
 def weight(score: Value, peak: Value) -> Value:
+    """A shader's `exp2` needs no range reduction here: it loses accuracy only as the weight dwindles."""
+    if score.k.target.flavour == "shader":
+        return functions.exp2((score - peak) * (1 / functions.LN2))
     return functions.call("exp", score - peak)

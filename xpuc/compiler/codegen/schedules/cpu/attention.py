@@ -1,7 +1,6 @@
 """Attention on a CPU. A work-item takes some rows of one head, and goes through the keys block by block."""
 
 from collections.abc import Callable, Iterator
-from operator import add
 
 from xpuc.compiler.codegen.evaluator import Evaluator
 from xpuc.compiler.codegen.schedules.common.attention import LOWEST, Heads, larger, weight
@@ -20,7 +19,6 @@ from xpuc.compiler.codegen.schedules.cpu.vectors import (
 from xpuc.compiler.codegen.spirv.builder import KernelBuilder, Value, Variable
 from xpuc.compiler.codegen.spirv.kernel import Kernel
 from xpuc.compiler.codegen.spirv.memory import private_memory
-from xpuc.compiler.codegen.spirv.types import F32
 from xpuc.ir.expr import ZERO, Expr, ceil_div, minimum
 from xpuc.targets.profiles import Target
 
@@ -180,45 +178,3 @@ class _Lines:
     def fill(self, number: float) -> None:
         with self._k.loop(self._count // LANES) as step:
             self._memory.store(step * LANES + self._k.lane(LANES), self._k.constant(number, VECTOR))
-
-
-def emit_cpu_decode_attention(kernel: Kernel, evaluator: Evaluator) -> str:
-    """One row a work-item, with lanes along the keys' and the values' own axis."""
-    k, heads = kernel.k, Heads(evaluator)
-    item, _ = kernel.grid(heads.batch.size * heads.rows)
-    head, row = item // heads.rows, item % heads.rows
-    query, scores, totals = (private_memory(k, VECTOR, size) for size in (heads.depth, _KEYS, heads.columns))
-    depth, columns, zero = Expr.of(heads.depth), Expr.of(heads.columns), k.constant(0, F32)
-    for start, width in k.strips(depth, LANES):
-        query.store(start + k.lane(width), heads.query(head, row, start + k.lane(width)))
-    for start, width in k.strips(columns, LANES):
-        totals.store(start + k.lane(width), zero)
-
-    def product(key: Expr) -> Value:
-        parts = {width: Variable(zero.spread(width)) for width in (LANES, 1)}
-        for start, width in k.strips(depth, LANES):
-            step = start + k.lane(width)
-            parts[width].set(query.load(step).fma(heads.key(head, key, step).to("f32"), parts[width].get()))
-        return parts[LANES].get().fold(add) + parts[1].get()
-
-    peak, weights, seen = Variable(zero.like(LOWEST)), Variable(zero), heads.keys_seen(row + 1)
-    with k.loop(ceil_div(seen, _KEYS)) as number:
-        first, count, before = number * _KEYS, chunk(seen, number * _KEYS, _KEYS), peak.get()
-        with k.loop(count) as key:
-            score = heads.score(product(first + key), head, row, first + key)
-            scores.store(key, score)
-            peak.set(larger(peak.get(), score))
-        shrink = weight(before, peak.get())
-        weights.set(weights.get() * shrink)
-        for start, width in k.strips(count, LANES):
-            each = weight(scores.load(start + k.lane(width)), peak.get())
-            scores.store(start + k.lane(width), each)
-            weights.set(weights.get() + each.fold(add))
-        for start, width in k.strips(columns, LANES):
-            column, added = start + k.lane(width), Variable(zero.spread(width))
-            with k.loop(count) as key:
-                added.set(scores.load(key).fma(heads.value(head, first + key, column).to("f32"), added.get()))
-            totals.store(column, totals.load(column).fma(shrink, added.get()))
-    for start, width in k.strips(columns, LANES):
-        heads.write(head, row, start + k.lane(width), totals.load(start + k.lane(width)), weights.get())
-    return f"attention, 1 row by {_KEYS} keys"
