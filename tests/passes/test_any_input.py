@@ -38,12 +38,13 @@ HAND_WRITTEN = {
 }
 
 AFTER_FUSION = ["layouts", "plan-memory"]
-NEED_TENSORS = ["quantize", "split-k", "hoist", "pack-filters", "fuse"]
-NEED_SIZES = ["quantize", "split-k", "pack-filters", "fuse"]
+NEED_TENSORS = ["quantize", "defer-norms", "split-k", "hoist", "pack-filters", "fuse"]
+NEED_SIZES = ["quantize", "defer-norms", "split-k", "pack-filters", "fuse"]
 READ_SYMBOLS = [
     "widen-halves",
     "split-reductions",
     "resolve-shapes",
+    "share-indices",
     "guard-indices",
     "expand-scans",
     "lower-precision",

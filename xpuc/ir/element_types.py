@@ -42,6 +42,17 @@ def convert(value: ir.Value, element: ir.Type, shapes: Shapes) -> ir.Value:
     return make_generic([value], empty, lambda scalar, _: convert_scalar(scalar, element))
 
 
+def widened_by(op: ir.Operation, shapes: Shapes) -> ir.Value | None:
+    """Its operand, if all that it does is to convert each element to a wider float."""
+    if op.name != "linalg.generic":
+        return None
+    generic = shapes.generic(op)
+    if generic.inputs != 1 or [step.name for step in generic.steps] != ["arith.extf"]:
+        return None
+    source, converts = generic.operands[0], generic.steps[0].operands[0] == generic.body.arguments[0]
+    return source if converts and generic.maps[0] == generic.maps[1] else None
+
+
 def view_again(view: ir.Operation, source: ir.Value, shapes: Shapes) -> ir.Value:
     """The same view of `source`, which has another element type than the view's own."""
     element = source.type.element_type

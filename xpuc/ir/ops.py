@@ -1,7 +1,7 @@
 """Walking, copying and making ops, and converting their attributes."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -92,6 +92,19 @@ def copy_op(op: ir.Operation, values: dict[ir.Value, ir.Value], at: ir.Insertion
                 inner.operands[place] = values[operand]
     values.update(zip(op.results, copy.results, strict=True))
     return copy
+
+
+def structure(op: ir.Operation, copies: dict[ir.Value, ir.Value]) -> Hashable:
+    """Equal for ops that compute the same from the same values, where `copies` stand for their keys."""
+    inside: dict[ir.Value, int] = {}
+    parts = []
+    for step in walk(op):
+        operands = tuple(inside.get(each, copies.get(each, each)) for each in step.operands)
+        made = values_of(step)[len(operands) :]
+        inside.update({value: len(inside) + place for place, value in enumerate(made)})
+        attributes = tuple((name, step.attributes[name]) for name in step.attributes)
+        parts.append((step.name, attributes, operands, tuple(value.type for value in made)))
+    return tuple(parts)
 
 
 def create(

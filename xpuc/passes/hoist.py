@@ -8,7 +8,7 @@ from torch_mlir import ir
 from xpuc.ir.dialect import INLINE, SIZE, ValueAttributes
 from xpuc.ir.functions import INIT, Function, functions, programs
 from xpuc.ir.generics import make_generic
-from xpuc.ir.ops import copy_op, dependencies, element_bytes, is_tensor, producer, values_of, walk
+from xpuc.ir.ops import copy_op, dependencies, element_bytes, is_tensor, producer, structure
 from xpuc.ir.shapes import Shapes, make_empty
 from xpuc.ir.verifier import GENERICS, TENSORS_ONLY, UNFUSED
 from xpuc.ir.views import is_view
@@ -55,7 +55,7 @@ class _Init:
 
     def compute(self, op: ir.Operation, copies: dict[ir.Value, ir.Value]) -> None:
         """Add the results of `op` to `copies`, which has all that it depends on."""
-        key = _structure(op, copies)
+        key = structure(op, copies)
         if key not in self._ops:
             self._ops[key] = copy_op(op, copies, self.function.end)
         copies.update(zip(op.results, self._ops[key].results, strict=True))
@@ -68,19 +68,6 @@ class _Init:
         values = [value for _, value in self._results.values()]
         self.function.set_results(values, [ValueAttributes(derived=n) for n in range(len(values))])
         self.function.commit()
-
-
-def _structure(op: ir.Operation, copies: dict[ir.Value, ir.Value]) -> Hashable:
-    """Equal for ops that compute the same from the same values of init."""
-    inside: dict[ir.Value, int] = {}
-    parts = []
-    for step in walk(op):
-        operands = tuple(inside[each] if each in inside else copies[each] for each in step.operands)
-        made = values_of(step)[len(operands) :]
-        inside.update({value: len(inside) + place for place, value in enumerate(made)})
-        attributes = tuple((name, step.attributes[name]) for name in step.attributes)
-        parts.append((step.name, attributes, operands, tuple(value.type for value in made)))
-    return tuple(parts)
 
 
 class _Hoisting:

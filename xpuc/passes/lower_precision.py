@@ -7,7 +7,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith
 
 from xpuc.ir.dialect import WIDE_CALLS
-from xpuc.ir.element_types import convert, view_again
+from xpuc.ir.element_types import convert, view_again, widened_by
 from xpuc.ir.functions import Function, programs
 from xpuc.ir.ops import body_of, create, element_of, erase_unused, producer, to_attribute, with_element_type
 from xpuc.ir.origin import origins_of
@@ -140,7 +140,10 @@ class _Narrowing:
         if tensor not in self.narrowed:
             op = producer(tensor)
             start = ir.InsertionPoint.after(op) if op else ir.InsertionPoint.at_block_begin(self.program.body)
-            if op is not None and is_view(op, self.shapes) and not self._is_wide(op):
+            before = op and widened_by(op, self.shapes)
+            if before is not None and element_of(before) == str(self.element):
+                self.narrowed[tensor] = before
+            elif op is not None and is_view(op, self.shapes) and not self._is_wide(op):
                 source = self._narrow(op.operands[0], user)
                 with ir.InsertionPoint(op), op.location:
                     self.narrowed[tensor] = view_again(op, source, self.shapes)

@@ -1,6 +1,7 @@
 """The passes in the order in which they run, by stage."""
 
 from xpuc.passes.base import Pass
+from xpuc.passes.defer_norms import DeferNorms
 from xpuc.passes.eliminate_fp64 import EliminateFp64
 from xpuc.passes.expand_scans import ExpandScans
 from xpuc.passes.fusion.fuse import Fuse
@@ -14,6 +15,7 @@ from xpuc.passes.pack_filters import PackFilters
 from xpuc.passes.plan_memory import PlanMemory
 from xpuc.passes.quantize import Quantize
 from xpuc.passes.resolve_shapes import ResolveShapes
+from xpuc.passes.share_indices import ShareIndices
 from xpuc.passes.split_k import SplitK
 from xpuc.passes.split_reductions import SplitReductions
 from xpuc.passes.widen_halves import WidenHalves
@@ -23,10 +25,12 @@ LEGALIZING = (Normalize, WidenHalves, EliminateFp64, LegalizeDevice)
 OPTIMIZING = (
     SplitReductions,
     ResolveShapes,
+    ShareIndices,
     GuardIndices,
     ExpandScans,
     LowerPrecision,
     Quantize,
+    DeferNorms,
     SplitK,
     Hoist,
     PackFilters,

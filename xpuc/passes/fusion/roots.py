@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from xpuc.ir.dialect import INLINE, PACKED
+from xpuc.ir.element_types import widened_by
 from xpuc.ir.functions import Function
 from xpuc.ir.ops import dependencies, is_tensor
 from xpuc.ir.root_ops import ATTENTION, SCATTER, Attention, Scatter
@@ -56,7 +57,7 @@ def find_roots(function: Function, shapes: Shapes) -> list[ir.Operation]:
     def readers(value: ir.Value, repeatedly: bool) -> Iterator[_Reader]:
         for user in users.get(value, ()):
             again = repeatedly or _reads_repeatedly(user, value, shapes)
-            if is_view(user, shapes) or INLINE.is_on(user):
+            if is_view(user, shapes) or _is_inline(user, shapes):
                 yield from readers(user.result, again)
             else:
                 # Stored, an attention's bias could take the square of the sequence's length.
@@ -67,7 +68,7 @@ def find_roots(function: Function, shapes: Shapes) -> list[ir.Operation]:
     roots = []
     for op in ops:
         parts = [costs[value] for value in dependencies(op)]
-        work = 0 if INLINE.is_on(op) else arithmetic_cost(op)
+        work = 0 if _is_inline(op, shapes) else arithmetic_cost(op)
         cost = _Cost(
             work + sum(part.work for part in parts),
             frozenset().union(*(part.loads for part in parts)),
@@ -86,6 +87,11 @@ def find_roots(function: Function, shapes: Shapes) -> list[ir.Operation]:
         else:
             costs.update(dict.fromkeys(op.results, cost))
     return roots
+
+
+def _is_inline(op: ir.Operation, shapes: Shapes) -> bool:
+    """A widened copy, as of a KV cache, takes longer to read than the original takes to convert."""
+    return INLINE.is_on(op) or widened_by(op, shapes) is not None
 
 
 def _pays_to_keep(op: ir.Operation, cost: _Cost, uses: list[_Reader], shapes: Shapes) -> bool:
@@ -107,7 +113,10 @@ def _reduces(op: ir.Operation, shapes: Shapes) -> bool:
 
 def _reads_repeatedly(user: ir.Operation, value: ir.Value, shapes: Shapes) -> bool:
     if user.name == ATTENTION:
-        return value in Attention(user).factors
+        attention = Attention(user)
+        return value in (
+            (attention.key, attention.value) if attention.has_few_rows(shapes) else attention.factors
+        )
     if user.name != "linalg.generic":
         return bool(user.name == SCATTER and value == Scatter(user).indices)
     generic = shapes.generic(user)
