@@ -142,7 +142,8 @@ def divide(a: Value, b: Value) -> Value:
     for part in split(-quotient):
         for divisor_part in divisor_parts:
             residual = part.fma(divisor_part, residual)
-    correction = residual / b
+    # It is often zero, and NVIDIA's division takes a slow path for that.
+    correction = residual * (1 / b)
     # Parts of the residual are lost to underflow where any of the three numbers is tiny.
     usable = (abs(a) > 2.0**-78) & (abs(b) > 2.0**-102) & (abs(correction) < abs(quotient) * 2.0**-20)
     return usable.select(quotient + correction, quotient)
