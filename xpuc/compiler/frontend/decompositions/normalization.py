@@ -11,7 +11,16 @@ import torch
 from torch import Tensor
 
 from xpuc.compiler.frontend.decompositions.convolution import sum_per_channel
-from xpuc.compiler.frontend.decompositions.rules import HALVES, aten, composite_rule, rule, widen
+from xpuc.compiler.frontend.decompositions.rules import (
+    HALVES,
+    aten,
+    composite_rule,
+    largest_value,
+    rule,
+    widen,
+)
+
+_LARGEST_WHOLE_GROUP = 4096
 
 
 def _axes(x: Tensor, dim: Sequence[int] | None) -> list[int]:
@@ -113,10 +122,24 @@ def group_norm(
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     grouped = widen(x).reshape(batch, groups, channels // groups, *x.shape[2:])
-    average, centred, variance = _moments(grouped, range(2, grouped.ndim))
-    scale = torch.rsqrt(variance + eps)
+    average, variance = _group_moments(widen(x), grouped)
+    centred, scale = grouped - average, torch.rsqrt(variance + eps)
     y = _affine((centred * scale).reshape(x.shape), _per_channel(weight, x), _per_channel(bias, x))
     return y.to(x.dtype), average.reshape(batch, groups).to(x.dtype), scale.reshape(batch, groups).to(x.dtype)
+
+
+def _group_moments(x: Tensor, grouped: Tensor) -> tuple[Tensor, Tensor]:
+    """Groups are few, so large ones go line by line, which fills a device whether channels lie first or last.
+
+    The variance is then the mean of the lines' variances, plus the variance of their means.
+    """
+    axes = range(2, grouped.ndim)
+    if grouped.ndim < 4 or largest_value(_count(grouped, axes)) <= _LARGEST_WHOLE_GROUP:
+        average, _, variance = _moments(grouped, axes)
+        return average, variance
+    means, variances = (each.reshape(*grouped.shape[:-1], 1) for each in _moments(x, [-1])[::2])
+    average = mean(means, axes, keepdim=True)
+    return average, mean(variances + (means - average) ** 2, axes, keepdim=True)
 
 
 @composite_rule(aten.instance_norm.default)

@@ -55,6 +55,15 @@ class Walk:
             rows, steps, any_order and bool(steps.dims) and (is_long or not rows.dims), any_order, offsets
         )
 
+    def transposed_line(self) -> int | None:
+        """If it is elementwise and transposes its largest operand: the steps between neighbours in that."""
+        dispatch, dims = self.rows.dispatch, self.rows.dims
+        for load in () if dispatch.reduced else dispatch.loads()[:1]:
+            strides = [dispatch.stride(load.offset, dim) for dim in dims]
+            if 1 in strides and strides[-1] >= _SHORTEST_RUN:
+                return Space(dispatch, dims[len(dims) - strides[::-1].index(1) :]).size.constant
+        return None
+
 
 @dataclass(frozen=True)
 class Visit:

@@ -28,6 +28,9 @@ def emit_cpu_rows(kernel: Kernel, evaluator: Evaluator) -> str:
     budget = max(_ITEM_ELEMENTS // max(walk.steps.size.typical, 1), 1)
     span = -(-budget // row_lanes) * row_lanes
     lines = max(budget // max(inner.size.typical, 1), 1)
+    if walk.transposed_line() and inner.size.typical > lanes:
+        # Each lane reads a cache line of its own, so use those up before they are evicted.
+        span, lines = lanes, budget // lanes
     spans = ceil_div(inner.size, span)
 
     item, _ = kernel.grid(ceil_div(outer.size, lines) * spans)

@@ -11,7 +11,7 @@ from xpuc.compiler.codegen.spirv.builder import Value
 from xpuc.compiler.codegen.spirv.kernel import Kernel
 from xpuc.compiler.codegen.spirv.memory import LocalMemory
 from xpuc.compiler.codegen.spirv.types import Type
-from xpuc.ir.expr import Expr, ceil_div, minimum
+from xpuc.ir.expr import ONE, Expr, Index, ceil_div, delinearize, minimum, product
 from xpuc.ir.ops import element_bytes
 from xpuc.targets.profiles import Target
 
@@ -25,6 +25,7 @@ _MANY_GROUPS = 64
 _FEW_GROUPS = 8
 """Up to this many a unit, work-items have registers to spare and little to hide their waits behind."""
 _BYTES_IN_FLIGHT = 32
+_PATCH_WIDTH = 4
 
 
 @dataclass(frozen=True)
@@ -94,18 +95,33 @@ def _emit_elementwise(kernel: Kernel, evaluator: Evaluator, walk: Walk, tile: Ro
     if vectors.typical >= _MANY_GROUPS * tile.rows * k.target.compute_units:
         turns = max(_BYTES_IN_FLIGHT // (tile.lanes * max(map(element_bytes, dispatch.results))), 1)
         turns = min(turns, _UNROLLED_STEPS)
-    group, item = kernel.grid(ceil_div(vectors, tile.rows * turns), tile.rows)
-    numbers = [(group * turns + turn) * tile.rows + item for turn in range(turns)]
-    steps = [
-        loops_at(dispatch, walk.rows.at(minimum(number, vectors - 1) * tile.lanes + k.lane(tile.lanes)))
-        for number in numbers
-    ]
+    shape, width = _lines_and_width(walk, tile)
+    height = tile.rows // width
+    counts = [ceil_div(shape[0], height), ceil_div(shape[1], width * turns)]
+    group, item = kernel.grid(product(counts), tile.rows)
+    down, across = delinearize(group, counts)
+    line = down * height + item // width
+    places = [(across * turns + turn) * width + item % width for turn in range(turns)]
+    numbers = [minimum(line, shape[0] - 1) * shape[1] + minimum(place, shape[1] - 1) for place in places]
+    steps = [loops_at(dispatch, walk.rows.at(number * tile.lanes + k.lane(tile.lanes))) for number in numbers]
     for loops in steps:
         for result in dispatch.results:
             evaluator.element(result, dispatch.index_of(result, loops))
-    for number, loops in zip(numbers, steps, strict=True):
-        evaluator.store(dispatch.results, loops, k.below(number, vectors))
-    return f"elementwise, width {tile.lanes}" + f", {turns} vectors each" * (turns > 1)
+    for place, loops in zip(places, steps, strict=True):
+        evaluator.store(dispatch.results, loops, both(k.below(line, shape[0]), k.below(place, shape[1])))
+    patches = f", {height} lines at once" * (height > 1)
+    return f"elementwise, width {tile.lanes}" + f", {turns} vectors each" * (turns > 1) + patches
+
+
+def _lines_and_width(walk: Walk, tile: RowTile) -> tuple[Index, int]:
+    """The vectors as so many lines of some length, and how many work-items lie along a line.
+
+    There is one line, unless it transposes. Then loads run down the lines, and both use whole sectors.
+    """
+    vectors, (length, rest) = walk.rows.size // tile.lanes, divmod(walk.transposed_line() or 0, tile.lanes)
+    if length > _PATCH_WIDTH and not rest and (vectors // length).typical >= tile.rows // _PATCH_WIDTH:
+        return (vectors // length, Expr.of(length)), _PATCH_WIDTH
+    return (ONE, vectors), tile.rows
 
 
 class _GpuRow(Row):
