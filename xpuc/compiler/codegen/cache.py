@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from xpuc.compiler.codegen.generate import Generated, generate
+from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import RowSpan
 from xpuc.ir.dispatches import Dispatch
 from xpuc.ir.ops import element_of, values_of, walk
 from xpuc.targets.profiles import Target
@@ -21,13 +22,13 @@ class KernelCache:
         self._tuning, self._keep_text = merged(read_tuning(SHIPPED_TUNING), tuning), keep_text
         self._known: dict[tuple[str, Target], list[tuple[str | None, Generated]]] = defaultdict(list)
 
-    def generate(self, text: str, dispatch: Dispatch, target: Target) -> Generated:
+    def generate(self, text: str, dispatch: Dispatch, target: Target, span: RowSpan | None) -> Generated:
         profile = _relevant_profile(dispatch, target)
         known = self._known[text, profile]
         for preferred, generated in known:
             if preferred == self._preferred(generated, target):
                 return generated
-        generated = generate(dispatch, profile, partial(self._tile, target), keep_text=self._keep_text)
+        generated = generate(dispatch, profile, partial(self._tile, target), span, keep_text=self._keep_text)
         known.append((self._preferred(generated, target), generated))
         return generated
 
@@ -38,9 +39,9 @@ class KernelCache:
         return self._tile(target, generated.choice.problem) if generated.choice else None
 
 
-def generate_with(tile: str, dispatch: Dispatch, target: Target) -> Generated:
+def generate_with(tile: str, dispatch: Dispatch, target: Target, span: RowSpan | None) -> Generated:
     """A kernel to try, which nothing shares."""
-    return generate(dispatch, _relevant_profile(dispatch, target), lambda _: tile)
+    return generate(dispatch, _relevant_profile(dispatch, target), lambda _: tile, span)
 
 
 def _relevant_profile(dispatch: Dispatch, target: Target) -> Target:

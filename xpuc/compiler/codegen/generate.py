@@ -17,6 +17,7 @@ from xpuc.compiler.codegen.schedules.cpu.vectors import REGISTER_LANES
 from xpuc.compiler.codegen.schedules.gpu.attention import emit_gpu_attention
 from xpuc.compiler.codegen.schedules.gpu.decode_attention import GpuDecoding
 from xpuc.compiler.codegen.schedules.gpu.gemm import emit_gpu_gemm
+from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import RowSpan
 from xpuc.compiler.codegen.schedules.gpu.gemv import emit_gpu_gemv
 from xpuc.compiler.codegen.schedules.gpu.rows import emit_gpu_rows
 from xpuc.compiler.codegen.schedules.intel.gemv import emit_xmx_gemv
@@ -36,6 +37,9 @@ Schedule: TypeAlias = Callable[[Kernel, Evaluator], str]
 
 _ACCESS_COST = 16
 """Multiply-adds that fit in the time of a load or a store."""
+
+_MATRIX_SPEED = 8
+"""XMX against the vector unit beside it. Tensor cores gain more."""
 
 _EVALUATED = {"arith.constant", "cf.assert", "linalg.index", "linalg.yield", "tensor.extract", "tensor.yield"}
 
@@ -68,8 +72,17 @@ class Merge:
     """1 or 0."""
 
 
-def generate(dispatch: Dispatch, target: Target, prefer: Preference, *, keep_text: bool = False) -> Generated:
+def generate(
+    dispatch: Dispatch,
+    target: Target,
+    prefer: Preference,
+    span: RowSpan | None = None,
+    *,
+    keep_text: bool = False,
+) -> Generated:
     write = partial(_write_kernel, dispatch, target, prefer, keep_text=keep_text)
+    if span:
+        return write(partial(emit_gpu_gemm, span=span))
     if not (dispatch.attention and dispatch.attention.has_few_rows(dispatch.shapes)):
         return write(_schedule_for(dispatch, target))
     plan = (CpuDecoding if target.family == "cpu" else GpuDecoding)(dispatch, target)
@@ -118,16 +131,22 @@ def _schedule_for(dispatch: Dispatch, target: Target) -> Schedule:
     return emit_cpu_rows if on_cpu else emit_gpu_rows
 
 
-def work_of(dispatch: Dispatch, target: Target) -> Expr:
-    """Roughly how long it takes, in multiply-adds."""
+def work_of(dispatch: Dispatch, target: Target, *, on_matrix_unit: bool) -> Expr:
+    """Roughly how long it takes, in plain multiply-adds."""
+    speed = _MATRIX_SPEED if on_matrix_unit else 1
     accesses = len(dispatch.arguments) + len(dispatch.roots)
     per_element = accesses * _ACCESS_COST + sum(map(arithmetic_cost, dispatch.function.operations))
     steps, emulation = product(dispatch.extents), emulation_work(dispatch, target)
     if dispatch.attention:
         keys, depth = dispatch.shapes.of(dispatch.attention.key)[-2:]
-        return steps * (keys + per_element) + product(dispatch.extents[:-1]) * keys * (depth + _ACCESS_COST)
+        products = (steps + product(dispatch.extents[:-1]) * (depth + _ACCESS_COST)) * keys
+        return products // speed + steps * per_element
     if dispatch.roles:
-        return steps + product(dispatch.extents[dim] for dim in dispatch.parallel) * per_element + emulation
+        return (
+            steps // speed
+            + product(dispatch.extents[dim] for dim in dispatch.parallel) * per_element
+            + emulation
+        )
     return steps * per_element + emulation
 
 

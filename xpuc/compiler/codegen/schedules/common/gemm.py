@@ -15,6 +15,7 @@ from xpuc.ir.expansions import Expansion
 from xpuc.ir.expr import ZERO, Expr, Index, ceil_div, maximum, variable
 from xpuc.ir.generics import Roles
 from xpuc.ir.ops import element_bytes, element_of, producer
+from xpuc.ir.shapes import LARGEST_INDEX
 from xpuc.ir.views import Read, is_view
 
 T = TypeVar("T")
@@ -65,7 +66,7 @@ class Gemm:
 
     @property
     def most_rows(self) -> int:
-        return int(self.rows.size.interval[1])
+        return int(min(self.rows.size.interval[1], LARGEST_INDEX))
 
     def likely_sizes(self) -> list[tuple[int, ...]]:
         """The batch, rows, columns and depth to tune for: one set, or three that span the dynamic ranges."""

@@ -9,7 +9,7 @@ from xpuc.compiler.codegen.evaluator import Evaluator
 from xpuc.compiler.codegen.schedules.common.gemm import Codes, Corner, Gemm
 from xpuc.compiler.codegen.schedules.common.space import divides
 from xpuc.compiler.codegen.schedules.gpu.epilogue import Epilogue, write_from_registers
-from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import GpuTile, Planner
+from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import GpuTile, Planner, RowSpan
 from xpuc.compiler.codegen.schedules.intel.surfaces import FromSurface
 from xpuc.compiler.codegen.schedules.matrix.local_tiles import (
     PADDING_BYTES,
@@ -32,16 +32,16 @@ from xpuc.ir.expr import ZERO, Expr, ceil_div, delinearize, minimum, product
 from xpuc.targets.matrices import LEFT, RIGHT
 
 
-def emit_gpu_gemm(kernel: Kernel, evaluator: Evaluator) -> str:
+def emit_gpu_gemm(kernel: Kernel, evaluator: Evaluator, span: RowSpan | None = None) -> str:
     gemm = Gemm(evaluator)
-    planner = Planner(gemm, kernel.k.target)
+    planner = Planner(gemm, kernel.k.target, span)
     if probe := PROBE.get(gemm.dispatch.function.op, ""):
         tile = planner.for_a_probe(gathers=probe == "gathered")
     elif planner.sharers > 1:
         # `xpuc tune` times a kernel by itself, and would pick too small a tile for one that shares the device.
         tile = planner.ranked()[0]
     else:
-        tile = kernel.choose(gemm.problem, planner.ranked())
+        tile = kernel.choose(gemm.problem + (span.name if span else ""), planner.ranked())
     work = _Group(kernel, planner, tile)
     work.multiply()
     work.write()

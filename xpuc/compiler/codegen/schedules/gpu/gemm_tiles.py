@@ -7,11 +7,13 @@ from itertools import product
 from math import ceil, prod
 
 from xpuc.compiler.codegen.schedules.common.gemm import Gemm, steadiest_first
+from xpuc.compiler.codegen.schedules.common.space import Space
 from xpuc.compiler.codegen.schedules.intel.surfaces import LINE, has_surface
 from xpuc.compiler.codegen.schedules.matrix.local_tiles import PADDING_BYTES, Operand, TileShape
 from xpuc.compiler.codegen.schedules.matrix.rates import RATES, XMX_REGISTERS, Load
 from xpuc.compiler.codegen.spirv.types import Type
-from xpuc.ir.expr import ZERO, Expr, delinearize
+from xpuc.ir.dispatches import Dispatch
+from xpuc.ir.expr import ZERO, Expr, delinearize, maximum, minimum
 from xpuc.ir.layout import WORDS_PER_STEP
 from xpuc.targets.matrices import LEFT, RIGHT, MatrixInstruction, fma
 from xpuc.targets.profiles import Target
@@ -23,6 +25,7 @@ _VECTOR_STEP_OVERHEAD = 4
 _EXPANSION_INSTRUCTIONS = 4
 """From a code to a weight."""
 _SECTION_CYCLES = 200
+_FEW_ROWS = 192
 _ROUND_INSTRUCTIONS = 40
 """What staging a round on XMX costs each work-item for its barrier and its addresses. A window doubles it."""
 _USABLE_XMX_REGISTERS = 0.91
@@ -54,8 +57,6 @@ class GpuTile:
     """Copies of the operands in local memory. Double buffering saves a barrier in each round."""
     direct: tuple[bool, bool] = (False, False)
     """For each operand, whether it goes from device memory straight to registers."""
-    names_patches: bool = False
-    """Whether its name needs the patches' shape, to tell it from another's."""
 
     @property
     def section(self) -> tuple[int, int]:
@@ -109,7 +110,7 @@ class GpuTile:
 
     def __str__(self) -> str:
         text = f"{self.rows}x{self.columns}x{self.depth} in {self.patch_count} patches"
-        text += f" of {self.patch_rows}x{self.patch_columns}" * self.names_patches
+        text += f" of {self.patch_rows}x{self.patch_columns}" * (self not in (*VECTOR_TILES, *MATRIX_TILES))
         text += f", split-K {self.split_k}" * (self.split_k > 1)
         text += f", prefetching {self.prefetch_rounds} rounds" * (self.prefetch_rounds > 1)
         direct = " and ".join(name for name, flag in zip(("left", "right"), self.direct, strict=True) if flag)
@@ -159,27 +160,47 @@ MATRIX_TILES = [
 """For cooperative matrices, with both operands staged."""
 
 
-def _packed_tiles(unit_rows: int, unit_columns: int, is_direct: bool) -> Iterator[GpuTile]:
-    """For cooperative matrices and a packed weight."""
-    for high, wide, down, across, split_k, share, slots, buffers in product(
-        (1, 2, 4, 8), (1, 2, 4), (1, 2, 4), (1, 2, 4, 8), (1, 2, 4, 8), (32, 64), (1, 2, 3, 4, 6), (1, 2)
-    ):
-        if down * across * split_k in (4, 8) and high * wide <= 16 and (buffers == 2 or not is_direct):
-            rows, columns = high * unit_rows, wide * unit_columns
-            yield GpuTile(
-                down * rows,
-                across * columns,
-                share * split_k,
-                split_k,
-                rows,
-                columns,
-                1,
-                1,
-                slots,
-                buffers,
-                (False, is_direct),
-                True,
-            )
+def _packed(
+    rows: int, columns: int, depth: int, patch: tuple[int, int], split_k: int = 1, rounds: int = 1
+) -> GpuTile:
+    return GpuTile(
+        rows, columns, depth, split_k, *patch, prefetch_rounds=rounds, buffers=2, direct=(False, True)
+    )
+
+
+PACKED_TILES = [
+    _packed(128, 256, 64, (128, 32)),
+    _packed(128, 128, 64, (128, 32)),
+    _packed(128, 64, 64, (128, 16)),
+    _packed(128, 32, 64, (32, 32)),
+    _packed(96, 256, 64, (96, 32)),
+    _packed(96, 128, 64, (96, 32)),
+    _packed(64, 256, 64, (64, 32)),
+    _packed(64, 256, 128, (64, 32)),
+    _packed(64, 128, 128, (64, 32)),
+    _packed(64, 128, 64, (64, 32)),
+    _packed(64, 128, 32, (64, 32)),
+    _packed(64, 64, 64, (64, 16)),
+    _packed(64, 64, 128, (64, 32), 2),
+    _packed(64, 32, 128, (64, 32), 4, 2),
+    _packed(32, 128, 64, (32, 32)),
+    _packed(32, 64, 64, (32, 32), 2),
+    _packed(32, 64, 64, (32, 16), 2, 6),
+    _packed(32, 64, 128, (32, 32), 4, 3),
+    _packed(32, 32, 256, (32, 32), 4),
+    _packed(32, 32, 256, (32, 32), 8, 3),
+    _packed(32, 32, 128, (32, 16), 2, 3),
+    _packed(16, 128, 256, (16, 32)),
+    _packed(16, 64, 64, (16, 16), 1, 6),
+    _packed(16, 64, 512, (16, 32), 4),
+    _packed(16, 32, 512, (16, 32), 4),
+    _packed(16, 32, 512, (16, 32), 8),
+    _packed(16, 32, 512, (16, 32), 8, 2),
+    _packed(16, 32, 256, (16, 16), 4, 6),
+    _packed(16, 32, 128, (16, 16), 2, 3),
+    _packed(16, 16, 512, (16, 16), 8, 2),
+]
+"""For cooperative matrices and a packed weight. A weight's columns are best left to one sub-group."""
 
 
 def _xmx_tiles(instruction: MatrixInstruction, least: int, direct: tuple[bool, bool]) -> Iterator[GpuTile]:
@@ -203,15 +224,36 @@ def _xmx_tiles(instruction: MatrixInstruction, least: int, direct: tuple[bool, b
                 1,
                 buffers,
                 direct,
-                True,
             )
+
+
+@dataclass(frozen=True)
+class RowSpan:
+    """The calls that one of a GEMM's two kernels takes."""
+
+    name: str
+    likely: tuple[int, ...]
+    """Numbers of rows to plan for."""
+    is_taken: Expr
+    """1 or 0."""
+
+
+def row_spans(dispatch: Dispatch, target: Target) -> tuple[RowSpan, ...]:
+    """Two, if its rows range so widely that no one tile would keep a matrix unit busy. Otherwise none."""
+    if not (dispatch.roles and any(each.right in dispatch.matrix_elements for each in target.matrices)):
+        return ()
+    rows, columns = (Space(dispatch, dims).size for dims in (dispatch.roles.rows, dispatch.roles.columns))
+    if columns.constant is None or rows.interval[0] > _FEW_ROWS or rows.interval[1] < 2 * _FEW_ROWS:
+        return ()
+    are_many = minimum(maximum(rows - _FEW_ROWS, 0), 1)
+    return RowSpan("", (16, 128), 1 - are_many), RowSpan(" many rows", (512, 4096), are_many)
 
 
 class Planner:
     """For one GEMM on one target: its instruction, the tiles that fit, and what each would take."""
 
-    def __init__(self, gemm: Gemm, target: Target) -> None:
-        self.gemm, self.target = gemm, target
+    def __init__(self, gemm: Gemm, target: Target, span: RowSpan | None = None) -> None:
+        self.gemm, self.target, self.span = gemm, target, span
         left, right = gemm.codes
         integer = (
             target.instruction("i8", f"i{right.bits}")
@@ -240,8 +282,11 @@ class Planner:
 
     def ranked(self) -> list[GpuTile]:
         """The tiles that the target has room for, the most promising first."""
-        tiles = list(filter(self._fits, self._candidates()))
-        return steadiest_first(tiles, [partial(self.cycles, sizes) for sizes in self.gemm.likely_sizes()])
+        tiles, sizes = list(filter(self._fits, self._candidates())), self.gemm.likely_sizes()
+        if self.span:
+            batch, _, columns, depth = sizes[-1]
+            sizes = [(batch, min(rows, self.gemm.most_rows), columns, depth) for rows in self.span.likely]
+        return steadiest_first(tiles, [partial(self.cycles, each) for each in sizes])
 
     def for_a_probe(self, *, gathers: bool) -> GpuTile:
         """Two sub-groups side by side, with the largest patches: it relies on all that any tile does."""
@@ -258,9 +303,7 @@ class Planner:
         if instruction.kind == "fma":
             return iter(VECTOR_TILES)
         if instruction.layouts and self.gemm.packed:
-            return _packed_tiles(*instruction.shape[:2], True)
-        if instruction.layouts:
-            return iter([*MATRIX_TILES, *_packed_tiles(*instruction.shape[:2], False)])
+            return iter(PACKED_TILES)
         return iter(MATRIX_TILES)
 
     def instruction_for(self, tile: GpuTile) -> MatrixInstruction:
@@ -270,7 +313,7 @@ class Planner:
 
     def leaves_from_registers(self, tile: GpuTile) -> bool:
         """A cooperative matrix's columns are too scattered for that, unless they are interleaved."""
-        return tile.split_k == 1 and (self.instruction.kind != "cooperative" or tile.names_patches)
+        return tile.split_k == 1 and (self.instruction.kind != "cooperative" or tile.direct[RIGHT])
 
     def doubles_registers(self, tile: GpuTile) -> bool:
         return (
@@ -306,7 +349,7 @@ class Planner:
             has_room = self._registers(tile) <= _USABLE_XMX_REGISTERS * 2 * XMX_REGISTERS
         else:
             # The rest of the registers hold the operands and their addresses.
-            is_lean = tile.prefetch_rounds == 1 and not tile.names_patches
+            is_lean = tile.prefetch_rounds == 1 and not any(tile.direct)
             has_room = 2 * tile.accumulators <= width * most and (
                 is_lean or self._registers(tile) <= 0.75 * most
             )
