@@ -1,16 +1,20 @@
 """Finding the user's own line behind a node or an exception."""
 
+import contextlib
+import functools
 import os
 import re
 import sys
 import traceback
 from pathlib import PurePath
+from types import CodeType, SimpleNamespace
 
 import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
 from xpuc import compiler
+from xpuc.compiler.frontend.capture.interception import replacing
 from xpuc.compiler.frontend.decompositions.rules import is_integral
 from xpuc.ir.origin import Origin
 
@@ -42,18 +46,40 @@ def current_site() -> str:
     return installed
 
 
+def remembering_stack_traces() -> contextlib.AbstractContextManager[None]:
+    """Export describes the whole stack for each node, a hundred frames that are nearly all the same."""
+    described: dict[tuple[int, int], tuple[CodeType, traceback.FrameSummary]] = {}
+
+    def summary() -> list[traceback.FrameSummary]:
+        stack, frame = [], sys._getframe().f_back
+        while frame:
+            if (key := (id(code := frame.f_code), frame.f_lasti)) not in described:
+                described[key] = code, traceback.FrameSummary(code.co_filename, frame.f_lineno, code.co_name)
+            stack.append(described[key][1])
+            frame = frame.f_back
+        return stack[::-1]
+
+    captured = SimpleNamespace(summary=summary)
+    return replacing(fx.proxy, "CapturedTraceback", SimpleNamespace(extract=lambda: captured))
+
+
 def origin_of_node(node: fx.Node, call: int) -> Origin:
+    classes = tuple(str(kind) for _, kind in node.meta.get("nn_module_stack", {}).values())
+    place = _place(node.meta.get("stack_trace") or "", classes)
+    return Origin(_operator_name(node), *place, _touches_f64(node), call)
+
+
+@functools.lru_cache(maxsize=1024)
+def _place(stack_trace: str, classes: tuple[str, ...]) -> tuple[str, int, str]:
+    """The file, the line and the function."""
     # The compiler has `forward` methods of its own, such as the one that runs a TorchScript graph.
-    traced = _FRAME.findall(node.meta.get("stack_trace") or "")
-    frames = [frame for frame in traced if not frame[0].startswith(_COMPILER)]
-    classes = [str(kind) for _, kind in node.meta.get("nn_module_stack", {}).values()]
-    own_frames = [frame for frame in frames if _is_users(frame[0])]
-    if own_frames:
-        frames, classes = own_frames, [kind for kind in classes if not kind.startswith("torch.")]
+    frames = [frame for frame in _FRAME.findall(stack_trace) if not frame[0].startswith(_COMPILER)]
+    if own_frames := [frame for frame in frames if _is_users(frame[0])]:
+        frames, classes = own_frames, tuple(kind for kind in classes if not kind.startswith("torch."))
     file, line, function = frames[-1] if frames else ("", 0, "")
     if function == "forward" and classes:
         function = f"{classes[-1].rpartition('.')[2]}.forward"
-    return Origin(_operator_name(node), file, int(line), function, _touches_f64(node), call)
+    return file, int(line), function
 
 
 def _is_users(file: str) -> bool:

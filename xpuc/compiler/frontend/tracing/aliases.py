@@ -38,6 +38,15 @@ def written_nodes(graph: fx.Graph) -> set[fx.Node]:
     return written
 
 
+def views_of(graph: fx.Graph, nodes: set[fx.Node]) -> set[fx.Node]:
+    """These nodes, and what the schemas tell to be views of them."""
+    found = set(nodes)
+    for node in graph.nodes if nodes else ():
+        if _viewed_by(node) in found and not _is_write(node):
+            found.add(node)
+    return found
+
+
 def ready_for_writes(node: fx.Node, value: Any) -> Any:
     """The value of one of the written nodes, with its axes in eager's order in memory."""
     # PyTorch writes such a view back with zeros between its windows.

@@ -5,6 +5,7 @@ way, stops at the first operator that fails, and does not tell which call each n
 """
 
 import itertools
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +20,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTens
 from torch.export import ExportedProgram
 from torch.export._trace import _ignore_backend_decomps
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols, sym_eq
 from torch.utils import _pytree as pytree
@@ -29,6 +31,7 @@ from xpuc.compiler.frontend.decompositions import COMPOSITE_RULES, Unsupported
 from xpuc.compiler.frontend.decompositions.rules import spell_out_axes
 from xpuc.compiler.frontend.decompositions.strides import BY_LAYOUT
 from xpuc.compiler.frontend.primitives import random_bits
+from xpuc.compiler.frontend.sizes.arithmetic import remembering_arithmetic
 from xpuc.compiler.frontend.sizes.assumptions import Assumptions, recording_operators
 from xpuc.compiler.frontend.sizes.plain_numbers import floats_in_order
 from xpuc.compiler.frontend.sizes.squeezes import SQUEEZES, rank_matters
@@ -38,8 +41,10 @@ from xpuc.compiler.frontend.tracing.aliases import (
     conditions_for_copy,
     is_index,
     ready_for_writes,
+    views_of,
     written_nodes,
 )
+from xpuc.compiler.frontend.tracing.templates import Templates, realized
 from xpuc.format.weights import RANDOM_STATE
 from xpuc.ir.origin import Origin, Refusal
 from xpuc.support.errors import XpucError
@@ -104,6 +109,19 @@ def parameter_specs(program: ExportedProgram) -> dict[str, pytree.TreeSpec]:
 def trace(
     program: ExportedProgram, owners: Mapping[str, str], table: Mapping[Any, Callable[..., Any]]
 ) -> Trace:
+    templates = Templates(copies_views=True)
+    result = _trace(program, owners, table, templates)
+    return (
+        _trace(program, owners, table, Templates(copies_views=False)) if templates.lost_a_write() else result
+    )
+
+
+def _trace(
+    program: ExportedProgram,
+    owners: Mapping[str, str],
+    table: Mapping[Any, Callable[..., Any]],
+    templates: Templates,
+) -> Trace:
     result = Trace()
     inputs = {name: value for name, value in user_inputs(program).items() if isinstance(value, torch.Tensor)}
     weights = _used_weights(program, owners)
@@ -115,7 +133,8 @@ def trace(
             wrapped = [FunctionalTensor.to_functional(tensor) for tensor in tensors]
             by_input = dict(zip(inputs, wrapped, strict=False))
             by_weight = dict(zip(weights, wrapped[len(inputs) :], strict=True))
-            leaves = _replay(program, by_input, {n: by_weight.get(o) for n, o in owners.items()}, result)
+            by_name = {name: by_weight.get(owner) for name, owner in owners.items()}
+            leaves = _replay(program, by_input, by_name, result, templates)
             result.results = pytree.tree_map_only(FunctionalTensor, FunctionalTensor.from_functional, leaves)
             finals = [tensor.from_functional() for tensor in wrapped]
 
@@ -138,7 +157,9 @@ def trace(
         enable_python_dispatcher(),
         _ignore_backend_decomps(),
         floats_in_order(),
+        remembering_arithmetic(),
         recording_operators(result.assumptions),
+        _use_lazy_graph_module(True),
     ):
         if fake_mode.shape_env:
             # An operator whose result is cached would not ask its questions.
@@ -174,7 +195,11 @@ def _used_weights(program: ExportedProgram, owners: Mapping[str, str]) -> dict[s
 
 
 def _replay(
-    program: ExportedProgram, inputs: Mapping[str, Any], weights: Mapping[str, Any], result: Trace
+    program: ExportedProgram,
+    inputs: Mapping[str, Any],
+    weights: Mapping[str, Any],
+    result: Trace,
+    templates: Templates,
 ) -> list[Any]:
     """Run the program on these tensors, and return the leaves of its result."""
     leaves = user_inputs(program) | dict(inputs)
@@ -187,7 +212,9 @@ def _replay(
     specs = program.graph_signature.input_specs
     arguments = [weights.get(spec.target) if spec.target else leaves.get(spec.arg.name) for spec in specs]
     gathers = ViewGathers()
-    outputs = _Replay(program.graph_module, result, itertools.count(1), gathers).run(*arguments)
+    outputs = realized(
+        _Replay(program.graph_module, result, itertools.count(1), gathers, templates).run(*arguments)
+    )
     result.refusals += gathers.refusals()
 
     # A program that was made functional before returns what it would have written.
@@ -202,14 +229,21 @@ class _Replay(fx.Interpreter):
     """Goes on past a call that it has to refuse, so that one error can list them all."""
 
     def __init__(
-        self, module: fx.GraphModule, result: Trace, calls: "itertools.count[int]", gathers: ViewGathers
+        self,
+        module: fx.GraphModule,
+        result: Trace,
+        calls: "itertools.count[int]",
+        gathers: ViewGathers,
+        templates: Templates,
     ) -> None:
         super().__init__(module)
         self.extra_traceback = False
         self.result = result
         self.calls = calls
         self.gathers = gathers
+        self.templates = templates
         self.written = written_nodes(module.graph)
+        self.written_views = views_of(module.graph, self.written)
 
     def run_node(self, n: fx.Node) -> Any:
         if n.op != "call_function":
@@ -241,10 +275,10 @@ class _Replay(fx.Interpreter):
             return self._inline(node, args)
         if is_index(node):
             # The copy keeps the value that the tensor has now.
-            return args[0] if args[0] is _UNKNOWN else args[0].clone()
-        if node.target is aten.select.int and isinstance(args[2], torch.Tensor) and args[0] is not _UNKNOWN:
-            return self.gathers.gather(args[0], args[1], args[2], origin)
-        if _unbacked(node) - set().union(*map(_unbacked, node.all_input_nodes)):
+            return args[0] if args[0] is _UNKNOWN else realized(args[0]).clone()
+        if node.target is aten.select.int and args[0] is not _UNKNOWN and torch.is_tensor(realized(args[2])):
+            return self.gathers.gather(realized(args[0]), args[1], realized(args[2]), origin)
+        if (unbacked := _unbacked(node)) and unbacked - set().union(*map(_unbacked, node.all_input_nodes)):
             if isinstance(node.meta["val"], torch.SymInt | torch.SymFloat | torch.SymBool):
                 return self._refuse(node, origin, "it reads a value from a tensor into Python")
             return self._refuse(node, origin, "the result's size depends on the data")
@@ -253,7 +287,7 @@ class _Replay(fx.Interpreter):
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             return self._refuse(node, origin, "it runs a graph of its own")
         if node.target in _RESOLVING and _RESOLVING[node.target](node.all_input_nodes[0].meta["val"]):
-            return args[0].clone()
+            return realized(args[0]).clone()
         if node.target in _ANNOTATIONS:
             return None
         if node.target is aten._assert_scalar.default:
@@ -262,9 +296,11 @@ class _Replay(fx.Interpreter):
             return None
         try:
             if node.target in BY_LAYOUT:
-                return self.gathers.address(node, origin, *args, **kwargs)
-            value = _apply(node.target, args, kwargs)
-            return ready_for_writes(node, value) if node in self.written else value
+                return self.gathers.address(node, origin, *realized(args), **realized(kwargs))
+            if node.target is operator.getitem and isinstance(args[0], list | tuple):
+                return args[0][args[1]]
+            value = self.templates.call(_apply, node.target, args, kwargs, node in self.written_views)
+            return ready_for_writes(node, realized(value)) if node in self.written else value
         except Unsupported as error:
             return self._refuse(node, origin, str(error))
         except Exception as error:
@@ -273,9 +309,12 @@ class _Replay(fx.Interpreter):
     def _inline(self, node: fx.Node, args: tuple[Any, ...]) -> Any:
         """The body of a `with torch.no_grad()` or a `with torch.autocast(...)`."""
         if node.target is higher_order.wrap_with_set_grad_enabled:
-            return _Replay(args[1], self.result, self.calls, self.gathers).run(*args[2:])
+            return self._nested(args[1]).run(*args[2:])
         with torch.autocast(*args[:4]):
-            return _Replay(args[4], self.result, self.calls, self.gathers).run(*args[5:])
+            return self._nested(args[4]).run(*args[5:])
+
+    def _nested(self, body: fx.GraphModule) -> "_Replay":
+        return _Replay(body, self.result, self.calls, self.gathers, self.templates)
 
     def _refuse(self, node: fx.Node, origin: Origin, reason: str) -> Any:
         self.result.refusals.append(Refusal(origin, reason))
