@@ -208,7 +208,7 @@ def check_model_file(model: PathLike) -> None:
 def fewer_collections() -> Iterator[None]:
     """Importing and tracing make millions of lasting objects, which the collector would walk repeatedly."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(200_000)
+    gc.set_threshold(200_000, 1000)
     try:
         yield
     finally:

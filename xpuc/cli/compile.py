@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 import xpuc
+from xpuc.api import fewer_collections
 from xpuc.cli.common import FILE, Command, check_name, check_output, mode_option
 from xpuc.format.arrays import split_name
 from xpuc.format.artifact import weights_beside
@@ -94,7 +95,7 @@ def compile_command(
         check_output(weights_beside(output), sources)
 
     start = time.perf_counter()
-    with showing(is_command=True):
+    with showing(is_command=True), fewer_collections():
         artifact = xpuc.compile(
             model,
             targets=list(targets) or None,

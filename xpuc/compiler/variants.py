@@ -1,7 +1,7 @@
 """From a planned module to one target's variant: its kernels, buffers and launches."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from torch_mlir import ir
@@ -17,7 +17,7 @@ from xpuc.ir.dispatches import Dispatch, dispatches_of
 from xpuc.ir.expr import Expr, is_nonnegative, minimum, product, to_size, total
 from xpuc.ir.functions import INIT, Function, programs
 from xpuc.ir.ops import data_of, element_bytes, is_tensor
-from xpuc.ir.origin import Origin, Refusal, origins_of, refusal_error
+from xpuc.ir.origin import Refusal, origins_of, refusal_error
 from xpuc.ir.root_ops import Attention
 from xpuc.ir.shapes import Shapes
 from xpuc.runtime.execution.memory import FAULT_BYTES
@@ -28,6 +28,19 @@ _MOST_TRIALS = 8
 _ARITHMETIC = {f"arith.{name}f" for name in ("add", "sub", "mul", "div", "rem", "maximum", "minimum")}
 
 
+@dataclass(frozen=True)
+class _SharedKernel:
+    """What all the dispatches that have one kernel have in common."""
+
+    generated: Generated
+    launch: Launch
+    """Without buffers, faults and origins."""
+    result_bytes: list[Size]
+    telling: list[int]
+    """The places of the ops whose origins name a launch."""
+    has_asserts: bool
+
+
 @dataclass
 class VariantBuilder:
     target: Target
@@ -36,7 +49,7 @@ class VariantBuilder:
     """Told each kernel's name and its text in the `spirv` dialect."""
     tunable: bool = False
     modules: dict[str, bytes] = field(default_factory=dict)
-    _kernels: dict[str, tuple[int, Generated]] = field(default_factory=dict)
+    _kernels: dict[str, _SharedKernel] = field(default_factory=dict)
     _described: list[Kernel] = field(default_factory=list)
     _trials: list[Trial] = field(default_factory=list)
     _buffers: list[Buffer] = field(default_factory=list)
@@ -53,7 +66,7 @@ class VariantBuilder:
         tests = tuple(self._probe(element, probe) for element, probe in probes.items())
         if self._refusals:
             raise refusal_error(self._refusals, f"cannot be compiled for {self.target.name}")
-        generated = [each for _, each in self._kernels.values()]
+        generated = [each.generated for each in self._kernels.values()]
         uses_matrices = any(each.binary.uses_matrices for each in generated)
         return Variant(
             self.target.name,
@@ -161,34 +174,27 @@ class VariantBuilder:
         self, dispatch: Dispatch, buffers: list[int], faults: list[str], barrier: bool
     ) -> Launch | None:
         self._refusals += self._oversized(dispatch)
-        found = self._kernel(dispatch)
-        if found is None:
+        if (kernel := self._kernel(dispatch)) is None:
             return None
-        number, generated = found
-        scalars: list[Size] = list(generated.symbols)
-        if dispatch.asserts or dispatch.stops_after_fault:
+        scalars: list[Size] = list(kernel.generated.symbols)
+        if kernel.has_asserts or dispatch.stops_after_fault:
             buffers.append(self._buffer(("fault", None), Buffer("fault", FAULT_BYTES)))
-        if dispatch.asserts:
+        if kernel.has_asserts:
             scalars.append(len(faults) + 1)
             faults += map(_fault_message, dispatch.asserts)
-        origins = _origins(dispatch)
-        sizes = [to_size(dispatch.nbytes(result)) for result in dispatch.results]
-        return Launch(
-            number,
-            tuple(buffers),
-            (*scalars, 0),  # The runtime puts the first group of each slice there.
-            (to_size(generated.binary.groups), 1, 1),
-            barrier,
-            tuple(dict.fromkeys(origin.operator for origin in origins)),
-            to_size(work_of(dispatch, self.target)),
-            flops=to_size(_flops_of(dispatch)),
-            nbytes=to_size(_bytes_of(dispatch)),
+        ops = dispatch.function.operations
+        origins = [origin for place in kernel.telling for origin in origins_of(ops[place])]
+        return replace(
+            kernel.launch,
+            buffers=tuple(buffers),
+            scalars=(*scalars, 0),  # The runtime puts the first group of each slice there.
+            barrier=barrier,
+            operators=tuple(dict.fromkeys(origin.operator for origin in origins)),
             sources=tuple(dict.fromkeys(origin.site for origin in origins if origin.site)),
-            writes=tuple(zip(buffers[len(dispatch.arguments) :], sizes, strict=False)),
-            iterations=to_size(generated.binary.iterations),
+            writes=tuple(zip(buffers[len(dispatch.arguments) :], kernel.result_bytes, strict=False)),
         )
 
-    def _kernel(self, dispatch: Dispatch) -> tuple[int, Generated] | None:
+    def _kernel(self, dispatch: Dispatch) -> _SharedKernel | None:
         """Dispatches that read the same apart from their names and locations share a kernel."""
         function = dispatch.function
         text = function.op.get_asm(use_local_scope=True, assume_verified=True).replace(
@@ -203,11 +209,26 @@ class VariantBuilder:
             self._described.append(self._add_module(name, generated))
             if self.tunable and not self._prefix:
                 self._add_trials(name, dispatch, generated)
-            self._kernels[text] = (len(self._kernels), generated)
+            self._kernels[text] = self._share(dispatch, generated)
             add_kernels()
             if self.dump:
                 self.dump(name, generated.binary.text)
         return self._kernels[text]
+
+    def _share(self, dispatch: Dispatch, generated: Generated) -> _SharedKernel:
+        launch = Launch(
+            len(self._kernels),
+            buffers=(),
+            scalars=(),
+            groups=(to_size(generated.binary.groups), 1, 1),
+            barrier=False,
+            work=to_size(work_of(dispatch, self.target)),
+            flops=to_size(_flops_of(dispatch)),
+            nbytes=to_size(_bytes_of(dispatch)),
+            iterations=to_size(generated.binary.iterations),
+        )
+        sizes = [to_size(dispatch.nbytes(result)) for result in dispatch.results]
+        return _SharedKernel(generated, launch, sizes, _telling_ops(dispatch), bool(dispatch.asserts))
 
     def _add_module(self, name: str, generated: Generated) -> Kernel:
         member, binary = f"{self.target.name}/{name}.spv", generated.binary
@@ -233,7 +254,7 @@ class VariantBuilder:
             self._trials.append(Trial(described.module, choice.problem, tile, kernel, groups))
 
 
-def _origins(dispatch: Dispatch) -> list[Origin]:
+def _telling_ops(dispatch: Dispatch) -> list[int]:
     """Equal fills are one op, with the first one's origin. So a fill counts only where it is all there is."""
 
     def is_fill(op: ir.Operation) -> bool:
@@ -243,8 +264,9 @@ def _origins(dispatch: Dispatch) -> list[Origin]:
         reads = (generic.reads(place) and is_tensor(each) for place, each in enumerate(generic.operands))
         return not any(reads) and all(step.name == "arith.constant" for step in generic.steps)
 
-    ops = [op for op in dispatch.function.operations if op.name not in ("arith.constant", "tensor.empty")]
-    return [origin for op in [op for op in ops if not is_fill(op)] or ops for origin in origins_of(op)]
+    ops = dispatch.function.operations
+    places = [place for place, op in enumerate(ops) if op.name not in ("arith.constant", "tensor.empty")]
+    return [place for place in places if not is_fill(ops[place])] or places
 
 
 def _fault_message(op: ir.Operation) -> str:

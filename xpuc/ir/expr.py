@@ -76,7 +76,7 @@ class Expr:
 
     @staticmethod
     def of(value: Expr | int) -> Expr:
-        return value if isinstance(value, Expr) else Expr({(): value})
+        return value if isinstance(value, Expr) else _constant(value)
 
     @property
     def constant(self) -> int | None:
@@ -191,6 +191,11 @@ class Expr:
         return " + ".join(terms) or "0"
 
 
+@lru_cache(maxsize=2**12, typed=True)
+def _constant(value: int) -> Expr:
+    return Expr({(): value})
+
+
 Index: TypeAlias = tuple[Expr, ...]
 
 ZERO, ONE = Expr.of(0), Expr.of(1)
@@ -208,6 +213,11 @@ def total(values: Iterable[Expr | int]) -> Expr:
 
 
 def product(values: Iterable[Expr | int]) -> Expr:
+    return _product(*values)
+
+
+@lru_cache(maxsize=2**12)
+def _product(*values: Expr | int) -> Expr:
     result = ONE
     for value in values:
         result *= value

@@ -42,11 +42,12 @@ class Function:
 
     @property
     def terminator(self) -> ir.Operation:
-        return self.body.operations[-1].operation
+        # Indexing a block counts through it.
+        return self.end.ref_operation.operation
 
     @property
     def end(self) -> ir.InsertionPoint:
-        return ir.InsertionPoint(self.terminator)
+        return ir.InsertionPoint.at_block_terminator(self.body)
 
     @property
     def operations(self) -> list[ir.Operation]:

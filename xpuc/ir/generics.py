@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import TypeAlias
 
 from torch_mlir import ir
 
@@ -21,6 +22,9 @@ _AFFINE_OPERATORS = {
 }
 
 _FEW_ROWS = 4
+
+Maps: TypeAlias = tuple[tuple[Size, ...], ...]
+"""For each operand of a generic, its index in terms of the loops."""
 
 COMBINERS = {
     f"arith.{name}"
@@ -39,6 +43,15 @@ def affine_size(expression: ir.AffineExpr) -> Size:
     if isinstance(expression, ir.AffineCeilDivExpr):
         return ("//", ("+", left, right, -1), right)
     return (_AFFINE_OPERATORS[type(expression)], left, right)
+
+
+def read_maps(indexing_maps: ir.Attribute) -> Maps:
+    return tuple(tuple(map(affine_size, each.value.results)) for each in indexing_maps)
+
+
+@lru_cache(maxsize=1024)
+def _loops_in(entries: tuple[Size, ...]) -> frozenset[int]:
+    return frozenset(int(name[1:]) for entry in entries for name in symbols_in(entry))
 
 
 def by_name(loops: Sequence[Expr]) -> Mapping[str, Expr]:
@@ -76,18 +89,17 @@ def make_neutral(combiner: str, type: ir.Type) -> ir.Value:
 class Generic:
     """Operands are numbered as in the op: the inputs, then the outputs. A loop is named by its number."""
 
-    def __init__(self, op: ir.Operation) -> None:
-        self.op, self.body = op, body_of(op)
+    def __init__(self, op: ir.Operation, maps: Maps) -> None:
+        self.op, self.body, self.maps = op, body_of(op), maps
         self.operands: list[ir.Value] = list(op.operands)
         self.inputs = len(self.operands) - len(op.results)
         self.rank = len(op.attributes["iterator_types"])
-        self.maps = [tuple(map(affine_size, each.value.results)) for each in op.attributes["indexing_maps"]]
         self.parallel = sorted(self.loops_of(self.inputs))
         self.reduced = [loop for loop in range(self.rank) if loop not in self.parallel]
         self.yielded: list[ir.Value] = list(self.body.operations[-1].operands)
 
-    def loops_of(self, operand: int) -> set[int]:
-        return {int(name[1:]) for entry in self.maps[operand] for name in symbols_in(entry)}
+    def loops_of(self, operand: int) -> frozenset[int]:
+        return _loops_in(self.maps[operand])
 
     def plain_loops(self, operand: int) -> list[int | None]:
         """For each dimension of an operand, the loop that is its index, if one loop alone is."""

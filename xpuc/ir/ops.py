@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import TypeVar
 
 import msgspec
@@ -11,6 +12,10 @@ from torch_mlir.dialects import torch as torch_dialect
 from torch_mlir.passmanager import PassManager
 
 T = TypeVar("T")
+
+# The bindings search the disk for a dialect's Python module at each of its ops, until they find one.
+for _name in (f"torch_mlir.dialects.{dialect}" for dialect in ("xpuc", "tm_tensor", "torch_c")):
+    sys.modules.setdefault(_name, ModuleType(_name))
 
 
 def operations(block: ir.Block) -> list[ir.Operation]:

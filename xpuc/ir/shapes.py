@@ -1,6 +1,7 @@
 """The extent of every tensor as an expression in the module's symbols. MLIR's types only say `?`."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 from torch_mlir import ir
 
@@ -21,7 +22,7 @@ from xpuc.ir.expr import (
     variable,
 )
 from xpuc.ir.functions import Function, callee_of, functions
-from xpuc.ir.generics import Generic, Roles, affine_size, make_generic, make_neutral
+from xpuc.ir.generics import Generic, Roles, affine_size, make_generic, make_neutral, read_maps
 from xpuc.ir.ops import create, data_of, is_tensor, producer
 from xpuc.ir.origin import Refusal, refusal_error
 from xpuc.support.errors import XpucError
@@ -42,6 +43,8 @@ class Shapes:
         self._shapes: dict[ir.Value, Index] = {}
         self._sizes: dict[ir.Value, Expr | None] = {}
         self._generics: dict[ir.Operation, Generic] = {}
+        self._extents: dict[Generic, Index] = {}
+        self._read_maps = cache(read_maps)
         for function in self.functions.values():
             for argument, attributes in function.takes.items():
                 if attributes.shape is not None:
@@ -62,7 +65,7 @@ class Shapes:
 
     def generic(self, op: ir.Operation) -> Generic:
         if op not in self._generics:
-            self._generics[op] = Generic(op)
+            self._generics[op] = Generic(op, self._read_maps(op.attributes["indexing_maps"]))
         return self._generics[op]
 
     def generics(self, function: Function) -> list[Generic]:
@@ -81,12 +84,13 @@ class Shapes:
 
     def of(self, tensor: ir.Value) -> Index:
         """A scalar, which a generic may take as an operand, has no extents."""
+        if (shape := self._shapes.get(tensor)) is not None:
+            return shape
         if not is_tensor(tensor):
             return ()
-        if tensor not in self._shapes:
-            declared = [Expr.of(extent) if extent >= 0 else None for extent in tensor.type.shape]
-            inferred = self._infer(tensor) if None in declared else declared
-            self._shapes[tensor] = tuple(a or b for a, b in zip(declared, inferred, strict=True))  # type: ignore[misc]
+        declared = [Expr.of(extent) if extent >= 0 else None for extent in tensor.type.shape]
+        inferred = declared if all(declared) else self._infer(tensor)
+        self._shapes[tensor] = tuple(a or b for a, b in zip(declared, inferred, strict=True))  # type: ignore[misc]
         return self._shapes[tensor]
 
     def count(self, tensor: ir.Value) -> Expr:
@@ -99,12 +103,14 @@ class Shapes:
 
     def extents(self, generic: Generic) -> Index:
         """How many steps each loop takes."""
-        found: dict[int | None, Expr] = {}
-        for place, operand in enumerate(generic.operands):
-            for loop, extent in zip(generic.plain_loops(place), self.of(operand), strict=True):
-                if loop not in found or found[loop].constant is None:
-                    found[loop] = extent
-        return tuple(found[loop] for loop in range(generic.rank))
+        if generic not in self._extents:
+            found: dict[int | None, Expr] = {}
+            for place, operand in enumerate(generic.operands):
+                for loop, extent in zip(generic.plain_loops(place), self.of(operand), strict=True):
+                    if loop not in found or found[loop].constant is None:
+                        found[loop] = extent
+            self._extents[generic] = tuple(found[loop] for loop in range(generic.rank))
+        return self._extents[generic]
 
     def mixed(self, op: ir.Operation, name: str, operands: Sequence[ir.Value]) -> Index:
         """A list of sizes that MLIR keeps partly in the attribute `name` and partly in operands."""
