@@ -6,7 +6,19 @@ from pathlib import Path
 import click
 import torch
 
-from benchmarks import compilation, cpu, dynamic, emulator, gpu, growth, language, overhead, startup, training
+from benchmarks import (
+    compilation,
+    cpu,
+    dynamic,
+    emulator,
+    gpu,
+    growth,
+    language,
+    large_model,
+    overhead,
+    startup,
+    training,
+)
 from benchmarks.models import CHECKPOINTS
 from benchmarks.other_models import OTHERS
 
@@ -82,6 +94,31 @@ def language_gpu_command(folder: Path) -> None:
 @_models
 def compile_command(models: tuple[str, ...]) -> None:
     compilation.run(models or list(CHECKPOINTS))
+
+
+main.command("compile-hub", help=compilation.run_hub.__doc__)(compilation.run_hub)
+
+
+@main.command("large", help=large_model.run.__doc__)
+@click.option("--layers", default=large_model.SHAPE["num_hidden_layers"], show_default=True)
+@click.argument("options", nargs=-1)
+def large_command(layers: int, options: tuple[str, ...]) -> None:
+    large_model.run(layers, options)
+
+
+@main.command(
+    "large-gpu-prepare", help="Write the 8B Llama's programs for a GPU, without weights, to FOLDER."
+)
+@_folder
+@click.option("--quantize", default="int4", show_default=True)
+def large_gpu_prepare_command(folder: Path, quantize: str) -> None:
+    large_model.prepare_gpu(folder, quantize=quantize)
+
+
+@main.command("large-gpu", help="Time the 8B Llama's decoding in FOLDER against the memory's bandwidth.")
+@_folder
+def large_gpu_command(folder: Path) -> None:
+    large_model.run_gpu(folder)
 
 
 @main.command("gpu-prepare", help="Write the GPU benchmark's programs, without weights, to FOLDER.")

@@ -1,14 +1,10 @@
 """What `xpuc compile` costs, against PyTorch's export and decomposition alone."""
 
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.timing import print_row
+from benchmarks.timing import XPUC, print_row, run_python
 
 _TARGETS = {
     "portable": ["--target", "intel-gpu", "--target", "vulkan", "--target", "cpu"],
@@ -26,14 +22,14 @@ print(time.perf_counter() - start)
 torch.export.save(program, sys.argv[2])
 """
 
-# A child's `ru_maxrss` starts from its parent's, so it reports its own high-water mark instead.
 _COMPILE = """
-import pathlib, time, xpuc.cli, xpuc.compiler.pipeline
+import time, xpuc.cli, xpuc.compiler.pipeline
 start = time.perf_counter()
 xpuc.cli.main(standalone_mode=False)
-status = pathlib.Path("/proc/self/status").read_text()
-print(time.perf_counter() - start, status.split("VmHWM:")[1].split()[0])
+print(time.perf_counter() - start)
 """
+
+_FROM_THE_HUB = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny")
 
 
 def run(names: Sequence[str]) -> None:
@@ -43,15 +39,19 @@ def run(names: Sequence[str]) -> None:
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             path = str(Path(folder, "model.pt2"))
-            theirs = float(_python(_EXPORT, name, path)[-1])
+            theirs = float(run_python(_EXPORT, name, path).words[-1])
             for label, targets in _TARGETS.items():
-                start = time.perf_counter()
-                ours, peak_kib = map(float, _python(_COMPILE, "compile", path, *targets)[-2:])
-                times = (theirs, ours, ours / theirs, time.perf_counter() - start)
-                print_row(name, label, *(f"{each:.1f}" for each in times), round(peak_kib * 1024 / 1e6))
+                usage = run_python(_COMPILE, "compile", path, *targets)
+                ours = float(usage.words[-1])
+                times = (theirs, ours, ours / theirs, usage.seconds)
+                print_row(name, label, *(f"{each:.1f}" for each in times), round(usage.peak / 1e6))
 
 
-def _python(code: str, *arguments: str) -> list[str]:
-    """The words that it prints."""
-    command, environment = [sys.executable, "-c", code, *arguments], os.environ | {"XPUC_CACHE_DIR": "off"}
-    return subprocess.run(command, env=environment, check=True, capture_output=True, text=True).stdout.split()
+def run_hub() -> None:
+    """The whole process of `xpuc compile hf:NAME --target cpu`."""
+    print_row("Model", "Time, s", "Processor time, s", "Peak, MB", header=True)
+    for name in _FROM_THE_HUB:
+        with tempfile.TemporaryDirectory() as folder:
+            path = str(Path(folder, "model.xpu"))
+            usage = run_python(XPUC, "compile", f"hf:{name}", "--target", "cpu", "-o", path)
+            print_row(name, f"{usage.seconds:.1f}", f"{usage.processor_seconds:.1f}", round(usage.peak / 1e6))

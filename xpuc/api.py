@@ -97,9 +97,12 @@ def compile(
             from xpuc.compiler.pipeline import compile_model
 
         described = parse_inputs(inputs or ())
+        has_inputs = bool(described) or args is not None or kwargs is not None
+        may_generate = not (has_inputs or entries or dynamic_shapes)
         if isinstance(model, str | os.PathLike):
             report("read")
-            loaded = load_model(model, factory, trust, float32=precision is not None, mode=mode)
+            kept = options.widened_dtypes if quantize and may_generate else ()
+            loaded = load_model(model, factory, trust, float32=precision is not None, mode=mode, kept=kept)
         elif factory is not None:
             raise XpucError("a factory makes the module for a file of weights", "pass the file's path")
         elif mode is not None:
@@ -107,8 +110,7 @@ def compile(
         else:
             loaded = Loaded(model)
 
-        has_inputs = bool(described) or args is not None or kwargs is not None
-        if not (has_inputs or entries or dynamic_shapes) and _generates_text(loaded.model):
+        if may_generate and _generates_text(loaded.model):
             from xpuc.compiler.language import compile_language_model
 
             tokenizer = loaded.tokenizer if tokenizer is None else tokenizer

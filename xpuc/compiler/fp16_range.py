@@ -21,6 +21,7 @@ from xpuc.compiler.frontend import ImportedModel
 from xpuc.compiler.frontend.capture.examples import Example, graph_arguments
 from xpuc.compiler.frontend.capture.export import quiet
 from xpuc.compiler.frontend.capture.sources import origin_of_node, summary_of
+from xpuc.compiler.frontend.eager.large_weights import run_operator
 from xpuc.ir.dialect import WIDE_CALLS
 from xpuc.ir.functions import functions
 from xpuc.support.errors import warn_once
@@ -207,4 +208,4 @@ class _InnerGemms(TorchDispatchMode):
         for factor in args[-2:] if func.overloadpacket in _GEMMS else ():
             if factor.untyped_storage().data_ptr() not in self._known and not fits_fp16(factor):
                 self._on_misfit()
-        return func(*args, **(kwargs or {}))
+        return run_operator(func, args, kwargs or {})

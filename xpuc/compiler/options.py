@@ -45,6 +45,12 @@ class CompileOptions:
         return PRECISIONS[self.precision] if self.precision in ("fp16", "bf16") else None
 
     @property
+    def widened_dtypes(self) -> tuple[str, ...]:
+        """The half types that are computed in float32, since `precision` asks for another."""
+        halves = {"fp16": "float16", "bf16": "bfloat16"}
+        return tuple(dtype for name, dtype in halves.items() if self.precision not in (None, name))
+
+    @property
     def prevents_overflow(self) -> bool:
         """Whether large values stay in float32, and a call fails if one reaches fp16 all the same."""
         return self.precision == "fp16" and not self.scales_loss

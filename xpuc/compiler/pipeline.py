@@ -1,6 +1,6 @@
 """The stages from a model to an artifact, in their order."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
@@ -19,9 +19,10 @@ from xpuc.compiler.native.builder import NativeBuilder
 from xpuc.compiler.options import PRECISIONS, QUANTIZATIONS, CompileOptions
 from xpuc.compiler.variants import VariantBuilder, matrix_elements, probe_module
 from xpuc.format.artifact import Artifact
-from xpuc.format.dtypes import Array
-from xpuc.format.manifest import Check, Manifest, Variant, Weight
+from xpuc.format.dtypes import Array, count_bytes
+from xpuc.format.manifest import Check, Manifest, Quantization, Variant, Weight
 from xpuc.format.quantization import quantize, stored_shapes
+from xpuc.format.weight_store import WeightStore
 from xpuc.format.weights import as_stored
 from xpuc.ir.dialect import CHECKS
 from xpuc.ir.functions import functions, programs
@@ -37,6 +38,7 @@ from xpuc.passes.quantize import Quantize
 from xpuc.passes.split_k import SplitK
 from xpuc.passes.widen_halves import WidenHalves
 from xpuc.support.errors import XpucError
+from xpuc.support.pages import release_pages
 from xpuc.targets.profiles import Target
 from xpuc.version import __version__
 
@@ -219,24 +221,34 @@ def _run(
 _HALF_TYPES = {"f16": "float16", "bf16": "bfloat16"}
 
 
-def _stored_weights(
-    imported: ImportedModel, module: ir.Module
-) -> tuple[tuple[Weight, ...], dict[str, Array]]:
+def _stored_weights(imported: ImportedModel, module: ir.Module) -> tuple[tuple[Weight, ...], WeightStore]:
     taken = {
         each.weight: (element_of(argument), each.quantization)
         for program in programs(module)
         for argument, each in program.takes.items()
     }
-    weights, values = [], {}
-    for weight in imported.weights:
-        name, value = weight.name, imported.values[weight.name]
-        element, form = taken.get(name, ("", None))
-        if form:
-            codes_shape, scales_shape = stored_shapes(form)
-            weights.append(replace(weight, dtype="int8", shape=codes_shape, quantization=form))
-            weights.append(Weight(form.scales, "bfloat16", scales_shape, "bfloat16"))
-            values[name], values[form.scales] = quantize(value, form, name)
-        else:
-            weights.append(replace(weight, dtype=_HALF_TYPES.get(element, weight.dtype)))
-            values[name] = as_stored(value, weights[-1])
-    return tuple(weights), values
+    stored = {
+        weight.name: _stored_forms(weight, *taken.get(weight.name, ("", None))) for weight in imported.weights
+    }
+
+    def arrays() -> Iterator[tuple[str, Array]]:
+        for name, (weight, *_) in stored.items():
+            value = imported.values[name]
+            if form := weight.quantization:
+                yield from zip((name, form.scales), quantize(value, form, name), strict=True)
+            else:
+                yield name, as_stored(value, weight)
+            if value.flags.forc:
+                release_pages(value.ctypes.data, value.nbytes)
+
+    weights = tuple(weight for forms in stored.values() for weight in forms)
+    nbytes = sum(count_bytes(weight.dtype, weight.shape) for weight in weights)
+    return weights, WeightStore.collected(arrays(), nbytes)
+
+
+def _stored_forms(weight: Weight, element: str, form: Quantization | None) -> list[Weight]:
+    if not form:
+        return [replace(weight, dtype=_HALF_TYPES.get(element, weight.dtype))]
+    codes_shape, scales_shape = stored_shapes(form)
+    codes = replace(weight, dtype="int8", shape=codes_shape, quantization=form)
+    return [codes, Weight(form.scales, "bfloat16", scales_shape, "bfloat16")]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 
@@ -57,6 +57,11 @@ class WeightStore(Mapping[str, Array]):
         arrays = {name: each for name, each in tensors.items() if isinstance(each, np.ndarray)}
         return cls({**tensors, **_copies(arrays)})
 
+    @classmethod
+    def collected(cls, arrays: Iterable[tuple[str, Array]], nbytes: int) -> "WeightStore":
+        """As `of`, for arrays that are made one at a time and take `nbytes` together."""
+        return cls(_copied_in_turn(arrays, nbytes <= MOST_IN_MEMORY))
+
     def detached(self, names: Iterable[str]) -> "WeightStore":
         """The store with copies of the named weights, if they are in a file that someone may overwrite."""
         chosen = {name: self.tensors[name] for name in names}
@@ -90,26 +95,32 @@ class WeightStore(Mapping[str, Array]):
 
 
 def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    dense = {name: each for name, each in tensors.items() if not _is_broadcast(each)}
-    written: dict[str, Tensor] = {}
-    if not _fit_in_memory(dense.values()):
+    return _copied_in_turn(tensors.items(), _fit_in_memory(tensors.values()))
+
+
+def _copied_in_turn(tensors: Iterable[tuple[str, Tensor]], in_memory: bool) -> dict[str, Tensor]:
+    copies: dict[str, Tensor] = {}
+    waiting = iter(tensors)
+    if not in_memory:
+        import tempfile  # Few loads need it, and it is slow to import.
+
         # The runtime must also work where nothing can be written.
-        with suppress(OSError):
-            written = _in_temporary_file(dense)
-    return {name: written[name] if name in written else _in_memory(each) for name, each in tensors.items()}
+        with suppress(OSError), tempfile.TemporaryFile() as file:
+            kept = OpenFile(file, "a temporary file")
+            for name, each in waiting:
+                try:
+                    copies[name] = _in_memory(each) if _is_broadcast(each) else _appended(each, file, kept)
+                except OSError:
+                    copies[name] = _in_memory(each)
+                    break
+    return copies | {name: _in_memory(each) for name, each in waiting}
 
 
-def _in_temporary_file(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    import tempfile  # Few loads need it, and it is slow to import.
-
-    written: dict[str, Tensor] = {}
-    with tempfile.TemporaryFile() as file:
-        kept = OpenFile(file, "a temporary file")
-        for name, each in tensors.items():
-            span = range(file.tell(), file.tell() + each.nbytes)
-            file.write(as_bytes(np.asarray(each)).data)
-            written[name] = FileTensor(kept, span, each.dtype, each.shape)
-    return written
+def _appended(tensor: Tensor, file: IO[bytes], kept: OpenFile) -> FileTensor:
+    span = range(file.tell(), file.tell() + tensor.nbytes)
+    file.write(as_bytes(np.asarray(tensor)).data)
+    file.flush()
+    return FileTensor(kept, span, tensor.dtype, tensor.shape)
 
 
 def _in_memory(tensor: Tensor) -> Array:

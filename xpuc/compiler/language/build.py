@@ -10,6 +10,7 @@ from transformers import GenerationConfig, GenerationMixin
 
 from xpuc.compiler.frontend import Source
 from xpuc.compiler.frontend.capture.export import quiet
+from xpuc.compiler.frontend.eager.large_weights import LargeWeights
 from xpuc.compiler.language.step import EXAMPLE_TOKENS, longest_context, step_inputs, with_cache
 from xpuc.compiler.options import CompileOptions
 from xpuc.compiler.pipeline import compile_model
@@ -50,7 +51,7 @@ def compile_language_model(
         )
     context_length = _checked_context(model.config.get_text_config(), context_length)
     members = {} if tokenizer is None else _members(model, tokenizer)
-    with quiet():
+    with quiet(), LargeWeights():
         step = with_cache(model, context_length, _DTYPES.get(options.precision or ""))
 
     # The runtime decodes a single token and rounds the window up, so neither size is ever 1.

@@ -92,7 +92,7 @@ def step_inputs(tokens: Sequence[int], end: int, window: int) -> tuple[Tensor, T
 def with_cache(model: Any, context_length: int, cache_dtype: torch.dtype | None) -> torch.nn.Module:
     """A twin that shares the model's weights and their names, and whose `forward` takes `step_inputs`.
 
-    Keys and values that fp16 may not hold keep the model's dtype.
+    Keys and values that fp16 may not hold are kept in float32.
     """
     shared = {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
     twin = copy.deepcopy(model, shared).eval()
@@ -115,7 +115,7 @@ def with_cache(model: Any, context_length: int, cache_dtype: torch.dtype | None)
             _require_keys_and_values(twin, own)
             expected = run(own, torch.tensor([_TRIAL_TOKENS]))
             if cache_dtype == torch.float16 and not _cache_fits_fp16(twin, run, context_length):
-                cache_dtype = None
+                cache_dtype = torch.float32
             twin.kv_cache = torch.nn.ModuleList(
                 LayerBuffers(*_filled(twin, layer), context_length, cache_dtype) for layer in own.layers
             )

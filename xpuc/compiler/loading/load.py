@@ -1,7 +1,7 @@
 """Choosing the loader for a path, and the inputs for what it loaded."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -38,14 +38,18 @@ def load_model(
     trust: bool = False,
     float32: bool = False,
     mode: str | None = None,
+    kept: Collection[str] = (),
 ) -> Loaded:
-    """`float32` is for a Hugging Face model, which otherwise has its checkpoint's dtype."""
+    """`float32` is for a Hugging Face model, which otherwise has its checkpoint's dtype.
+
+    A causal language model keeps that all the same if it is among `kept`, which saves copying its weights.
+    """
     path, asked = as_path(given), checked_mode(mode)
     name = hub_name(given)
     with quiet():
         if name is not None or path.is_dir():
             _require_no_factory(given, factory)
-            return _load_pretrained(path if name is None else name, trust, float32)
+            return _load_pretrained(path if name is None else name, trust, float32, kept)
         loaded = _load_file(path, factory, trust, asked)
     if not trust and isinstance(loaded.model, nn.Module):
         _check_names(loaded.model, path)
@@ -95,7 +99,7 @@ def _load_file(path: Path, given_factory: object, trust: bool, mode: Mode) -> Lo
         return Loaded(module_in(content, path, factory, mode))
 
 
-def _load_pretrained(place: Path | str, trust: bool, float32: bool) -> Loaded:
+def _load_pretrained(place: Path | str, trust: bool, float32: bool, kept: Collection[str]) -> Loaded:
     if isinstance(place, Path) and not any(
         (place / name).exists() for name in ("config.json", "modules.json")
     ):
@@ -105,7 +109,7 @@ def _load_pretrained(place: Path | str, trust: bool, float32: bool) -> Loaded:
         )
     with importing_hub():
         from xpuc.compiler.loading.hugging_face.model import load_pretrained
-    return load_pretrained(place, trust, float32)
+    return load_pretrained(place, trust, float32, kept)
 
 
 def _require_no_factory(file: object, factory: object) -> None:

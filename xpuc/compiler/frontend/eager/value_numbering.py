@@ -21,6 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from xpuc.compiler.frontend.capture.examples import has_values
 from xpuc.compiler.frontend.capture.sources import current_site
 from xpuc.compiler.frontend.decompositions.rules import is_integral
+from xpuc.compiler.frontend.eager.large_weights import run_operator
 
 aten = torch.ops.aten
 
@@ -174,7 +175,7 @@ class ValueNumbering(TorchDispatchMode):
         try:
             if not func.is_view and any(each.numel() >= _MOST_ELEMENTS for each in _tensors(args)):
                 raise MemoryError
-            result = func(*args, **kwargs)
+            result = run_operator(func, args, kwargs)
         except (RuntimeError, IndexError):
             self.has_values = False
             return _made_up(func, args, kwargs)

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,9 @@ import transformers
 from transformers.utils.hub import cached_file
 
 from xpuc.compiler.frontend.capture.sources import summary_of
+from xpuc.compiler.frontend.capture.weights import dtype_name
 from xpuc.compiler.frontend.sizes.ranges import Range
+from xpuc.compiler.language import is_causal_language_model
 from xpuc.compiler.loading.errors import needs_trust
 from xpuc.compiler.loading.examples import Loaded, source_for
 from xpuc.compiler.loading.hugging_face.sentence_embedding import PROMPT_LENGTH, read_sentence_embedding
@@ -27,7 +29,7 @@ _PRETRAINING_ONLY = ("masked_spec_embed", "mask_token")
 """Weights that checkpoints leave out, because inference does not read them."""
 
 
-def load_pretrained(place: Path | str, trust: bool, float32: bool) -> Loaded:
+def load_pretrained(place: Path | str, trust: bool, float32: bool, kept: Collection[str]) -> Loaded:
     """`place` is a folder, or a name on the hub with an optional `@revision`."""
     name, _, revision = (str(place), "", "") if isinstance(place, Path) else place.partition("@")
     shown = place if isinstance(place, Path) else f"hf:{place}"
@@ -36,7 +38,10 @@ def load_pretrained(place: Path | str, trust: bool, float32: bool) -> Loaded:
     with _silent(), explaining(lambda error: _explain(error, place, shown)):
         embedding = read_sentence_embedding(find, shown)
         folder = options["subfolder"] = embedding.transformer_folder if embedding else ""
-        model = _load_model(name, shown, options, torch.float32 if float32 else "auto", embedding is None)
+        load = partial(_load_model, name, shown, options, has_head=embedding is None)
+        model: Any = load("auto") if kept or not float32 else None
+        if float32 and not (is_causal_language_model(model) and dtype_name(model.dtype) in kept):
+            model = load(torch.float32)
         if embedding:
             embedding.add_to(model, shown)
         has_tokenizer = any(find(folder, file) for file in _TOKENIZER_FILES)
