@@ -105,6 +105,8 @@ def compile_model(
             natives.start(target, variants[-1], modules)
         variants = natives.finish(variants, report)
 
+    if options.quantize:
+        report("quantize")
     any_module = next(iter(planned.values())).module
     weights, values = _stored_weights(imported, any_module)
     signatures = {

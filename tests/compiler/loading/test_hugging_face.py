@@ -10,6 +10,7 @@ import transformers
 import xpuc
 from tests.helpers.eager import assert_same
 from xpuc.compiler.loading.load import load_model
+from xpuc.compiler.options import CompileOptions
 
 SMALL = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 
@@ -71,6 +72,21 @@ def test_the_dtype_is_the_checkpoints_unless_a_precision_is_given():
     assert load_model("model").default.kwargs["pixel_values"].dtype == torch.bfloat16
     artifact = xpuc.compile("model", inputs=["1x3x32x32"], precision="fp32", targets=["cpu"])
     assert artifact.manifest.signatures["main"].outputs[0].dtype == "float32"
+
+
+@pytest.mark.parametrize(
+    ("generates", "precision", "dtype"),
+    [(True, "fp16", torch.bfloat16), (True, "bf16", torch.float32), (False, "fp16", torch.float32)],
+)
+def test_a_language_model_is_not_copied_to_float32_where_a_pass_widens_it(generates, precision, dtype):
+    model = (
+        transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=20, **SMALL))
+        if generates
+        else bert()
+    )
+    model.bfloat16().save_pretrained("model")
+    kept = CompileOptions(precision=precision).widened_dtypes
+    assert load_model("model", float32=True, kept=kept).model.dtype == dtype
 
 
 def test_a_head_without_weights_is_refused():

@@ -17,7 +17,6 @@ from torch import Tensor
 from torch._dynamo.exc import UserError, UserErrorType
 from torch.export import ExportedProgram
 from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
-from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.modules import transformer
 from torch.overrides import TorchFunctionMode
@@ -25,9 +24,9 @@ from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend.capture.examples import fits_input
 from xpuc.compiler.frontend.capture.interception import replacing, site_of
-from xpuc.compiler.frontend.capture.sources import remembering_stack_traces, site_of_exception, summary_of
+from xpuc.compiler.frontend.capture.shortcuts import taking_shortcuts
+from xpuc.compiler.frontend.capture.sources import site_of_exception, summary_of
 from xpuc.compiler.frontend.graphs import tensors_in
-from xpuc.compiler.frontend.sizes.arithmetic import remembering_arithmetic
 from xpuc.compiler.frontend.sizes.assumptions import (
     Assumptions,
     dropping_identities,
@@ -115,9 +114,7 @@ def exported(export: Callable[[], ExportedProgram]) -> ExportedProgram:
         refusing_sizes_as_keys(),
         passing_for_numbers(),
         floats_in_order(),
-        remembering_arithmetic(),
-        remembering_stack_traces(),
-        _use_lazy_graph_module(True),
+        taking_shortcuts(),
         recording_model(assumptions),
         recording_floor_divisions(assumptions),
         recording_operators(assumptions),

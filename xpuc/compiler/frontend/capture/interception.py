@@ -1,6 +1,7 @@
 """Stepping into PyTorch's methods while it traces, and telling from the stack whose code called them."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -38,6 +39,7 @@ def caller(*, past_relays: bool = True) -> FrameType:
     return frame
 
 
+@functools.cache
 def _is_pythons(module: str) -> bool:
     return module.partition(".")[0] in sys.stdlib_module_names
 
@@ -51,6 +53,7 @@ def runs_in_eager(frame: FrameType) -> bool:
     return not module_of(frame).startswith(_TRACING)
 
 
+@functools.cache
 def is_foreign(module: str) -> bool:
     """Whether the module's author may never have heard of symbolic sizes."""
     return module.partition(".")[0] not in ("torch", "sympy", "xpuc") and not _is_pythons(module)

@@ -1,20 +1,17 @@
 """Finding the user's own line behind a node or an exception."""
 
-import contextlib
 import functools
 import os
 import re
 import sys
 import traceback
 from pathlib import PurePath
-from types import CodeType, SimpleNamespace
 
 import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
 from xpuc import compiler
-from xpuc.compiler.frontend.capture.interception import replacing
 from xpuc.compiler.frontend.decompositions.rules import is_integral
 from xpuc.ir.origin import Origin
 
@@ -44,23 +41,6 @@ def current_site() -> str:
                 return site
             installed = installed or site
     return installed
-
-
-def remembering_stack_traces() -> contextlib.AbstractContextManager[None]:
-    """Export describes the whole stack for each node, a hundred frames that are nearly all the same."""
-    described: dict[tuple[int, int], tuple[CodeType, traceback.FrameSummary]] = {}
-
-    def summary() -> list[traceback.FrameSummary]:
-        stack, frame = [], sys._getframe().f_back
-        while frame:
-            if (key := (id(code := frame.f_code), frame.f_lasti)) not in described:
-                described[key] = code, traceback.FrameSummary(code.co_filename, frame.f_lineno, code.co_name)
-            stack.append(described[key][1])
-            frame = frame.f_back
-        return stack[::-1]
-
-    captured = SimpleNamespace(summary=summary)
-    return replacing(fx.proxy, "CapturedTraceback", SimpleNamespace(extract=lambda: captured))
 
 
 def origin_of_node(node: fx.Node, call: int) -> Origin:

@@ -1,6 +1,7 @@
 """Making symbolic sizes behave as the `int` and `float` that a model has in their place in eager PyTorch."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -16,6 +17,7 @@ from torch.utils._sympy.functions import FloatTrueDiv
 from xpuc.compiler.frontend.capture.interception import caller, is_foreign, module_of, replacing
 
 _PLAIN: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 @contextlib.contextmanager
@@ -33,7 +35,12 @@ def passing_for_numbers() -> Iterator[None]:
 
 def _attribute(number: object, name: str) -> Any:
     """`isinstance` asks an object for its `__class__` before it says no."""
-    if name == "__class__" and is_foreign(module_of(caller(past_relays=False))):
+    # Nearly all who ask are PyTorch's own functions, which the first test lets through quickly.
+    if (
+        name == "__class__"
+        and not sys._getframe(1).f_code.co_filename.startswith(_TORCH)
+        and is_foreign(module_of(caller(past_relays=False)))
+    ):
         return _PLAIN[type(number)]
     return object.__getattribute__(number, name)
 

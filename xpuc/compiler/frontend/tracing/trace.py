@@ -20,18 +20,17 @@ from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTens
 from torch.export import ExportedProgram
 from torch.export._trace import _ignore_backend_decomps
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols, sym_eq
 from torch.utils import _pytree as pytree
 
+from xpuc.compiler.frontend.capture.shortcuts import taking_shortcuts
 from xpuc.compiler.frontend.capture.sources import origin_of_node
 from xpuc.compiler.frontend.complex_numbers import involves_complex, make_real, with_complex_rules
 from xpuc.compiler.frontend.decompositions import COMPOSITE_RULES, Unsupported
 from xpuc.compiler.frontend.decompositions.rules import spell_out_axes
 from xpuc.compiler.frontend.decompositions.strides import BY_LAYOUT
 from xpuc.compiler.frontend.primitives import random_bits
-from xpuc.compiler.frontend.sizes.arithmetic import remembering_arithmetic
 from xpuc.compiler.frontend.sizes.assumptions import Assumptions, recording_operators
 from xpuc.compiler.frontend.sizes.plain_numbers import floats_in_order
 from xpuc.compiler.frontend.sizes.squeezes import SQUEEZES, rank_matters
@@ -157,9 +156,8 @@ def _trace(
         enable_python_dispatcher(),
         _ignore_backend_decomps(),
         floats_in_order(),
-        remembering_arithmetic(),
+        taking_shortcuts(),
         recording_operators(result.assumptions),
-        _use_lazy_graph_module(True),
     ):
         if fake_mode.shape_env:
             # An operator whose result is cached would not ask its questions.
