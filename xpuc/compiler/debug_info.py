@@ -1,11 +1,11 @@
 """Recording what the compiler knows of each launch's results, for a variant's debug member."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 from torch_mlir import ir
 
-from xpuc.compiler.codegen.generate import Merge
+from xpuc.compiler.steps import Step
 from xpuc.format.debug import DebugInfo, LaunchResult, debug_member, encode_debug_info
 from xpuc.format.sizes import Size
 from xpuc.ir.dispatches import Dispatch
@@ -30,17 +30,20 @@ class DebugInfoWriter:
     def __init__(self) -> None:
         self._info = DebugInfo({})
 
-    def add_launch(self, program: str, call: ir.Operation, dispatch: Dispatch, merge: Merge | None) -> None:
+    def add_launches(
+        self, program: str, call: ir.Operation, dispatch: Dispatch, steps: Sequence[Step]
+    ) -> None:
         """`call` is the op with which `program` launches `dispatch`. Launches come in their order."""
         results = [_describe(dispatch, *pair) for pair in zip(dispatch.results, call.results, strict=True)]
-        launches = self._info.results.setdefault(program, [])
-        if merge:
-            partials = LaunchResult(
-                "float32", _shape_if(merge.is_needed, merge.partials), (0, 1, 2, 3), is_partial=True
-            )
-            shapes = (_shape_if(1 - merge.is_needed, dispatch.shapes.of(each)) for each in dispatch.results)
-            launches.append([partials, *(replace(a, shape=b) for a, b in zip(results, shapes, strict=True))])
-        launches.append(results)
+        for step in steps:
+            written = results
+            if step.finishes != 1:
+                shapes = (_shape_if(step.finishes, dispatch.shapes.of(each)) for each in dispatch.results)
+                written = [replace(each, shape=shape) for each, shape in zip(results, shapes, strict=True)]
+            if step.partials and not step.merges:
+                shape = _shape_if(step.splits, step.partials)
+                written = [LaunchResult("float32", shape, (0, 1, 2, 3), is_partial=True), *written]
+            self._info.results.setdefault(program, []).append(written)
 
     def members(self, target: str) -> dict[str, bytes]:
         """What the archive gets, for the launches so far."""

@@ -1,31 +1,41 @@
 """From a planned module to one target's variant: its kernels, buffers and launches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from torch_mlir import ir
 
 from xpuc.compiler.codegen.cache import KernelCache, generate_with
-from xpuc.compiler.codegen.generate import Generated, Merge, refusals_of, work_of
+from xpuc.compiler.codegen.generate import Generated, refusals_of
+from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import RowSpan, row_spans
+from xpuc.compiler.codegen.spirv.kernel import Binary
 from xpuc.compiler.debug_info import DebugInfoWriter
 from xpuc.compiler.probes import PROBE_SHAPE, KnownAnswerTest
+from xpuc.compiler.steps import Step, steps_of
 from xpuc.format.manifest import MAIN, Buffer, Kernel, Launch, Probe, Program, Trial, Update, Variant
-from xpuc.format.sizes import Size
 from xpuc.format.spirv import ENTRY
 from xpuc.ir.dialect import BARRIER, BUFFERS, INTO
 from xpuc.ir.dispatches import Dispatch, dispatches_of
-from xpuc.ir.expr import Expr, is_nonnegative, maximum, minimum, product, to_size, total
+from xpuc.ir.expr import is_nonnegative, maximum, to_size
 from xpuc.ir.functions import INIT, Function, programs
 from xpuc.ir.ops import data_of, element_bytes, is_tensor
-from xpuc.ir.origin import Origin, Refusal, origins_of, refusal_error
-from xpuc.ir.root_ops import Attention
+from xpuc.ir.origin import Refusal, origins_of, refusal_error
 from xpuc.ir.shapes import Shapes
 from xpuc.runtime.execution.memory import FAULT_BYTES
 from xpuc.support.progress import add_kernels
 from xpuc.targets.profiles import Target
 
 _MOST_TRIALS = 8
-_ARITHMETIC = {f"arith.{name}f" for name in ("add", "sub", "mul", "div", "rem", "maximum", "minimum")}
+
+
+@dataclass(frozen=True)
+class _Shared:
+    """What dispatches have in common that read the same, apart from their names and locations."""
+
+    steps: list[Step]
+    telling: list[int]
+    """The places of the ops whose origins name a launch."""
+    has_asserts: bool
 
 
 @dataclass
@@ -36,10 +46,8 @@ class VariantBuilder:
     """Told each kernel's name and its text in the `spirv` dialect."""
     tunable: bool = False
     modules: dict[str, bytes] = field(default_factory=dict)
-    _kernels: dict[str, tuple[int, Generated]] = field(default_factory=dict)
+    _shared: dict[str, _Shared] = field(default_factory=dict)
     _described: list[Kernel] = field(default_factory=list)
-    _merges: dict[int, Merge] = field(default_factory=dict)
-    """By the number of the kernel that each follows, in `_described` as in a program."""
     _trials: list[Trial] = field(default_factory=list)
     _buffers: list[Buffer] = field(default_factory=list)
     _named: dict[tuple[str, object], int] = field(default_factory=dict)
@@ -52,7 +60,7 @@ class VariantBuilder:
         """`plan` takes a known-answer test through the passes."""
         buffers, built = self._programs(module)
         self.modules |= self._debug.members(self.target.name)  # Before the probes add their launches.
-        used = {each.right for _, kernel in self._kernels.values() if (each := kernel.binary.instruction)}
+        used = {binary.instruction.right for binary in self._binaries() if binary.instruction}
         tests = [
             test
             for each in self.target.matrices
@@ -62,13 +70,11 @@ class VariantBuilder:
         probes = tuple(self._probe(test, plan(test)) for test in tests)
         if self._refusals:
             raise refusal_error(self._refusals, f"cannot be compiled for {self.target.name}")
-        generated = [each for _, each in self._kernels.values()]
-        generated += [each.generated for each in self._merges.values()]
         return Variant(
             self.target.name,
             self.target.flavour,
             self.target.family,
-            features=tuple(sorted({feature for each in generated for feature in each.binary.features})),
+            features=tuple(sorted({feature for binary in self._binaries() for feature in binary.features})),
             subgroup_size=self.target.subgroup_size if used else None,
             matrix=self.target.matrix if used else None,
             kernels=tuple(self._described),
@@ -78,6 +84,9 @@ class VariantBuilder:
             probes=probes,
             trials=tuple(self._trials),
         )
+
+    def _binaries(self) -> list[Binary]:
+        return [step.generated.binary for each in self._shared.values() for step in each.steps]
 
     def _programs(self, module: ir.Module, prefix: str = "") -> tuple[tuple[Buffer, ...], dict[str, Program]]:
         self._buffers, self._named, self._prefix = [], {}, prefix
@@ -107,11 +116,12 @@ class VariantBuilder:
             if all(shapes.count(result) == 0 for result in dispatch.results):
                 continue
             buffers = [places[value] for value in (*call.operands, *call.results)]
-            if launch := self._launch(dispatch, buffers, faults, barrier):
-                merge = self._merges.get(launch.kernel)
-                launches += self._split(function.name, launch, merge, dispatch) if merge else [launch]
-                self._debug.add_launch(function.name, call, dispatch, merge)
-                barrier = merge is not None  # The next launch may write the same partial results.
+            self._refusals += self._oversized(dispatch)
+            if shared := self._share(dispatch):
+                first, *others = self._launches(function.name, dispatch, shared, buffers, faults)
+                launches += [replace(first, barrier=barrier), *others]
+                self._debug.add_launches(function.name, call, dispatch, shared.steps)
+                barrier = shared.steps[-1].merges  # The next launch may write the same partial results.
 
         returns = function.returns
         return Program(
@@ -167,86 +177,57 @@ class VariantBuilder:
             if is_nonnegative(dispatch.nbytes(result) - limit - 1)
         ]
 
-    def _launch(
-        self, dispatch: Dispatch, buffers: list[int], faults: list[str], barrier: bool
-    ) -> Launch | None:
-        self._refusals += self._oversized(dispatch)
-        found = self._kernel(dispatch)
-        if found is None:
-            return None
-        number, generated = found
-        scalars: list[Size] = list(generated.symbols)
-        if dispatch.asserts or dispatch.stops_after_fault:
-            buffers.append(self._buffer(("fault", None), Buffer("fault", FAULT_BYTES)))
-        if dispatch.asserts:
-            scalars.append(len(faults) + 1)
-            faults += map(_fault_message, dispatch.asserts)
-        origins = _origins(dispatch)
-        sizes = [to_size(dispatch.nbytes(result)) for result in dispatch.results]
-        return Launch(
-            number,
-            tuple(buffers),
-            (*scalars, 0),  # The runtime puts the first group of each slice there.
-            (to_size(generated.binary.groups), 1, 1),
-            barrier,
-            tuple(dict.fromkeys(origin.operator for origin in origins)),
-            to_size(work_of(dispatch, self.target)),
-            flops=to_size(_flops_of(dispatch)),
-            nbytes=to_size(_bytes_of(dispatch)),
-            sources=tuple(dict.fromkeys(origin.site for origin in origins if origin.site)),
-            writes=tuple(zip(buffers[len(dispatch.arguments) :], sizes, strict=False)),
-            iterations=to_size(generated.binary.iterations),
-        )
+    def _launches(
+        self, program: str, dispatch: Dispatch, shared: _Shared, buffers: list[int], faults: list[str]
+    ) -> Iterator[Launch]:
+        ops, count = dispatch.function.operations, len(dispatch.arguments)
+        origins = [origin for place in shared.telling for origin in origins_of(ops[place])]
+        has_flag = shared.has_asserts or dispatch.stops_after_fault
+        flag = [self._buffer(("fault", None), Buffer("fault", FAULT_BYTES))] if has_flag else []
+        first_fault = [len(faults) + 1] * shared.has_asserts
+        faults += map(_fault_message, dispatch.asserts if shared.has_asserts else ())
+        for step in shared.steps:
+            writes, partials = list(zip(buffers[count:], step.result_bytes, strict=True)), []
+            if step.partials:
+                room = Buffer("arena", to_size(maximum(step.partial_bytes, 16)))
+                partials.append(self._buffer((program, step.partial_bytes), room))
+                writes[:0] = [] if step.merges else [(partials[0], to_size(step.partial_bytes))]
+            yield replace(
+                step.launch,
+                buffers=(*buffers[:count], *partials, *buffers[count:], *flag),
+                # The runtime puts the first group of each slice last.
+                scalars=(*step.generated.symbols, *first_fault, 0),
+                operators=tuple(dict.fromkeys(origin.operator for origin in origins)),
+                sources=tuple(dict.fromkeys(origin.site for origin in origins if origin.site)),
+                writes=tuple(writes),
+            )
 
-    def _split(self, program: str, whole: Launch, merge: Merge, dispatch: Dispatch) -> list[Launch]:
-        """The launch with room for partial results, and one that merges them."""
-        needed, binary, place = merge.is_needed, merge.generated.binary, len(dispatch.arguments)
-        nbytes = product(merge.partials) * 4 * needed
-        partials = self._buffer((program, nbytes), Buffer("arena", to_size(maximum(nbytes, 16))))
-        buffers = (*whole.buffers[:place], partials, *whole.buffers[place:])
-        direct = [to_size(dispatch.nbytes(result) * (1 - needed)) for result in dispatch.results]
-        writes = tuple(zip(buffers[place:], (to_size(nbytes), *direct), strict=False))
-        second = replace(
-            whole,
-            kernel=whole.kernel + 1,
-            buffers=buffers,
-            groups=(to_size(binary.groups * needed), 1, 1),
-            barrier=True,
-            work=to_size(nbytes),
-            flops=0,
-            nbytes=to_size(nbytes),
-            iterations=to_size(binary.iterations),
-        )
-        return [replace(whole, buffers=buffers, writes=writes), second]
-
-    def _kernel(self, dispatch: Dispatch) -> tuple[int, Generated] | None:
-        """Dispatches that read the same apart from their names and locations share a kernel."""
+    def _share(self, dispatch: Dispatch) -> _Shared | None:
         function = dispatch.function
         text = function.op.get_asm(use_local_scope=True, assume_verified=True).replace(
             f"@{function.name}(", "("
         )
-        if text not in self._kernels:
+        if text not in self._shared:
             if refusals := refusals_of(dispatch):
                 self._refusals += refusals
                 return None
-            generated = self.cache.generate(text, dispatch, self.target)
-            name = self._prefix + function.name
-            self._described.append(self._add_module(name, generated))
+            spans = row_spans(dispatch, self.target) or (None,)
+            steps = [step for span in spans for step in self._generate(text, dispatch, span)]
+            self._shared[text] = _Shared(steps, _telling_ops(dispatch), bool(dispatch.asserts))
+        return self._shared[text]
+
+    def _generate(self, text: str, dispatch: Dispatch, span: RowSpan | None) -> Iterator[Step]:
+        generated = self.cache.generate(text, dispatch, self.target, span)
+        for step in steps_of(dispatch, self.target, generated, span, len(self._described)):
+            suffix = "_merge" * step.merges + (span.name.replace(" ", "_") if span else "")
+            name = self._prefix + dispatch.function.name + suffix
+            self._described.append(self._add_module(name, step.generated))
             if self.tunable and not self._prefix:
-                self._add_trials(name, dispatch, generated)
-            self._kernels[text] = (len(self._described) - 1, generated)
+                self._add_trials(name, dispatch, step.generated, span)
             add_kernels()
             if self.dump:
-                self.dump(name, generated.binary.text)
-            if generated.merge:
-                self._add_merge(f"{name}_merge", generated.merge)
-        return self._kernels[text]
-
-    def _add_merge(self, name: str, merge: Merge) -> None:
-        self._merges[len(self._described) - 1] = merge
-        self._described.append(self._add_module(name, merge.generated))
-        if self.dump:
-            self.dump(name, merge.generated.binary.text)
+                self.dump(name, step.generated.binary.text)
+            yield step
 
     def _add_module(self, name: str, generated: Generated) -> Kernel:
         member, binary = f"{self.target.name}/{name}.spv", generated.binary
@@ -256,7 +237,7 @@ class VariantBuilder:
             member, ENTRY, binary.group_size, binary.local_memory, generated.schedule, subgroup_size
         )
 
-    def _add_trials(self, name: str, dispatch: Dispatch, own: Generated) -> None:
+    def _add_trials(self, name: str, dispatch: Dispatch, own: Generated, span: RowSpan | None) -> None:
         """For the first kernel with each problem: itself, and the most promising of the other tiles."""
         choice, described = own.choice, self._described[-1]
         if (
@@ -266,13 +247,13 @@ class VariantBuilder:
         ):
             return
         for number, tile in enumerate(dict.fromkeys((choice.chosen, *choice.ranked[:_MOST_TRIALS]))):
-            generated = generate_with(tile, dispatch, self.target) if number else own
+            generated = generate_with(tile, dispatch, self.target, span) if number else own
             kernel = self._add_module(f"{name}_trial_{number}", generated) if number else described
             groups = (to_size(generated.binary.groups), 1, 1)
             self._trials.append(Trial(described.module, choice.problem, tile, kernel, groups))
 
 
-def _origins(dispatch: Dispatch) -> list[Origin]:
+def _telling_ops(dispatch: Dispatch) -> list[int]:
     """Equal fills are one op, with the first one's origin. So a fill counts only where it is all there is."""
 
     def is_fill(op: ir.Operation) -> bool:
@@ -282,53 +263,11 @@ def _origins(dispatch: Dispatch) -> list[Origin]:
         reads = (generic.reads(place) and is_tensor(each) for place, each in enumerate(generic.operands))
         return not any(reads) and all(step.name == "arith.constant" for step in generic.steps)
 
-    ops = [op for op in dispatch.function.operations if op.name not in ("arith.constant", "tensor.empty")]
-    return [origin for op in [op for op in ops if not is_fill(op)] or ops for origin in origins_of(op)]
+    ops = dispatch.function.operations
+    places = [place for place, op in enumerate(ops) if op.name not in ("arith.constant", "tensor.empty")]
+    return [place for place in places if not is_fill(ops[place])] or places
 
 
 def _fault_message(op: ir.Operation) -> str:
     origin = Refusal.of(op).origin
     return f"{origin.operator}: {data_of(op, 'msg', str)}" + f" ({origin.site})" * bool(origin.site)
-
-
-def _flops_of(dispatch: Dispatch) -> Expr:
-    """Floating-point operations as the model states them: `exp` is one, and nothing counts twice."""
-    shapes, counts = dispatch.shapes, []
-    for op in dispatch.function.operations:
-        if op.name == "linalg.generic":
-            generic = shapes.generic(op)
-            if steps := sum(map(_is_arithmetic, generic.steps)):
-                counts.append(product(shapes.extents(generic)) * steps)
-    if dispatch.attention:
-        counts.append(_attention_flops(dispatch.attention, shapes))
-    return total(counts)
-
-
-def _bytes_of(dispatch: Dispatch) -> Expr:
-    """Each buffer once, but no more of it than the kernel can reach: a few rows of an embedding table."""
-    shapes = dispatch.shapes
-    reach = product(dispatch.extents)
-    if dispatch.attention:
-        reach = total(map(shapes.count, dispatch.attention.inputs))
-    reads = [(tensor, reach * len(list(tensor.uses))) for tensor in dispatch.arguments if is_tensor(tensor)]
-    writes = [(tensor, product(dispatch.extents)) for tensor in dispatch.results]
-    return total(
-        minimum(shapes.count(tensor), most) * element_bytes(tensor) for tensor, most in reads + writes
-    )
-
-
-def _is_arithmetic(step: ir.Operation) -> bool:
-    return step.name in _ARITHMETIC or (
-        step.name.startswith("math.") and isinstance(step.result.type, ir.FloatType)
-    )
-
-
-def _attention_flops(attention: Attention, shapes: Shapes) -> Expr:
-    """The two GEMMs, over the scores that a causal mask leaves."""
-    *batch, rows, depth = shapes.of(attention.query)
-    keys, width = shapes.of(attention.value)[-2:]
-    twice_the_scores = rows * keys * 2
-    if attention.is_causal:
-        side = minimum(rows, keys)
-        twice_the_scores = side * (side + 1) + (rows - side) * keys * 2
-    return product(batch) * twice_the_scores * (depth + width)

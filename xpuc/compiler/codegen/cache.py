@@ -24,7 +24,7 @@ class KernelCache:
 
     def generate(self, text: str, dispatch: Dispatch, target: Target, span: RowSpan | None) -> Generated:
         profile = _relevant_profile(dispatch, target)
-        known = self._known[text, profile]
+        known = self._known[text + (span.name if span else ""), profile]
         for preferred, generated in known:
             if preferred == self._preferred(generated, target):
                 return generated

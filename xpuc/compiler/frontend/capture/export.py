@@ -24,6 +24,7 @@ from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend.capture.examples import fits_input
 from xpuc.compiler.frontend.capture.interception import replacing, site_of
+from xpuc.compiler.frontend.capture.shortcuts import taking_shortcuts
 from xpuc.compiler.frontend.capture.sources import site_of_exception, summary_of
 from xpuc.compiler.frontend.graphs import tensors_in
 from xpuc.compiler.frontend.sizes.assumptions import (
@@ -113,6 +114,7 @@ def exported(export: Callable[[], ExportedProgram]) -> ExportedProgram:
         refusing_sizes_as_keys(),
         passing_for_numbers(),
         floats_in_order(),
+        taking_shortcuts(),
         recording_model(assumptions),
         recording_floor_divisions(assumptions),
         recording_operators(assumptions),

@@ -1,5 +1,6 @@
 """Finding the user's own line behind a node or an exception."""
 
+import functools
 import os
 import re
 import sys
@@ -43,17 +44,22 @@ def current_site() -> str:
 
 
 def origin_of_node(node: fx.Node, call: int) -> Origin:
+    classes = tuple(str(kind) for _, kind in node.meta.get("nn_module_stack", {}).values())
+    place = _place(node.meta.get("stack_trace") or "", classes)
+    return Origin(_operator_name(node), *place, _touches_f64(node), call)
+
+
+@functools.lru_cache(maxsize=1024)
+def _place(stack_trace: str, classes: tuple[str, ...]) -> tuple[str, int, str]:
+    """The file, the line and the function."""
     # The compiler has `forward` methods of its own, such as the one that runs a TorchScript graph.
-    traced = _FRAME.findall(node.meta.get("stack_trace") or "")
-    frames = [frame for frame in traced if not frame[0].startswith(_COMPILER)]
-    classes = [str(kind) for _, kind in node.meta.get("nn_module_stack", {}).values()]
-    own_frames = [frame for frame in frames if _is_users(frame[0])]
-    if own_frames:
-        frames, classes = own_frames, [kind for kind in classes if not kind.startswith("torch.")]
+    frames = [frame for frame in _FRAME.findall(stack_trace) if not frame[0].startswith(_COMPILER)]
+    if own_frames := [frame for frame in frames if _is_users(frame[0])]:
+        frames, classes = own_frames, tuple(kind for kind in classes if not kind.startswith("torch."))
     file, line, function = frames[-1] if frames else ("", 0, "")
     if function == "forward" and classes:
         function = f"{classes[-1].rpartition('.')[2]}.forward"
-    return Origin(_operator_name(node), file, int(line), function, _touches_f64(node), call)
+    return file, int(line), function
 
 
 def _is_users(file: str) -> bool:
