@@ -293,35 +293,38 @@ class KernelBuilder:
         return self.holds([limit - index - 1])
 
     @contextmanager
-    def loop(self, count: Expr | int, *, hoists: bool = False) -> Iterator[Expr]:
+    def loop(self, count: Expr | int, *, is_tight: bool = False) -> Iterator[Expr]:
         """Code that runs for each index below `count`. `Variable`s carry values through it and out.
 
-        If it `hoists`, the terms of indices that it does not change are summed before it. Intel's GPU compiler
-        leaves them inside.
+        A tight loop does two things that Intel's GPU compiler does not. The terms of indices that it leaves
+        unchanged are summed before it. And it tests at its end, or what is read afterwards would be copied at
+        the start of each turn.
         """
         if count == 1:
             yield ZERO
             return
         limit = self.index(count)
         counter = Variable(self.constant(0, I32))
-        region = self.op("mlir.loop", None, regions=1, loop_control=enum("loop_control", "None")).regions[0]
-        entry, header, body, latch, merge = (region.blocks.append() for _ in range(5))
-        self.op("Branch", None, at=ir.InsertionPoint(entry), successors=[header])
-        with self._inside(header):
-            step = counter.get()
-            self._branch_if(step < limit, body, merge)
-        before = _Preheader(ir.InsertionPoint(region.owner), self._scope, frozenset(self._variables))
-        hoisting = before if hoists else self._hoisting
-        with (
-            self._at(ir.InsertionPoint(body), self._scope.new_child(), hoisting),
-            self._counting(Expr.of(count)),
-        ):
-            yield self.bind(step, count - 1)
-            self.op("Branch", None, successors=[latch])
-        with self._inside(latch):
-            counter.set(step + 1)
-            self.op("Branch", None, successors=[header])
-        self.op("mlir.merge", None, at=ir.InsertionPoint(merge))
+        with self.when(self.below(ZERO, count) if is_tight else None):
+            region = self.op("mlir.loop", None, regions=1, loop_control=enum("loop_control", "None")).regions[
+                0
+            ]
+            entry, header, body, latch, merge = (region.blocks.append() for _ in range(5))
+            self.op("Branch", None, at=ir.InsertionPoint(entry), successors=[header])
+            with self._inside(header):
+                step = counter.get()
+                self._branch_if(None if is_tight else step < limit, body, merge)
+            before = _Preheader(ir.InsertionPoint(region.owner), self._scope, frozenset(self._variables))
+            inside = self._at(
+                ir.InsertionPoint(body), self._scope.new_child(), before if is_tight else self._hoisting
+            )
+            with inside, self._counting(Expr.of(count)):
+                yield self.bind(step, count - 1)
+                self.op("Branch", None, successors=[latch])
+            with self._inside(latch):
+                counter.set(following := step + 1)
+                self._branch_if(following < limit if is_tight else None, header, merge)
+            self.op("mlir.merge", None, at=ir.InsertionPoint(merge))
 
     @contextmanager
     def _counting(self, count: Expr) -> Iterator[None]:
@@ -371,7 +374,10 @@ class KernelBuilder:
 
         return self.once(name, load).lane(component or 0).to("i32")
 
-    def _branch_if(self, condition: Value, yes: ir.Block, no: ir.Block) -> None:
+    def _branch_if(self, condition: Value | None, yes: ir.Block, no: ir.Block) -> None:
+        if condition is None:
+            self.op("Branch", None, successors=[yes])
+            return
         segments = ir.DenseI32ArrayAttr.get([1, 0, 0])
         self.op(
             "BranchConditional", None, condition.handle, successors=[yes, no], operandSegmentSizes=segments

@@ -83,7 +83,7 @@ class _Group:
         columns = range(0, tile.value_columns, unit.n)
         totals = [Patch(unit, self.rows, columns) for _ in range(tile.columns // tile.value_columns)]
         blocks = ceil_div(heads.keys_seen(self.first_row + tile.rows), tile.keys)
-        with k.loop(blocks, hoists=tile.instruction.kind == "xmx") as block:
+        with k.loop(blocks, is_tight=tile.instruction.kind == "xmx") as block:
             first = block * tile.keys
             scores, factor = self._scores(self._products(queries, first), first)
             weights, shrinks = self._softmax(scores, factor, peaks, sums)

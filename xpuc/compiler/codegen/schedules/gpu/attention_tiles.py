@@ -23,6 +23,8 @@ _SOFTMAX_INSTRUCTIONS = 9
 """For each score."""
 _OTHER_REGISTERS = 44
 """Of a work-item: the operands' fragments, addresses and each row's sums."""
+_UNPAIRED_REGISTERS = 28
+"""More for XMX of width 8 without dpasw, whose fragments of keys and values are twice as large."""
 _BUSY_TEAMS = 4
 """It takes so many sub-groups to keep a compute unit's matrix units at work."""
 
@@ -117,7 +119,7 @@ class AttentionPlanner:
             # On XMX a work-item then has one row to itself, and softmax needs nothing from the others.
             instruction = transposed
         is_uniform = not (self.heads.op.is_causal or self.heads.evaluator.dispatch.stops_after_fault)
-        for teams, high, keys in product((1, 2, 4, 8, 16), (1, 2), (32, 64, 128)):
+        for teams, high, keys in product((1, 2, 4, 8, 16), (1, 2), (16, 32, 64, 128)):
             paired = instruction.paired_if(teams > 1 and is_uniform)
             yield from self._fitted(paired, teams, high * instruction.shape[0], keys)
 
@@ -167,7 +169,10 @@ class AttentionPlanner:
         biases = tile.keys / 2 * (self.heads.op.bias is not None)
         in_a_row = tile.columns + tile.keys + biases + tile.depth / 2 * (tile.queries == "in registers")
         fetched = tile.keys * max(tile.depth, tile.value_columns) * self._bytes / 4 / tile.teams
-        return (tile.patch_rows * in_a_row + fetched) / tile.instruction.width + _OTHER_REGISTERS
+        instruction = tile.instruction
+        is_crowded = instruction.kind == "xmx" and instruction.width == 8 and not instruction.in_pairs
+        others = _OTHER_REGISTERS + is_crowded * _UNPAIRED_REGISTERS
+        return (tile.patch_rows * in_a_row + fetched) / instruction.width + others
 
     def cycles(self, sizes: tuple[int, ...], tile: AttentionTile) -> float:
         (batch, rows, keys), heads, instruction = sizes, self.heads, tile.instruction

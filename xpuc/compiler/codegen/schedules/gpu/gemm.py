@@ -161,7 +161,7 @@ class _Group:
         )
         rounds = self.rounds - has_tail
         if rounds != 0:
-            with k.loop(ceil_div(rounds, self.slots), hoists=self.unit.instruction.kind == "xmx") as lap:
+            with k.loop(ceil_div(rounds, self.slots), is_tight=self.unit.instruction.kind == "xmx") as lap:
                 for slot in range(self.slots):
                     with k.when(k.below(lap * self.slots + slot, rounds) if slot else None):
                         self._round(lap * self.slots + slot, slot)

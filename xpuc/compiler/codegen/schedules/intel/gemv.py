@@ -51,7 +51,7 @@ def emit_xmx_gemv(kernel: Kernel, evaluator: Evaluator) -> str:
     unit = XmxUnit(kernel, instruction, item, parts)
     strip = _Strip(unit, codes, batch, first_column, width)
     # All sub-groups take as many turns: a dpas under a branch that parts two of them halves Arc A's threads.
-    with k.loop(-(-runs // parts), hoists=True) as turn:
+    with k.loop(-(-runs // parts), is_tight=True) as turn:
         strip.accumulate((turn * parts + unit.team) * _RUN, parts * _RUN)
 
     epilogue = Epilogue(gemm, rows, width, parts)

@@ -76,6 +76,8 @@ class TileShape:
     layout: Layout
     padded: tuple[int, int]
     buffers: int
+    pairs: int = 0
+    """If set, the depth is shuffled to meet codes that come so many to a word: see `Expanded`."""
 
     @staticmethod
     def for_unit(

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import reduce
 from itertools import pairwise
+from operator import and_, mul
 from typing import TypeAlias
 
 from xpuc.compiler.codegen.schedules.common.space import divides
@@ -93,8 +95,13 @@ class Patch:
         self._set(totals)
 
     def scale_rows(self, factors: Mapping[int, Value]) -> None:
-        of_rows = {row: self._of_rows(row, factors) for row in self.rows}
-        self._set({at: tuple(map(Value.__mul__, each, of_rows[at[0]])) for at, each in self._get().items()})
+        """On XMX only if it changes anything. Without that branch, dg2's compiler keeps two copies of each."""
+        is_needed = None
+        if self.unit.instruction.kind == "xmx":
+            is_needed = ~reduce(and_, (factor.equals(1) for factor in factors.values()))
+        with self.k.when(is_needed):
+            of_rows = {row: self._of_rows(row, factors) for row in self.rows}
+            self._set({at: tuple(map(mul, each, of_rows[at[0]])) for at, each in self._get().items()})
 
     def elements(self) -> Elements:
         return self._elements(self._get())
