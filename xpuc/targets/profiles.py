@@ -167,7 +167,7 @@ TARGETS: dict[str, Target] = {
             compute_units=8,
             matrices=cooperative((8, 8, 8), 8),
             vendor_id=0x10005,
-            registers=256,
+            registers=128,
         ),
         Target(
             "cpu",

@@ -202,8 +202,11 @@ class Codes(Words):
         return self.gemm.evaluator.element(code.source, code.index)
 
     def scales(self, batch: Expr, along: Expr, depth: Expr) -> Value:
+        return self.stored_scales(batch, along, depth).to("f32")
+
+    def stored_scales(self, batch: Expr, along: Expr, depth: Expr) -> Value:
         scale = self._element(batch, along, depth).scale
-        return self.gemm.evaluator.element(scale.source, scale.index).to("f32")
+        return self.gemm.evaluator.element(scale.source, scale.index)
 
     def scale_access(self, batch: Expr, along: Expr, depth: Expr) -> Access:
         (access,) = self.gemm.dispatch.loads([self._element(batch, along, depth).scale])

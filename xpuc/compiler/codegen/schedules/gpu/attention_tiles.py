@@ -23,7 +23,7 @@ _SOFTMAX_INSTRUCTIONS = 9
 """For each score."""
 _OTHER_REGISTERS = 44
 """Of a work-item: the operands' fragments, addresses and each row's sums."""
-_UNPAIRED_REGISTERS = 28
+_UNPAIRED_REGISTERS = 36
 """More for XMX of width 8 without dpasw, whose fragments of keys and values are twice as large."""
 _BUSY_TEAMS = 4
 """It takes so many sub-groups to keep a compute unit's matrix units at work."""
@@ -172,7 +172,9 @@ class AttentionPlanner:
         instruction = tile.instruction
         is_crowded = instruction.kind == "xmx" and instruction.width == 8 and not instruction.in_pairs
         others = _OTHER_REGISTERS + is_crowded * _UNPAIRED_REGISTERS
-        return (tile.patch_rows * in_a_row + fetched) / instruction.width + others
+        return (
+            tile.patch_rows * in_a_row + fetched * (1.5 if instruction.kind == "xmx" else 1)
+        ) / instruction.width + others
 
     def cycles(self, sizes: tuple[int, ...], tile: AttentionTile) -> float:
         (batch, rows, keys), heads, instruction = sizes, self.heads, tile.instruction

@@ -21,7 +21,15 @@ from xpuc.compiler.codegen.schedules.matrix.local_tiles import (
     within,
 )
 from xpuc.compiler.codegen.schedules.matrix.patch import Interleaving, Patch
-from xpuc.compiler.codegen.schedules.matrix.sources import Gathered, Packed, Round, Share, Source, Staged
+from xpuc.compiler.codegen.schedules.matrix.sources import (
+    Expanded,
+    Gathered,
+    Packed,
+    Round,
+    Share,
+    Source,
+    Staged,
+)
 from xpuc.compiler.codegen.schedules.matrix.units import unit_for
 from xpuc.compiler.codegen.spirv.builder import Value
 from xpuc.compiler.codegen.spirv.kernel import Kernel
@@ -100,28 +108,28 @@ class _Group:
         )
 
     def _source(self, role: int, share: Share) -> Source:
-        gemm, tile, batch, kind = self.gemm, self.tile, self.corner[0], self.unit.instruction.kind
-        codes = gemm.codes[role]
+        gemm, tile, batch = self.gemm, self.tile, self.corner[0]
         if not tile.direct[role]:
-            local = self._local_tile(role)
-            if codes and role == RIGHT:
-                return self._stage(share, partial(CodeLoader, local, codes, batch))
-            operand = (
-                _codes_of(codes, batch)
-                if codes and self.unit.instruction.is_integer
-                else Operand.of(gemm, role, batch)
-            )
-            return self._stage(share, partial(TileLoader, local, operand))
+            return self._stage(share, local := self._local_tile(role), self._loader(role, local))
         if self.planner.surfaces[role]:
             other = 2 - role
             turn = self.place[other] // (tile.patch_rows, tile.patch_columns)[other - 1]
             return FromSurface(share, gemm, batch, turn, tile.patches[other])
+        if role == RIGHT and self.planner.expanded:
+            return Expanded(share, self.planner.expanded, batch, self.patch.order)
         if role == RIGHT and gemm.words:
-            # Intel's GPUs hide a load behind their other threads.
-            return Packed(
-                share, gemm.words, batch, self.patch.order, self.slots if kind == "cooperative" else 0
-            )
+            return Packed(share, gemm.words, batch, self.patch.order)
         return Gathered(share, Operand.of(gemm, role, batch))
+
+    def _loader(self, role: int, local: LocalTile) -> "partial[TileLoader]":
+        batch, codes = self.corner[0], self.gemm.codes[role]
+        if codes and role == RIGHT:
+            return partial(CodeLoader, local, codes, batch)
+        if codes and self.unit.instruction.is_integer:
+            return partial(TileLoader, local, _codes_of(codes, batch))
+        if self.planner.expanded:
+            local = local.shuffled(partial(Expanded.shuffle, self.planner.expanded))
+        return partial(TileLoader, local, Operand.of(self.gemm, role, batch))
 
     def _local_tile(self, role: int | None) -> LocalTile:
         assert self.memory is not None
@@ -129,8 +137,10 @@ class _Group:
         self._used_bytes += shape.nbytes
         return LocalTile(shape, self.memory, self._used_bytes - shape.nbytes)
 
-    def _stage(self, share: Share, loader: "partial[TileLoader]") -> Staged:
-        self.staged.append(Staged(share, [loader(self.item, self.group_size) for _ in range(self.slots)]))
+    def _stage(self, share: Share, local: LocalTile, loader: "partial[TileLoader]") -> Staged:
+        self.staged.append(
+            Staged(share, local, [loader(self.item, self.group_size) for _ in range(self.slots)])
+        )
         return self.staged[-1]
 
     def _stage_scales(self) -> Staged:
@@ -142,7 +152,9 @@ class _Group:
             return codes.scales(batch, row, group * codes.group)
 
         operand = Operand("f32", False, gemm.rows.size, ceil_div(gemm.depth.size, codes.group), load)
-        return self._stage(replace(self.sources[LEFT].share, first=ZERO), partial(TileLoader, local, operand))
+        return self._stage(
+            replace(self.sources[LEFT].share, first=ZERO), local, partial(TileLoader, local, operand)
+        )
 
     # The loop over the depth
 

@@ -11,6 +11,7 @@ from xpuc.compiler.codegen.schedules.common.space import Space
 from xpuc.compiler.codegen.schedules.intel.surfaces import LINE, has_surface
 from xpuc.compiler.codegen.schedules.matrix.local_tiles import PADDING_BYTES, Operand, TileShape
 from xpuc.compiler.codegen.schedules.matrix.rates import RATES, XMX_REGISTERS, Load
+from xpuc.compiler.codegen.schedules.matrix.sources import Expanded
 from xpuc.compiler.codegen.spirv.types import Type
 from xpuc.ir.dispatches import Dispatch
 from xpuc.ir.expr import ZERO, Expr, delinearize, maximum, minimum
@@ -192,6 +193,7 @@ PACKED_TILES = [
     _packed(32, 32, 128, (32, 16), 2, 3),
     _packed(16, 128, 256, (16, 32)),
     _packed(16, 64, 64, (16, 16), 1, 6),
+    _packed(16, 64, 32, (16, 16)),
     _packed(16, 64, 512, (16, 32), 4),
     _packed(16, 32, 512, (16, 32), 4),
     _packed(16, 32, 512, (16, 32), 8),
@@ -271,6 +273,9 @@ class Planner:
             and has_surface(gemm, role)
             for role in (LEFT, RIGHT)
         ]
+        is_plain = Operand.of(gemm, LEFT, ZERO).along_depth and Expanded.suits(self.instruction)
+        self.expanded = right if is_plain else None
+        """The right operand's codes, if each team expands its own."""
         self._along_depth = [
             Operand.of(gemm, LEFT, ZERO).along_depth,
             self.instruction.kind != "fma" if right else Operand.of(gemm, RIGHT, ZERO).along_depth,
@@ -302,7 +307,7 @@ class Planner:
             return _xmx_tiles(instruction, share, (self.surfaces[LEFT], is_direct))
         if instruction.kind == "fma":
             return iter(VECTOR_TILES)
-        if instruction.layouts and self.gemm.packed:
+        if self.expanded or (instruction.layouts and self.gemm.packed):
             return iter(PACKED_TILES)
         return iter(MATRIX_TILES)
 

@@ -30,6 +30,12 @@ _MOST_UNROLLED = 8
 
 def emit_gpu_gemv(kernel: Kernel, evaluator: Evaluator) -> str:
     k, gemm = kernel.k, Gemm(evaluator)
+    _GROUP_SIZE, _MOST_UNROLLED = map(
+        int,
+        kernel.choose(
+            gemm.problem, [f"{g} {u}" for g in (256, 128, 512, 1024) for u in (2, 1, 4, 8)]
+        ).split(),
+    )
     rows, width, words = gemm.most_rows, gemm.panel, gemm.words
     run = _RUN_IN_WORDS if words and divides(_RUN_IN_WORDS, gemm.depth.size) else _RUN
     across, panels = width // _LANES, ceil_div(gemm.columns.size, width)

@@ -76,8 +76,6 @@ class TileShape:
     layout: Layout
     padded: tuple[int, int]
     buffers: int
-    pairs: int = 0
-    """If set, the depth is shuffled to meet codes that come so many to a word: see `Expanded`."""
 
     @staticmethod
     def for_unit(
@@ -112,7 +110,15 @@ class TileShape:
 class LocalTile:
     """It is held in words, since a shader cannot cast pointers, and tiles take each other's place."""
 
-    def __init__(self, shape: TileShape, words: LocalMemory, first_byte: int = 0) -> None:
+    def __init__(
+        self,
+        shape: TileShape,
+        words: LocalMemory,
+        first_byte: int = 0,
+        shuffle: Callable[[Expr], Expr] | None = None,
+    ) -> None:
+        """`shuffle` gives the place of a step of the depth, if the other operand wants another order."""
+        self.shuffle = shuffle
         self.k, self.shape, self.words, self._first = words.k, shape, words, first_byte // 4
         self.role, self.per_word = shape.role, 4 // Type(shape.element).nbytes
         self.along_depth = shape.layout.order == (0, 1) or bool(shape.layout.panel)
@@ -124,7 +130,12 @@ class LocalTile:
     def alone(k: KernelBuilder, shape: TileShape) -> LocalTile:
         return LocalTile(shape, LocalMemory(k, WORDS, shape.nbytes // 4))
 
+    def shuffled(self, shuffle: Callable[[Expr], Expr]) -> LocalTile:
+        """The same memory, for a loader."""
+        return LocalTile(self.shape, self.words, self._first * 4, shuffle)
+
     def _offset(self, along: Expr, depth: Expr) -> Expr:
+        depth = self.shuffle(depth) if self.shuffle else depth
         return self.shape.layout.offset((along, depth), tuple(map(Expr.of, self.shape.padded)))
 
     def word(self, along: Expr, depth: Expr, shift: Expr = ZERO) -> Expr:
@@ -230,7 +241,11 @@ class TileLoader:
 
     def _store(self, corner: tuple[Expr, Expr], loaded: list[Value], shift: Expr) -> None:
         tile, operand = self.tile, self.operand
-        keeps_words = (operand.element, operand.along_depth) == (tile.shape.element, tile.along_depth)
+        keeps_words = (operand.element, operand.along_depth, tile.shuffle) == (
+            tile.shape.element,
+            tile.along_depth,
+            None,
+        )
         pitch, block = tile.per_word if keeps_words else 1, {}
         for (a, d), words in zip(self._vectors()[1], loaded, strict=True):
             value = words if keeps_words else words.reinterpret(operand.element)

@@ -5,16 +5,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from xpuc.compiler.codegen.schedules.common.gemm import Words
+from xpuc.compiler.codegen.schedules.common.gemm import Codes, Words
 from xpuc.compiler.codegen.schedules.intel.blocks import read_lanes
 from xpuc.compiler.codegen.schedules.matrix.local_tiles import LocalTile, Operand, TileLoader, within
 from xpuc.compiler.codegen.schedules.matrix.patch import Interleaving
 from xpuc.compiler.codegen.schedules.matrix.unit import Fragment, MatrixUnit
 from xpuc.compiler.codegen.spirv.builder import Value, Variable, vector
-from xpuc.compiler.codegen.spirv.types import I32
 from xpuc.ir.expr import ZERO, Expr, ceil_div
 from xpuc.ir.layout import WORDS_PER_STEP
-from xpuc.targets.matrices import RIGHT
+from xpuc.targets.matrices import RIGHT, MatrixInstruction
 
 
 @dataclass(frozen=True)
@@ -65,10 +64,10 @@ class Source(ABC):
 class Staged(Source):
     """Through shared local memory. The schedule fetches rounds and stores them, around its barriers."""
 
-    def __init__(self, share: Share, slots: Sequence[TileLoader]) -> None:
+    def __init__(self, share: Share, tile: LocalTile, slots: Sequence[TileLoader]) -> None:
         super().__init__(share)
-        self._slots, self.tile = slots, slots[0].tile
-        self._writes = _Cursor(self.tile, self.tile.word(*slots[0].corners[0]))
+        self._slots, self.tile = slots, tile
+        self._writes = _Cursor(self.tile, slots[0].tile.word(*slots[0].corners[0]))
         self._reads = _Cursor(self.tile, self.tile.word(share.along, share.first))
 
     def start(self, slot: int) -> None:
@@ -149,61 +148,140 @@ class Gathered(Source):
 class Packed(Source):
     """A weight that lies in the instruction's words goes straight to registers. The cache shares it out.
 
-    With `slots`, a step's registers are filled again for a later round as soon as they have been multiplied.
+    A cooperative matrix's registers are filled for a later round as soon as they have been multiplied. Intel's
+    GPUs hide a load behind their other threads instead.
     """
 
-    def __init__(self, share: Share, words: Words, batch: Expr, order: Interleaving, slots: int) -> None:
+    def __init__(self, share: Share, words: Words, batch: Expr, order: Interleaving) -> None:
         super().__init__(share)
-        self._words, self._batch, self._order = words, batch, order
-        self._count = self.unit.layout(RIGHT).elements // words.per_word
-        """The words of a fragment."""
-        zero = self.k.constant(0, I32.with_lanes(self._count))
-        self._held = [
-            [[Variable(zero) for _ in share.starts] for _ in share.steps(ZERO)] for _ in range(slots)
-        ]
+        self.words, self.batch, self.order = words, batch, order
+        self.steps_a_load = 1
+        self._held: dict[int, list[list[Variable]]] = {}
 
     def start(self, slot: int) -> None:
-        for registers, step in zip(
-            self._held[slot] if self._held else (), self.share.steps(Expr.of(slot)), strict=False
-        ):
-            self._fill(registers, step)
+        if self.order.fragments:
+            self._held[slot] = [list(map(Variable, self._load(step))) for step in self._loads(Expr.of(slot))]
 
     def steps(self, round: Round) -> Iterator[Sequence[Fragment]]:
-        for number, step in enumerate(self.share.steps(round.number)):
+        for number, step in enumerate(self._loads(round.number)):
             registers = self._held[round.slot][number] if self._held else []
-            loaded = [each.get() for each in registers] or self._load(step)
-            yield [from_words(self.share, each, step, self._words, round) for each in loaded]
+            yield from self._fragments([each.get() for each in registers] or self._load(step), step, round)
             if registers and round.following is not None:
-                self._fill(registers, self.share.steps(round.following)[number])
+                for register, value in zip(
+                    registers, self._load(self._loads(round.following)[number]), strict=True
+                ):
+                    register.set(value)
 
-    def _fill(self, registers: Sequence[Variable], step: Expr) -> None:
-        for register, words in zip(registers, self._load(step), strict=True):
-            register.set(words)
+    def _loads(self, round: Expr) -> list[Expr]:
+        return self.share.steps(round)[:: self.steps_a_load]
+
+    def _fragments(self, loaded: list[Value], step: Expr, round: Round) -> Iterator[list[Fragment]]:
+        yield [from_words(self.share, each, step, self.words, round) for each in loaded]
 
     def _load(self, step: Expr) -> list[Value]:
-        k, unit, share, words = self.k, self.unit, self.share, self._words
-        padding = WORDS_PER_STEP * words.per_word
-        step, _ = within(step, share.tile[1], ceil_div(words.gemm.depth.size, padding) * padding)
-
-        def address(column: Expr, depth: Expr) -> Expr:
-            column, _ = within(share.corner + share.along + column, share.tile[0], words.gemm.readable(1))
-            return words.offset(self._batch, column, step + depth)
-
-        if not self._order.fragments:
-            column, depth = unit.place(RIGHT, k.lane(self._count) * words.per_word)
-            offsets = [address(start + column, depth) for start in share.starts]
+        """Each fragment's words."""
+        k, unit, words, step = self.k, self.unit, self.words, self._within(step)
+        if not self.order.fragments:
+            column, depth = unit.place(
+                RIGHT, k.lane(unit.layout(RIGHT).elements // words.per_word) * words.per_word
+            )
+            offsets = [
+                words.offset(self.batch, self._column(start + column), step + depth)
+                for start in self.share.starts
+            ]
             return [read_lanes(words.memory, offset, unit.item, unit.instruction.width) for offset in offsets]
 
-        lanes, (own_column, own_depth) = self._order.fragments * self._order.own, unit.place(RIGHT)
-
         def word(start: int, across: int, down: int) -> Value:
-            column = self._order.column(start, Expr.of(across)).offset
-            first = self._order.column(0, own_column) + column - column % lanes
-            offset = address(first + k.lane(lanes), own_depth + down)
-            return k.once((self, offset), lambda: words.memory.load(offset)).lane(column % lanes)
+            number, lane = self._find(start, across)
+            offset = words.offset(self.batch, self._vectors[number], step + unit.place(RIGHT)[1] + down)
+            return k.once((self, offset), lambda: words.memory.load(offset)).lane(lane)
 
         places = unit.offsets(RIGHT)[:: words.per_word]
-        return [vector([word(start, *place) for place in places]) for start in share.starts]
+        return [vector([word(start, *place) for place in places]) for start in self.share.starts]
+
+    @property
+    def _vectors(self) -> list[Expr]:
+        """This work-item's columns, which interleaving has put side by side."""
+        order = self.order
+        own = order.column(0, self.unit.place(RIGHT)[0]) + self.k.lane(order.fragments * order.own)
+        return [self._column(start + own) for start in self.share.starts[:: order.fragments]]
+
+    def _find(self, start: int, across: int) -> tuple[int, int]:
+        """Which of `_vectors`, and which lane, has a column of the instruction at `start`."""
+        return divmod(self.order.column(start, Expr.of(across)).offset, self.order.fragments * self.unit.n)
+
+    def _column(self, column: Expr) -> Expr:
+        share = self.share
+        return within(share.corner + share.along + column, share.tile[0], self.words.gemm.readable(RIGHT))[0]
+
+    def _within(self, step: Expr) -> Expr:
+        padding = WORDS_PER_STEP * self.words.per_word
+        return within(step, self.share.tile[1], ceil_div(self.words.gemm.depth.size, padding) * padding)[0]
+
+
+class Expanded(Packed):
+    """A quantized weight, whose codes a work-item turns into halves two at a time, in its own registers.
+
+    Four work-items share a column, and each loads eight steps of it. One mask takes two codes from the two
+    halves of a word. So the steps come in an order of their own, in which the left operand must be staged.
+    """
+
+    words: Codes
+    RUN = 32
+
+    def __init__(self, share: Share, codes: Codes, batch: Expr, order: Interleaving) -> None:
+        super().__init__(share, codes, batch, order)
+        self.steps_a_load = self.RUN // self.unit.depth
+
+    @staticmethod
+    def suits(instruction: MatrixInstruction) -> bool:
+        return (
+            instruction.kind == "cooperative"
+            and bool(instruction.layouts)
+            and all(layout.column.startswith("e0 w0 w1") for layout in instruction.layouts or ())
+        )
+
+    @staticmethod
+    def shuffle(codes: Codes, depth: Expr) -> Expr:
+        """Where the instructions have the step `depth`."""
+        half, own = codes.per_word // 2, depth % 8
+        pair = own // codes.per_word * half + own % half
+        return depth // Expanded.RUN * Expanded.RUN + pair * 8 + depth // 8 % 4 * 2 + own // half % 2
+
+    def _load(self, step: Expr) -> list[Value]:
+        """For each of `_vectors`, its scales and then its words."""
+        codes, loaded = self.words, []
+        first, (group, _) = (
+            self._within(step) + self.unit.item % 4 * 8,
+            within(step, self.share.tile[1], codes.padded_depth),
+        )
+        for columns in self._vectors:
+            loaded.append(codes.stored_scales(self.batch, columns, group))
+            loaded += [codes.words(self.batch, columns, first + at) for at in range(0, 8, codes.per_word)]
+        return loaded
+
+    def _fragments(self, loaded: list[Value], step: Expr, round: Round) -> Iterator[list[Fragment]]:
+        unit, count = self.unit, 1 + 8 // self.words.per_word
+        for first in range(0, self.RUN, unit.depth):
+
+            def element(start: int, across: int, down: int, first: int = first) -> Value:
+                number, lane = self._find(start, across)
+                scales, *words = loaded[number * count : (number + 1) * count]
+                key = self, scales, lane, (pair := (first + down) // 8)
+                return self.k.once(key, lambda: self._pair(words, scales, lane, pair)).lane(down % 2)
+
+            yield [
+                unit.fragment(RIGHT, [element(start, *at) for at in unit.offsets(RIGHT)])
+                for start in self.share.starts
+            ]
+
+    def _pair(self, words: list[Value], scales: Value, lane: int, pair: int) -> Value:
+        """Each code is put into the mantissa of 1024. The scale is raised to the weights' size, or it could underflow."""
+        bits, (number, place) = self.words.bits, divmod(pair, self.words.per_word // 2)
+        half, word = 1 << bits - 1, words[number].lane(lane).shift_in_zeros(place * bits)
+        biased = (word & (2 * half - 1) * 0x10001 ^ (0x6400 + half) * 0x10001).reinterpret("f16")
+        scale = self.k.once((self, scales, lane), lambda: (scales.lane(lane).to("f32") * half).to("f16"))
+        return biased.fma(1 / half, -1024 / half - 1) * scale
 
 
 def from_words(share: Share, loaded: Value, step: Expr, words: Words, round: Round) -> Fragment:
