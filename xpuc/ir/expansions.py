@@ -94,9 +94,8 @@ class Expansion:
     def is_grouped_along(self, loop: Expr) -> bool:
         """Whether `loop` counts through whole groups, from the start of one."""
         others = list(self.index)
-        start = (others.pop(self._division[0]) - loop).constant
-        is_aligned = start is not None and start % self.group == 0
-        return is_aligned and not any(at.depends_on(loop) for at in others)
+        start = others.pop(self._division[0]) - loop
+        return start.content % self.group == 0 and not any(at.depends_on(loop) for at in (start, *others))
 
     @property
     def _division(self) -> tuple[int, int]:

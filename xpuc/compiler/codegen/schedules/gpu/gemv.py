@@ -8,12 +8,12 @@ from operator import add
 
 from xpuc.compiler.codegen.evaluator import Evaluator
 from xpuc.compiler.codegen.schedules.common.gemm import Codes, Gemm, add_run
-from xpuc.compiler.codegen.schedules.common.space import divides
+from xpuc.compiler.codegen.schedules.common.space import divides, next_power_of_two
 from xpuc.compiler.codegen.schedules.gpu.epilogue import Epilogue
 from xpuc.compiler.codegen.spirv.builder import Value, Variable
 from xpuc.compiler.codegen.spirv.kernel import Kernel
 from xpuc.compiler.codegen.spirv.memory import LocalMemory
-from xpuc.compiler.codegen.spirv.types import F32, Type
+from xpuc.compiler.codegen.spirv.types import F32
 from xpuc.ir.expr import ZERO, Expr, ceil_div, minimum
 from xpuc.ir.views import confine
 
@@ -22,33 +22,31 @@ _RUN = 4
 """Steps of the depth that a work-item takes together: one scale, and one vector of the left operand."""
 _RUN_IN_WORDS = 8
 _GROUP_SIZE = 256
+"""The least, and what any GPU allows."""
+_RESIDENT_WORK_ITEMS = 2048
+"""Of a compute unit. It takes about so many to keep the memory busy."""
 _PIECES = 8
 """The work-items' accumulators are added in two stages, and the first leaves this many."""
-_MOST_UNROLLED = 8
-"""Runs whose loads are all on their way before the first is needed, as far as half the registers hold them."""
+_MOST_UNROLLED = 4
+"""Runs whose loads are on their way together, where there are too few work-items."""
 
 
 def emit_gpu_gemv(kernel: Kernel, evaluator: Evaluator) -> str:
     k, gemm = kernel.k, Gemm(evaluator)
-    _GROUP_SIZE, _MOST_UNROLLED = map(
-        int,
-        kernel.choose(
-            gemm.problem, [f"{g} {u}" for g in (256, 128, 512, 1024) for u in (2, 1, 4, 8)]
-        ).split(),
-    )
     rows, width, words = gemm.most_rows, gemm.panel, gemm.words
     run = _RUN_IN_WORDS if words and divides(_RUN_IN_WORDS, gemm.depth.size) else _RUN
     across, panels = width // _LANES, ceil_div(gemm.columns.size, width)
     runs = ceil_div(gemm.depth.size, run).offset
-    turns = -(-runs // (_GROUP_SIZE // across))
+    wanted = k.target.compute_units * _RESIDENT_WORK_ITEMS // max((gemm.batch.size * panels).typical, 1)
+    most_items = max(min(next_power_of_two(wanted), k.target.max_group_size), _GROUP_SIZE)
+    turns = -(-runs // (most_items // across))
     parts = -(-runs // (turns * _PIECES)) * _PIECES
 
     group, item = kernel.grid(gemm.batch.size * panels, parts * across)
     batch, first_column = group // panels, group % panels * width
     part, column = item // across, item % across * _LANES
     strip = _Strip(gemm, batch, first_column + column, run, is_ragged=turns * parts * run != gemm.depth.size)
-    registers = run * _LANES * (words.bits if words else Type(gemm.elements[1]).bits) // 32 + run * rows // 2
-    unrolled = min(turns, _MOST_UNROLLED, max(k.target.registers // 2 // registers, 1))
+    unrolled = 1 if parts * across >= wanted else min(turns, _MOST_UNROLLED // rows)
     for first, count in k.strips(Expr.of(turns), -(-turns // -(-turns // unrolled))):
         strip.accumulate([((first + turn) * parts + part) * run for turn in range(count)])
 
