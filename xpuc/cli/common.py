@@ -66,8 +66,9 @@ loading_options = _together(
     ),
     click.option("--target", metavar="NAME", help="Run this variant instead of the best for the device."),
     click.option("--weights", type=FILE, help="Use the weights in this safetensors file."),
+    click.option("--threads", type=int, metavar="N", help="On the device cpu, use at most so many threads."),
 )
-"""The `device`, `target` and `weights` of `load_compiled`."""
+"""The `device`, `target`, `weights` and `threads` of `load_compiled`."""
 
 sampling_options = _together(
     click.option("--size", "sizes", multiple=True, metavar="NAME=N", help="Set a dynamic dimension."),

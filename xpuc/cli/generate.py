@@ -39,13 +39,14 @@ def generate_command(
     device: str | None,
     target: str | None,
     weights: Path | None,
+    threads: int | None,
 ) -> None:
     """Stream the text with which the language model in ARTIFACT continues PROMPT."""
     if not prompt:
         raise XpucError("the prompt is empty", "give the model some text to start from")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
-    with load_language_model(path, device, target, weights) as model:
+    with load_language_model(path, device, target, weights, threads=threads) as model:
         generation = model.generate(
             [{"role": "user", "content": prompt}] if chat else prompt,
             max_new_tokens=max_new_tokens,

@@ -32,6 +32,7 @@ def run_command(
     device: str | None,
     target: str | None,
     weights: Path | None,
+    threads: int | None,
 ) -> None:
     """Run ARTIFACT once, on inputs from .npy, .npz or safetensors files."""
     artifact = Artifact.load(path)
@@ -41,7 +42,7 @@ def run_command(
         sources = [path, weights, artifact.weights_file, *(file for _, file in files)]
         check_output(output, filter(None, sources))
 
-    with load_compiled(artifact, device, target, weights, seed=seed) as model:
+    with load_compiled(artifact, device, target, weights, seed=seed, threads=threads) as model:
         entry = artifact.manifest.main if entry is None else entry
         model.entry(entry)  # It refuses an unknown name.
         if output is not None:

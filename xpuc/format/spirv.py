@@ -15,6 +15,7 @@ PUSH_CONSTANT_BYTES = 128
 MAGIC = 0x07230203
 HEADER_WORDS = 5
 EXECUTION_MODELS: dict[Flavour, int] = {"shader": 5, "kernel": 6}
+BUILT_IN = 11
 FLOAT64 = 10
 """The capability of using float64."""
 PREFETCH = "llvm.prefetch.p1"
@@ -28,6 +29,7 @@ _LINKAGE_ATTRIBUTES, _IMPORT = 41, 1
 
 class Op(IntEnum):
     Name = 5
+    Extension = 10
     ExtInst = 12
     EntryPoint = 15
     ExecutionMode = 16
@@ -45,13 +47,20 @@ class Op(IntEnum):
     Function = 54
     FunctionParameter = 55
     FunctionEnd = 56
+    FunctionCall = 57
     Variable = 59
     Load = 61
+    Store = 62
+    PtrAccessChain = 67
     Decorate = 71
     VectorShuffle = 79
     CompositeConstruct = 80
     CompositeExtract = 81
+    CopyObject = 83
+    UConvert = 113
     FConvert = 115
+    ConvertPtrToU = 117
+    ConvertUToPtr = 120
     Bitcast = 124
     FNegate = 127
     FAdd = 129
@@ -62,6 +71,8 @@ class Op(IntEnum):
     IEqual = 170
     ControlBarrier = 224
     Label = 248
+    Return = 253
+    ConstantFunctionPointerINTEL = 5600
 
 
 class Instruction(NamedTuple):
@@ -134,6 +145,7 @@ class Declarations:
     """By id, the opcode and the operands after the id."""
     imports: list[str] = field(default_factory=list)
     """The functions that the driver must supply."""
+    built_ins: set[int] = field(default_factory=set)
     group_size: int | None = None
     subgroup_size: int | None = None
     local_memory: int = 0
@@ -171,6 +183,8 @@ class Declarations:
                 self._sizes[operands[0]] = min(self._size(opcode, operands[1:]), 2**64)
             case Op.Capability, capability:
                 self.capabilities.add(capability)
+            case Op.Decorate, _, decoration, built_in if decoration == BUILT_IN:
+                self.built_ins.add(built_in)
             case Op.ExecutionMode, _, mode, x, y, z if mode == _LOCAL_SIZE:
                 self.group_size = x * y * z
             case Op.ExecutionMode, _, mode, size if mode == _SUBGROUP_SIZE:

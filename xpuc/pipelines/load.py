@@ -5,7 +5,7 @@ from xpuc.format.weights import Checkpoint
 from xpuc.pipelines.training import TrainingModel
 from xpuc.runtime.model import CompiledModel, device_of
 from xpuc.runtime.placement import place
-from xpuc.support.errors import HostMemoryError
+from xpuc.support.errors import HostMemoryError, XpucError
 from xpuc.support.files import PathLike
 
 
@@ -16,6 +16,7 @@ def load_compiled(
     weights: Checkpoint | None = None,
     *,
     seed: int | None = None,
+    threads: int | None = None,
 ) -> CompiledModel:
     """Load a compiled model onto a device. What `compile_training` made becomes a `TrainingModel`.
 
@@ -29,11 +30,15 @@ def load_compiled(
         weights: A safetensors file, or a mapping such as `model.state_dict()`, to use instead of the
             artifact's own weights.
         seed: Fixes the random numbers that the model draws. By default each load has a seed of its own.
+        threads: The most threads that run kernels on the device `cpu`. The default is `XPUC_THREADS`, and
+            then one for each processor that the process may use.
     """
+    if threads is not None and isinstance(device, CompiledModel):
+        raise XpucError("models that share a device share its threads", "give `threads` to the first of them")
     name, shared = (device.device, device_of(device)) if isinstance(device, CompiledModel) else (device, None)
     try:
         artifact = path if isinstance(path, Artifact) else Artifact.load(path)
-        placement = place(artifact, name, target, weights, seed)
+        placement = place(artifact, name, target, weights, seed, threads)
     except MemoryError as error:
         raise HostMemoryError.of(error) from error
     kind = TrainingModel if artifact.manifest.training else CompiledModel

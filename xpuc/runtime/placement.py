@@ -19,7 +19,7 @@ from xpuc.format.weights import Checkpoint, seeded
 from xpuc.runtime.devices import Candidate
 from xpuc.runtime.drivers.protocol import Device
 from xpuc.runtime.execution.executor import Executor
-from xpuc.runtime.selection import portable_target, select
+from xpuc.runtime.selection import portable_target, select, with_threads
 from xpuc.support import interrupts
 from xpuc.support.errors import XpucError, warn_once
 
@@ -45,10 +45,16 @@ _lock = threading.Lock()
 
 
 def place(
-    artifact: Artifact, device: str | None, target: str | None, weights: Checkpoint | None, seed: int | None
+    artifact: Artifact,
+    device: str | None,
+    target: str | None,
+    weights: Checkpoint | None,
+    seed: int | None,
+    threads: int | None = None,
 ) -> Placement:
     arrays = seeded(gather_weights(artifact, weights), seed)
     candidate, variant = select(artifact.manifest, device, target, artifact.skipped)
+    candidate = with_threads(candidate, variant, threads)
     variant = _trusted_variant(artifact, candidate, variant, forced=target is not None)
     if variant.probes:
         variant = _with_programs(variant, variant.init, variant.programs)

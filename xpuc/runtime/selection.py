@@ -71,6 +71,24 @@ def requested_device(device: object) -> str | None:
     return (os.environ.get("XPUC_DEVICE") or None) if device is None else str(device)
 
 
+def with_threads(candidate: Candidate, variant: Variant, threads: int | None) -> Candidate:
+    """The device with at most as many threads as the call, or else the environment, allows."""
+    asked = (os.environ.get("XPUC_THREADS") or None) if threads is None else threads
+    if asked is None:
+        return candidate
+    if not str(asked).isdecimal() or not (limit := int(asked)):
+        name = "XPUC_THREADS" if threads is None else "the number of threads"
+        raise XpucError(f"{name} cannot be {asked!r}", "give a whole number above 0")
+    if limit >= (candidate.info.threads or 0):
+        return candidate
+    if limit > 1 and variant.family != "cpu":
+        raise XpucError(
+            f"the variant {variant.target} is for GPUs, and runs on one thread of a processor or on all",
+            "compile with --target cpu, or leave out the number of threads",
+        )
+    return replace(candidate, info=replace(candidate.info, threads=limit))
+
+
 def _find_variant(manifest: Manifest, target: str, skipped: Mapping[str, str]) -> Variant:
     variants = {variant.target: variant for variant in manifest.variants}
     # An artifact may hold a target that this version has no profile for.

@@ -85,6 +85,8 @@ def load_language_model(
     device: str | None = None,
     target: str | None = None,
     weights: Checkpoint | None = None,
+    *,
+    threads: int | None = None,
 ) -> "LanguageModel":
     """Load a compiled language model onto a device. The arguments are those of `load_compiled`."""
     artifact = path if isinstance(path, Artifact) else Artifact.load(path)
@@ -99,7 +101,8 @@ def load_language_model(
         raise XpucError(f"{name} has no tokenizer", "compile the model again, together with its tokenizer")
     settings = Settings.from_bytes(artifact.modules[language.settings]) if language.settings else Settings()
     tokenizer = Tokenizer(artifact.modules[TOKENIZER], settings.split_special_tokens)
-    return LanguageModel(load_compiled(artifact, device, target, weights), tokenizer, language, settings)
+    model = load_compiled(artifact, device, target, weights, threads=threads)
+    return LanguageModel(model, tokenizer, language, settings)
 
 
 class LanguageModel(AbstractContextManager["LanguageModel"]):

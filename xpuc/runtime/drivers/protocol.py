@@ -50,6 +50,8 @@ class DeviceInfo:
     """For the emulator: the family of GPUs whose native binaries it runs. It takes no SPIR-V."""
     vector_lanes: int = 1
     """How many float32 one of a CPU's vector registers holds."""
+    threads: int | None = None
+    """How many threads run kernels, where that can be chosen. A driver opens the device with fewer too."""
     matrix_problem: str | None = None
     """Why this driver must not build code for the matrix unit that the device has."""
     max_iterations: int | None = None

@@ -110,6 +110,7 @@ class Request:
     device: str | None = None
     target: str | None = None
     weights: Path | None = None
+    threads: int | None = None
     entry: str | None = None
     inputs: Sequence[tuple[str | None, Array]] = ()
     """Those without a name fill the first places that the named ones leave. The rest are generated."""
@@ -123,7 +124,9 @@ class Subject:
     def __init__(self, request: Request, *, timed: bool) -> None:
         start = time.perf_counter()
         self.artifact = Artifact.load(request.path)
-        placement = place(self.artifact, request.device, request.target, request.weights, request.seed)
+        placement = place(
+            self.artifact, request.device, request.target, request.weights, request.seed, request.threads
+        )
         self.candidate, self.variant = placement.candidate, placement.variant
         opened = self.candidate.open()
         self.counter = opened if isinstance(opened, CountingDevice) else None

@@ -50,13 +50,16 @@ class VerifyOptions:
     device: str | None = None
     target: str | None = None
     weights: Path | None = None
+    threads: int | None = None
 
 
 def verify(artifact: Artifact, path: Path, options: VerifyOptions) -> Report:
     """The report that docs/guide/debugging.md describes."""
     manifest, entry = artifact.manifest, choose_entry(artifact.manifest, options.entry)
     inputs = parse_inputs(options.inputs)
-    placement = place(artifact, options.device, options.target, options.weights, options.seed)
+    placement = place(
+        artifact, options.device, options.target, options.weights, options.seed, options.threads
+    )
     stage("read")
     model = load_reference(manifest, path, options.factory, options.trust, options.mode)
     with quiet(), CompiledModel(placement) as compiled:

@@ -15,6 +15,7 @@ CL_DEVICE_TYPE_CPU = 1 << 1
 CL_DEVICE_TYPE_GPU = 1 << 2
 CL_DEVICE_TYPE = 0x1000
 CL_DEVICE_VENDOR_ID = 0x1001
+CL_DEVICE_MAX_COMPUTE_UNITS = 0x1002
 CL_DEVICE_MAX_WORK_GROUP_SIZE = 0x1004
 CL_DEVICE_MAX_MEM_ALLOC_SIZE = 0x1010
 CL_DEVICE_SINGLE_FP_CONFIG = 0x101B
@@ -30,8 +31,10 @@ CL_DEVICE_SUB_GROUP_SIZES_INTEL = 0x4108
 CL_DEVICE_ID_INTEL = 0x4251
 CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT = 1 << 7
 CL_QUEUE_PROFILING_ENABLE = 1 << 1
+CL_QUEUE_THREAD_LOCAL_EXEC_ENABLE_INTEL = 1 << 31
 CL_QUEUE_PROPERTIES = 0x1093
 CL_MEM_READ_WRITE = 1 << 0
+CL_MAP_READ = 1 << 0
 CL_PROGRAM_BINARY_SIZES = 0x1165
 CL_PROGRAM_BINARIES = 0x1166
 CL_PROGRAM_BUILD_LOG = 0x1183
@@ -105,6 +108,8 @@ FUNCTIONS: dict[str, tuple[Any, tuple[Any, ...]]] = {
     "clEnqueueWriteBuffer": (c_int32, (_P, _P, c_uint32, c_size_t, c_size_t, _P, *_EVENTS)),
     "clEnqueueReadBuffer": (c_int32, (_P, _P, c_uint32, c_size_t, c_size_t, _P, *_EVENTS)),
     "clEnqueueCopyBuffer": (c_int32, (_P, _P, _P, c_size_t, c_size_t, c_size_t, *_EVENTS)),
+    "clEnqueueMapBuffer": (_P, (_P, _P, c_uint32, c_uint64, c_size_t, c_size_t, *_EVENTS, _STATUS_OUT)),
+    "clEnqueueUnmapMemObject": (c_int32, (_P, _P, _P, *_EVENTS)),
     "clEnqueueNDRangeKernel": (c_int32, (_P, _P, c_uint32, _P, _P, _P, *_EVENTS)),
     "clGetEventProfilingInfo": (c_int32, (_P, *_ANSWER)),
     "clReleaseEvent": (c_int32, (_P,)),

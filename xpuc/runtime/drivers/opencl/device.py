@@ -3,10 +3,13 @@
 import ctypes
 import os
 from collections.abc import Sequence
-from contextlib import suppress
-from ctypes import byref, c_char_p, c_int32, c_size_t, c_uint64, c_void_p, sizeof
-from functools import partial
+from contextlib import closing, suppress
+from ctypes import byref, c_char_p, c_int32, c_int64, c_size_t, c_uint64, c_void_p, sizeof
+from functools import cached_property, partial
 from operator import length_hint
+from typing import Any
+
+import numpy as np
 
 from xpuc.format.dtypes import HostBytes
 from xpuc.format.spirv import Op, instructions
@@ -21,7 +24,9 @@ from xpuc.runtime.drivers.native import (
     spans_of,
 )
 from xpuc.runtime.drivers.opencl import api as cl
+from xpuc.runtime.drivers.opencl import player
 from xpuc.runtime.drivers.protocol import (
+    Barrier,
     Command,
     Copy,
     DeviceBuffer,
@@ -49,16 +54,17 @@ class ProgramBuilder:
         self._info, self._options = info, options
         self._identity = (*info.identity, *_processor_settings(api, device))
 
-    def build(self, spirv: bytes, owner: Resource) -> c_void_p:
+    def build(self, spirv: bytes, owner: Resource, *, as_function: bool = False) -> c_void_p:
         """A built program, which is released with `owner`."""
         options = self._options + _safe_options(spirv, self._info)
-        entry = CacheEntry(*self._identity, options, spirv)
+        entry = CacheEntry(*self._identity, options, spirv, *[player.CONVENTION] * as_function)
         if binary := entry.read():
             code = (byref(c_size_t(len(binary))), byref(c_char_p(binary)))
             with suppress(XpucError):
                 return self._create(
                     owner, options, "clCreateProgramWithBinary", 1, byref(self._device), *code, None
                 )
+        spirv = player.as_function(spirv) if as_function else spirv
         program = self._create(owner, options, "clCreateProgramWithIL", spirv, len(spirv))
         with suppress(XpucError):
             entry.write(self._binary_of(program))
@@ -113,9 +119,10 @@ class OpenCLDevice(Resource):
         self.api = api
         self.handle = handle
         self.info = info
+        self._player: c_void_p | None = None
         with self.closing_on_error():
             self.context = self.create(self, "clCreateContext", None, 1, byref(handle), None, None)
-            self.queue = self.create(self, "clCreateCommandQueueWithProperties", self.context, handle, None)
+            self.queue = self.create_queue(self)
             self.programs = ProgramBuilder(api, self.context, handle, info, build_options)
 
     def allocate(self, nbytes: int) -> DeviceBuffer:
@@ -138,6 +145,24 @@ class OpenCLDevice(Resource):
         owner.on_close(partial(self.api.functions[cl.RELEASES[function]], handle))
         return handle
 
+    def create_queue(self, owner: Resource, properties: int = 0) -> c_void_p:
+        if self.info.threads == 1:
+            # Otherwise a second thread would spin beside the one that works.
+            properties |= cl.CL_QUEUE_THREAD_LOCAL_EXEC_ENABLE_INTEL
+        listed = (c_uint64 * 3)(cl.CL_QUEUE_PROPERTIES, properties)
+        return self.create(owner, "clCreateCommandQueueWithProperties", self.context, self.handle, listed)
+
+    def instantiate(self, owner: Resource, program: c_void_p, entry: bytes, *arguments: Any) -> c_void_p:
+        """A kernel object of its own, since arguments are the object's state."""
+        instance = self.create(owner, "clCreateKernel", program, entry)
+        for index, argument in enumerate(arguments):
+            self.api.call("clSetKernelArg", instance, index, sizeof(argument), byref(argument))
+        return instance
+
+    def player_program(self) -> c_void_p:
+        self._player = self._player or self.programs.build(player.read_module(), self)
+        return self._player
+
 
 class OpenCLBuffer(Resource):
     def __init__(self, device: OpenCLDevice, nbytes: int) -> None:
@@ -150,6 +175,16 @@ class OpenCLBuffer(Resource):
             self.handle = device.create(
                 self, "clCreateBuffer", device.context, cl.CL_MEM_READ_WRITE, size, None
             )
+
+    @cached_property
+    def address(self) -> int:
+        """On Intel's CPU runtime, whose kernels and mappings see the same memory."""
+        api, queue, span = self._device.api, self._device.queue, (0, 1)
+        mapping = api.create(
+            "clEnqueueMapBuffer", queue, self.handle, cl.CL_TRUE, cl.CL_MAP_READ, *span, *_NO_EVENTS
+        )
+        api.call("clEnqueueUnmapMemObject", queue, self.handle, mapping, *_NO_EVENTS)
+        return mapping.value or 0
 
     def write(self, data: HostBytes) -> None:
         self._transfer("clEnqueueWriteBuffer", data)
@@ -169,20 +204,28 @@ class OpenCLKernel(Resource):
     def __init__(self, device: OpenCLDevice, source: KernelSource) -> None:
         super().__init__(device)
         self.group_size = source.group_size
+        self.entry = source.entry.encode()
+        self.is_function = device.info.threads is not None and player.is_playable(source.spirv)
         self._device = device
-        self._entry = source.entry.encode()
         with self.closing_on_error():
-            self._program = device.programs.build(source.spirv, owner=self)
+            self.program = device.programs.build(source.spirv, self, as_function=self.is_function)
 
-    def instantiate(self, owner: Resource) -> c_void_p:
-        """A kernel object of its own, since arguments are the object's state."""
-        return self._device.create(owner, "clCreateKernel", self._program, self._entry)
+    @cached_property
+    def address(self) -> int:
+        """Of a kernel that was built as a function."""
+        device, address, one = self._device, np.zeros(1, np.int64), byref(c_size_t(1))
+        with closing(OpenCLBuffer(device, address.nbytes)) as buffer:
+            instance = device.instantiate(buffer, self.program, self.entry, buffer.handle)
+            device.api.call("clEnqueueNDRangeKernel", device.queue, instance, 1, None, one, one, *_NO_EVENTS)
+            buffer.read(address.view(np.uint8))
+        return int(address[0])
 
 
 class OpenCLRecording(Resource):
     """Calls with their arguments bound. The queue is in order, so a barrier needs no call.
 
-    On Intel's CPU runtime, replaying a `cl_khr_command_buffer` is no faster than these calls.
+    Kernels that were built as functions are gathered in a script, and launched together by the player.
+    Replaying a `cl_khr_command_buffer` would cost as much as launching each.
     """
 
     def __init__(self, device: OpenCLDevice, commands: Sequence[Command]) -> None:
@@ -193,11 +236,13 @@ class OpenCLRecording(Resource):
         self._download_sizes = [command.nbytes for command in commands if isinstance(command, Download)]
         self._upload_addresses: list[c_void_p] = []
         self._download_addresses: list[c_void_p] = []
+        self._script = player.Script()
         with self.closing_on_error():
             self._queue = self._choose_queue()
             self._finish = partial(device.api.functions["clFinish"], self._queue)
             for command in commands:
                 self._add(command)
+            self._play()
 
     def run(self, uploads: Sequence[HostBytes], downloads: Sequence[HostBytes]) -> None:
         self.check_open()
@@ -232,6 +277,8 @@ class OpenCLRecording(Resource):
     def _add(self, command: Command) -> None:
         if isinstance(command, Dispatch):
             self._add_dispatch(command)
+        elif isinstance(command, Barrier):
+            self._script.barrier()
         elif isinstance(command, Upload):
             self._upload_addresses.append(self._add_transfer("clEnqueueWriteBuffer", command))
         elif isinstance(command, Download):
@@ -239,36 +286,56 @@ class OpenCLRecording(Resource):
         elif isinstance(command, Copy):
             source = self._use(command.source, command.nbytes)
             destination = self._use(command.destination, command.nbytes)
-            self._enqueue("clEnqueueCopyBuffer", source, destination, 0, 0, command.nbytes)
+            self._enqueue("clEnqueueCopyBuffer", source.handle, destination.handle, 0, 0, command.nbytes)
 
     def _add_dispatch(self, dispatch: Dispatch) -> None:
         kernel = expect(OpenCLKernel, dispatch.kernel)
         self.depend_on(kernel)
-        instance = kernel.instantiate(self)
-        arguments = [*map(self._use, dispatch.buffers), *map(c_int32, dispatch.scalars)]
-        for index, argument in enumerate(arguments):
-            self._device.api.call("clSetKernelArg", instance, index, sizeof(argument), byref(argument))
-        x, y, z = dispatch.groups
-        items = (c_size_t * 3)(x * kernel.group_size, y, z)
-        group = (c_size_t * 3)(kernel.group_size, 1, 1)
+        buffers = list(map(self._use, dispatch.buffers))
+        if kernel.is_function:
+            addresses = [buffer.address for buffer in buffers]
+            self._script.add(kernel.address, [*addresses, *dispatch.scalars], dispatch.groups)
+        else:
+            arguments = [*(buffer.handle for buffer in buffers), *map(c_int32, dispatch.scalars)]
+            instance = self._device.instantiate(self, kernel.program, kernel.entry, *arguments)
+            self._launch(instance, dispatch.groups, kernel.group_size)
+
+    def _play(self) -> None:
+        """Launch the dispatches that the script has gathered."""
+        if not self._script.groups:
+            return
+        device, script, self._script = self._device, self._script, player.Script()
+        words = np.array(script.words, np.int64)
+        buffer = OpenCLBuffer(device, words.nbytes)
+        self.on_close(buffer.close)
+        buffer.write(words.view(np.uint8))
+        threads = min(device.info.threads or 1, script.widest)
+        arguments = (buffer.handle, *map(c_int64, (script.groups, threads, player.yield_address())))
+        instance = device.instantiate(self, device.player_program(), player.ENTRY, *arguments)
+        self._launch(instance, (threads, 1, 1), 1)
+
+    def _launch(self, instance: c_void_p, groups: tuple[int, int, int], group_size: int) -> None:
+        x, y, z = groups
+        items, group = (c_size_t * 3)(x * group_size, y, z), (c_size_t * 3)(group_size, 1, 1)
         self._enqueue("clEnqueueNDRangeKernel", instance, 3, None, items, group, event=self._next_event())
 
     def _add_transfer(self, function: str, transfer: Upload | Download) -> c_void_p:
         """Returns the host address, for each run to set."""
         address = c_void_p()
         buffer = self._use(transfer.buffer, transfer.nbytes)
-        self._enqueue(function, buffer, cl.CL_FALSE, 0, transfer.nbytes, address)
+        self._enqueue(function, buffer.handle, cl.CL_FALSE, 0, transfer.nbytes, address)
         return address
 
     def _enqueue(self, function: str, *arguments: object, event: object = None) -> None:
+        self._play()
         call = self._device.api.functions[function]
         self._calls.append(partial(call, self._queue, *arguments, 0, None, event))
 
-    def _use(self, value: DeviceBuffer, nbytes: int = 0) -> c_void_p:
+    def _use(self, value: DeviceBuffer, nbytes: int = 0) -> OpenCLBuffer:
         buffer = expect(OpenCLBuffer, value)
         check_fits(nbytes, buffer.nbytes)
         self.depend_on(buffer)
-        return buffer.handle
+        return buffer
 
 
 class OpenCLTimedRecording(OpenCLRecording):
@@ -294,11 +361,11 @@ class OpenCLTimedRecording(OpenCLRecording):
         return spans_of(ticks, bits=64, period=1)
 
     def _choose_queue(self) -> c_void_p:
-        device = self._device
-        properties = (c_uint64 * 3)(cl.CL_QUEUE_PROPERTIES, cl.CL_QUEUE_PROFILING_ENABLE)
-        return device.create(
-            self, "clCreateCommandQueueWithProperties", device.context, device.handle, properties
-        )
+        return self._device.create_queue(self, cl.CL_QUEUE_PROFILING_ENABLE)
+
+    def _add_dispatch(self, dispatch: Dispatch) -> None:
+        super()._add_dispatch(dispatch)
+        self._play()
 
     def _next_event(self) -> object:
         self._events.append(c_void_p())

@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 from ctypes import CDLL, c_void_p
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -54,7 +55,7 @@ class OpenCLDriver:
         return [_describe(device, index) for index, device in enumerate(self._find())]
 
     def open(self, info: DeviceInfo) -> TimingDevice:
-        if info not in self.devices():
+        if not any(info == replace(each, threads=info.threads) for each in self.devices()):
             raise XpucError(f"OpenCL has no device {info.index} named {info.name!r}", "see `xpuc devices`")
         device = self._find()[info.index]
         return OpenCLDevice(device.api, device.handle, info, _build_options(device))
@@ -109,6 +110,7 @@ def _describe(device: _RawDevice, index: int) -> DeviceInfo:
     version = device.text(cl.CL_DRIVER_VERSION)
     subgroup_sizes = device.sizes(cl.CL_DEVICE_SUB_GROUP_SIZES_INTEL)
     has_xmx = device.is_intel_gpu and "cl_intel_subgroup_matrix_multiply_accumulate" in extensions
+    is_intel_cpu_runtime = "cl_intel_exec_by_local_thread" in extensions
     return DeviceInfo(
         driver="opencl",
         index=index,
@@ -127,6 +129,7 @@ def _describe(device: _RawDevice, index: int) -> DeviceInfo:
         max_allocation=device.number(cl.CL_DEVICE_MAX_MEM_ALLOC_SIZE),
         memory=device.number(cl.CL_DEVICE_GLOBAL_MEM_SIZE),
         vector_lanes=device.number(cl.CL_DEVICE_NATIVE_VECTOR_WIDTH_FLOAT),
+        threads=device.number(cl.CL_DEVICE_MAX_COMPUTE_UNITS) if is_intel_cpu_runtime else None,
     )
 
 
