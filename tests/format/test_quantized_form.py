@@ -40,12 +40,27 @@ def test_the_search_beats_scaling_by_the_largest_element():
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_zeros_stay_and_an_outlier_harms_only_its_group(bits):
-    array = normal(3, 70)
-    before = round_trip(array, bits)
+    array = normal(3, 96)
     array[0], array[1, 40] = 0, 1e6
     after = round_trip(array, bits)
     assert not after[0].any() and after[1, 40] == pytest.approx(1e6, rel=0.01)
-    assert np.array_equal(np.delete(after[1:], range(32, 64), 1), np.delete(before[1:], range(32, 64), 1))
+    groups, errors = (np.abs(each).reshape(-1, 32).max(1) for each in (array, after - array))
+    assert (errors <= groups / (2 ** (bits - 1) - 1)).all()
+
+
+@pytest.mark.parametrize("factor", [0.3, 2])
+def test_a_channel_whose_weights_stand_out_gets_less_error(factor):
+    array = normal(2000, 64)
+    array[:, 5] *= factor
+    errors = np.square(round_trip(array, 4) - array).mean(0)
+    assert errors[5] < 0.85 * np.median(errors)
+
+
+def test_codes_do_not_depend_on_how_the_work_is_shared(monkeypatch):
+    array = normal(300, 70)
+    whole = round_trip(array, 4)
+    monkeypatch.setattr("xpuc.format.quantization._CHUNK", 2**9)
+    assert np.array_equal(round_trip(array, 4), whole)
 
 
 @pytest.mark.parametrize("bits", [4, 8])

@@ -1,18 +1,27 @@
 """Between a float weight and its codes and scales. docs/reference/artifact-format.md has their form."""
 
+import math
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from xpuc.format.dtypes import DTYPES, Array
 from xpuc.format.manifest import Quantization
 from xpuc.support.errors import XpucError
+from xpuc.support.workers import run_together
 
-_PEAK_CODES = {8: (127,), 4: (-8, -7, -7.5, -8.5, -9.2, 7)}
-"""Where a group's largest element may land. Beyond the range it is clipped, and the rest get finer steps."""
+_PEAK_CODES = (-8, -7, -7.5, -8.5, -6.5)
+"""Where a group's largest element may land in int4. Clipping it further costs more than finer steps gain."""
 
-_CHUNK = 2**16
-"""Elements to work on at once, so that the search stays in the cache."""
+_SAMPLE = 512
+"""Lines of a weight from which the importance of its channels is judged."""
+_PRIOR = 16
+"""A few lines show only chance, so they are counted together with so many usual ones."""
+_MOST_UNUSUAL = 2.5
+
+_CHUNK = 2**18
+"""Elements to work on at once: few enough for the cache, and enough that threads seldom wait for the GIL."""
 
 
 def stored_shapes(form: Quantization) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -24,19 +33,31 @@ def stored_shapes(form: Quantization) -> tuple[tuple[int, ...], tuple[int, ...]]
 def quantize(array: Array, form: Quantization, name: str) -> tuple[Array, Array]:
     codes_shape, scales_shape = stored_shapes(form)
     codes, scales = np.empty(codes_shape, np.int8), np.empty(scales_shape, DTYPES["bfloat16"])
-    for lines, own_codes, own_scales in _chunks(form.axis, array, codes, scales):
-        padding = [(0, 0)] * (lines.ndim - 1) + [(0, -lines.shape[-1] % form.group)]
-        padded = np.pad(lines.astype(np.float32), padding)
-        # With a group to a column, every step below runs along long rows.
-        groups = np.ascontiguousarray(padded.reshape(-1, form.group).T)
-        _check_range(groups, form, name)
-        steps = _best_scales(groups, form.bits).astype(DTYPES["bfloat16"])
-        numbers = _round(_divide(groups, steps.astype(np.float32)), form.bits).astype(np.int8)
-        numbers = numbers.T.reshape(padded.shape)
+    chunks = list(_chunks(form.axis, array, codes, scales))
+    if form.bits == 4:
+        importance = _in_groups(_importance(array, form.axis), form.group)
+        weighting = np.tile(importance.copy(), math.prod(chunks[0][0].shape[:-1]))
+
+    def quantize_chunk(lines: Array, own_codes: Array, own_scales: Array) -> None:
+        source = _in_groups(lines, form.group)
+        # One block, which the allocator keeps for the next chunk. Several would come from new pages each time.
+        groups, units, *scratch = np.empty((4, *source.shape), np.float32)
+        groups[...] = source
+        highest, lowest = groups.max(0), groups.min(0)
+        peaks = np.where(highest >= -lowest, highest, lowest)
+        _check_range(peaks, form, name)
         if form.bits == 4:
-            numbers = numbers[..., ::2] & 15 | numbers[..., 1::2] << 4
-        own_codes[...] = numbers[..., : own_codes.shape[-1]]
+            steps = peaks * _best_steps(_divide(groups, peaks, units), weighting[:, : len(peaks)], *scratch)
+        else:
+            steps = peaks / 127
+        steps = steps.astype(DTYPES["bfloat16"])
+        numbers = _round(_divide(groups, steps.astype(np.float32), units), form.bits).astype(np.int8)
+        if form.bits == 4:
+            numbers = numbers[::2] & 15 | numbers[1::2] * 16
+        own_codes[...] = numbers.T.reshape(*lines.shape[:-1], -1)[..., : own_codes.shape[-1]]
         own_scales[...] = steps.reshape(own_scales.shape)
+
+    run_together(partial(quantize_chunk, *chunk) for chunk in chunks)
     return codes, scales
 
 
@@ -59,8 +80,15 @@ def _chunks(axis: int, *arrays: Array) -> Iterator[list[Array]]:
         yield [view[first : first + count] for view in views]
 
 
-def _check_range(groups: Array, form: Quantization, name: str) -> None:
-    largest = np.abs(groups).max()
+def _in_groups(lines: Array, group: int) -> Array:
+    """Padded with zeros, and with a group to a column, so that every step of the work runs along long rows."""
+    if rest := -lines.shape[-1] % group:
+        lines = np.pad(lines, [(0, 0)] * (lines.ndim - 1) + [(0, rest)])
+    return lines.reshape(-1, group).T
+
+
+def _check_range(peaks: Array, form: Quantization, name: str) -> None:
+    largest = np.abs(peaks).max()
     if not np.isfinite(largest):
         raise XpucError(
             f"the weight {name!r} holds an infinity or a NaN, which int{form.bits} cannot",
@@ -74,27 +102,40 @@ def _check_range(groups: Array, form: Quantization, name: str) -> None:
         )
 
 
-def _best_scales(groups: Array, bits: int) -> Array:
-    """For each column, the least-squares scale of whichever candidate's codes leave the least error."""
-    highest, lowest = groups.max(0), groups.min(0)
-    peak: Array = np.where(highest >= -lowest, highest, lowest)
-    if len(candidates := _PEAK_CODES[bits]) == 1:
-        return peak / candidates[0]
-    unit = _divide(groups, peak)
-    best_gain, best = np.zeros_like(peak), np.zeros_like(peak)
-    for peak_code in candidates:
-        codes = _round(unit * peak_code, bits)
-        overlap = np.einsum("ij,ij->j", codes, unit)
-        scale = _divide(overlap, np.einsum("ij,ij->j", codes, codes))
-        gain = scale * overlap
-        best, best_gain = np.where(gain > best_gain, scale, best), np.maximum(gain, best_gain)
-    scales: Array = best * peak
-    return scales
+def _importance(array: Array, axis: int) -> Array:
+    """What an error costs at each place along `axis`, as far as the weight alone can tell.
+
+    In a trained network a few input channels are far larger than the rest, and cause most of the error in a
+    product. Their weights stand out too: they are unusually small where a layer ignores the channel, and
+    unusually large where it relies on it.
+    """
+    lines = np.atleast_2d(np.moveaxis(array, axis, -1))
+    sample = lines[:: -(-len(lines) // _SAMPLE)].reshape(-1, lines.shape[-1]).astype(np.float32)
+    energy = np.einsum("ij,ij->j", sample, sample, dtype=np.float64)
+    usual = np.median(energy)
+    if not (usual and np.isfinite(energy).all()):
+        return np.ones(len(energy), np.float32)
+    ratio = (energy / usual * len(sample) + _PRIOR) / (len(sample) + _PRIOR)
+    importance: Array = np.minimum(np.maximum(ratio, 1 / ratio), _MOST_UNUSUAL) ** 3
+    return importance.astype(np.float32)
 
 
-def _divide(dividend: Array, divisor: Array) -> Array:
+def _best_steps(groups: Array, weighting: Array, codes: Array, weighted: Array) -> Array:
+    """For columns whose peak is 1: the least-squares step of the candidate with the least weighted error."""
+    overlaps, norms = np.empty((2, len(_PEAK_CODES), groups.shape[1]), np.float32)
+    for peak_code, overlap, norm in zip(_PEAK_CODES, overlaps, norms, strict=True):
+        _round(np.multiply(groups, peak_code, out=codes), 4)
+        np.multiply(codes, weighting, out=weighted)
+        np.einsum("ij,ij->j", weighted, groups, out=overlap)
+        np.einsum("ij,ij->j", weighted, codes, out=norm)
+    steps = _divide(overlaps, norms)
+    best: Array = np.take_along_axis(steps, (steps * overlaps).argmax(0)[None], 0)[0]
+    return best
+
+
+def _divide(dividend: Array, divisor: Array, out: Array | None = None) -> Array:
     """Zero where the divisor is, as in a group of zeros."""
-    quotient: Array = dividend / np.where(divisor == 0, np.float32("inf"), divisor)
+    quotient: Array = np.divide(dividend, np.where(divisor == 0, np.float32("inf"), divisor), out=out)
     return quotient
 
 
