@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from xpuc.format.dtypes import HostBytes
+from xpuc.format.dtypes import Array, HostBytes
 from xpuc.format.spirv import Op, instructions
 from xpuc.runtime.drivers.native import (
     Resource,
@@ -237,6 +237,7 @@ class OpenCLRecording(Resource):
         self._upload_addresses: list[c_void_p] = []
         self._download_addresses: list[c_void_p] = []
         self._script = player.Script()
+        self._played: list[tuple[Array, Array]] = []
         with self.closing_on_error():
             self._queue = self._choose_queue()
             self._finish = partial(device.api.functions["clFinish"], self._queue)
@@ -252,6 +253,8 @@ class OpenCLRecording(Resource):
             address.value = address_of(host)
         for address, host in zip(self._download_addresses, downloads, strict=True):
             address.value = address_of(host)
+        for _, counts in self._played:
+            counts.fill(0)
         calls = iter(self._calls)
         try:
             # The loop is in C, where Ctrl-C cannot strike between two commands. It ends at the first error.
@@ -302,15 +305,13 @@ class OpenCLRecording(Resource):
 
     def _play(self) -> None:
         """Launch the dispatches that the script has gathered."""
-        if not self._script.groups:
+        if not self._script.widest:
             return
         device, script, self._script = self._device, self._script, player.Script()
-        words = np.array(script.words, np.int64)
-        buffer = OpenCLBuffer(device, words.nbytes)
-        self.on_close(buffer.close)
-        buffer.write(words.view(np.uint8))
         threads = min(device.info.threads or 1, script.widest)
-        arguments = (buffer.handle, *map(c_int64, (script.groups, threads, player.yield_address())))
+        words, counts = script.finish(), player.make_counts(threads)
+        self._played.append((words, counts))
+        arguments = map(c_int64, (words.ctypes.data, counts.ctypes.data, player.yield_address(), threads))
         instance = device.instantiate(self, device.player_program(), player.ENTRY, *arguments)
         self._launch(instance, (threads, 1, 1), 1)
 

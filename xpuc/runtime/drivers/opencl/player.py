@@ -13,38 +13,50 @@ from functools import cache
 from itertools import count, product
 from pathlib import Path
 
+import numpy as np
+
+from xpuc.format.dtypes import Array
 from xpuc.format.spirv import BUILT_IN, Declarations, Instruction, Op, assemble, instructions, literal
 
 ENTRY = b"play"
 CONVENTION = "player 1"
 """Part of a function's key in the cache. It must change with what `as_function` makes."""
 
-_COUNT_WORDS = 16
-"""Each count has two cache lines to itself, since a core fetches them in pairs."""
 _WORKGROUP_ID = 26
 _CROSS_WORKGROUP, _CODE_SECTION = 5, 5605
 _FUNCTION_POINTERS = 5603
 
 
 class Script:
-    """Dispatches and barriers, as the player reads them: three counts, and then a step for each dispatch."""
+    """Dispatches, in the waves that barriers part them into."""
 
     def __init__(self) -> None:
-        self.words = [0] * 3 * _COUNT_WORDS
-        self.groups = 0
         self.widest = 0
-        """The most work-groups between two barriers. More threads would find nothing to do."""
-        self._after = 0
+        """The most work-groups in a wave. More threads would find nothing to do."""
+        self._words: list[int] = []
+        self._wave: list[int] = []
+        self._groups = self._wave_start = 0
 
     def add(self, function: int, arguments: Sequence[int], groups: tuple[int, int, int]) -> None:
         for y, z in product(range(groups[1]), range(groups[2])):
-            first, self.groups = self.groups, self.groups + groups[0]
-            head, tail = [self.groups, self._after, first, function], [*arguments, y, z]
-            self.words += [*head, len(head) + 1 + len(tail), *tail]
-        self.widest = max(self.widest, self.groups - self._after)
+            words = [self._groups, groups[0], function, *arguments, y, z]
+            self._wave += [1 + len(words), *words]
+            self._groups += groups[0]
+        self.widest = max(self.widest, self._groups - self._wave_start)
 
     def barrier(self) -> None:
-        self._after = self.groups
+        if self._wave:
+            self._words += [2 + len(self._wave), self._groups, *self._wave]
+            self._wave, self._wave_start = [], self._groups
+
+    def finish(self) -> Array:
+        self.barrier()
+        return np.array([*self._words, 0], np.int64)
+
+
+def make_counts(threads: int) -> Array:
+    """They must be zero at each launch. Each has two cache lines, as a core fetches those in pairs."""
+    return np.zeros((1 + threads, 16), np.int64)
 
 
 def read_module() -> bytes:
