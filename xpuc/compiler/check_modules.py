@@ -7,7 +7,7 @@ runtime judges a variant by its manifest, so that must not claim less than the m
 from collections.abc import Iterator, Mapping
 
 from xpuc.format.manifest import Kernel, Variant
-from xpuc.format.spirv import FLOAT64, PREFETCH, Declarations, Op
+from xpuc.format.spirv import CPU_IMPORTS, FLOAT64, Declarations, Op
 from xpuc.ir.verifier import InvalidModule
 from xpuc.targets.profiles import Flavour, Target
 
@@ -132,7 +132,7 @@ def _check_memory(module: Declarations, kernel: Kernel, target: Target) -> Itera
 
 def _check_imports(module: Declarations, variant: Variant, target: Target) -> Iterator[str]:
     for name in module.imports:
-        if (name, target.family) == (PREFETCH, "cpu"):
+        if name in CPU_IMPORTS and target.family == "cpu":
             continue
         if target.matrix is None or target.flavour != "kernel":
             yield f"imports {name}, and the profile has no XMX"

@@ -40,7 +40,7 @@ def quantize(array: Array, form: Quantization, name: str) -> tuple[Array, Array]
 
     def quantize_chunk(lines: Array, own_codes: Array, own_scales: Array) -> None:
         source = _in_groups(lines, form.group)
-        # One block, which the allocator keeps for the next chunk. Several would come from new pages each time.
+        # One block, which the allocator keeps for the next chunk. Several would be new pages each time.
         groups, units, *scratch = np.empty((4, *source.shape), np.float32)
         groups[...] = source
         highest, lowest = groups.max(0), groups.min(0)
@@ -81,7 +81,7 @@ def _chunks(axis: int, *arrays: Array) -> Iterator[list[Array]]:
 
 
 def _in_groups(lines: Array, group: int) -> Array:
-    """Padded with zeros, and with a group to a column, so that every step of the work runs along long rows."""
+    """Padded with zeros, and with a group to a column, so that every step runs along long rows."""
     if rest := -lines.shape[-1] % group:
         lines = np.pad(lines, [(0, 0)] * (lines.ndim - 1) + [(0, rest)])
     return lines.reshape(-1, group).T

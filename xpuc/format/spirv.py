@@ -20,6 +20,9 @@ FLOAT64 = 10
 """The capability of using float64."""
 PREFETCH = "llvm.prefetch.p1"
 """What a CPU's kernel imports to prefetch. Intel's runtime compiles OpenCL's own `prefetch` to nothing."""
+PMADDWD, PMADDUBSW = "llvm.x86.sse2.pmadd.wd", "llvm.x86.ssse3.pmadd.ub.sw.128"
+CPU_IMPORTS = {PREFETCH, PMADDWD, PMADDUBSW}
+"""Every processor that Intel's runtime supports has these."""
 
 _FLAVOURS = {model: flavour for flavour, model in EXECUTION_MODELS.items()}
 _WORKGROUP, _PUSH_CONSTANT = 4, 9

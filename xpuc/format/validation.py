@@ -26,7 +26,7 @@ from xpuc.format.manifest import (
 from xpuc.format.quantization import stored_shapes
 from xpuc.format.schema import ManifestError
 from xpuc.format.sizes import DEVICE_LANES, Size, evaluate, symbols_in
-from xpuc.format.spirv import FLOAT64, PREFETCH, PUSH_CONSTANT_BYTES, Declarations, has_header
+from xpuc.format.spirv import CPU_IMPORTS, FLOAT64, PUSH_CONSTANT_BYTES, Declarations, has_header
 from xpuc.format.symbols import INT32, find_sources, smallest_symbols
 
 _LARGEST_PROBE = 1024
@@ -288,7 +288,7 @@ def _check_module(module: Declarations, kernel: Kernel, variant: Variant) -> Ite
     # A driver for a GPU without float64 may end the process on it.
     if FLOAT64 in module.capabilities and "float64" not in variant.features:
         yield "uses float64, which its variant does not state"
-    if set(module.imports) - {PREFETCH} and variant.matrix is None:
+    if set(module.imports) - CPU_IMPORTS and variant.matrix is None:
         yield "uses a matrix unit, which its variant does not state"
 
 

@@ -521,6 +521,12 @@ class Value:
             "VectorShuffle", self.type.with_lanes(len(lanes)), self, self, components=components
         )
 
+    def followed_by(self, other: Value) -> Value:
+        """The lanes of both."""
+        lanes = self.type.lanes + other.type.lanes
+        components = ir.ArrayAttr.get([self.k.integer(lane) for lane in range(lanes)])
+        return self.k.value("VectorShuffle", self.type.with_lanes(lanes), self, other, components=components)
+
     def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
         """All the lanes combined into one, pair by pair."""
         half = self.type.lanes // 2

@@ -103,6 +103,15 @@ class PointerMemory(Memory):
         super().__init__(k, element)
         self._base, self._storage = base, storage
 
+    def load(self, offset: Expr) -> Value:
+        """A CPU takes the same byte of neighbouring words, as packed codes lie, from one vector."""
+        k = self.k
+        if self.element == "i8" and k.target.family == "cpu" and (lanes := k.lanes_of(offset)) > 1:
+            start = offset - 4 * k.lane(lanes)
+            if k.lanes_of(start) == 1:
+                return (self.words.load(start // 4 + k.lane(lanes)) >> k.index(start % 4 * 8)).to("i8")
+        return super().load(offset)
+
     def pointer(self, offset: Expr, lanes: int) -> ir.Value:
         k = self.k
         # The constant part is added last and in 64 bits, so that it can become part of the instruction.

@@ -1,0 +1,86 @@
+"""A work-item's part of a GEMV on a CPU: its accumulators stay in registers while the weights stream past."""
+
+from collections.abc import Sequence
+from itertools import product
+
+from xpuc.compiler.codegen.schedules.common.gemm import Codes
+from xpuc.compiler.codegen.schedules.cpu.blocks import Block, Stretch
+from xpuc.compiler.codegen.schedules.cpu.integer_blocks import IntegerBlock
+from xpuc.compiler.codegen.schedules.cpu.vectors import LANES, VECTOR, RegisterTile, chunk, staggered
+from xpuc.compiler.codegen.spirv.builder import Value, Variable
+from xpuc.ir.expr import ZERO, Expr, ceil_div, minimum
+
+_RUN = 16
+"""Steps that are summed apart, as a group of codes is. That keeps the rounding error of a long sum small."""
+
+
+class GemvBlock(Block):
+    """It reads several panels at once, since a core fetches only so far ahead in one stream of memory.
+
+    They lie far apart, and the next work-item has the panel after each. So a thread's streams are long.
+    """
+
+    def _start_of(self, panel: Expr) -> Expr:
+        return self.column + panel * ceil_div(self.gemm.columns.size, self.tile.columns) * LANES
+
+    def _columns_of(self, column: Expr, panel: Expr) -> Expr:
+        """Spare panels repeat the last one."""
+        k, last = self.k, self.gemm.readable(1) // LANES - 1
+        return k.bind(k.index(minimum(self._start_of(panel) // LANES, last)), last) * LANES + k.lane(LANES)
+
+    def _multiply_columns(self, stretch: Stretch) -> None:
+        self._multiply(ZERO, [Expr.of(panel) for panel in range(self.tile.columns // LANES)], stretch)
+
+    def _multiply(self, column: Expr, panels: Sequence[Expr], stretch: Stretch) -> None:
+        k, rows = self.k, [Expr.of(row) for row in range(self.tile.rows)]
+        totals = {place: Variable(k.constant(0, VECTOR)) for place in product(rows, panels)}
+        columns = {panel: self._columns_of(column, panel) for panel in panels}
+        codes = self.gemm.codes[1]
+        for start, count in k.strips(stretch.length, codes.group if codes else _RUN):
+            run, first = RegisterTile(k, rows, panels), stretch.first + start
+            grouped = codes if count > 1 else None
+            together = grouped.per_word if grouped else count
+            with k.loop(count // together) as number:
+                self._add_steps(run, columns, grouped, stretch, start + number * together, together)
+            for (row, panel), total in totals.items():
+                part = run.totals[row, panel].get()
+                scale = grouped.scales(self.batch, columns[panel], first) if grouped else None
+                total.set(part.fma(scale, total.get()) if scale else part + total.get())
+        self._keep(column, totals, stretch)
+
+    def _add_steps(
+        self,
+        run: RegisterTile,
+        columns: dict[Expr, Expr],
+        codes: Codes | None,
+        stretch: Stretch,
+        start: Expr,
+        count: int,
+    ) -> None:
+        """`count` steps of the weights, or with `codes`, one word of them without its scale."""
+        words = {
+            panel: codes.words(self.batch, at, stretch.first + start)
+            for panel, at in columns.items()
+            if codes
+        }
+
+        def left(row: Expr, step: Expr) -> Value:
+            return self.left.load(row * staggered(self.tile.depth) + start + step)
+
+        def right(panel: Expr, step: Expr) -> Value:
+            if not codes:
+                return self._load_right(ZERO, panel, stretch, start + step)
+            # On a CPU two shifts and a conversion are faster than `Codes.unpack`.
+            return (words[panel] << 32 - codes.bits * (step.offset + 1) >> 32 - codes.bits).to("f32")
+
+        run.add([Expr.of(step) for step in range(count)], left, right)
+
+    def _write(self) -> None:
+        k, size = self.k, self.gemm.columns.size
+        with k.loop(self.tile.columns // LANES) as panel, k.when(k.below(self._start_of(panel), size)):
+            start = k.bind(k.index(self._start_of(panel) // LANES), ceil_div(size, LANES) - 1) * LANES
+            self._write_columns(panel * LANES, start, chunk(size, start, LANES))
+
+
+class IntegerGemvBlock(IntegerBlock, GemvBlock):
+    """A GEMV's panels, multiplied in integers."""
