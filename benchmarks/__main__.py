@@ -61,8 +61,13 @@ for _part in (startup, overhead, growth, dynamic, emulator):
 
 @main.command("language", help=language.__doc__)
 @click.argument("weights", nargs=-1, type=click.Choice(language.WEIGHTS))
-def language_command(weights: tuple[str, ...]) -> None:
-    language.run(weights or language.WEIGHTS)
+@click.option(
+    "--llama-cpp",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="llama.cpp's source with a native build in it. benchmarks/llama_cpp.py says how to make one.",
+)
+def language_command(weights: tuple[str, ...], llama_cpp: Path | None) -> None:
+    language.run(weights or language.WEIGHTS, llama_cpp)
 
 
 @main.command("language-gpu-prepare", help="Write SmolLM2's programs for a GPU, without weights, to FOLDER.")
