@@ -69,8 +69,9 @@ def read_only(folder):
 def test_a_damaged_cache_that_cannot_be_mended_costs_only_time(small, device, empty_cache):
     x = np.ones((3, 4), np.float32)
     with xpuc.load_compiled(small, device) as first:
-        [entry] = empty_cache.glob("*/*")
-        entry.write_bytes(damaged := entry.read_bytes()[::-1])
+        damaged = {entry: entry.read_bytes()[::-1] for entry in empty_cache.glob("*/*")}
+        for entry, content in damaged.items():
+            entry.write_bytes(content)
         with read_only(empty_cache), xpuc.load_compiled(small, first) as run:
             assert np.array_equal(run(-x), -x / 2)
-    assert [path.read_bytes() for path in empty_cache.glob("*/*")] == [damaged]
+    assert damaged and {path: path.read_bytes() for path in empty_cache.glob("*/*")} == damaged
