@@ -19,6 +19,7 @@ _SAMPLE = 512
 _PRIOR = 16
 """A few lines show only chance, so they are counted together with so many usual ones."""
 _MOST_UNUSUAL = 2.5
+"""The factor in energy from which a channel counts no more, so that the others in its group still do."""
 
 _CHUNK = 2**18
 """Elements to work on at once: few enough for the cache, and enough that threads seldom wait for the GIL."""
@@ -36,7 +37,7 @@ def quantize(array: Array, form: Quantization, name: str) -> tuple[Array, Array]
     chunks = list(_chunks(form.axis, array, codes, scales))
     if form.bits == 4:
         importance = _in_groups(_importance(array, form.axis), form.group)
-        weighting = np.tile(importance.copy(), math.prod(chunks[0][0].shape[:-1]))
+        weighting = np.tile(importance.copy("C"), math.prod(chunks[0][0].shape[:-1]))
 
     def quantize_chunk(lines: Array, own_codes: Array, own_scales: Array) -> None:
         source = _in_groups(lines, form.group)

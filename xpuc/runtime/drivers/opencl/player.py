@@ -25,6 +25,7 @@ CONVENTION = "player 1"
 _WORKGROUP_ID = 26
 _CROSS_WORKGROUP, _CODE_SECTION = 5, 5605
 _FUNCTION_POINTERS = 5603
+_END = (Instruction(Op.Return, []), Instruction(Op.FunctionEnd, []))
 
 
 class Script:
@@ -126,25 +127,19 @@ def as_function(spirv: bytes) -> bytes:
         emit(module, Op.ConvertUToPtr if type in pointers else Op.UConvert, type, value)
         for type, value in zip(parameters, values, strict=True)
     ]
-    emit(
-        module, Op.FunctionCall, void, body, emit(module, Op.CompositeConstruct, triple, x, y, z), *arguments
-    )
-    module += [Instruction(Op.Return, []), Instruction(Op.FunctionEnd, [])]
+    ids = emit(module, Op.CompositeConstruct, triple, x, y, z)
+    emit(module, Op.FunctionCall, void, body, ids, *arguments)
+    module += _END
 
     # The new kernel takes over the id of the old one, and so its name.
     code = emit(declarations, Op.TypePointer, None, _CODE_SECTION, signature)
     pointer = emit(declarations, Op.ConstantFunctionPointerINTEL, code, function)
-    module.append(
-        Instruction(Op.Function, [void, entry, 0, emit(declarations, Op.TypeFunction, None, void, words)])
-    )
+    own_signature = emit(declarations, Op.TypeFunction, None, void, words)
+    module.append(Instruction(Op.Function, [void, entry, 0, own_signature]))
     result = emit(module, Op.FunctionParameter, words)
     emit(module, Op.Label, None)
     address = emit(module, Op.ConvertPtrToU, word, pointer)
-    module += [
-        Instruction(Op.Store, [result, address]),
-        Instruction(Op.Return, []),
-        Instruction(Op.FunctionEnd, []),
-    ]
+    module += [Instruction(Op.Store, [result, address]), *_END]
 
     opcodes = [opcode for opcode, _ in module]
     functions, capabilities = opcodes.index(Op.Function), opcodes.count(Op.Capability)

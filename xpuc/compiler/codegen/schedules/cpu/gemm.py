@@ -11,11 +11,7 @@ from xpuc.compiler.codegen.schedules.cpu.dot_products import DotProduct
 from xpuc.compiler.codegen.schedules.cpu.gemv import GemvBlock, IntegerGemvBlock
 from xpuc.compiler.codegen.schedules.cpu.integer_blocks import IntegerBlock
 from xpuc.compiler.codegen.schedules.cpu.tiles import CpuTile
-from xpuc.compiler.codegen.schedules.cpu.vectors import (
-    LANES,
-    PAIR,
-    chunk,
-)
+from xpuc.compiler.codegen.schedules.cpu.vectors import LANES, PAIR, chunk
 from xpuc.compiler.codegen.schedules.cpu.winograd import WinogradTile
 from xpuc.compiler.codegen.spirv.kernel import Kernel
 from xpuc.ir.expr import ZERO, Expr, ceil_div, maximum, minimum
