@@ -18,6 +18,7 @@ from benchmarks import (
     overhead,
     startup,
     training,
+    workloads,
 )
 from benchmarks.arc import counts, times
 from benchmarks.arc.jobs import Job, all_jobs
@@ -52,8 +53,8 @@ def main(context: click.Context) -> None:
         print("No CUDA device here. For the GPU figures, see docs/reference/performance.md.")
         return
     with tempfile.TemporaryDirectory() as folder:
-        gpu.prepare(Path(folder))
-        gpu.run(Path(folder))
+        context.invoke(gpu_prepare_command, folder=Path(folder), names=())
+        context.invoke(gpu_command, folder=Path(folder))
         print()
         language.prepare_gpu(Path(folder), language.GPU_WEIGHTS)
         language.run_gpu(Path(folder))
@@ -160,26 +161,19 @@ def large_gpu_command(folder: Path) -> None:
 
 @main.command("gpu-prepare", help="Write the GPU benchmark's programs, without weights, to FOLDER.")
 @_folder
-def gpu_prepare_command(folder: Path) -> None:
-    gpu.prepare(folder)
+@click.argument("names", nargs=-1, type=click.Choice([*gpu.MODELS, *workloads.WORKLOADS]))
+def gpu_prepare_command(folder: Path, names: tuple[str, ...]) -> None:
+    gpu.prepare(folder, [name for name in gpu.MODELS if name in names or not names])
+    workloads.prepare(folder, [name for name in workloads.WORKLOADS if name in names or not names])
 
 
-@main.command("gpu-tune-prepare", help="Write the programs whose best tiles are shipped to FOLDER.")
+@main.command("gpu", help="Time the programs in FOLDER against PyTorch on CUDA.")
 @_folder
-def gpu_tune_prepare_command(folder: Path) -> None:
-    gpu.prepare(folder, gpu.TUNED, tunable=True)
-
-
-@main.command("gpu-tune", help="Tune the programs in FOLDER, and write tuning.json there.")
-@_folder
-def gpu_tune_command(folder: Path) -> None:
-    gpu.tune_all(folder)
-
-
-@main.command("gpu", help="Time the programs in FOLDER against eager PyTorch on CUDA.")
-@_folder
-def gpu_command(folder: Path) -> None:
-    gpu.run(folder)
+@click.option("--inductor", is_flag=True, help="Compile the peer's models, with max-autotune.")
+def gpu_command(folder: Path, inductor: bool) -> None:
+    gpu.run(folder, inductor=inductor)
+    print()
+    workloads.run(folder)
 
 
 main.add_command(training.main)

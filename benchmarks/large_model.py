@@ -4,11 +4,8 @@ import json
 import math
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -16,12 +13,10 @@ import transformers
 
 import xpuc
 from benchmarks.timing import XPUC, median_times, print_row, run_python
-from xpuc.format.archive import write_archive
-from xpuc.format.dtypes import DTYPES, Array, count_bytes
-from xpuc.format.manifest import DECODE, Manifest, Quantization, Weight
-from xpuc.format.quantization import dequantize, stored_shapes
+from benchmarks.weightless import SPREAD, compile_zeros, save_programs, seed_weights
+from xpuc.format.dtypes import DTYPES, count_bytes
+from xpuc.format.manifest import DECODE, Manifest, Weight
 from xpuc.format.safetensors import write_tensors
-from xpuc.format.tensors import to_torch
 from xpuc.pipelines.language.model import Decoder
 
 SHAPE: dict[str, Any] = {
@@ -36,8 +31,6 @@ SHAPE: dict[str, Any] = {
 }
 CONTEXTS = (128, 8192)
 _ROOM, _STEPS = 256, 32
-_SPREAD = 0.02
-"""The standard deviation of a matrix's elements, as transformers initializes them."""
 _FILES = 4
 _PROGRAM, _CONFIG = "llama-8b.xpu", "llama-8b.json"
 
@@ -70,7 +63,7 @@ def write_folder(folder: Path, shape: dict[str, Any]) -> None:
     model.config.architectures, model.config.dtype = [type(model).__name__], torch.bfloat16
     model.config.save_pretrained(folder)
     shapes = {name: tuple(each.shape) for name, each in model.state_dict().items()}
-    draws = (np.random.default_rng(0).standard_normal(2**22 + 1, np.float32) * _SPREAD).astype(
+    draws = (np.random.default_rng(0).standard_normal(2**22 + 1, np.float32) * SPREAD).astype(
         DTYPES["bfloat16"]
     )
     draws = np.resize(draws, max(map(math.prod, shapes.values())) + len(shapes))
@@ -105,39 +98,9 @@ def prepare_gpu(
     target: str = "vulkan-nvidia",
     quantize: str = "int4",
 ) -> None:
-    """The programs are the same for all weights that fit fp16, and zeros need no multiplying or rounding."""
-    model = _on_meta(shape)
-    zeros = {name: torch.zeros(()).expand(each.shape) for name, each in model.state_dict().items()}
-    model.load_state_dict(zeros, assign=True)
-    with (
-        mock.patch("xpuc.compiler.frontend.eager.large_weights._is_slow_gemm", _is_gemm),
-        mock.patch("xpuc.compiler.frontend.eager.large_weights.multiply", _zero_product),
-        mock.patch("xpuc.compiler.pipeline.mark_wide_calls"),
-        mock.patch("xpuc.compiler.pipeline.quantize", _zero_codes),
-    ):
-        artifact = xpuc.compile(
-            model, targets=[target], precision="fp16", quantize=quantize, context_length=context
-        )
-    weights = artifact.manifest.weights
-    manifest = replace(artifact.manifest, zeros=tuple(each.name for each in weights if each.mutable))
-    constants = {w.name: artifact.weights[w.name] for w in weights if not (w.persistent or w.mutable)}
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / _PROGRAM).open("wb") as file:
-        write_archive(file, manifest, artifact.modules, constants)
+    options = {"precision": "fp16", "quantize": quantize, "context_length": context}
+    save_programs(compile_zeros(_on_meta(shape), targets=[target], **options), folder / _PROGRAM)
     (folder / _CONFIG).write_text(json.dumps(shape))
-
-
-def _is_gemm(func: Any, *_: object) -> bool:
-    return func is torch.ops.aten.mm.default
-
-
-def _zero_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    return left.new_zeros(len(left), right.shape[1])
-
-
-def _zero_codes(array: Array, form: Quantization, name: str) -> list[Array]:
-    pairs = zip(("int8", "bfloat16"), stored_shapes(form), strict=True)
-    return [np.broadcast_to(np.zeros((), DTYPES[dtype]), shape) for dtype, shape in pairs]
 
 
 def run_gpu(folder: Path, contexts: Sequence[int] = CONTEXTS, peer: str = "cuda") -> None:
@@ -145,7 +108,8 @@ def run_gpu(folder: Path, contexts: Sequence[int] = CONTEXTS, peer: str = "cuda"
     artifact, shape = xpuc.Artifact.load(folder / _PROGRAM), json.loads((folder / _CONFIG).read_text())
     manifest = artifact.manifest
     tokens = np.random.default_rng(0).integers(shape["vocab_size"], size=max(contexts) + _STEPS).tolist()
-    weights, twin = _seeded(manifest, shape, peer)
+    twin = _on_meta(shape)
+    weights = seed_weights(manifest, twin, peer)
     with torch.inference_mode():
         ends = torch.tensor(contexts, device=peer)
         wanted = (
@@ -170,36 +134,6 @@ def run_gpu(folder: Path, contexts: Sequence[int] = CONTEXTS, peer: str = "cuda"
             )
             speeds = f"{rate:.1f}", round(nbytes / 1e6), round(rate * nbytes / 1e9)
             print_row(context, f"{error:.1e}", *speeds, f"{rate * nbytes / bandwidth:.1%}")
-
-
-def _seeded(manifest: Manifest, shape: dict[str, Any], device: str) -> tuple[dict[str, Array], Any]:
-    """The stored weights, and a model in PyTorch that has their values.
-
-    Layers get the same codes, so that few need expanding. Each has buffers of its own on the device.
-    """
-    random = np.random.default_rng(0)
-
-    @cache
-    def draw(role: str, form: Quantization) -> tuple[Array, Array, torch.Tensor]:
-        codes_shape, scales_shape = stored_shapes(form)
-        codes = random.integers(-128, 128, codes_shape, np.int8)
-        step = _SPREAD * math.sqrt(12) / 2**form.bits
-        scales = (step * random.choice([-1.25, -0.75, 0.75, 1.25], scales_shape)).astype(DTYPES["bfloat16"])
-        return codes, scales, to_torch(dequantize(codes, scales, form)).to(device)
-
-    stored, values = {}, {}
-    for weight in manifest.weights:
-        if form := weight.quantization:
-            role = weight.name.split(".")[-2]
-            stored[weight.name], stored[form.scales], values[weight.name] = draw(
-                role, replace(form, scales="")
-            )
-        elif weight.persistent and weight.name not in stored:
-            stored[weight.name] = random.uniform(0.5, 1, weight.shape).astype(DTYPES[weight.dtype])
-            values[weight.name] = to_torch(stored[weight.name]).float()
-    twin = _on_meta(shape)
-    twin.load_state_dict(values, assign=True)
-    return stored, twin.to(device)
 
 
 def _copy_bandwidth(device: str) -> float:

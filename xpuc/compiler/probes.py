@@ -28,9 +28,9 @@ class KnownAnswerTest:
 
     @staticmethod
     def all_of(instruction: MatrixInstruction) -> list["KnownAnswerTest"]:
-        """A specification fixes XMX's layouts, and an opaque instruction's do not matter."""
-        ways = (False, True) if instruction.kind == "cooperative" else (False,)
-        return [KnownAnswerTest(instruction, each) for each in ways] if instruction.layouts else []
+        """One, and a second for layouts that no specification fixes."""
+        ways = (False, True) if instruction.kind == "cooperative" and instruction.layouts else (False,)
+        return [KnownAnswerTest(instruction, each) for each in ways]
 
     @property
     def name(self) -> str:

@@ -123,15 +123,22 @@ def _fitness(variant: Variant, info: DeviceInfo) -> tuple[int, ...]:
 
 
 def _other_family(variant: Variant, info: DeviceInfo) -> str | None:
-    """A variant for one family of Intel's GPUs runs on another device only when it is asked for by name.
+    """A variant for one family or vendor of GPUs runs on another device only when it is asked for by name.
 
-    One that uses a matrix unit which the device has is worth taking unasked, and its probes guard it.
+    One that uses a matrix unit which the device has is worth taking unasked, and its probes guard it. That
+    is not so if it relies on more than the unit's shape: on dpasw, or on how a driver lays out registers.
     """
-    if variant.matrix is not None and tuple(variant.matrix) in info.matrix_shapes:
-        return None
-    for family in FAMILIES:
-        if family.name == variant.target and family is not family_of(info.vendor_id, info.device_id):
-            return f"is for {family.title} (target={family.name!r} runs it here all the same)"
+    target, own = TARGETS.get(variant.target), family_of(info.vendor_id, info.device_id)
+    family = next((each for each in FAMILIES if each.name == variant.target), None)
+    remedy = f"(target={variant.target!r} runs it here all the same)"
+    if family and family is not own:
+        has_unit = variant.matrix is not None and tuple(variant.matrix) in info.matrix_shapes
+        return None if has_unit and not family.has_dpasw else f"is for {family.title} {remedy}"
+    relies_on_layouts = (
+        target and target.flavour == "shader" and any(each.layouts for each in target.matrices)
+    )
+    if target and relies_on_layouts and variant.probes and target.vendor_id != info.vendor_id:
+        return f"is for another vendor's GPUs {remedy}"
     return None
 
 

@@ -9,8 +9,6 @@ from typing import TypeAlias
 from xpuc.support.errors import XpucError
 from xpuc.support.files import reading, replacing
 
-SHIPPED_TUNING = Path(__file__).with_name("tuning.json")
-
 Tuning: TypeAlias = Mapping[str, Mapping[str, str]]
 """By problem and then by target, the name of a tile. One that the compiler does not offer is passed over."""
 

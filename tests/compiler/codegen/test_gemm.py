@@ -12,7 +12,7 @@ from tests.helpers.eager import assert_matches_eager, assert_same, compile_check
 from xpuc.compiler.codegen.schedules.gpu import gemm, gemm_tiles
 from xpuc.format.sizes import evaluate
 from xpuc.runtime.drivers.opencl import driver as opencl
-from xpuc.targets.tuning import SHIPPED_TUNING, read_tuning
+from xpuc.targets.tuning import read_tuning
 
 
 class Products(nn.Module):
@@ -108,11 +108,6 @@ def test_products_that_share_the_device_get_larger_tiles():
         return artifact.manifest.variants[0].programs["main"].launches[-1].groups[0]
 
     assert groups(4) < groups(1)
-
-
-def test_every_shipped_tile_exists():
-    tiles = {tile for targets in read_tuning(SHIPPED_TUNING).values() for tile in targets.values()}
-    assert {tile for tile in tiles if "keys" not in tile} <= set(map(str, gemm_tiles.MATRIX_TILES))
 
 
 def test_every_tile_in_a_tuning_file_of_version_1_is_found():

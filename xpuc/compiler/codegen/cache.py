@@ -10,7 +10,7 @@ from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import RowSpan
 from xpuc.ir.dispatches import Dispatch
 from xpuc.ir.ops import element_of, values_of, walk
 from xpuc.targets.profiles import Target
-from xpuc.targets.tuning import SHIPPED_TUNING, Tuning, merged, read_tuning
+from xpuc.targets.tuning import Tuning
 
 _USEFUL_LOCAL_MEMORY = 64 * 2**10
 """A larger work-group would have a core to itself. Hiding the rest lets GPUs with more share kernels."""
@@ -20,7 +20,7 @@ class KernelCache:
     """A kernel depends on its dispatch's text, its tuning, and the part of the profile that it is shown."""
 
     def __init__(self, tuning: Tuning, *, keep_text: bool = False) -> None:
-        self._tuning, self._keep_text = merged(read_tuning(SHIPPED_TUNING), tuning), keep_text
+        self._tuning, self._keep_text = tuning, keep_text
         self._known: dict[tuple[str, Target], list[tuple[str | None, Generated]]] = defaultdict(list)
 
     def generate(self, text: str, dispatch: Dispatch, target: Target, span: RowSpan | None) -> Generated:

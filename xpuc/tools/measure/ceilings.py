@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from importlib.resources import files
 from typing import Literal
 
+from xpuc.format.spirv import ENTRY
 from xpuc.runtime.drivers.protocol import Barrier, Command, Copy, Device, DeviceInfo, Dispatch, KernelSource
 
 PEAK_STEPS = 8
 """The FMAs on each accumulator in one round of the loop, so that the loop's own instructions hardly count."""
 
-_ENTRY = "xpuc_kernel"
 _TARGETS = {"kernel": "intel-gpu", "shader": "vulkan"}
 """For each flavour of SPIR-V, the target whose kernels run on any device that takes it."""
 _SECONDS = 0.02
@@ -50,7 +50,7 @@ class CeilingKernel:
 
     def source(self) -> KernelSource:
         spirv = (files("xpuc.tools.measure") / "kernels" / self.file_name).read_bytes()
-        return KernelSource(spirv, _ENTRY, self.group_size)
+        return KernelSource(spirv, ENTRY, self.group_size)
 
 
 GPU_PEAKS = {flavour: CeilingKernel("peak", target, 128, 4, 3) for flavour, target in _TARGETS.items()}

@@ -68,8 +68,7 @@ class _Options:
         if device.info.matrix_problem:
             announce_matrix_problem(device, best.name)
         # A matrix unit may fail its test at load.
-        is_probed = best.matrix and best.flavour == "kernel"
-        return [best.name, portable_target(device.info)] if is_probed else [best.name]
+        return [best.name, portable_target(device.info)] if best.matrix else [best.name]
 
 
 class _Program:

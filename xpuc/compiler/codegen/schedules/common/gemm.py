@@ -77,7 +77,10 @@ class Gemm:
         """What a tuned tile is filed under: all that sets one GEMM's speed apart from another's."""
         sizes = spell_sizes([space.size for space in (self.batch, self.rows, self.columns, self.depth)])
         ways = "".join("d" if self.runs_along_depth(operand) else "s" for operand in range(2))
-        return f"{'*'.join(self.elements)} {sizes} {ways}" + " windowed" * (len(self.depth.dims) > 1)
+        types = (
+            f"i{codes.bits}" if codes else own for codes, own in zip(self.codes, self.elements, strict=True)
+        )
+        return f"{'*'.join(types)} {sizes} {ways}" + " windowed" * (len(self.depth.dims) > 1)
 
     def count_tiles(self, rows: int, columns: int) -> Index:
         """How many of this size cover the result: along the batch, down and across."""

@@ -1,4 +1,4 @@
-"""Flash attention on any GPU. A team keeps some rows' scores and results in registers, for a block of keys."""
+"""Flash attention on any GPU. A team keeps some rows' results, and a block's scores, in registers."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,7 @@ from xpuc.compiler.codegen.evaluator import Evaluator
 from xpuc.compiler.codegen.math.functions import LN2, exp2
 from xpuc.compiler.codegen.schedules.common.attention import LOWEST, Heads, weight
 from xpuc.compiler.codegen.schedules.gpu.attention_tiles import AttentionPlanner, AttentionTile
-from xpuc.compiler.codegen.schedules.matrix.local_tiles import WORDS, LocalTile, Operand, TileLoader
+from xpuc.compiler.codegen.schedules.matrix.local_tiles import WORDS, LocalTile, Operand, TileLoader, within
 from xpuc.compiler.codegen.schedules.matrix.patch import Elements, Patch, in_vectors
 from xpuc.compiler.codegen.schedules.matrix.sources import Gathered, Share
 from xpuc.compiler.codegen.schedules.matrix.unit import Fragment
@@ -37,7 +37,7 @@ class _Group:
 
     def __init__(self, kernel: Kernel, planner: AttentionPlanner, tile: AttentionTile) -> None:
         k, heads = self.k, self.heads = kernel.k, planner.heads
-        self.tile, self.is_exact = tile, tile.instruction.kind == "fma"
+        self.tile, self.is_fma = tile, tile.instruction.kind == "fma"
         down, across = ceil_div(heads.rows, tile.rows), -(-heads.columns // tile.columns)
         group, item = kernel.grid(heads.batch.size * down * across, tile.group_size)
         kernel.doubles_registers = planner.doubles_registers(tile)
@@ -54,7 +54,7 @@ class _Group:
         shapes = tile.shapes(heads)
         shared = (
             LocalMemory(k, WORDS, max(shapes["keys"].nbytes, shapes["values"].nbytes) // 4)
-            if self.is_exact
+            if self.is_fma
             else None
         )
         self.local = {
@@ -69,10 +69,15 @@ class _Group:
         self.keys = self.loader(
             self.local["keys"], Operand(key, True, heads.keys, depth, partial(heads.key, head))
         )
-        values = Operand(
-            value, False, Expr.of(heads.columns), heads.keys, lambda at, key: heads.value(head, key, at)
+        self.values = self.loader(
+            self.local["values"], Operand(value, False, Expr.of(heads.columns), heads.keys, self._value)
         )
-        self.values = self.loader(self.local["values"], values)
+
+    def _value(self, column: Expr, key: Expr) -> Value:
+        """The last work-group's columns may reach past the head by whole pieces."""
+        return self.heads.value(
+            self.head, key, within(column, self.tile.columns, Expr.of(self.heads.columns))[0]
+        )
 
     def emit(self) -> None:
         k, heads, tile, unit = self.k, self.heads, self.tile, self.unit
@@ -100,7 +105,7 @@ class _Group:
                 if blocks != 1:
                     patch.scale_rows(shrinks)
                 self._multiply(patch, lefts, self.local["values"], ZERO)
-            if self.is_exact and blocks != 1:
+            if self.is_fma and blocks != 1:
                 k.barrier()  # The next keys take the values' place.
         self._write(totals, unit.across_rows({row: each.get() for row, each in sums.items()}, add))
 
@@ -125,7 +130,7 @@ class _Group:
     def _multiply(self, patch: Patch, lefts: Fragments, rights: LocalTile, first: Expr) -> None:
         """Over the depth of `rights`, which the left operand has from `first` on."""
         depth = rights.shape.depth
-        run = self.tile.unrolled if self.is_exact else depth
+        run = self.tile.unrolled if self.is_fma else depth
         with self.k.loop(depth // run) as turn:
             steps = [turn * run + at for at in range(0, run, self.unit.depth)]
             patch.accumulate(
@@ -135,10 +140,8 @@ class _Group:
     def _products(self, queries: Fragments, first: Expr) -> Elements:
         """Of the queries and a block's keys. The block's first values are on their way afterwards."""
         k, tile, local = self.k, self.tile, self.local["keys"]
-        patch, last = (
-            Patch(self.unit, self.rows, range(0, tile.keys, self.unit.n)),
-            tile.padded_depth(self.heads) - tile.depth,
-        )
+        patch = Patch(self.unit, self.rows, range(0, tile.keys, self.unit.n))
+        last = tile.padded_depth(self.heads) - tile.depth
         if last:
             with k.loop(last // tile.depth) as piece:
                 self.keys.store()
@@ -155,7 +158,7 @@ class _Group:
     def _scores(self, products: Elements, first: Expr) -> tuple[Elements, float]:
         """With a factor that they still lack. A positive one can wait, since it leaves their order alone."""
         k, heads, op, key = self.k, self.heads, self.heads.op, first + self.unit.place(RESULT)[1]
-        factor = op.scale if op.bias is None and op.scale > 0 and not self.is_exact else 1.0
+        factor = op.scale if op.bias is None and op.scale > 0 and not self.is_fma else 1.0
         scores = dict(products)
         for row, columns, score in (
             in_vectors(products, ZERO) if op.bias is not None or op.scale != factor else ()
@@ -194,7 +197,7 @@ class _Group:
 
         def weigh(score: Value, peak: Value) -> Value:
             # The GPU's own exp2 is within 2e-6 wherever it counts, and the weight is about to be a half.
-            return weight(score, peak) if self.is_exact else exp2((score - peak) * (factor / LN2))
+            return weight(score, peak) if self.is_fma else exp2((score - peak) * (factor / LN2))
 
         def of_row(elements: Elements, row: int) -> list[Value]:
             return [value for (own, _), value in elements.items() if own == row]
@@ -242,5 +245,5 @@ class _Group:
 
 
 def _larger(a: Value, b: Value) -> Value:
-    """A NaN is passed over here. It reaches the result through its weight."""
+    """As `common.attention.larger`, in one instruction of a GPU."""
     return a.extended("fmax", "NMax", b)

@@ -21,6 +21,10 @@ Queries = Literal["in registers", "staged", "loaded again"]
 
 _SOFTMAX_INSTRUCTIONS = 9
 """For each score."""
+_BLOCK_INSTRUCTIONS = 64
+"""For each row and block of keys, besides one to rescale each result."""
+_BLOCK_READ_COST = 0.4
+"""Of keys and values from shared local memory, beside a GEMM's reads: they overlap with softmax."""
 _OTHER_REGISTERS = 44
 """Of a work-item: the operands' fragments, addresses and each row's sums."""
 _UNPAIRED_REGISTERS = 36
@@ -93,10 +97,8 @@ class AttentionPlanner:
     def problem(self) -> str:
         """What a tuned tile is filed under."""
         heads = self.heads
-        sizes, causal = (
-            spell_sizes([heads.batch.size, heads.rows, heads.keys]),
-            " causal" * heads.op.is_causal,
-        )
+        sizes = spell_sizes([heads.batch.size, heads.rows, heads.keys])
+        causal = " causal" * heads.op.is_causal
         return f"attention {heads.elements[0]} {sizes}x{heads.depth}x{heads.columns}{causal}"
 
     def ranked(self) -> list[AttentionTile]:
@@ -147,17 +149,17 @@ class AttentionPlanner:
 
     def _fits(self, tile: AttentionTile) -> bool:
         most = {"xmx": 2 * XMX_REGISTERS, "fma": max(self.target.registers, XMX_REGISTERS)}
-        has_room = self._registers(tile) <= 0.9 * most.get(tile.instruction.kind, self.target.registers)
+        kind = tile.instruction.kind
+        room = min(most.get(kind, self.target.registers), RATES[kind].registers / tile.group_size)
+        has_room = self._registers(tile) <= 0.9 * room
         return has_room and self._local_bytes(tile) <= self.target.local_memory
 
     def doubles_registers(self, tile: AttentionTile) -> bool:
         return tile.instruction.kind == "xmx" and self._registers(tile) > 0.8 * XMX_REGISTERS
 
     def _local_bytes(self, tile: AttentionTile) -> int:
-        instruction, sizes = (
-            tile.instruction,
-            {name: each.nbytes for name, each in tile.shapes(self.heads).items()},
-        )
+        instruction = tile.instruction
+        sizes = {name: each.nbytes for name, each in tile.shapes(self.heads).items()}
         exchange = 4 * tile.rows * instruction.width
         if instruction.kind == "fma":
             return sum(sizes.values()) - min(sizes["keys"], sizes["values"]) + exchange
@@ -172,9 +174,8 @@ class AttentionPlanner:
         instruction = tile.instruction
         is_crowded = instruction.kind == "xmx" and instruction.width == 8 and not instruction.in_pairs
         others = _OTHER_REGISTERS + is_crowded * _UNPAIRED_REGISTERS
-        return (
-            tile.patch_rows * in_a_row + fetched * (1.5 if instruction.kind == "xmx" else 1)
-        ) / instruction.width + others
+        fetched *= 1.5 if instruction.kind == "xmx" else 1
+        return (tile.patch_rows * in_a_row + fetched) / instruction.width + others
 
     def cycles(self, sizes: tuple[int, ...], tile: AttentionTile) -> float:
         (batch, rows, keys), heads, instruction = sizes, self.heads, tile.instruction
@@ -185,12 +186,13 @@ class AttentionPlanner:
         multiplying = (
             tile.rows * tile.keys * (width / rates.products + _SOFTMAX_INSTRUCTIONS / rates.instructions)
         )
+        multiplying += tile.rows * (tile.columns + _BLOCK_INSTRUCTIONS) / rates.instructions
         if instruction.kind == "fma":
             multiplying *= 1 + 1 / tile.patch_rows
         busy = (
             multiplying
             + tile.keys * width * self._bytes / rates.loaded_bytes
-            + lines * self._bytes / rates.cached_bytes
+            + _BLOCK_READ_COST * lines * self._bytes / rates.cached_bytes
         )
         alone = multiplying * max(_BUSY_TEAMS * 32 / tile.group_size - 1, 0)
         stages = depth // tile.depth + tile.columns // tile.value_columns

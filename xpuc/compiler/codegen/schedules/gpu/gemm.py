@@ -1,5 +1,6 @@
 """GEMMs and convolutions on any GPU: each team of a work-group multiplies a patch of its tile."""
 
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -9,7 +10,7 @@ from xpuc.compiler.codegen.evaluator import Evaluator
 from xpuc.compiler.codegen.schedules.common.gemm import Codes, Corner, Gemm
 from xpuc.compiler.codegen.schedules.common.space import divides
 from xpuc.compiler.codegen.schedules.gpu.epilogue import Epilogue, write_from_registers
-from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import GpuTile, Planner, RowSpan
+from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import ROW_SCALES, GpuTile, Planner, RowSpan
 from xpuc.compiler.codegen.schedules.intel.surfaces import FromSurface
 from xpuc.compiler.codegen.schedules.matrix.local_tiles import (
     PADDING_BYTES,
@@ -30,6 +31,7 @@ from xpuc.compiler.codegen.schedules.matrix.sources import (
     Source,
     Staged,
 )
+from xpuc.compiler.codegen.schedules.matrix.unit import Fragment
 from xpuc.compiler.codegen.schedules.matrix.units import unit_for
 from xpuc.compiler.codegen.spirv.builder import Value
 from xpuc.compiler.codegen.spirv.kernel import Kernel
@@ -46,7 +48,7 @@ def emit_gpu_gemm(kernel: Kernel, evaluator: Evaluator, span: RowSpan | None = N
     if probe := PROBE.get(gemm.dispatch.function.op, ""):
         tile = planner.for_a_probe(gathers=probe == "gathered")
     elif planner.sharers > 1:
-        # `xpuc tune` times a kernel by itself, and would pick too small a tile for one that shares the device.
+        # `xpuc tune` times a kernel alone, and would pick too small a tile for one that shares the device.
         tile = planner.ranked()[0]
     else:
         tile = kernel.choose(gemm.problem + (span.name if span else ""), planner.ranked())
@@ -57,15 +59,13 @@ def emit_gpu_gemm(kernel: Kernel, evaluator: Evaluator, span: RowSpan | None = N
 
 
 class _Group:
-    """Round `n` is loaded into the registers of slot `n % slots`, and if staged goes to buffer `n % buffers`."""
+    """Round `n` goes to the registers of slot `n % slots`, and if staged to buffer `n % buffers`."""
 
     def __init__(self, kernel: Kernel, planner: Planner, tile: GpuTile) -> None:
         k, gemm = self.k, self.gemm = kernel.k, planner.gemm
         self.planner, self.tile, instruction = planner, tile, planner.instruction_for(tile)
-        self.group_size, tiles = (
-            tile.patch_count * instruction.width,
-            gemm.count_tiles(tile.rows, tile.columns),
-        )
+        self.group_size = tile.patch_count * instruction.width
+        tiles = gemm.count_tiles(tile.rows, tile.columns)
         group, self.item = kernel.grid(product(tiles), self.group_size)
         kernel.doubles_registers = planner.doubles_registers(tile)
         batch, row, column = delinearize(group, tiles)
@@ -95,17 +95,8 @@ class _Group:
 
     def _share(self, role: int, starts: list[int]) -> Share:
         tile, (piece, *along) = self.tile, self.place
-        extents = tile.side(role), tile.depth
-        return Share(
-            self.unit,
-            role,
-            self.corner[1 + role],
-            extents,
-            along[role],
-            starts,
-            piece * tile.share,
-            tile.share,
-        )
+        origin, extents = self.corner[1 + role], (tile.side(role), tile.depth)
+        return Share(self.unit, role, origin, extents, along[role], starts, piece * tile.share, tile.share)
 
     def _source(self, role: int, share: Share) -> Source:
         gemm, tile, batch = self.gemm, self.tile, self.corner[0]
@@ -131,7 +122,7 @@ class _Group:
             local = local.shuffled(partial(Expanded.shuffle, self.planner.expanded))
         return partial(TileLoader, local, Operand.of(self.gemm, role, batch))
 
-    def _local_tile(self, role: int | None) -> LocalTile:
+    def _local_tile(self, role: int) -> LocalTile:
         assert self.memory is not None
         shape = self.planner.tile_shapes(self.tile)[role]
         self._used_bytes += shape.nbytes
@@ -145,7 +136,8 @@ class _Group:
 
     def _stage_scales(self) -> Staged:
         """Those of the left operand, of which every work-item needs one for each row."""
-        gemm, codes, batch, local = self.gemm, self.gemm.codes[LEFT], self.corner[0], self._local_tile(None)
+        gemm, codes, batch = self.gemm, self.gemm.codes[LEFT], self.corner[0]
+        local = self._local_tile(ROW_SCALES)
         assert codes is not None
 
         def load(row: Expr, group: Expr) -> Value:
@@ -214,36 +206,28 @@ class _Group:
 
     def _accumulate(self, round: Round) -> None:
         steps = zip(*(source.steps(round) for source in self.sources), strict=True)
-        if self.row_scales is None:
+        if self.row_scales and (codes := self.gemm.codes[RIGHT]):
+            self._accumulate_groups(round, steps, self.row_scales, codes)
+        else:
             self.patch.accumulate(steps)
-            return
-        k, gemm, tile, codes, (piece, down, across) = (
-            self.k,
-            self.gemm,
-            self.tile,
-            self.gemm.codes[RIGHT],
-            self.place,
-        )
-        assert codes is not None
-        lanes, local, first_column = (
-            WORDS.lanes,
-            self.row_scales.tile,
-            self.corner[2] + across + self.patch.origin[1],
-        )
+
+    def _accumulate_groups(
+        self, round: Round, steps: Iterator[tuple[Sequence[Fragment], ...]], row_scales: Staged, codes: Codes
+    ) -> None:
+        """Each group of codes is summed in integers, and then scaled for its row and its column."""
+        tile, (piece, down, across), lanes, local = self.tile, self.place, WORDS.lanes, row_scales.tile
+        batch, first_column = self.corner[0], self.corner[2] + across + self.patch.origin[1]
+        columns = {
+            at: within(first_column + at, tile.columns, self.gemm.readable(1))[0] for at in self.patch.columns
+        }
         for at in range(0, tile.share, codes.group):
             first, of_rows = piece * tile.share + at, {}
             for row in range(0, tile.patch_rows, lanes):
-                scales = local.words.load(
-                    local.word(down + row, first // codes.group, self.row_scales.shift) + k.lane(lanes)
-                )
-                of_rows |= {row + lane: scales.bitcast("f32").lane(lane) for lane in range(lanes)}
+                word = local.word(down + row, first // codes.group, row_scales.shift)
+                scales = local.words.load(word + self.k.lane(lanes)).bitcast("f32")
+                of_rows |= {row + lane: scales.lane(lane) for lane in range(lanes)}
             depth, _ = within(round.number * tile.depth + first, tile.depth, codes.padded_depth)
-            of_columns = {
-                column: codes.scales(
-                    self.corner[0], within(first_column + column, tile.columns, gemm.readable(1))[0], depth
-                )
-                for column in self.patch.columns
-            }
+            of_columns = {place: codes.scales(batch, column, depth) for place, column in columns.items()}
             self.patch.accumulate_codes(islice(steps, codes.group // self.unit.depth), of_rows, of_columns)
 
     def write(self) -> None:

@@ -19,19 +19,22 @@ from xpuc.ir.layout import WORDS_PER_STEP
 from xpuc.targets.matrices import LEFT, RIGHT, MatrixInstruction, fma
 from xpuc.targets.profiles import Target
 
-_WINDOWED_LOAD_FACTOR = 1.9
-"""A window's addresses cost nearly as much as its loads."""
+_WINDOWED_LOAD_FACTOR = 2
+"""A window's addresses cost as much as its loads."""
 _VECTOR_STEP_OVERHEAD = 4
 """What a work-item spends on a step of K under FMA, in multiply-adds, besides one for each accumulator."""
-_EXPANSION_INSTRUCTIONS = 4
+_EXPANSION_INSTRUCTIONS = 5
 """From a code to a weight."""
 _SECTION_CYCLES = 200
 _FEW_ROWS = 192
+_MOST_SUBGROUPS = 32
 _ROUND_INSTRUCTIONS = 40
 """What staging a round on XMX costs each work-item for its barrier and its addresses. A window doubles it."""
 _USABLE_XMX_REGISTERS = 0.91
-_OTHER_REGISTERS = 56
+_OTHER_REGISTERS = 66
 """Of a work-item, besides its accumulators and the operands on their way."""
+ROW_SCALES = -1
+"""Stands beside the operands' roles for the scales of an integer left operand, which are staged too."""
 
 
 @dataclass(frozen=True)
@@ -100,14 +103,9 @@ class GpuTile:
     def starts(self, rows: int, columns: int) -> tuple[list[int], list[int]]:
         """Where a patch's instructions of this size start, down and across, counted from its first."""
         high, wide = self.section
-        return (
-            [first + at for first in range(0, self.rows, high) for at in range(0, self.patch_rows, rows)],
-            [
-                first + at
-                for first in range(0, self.columns, wide)
-                for at in range(0, self.patch_columns, columns)
-            ],
-        )
+        down = product(range(0, self.rows, high), range(0, self.patch_rows, rows))
+        across = product(range(0, self.columns, wide), range(0, self.patch_columns, columns))
+        return [first + at for first, at in down], [first + at for first, at in across]
 
     def __str__(self) -> str:
         text = f"{self.rows}x{self.columns}x{self.depth} in {self.patch_count} patches"
@@ -205,26 +203,12 @@ PACKED_TILES = [
 
 def _xmx_tiles(instruction: MatrixInstruction, least: int, direct: tuple[bool, bool]) -> Iterator[GpuTile]:
     """A patch of four by four instructions is what the doubled registers hold."""
-    shares = (least,) if all(direct) else (least, 2 * least)
-    for high, wide, down, across, split_k, share in product(
-        (1, 2, 4), (1, 2, 4), *[(1, 2, 4, 8)] * 3, shares
-    ):
-        if down * across * split_k <= 32:
-            rows, columns = high * instruction.shape[0], wide * instruction.shape[1]
-            buffers = 1 if all(direct) else 2
-            yield GpuTile(
-                down * rows,
-                across * columns,
-                share * split_k,
-                split_k,
-                rows,
-                columns,
-                1,
-                1,
-                1,
-                buffers,
-                direct,
-            )
+    shares, buffers = ((least,), 1) if all(direct) else ((least, 2 * least), 2)
+    patches = product(*([count * side for count in (1, 2, 4)] for side in instruction.shape[:2]))
+    grids = [grid for grid in product((1, 2, 4, 8), repeat=3) if prod(grid) <= _MOST_SUBGROUPS]
+    for (rows, columns), (down, across, split_k), share in product(patches, grids, shares):
+        extents = down * rows, across * columns, split_k * share
+        yield GpuTile(*extents, split_k, rows, columns, buffers=buffers, direct=direct)
 
 
 @dataclass(frozen=True)
@@ -292,9 +276,12 @@ class Planner:
         return steadiest_first(tiles, [partial(self.cycles, each) for each in sizes])
 
     def for_a_probe(self, *, gathers: bool) -> GpuTile:
-        """Two sub-groups side by side, with the largest patches: it relies on all that any tile does."""
-        fitting = (tile for tile in filter(self._fits, self._candidates()) if tile.patches[:2] == (1, 1))
-        tile = max(fitting, key=lambda tile: (tile.patches[2] == 2, tile.accumulators, -tile.depth))
+        """Two sub-groups side by side, if a tile has them, with the largest patches."""
+
+        def merit(tile: GpuTile) -> tuple[int, ...]:
+            return tile.patches == (1, 1, 2), tile.patches[:2] == (1, 1), tile.accumulators, -tile.depth
+
+        tile = max(filter(self._fits, self._candidates()), key=merit)
         return replace(tile, direct=(True, True)) if gathers else tile
 
     def _candidates(self) -> Iterator[GpuTile]:
@@ -323,9 +310,9 @@ class Planner:
             self.instruction.kind == "xmx" and self._registers(tile) > _USABLE_XMX_REGISTERS * XMX_REGISTERS
         )
 
-    def tile_shapes(self, tile: GpuTile) -> dict[int | None, TileShape]:
-        """Of what is staged: operands by their roles, and under None the scales of an integer left one."""
-        shapes: dict[int | None, TileShape] = {
+    def tile_shapes(self, tile: GpuTile) -> dict[int, TileShape]:
+        """Of what is staged, by its role."""
+        shapes = {
             role: TileShape.for_unit(
                 self.instruction, role, tile.side(role), tile.depth, self._along_depth[role], tile.buffers
             )
@@ -333,7 +320,7 @@ class Planner:
             if not tile.direct[role]
         }
         if self.instruction.is_integer and (codes := self.gemm.codes[LEFT]):
-            shapes[None] = TileShape.in_lines(
+            shapes[ROW_SCALES] = TileShape.in_lines(
                 LEFT, "f32", tile.rows, tile.depth // codes.group, False, tile.buffers
             )
         return shapes
@@ -359,6 +346,7 @@ class Planner:
         return (
             has_room
             and tile.patch_rows % m == tile.patch_columns % n == tile.share % k == 0
+            and not (self.expanded and tile.share % Expanded.RUN)
             and tile.prefetch_rounds <= max(ceil(self.gemm.depth.size.interval[1] / tile.depth), 1)
             and self.local_bytes(tile) <= self.target.local_memory
         )
@@ -373,22 +361,15 @@ class Planner:
         if self.instruction.kind == "xmx":
             registers = XMX_REGISTERS * (1 + self.doubles_registers(tile))
         groups = self.sharers * batch * ceil(rows / tile.rows) * ceil(columns / tile.columns)
-        load = Load(
-            groups,
-            tile.patch_count * self.instruction.width,
-            registers,
-            self.local_bytes(tile),
-            busy,
-            waiting,
-        )
+        group_size = tile.patch_count * self.instruction.width
+        load = Load(groups, group_size, registers, self.local_bytes(tile), busy, waiting)
         return rates.cycles(load, self.target.compute_units)
 
     def _round_cycles(self, tile: GpuTile) -> float:
         rates, instruction = self.rates, self.instruction_for(tile)
         left, right = (tile.side(role) * self._loaded_bytes[role] for role in (LEFT, RIGHT))
-        loading = (
-            left * (_WINDOWED_LOAD_FACTOR if len(self.gemm.depth.dims) > 1 else 1) + right
-        ) / rates.loaded_bytes
+        is_windowed = len(self.gemm.depth.dims) > 1
+        loading = (left * (_WINDOWED_LOAD_FACTOR if is_windowed else 1) + right) / rates.loaded_bytes
         multiplying = tile.rows * tile.columns / rates.products
         if instruction.kind == "fma":
             multiplying *= 1 + _VECTOR_STEP_OVERHEAD / tile.accumulators
@@ -398,10 +379,7 @@ class Planner:
         sharing = lines * Type(instruction.left).nbytes / rates.cached_bytes
         is_expanded = bool(self.gemm.codes[RIGHT]) and not instruction.is_integer
         expanding = is_expanded * tile.columns * _EXPANSION_INSTRUCTIONS / rates.instructions
-        is_windowed, is_staged = (
-            len(self.gemm.depth.dims) > 1,
-            instruction.kind == "xmx" and not all(tile.direct),
-        )
+        is_staged = instruction.kind == "xmx" and not all(tile.direct)
         overhead = is_staged * _ROUND_INSTRUCTIONS * (1 + is_windowed) * tile.patch_count * instruction.width
         return tile.depth * (loading + multiplying + sharing + expanding) + overhead / rates.instructions
 

@@ -1,8 +1,8 @@
 """GEMV with a quantized weight on the integer dpas, which takes the codes as they lie in memory.
 
 Expanding a code costs three instructions, so it is the left operand that changes its form. Each group of it
-becomes integers of 31 bits and a power of two, which loses less than adding the products in f32 does. The
-integers' four bytes are the instruction's rows. Activations that are already int8 need only one.
+becomes integers of 31 bits and a power of two, so an element is off by at most 2^-29 of its group's largest.
+The integers' four bytes are the instruction's rows. Activations that are already int8 need only one.
 """
 
 from xpuc.compiler.codegen.evaluator import Evaluator

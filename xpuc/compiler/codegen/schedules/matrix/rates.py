@@ -49,9 +49,9 @@ class Rates:
 
 
 RATES = {
-    # Fitted to `xpuc tune` on an NVIDIA H100, over convolutional networks and transformers.
+    # Fitted to `xpuc tune` on NVIDIA's H100 and H200, over convolutional networks and transformers.
     "fma": Rates(64, 128, 51, inf, 9, 600, 2**16, 228 * 2**10),
-    "cooperative": Rates(1400, 128, 51, 256, 9, 600, 2**16, 228 * 2**10),
+    "cooperative": Rates(3200, 128, 150, 220, 19, 570, 2**16, 228 * 2**10),
     # An Xe core, from published microbenchmarks of the A770. None was measured here.
     "xmx": Rates(1024, 128, 32, 128, 8, 300, 2**17, 128 * 2**10),
 }
