@@ -52,5 +52,5 @@ def _emulation_percent(planned: ir.Module, target: Target) -> int:
         entries = [program for program in programs(planned) if program.name != INIT]
         dispatches = [each for program in entries for each in dispatches_of(program, shapes).values()]
         emulation = sum(emulation_work(each, target).typical for each in dispatches)
-        total = sum(work_of(each, target).typical + _LAUNCH_WORK for each in dispatches)
+        total = sum(work_of(each, target, on_matrix_unit=False).typical + _LAUNCH_WORK for each in dispatches)
     return 100 * emulation // max(total, 1)

@@ -18,6 +18,7 @@ import ml_dtypes
 import numpy as np
 from torch_mlir import ir
 
+from xpuc.compiler.codegen.spirv.bounds import OWN_PREFIX, bound
 from xpuc.compiler.codegen.spirv.types import BOOL, I32, Type, TypeTable
 from xpuc.ir.expr import (
     ZERO,
@@ -25,11 +26,8 @@ from xpuc.ir.expr import (
     Expr,
     Index,
     Monomial,
-    apply,
     is_nonnegative,
     maximum,
-    product,
-    total,
     variable,
 )
 from xpuc.targets.profiles import Target
@@ -667,26 +665,3 @@ def _round_to_bfloat16(value: Value) -> Value:
     bits = value.bitcast("i32")
     rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     return value.is_nan().select(0x7FC0, rounded).to("i16").bitcast("bf16")
-
-
-# Bounds on a kernel's indices that the host can evaluate, since they hold only the model's symbols.
-
-OWN_PREFIX = "%"
-"""Of the names of a kernel's own variables, such as loop counters."""
-
-
-def bound(index: Expr, *, upper: bool) -> Expr:
-    """From above or below. Factors of a product must not be negative, and variables must have the bound."""
-    return total(
-        factor * product(_bound_atom(atom, upper == (factor > 0)) for atom in monomial)
-        for monomial, factor in index.terms.items()
-    )
-
-
-def _bound_atom(atom: Atom, upper: bool) -> Expr:
-    if not any(each.name.startswith(OWN_PREFIX) for each in atom.variables):
-        return Expr({(atom,): 1})
-    if atom.kind == "variable":
-        return bound(atom.operands[upper], upper=upper)
-    left, right = atom.operands
-    return apply(atom.kind, [bound(left, upper=upper), bound(right, upper=upper != (atom.kind == "//"))])

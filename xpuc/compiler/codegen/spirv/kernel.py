@@ -220,7 +220,7 @@ class Kernel:
 
     @property
     def _version(self) -> tuple[int, int]:
-        """Intel's older drivers read no more than 1.2. All that may run XMX read 1.4, which has UserSemantic."""
+        """Intel's older drivers read only 1.2. All that may run XMX read 1.4, which has UserSemantic."""
         return (1, 5) if self._shader else (1, 4) if self.doubles_registers else (1, 2)
 
     def _requirements(self) -> str:

@@ -179,9 +179,9 @@ class _Group:
             return scores, factor
         masked = {at: Variable(score) for at, score in scores.items()}
         with k.when(~is_whole):
-            for (row, column), score in masked.items():
+            for (row, column), kept in masked.items():
                 if seen := k.holds(conditions(self.row + row, key + column)):
-                    score.set(seen.select(score.get(), -math.inf))
+                    kept.set(seen.select(kept.get(), -math.inf))
         return {at: score.get() for at, score in masked.items()}, factor
 
     def _columns(self, lanes: Expr) -> Iterator[int]:

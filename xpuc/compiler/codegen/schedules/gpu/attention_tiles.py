@@ -21,7 +21,7 @@ Queries = Literal["in registers", "staged", "loaded again"]
 
 _SOFTMAX_INSTRUCTIONS = 9
 """For each score."""
-_BLOCK_INSTRUCTIONS = 64
+_BLOCK_INSTRUCTIONS = 128
 """For each row and block of keys, besides one to rescale each result."""
 _BLOCK_READ_COST = 0.4
 """Of keys and values from shared local memory, beside a GEMM's reads: they overlap with softmax."""

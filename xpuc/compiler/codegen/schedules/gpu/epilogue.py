@@ -58,7 +58,7 @@ def write_from_registers(gemm: Gemm, patch: Patch, corner: Corner) -> None:
 
 
 class Epilogue:
-    """In shared local memory, where the slices of split-K are added, and an opaque matrix's elements found."""
+    """In shared local memory, where split-K's slices are added, and an opaque matrix's elements found."""
 
     def __init__(
         self,

@@ -1,6 +1,6 @@
 """GEMMs and convolutions on any GPU: each team of a work-group multiplies a patch of its tile."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -21,7 +21,7 @@ from xpuc.compiler.codegen.schedules.matrix.local_tiles import (
     TileLoader,
     within,
 )
-from xpuc.compiler.codegen.schedules.matrix.patch import Interleaving, Patch
+from xpuc.compiler.codegen.schedules.matrix.patch import Interleaving, Patch, Step
 from xpuc.compiler.codegen.schedules.matrix.sources import (
     Expanded,
     Gathered,
@@ -31,7 +31,6 @@ from xpuc.compiler.codegen.schedules.matrix.sources import (
     Source,
     Staged,
 )
-from xpuc.compiler.codegen.schedules.matrix.unit import Fragment
 from xpuc.compiler.codegen.schedules.matrix.units import unit_for
 from xpuc.compiler.codegen.spirv.builder import Value
 from xpuc.compiler.codegen.spirv.kernel import Kernel
@@ -112,7 +111,7 @@ class _Group:
             return Packed(share, gemm.words, batch, self.patch.order)
         return Gathered(share, Operand.of(gemm, role, batch))
 
-    def _loader(self, role: int, local: LocalTile) -> "partial[TileLoader]":
+    def _loader(self, role: int, local: LocalTile) -> Callable[[Expr, int], TileLoader]:
         batch, codes = self.corner[0], self.gemm.codes[role]
         if codes and role == RIGHT:
             return partial(CodeLoader, local, codes, batch)
@@ -128,7 +127,7 @@ class _Group:
         self._used_bytes += shape.nbytes
         return LocalTile(shape, self.memory, self._used_bytes - shape.nbytes)
 
-    def _stage(self, share: Share, local: LocalTile, loader: "partial[TileLoader]") -> Staged:
+    def _stage(self, share: Share, local: LocalTile, loader: Callable[[Expr, int], TileLoader]) -> Staged:
         self.staged.append(
             Staged(share, local, [loader(self.item, self.group_size) for _ in range(self.slots)])
         )
@@ -205,14 +204,14 @@ class _Group:
             self.k.barrier()
 
     def _accumulate(self, round: Round) -> None:
-        steps = zip(*(source.steps(round) for source in self.sources), strict=True)
+        steps = zip(self.sources[LEFT].steps(round), self.sources[RIGHT].steps(round), strict=True)
         if self.row_scales and (codes := self.gemm.codes[RIGHT]):
             self._accumulate_groups(round, steps, self.row_scales, codes)
         else:
             self.patch.accumulate(steps)
 
     def _accumulate_groups(
-        self, round: Round, steps: Iterator[tuple[Sequence[Fragment], ...]], row_scales: Staged, codes: Codes
+        self, round: Round, steps: Iterator[Step], row_scales: Staged, codes: Codes
     ) -> None:
         """Each group of codes is summed in integers, and then scaled for its row and its column."""
         tile, (piece, down, across), lanes, local = self.tile, self.place, WORDS.lanes, row_scales.tile
@@ -221,7 +220,8 @@ class _Group:
             at: within(first_column + at, tile.columns, self.gemm.readable(1))[0] for at in self.patch.columns
         }
         for at in range(0, tile.share, codes.group):
-            first, of_rows = piece * tile.share + at, {}
+            first = piece * tile.share + at
+            of_rows: dict[int, Value] = {}
             for row in range(0, tile.patch_rows, lanes):
                 word = local.word(down + row, first // codes.group, row_scales.shift)
                 scales = local.words.load(word + self.k.lane(lanes)).bitcast("f32")

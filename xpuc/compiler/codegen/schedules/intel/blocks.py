@@ -28,7 +28,7 @@ def read_block(memory: Memory, start: Expr, type: Type) -> Value:
 
 
 def read_lanes(memory: Memory, offset: Expr, item: Expr, width: int) -> Value:
-    """`memory.load(offset)`, as a block if it has that form. `item` is the only variable that is not uniform."""
+    """`memory.load(offset)`, as a block if it has that form. Every variable but `item` is uniform."""
     k = memory.k
     lanes = k.lanes_of(offset)
     start = offset - item - k.lane(lanes) * width

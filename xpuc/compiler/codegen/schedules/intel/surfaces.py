@@ -28,7 +28,7 @@ def has_surface(gemm: Gemm, role: int) -> bool:
 
 
 def _surface(gemm: Gemm, role: int, batch: Expr, corner: Expr, tile: int) -> Surface | None:
-    """Where its lines run along the depth, it starts at the tile, which keeps it under the greatest height."""
+    """If its lines run along the depth, it starts at the tile, to stay under the greatest height."""
     if not gemm.is_a_view(role):
         return None
     side, depth, lines = gemm.sides[role].size, gemm.depth.size, minimum(gemm.readable(role) - corner, tile)

@@ -98,7 +98,7 @@ class CooperativeUnit(MatrixUnit):
 
 
 class OpaqueUnit(CooperativeUnit):
-    """For any other driver. Results pass through shared local memory, where a work-item takes part of a row."""
+    """For any other driver. Results pass through local memory, where a work-item takes part of a row."""
 
     _exchange = MatrixUnit._exchange
 

@@ -32,7 +32,7 @@ class Interleaving:
     """Which column of a patch each of an instruction's columns stands for.
 
     Any order will do if the right operand and the results agree on it. With the columns of `fragments`
-    instructions dealt out in turn, a work-item's own lie side by side, and it loads and stores them as vectors.
+    instructions dealt out in turn, a work-item's own lie side by side, to load and store as vectors.
     """
 
     unit: MatrixUnit
@@ -95,7 +95,7 @@ class Patch:
         self._set(totals)
 
     def scale_rows(self, factors: Mapping[int, Value]) -> None:
-        """On XMX only if it changes anything. Without that branch, dg2's compiler keeps two copies of each."""
+        """On XMX only if it changes anything. Without that branch, dg2's compiler keeps two of each."""
         is_needed = None
         if self.unit.instruction.kind == "xmx":
             is_needed = ~reduce(and_, (factor.equals(1) for factor in factors.values()))

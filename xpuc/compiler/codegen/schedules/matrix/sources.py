@@ -148,7 +148,7 @@ class Gathered(Source):
 class Packed(Source):
     """A weight that lies in the instruction's words goes straight to registers. The cache shares it out.
 
-    A cooperative matrix's registers are filled for a later round as soon as they have been multiplied. Intel's
+    A cooperative matrix's registers are filled for a later round once they have been multiplied. Intel's
     GPUs hide a load behind their other threads instead.
     """
 
@@ -276,7 +276,7 @@ class Expanded(Packed):
             ]
 
     def _pair(self, words: list[Value], scales: Value, lane: int, pair: int) -> Value:
-        """Each code is put into the mantissa of 1024. The scale is raised to the weights' size, or it could underflow."""
+        """Each code goes into the mantissa of 1024. The scale is raised, or it could underflow."""
         bits, (number, place) = self.words.bits, divmod(pair, self.words.per_word // 2)
         half, word = 1 << bits - 1, words[number].lane(lane).shift_in_zeros(place * bits)
         biased = (word & (2 * half - 1) * 0x10001 ^ (0x6400 + half) * 0x10001).reinterpret("f16")
