@@ -9,6 +9,7 @@ from types import CodeType, SimpleNamespace
 from typing import Any, TypeAlias
 
 import sympy
+import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
@@ -17,6 +18,8 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
 
 from xpuc.compiler.frontend.capture.interception import replacing
+
+aten = torch.ops.aten
 
 _Operation: TypeAlias = Callable[[SymNode, SymNode], SymNode]
 
@@ -64,10 +67,13 @@ def _remembered(operation: _Operation) -> _Operation:
 def _without_inner_caching(dispatch: Callable[..., Any]) -> Callable[..., Any]:
     """Once an operator is cached, the steps of its shape function do not come again."""
 
-    def uncached(mode: FakeTensorMode, *args: Any) -> Any:
+    def uncached(mode: FakeTensorMode, func: Any, *args: Any) -> Any:
+        # Each matmul ends in it. It has the shape function of `view`, but is never cached.
+        if func is aten._unsafe_view.default and mode.cache_enabled:
+            return mode.dispatch(aten.view.default, *args)
         was_enabled, mode.cache_enabled = mode.cache_enabled, False
         try:
-            return dispatch(mode, *args)
+            return dispatch(mode, func, *args)
         finally:
             mode.cache_enabled = was_enabled
 
