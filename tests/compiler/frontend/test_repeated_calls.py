@@ -62,6 +62,7 @@ def write_beneath(x):
     [
         lambda x: (x.t()[0].add_(1), x)[1] * 1,
         lambda x: (torch.einsum("ij->ji", x).mul_(2), x)[1] * 1,
+        lambda x: ((x * 2).add_(1), x.view(9).view(3, 3).add_(1), x)[2] * 1,
         write_in_a_body,
         write_beneath,
     ],

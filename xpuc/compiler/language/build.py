@@ -51,7 +51,7 @@ def compile_language_model(
         )
     context_length = _checked_context(model.config.get_text_config(), context_length)
     members = {} if tokenizer is None else _members(model, tokenizer)
-    with quiet(), LargeWeights():
+    with quiet(), LargeWeights():  # type: ignore[no-untyped-call]
         step = with_cache(model, context_length, _DTYPES.get(options.precision or ""))
 
     # The runtime decodes a single token and rounds the window up, so neither size is ever 1.

@@ -9,13 +9,15 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor, fx
+from torch import SymInt, Tensor, fx
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, snapshot_fake, track_tensor
 from torch.fx.node import map_aggregate
 from torch.types import py_sym_types
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
+
+from xpuc.compiler.frontend.graphs import tensors_in
 
 _PLAIN = (bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
@@ -127,7 +129,7 @@ def _key(target: Any, args: Any, kwargs: Any, operands: list[_Value]) -> Hashabl
             operands.append(value)
             parts.append(value.description if isinstance(value, Deferred) else _describe(value))
         elif isinstance(value, py_sym_types):
-            parts.append((type(value), value.node.expr))
+            parts.append((value.node.pytype, value.node.expr))
         else:
             parts.append(repr(value) if value is None or isinstance(value, _PLAIN) else None)
 
@@ -149,7 +151,7 @@ def _metadata(tensor: Tensor) -> Hashable:
     if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
         return None
     sizes = (*tensor.shape, *tensor.stride(), tensor.storage_offset())
-    return tensor.dtype, tensor.device, *(n if type(n) is int else (n.node.expr,) for n in sizes)
+    return tensor.dtype, tensor.device, *((n.node.expr,) if isinstance(n, SymInt) else n for n in sizes)
 
 
 @dataclass(frozen=True)
@@ -176,8 +178,7 @@ def _template(
             return None
 
     nodes = {id(tensor): old.node for tensor, old in zip(tensors, before, strict=True)}
-    made = {id(leaf): leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)}
-    made = {key: leaf for key, leaf in made.items() if key not in nodes}
+    made: dict[int, Any] = {id(each): each for each in tensors_in(result) if id(each) not in nodes}
     if not all(isinstance(each, FunctionalTensor) and _describe(each) for each in made.values()):
         return None
     nodes |= {key: _node_of(each) for key, each in made.items()}
@@ -194,7 +195,7 @@ def _template(
         nodes[id(each)]
         for new in made.values()
         for other in (*tensors, *made.values())
-        if other is not new and torch._C._is_alias_of(new.elem, other.elem)
+        if other is not new and torch._C._is_alias_of(new.elem, other.elem)  # type: ignore[attr-defined]
         for each in (new, other)
     }
     deferred = pytree.tree_map_only(Tensor, lambda each: Deferred(nodes[id(each)], _metadata(each)), result)
@@ -222,9 +223,11 @@ def _node_of(value: _Value) -> fx.Node:
 
 
 def _realized(value: _Value) -> FunctionalTensor:
-    if isinstance(value, Deferred) and value.tensor is None:
+    if not isinstance(value, Deferred):
+        return value
+    if value.tensor is None:
         value.tensor = FunctionalTensor.to_functional(_fake_of(value.node))
-    return value.tensor if isinstance(value, Deferred) else value
+    return value.tensor
 
 
 def _fake_of(node: fx.Node) -> Tensor:
