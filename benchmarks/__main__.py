@@ -6,7 +6,19 @@ from pathlib import Path
 import click
 import torch
 
-from benchmarks import compilation, cpu, dynamic, emulator, gpu, growth, language, overhead, startup, training
+from benchmarks import (
+    compilation,
+    cpu,
+    dynamic,
+    emulator,
+    gpu,
+    growth,
+    language,
+    operators,
+    overhead,
+    startup,
+    training,
+)
 from benchmarks.models import CHECKPOINTS
 from benchmarks.other_models import OTHERS
 
@@ -23,7 +35,7 @@ def main(context: click.Context) -> None:
     print()
     cpu.run_others(list(OTHERS))
     print()
-    for part in (startup, overhead, growth, dynamic, emulator):
+    for part in (startup, overhead, growth, dynamic, operators, emulator):
         part.run()
         print()
     language.run(language.WEIGHTS)
@@ -57,6 +69,12 @@ def others_command(models: tuple[str, ...]) -> None:
 
 for _part in (startup, overhead, growth, dynamic, emulator):
     main.command(_part.__name__.removeprefix("benchmarks."), help=_part.__doc__)(_part.run)
+
+
+@main.command("operators", help=operators.__doc__)
+@click.argument("pattern", default="*")
+def operators_command(pattern: str) -> None:
+    operators.run(pattern)
 
 
 @main.command("language", help=language.__doc__)

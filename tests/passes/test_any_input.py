@@ -41,7 +41,9 @@ AFTER_FUSION = ["layouts", "plan-memory"]
 NEED_TENSORS = ["quantize", "split-k", "hoist", "pack-filters", "fuse"]
 NEED_SIZES = ["quantize", "split-k", "pack-filters", "fuse"]
 READ_SYMBOLS = [
+    "choose-scatters",
     "widen-halves",
+    "expand-fourier",
     "split-reductions",
     "resolve-shapes",
     "guard-indices",

@@ -93,11 +93,13 @@ def test_guard_indices_tests_those_from_data_only():
     check_pass(GuardIndices(), text, counts={"cf.assert": 1})
 
 
-@pytest.mark.parametrize(("length", "rounds"), [(2, 1), (256, 1), (257, 3), (8193, 5)])
-def test_expand_scans_takes_two_reductions_for_each_level_of_blocks(length, rounds):
+@pytest.mark.parametrize(
+    ("length", "scans", "reductions"), [(64, 1, 0), (256, 0, 1), (257, 2, 0), (8193, 1, 1)]
+)
+def test_expand_scans_leaves_a_short_scan_for_each_level_of_blocks(length, scans, reductions):
     type = f"tensor<{length}xf32>"
     text = f"""
-    // CHECK-NOT: tm_tensor
+    // CHECK: return
     func.func @f(%x: {type}, %start: tensor<f32>) -> {type} {{
       %empty = tensor.empty() : {type}
       %y:2 = tm_tensor.scan dimension(0) inclusive(true) ins(%x : {type})
@@ -109,7 +111,7 @@ def test_expand_scans_takes_two_reductions_for_each_level_of_blocks(length, roun
       return %y#0 : {type}
     }}
     """
-    check_pass(ExpandScans(), text, counts={'"reduction"': rounds})
+    check_pass(ExpandScans(), text, counts={"tm_tensor.scan": scans, '"reduction"': reductions})
 
 
 def test_lower_precision_narrows_the_factors_and_the_weight_but_not_the_accumulator():

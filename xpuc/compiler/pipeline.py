@@ -28,6 +28,7 @@ from xpuc.ir.functions import functions, programs
 from xpuc.ir.ops import deep_recursion, element_of
 from xpuc.ir.verifier import WELL_FORMED
 from xpuc.passes.base import Pass
+from xpuc.passes.choose_scatters import ChooseScatters
 from xpuc.passes.eliminate_fp64 import EliminateFp64
 from xpuc.passes.layouts import Layouts
 from xpuc.passes.legalize_device import LegalizeDevice
@@ -194,6 +195,7 @@ def _passes(
     narrow, quantize = options.narrow_element, options.quantize
     lowering = options.keeps_weights, options.prevents_overflow, quantize is not None
     configured: dict[type[Pass], Pass | None] = {
+        ChooseScatters: ChooseScatters(target),
         WidenHalves: WidenHalves(PRECISIONS[options.precision]) if options.precision else None,
         EliminateFp64: EliminateFp64(target, options.fp64),
         LegalizeDevice: LegalizeDevice(target),

@@ -259,7 +259,9 @@ def _flops_of(dispatch: Dispatch) -> Expr:
         if op.name == "linalg.generic":
             generic = shapes.generic(op)
             if steps := sum(map(_is_arithmetic, generic.steps)):
-                counts.append(product(shapes.extents(generic)) * steps)
+                counts.append(
+                    (dispatch.steps if generic is dispatch.runs else product(shapes.extents(generic))) * steps
+                )
     if dispatch.attention:
         counts.append(_attention_flops(dispatch.attention, shapes))
     return total(counts)

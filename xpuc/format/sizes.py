@@ -6,6 +6,7 @@ rounding is an expression in float64, such as `("floor", ("fdiv", "height", 3))`
 """
 
 import contextlib
+import functools
 import math
 import operator
 import reprlib
@@ -67,7 +68,7 @@ def evaluate(size: Size, symbols: Mapping[str, int]) -> int:
     try:
         if name not in ROUNDINGS:
             return _OPERATORS[str(name)]([evaluate(operand, symbols) for operand in operands])
-        rounded = ROUNDINGS[str(name)](_evaluate_float(operands[0], symbols))
+        rounded = _round(str(name), operands[0], tuple(symbols.items()))
         if rounded.bit_length() <= _ROUNDED_BITS:
             return rounded
     except ZeroDivisionError:
@@ -75,6 +76,12 @@ def evaluate(size: Size, symbols: Mapping[str, int]) -> int:
     except (OverflowError, ValueError):
         pass
     raise UndefinedSizeError(f"the model's size {format_size(size)} is too large, or not a number")
+
+
+@functools.lru_cache(256)
+def _round(rounding: str, size: Size, symbols: tuple[tuple[str, int], ...]) -> int:
+    """Kept, since a program may repeat a long one in the size of every buffer and launch."""
+    return ROUNDINGS[rounding](_evaluate_float(size, dict(symbols)))
 
 
 def _evaluate_float(size: Size, symbols: Mapping[str, int]) -> float:

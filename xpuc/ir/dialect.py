@@ -1,4 +1,4 @@
-"""xpuc's dialect: its one op, and every attribute that the stages leave on the IR for each other.
+"""xpuc's dialect: its two ops, and every attribute that the stages leave on the IR for each other.
 
 The dialect is not registered with MLIR, so its attributes are plain arrays, dictionaries, integers and
 strings. The accessors here convert them to the declared types, and `verifier` checks where they stand.
@@ -24,7 +24,9 @@ T = TypeVar("T")
 PREFIX = "xpuc."
 
 SIZE = "xpuc.size"
-"""The op. It has no operands, and gives the index that a size expression in the module's symbols has."""
+"""An op with no operands, which gives the index that a size expression in the module's symbols has."""
+BUTTERFLIES = "xpuc.butterflies"
+"""An op for one stage of a fast Fourier transform, which `root_ops.Butterflies` describes."""
 
 
 def make_size_op(size: Size) -> ir.Value:
@@ -74,8 +76,18 @@ WIDE_CALLS = Attribute[tuple[int, ...]]("xpuc.wide_calls", PROGRAM)
 """The operator calls whose operands stay in f32 under fp16, each by its `Origin.call`."""
 SCALE = Attribute[float]("xpuc.scale", "tm_tensor.attention")
 CAUSAL = Attribute[bool]("xpuc.causal", "tm_tensor.attention")
+IN_ORDER = Attribute[str]("xpuc.in_order", "tensor.scatter")
+"""Its writes may name the same place. This is the op that combines the old element and the new, or "last"."""
+EITHER = Attribute[bool]("xpuc.either", "linalg.generic")
+"""Its two inputs are equal: one is made in order, and one by matching indices. The target decides."""
+
+FOURIER = Attribute[bool]("xpuc.fourier", "linalg.generic")
+"""It is a forward transform, from the parts `[row, place]` to `[row, part, term]`."""
+RUNS = Attribute[bool]("xpuc.runs", "linalg.generic")
+"""It folds runs of its first input's rows. Only the steps from its second input up to its third count."""
 
 # From the passes that optimize.
+RUN = Attribute[int]("xpuc.run", BUTTERFLIES)
 CHECKS = Attribute[tuple[tuple[Size, str], ...]]("xpuc.checks", PROGRAM)
 """Sizes that must not be negative in a call, each with the message of the host's check."""
 INLINE = Attribute[bool]("xpuc.inline", "linalg.generic")

@@ -8,14 +8,25 @@ from functools import cached_property
 
 from torch_mlir import ir
 
-from xpuc.ir.dialect import ALONGSIDE, DOMAIN, POSITION, REDUCED, STOPS_AFTER_FAULT, ValueAttributes
+from xpuc.ir.dialect import ALONGSIDE, DOMAIN, POSITION, REDUCED, RUNS, STOPS_AFTER_FAULT, ValueAttributes
 from xpuc.ir.expansions import Expansion
-from xpuc.ir.expr import Expr, Index, from_size
+from xpuc.ir.expr import Expr, Index, from_size, product
 from xpuc.ir.functions import Function, callee_of
 from xpuc.ir.generics import Generic, Roles, by_name
 from xpuc.ir.layout import Layout
 from xpuc.ir.ops import element_bytes, element_of, is_tensor, producer, walk
-from xpuc.ir.root_ops import ATTENTION, Attention, Scatter, domain_loops, result_index, root_reads, scatter_of
+from xpuc.ir.root_ops import (
+    ATTENTION,
+    SCAN,
+    Attention,
+    Scan,
+    Scatter,
+    domain_loops,
+    ordered_loops,
+    result_index,
+    root_reads,
+    scatter_of,
+)
 from xpuc.ir.shapes import Shapes
 from xpuc.ir.views import Read, trace
 
@@ -59,6 +70,26 @@ class Dispatch:
     def scatter(self) -> Scatter | None:
         """Its one root, if that is a scatter."""
         return scatter_of(self.results[0])
+
+    @cached_property
+    def scan(self) -> Scan | None:
+        """Its one root, if that is a scan."""
+        return Scan(self.roots[0]) if self.roots[0].name == SCAN else None
+
+    @property
+    def runs_in_order(self) -> bool:
+        """Whether each step of its reduced loop writes something, which depends on the steps before it."""
+        return bool(ordered_loops(self.roots[0]))
+
+    @cached_property
+    def runs(self) -> Generic | None:
+        """Its one reduction, if that folds runs, whose bounds are data."""
+        return next((each for each in self.reductions if RUNS.is_on(each.op)), None)
+
+    @property
+    def steps(self) -> Expr:
+        """Of the domain. Runs together pass once over the reduced loop."""
+        return product(self.extents[bool(self.runs) :])
 
     @cached_property
     def attention(self) -> Attention | None:

@@ -11,7 +11,17 @@ from torch_mlir import ir
 
 from xpuc.format.sizes import Size, symbols_in
 from xpuc.ir.expr import ZERO, Expr, Index, from_size
-from xpuc.ir.ops import body_of, create, element_of, element_type, is_tensor, is_used, operations, producer
+from xpuc.ir.ops import (
+    body_of,
+    create,
+    element_of,
+    element_type,
+    is_tensor,
+    is_used,
+    operations,
+    producer,
+    to_attribute,
+)
 
 _AFFINE_OPERATORS = {
     ir.AffineAddExpr: "+",
@@ -176,6 +186,23 @@ class Roles:
     def has_few_rows(self, extents: Index) -> bool:
         """Whether it is a GEMV or nearly so, as in decoding, and so bound by reading the right operand."""
         return math.prod(extents[loop].interval[1] for loop in self.rows) <= _FEW_ROWS
+
+
+def make_scan(source: ir.Value, dim: int, combiner: str, output: ir.Value, last: ir.Value) -> ir.Value:
+    """A `tm_tensor.scan`. It also wants an empty tensor for the `last` totals, which nothing may read."""
+    element = source.type.element_type
+    attributes = {
+        "dimension": to_attribute(dim),
+        "inclusive": ir.BoolAttr.get(True),
+        "operandSegmentSizes": ir.DenseI32ArrayAttr.get([1, 2]),
+    }
+    op = ir.Operation.create(
+        "tm_tensor.scan", [output.type, last.type], [source, output, last], attributes, regions=1
+    )
+    body = op.regions[0].blocks.append(element, element)
+    with ir.InsertionPoint(body):
+        create("tm_tensor.yield", None, create(combiner, element, *body.arguments).result)
+    return op.results[0]
 
 
 def make_generic(

@@ -1,19 +1,23 @@
 """The roots of a dispatch, which are the ops that a kernel is built around: what each writes and reads.
 
-A root is a generic, a view, an attention or a scatter. Its *position* gives its own loops in terms of the
+A root is a generic, a view, or one of the ops below. Its *position* gives its own loops in terms of the
 kernel's loops, which are called the *domain*.
 """
 
 from torch_mlir import ir
 
-from xpuc.ir.dialect import CAUSAL, SCALE
+from xpuc.ir.dialect import BUTTERFLIES, CAUSAL, IN_ORDER, RUN, SCALE
 from xpuc.ir.expr import ZERO, Expr, Index, variable
-from xpuc.ir.ops import producer
+from xpuc.ir.generics import COMBINERS
+from xpuc.ir.ops import body_of, data_of, is_used, operations, producer
 from xpuc.ir.shapes import Shapes
 from xpuc.ir.views import Read, anywhere, generic_reads, reads
 
 ATTENTION = "tm_tensor.attention"
 SCATTER = "tensor.scatter"
+SCAN = "tm_tensor.scan"
+SOLITARY = (SCATTER, SCAN, BUTTERFLIES)
+"""Roots that share their kernel with no other."""
 
 
 class Attention:
@@ -36,22 +40,67 @@ class Attention:
 class Scatter:
     """Writes into its destination's own buffer. Its loops are the axes of `values`, the writes first.
 
-    A write whose index is out of range is dropped. The others must all name different places.
+    A write whose index is out of range is dropped. The others must all name different places, except along
+    the first loop of a scatter that runs in order.
     """
 
     def __init__(self, op: ir.Operation) -> None:
         self.op = op
         self.values, self.destination, self.indices = op.operands
         self.dims: list[int] = list(op.attributes["scatter_dims"])
+        self.in_order = IN_ORDER.is_on(op)
+        self.combiner = IN_ORDER.of(op) if IN_ORDER.get(op, "") in COMBINERS else None
+        self._indexing = self.indices.type.rank - 1
+        """How many of the loops move through `indices`."""
 
     def indices_at(self, loops: Index) -> list[Index]:
         """Where `indices` has the place along each of `dims`."""
-        return [(loops[0], Expr.of(column)) for column in range(len(self.dims))]
+        return [(*loops[: self._indexing], Expr.of(column)) for column in range(len(self.dims))]
 
     def target(self, loops: Index, places: Index) -> Index:
         """The element that is written, given its place along each of `dims`."""
-        given, whole = dict(zip(self.dims, places, strict=True)), iter(loops[1:])
+        given, whole = dict(zip(self.dims, places, strict=True)), iter(loops[self._indexing :])
         return tuple(given[dim] if dim in given else next(whole) for dim in range(self.destination.type.rank))
+
+
+class Scan:
+    """Each element combined with all those before it along `dim`. Its loops are the axes of its result."""
+
+    def __init__(self, op: ir.Operation) -> None:
+        self.op, self.source, self.result = op, op.operands[0], op.results[0]
+        self.dim = data_of(op, "dimension", int)
+        self.combiner: str = operations(body_of(op))[0].name
+
+
+class Butterflies:
+    """A stage of Stockham's transform, which makes the transforms in each row `RADIX` times as long.
+
+    Tensors are `[row, part, element]`. The source's elements are `[k, q, j]` and the result's `[p, k, j]`, in
+    which `p` and `q` are below `RADIX` and `j` below `run`. Its loops are the row, and `k` and `j` as one.
+
+    The source is the first of `sources` that is not empty, since a call may have no need of earlier stages.
+    `twiddles[:, q, i]` is the forward root of unity of `q * i` steps, in a circle of a row's length.
+    """
+
+    RADIX = 16
+
+    def __init__(self, op: ir.Operation) -> None:
+        self.op, self.run = op, RUN.of(op)
+        self.twiddles, *self.sources, _ = op.operands
+
+
+def is_plain_scan(op: ir.Operation) -> bool:
+    """Whether it is a scan that `Scan` describes."""
+    if op.name != SCAN or not data_of(op, "inclusive", bool) or is_used(op.results[1]):
+        return False
+    return len(operations(body_of(op))) == 2 and Scan(op).combiner in COMBINERS
+
+
+def ordered_loops(root: ir.Operation) -> list[int]:
+    """The loop of a scan or a scatter that one work-item must run from its start to its end, if any."""
+    if root.name == SCAN:
+        return [Scan(root).dim]
+    return [0] if IN_ORDER.is_on(root) else []
 
 
 def scatter_of(value: ir.Value) -> Scatter | None:
@@ -68,7 +117,10 @@ def domain_loops(extents: Index) -> Index:
 def extents_of(root: ir.Operation, shapes: Shapes) -> Index:
     if root.name == "linalg.generic":
         return shapes.extents(shapes.generic(root))
-    return shapes.of(Scatter(root).values if root.name == SCATTER else root.result)
+    if root.name == BUTTERFLIES:
+        rows, _, length = shapes.of(root.result)
+        return rows, length // Butterflies.RADIX
+    return shapes.of(Scatter(root).values if root.name == SCATTER else root.results[0])
 
 
 def result_index(result: ir.Value, position: Index, shapes: Shapes) -> Index:
@@ -77,6 +129,8 @@ def result_index(result: ir.Value, position: Index, shapes: Shapes) -> Index:
     if root.name == SCATTER:
         scatter, unknown = Scatter(root), anywhere(result, shapes)
         return scatter.target(position, tuple(unknown[dim] for dim in scatter.dims))
+    if root.name == BUTTERFLIES:
+        return anywhere(result, shapes)
     if root.name != "linalg.generic":
         return position
     generic = shapes.generic(root)
@@ -92,6 +146,8 @@ def root_reads(root: ir.Operation, position: Index, shapes: Shapes) -> list[Read
             Read(scatter.values, position),
             *(Read(scatter.indices, at) for at in scatter.indices_at(position)),
         ]
-    if root.name == ATTENTION:
-        return [Read(each, anywhere(each, shapes)) for each in Attention(root).inputs]
+    if root.name == SCAN:
+        return [Read(Scan(root).source, position)]
+    if root.name in (ATTENTION, BUTTERFLIES):
+        return [Read(each, anywhere(each, shapes)) for each in list(root.operands)[:-1]]
     return reads(root, position, shapes)

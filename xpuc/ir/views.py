@@ -54,10 +54,12 @@ def make_slice(source: ir.Value, offsets: Index, shape: Index) -> ir.Value:
     return extract_slice(tensor_type(shape, source.type.element_type), source, *values, *constants)
 
 
-def make_cut(source: ir.Value, axis: int, pieces: int, shapes: Shapes) -> ir.Value:
-    """`axis` becomes two: the pieces, and the place in a piece."""
+def make_cut(
+    source: ir.Value, axis: int, pieces: Expr | int, shapes: Shapes, length: Expr | None = None
+) -> ir.Value:
+    """`axis` becomes two: the pieces, and the place in a piece. A dynamic cut needs a piece's `length`."""
     whole = shapes.of(source)
-    shape = (*whole[:axis], Expr.of(pieces), whole[axis] // pieces, *whole[axis + 1 :])
+    shape = (*whole[:axis], Expr.of(pieces), length or whole[axis] // pieces, *whole[axis + 1 :])
     type = tensor_type(shape, source.type.element_type)
     return expand_shape(type, source, _pairing(axis, len(whole)), *split_sizes(shape))
 
@@ -75,12 +77,17 @@ def _pairing(axis: int, rank: int) -> list[list[int]]:
 
 def make_zero_padded(source: ir.Value, shape: Index, shapes: Shapes) -> ir.Value:
     """`source`, with zeros after it up to `shape`."""
-    element = source.type.element_type
-    zero = make_neutral("arith.addf", element)
-    high, static_high = split_sizes(tuple(a - b for a, b in zip(shape, shapes.of(source), strict=True)))
-    padded = pad(tensor_type(shape, element), source, [], high, [0] * len(shape), static_high)
+    zero = make_neutral("arith.addf", source.type.element_type)
+    return make_padded(source, (ZERO,) * len(shape), shape, zero, shapes)
+
+
+def make_padded(source: ir.Value, low: Index, shape: Index, filler: ir.Value, shapes: Shapes) -> ir.Value:
+    """`source` from the place `low` on, in a tensor of `shape`."""
+    high = tuple(whole - part - at for whole, part, at in zip(shape, shapes.of(source), low, strict=True))
+    values, constants = zip(*map(split_sizes, (low, high)), strict=True)
+    padded = pad(tensor_type(shape, filler.type), source, *values, *constants)
     with ir.InsertionPoint(padded.owner.regions[0].blocks.append(*[ir.IndexType.get()] * len(shape))):
-        create("tensor.yield", None, zero)
+        create("tensor.yield", None, filler)
     return padded
 
 

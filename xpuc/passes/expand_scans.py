@@ -1,6 +1,5 @@
-"""Cumulative sums and products as a few reductions, whose work is linear in the length."""
+"""Cumulative sums, products and extrema in a few kernels, whose work is linear in the length."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -9,112 +8,106 @@ from torch_mlir.dialects import arith, linalg, tensor
 
 from xpuc.ir.expr import ONE, ZERO, Expr, Index, ceil_div, product
 from xpuc.ir.functions import Function
-from xpuc.ir.generics import COMBINERS, make_generic, make_neutral
-from xpuc.ir.ops import body_of, create, data_of, is_used, operations
-from xpuc.ir.shapes import Shapes, make_empty, make_size, tensor_type
-from xpuc.ir.views import make_slice
+from xpuc.ir.generics import make_generic, make_neutral, make_scan
+from xpuc.ir.ops import create
+from xpuc.ir.root_ops import Scan, is_plain_scan
+from xpuc.ir.shapes import Shapes, make_accumulator, make_empty, tensor_type
+from xpuc.ir.views import make_cut, make_joined, make_padded, make_slice
 from xpuc.passes.base import ProgramPass
 
 
 @dataclass(frozen=True)
 class ExpandScans(ProgramPass):
-    """A long axis is cut into blocks. Each element starts from the scanned totals of the blocks before it."""
+    """A long axis is cut into blocks, which a work-item each scans in order.
+
+    Each element is then combined with the scanned totals of the blocks before it, wherever it is read.
+    """
 
     name = "expand-scans"
-    block: Annotated[int, range(2, 2**31)] = 32
+    block: Annotated[int, range(2, 2**31)] = 64
     few_terms: int = 2**16
-    """A scan is one block, and so one kernel, if its quadratic work is no more than this."""
+    """A scan becomes a reduction, which others can join, if its quadratic work is no more than this."""
 
     def rewrite(self, program: Function, shapes: Shapes) -> None:
-        for op in program.operations:
-            if op.name == "tm_tensor.scan" and data_of(op, "inclusive", bool) and not is_used(op.results[1]):
-                steps = [step.name for step in operations(body_of(op))[:-1]]
-                if len(steps) == 1 and steps[0] in COMBINERS:
-                    with ir.InsertionPoint(op), op.location:
-                        scan = _Scan(shapes.of(op.operands[0]), data_of(op, "dimension", int), steps[0])
-                        result = self._expand(scan, op.operands[0], scan.shape[scan.dim])
-                        op.results[0].replace_all_uses_with(tensor.cast(op.results[0].type, result))
-
-    def _expand(self, scan: "_Scan", source: ir.Value, length: Expr) -> ir.Value:
-        terms = product(scan.with_axes((length, length)))
-        if length.interval[1] <= self.block or terms.interval[1] <= self.few_terms:
-            return scan.reduce(
-                source, (length,), length, lambda place, step: (step, _is_at_most(step, place))
+        for scan in map(Scan, filter(is_plain_scan, program.operations)):
+            axis = _Axis(
+                shapes, shapes.of(scan.source), scan.dim, scan.combiner, scan.source.type.element_type
             )
+            length = axis.shape[scan.dim]
+            if length.interval[1] > self.block:
+                with ir.InsertionPoint(scan.op), scan.op.location:
+                    result = self._expand(axis, scan.source, length)
+                    scan.result.replace_all_uses_with(tensor.cast(scan.result.type, result))
+
+    def _expand(self, axis: "_Axis", source: ir.Value, length: Expr) -> ir.Value:
+        if length.interval[1] <= self.block:
+            return axis.scan_last(source, (length,))
+        if product(axis.replaced((length, length))).interval[1] <= self.few_terms:
+            return axis.reduce_prefixes(source, length)
         blocks, block = ceil_div(length, self.block), Expr.of(self.block)
-
-        def place_of(number: ir.Value, step: ir.Value) -> ir.Value:
-            return arith.addi(arith.muli(number, make_size(block)), step)
-
-        # Reads are confined to their tensor, and what the last block reads past the end is never used.
-        totals = scan.reduce(source, (blocks,), block, lambda number, step: (place_of(number, step), None))
-        running = scan.reduce(
-            source,
-            (blocks, block),
-            block,
-            lambda number, place, step: (place_of(number, step), _is_at_most(step, place)),
-            before=self._expand(scan, totals, blocks),
-        )
-        return scan.join(running, blocks * block, length)
+        whole, dim, shapes = axis.pad(source, ZERO, blocks * block), axis.dim, axis.shapes
+        within = axis.scan_last(make_cut(whole, dim, blocks, shapes, block), (blocks, block))
+        totals = make_joined(axis.slice(within, (ZERO, block - 1), (blocks, ONE)), dim, shapes)
+        before = axis.pad(self._expand(axis, totals, blocks), ONE, blocks + 1)
+        running = axis.combine(axis.slice(before, (ZERO,), (blocks,)), within)
+        return axis.slice(make_joined(running, dim, shapes), (ZERO,), (length,))
 
 
 @dataclass(frozen=True)
-class _Scan:
+class _Axis:
+    """Makes tensors of `shape`, but with one or two other axes in the place of `dim`."""
+
+    shapes: Shapes
     shape: Index
     dim: int
     combiner: str
+    element: ir.Type
 
-    def reduce(
-        self,
-        source: ir.Value,
-        axes: Index,
-        steps: Expr,
-        choose: Callable[..., tuple[ir.Value, ir.Value | None]],
-        before: ir.Value | None = None,
-    ) -> ir.Value:
-        """A reduction with `axes` in place of the scanned one.
-
-        From the places along them and the step, `choose` gives the place to read and whether it counts.
-        """
-        shape, scalar = self.with_axes(axes), source.type.element_type
-        rank, neutral = len(shape), make_neutral(self.combiner, scalar)
-
-        def read(values: ir.Value, place: ir.Value, counts: ir.Value | None) -> ir.Value:
-            index = [*map(_loop, range(self.dim)), place, *map(_loop, range(self.dim + len(axes), rank))]
-            element = tensor.extract(values, index)
-            return element if counts is None else arith.select(counts, element, neutral)
-
-        def begin(_: ir.Value) -> ir.Value:
-            if before is None:
-                return neutral
-            number, one = _loop(self.dim), make_size(ONE)
-            return read(before, arith.subi(number, one), _is_at_most(one, number))
-
-        def combine(_: ir.Value, total: ir.Value) -> ir.Value:
-            term = read(source, *choose(*map(_loop, [*range(self.dim, self.dim + len(axes)), rank])))
-            return create(self.combiner, scalar, total, term).result
-
-        start = make_generic([], make_empty(tensor_type(shape, scalar), shape), begin)
-        loops = ir.AffineMap.get_identity(rank + 1)
-        maps = [loops.get_minor_submap(1), loops.get_major_submap(rank)]
-        counter = make_empty(tensor_type((steps,), scalar), (steps,))
-        return make_generic([counter], start, combine, maps, ["parallel"] * rank + ["reduction"])
-
-    def join(self, blocks: ir.Value, padded: Expr, length: Expr) -> ir.Value:
-        """The blocks end to end, cut to `length`."""
-        scalar, rank, shape = blocks.type.element_type, len(self.shape), self.with_axes((length,))
-        groups = [[dim + (dim > self.dim)] + [dim + 1] * (dim == self.dim) for dim in range(rank)]
-        joined = tensor.collapse_shape(tensor_type(self.with_axes((padded,)), scalar), blocks, groups)
-        return make_slice(joined, (ZERO,) * rank, shape)
-
-    def with_axes(self, axes: Index) -> Index:
+    def replaced(self, axes: Index) -> Index:
         return (*self.shape[: self.dim], *axes, *self.shape[self.dim + 1 :])
+
+    def scan_last(self, source: ir.Value, axes: Index) -> ir.Value:
+        dim = self.dim + len(axes) - 1
+        return make_scan(source, dim, self.combiner, self._empty(axes), self._empty(axes[:-1]))
+
+    def reduce_prefixes(self, source: ir.Value, length: Expr) -> ir.Value:
+        rank, neutral = len(self.shape), make_neutral(self.combiner, self.element)
+
+        def take(term: ir.Value, total: ir.Value) -> ir.Value:
+            counts = arith.cmpi(arith.CmpIPredicate.sle, _loop(rank), _loop(self.dim))
+            return self._combine(total, arith.select(counts, term, neutral))
+
+        loops = ir.AffineMap.get_identity(rank + 1)
+        terms = loops.get_submap([rank if dim == self.dim else dim for dim in range(rank)])
+        start = make_accumulator(self.combiner, self.replaced((length,)), self.element)
+        maps, kinds = [terms, loops.get_major_submap(rank)], ["parallel"] * rank + ["reduction"]
+        return make_generic([source], start, take, maps, kinds)
+
+    def combine(self, starts: ir.Value, blocks: ir.Value) -> ir.Value:
+        """Each block's elements with its start."""
+        loops = ir.AffineMap.get_identity(blocks.type.rank)
+        outer = loops.get_submap([dim for dim in range(loops.n_dims) if dim != self.dim + 1])
+        empty = make_empty(blocks.type, self.shapes.of(blocks))
+        return make_generic(
+            [starts, blocks], empty, lambda a, b, _: self._combine(a, b), [outer, loops, loops]
+        )
+
+    def pad(self, source: ir.Value, start: Expr, length: Expr) -> ir.Value:
+        neutral = make_neutral(self.combiner, self.element)
+        return make_padded(source, self._place((start,)), self.replaced((length,)), neutral, self.shapes)
+
+    def slice(self, source: ir.Value, start: Index, axes: Index) -> ir.Value:
+        return make_slice(source, self._place(start), self.replaced(axes))
+
+    def _combine(self, first: ir.Value, second: ir.Value) -> ir.Value:
+        return create(self.combiner, self.element, first, second).result
+
+    def _place(self, along: Index) -> Index:
+        return (*[ZERO] * self.dim, *along, *[ZERO] * (len(self.shape) - self.dim - 1))
+
+    def _empty(self, axes: Index) -> ir.Value:
+        return make_empty(tensor_type(self.replaced(axes), self.element), self.replaced(axes))
 
 
 def _loop(loop: int) -> ir.Value:
-    return linalg.IndexOp(loop).result
-
-
-def _is_at_most(a: ir.Value, b: ir.Value) -> ir.Value:
-    int32 = ir.IntegerType.get_signless(32)
-    return arith.cmpi(arith.CmpIPredicate.sle, arith.index_cast(int32, a), arith.index_cast(int32, b))
+    return arith.index_cast(ir.IntegerType.get_signless(32), linalg.IndexOp(loop).result)

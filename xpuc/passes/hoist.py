@@ -9,6 +9,7 @@ from xpuc.ir.dialect import INLINE, SIZE, ValueAttributes
 from xpuc.ir.functions import INIT, Function, functions, programs
 from xpuc.ir.generics import make_generic
 from xpuc.ir.ops import copy_op, dependencies, element_bytes, is_tensor, producer, values_of, walk
+from xpuc.ir.root_ops import SOLITARY
 from xpuc.ir.shapes import Shapes, make_empty
 from xpuc.ir.verifier import GENERICS, TENSORS_ONLY, UNFUSED
 from xpuc.ir.views import is_view
@@ -174,7 +175,7 @@ class _Hoisting:
         if is_view(op, self.shapes):
             return False
         if op.name != "linalg.generic":
-            return bool(self.fixed[op.results[0]])
+            return bool(self.fixed[op.results[0]]) or op.name in SOLITARY
         generic = self.shapes.generic(op)
         names = [step.name for step in generic.steps]
         if names == ["arith.extf"]:

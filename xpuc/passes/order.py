@@ -1,7 +1,9 @@
 """The passes in the order in which they run, by stage."""
 
 from xpuc.passes.base import Pass
+from xpuc.passes.choose_scatters import ChooseScatters
 from xpuc.passes.eliminate_fp64 import EliminateFp64
+from xpuc.passes.expand_fourier import ExpandFourier
 from xpuc.passes.expand_scans import ExpandScans
 from xpuc.passes.fusion.fuse import Fuse
 from xpuc.passes.guard_indices import GuardIndices
@@ -18,9 +20,10 @@ from xpuc.passes.split_k import SplitK
 from xpuc.passes.split_reductions import SplitReductions
 from xpuc.passes.widen_halves import WidenHalves
 
-LEGALIZING = (Normalize, WidenHalves, EliminateFp64, LegalizeDevice)
+LEGALIZING = (Normalize, ChooseScatters, WidenHalves, EliminateFp64, LegalizeDevice)
 """Leaves only the ops and types that the target can run."""
 OPTIMIZING = (
+    ExpandFourier,
     SplitReductions,
     ResolveShapes,
     GuardIndices,

@@ -6,6 +6,7 @@ from typing import Annotated
 from torch_mlir import ir
 from torch_mlir.dialects import tensor
 
+from xpuc.ir.dialect import RUNS
 from xpuc.ir.expr import ZERO, Expr, Index, maximum, product
 from xpuc.ir.functions import Function
 from xpuc.ir.generics import Fold, Generic, make_generic
@@ -38,7 +39,12 @@ class SplitReductions(ProgramPass):
 
     def rewrite(self, program: Function, shapes: Shapes) -> None:
         for generic in shapes.generics(program):
-            if generic.reduced and generic.fold and self._is_long(generic, shapes):
+            if (
+                generic.reduced
+                and generic.fold
+                and not RUNS.is_on(generic.op)
+                and self._is_long(generic, shapes)
+            ):
                 with ir.InsertionPoint(generic.op), generic.op.location:
                     self._split(generic, generic.fold, shapes)
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import fft
+from torch.export import Dim
 
 from tests.helpers.eager import assert_matches_eager, compile_checked, load
 from xpuc import XpucError
@@ -23,6 +24,45 @@ def assert_accurate(length, dtype, target):
 )
 def test_the_error_is_a_few_roundings(length, dtype, target):
     assert_accurate(length, dtype, target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "dtype", "longest"),
+    [
+        ("cpu", torch.complex64, None),
+        ("cpu", torch.complex128, 5000),
+        *((each, torch.complex64, 5000) for each in ("vulkan", "dg2")),
+    ],
+)
+def test_a_dynamic_length_is_as_accurate(target, dtype, longest):
+    """At powers of two, at primes, and on both sides of the lengths that take one more stage."""
+    shapes = [{1: Dim("length", max=longest)}]
+    artifact = compile_checked(
+        fft.ifft, torch.randn(3, 9, dtype=dtype), dynamic_shapes=shapes, targets=[target]
+    )
+    with load(artifact, target) as run:
+        for length in (
+            1,
+            2,
+            128,
+            129,
+            256,
+            257,
+            2047,
+            2048,
+            2049,
+            4096,
+            4999,
+            *[32_771, 2**17] * (not longest),
+        ):
+            z = torch.randn(3, length, dtype=dtype)
+            expected = fft.ifft(z.cdouble())
+            assert (run(z) - expected).norm() < _ERRORS[dtype] * expected.norm(), length
+
+
+def test_a_prime_length():
+    assert_accurate(263, torch.complex64, "cpu")
 
 
 def spectrogram_and_back(x):

@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 from torch.export import Dim
 
@@ -25,6 +26,22 @@ def test_running_extrema_take_the_latest_of_equals_and_keep_nan():
     x = torch.randint(-9, 9, (3, 40)).float()
     x[1, [20, 25]], x[2, 0] = math.nan, -math.inf
     assert_matches_eager(lambda x: (x.cummax(1), x.cummin(1), x[0].long().cummin(0)), x, targets=["cpu"])
+
+
+@pytest.mark.slow
+def test_running_extrema_over_several_levels_of_blocks():
+    def inputs(length):
+        x = (torch.randn(length, 17).cumsum(0) / 3).round()
+        x[length // 2, 1] = math.nan
+        return (x,)
+
+    assert_matches_eager(
+        lambda x: (x.cummax(0), x[:, 1].cummin(0), x[:, 0].long().cummax(0), x[:, 0].half().cummin(0)),
+        *inputs(9),
+        dynamic_shapes=({0: Dim("length", max=5000)},),
+        further_inputs=[inputs(length) for length in (1, 64, 65, 5000)],
+        tolerance=0,
+    )
 
 
 def test_running_minimum_of_int64_across_the_middle_axis():

@@ -93,6 +93,26 @@ def test_order_statistics():
     assert_matches_eager(model, x, torch.randint(4, (11, 5)), **CPU)
 
 
+@pytest.mark.slow
+def test_selection_in_long_rows_agrees_with_a_stable_sort():
+    def model(x, wide):
+        return x.nanmedian(1)[1], x.kthvalue(290)[1], wide.kthvalue(200)[1], wide.median(), x.median()
+
+    x, wide = _awkward(3, 301), torch.tensor([2**63 - 1, -(2**63), -1, 0, 2**40]).repeat(60)
+    order, middles = x.argsort(stable=True), ((x == x).sum(1, keepdim=True) - 1) // 2
+    expected = (
+        order.gather(1, middles)[:, 0],
+        order[:, 289],
+        wide.argsort(stable=True)[199],
+        wide.median(),
+        x.median(),
+    )
+    artifact = compile_checked(model, x, wide, targets=["cpu", "vulkan"])
+    for target in ("cpu", "vulkan"):
+        with load(artifact, target) as run:
+            assert_same(run(x, wide), expected, tolerance=0)
+
+
 @pytest.mark.parametrize("right", [False, True])
 def test_searches(right):
     def model(rows, order, x):

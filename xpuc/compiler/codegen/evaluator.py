@@ -115,11 +115,13 @@ class Evaluator:
         offset = self.dispatch.offset(result, scatter.target(loops, tuple(place for place, _ in confined)))
         value, inside = self.element(scatter.values, loops), reduce(and_, (test for _, test in confined))
         with self.k.when(condition):
+            if scatter.combiner:
+                value = arithmetic.OPERATIONS[scatter.combiner](self.buffers[result].load(offset), value)
             self.buffers[result].store_where(inside, offset, value)
 
     def confine(self, index: Value, extent: Expr) -> tuple[Expr, Value]:
-        """An index below `extent`, whatever the data says, and whether that is the int64 `index` itself."""
-        inside = index.apply("ULessThan", self.k.index(extent).to("i64"), element="i1")
+        """An index below `extent`, whatever the data says, and whether that is `index` itself."""
+        inside = index.apply("ULessThan", self.k.index(extent).to(index.type.element), element="i1")
         return self.k.bind(inside.select(index.to("i32"), 0), extent - 1), inside
 
     def finish_gemm(self, total: Value, loops: Index, condition: Value | None = None) -> None:

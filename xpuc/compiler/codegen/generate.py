@@ -8,6 +8,7 @@ from xpuc.compiler.codegen.evaluator import Evaluator, Faults
 from xpuc.compiler.codegen.math import arithmetic
 from xpuc.compiler.codegen.math.emulation import emulation_work
 from xpuc.compiler.codegen.schedules.common.attention import has_few_rows
+from xpuc.compiler.codegen.schedules.common.butterflies import emit_butterflies
 from xpuc.compiler.codegen.schedules.common.gemm import is_gemv
 from xpuc.compiler.codegen.schedules.cpu.attention import emit_cpu_attention, emit_cpu_decode_attention
 from xpuc.compiler.codegen.schedules.cpu.gemm import emit_cpu_gemm
@@ -22,7 +23,7 @@ from xpuc.compiler.codegen.schedules.intel.gemm import emit_xmx_gemm, uses_xmx
 from xpuc.compiler.codegen.spirv.kernel import Binary, Choice, Kernel, Preference
 from xpuc.compiler.codegen.spirv.types import Type
 from xpuc.format.sizes import DEVICE_LANES, Size
-from xpuc.ir.dialect import SIZE, size_of
+from xpuc.ir.dialect import BUTTERFLIES, SIZE, size_of
 from xpuc.ir.dispatches import Dispatch
 from xpuc.ir.expr import ZERO, Expr, from_size, product, to_size
 from xpuc.ir.ops import is_tensor, walk
@@ -36,7 +37,15 @@ Schedule: TypeAlias = Callable[[Kernel, Evaluator], str]
 _ACCESS_COST = 16
 """Multiply-adds that fit in the time of a load or a store."""
 
-_EVALUATED = {"arith.constant", "cf.assert", "linalg.index", "linalg.yield", "tensor.extract", "tensor.yield"}
+_EVALUATED = {
+    "arith.constant",
+    "cf.assert",
+    "linalg.index",
+    "linalg.yield",
+    "tensor.extract",
+    "tensor.yield",
+    "tm_tensor.yield",
+}
 
 
 @dataclass(frozen=True)
@@ -79,6 +88,8 @@ def _schedule_for(dispatch: Dispatch, target: Target) -> Schedule:
         return emit_cpu_decode_attention if on_cpu else emit_gpu_decode_attention
     if dispatch.attention:
         return emit_cpu_attention if on_cpu else emit_gpu_attention
+    if dispatch.roots[0].name == BUTTERFLIES:
+        return emit_butterflies
     if uses_xmx(dispatch, target):
         return emit_xmx_gemm
     if is_gemv(dispatch):
@@ -92,7 +103,7 @@ def work_of(dispatch: Dispatch, target: Target) -> Expr:
     """Roughly how long it takes, in multiply-adds."""
     accesses = len(dispatch.arguments) + len(dispatch.roots)
     per_element = accesses * _ACCESS_COST + sum(map(arithmetic_cost, dispatch.function.operations))
-    steps, emulation = product(dispatch.extents), emulation_work(dispatch, target)
+    steps, emulation = dispatch.steps, emulation_work(dispatch, target)
     if dispatch.attention:
         keys, depth = dispatch.shapes.of(dispatch.attention.key)[-2:]
         return steps * (keys + per_element) + product(dispatch.extents[:-1]) * keys * (depth + _ACCESS_COST)

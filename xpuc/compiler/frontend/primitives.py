@@ -29,9 +29,28 @@ checked = _define("checked(Tensor x, Tensor holds, str fault) -> Tensor", _like_
 put = _define("put(Tensor x, int[] dims, Tensor indices, Tensor values) -> Tensor", _like_first)
 """`x` with `values[i]` written at the place `indices[i]` along the rising axes `dims`.
 
-`indices` is int64, with a column for each of `dims`. `values[i]` has the other axes of `x`. A write with an
-index out of range, such as -1, is dropped without an error. The others must all name different places.
+`indices` has a column for each of `dims`. `values[i]` has the other axes of `x`. A write with an index out of
+range, such as -1, is dropped without an error. The others must all name different places.
 """
+
+put_in_order = _define(
+    "put_in_order(Tensor x, int[] dims, Tensor indices, Tensor values, str? reduce, Tensor unordered)"
+    " -> Tensor",
+    _like_first,
+)
+"""As `put`, but `i` may have several axes, and writes along the first of them may name the same place.
+
+The last then wins, unless they `reduce` by "sum", "prod", "amax" or "amin". `unordered` is the same result,
+computed in a way that suits a device with many work-items. Each target keeps one of the two.
+"""
+
+fold_runs = _define(
+    "fold_runs(Tensor unordered, Tensor rows, Tensor starts, Tensor ends, str reduce) -> Tensor", _like_first
+)
+"""For each int32 start and end, the reduction of those `rows`. The others are as for `put_in_order`."""
+
+running_max = _define("running_max(Tensor x, int dim) -> Tensor", _like_first)
+"""The largest element up to each place along an axis."""
 
 
 def _attended(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
@@ -62,10 +81,25 @@ join = _define("join(Tensor real, Tensor imag) -> Tensor", _example_join)
 """A complex tensor from parts of one shape and dtype."""
 
 
+fourier = _define(
+    "fourier(Tensor real, Tensor imag, SymInt count) -> Tensor",
+    lambda real, imag, count: real.new_empty(real.shape[0], 2, count),
+)
+"""For each row, the two parts of the first `count` terms of its forward transform."""
+
+
 def _int32_like_last(*operands: Any) -> Tensor:
     last = [each for each in operands if isinstance(each, Tensor)][-1]
     return last.new_empty(last.shape, dtype=torch.int32)
 
+
+place_of = _define("place_of(Tensor index, SymInt extent, bool from_end) -> Tensor", _int32_like_last)
+"""Where each index points along an axis, or -1 in a call that fails because it is out of range."""
+
+count_true = _define(
+    "count_true(Tensor mask) -> Tensor", lambda mask: mask.new_empty(*mask.shape[:-1], 1, dtype=torch.int32)
+)
+"""Along the last axis, which it keeps. ATen would count in int64."""
 
 count_below = _define("count_below(Tensor keys, Tensor probes, bool inclusive) -> Tensor", _int32_like_last)
 """How many of the sorted signed integers in its row of `keys` are below each probe, or equal to it too."""

@@ -10,7 +10,7 @@ from xpuc.ir.functions import Function, programs
 from xpuc.ir.generics import Generic
 from xpuc.ir.ops import copy_op, dependencies, erase_unused, producer
 from xpuc.ir.origin import Refusal, refusal_error
-from xpuc.ir.root_ops import ATTENTION, SCATTER, Scatter, scatter_of
+from xpuc.ir.root_ops import ATTENTION, SCAN, SCATTER, SOLITARY, Scatter, is_plain_scan, scatter_of
 from xpuc.ir.shapes import Shapes
 from xpuc.ir.verifier import FUSED, GENERICS, RESOLVED_SHAPES, TENSORS_ONLY, UNFUSED, WELL_FORMED
 from xpuc.ir.views import JOINS, VIEWS, make_copy
@@ -20,7 +20,7 @@ from xpuc.passes.fusion.roots import find_roots
 
 _MOST_ROOTS = 16
 _MOST_BUFFERS = 48
-_KNOWN = {*VIEWS, *JOINS, ATTENTION, SCATTER, SIZE, "tensor.empty", "tensor.extract", "tensor.from_elements"}
+_KNOWN = {*VIEWS, *JOINS, ATTENTION, SIZE, "tensor.empty", "tensor.extract", "tensor.from_elements"}
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,9 @@ def _refuse_unknown(ops: list[ir.Operation], shapes: Shapes) -> None:
             return all(
                 _fills(generic, place, shapes) for place in range(generic.inputs, len(generic.operands))
             )
-        return op.name in _KNOWN or op.name.startswith(("arith.", "math."))
+        if op.name == SCAN:
+            return is_plain_scan(op)
+        return op.name in (*_KNOWN, *SOLITARY) or op.name.startswith(("arith.", "math."))
 
     if unknown := [Refusal.of(op) for op in ops if not is_known(op)]:
         raise refusal_error(unknown)
@@ -76,12 +78,15 @@ def _copy_destinations(program: Function, shapes: Shapes) -> None:
 
 
 def _expendable_destinations(program: Function) -> set[ir.Value]:
-    """Destinations that nothing else reads: a scatter's result, or state on the way to its new value."""
+    """Destinations that nothing else reads: a scatter's result, or state on the way to its new value.
+
+    A scatter that combines gets a copy of state, so that a call that faults can be made again.
+    """
     scatters = [Scatter(op) for op in program.operations if op.name == SCATTER]
     unshared = {each.destination for each in scatters if len(list(each.destination.uses)) == 1}
     found = set(filter(scatter_of, unshared))
     for value, attributes in program.returns:
-        while (scatter := scatter_of(value)) and scatter.destination in unshared:
+        while (scatter := scatter_of(value)) and scatter.destination in unshared and not scatter.combiner:
             value = scatter.destination
         if value in unshared and program.states.get(value, "") == attributes.state:
             found.add(value)
@@ -152,6 +157,8 @@ class _Fusion:
         for root in self.roots:
             leaves = self.cones[root][1]
             last = max((home.get(producer(leaf), -1) for leaf in leaves), default=-1)
+            if groups and self._unpacks_with(groups[-1], root):
+                last = len(groups) - 1
             if (
                 last >= 0
                 and self._has_room(groups[last], leaves)
@@ -162,6 +169,11 @@ class _Fusion:
                 home[root] = len(groups)
                 groups.append(Group.around(root, self.shapes, self.roots).start(root))
         return groups
+
+    def _unpacks_with(self, group: Group, root: ir.Operation) -> bool:
+        """Whether both read one scan, as the values and the indices of a running maximum do."""
+        shared = self._leaves(group) & self.cones[root][1]
+        return not group.reduced and any((op := producer(leaf)) and op.name == SCAN for leaf in shared)
 
     def _has_room(self, group: Group, leaves: set[ir.Value]) -> bool:
         return len(group.positions) < _MOST_ROOTS and len(self._leaves(group) | leaves) <= _MOST_BUFFERS

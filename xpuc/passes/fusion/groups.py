@@ -10,10 +10,19 @@ from dataclasses import dataclass, field
 
 from torch_mlir import ir
 
+from xpuc.ir.dialect import RUNS
 from xpuc.ir.expr import Index, product
 from xpuc.ir.generics import Generic
 from xpuc.ir.ops import producer
-from xpuc.ir.root_ops import ATTENTION, SCATTER, domain_loops, extents_of, result_index, root_reads
+from xpuc.ir.root_ops import (
+    ATTENTION,
+    SOLITARY,
+    domain_loops,
+    extents_of,
+    ordered_loops,
+    result_index,
+    root_reads,
+)
 from xpuc.ir.shapes import Shapes
 from xpuc.ir.views import RESHAPES, reshape, trace
 
@@ -34,13 +43,15 @@ class Group:
     def around(lead: ir.Operation, shapes: Shapes, all_roots: Container[ir.Operation]) -> "Group":
         """An empty group with the domain of `lead`."""
         generic = _reduction(lead, shapes)
-        reduced, is_open = (generic.reduced, _is_plain(generic, shapes)) if generic else ([], False)
+        reduced, is_open = (
+            (generic.reduced, _is_plain(generic, shapes)) if generic else (ordered_loops(lead), False)
+        )
         return Group(shapes, all_roots, extents_of(lead, shapes), reduced, is_open)
 
     def joined_by(self, root: ir.Operation) -> "Group | None":
         """This group with `root` in it, if it can take it."""
         lead = next(iter(self.positions)).name
-        if root.name in (SCATTER, ATTENTION) or lead == SCATTER:
+        if root.name in (*SOLITARY, ATTENTION) or lead in SOLITARY:
             return None
         if self.reduced or not _reduction(root, self.shapes):
             return self if self.add(root) else None
@@ -131,4 +142,5 @@ def _reduction(root: ir.Operation, shapes: Shapes) -> Generic | None:
 
 
 def _is_plain(generic: Generic, shapes: Shapes) -> bool:
-    return not shapes.is_contraction(generic) and not any(map(generic.is_windowed, range(generic.inputs)))
+    is_windowed = RUNS.is_on(generic.op) or any(map(generic.is_windowed, range(generic.inputs)))
+    return not shapes.is_contraction(generic) and not is_windowed

@@ -5,15 +5,17 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from xpuc.ir.dialect import INLINE, PACKED
+from xpuc.ir.dialect import BUTTERFLIES, INLINE, PACKED, RUNS
 from xpuc.ir.functions import Function
 from xpuc.ir.ops import dependencies, is_tensor
-from xpuc.ir.root_ops import ATTENTION, SCATTER, Attention, Scatter
+from xpuc.ir.root_ops import ATTENTION, SCATTER, SOLITARY, Attention, Scatter
 from xpuc.ir.shapes import Shapes
 from xpuc.ir.views import JOINS, is_view
 
 _CHEAP = 8
 """Arithmetic operations that cost about as much as storing an element and loading it again."""
+_BUTTERFLY = 1024
+"""With its loads and stores."""
 _MOST_WORK = 96
 _MOST_LOADS = 10
 _MOST_NESTING = 8
@@ -45,9 +47,7 @@ def find_roots(function: Function, shapes: Shapes) -> list[ir.Operation]:
     """The ops whose results are stored or accumulated, in program order."""
     ops, returned = function.operations, set(function.results)
     # A scatter writes into its destination, which must therefore lie in memory.
-    stored = returned | {
-        value for op in ops if op.name == SCATTER for value in (Scatter(op).destination, op.result)
-    }
+    stored = returned | {Scatter(op).destination for op in ops if op.name == SCATTER}
     users: dict[ir.Value, list[ir.Operation]] = {}
     for op in ops:
         for value in dependencies(op):
@@ -61,7 +61,7 @@ def find_roots(function: Function, shapes: Shapes) -> list[ir.Operation]:
             else:
                 # Stored, an attention's bias could take the square of the sequence's length.
                 is_bias = user.name == ATTENTION and value not in Attention(user).factors
-                yield _Reader(user, again, _reduces(user, shapes) and not is_bias)
+                yield _Reader(user, again, (_reduces(user, shapes) and not is_bias) or user.name == SCATTER)
 
     costs = {argument: _Cost(0, frozenset([argument])) for argument in function.arguments}
     roots = []
@@ -76,6 +76,7 @@ def find_roots(function: Function, shapes: Shapes) -> list[ir.Operation]:
         uses = [use for result in op.results for use in readers(result, False)] if work else []
         if (
             _reduces(op, shapes)
+            or op.name in SOLITARY
             or not stored.isdisjoint(op.results)
             or PACKED.is_on(op)
             or cost.nesting > _MOST_NESTING
@@ -108,13 +109,16 @@ def _reduces(op: ir.Operation, shapes: Shapes) -> bool:
 def _reads_repeatedly(user: ir.Operation, value: ir.Value, shapes: Shapes) -> bool:
     if user.name == ATTENTION:
         return value in Attention(user).factors
+    if user.name == SCATTER:
+        scatter = Scatter(user)
+        return value == scatter.indices and shapes.of(value)[:-1] != shapes.of(scatter.values)
     if user.name != "linalg.generic":
-        return bool(user.name == SCATTER and value == Scatter(user).indices)
+        return bool(user.name == BUTTERFLIES)
     generic = shapes.generic(user)
     if value not in generic.operands:
         return is_tensor(value)
     place = generic.operands.index(value)
-    if place >= generic.inputs:
+    if place >= generic.inputs or RUNS.is_on(user):
         return False
     plain = generic.plain_loops(place)
     return any(extent != 1 and loop not in plain for loop, extent in enumerate(shapes.extents(generic)))
@@ -122,6 +126,8 @@ def _reads_repeatedly(user: ir.Operation, value: ir.Value, shapes: Shapes) -> bo
 
 def arithmetic_cost(op: ir.Operation) -> int:
     """The cost of one element, in simple operations. Zero for what only moves data or makes a constant."""
+    if op.name == BUTTERFLIES:
+        return _BUTTERFLY
     if op.name in JOINS:
         return 2 * len(op.operands)
     if op.name != "linalg.generic":

@@ -1,12 +1,12 @@
-"""Fourier transforms, as stages of small GEMMs.
+"""Fourier transforms, as stages of small GEMMs. The pass `expand-fourier` takes the other lengths.
 
 Roots of unity are reduced in integers, so each is good to its last digit or two however long the transform.
 For a fixed length they depend on no input, and are computed at load.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,9 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from xpuc.compiler.frontend.complex_numbers.arithmetic import side_by_side
 from xpuc.compiler.frontend.complex_numbers.rules import complex_rule, joined, part_of, parts
 from xpuc.compiler.frontend.decompositions.rules import aten, rule
-
-_Transform: TypeAlias = Callable[[Tensor, int], Tensor]
-"""Transforms the last axis, given the sign of the exponent. It takes real tensors too."""
+from xpuc.compiler.frontend.primitives import fourier
 
 _LARGEST_RADIX = 32
 _ONE_STAGE = 64
@@ -33,9 +31,7 @@ def complex_to_complex(z: Tensor, dims: Sequence[int], normalization: int, forwa
 @rule(aten._fft_r2c.default)
 def real_to_complex(x: Tensor, dims: Sequence[int], normalization: int, onesided: bool) -> Tensor:
     *others, last = dims
-    z = _along(x, [last], -1)
-    if onesided:
-        z = z.narrow(last, 0, x.shape[last] // 2 + 1)
+    z = _transform(x.movedim(last, -1), -1, x.shape[last] // 2 + 1 if onesided else None).movedim(-1, last)
     return _normalized(_along(z, others, -1), x.shape, dims, normalization)
 
 
@@ -80,15 +76,16 @@ def _along(z: Tensor, dims: Sequence[int], sign: int) -> Tensor:
     return z
 
 
-def _transform(z: Tensor, sign: int) -> Tensor:
+def _transform(z: Tensor, sign: int, count: int | None = None) -> Tensor:
+    """Of the last axis, given the sign of the exponent, and cut to `count`. It takes real tensors too."""
     length = z.shape[-1]
-    if statically_known_true(length <= _ONE_STAGE):
-        return _by_matrix(z, sign)
-    if isinstance(length, int) and (radix := _radix(length)) < length:
-        return _in_two_stages(z, sign, radix, _transform)
-    if statically_known_true(length <= _ONE_STAGE_IF_UNSPLIT):
-        return _by_matrix(z, sign)
-    return _by_convolution(z, sign)
+    if isinstance(length, int) and length > _ONE_STAGE and (radix := _radix(length)) < length:
+        whole = _in_two_stages(z, sign, radix)
+    elif statically_known_true(length <= _ONE_STAGE_IF_UNSPLIT):
+        whole = _by_matrix(z, sign)
+    else:
+        return _by_butterflies(z, sign, length if count is None else count)
+    return whole if count is None else whole.narrow(-1, 0, count)
 
 
 def _radix(length: int) -> int:
@@ -117,31 +114,16 @@ def _by_matrix(z: Tensor, sign: int) -> Tensor:
     return side_by_side(rows @ matrix.view(len(given) * length, 2 * length)).reshape(z.shape)
 
 
-def _in_two_stages(z: Tensor, sign: int, radix: int, second: _Transform) -> Tensor:
+def _in_two_stages(z: Tensor, sign: int, radix: int) -> Tensor:
     """Cooley and Tukey's: transform the columns of a matrix of `radix` rows, twiddle, and then its rows."""
     length = z.shape[-1]
     matrices = z.reshape(math.prod(z.shape[:-1]), radix, length // radix)
     twiddles = _roots(torch.arange(length // radix)[:, None] * torch.arange(radix) * sign, length, z.dtype)
     columns = _transform(matrices.transpose(1, 2), sign) * twiddles
-    return second(columns.transpose(1, 2), sign).transpose(1, 2).reshape(z.shape)
+    return _transform(columns.transpose(1, 2), sign).transpose(1, 2).reshape(z.shape)
 
 
-def _by_convolution(z: Tensor, sign: int) -> Tensor:
-    """Bluestein's: since 2jk = j² + k² - (k - j)², it is a convolution, for which any longer size serves."""
-    length = z.shape[-1]
-    size, transform = _convolving(length)
-    chirp = _roots(torch.arange(length).square() * sign, length * 2, z.dtype)
-    places = torch.arange(size)
-    gaps = torch.minimum(places, size - places)
-    kernel = torch.where(gaps < length, _roots(gaps.square() * -sign, length * 2, z.dtype), 0)
-    spectrum = transform(aten.constant_pad_nd(z * chirp, [0, size - length]), -1) * transform(kernel, -1)
-    return transform(spectrum, 1).narrow(-1, 0, length) * (chirp / size)
-
-
-def _convolving(length: int | torch.SymInt) -> tuple[int, _Transform]:
-    """A size of at least twice the length, and how to transform that."""
-    if isinstance(length, int):
-        return 1 << (2 * length - 1).bit_length(), _transform
-    # Only the last stage can follow a dynamic length. The others are chosen to suit the example's.
-    block = max(_ONE_STAGE, 1 << (length.node.hint // 8).bit_length())
-    return block * (length * 2 // block + 2), lambda z, sign: _in_two_stages(z, sign, block, _by_matrix)
+def _by_butterflies(z: Tensor, sign: int, count: int) -> Tensor:
+    """Swapping the parts before and after a forward transform makes it a backward one."""
+    given = parts(z.reshape(math.prod(z.shape[:-1]), z.shape[-1]))
+    return joined(*fourier(*given[::-sign], count).unbind(1)[::-sign]).reshape(*z.shape[:-1], count)

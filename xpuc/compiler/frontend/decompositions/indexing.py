@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from xpuc.compiler.frontend.decompositions.rules import Rule, Unsupported, aten, composite_rule, rule, widen
-from xpuc.compiler.frontend.decompositions.scatter import put, scatter_reduce
+from xpuc.compiler.frontend.decompositions.scatter import fold_runs, put
 from xpuc.compiler.frontend.primitives import checked
+
+_SUM, _MAX = 0, 2
+"""ATen's codes for two modes of `embedding_bag`."""
 
 _LEAST_COVER = 1e-11
 """Of the sum of the squared windows at a sample, below which eager raises an error."""
@@ -69,16 +72,19 @@ def embedding_bag(
     rows = widen(aten.embedding(table, indices))
     if per_sample_weights is not None:
         rows = rows * widen(per_sample_weights)[:, None]
-    count = offsets.shape[0] - int(include_last_offset)
-    places = torch.arange(indices.shape[0], device=table.device)
-    bags = torch.bucketize(places, offsets, right=True) - 1
-    if padding_idx is not None:
-        bags = torch.where(indices == padding_idx % table.shape[0], count, bags)
-    # One more bag takes the rows that belong to none.
-    empty = rows.new_zeros(count + 1, table.shape[1])
-    reduce = ("sum", "mean", "amax")[mode]
-    full = scatter_reduce(empty, 0, bags[:, None].expand(rows.shape), rows, reduce, include_self=False)
-    return full[:count].to(table.dtype), None, None, None
+    bounds = (
+        offsets if include_last_offset else torch.cat([offsets, offsets.new_full((1,), indices.shape[0])])
+    )
+    if padding_idx is None:
+        counts = bounds.diff()[:, None]
+    else:
+        is_kept = (indices != padding_idx % table.shape[0])[:, None]
+        rows = torch.where(is_kept, rows, -math.inf if mode == _MAX else 0)
+        counts = fold_runs(is_kept.int(), bounds, "sum")
+    bags = fold_runs(rows, bounds, "amax" if mode == _MAX else "sum")
+    if mode != _SUM:
+        bags = torch.where(counts > 0, bags if mode == _MAX else bags / counts, 0)
+    return bags.to(table.dtype), None, None, None
 
 
 @rule(aten.index_put.default, aten._unsafe_index_put.default)

@@ -1,7 +1,7 @@
 """Sorting, top-k, searching, quantiles and the scans that need an order."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from xpuc.compiler.frontend.decompositions.rules import (
     rule,
     widen,
 )
-from xpuc.compiler.frontend.primitives import checked, count_below, merge_runs
+from xpuc.compiler.frontend.primitives import checked, count_below, count_true, merge_runs, running_max
 
 _FEW_CANDIDATES = 256
 
@@ -47,7 +47,12 @@ def topk(
 
 @rule(aten.kthvalue.default)
 def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    return _taken(x, order_of(_keys_of(_rows_of(x, dim)), k)[..., -1:], dim, keepdim)
+    keys = _keys_of(_rows_of(x, dim))
+    if isinstance(k, int) and k <= _FEW:
+        return _taken(x, order_of(keys, k)[..., -1:], dim, keepdim)
+    return _taken(
+        x, _select(keys, keys.new_full((*keys.shape[:-1], 1), k - 1, dtype=torch.int32)), dim, keepdim
+    )
 
 
 @rule(aten.median.dim)
@@ -56,14 +61,14 @@ def median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     rows = _rows_of(x, dim)
     numbers, length = _count_numbers(rows), rows.shape[-1]
     rank = torch.where(numbers < length, numbers, (length - 1) // 2)
-    return _taken(x, order_of(_keys_of(rows)).gather(-1, rank), dim, keepdim)
+    return _taken(x, _select(_keys_of(rows), rank), dim, keepdim)
 
 
 @rule(aten.nanmedian.dim)
 def nanmedian(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     rows = _rows_of(x, dim)
     rank = (_count_numbers(rows) - 1).clamp(min=0) >> 1
-    return _taken(x, order_of(_keys_of(rows)).gather(-1, rank), dim, keepdim)
+    return _taken(x, _select(_keys_of(rows), rank), dim, keepdim)
 
 
 @rule(aten.median.default)
@@ -83,7 +88,7 @@ def _no_median(x: Tensor) -> Tensor:
 
 
 def _count_numbers(rows: Tensor) -> Tensor:
-    return (rows == rows).long().sum(-1, keepdim=True)
+    return count_true(rows == rows)
 
 
 @rule(aten.mode.default)
@@ -184,7 +189,7 @@ composite_rule(aten.quantile.default, aten.quantile.scalar)(partial(_quantile, F
 composite_rule(aten.nanquantile.default, aten.nanquantile.scalar)(partial(_quantile, True))
 
 
-# Running results that a single combining instruction does not give. `expand-scans` has the others.
+# Running results that need more than the scan of a single combining instruction.
 
 
 def scan_rounds(x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -201,22 +206,19 @@ def scan_rounds(x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         spacing *= _WINDOW
 
 
-def _running(extremum: Callable[..., Tensor], x: Tensor) -> Tensor:
-    for earlier, _ in scan_rounds(x):
-        x = extremum(x[earlier], 1)
-    return x
-
-
 def _running_extremum(x: Tensor, dim: int, smallest: bool) -> tuple[Tensor, Tensor]:
     """Of equal elements the latest wins, and a NaN wins over any number."""
-    columns = torch.atleast_1d(x).movedim(dim, 0)
-    keys = _keys_of(columns)
+    values = torch.atleast_1d(x)
+    dim %= values.ndim
+    keys, places = _keys_of(values, descending=smallest), places_along(values, dim)
     if smallest:
-        keys = torch.where(columns == columns, keys, torch.iinfo(keys.dtype).min)
-    best = _running(torch.amin if smallest else torch.amax, keys)
-    records = torch.where(keys == best, places_along(keys, 0), 0)
-    places = _running(torch.amax, records).long()
-    return _restore(columns.gather(0, places), x, dim), _restore(places, x, dim)
+        keys = torch.where(values == values, keys, torch.iinfo(keys.dtype).max)
+    if keys.dtype == torch.int32:
+        # One scan serves, since the place fits beside the key.
+        found = running_max(keys.long() << 32 | places, dim) & torch.iinfo(torch.int32).max
+    else:
+        found = running_max(torch.where(keys == running_max(keys, dim), places, 0), dim).long()
+    return values.gather(dim, found).reshape(x.shape), found.reshape(x.shape)
 
 
 rule(aten.cummax.default)(partial(_running_extremum, smallest=False))
@@ -231,7 +233,7 @@ def logcumsumexp(x: Tensor, dim: int) -> Tensor:
         return torch.where(exponent == peak, 0, exponent - peak).exp()
 
     columns = torch.atleast_1d(widen(x)).movedim(dim, 0)
-    peaks = _running(torch.amax, columns)
+    peaks = running_max(columns, 0)
     sums = relative(columns, peaks)
     for earlier, exists in scan_rounds(columns):
         sums = torch.where(exists, sums[earlier] * relative(peaks[earlier], peaks.unsqueeze(1)), 0).sum(1)
@@ -307,6 +309,20 @@ def order_of(keys: Tensor, count: int | None = None) -> Tensor:
         for level in range((longest - 1).bit_length()):
             keys, order = _merge(keys, order, 2**level)
     return order.narrow(-1, 0, length if count is None else count).long()
+
+
+def _select(keys: Tensor, rank: Tensor) -> Tensor:
+    """The place that `order_of` has at `rank`. Each round halves the range that the key there may lie in."""
+    if largest_value(keys.shape[-1]) <= _LONGEST_COUNTED:
+        return order_of(keys).gather(-1, rank.long())
+    limits = torch.iinfo(keys.dtype)
+    low, high = (torch.full_like(rank, end, dtype=keys.dtype) for end in (limits.min, limits.max))
+    for _ in range(limits.bits):
+        middle = (low & high) + ((low ^ high) >> 1)
+        is_within = count_true(keys <= middle) > rank
+        low, high = torch.where(is_within, low, middle + 1), torch.where(is_within, middle, high)
+    equals = (keys == low).cumsum(-1, dtype=torch.int32)
+    return count_true(equals <= rank - count_true(keys < low)).long()
 
 
 def _one_by_one(keys: Tensor, count: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 A row is one step of the parallel loops. Its reductions run one after another, each sweeping the reduced
 loops, and a last sweep writes the results that are as large as the row. An elementwise dispatch is the case
-with no reduced loops.
+with no reduced loops. A scan, or a scatter that runs in order, is one sweep that writes at each step.
 """
 
 from abc import ABC, abstractmethod
@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from xpuc.compiler.codegen.evaluator import Body, Evaluator
+from xpuc.compiler.codegen.math import integers
 from xpuc.compiler.codegen.math.arithmetic import OPERATIONS
 from xpuc.compiler.codegen.schedules.common.space import Place, Space, loops_at
 from xpuc.compiler.codegen.spirv.builder import Value, Variable
 from xpuc.compiler.codegen.spirv.types import Type
 from xpuc.ir.dispatches import Dispatch
-from xpuc.ir.expr import ZERO, Expr, Index
+from xpuc.ir.expr import ZERO, Expr, Index, ceil_div, minimum
 from xpuc.ir.generics import Fold, Generic, neutral_of
 
 BLOCK_STEPS = 256
@@ -35,11 +36,29 @@ class Walk:
     any_order: bool
     """Whether every reduction may be split up."""
     offsets: list[Expr]
+    takes_vectors: bool = True
 
     @staticmethod
     def of(dispatch: Dispatch) -> "Walk":
         loads, stores = dispatch.loads(), dispatch.stores()
         offsets = [access.offset for access in loads + stores]
+        if dispatch.runs:
+            # The lanes of a vector must have the same bounds.
+            rows = Space(dispatch, tuple(dim for dim in dispatch.parallel if dispatch.extents[dim] != 1))
+            return Walk(
+                rows,
+                Space(dispatch, dispatch.reduced),
+                False,
+                False,
+                [*offsets, dispatch.loops[0]],
+                1 in rows.dims,
+            )
+        if dispatch.runs_in_order:
+            # The elements that it writes may be unknown, and then its loads tell how the rows lie.
+            orders = [(Space.by_stride(dispatch, dispatch.parallel, each), each) for each in offsets[::-1]]
+            dense = [rows for rows, each in orders if rows.is_contiguous(each)]
+            rows = dense[0] if dense else orders[0][0]
+            return Walk(rows, Space(dispatch, dispatch.reduced), False, False, offsets, bool(dense))
         # A load may stand still mid-domain, as all but one piece of a concatenation do.
         moving = (each for each in offsets if any(dispatch.stride(each, dim) for dim in dispatch.reduced))
         main = next(moving, (loads + stores if dispatch.reduced else stores)[0].offset)
@@ -83,6 +102,9 @@ class Row(ABC):
     def emit(self, writes_row: Value | None = None, writes_steps: Value | None = None) -> None:
         """The conditions say whether this work-item stores the row's own results, and its steps'."""
         evaluator, dispatch = self.evaluator, self.dispatch
+        if dispatch.runs_in_order:
+            self._write_in_order(writes_row)
+            return
         start = loops_at(dispatch, self.place)
         reductions = {generic.op: generic for generic in dispatch.reductions}
         for root in dispatch.roots:
@@ -106,16 +128,48 @@ class Row(ABC):
                     spanning, loops_at(dispatch, self.place, visit.place), both(writes_steps, visit.stores)
                 )
 
+    def _write_in_order(self, writes: Value | None) -> None:
+        evaluator, scan = self.evaluator, self.dispatch.scan
+        if scan:
+            total = Variable(self._neutral(scan.combiner, Type.of(scan.source.type.element_type)))
+        for block in self._visits():
+            for visit in block:
+                loops = loops_at(self.dispatch, self.place, visit.place)
+                if scan:
+                    total.set(OPERATIONS[scan.combiner](total.get(), evaluator.element(scan.source, loops)))
+                    evaluator.totals[scan.result] = total.get()
+                evaluator.store(self.dispatch.results, loops, writes)
+
+    def _neutral(self, combiner: str, type: Type) -> Value:
+        return self.k.constant(neutral_of(combiner, type.bits), type.with_lanes(self.lanes))
+
     def _position(self, generic: Generic, *steps: Place) -> Index:
         return self.dispatch.position(generic.op, loops_at(self.dispatch, self.place, *steps))
 
     def _visits(self) -> Iterator[Iterator[Visit]]:
         is_empty = any(self.dispatch.extents[dim] == ZERO for dim in self.dispatch.reduced)
-        return iter(()) if is_empty else self.sweep()
+        if is_empty:
+            return iter(())
+        return self._sweep_run(self.dispatch.runs) if self.dispatch.runs else self.sweep()
+
+    def _sweep_run(self, runs: Generic) -> Iterator[Iterator[Visit]]:
+        k, (dim,) = self.k, self.dispatch.reduced
+        length, position = self.dispatch.extents[dim], self._position(runs)
+        start, end = (self.evaluator.operand(runs, place, position) for place in (1, 2))
+        start = integers.maximum(start, start.like(0))
+        count = k.bind(
+            integers.maximum(integers.minimum(end, k.index(length)) - start, start.like(0)), length
+        )
+
+        def visit(first: Expr) -> Iterator[Visit]:
+            with k.loop(minimum(count - first, BLOCK_STEPS)) as step:
+                yield Visit({dim: k.bind(start + k.index(first + step), length - 1)})
+
+        with k.loop(ceil_div(count, BLOCK_STEPS)) as block:
+            yield visit(block * BLOCK_STEPS)
 
     def _fold(self, generic: Generic, fold: Fold) -> Value:
-        combine, type = OPERATIONS[fold.combiner], Type.of(fold.term.type).with_lanes(self.lanes)
-        neutral = self.k.constant(neutral_of(fold.combiner, type.bits), type)
+        combine, neutral = OPERATIONS[fold.combiner], self._neutral(fold.combiner, Type.of(fold.term.type))
         total = Variable(neutral)
         for block in self._visits():
             partial = Variable(neutral)

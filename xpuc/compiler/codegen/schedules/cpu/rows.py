@@ -22,10 +22,10 @@ def emit_cpu_rows(kernel: Kernel, evaluator: Evaluator) -> str:
         (walk.rows, Space(walk.rows.dispatch, ())) if walk.along_row else walk.rows.split(walk.offsets)
     )
     run = walk.steps.split(walk.offsets)[1] if walk.along_row else inner
-    lanes = _lanes(run.size, k.target.vector_bytes // 4)
+    lanes = _lanes(run.size, k.target.vector_bytes // 4) if walk.takes_vectors else 1
     row_lanes = 1 if walk.along_row else lanes
 
-    budget = max(_ITEM_ELEMENTS // max(walk.steps.size.typical, 1), 1)
+    budget = max(_ITEM_ELEMENTS * walk.rows.size.typical // max(evaluator.dispatch.steps.typical, 1), 1)
     span = -(-budget // row_lanes) * row_lanes
     lines = max(budget // max(inner.size.typical, 1), 1)
     spans = ceil_div(inner.size, span)

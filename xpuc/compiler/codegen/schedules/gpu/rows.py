@@ -38,7 +38,7 @@ class RowTile:
     @staticmethod
     def choose(walk: Walk, target: Target, reductions: int) -> "RowTile":
         run = (walk.steps if walk.along_row else walk.rows).split(walk.offsets)[1]
-        lanes = 4 if run.dims and divides(4, run.size) else 1
+        lanes = 4 if walk.takes_vectors and run.dims and divides(4, run.size) else 1
         rows, steps = walk.rows.size.typical, walk.steps.size.typical
         rows, steps = (rows, steps // lanes) if walk.along_row else (rows // lanes, steps)
 

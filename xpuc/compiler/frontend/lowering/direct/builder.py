@@ -39,6 +39,13 @@ _FLOAT_OPS = (
     ((functions.Max, sympy.Max), arith.maximumf),
 )
 _FLOAT_FUNCTIONS = {"sqrt": math.sqrt, "log": math.log, "log2": math.log2, "exp": math.exp}
+_COMBINERS = {
+    "sum": ("addf", "addi", "addi", "ori"),
+    "prod": ("mulf", "muli", "muli", "andi"),
+    "amax": ("maximumf", "maxsi", "maxui", "ori"),
+    "amin": ("minimumf", "minsi", "minui", "andi"),
+}
+"""For floats, signed integers, unsigned integers and bools."""
 
 
 Lowering: TypeAlias = Callable[..., "ir.Value | None"]
@@ -64,6 +71,12 @@ def broadcast_loops(source: Sequence[sympy.Expr], target: Sequence[sympy.Expr]) 
 
 def shape_of(node: fx.Node) -> list[sympy.Expr]:
     return [expression_of(extent) for extent in node.meta["val"].shape]
+
+
+def combiner_of(reduce: str, dtype: torch.dtype) -> str:
+    """The op that joins two terms of a "sum", "prod", "amax" or "amin"."""
+    kind = 0 if dtype.is_floating_point else 3 if dtype == torch.bool else 1 if dtype.is_signed else 2
+    return f"arith.{_COMBINERS[reduce][kind]}"
 
 
 def cast(name: str, value: ir.Value, to: ir.Type) -> ir.Value:

@@ -1,5 +1,6 @@
 """xpuc's own operators."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,12 +9,22 @@ import torch
 from torch import fx
 from torch_mlir import ir
 from torch_mlir.dialects import arith, cf, linalg, tensor
+from torch_mlir.dialects.math import cos, sin
 
 from xpuc.compiler.frontend import primitives
-from xpuc.compiler.frontend.lowering.direct.builder import Builder, broadcast_loops, lowers, shape_of
+from xpuc.compiler.frontend.lowering.direct.builder import (
+    Builder,
+    broadcast_loops,
+    combiner_of,
+    example_of,
+    host_size,
+    lowers,
+    shape_of,
+)
 from xpuc.compiler.frontend.primitives import correlate, random_bits, route
-from xpuc.ir.dialect import CAUSAL, SCALE
-from xpuc.ir.generics import make_generic
+from xpuc.ir.dialect import CAUSAL, EITHER, FOURIER, IN_ORDER, RUNS, SCALE
+from xpuc.ir.generics import make_generic, make_neutral, make_scan
+from xpuc.ir.ops import create
 from xpuc.ir.root_ops import ATTENTION
 
 
@@ -24,6 +35,59 @@ def _put(
     return tensor.scatter(
         b.type_of(node), b.tensor(values), b.tensor(x), b.tensor(indices), dims, unique=True
     )
+
+
+@lowers(primitives.put_in_order)
+def _put_in_order(b: Builder, node: fx.Node, *arguments: Any) -> ir.Value:
+    *operands, reduce, unordered = arguments
+    in_order = _put(b, node, *operands)
+    IN_ORDER.set(in_order.owner.operation, combiner_of(reduce, example_of(node).dtype) if reduce else "last")
+    return _either(b, in_order, unordered)
+
+
+@lowers(primitives.fold_runs)
+def _fold_runs(
+    b: Builder, node: fx.Node, unordered: fx.Node, rows: fx.Node, starts: fx.Node, ends: fx.Node, reduce: str
+) -> ir.Value:
+    element, combiner = b.type_of(node).element_type, combiner_of(reduce, example_of(node).dtype)
+    neutral = make_neutral(combiner, element)
+
+    def take(term: ir.Value, start: ir.Value, end: ir.Value, total: ir.Value) -> ir.Value:
+        place = arith.index_cast(start.type, linalg.IndexOp(2).result)
+        bounds = ((arith.CmpIPredicate.sge, start), (arith.CmpIPredicate.slt, end))
+        counts = arith.andi(*(arith.cmpi(order, place, bound) for order, bound in bounds))
+        return create(combiner, element, total, arith.select(counts, term, neutral)).result
+
+    output = linalg.fill(neutral, outs=[b.empty(shape_of(node), element)])
+    inputs = [(b.tensor(rows), [2, 1]), (b.tensor(starts), [0]), (b.tensor(ends), [0])]
+    in_order = b.generic([*inputs, (output, [0, 1])], 3, take)
+    RUNS.set(in_order.owner.operation, True)
+    return _either(b, in_order, unordered)
+
+
+def _either(b: Builder, in_order: ir.Value, unordered: fx.Node) -> ir.Value:
+    # No pass of torch-mlir's can see through this condition.
+    unknown = arith.index_cast(b.element(torch.bool), host_size(1))
+    output = b.empty(shape_of(unordered), in_order.type.element_type)
+    either = make_generic(
+        [in_order, b.tensor(unordered)], output, lambda x, y, _: arith.select(unknown, x, y)
+    )
+    EITHER.set(either.owner.operation, True)
+    return either
+
+
+@lowers(primitives.running_max)
+def _running_max(b: Builder, node: fx.Node, x: fx.Node, dim: int) -> ir.Value:
+    shape, dtype = shape_of(x), example_of(x).dtype
+    output, last = (b.empty(each, b.element(dtype)) for each in (shape, shape[:dim] + shape[dim + 1 :]))
+    return make_scan(b.tensor(x), dim, combiner_of("amax", dtype), output, last)
+
+
+@lowers(primitives.count_true)
+def _count_true(b: Builder, node: fx.Node, mask: fx.Node) -> ir.Value:
+    rank, int32 = len(shape_of(mask)), b.element(torch.int32)
+    operands = [(b.tensor(mask), range(rank)), (b.filled(shape_of(node), int32, 0), [*range(rank - 1), None])]
+    return b.generic(operands, rank, lambda holds, total: arith.addi(total, arith.extui(int32, holds)))
 
 
 @lowers(primitives.attention)
@@ -109,7 +173,7 @@ def _random_bits(
     return b.generic([(b.tensor(places), [0]), (b.empty(shape_of(node), i64), [0])], 1, first_two_words)
 
 
-# The sums over windows that the gradients of convolutions and of max pooling come down to.
+# The sums over windows that Fourier transforms, and the gradients of convolutions and pooling, come down to.
 
 
 @lowers(correlate)
@@ -173,6 +237,26 @@ def _route(
         add,
         *_structure(loops, reached, reached, steps, loops[: len(shape)]),
     )
+
+
+@lowers(primitives.fourier)
+def _fourier(b: Builder, node: fx.Node, real: fx.Node, imag: fx.Node, count: Any) -> ir.Value:
+    """The sums as they are defined. The pass `expand-fourier` computes them in another way."""
+    element, length = b.type_of(node).element_type, b.integer(shape_of(real)[1])
+    step = arith.divf(arith.constant(element, math.tau), arith.sitofp(element, length))
+
+    def add(real: ir.Value, imag: ir.Value, total: ir.Value) -> ir.Value:
+        part, term, place = (arith.index_cast(length.type, linalg.IndexOp(loop).result) for loop in (1, 2, 3))
+        angle = arith.mulf(arith.sitofp(element, arith.remui(arith.muli(term, place), length)), step)
+        angle = arith.addf(
+            angle, arith.mulf(arith.sitofp(element, part), arith.constant(element, math.pi / 2))
+        )
+        return arith.addf(total, arith.addf(arith.mulf(real, cos(angle)), arith.mulf(imag, sin(angle))))
+
+    inputs = [(b.tensor(each), [0, 3]) for each in (real, imag)]
+    sums = b.generic([*inputs, (b.filled(shape_of(node), element, 0.0), range(3))], 4, add)
+    FOURIER.set(sums.owner.operation, True)
+    return sums
 
 
 def _loops(count: int) -> list[ir.AffineExpr]:

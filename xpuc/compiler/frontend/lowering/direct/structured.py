@@ -16,11 +16,15 @@ from xpuc.compiler.frontend.decompositions.rules import HALVES, aten
 from xpuc.compiler.frontend.lowering.direct.builder import (
     Builder,
     broadcast_loops,
+    combiner_of,
     example_of,
     lowers,
     shape_of,
 )
+from xpuc.compiler.frontend.primitives import place_of
 from xpuc.compiler.frontend.sizes.symbols import expression_of
+from xpuc.ir.generics import make_neutral
+from xpuc.ir.ops import create
 
 Shape: TypeAlias = Sequence[sympy.Expr]
 Groups: TypeAlias = list[list[int]]
@@ -121,21 +125,15 @@ def _extremum(
     shape, dtype = shape_of(x), example_of(x).dtype
     if not shape:
         return b.tensor(x)
-    largest = node.target is aten.amax.default
-    if dtype.is_floating_point:
-        start, combine = (-math.inf, arith.maximumf) if largest else (math.inf, arith.minimumf)
-    elif dtype.is_signed:
-        limits = torch.iinfo(dtype)
-        start, combine = (limits.min, arith.maxsi) if largest else (limits.max, arith.minsi)
-    else:
-        start, combine = (0, arith.maxui) if largest else (-1, arith.minui)
-
+    combiner = combiner_of("amax" if node.target is aten.amax.default else "amin", dtype)
     reduced = [axis % len(shape) for axis in dim or range(len(shape))]
     loops = [
         None if axis in reduced else axis for axis in range(len(shape)) if keepdim or axis not in reduced
     ]
-    output = b.filled(shape_of(node), b.element(dtype), start)
-    return b.generic([(b.tensor(x), range(len(shape))), (output, loops)], len(shape), combine)
+    element = b.element(dtype)
+    output = linalg.fill(make_neutral(combiner, element), outs=[b.empty(shape_of(node), element)])
+    operands = [(b.tensor(x), range(len(shape))), (output, loops)]
+    return b.generic(operands, len(shape), lambda *terms: create(combiner, element, *terms).result)
 
 
 @lowers(aten.mm.default, aten.bmm.default)
@@ -238,7 +236,7 @@ def _gather(b: Builder, node: fx.Node, x: fx.Node, indices: dict[int, fx.Node], 
             axis: linalg.IndexOp(loop).result for axis, loop in zip(whole_axes, whole_loops, strict=True)
         }
         for axis, element in zip(indices, elements, strict=False):
-            place[axis] = _checked(element, extents[axis], from_end)
+            place[axis] = arith.index_cast(ir.IndexType.get(), _checked(element, extents[axis], from_end)[0])
         return tensor.extract(values, [place[axis] for axis in range(len(source))])
 
     inputs = [(b.tensor(index), broadcast_loops(shape_of(index), shape[:stop])) for index in indices.values()]
@@ -246,12 +244,26 @@ def _gather(b: Builder, node: fx.Node, x: fx.Node, indices: dict[int, fx.Node], 
     return b.generic([*inputs, output], len(shape), read)
 
 
-def _checked(index: ir.Value, extent: ir.Value, from_end: bool) -> ir.Value:
+@lowers(place_of)
+def _place_of(b: Builder, node: fx.Node, index: fx.Node, extent: Any, from_end: bool) -> ir.Value:
+    limit, int32 = b.integer(expression_of(example_of(extent))), b.element(torch.int32)
+
+    def narrow(element: ir.Value, _: ir.Value) -> ir.Value:
+        place, is_inside = _checked(element, limit, from_end)
+        return arith.select(is_inside, arith.trunci(int32, place), arith.constant(int32, -1))
+
+    loops = range(len(shape_of(node)))
+    return b.generic([(b.tensor(index), loops), (b.empty(shape_of(node), int32), loops)], len(loops), narrow)
+
+
+def _checked(index: ir.Value, extent: ir.Value, from_end: bool) -> tuple[ir.Value, ir.Value]:
+    """The index as an int64 that counts from the start, and whether it is in range, which is asserted."""
     if index.type != extent.type:
         index = arith.extsi(extent.type, index)
     if from_end:
         negative = arith.cmpi(arith.CmpIPredicate.slt, index, arith.constant(index.type, 0))
         index = arith.select(negative, arith.addi(index, extent), index)
     # Read as unsigned, a negative index is beyond any extent.
-    cf.assert_(arith.cmpi(arith.CmpIPredicate.ult, index, extent), "index out of range")
-    return arith.index_cast(ir.IndexType.get(), index)
+    is_inside = arith.cmpi(arith.CmpIPredicate.ult, index, extent)
+    cf.assert_(is_inside, "index out of range")
+    return index, is_inside
