@@ -81,8 +81,8 @@ def test_real_kernels_give_the_right_numbers_in_slices(monkeypatch):
         monkeypatch.setitem(BUDGETS, kind, Budget(dispatch=2**16, submission=2**18))
     sliced = set()
 
-    def watched(launches, kernels, memory, symbols, device):
-        for command, cost in dispatches(launches, kernels, memory, symbols, device):
+    def watched(launches, kernels, memory, symbols, device, *loans):
+        for command, cost in dispatches(launches, kernels, memory, symbols, device, *loans):
             if isinstance(command, Dispatch) and command.scalars[-1] > 0:
                 sliced.add((device.info.driver, command.kernel))
             yield command, cost

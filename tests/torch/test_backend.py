@@ -16,6 +16,7 @@ from tests.helpers.level_zero import ROOT, require_test_driver
 from tests.helpers.training import eager_step
 from tests.helpers.vulkan import require_vulkan
 from xpuc.runtime.drivers.opencl.device import OpenCLBuffer, OpenCLRecording
+from xpuc.runtime.execution import loans
 from xpuc.support.errors import warn_once
 from xpuc.torch.backend import compile_graph, programs, saved
 
@@ -126,9 +127,10 @@ def test_sizes_and_numbers_that_change(compilations):
         assert len(compilations) == count
 
 
-def test_activations_stay_on_the_device(monkeypatch):
+@pytest.mark.parametrize("target", ["cpu", "intel-gpu"])
+def test_activations_stay_on_the_device_and_a_cpu_copies_nothing(target, monkeypatch):
     model, x = mlp(512), torch.randn(256, 8)
-    run = compiled(model)
+    run = compiled(model, target=target)
     run(x).sum().backward()
     moved = []
 
@@ -147,7 +149,26 @@ def test_activations_stay_on_the_device(monkeypatch):
     y = run(x)
     y.sum().backward()
     weights = sum(each.nbytes for each in model.parameters())
-    assert 2 * weights < sum(moved) <= 3 * weights + 2 * x.nbytes + 2 * y.nbytes < 256 * 512
+    if target == "cpu":
+        assert not moved
+    else:
+        assert 2 * weights < sum(moved) <= 3 * weights + 2 * x.nbytes + 2 * y.nbytes < 256 * 512
+
+
+def test_the_kernels_see_every_change_to_a_weight_and_any_kind_of_input():
+    model, x = mlp(), torch.randn(6, 8)
+    run = compiled(model, dynamic=False)
+    for batch in (x[:5], x[1:], x[:5]):
+        model[0].weight.data.add_(1)
+        model[2].bias.data = torch.randn(4)[1:]
+        results = [each(batch) for each in (run, model)]
+        torch.testing.assert_close(*results)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), model[0].weight) for y in results))
+
+
+def test_large_temporaries_last_for_one_call(monkeypatch):
+    monkeypatch.setattr(loans, "_LARGE", 1)
+    assert_trains_alike(mlp(), torch.randn(2, 5, 8))
 
 
 def test_several_forward_passes_and_a_retained_graph():

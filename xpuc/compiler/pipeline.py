@@ -34,6 +34,7 @@ from xpuc.passes.layouts import Layouts
 from xpuc.passes.legalize_device import LegalizeDevice
 from xpuc.passes.lower_precision import LowerPrecision
 from xpuc.passes.order import LEGALIZING, OPTIMIZING, PLACING
+from xpuc.passes.plan_memory import PlanMemory
 from xpuc.passes.quantize import Quantize
 from xpuc.passes.split_k import SplitK
 from xpuc.passes.widen_halves import WidenHalves
@@ -167,18 +168,18 @@ def _plan_targets(imported: ir.Module, options: CompileOptions, dumps: Dumps) ->
 def _place(
     fused: ir.Module, history: PassHistory, targets: Sequence[Target], dumps: Dumps
 ) -> dict[Target, _Planned]:
-    """Only the packing of weights for a matrix unit sets targets apart here."""
+    """Only the packing of weights for a matrix unit, and running in the host's memory, set targets apart."""
     elements = matrix_elements(fused) if any(map(xmx_width, targets)) else []
-    widths = {target: xmx_width(target) if elements else 0 for target in targets}
-    source = fused.operation.get_asm(enable_debug_info=True) if len(set(widths.values())) > 1 else None
-    by_width: dict[int, _Planned] = {}
-    for target, width in widths.items():
-        if width not in by_width:
-            module = ir.Module.parse(source, fused.context) if by_width else fused
+    kinds = {target: (xmx_width(target) if elements else 0, target.family == "cpu") for target in targets}
+    source = fused.operation.get_asm(enable_debug_info=True) if len(set(kinds.values())) > 1 else None
+    by_kind: dict[tuple[int, bool], _Planned] = {}
+    for target, kind in kinds.items():
+        if kind not in by_kind:
+            module, width = ir.Module.parse(source, fused.context) if by_kind else fused, kind[0]
             _run(_passes(PLACING, target, history.options, width), module, history, target, dumps)
             probes = {element: _plan_probe(element, target, fused.context) for element in elements if width}
-            by_width[width] = _Planned(module, probes)
-    return {target: by_width[width] for target, width in widths.items()}
+            by_kind[kind] = _Planned(module, probes)
+    return {target: by_kind[kind] for target, kind in kinds.items()}
 
 
 def _plan_probe(element: str, target: Target, context: ir.Context) -> ir.Module:
@@ -203,6 +204,7 @@ def _passes(
         Quantize: Quantize(*QUANTIZATIONS[quantize]) if quantize else None,
         SplitK: SplitK(target.compute_units) if target.flavour == "shader" and target.matrix else None,
         Layouts: Layouts(xmx_width=width),
+        PlanMemory: PlanMemory(on_host=target.family == "cpu"),
     }
     return [each for kind in stage if (each := configured[kind] if kind in configured else kind())]
 

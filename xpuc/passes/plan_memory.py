@@ -27,11 +27,13 @@ class PlanMemory(Pass):
     name = "plan-memory"
     needs = (FUSED,)
     ensures = (WELL_FORMED, PLANNED)
+    on_host: bool = False
+    """Whether inputs and results get buffers of their own, for which the caller's arrays can stand in."""
 
     def apply(self, module: ir.Module) -> None:
         shapes = Shapes(module)
         for program in programs(module):
-            _plan(program, shapes)
+            _plan(program, shapes, self.on_host)
 
 
 class _Pool:
@@ -83,7 +85,7 @@ def _count_alongside(wave: list[Dispatch]) -> None:
             ALONGSIDE.set(dispatch.function.op, counts[dispatch.extents])
 
 
-def _plan(program: Function, shapes: Shapes) -> None:
+def _plan(program: Function, shapes: Shapes, on_host: bool) -> None:
     def nbytes(tensor: ir.Value, attributes: ValueAttributes) -> Expr:
         return layout_of(tensor, attributes).count(shapes.of(tensor)) * element_bytes(tensor)
 
@@ -96,6 +98,12 @@ def _plan(program: Function, shapes: Shapes) -> None:
 
     calls = dispatches_of(program, shapes)
     overwritten = _overwritten_values(program, calls)
+    # What init returns stays for good, so it gets a buffer of its exact size.
+    apart = {value for value, each in program.returns if program.name == INIT or (on_host and not each.state)}
+    for result in reversed(overwritten):
+        if result in apart:
+            apart.add(overwritten[result])
+    kept = returned | set(live) if on_host else returned
     may_fault = any(dispatch.asserts for dispatch in calls.values())
     waves = _waves(calls, overwritten)
     last_wave = {
@@ -111,15 +119,13 @@ def _plan(program: Function, shapes: Shapes) -> None:
                 elif old is not None:
                     live[result] = live.pop(old)
                 else:
-                    # What init returns stays for good, so it gets a buffer of its exact size.
-                    stays = program.name == INIT and result in returned
-                    live[result] = (pool.add if stays else pool.take)(nbytes(result, attributes))
+                    live[result] = (pool.add if result in apart else pool.take)(nbytes(result, attributes))
             INTO.set(call, tuple(states.get(each) or live[each] for each in call.results))
             if may_fault and any(result in states for result in call.results):
                 STOPS_AFTER_FAULT.set(function.op, True)
         if number:
             BARRIER.set(wave[0], True)
-        dead = [value for value in live if value not in returned and last_wave.get(value, 0) <= number]
+        dead = [value for value in live if value not in kept and last_wave.get(value, 0) <= number]
         pool.free += [live.pop(value) for value in dead]
 
     BUFFERS.set(program.op, tuple(map(to_size, pool.sizes)))

@@ -6,6 +6,7 @@ scalars, with no padding. A block of at most `PUSH_CONSTANT_BYTES` is the push c
 in device memory, and its address is the only push constant.
 """
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -110,16 +111,33 @@ class DeviceKernel(Protocol):
     def close(self) -> None: ...
 
 
+@runtime_checkable
+class BorrowingKernel(Protocol):
+    borrows: bool
+    """Whether it runs in the host's memory, so that its dispatches take a `Loan` for a buffer."""
+
+
+@dataclass(eq=False)
+class Loan:
+    """A buffer for which an array of the host may stand in."""
+
+    buffer: DeviceBuffer
+    address: int = 0
+    """Of the array for the next runs, a multiple of `BUFFER_ALIGNMENT`. With 0 they use the buffer."""
+
+
 @dataclass(frozen=True)
 class Dispatch:
     kernel: DeviceKernel
-    buffers: tuple[DeviceBuffer, ...]
+    buffers: tuple[DeviceBuffer | Loan, ...]
     scalars: tuple[int, ...]
     groups: tuple[int, int, int]
     launch: Launch | None = field(default=None, compare=False)
     """What it is the whole or a slice of, for the tools that report on it."""
     symbols: Mapping[str, int] = field(default_factory=dict, compare=False)
     """The values that the launch's sizes have."""
+    work: float = field(default=math.inf, compare=False)
+    """Roughly how long it takes, in multiply-adds, if that is known."""
 
 
 @dataclass(frozen=True)

@@ -8,23 +8,26 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from xpuc.format.artifact import Artifact
-from xpuc.format.dtypes import DTYPES, Array, as_bytes, count_bytes
+from xpuc.format.dtypes import DTYPES, Array, HostBytes, as_bytes, count_bytes
 from xpuc.format.manifest import Kernel, Launch, Manifest, Program, Variant, Weight
 from xpuc.format.sizes import evaluate, evaluate_or_zero
 from xpuc.format.symbols import Shape, bind_symbols, smallest_symbols, too_large
 from xpuc.format.weight_store import WeightStore
 from xpuc.format.weights import as_stored, seeded
 from xpuc.runtime.drivers.protocol import (
+    BorrowingKernel,
     Copy,
     Device,
     DeviceBuffer,
     DeviceKernel,
     Download,
     KernelSource,
+    Loan,
     NativeSource,
     PartlyRun,
     Upload,
 )
+from xpuc.runtime.execution.loans import large_temporaries, lend_input, lend_new, lendable
 from xpuc.runtime.execution.memory import FAULT_BYTES, Memory, describe_buffer, fault_error
 from xpuc.runtime.execution.state import State
 from xpuc.runtime.execution.submissions import Submissions, check_launches, dispatches, run_copies
@@ -56,8 +59,12 @@ class Plan(NamedTuple):
     symbols: dict[str, int]
     outputs: tuple[tuple[Shape, str], ...]
     """The shape and the dtype of each."""
-    downloads: tuple[tuple[Shape, np.dtype[Any]], ...]
-    """Those of the outputs that go to the host."""
+    uploads: tuple[Loan | None, ...]
+    """For each input that comes from the host."""
+    downloads: tuple[tuple[Shape, np.dtype[Any], int, Loan | None], ...]
+    """For each output that goes to the host, with its bytes."""
+    temporaries: tuple[tuple[Loan, int], ...]
+    """The large ones, with their bytes."""
     residence: Residence
     submissions: Submissions
     is_fragile: bool
@@ -94,6 +101,7 @@ class Executor:
 
         sources = [kernel_source(kernel, artifact.modules) for kernel in variant.kernels]
         self.kernels = device.build(sources) if sources else []
+        self._borrows = all(isinstance(each, BorrowingKernel) and each.borrows for each in self.kernels)
         self.memory = Memory(device, variant)
         self.state = State(device, self.memory, self._weights)
         initialize(self.memory, device, self.kernels, artifact.manifest, variant, self._arrays)
@@ -119,16 +127,38 @@ class Executor:
 
     def run(self, plan: Plan, inputs: Sequence[Array]) -> list[Array]:
         """Make one call. It takes the inputs that are on the host, and returns the outputs that go there."""
+        dense, uploads = list(map(as_bytes, inputs)), []
+        for data, loan in zip(dense, plan.uploads, strict=True):
+            if loan:
+                lend_input(loan, data)
+            elif data.size:
+                uploads.append(data)
+        for loan, _ in plan.temporaries:
+            loan.address = 0
+        return self._submit(plan, uploads)
+
+    def run_at(self, entry: str, shapes: tuple[Shape, ...], addresses: Sequence[int]) -> list[Array] | None:
+        """A call on row-major inputs at these aligned addresses, or None if kernels cannot read there.
+
+        It is for one graph among several, and so keeps no large temporary afterwards.
+        """
+        plan = self.plan(entry, shapes)
+        for loan, address, shape in zip(plan.uploads, addresses, shapes, strict=True):
+            if loan:
+                loan.address = address
+            elif 0 not in shape:
+                return None
+        _alive = [lend_new(loan, (nbytes,), DTYPES["uint8"], nbytes) for loan, nbytes in plan.temporaries]
+        return self._submit(plan, [])
+
+    def _submit(self, plan: Plan, uploads: Sequence[HostBytes]) -> list[Array]:
         program, state = plan.program, self.state
         if state.unchecked or state.torn_by:
             state.settle()
-        outputs, uploads, downloads = [], [], []
-        for array in inputs:
-            if array.size:
-                uploads.append(as_bytes(array))
-        for shape, dtype in plan.downloads:
-            outputs.append(array := np.empty(shape, dtype))
-            if array.size:
+        outputs, downloads = [], []
+        for shape, dtype, nbytes, loan in plan.downloads:
+            outputs.append(array := lend_new(loan, shape, dtype, nbytes) if loan else np.empty(shape, dtype))
+            if nbytes and not loan:
                 downloads.append(as_bytes(array))
         if program.faults:
             fault = np.zeros(1, np.int32)
@@ -208,13 +238,16 @@ class Executor:
         downloads = list(zip(program.outputs, output_bytes, strict=True))
         arenas = self._arena_sizes(program, symbols, uploads + downloads)
         uploads, downloads = _without(uploads, residence.inputs), _without(downloads, residence.outputs)
-        if program.faults and self.memory.fault is not None:
-            downloads.append((self.memory.fault, FAULT_BYTES))
+        large = large_temporaries(program, arenas) if self._borrows else set()
+        lent = large | lendable(program, arenas, uploads + downloads) if self._borrows else set()
+        flag = [(self.memory.fault, FAULT_BYTES)] if program.faults and self.memory.fault is not None else []
+        loans: dict[int, Loan] = {}
 
         def record() -> Submissions:
             try:
                 self._make_room(arenas)
-                return self._record(program, symbols, uploads, downloads)
+                loans.update((index, Loan(self.memory[index])) for index in lent)
+                return self._record(program, symbols, uploads, downloads + flag, loans)
             except XpucError:
                 self._free_temporaries()
                 raise
@@ -227,22 +260,36 @@ class Executor:
                 raise
             # The memory that it lacked may have been that of other shapes, or the room to grow in.
             submissions = record()
-        downloaded = tuple((shape, DTYPES[dtype]) for shape, dtype in _without(outputs, residence.outputs))
+        uploaded = tuple(loans.get(index) for index, _ in uploads)
+        downloaded = tuple(
+            (shape, DTYPES[dtype], nbytes, loans.get(index))
+            for (shape, dtype), (index, nbytes) in zip(
+                _without(outputs, residence.outputs), downloads, strict=True
+            )
+        )
+        temporaries = tuple((loans[index], arenas[index]) for index in large)
         is_fragile = submissions.is_split and any(each.source == each.state for each in program.updates)
-        return Plan(program, symbols, outputs, downloaded, residence, submissions, is_fragile)
+        return Plan(
+            program, symbols, outputs, uploaded, downloaded, temporaries, residence, submissions, is_fragile
+        )
 
     def _record(
-        self, program: Program, symbols: Mapping[str, int], uploads: _Transfers, downloads: _Transfers
+        self,
+        program: Program,
+        symbols: Mapping[str, int],
+        uploads: _Transfers,
+        downloads: _Transfers,
+        loans: Mapping[int, Loan],
     ) -> Submissions:
         return Submissions(
             self._device,
-            dispatches(program.launches, self.kernels, self.memory, symbols, self._device),
+            dispatches(program.launches, self.kernels, self.memory, symbols, self._device, loans),
             before=[
-                *(Upload(self.memory[index], nbytes) for index, nbytes in uploads),
+                *(Upload(self.memory[index], nbytes) for index, nbytes in uploads if index not in loans),
                 *self.state.before(program),
             ],
             after=[
-                *(Download(self.memory[index], nbytes) for index, nbytes in downloads),
+                *(Download(self.memory[index], nbytes) for index, nbytes in downloads if index not in loans),
                 *self.state.after(program),
             ],
         )

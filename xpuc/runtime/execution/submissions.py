@@ -23,6 +23,7 @@ from xpuc.runtime.drivers.protocol import (
     DeviceInfo,
     DeviceKernel,
     Dispatch,
+    Loan,
     Recording,
 )
 from xpuc.runtime.execution.memory import Memory
@@ -113,8 +114,9 @@ def dispatches(
     memory: Memory,
     symbols: Mapping[str, int],
     device: Device,
+    loans: Mapping[int, Loan] | None = None,
 ) -> Iterator[tuple[Command, int]]:
-    """The commands for `launches`, each with its share of the work."""
+    """The commands for `launches`, each with its share of the work. `loans` are by their buffer's index."""
     symbols = {**symbols, DEVICE_LANES: device.info.vector_lanes}
     budget = _budget_of(device.info)
     for launch in launches:
@@ -123,15 +125,18 @@ def dispatches(
         x, y, z = (evaluate(size, symbols) for size in launch.groups)
         if min(x, y, z) <= 0:
             continue
-        kernel, buffers = kernels[launch.kernel], tuple(memory[index] for index in launch.buffers)
+        kernel = kernels[launch.kernel]
+        buffers = tuple(
+            loans[index] if loans and index in loans else memory[index] for index in launch.buffers
+        )
         scalars = tuple(evaluate(size, symbols) for size in launch.scalars[:-1])
         work = evaluate(launch.work, symbols)
         slices = max(work / budget.dispatch, 1)
         step = min(max(math.ceil(x / math.ceil(slices)), budget.least_groups), MOST_GROUPS)
         for first in range(0, x, step):
             count = min(step, x - first)
-            dispatch = Dispatch(kernel, buffers, (*scalars, first), (count, y, z), launch, symbols)
-            yield dispatch, work * count // x
+            share = work * count // x
+            yield Dispatch(kernel, buffers, (*scalars, first), (count, y, z), launch, symbols, share), share
 
 
 def check_launches(launches: Iterable[Launch], symbols: Mapping[str, int], device: DeviceInfo) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,7 @@ class Port:
         extents = tuple(expression_of(value.shape[axis]) for axis in order)
         return Port(node, order, extents, value.dtype, SAVED in node.meta)
 
-    @property
+    @cached_property
     def is_permuted(self) -> bool:
         return self.order != tuple(sorted(self.order))
 

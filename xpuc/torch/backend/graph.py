@@ -12,6 +12,7 @@ from torch.types import py_sym_types
 
 from xpuc.compiler.frontend.sizes.symbols import expression_of
 from xpuc.format.tensors import to_torch
+from xpuc.runtime.device_tensors import DeviceTensor
 from xpuc.support.errors import XpucError
 from xpuc.torch.backend.computation import Computation, Port, carrier
 from xpuc.torch.backend.programs import Programs
@@ -34,27 +35,25 @@ class Graph:
 
     def __call__(self, *arguments: Any) -> list[Any]:
         values = dict(zip(self._placeholders, arguments, strict=True))
-        known = tuple((self._sizes[node], values[node]) for node in self._sizes if node in values)
-        computation = self._computation
+        computation, programs = self._computation, self._programs
         if computation.results:
-            inputs = [_entering(port, values[port.node]) for port in computation.inputs]
-            results = self._programs.run(inputs + [carrier(values[node]) for node in computation.numbers])
+            inputs = [_entering(port, values[port.node], programs.on_host) for port in computation.inputs]
+            results = programs.run(inputs + [carrier(values[node]) for node in computation.numbers])
             for port, result in zip(computation.results, results, strict=True):
                 values[port.node] = _leaving(port, result)
+        return [self._value_of(each, values) if isinstance(each, fx.Node) else each for each in self._outputs]
 
-        def value_of(node: fx.Node) -> Any:
-            if node not in values and node in self._sizes:
-                values[node] = _evaluate(self._sizes[node], known)
-            elif node not in values:
-                view: Any = node.target
-                values[node] = view(*fx.map_arg(node.args, value_of), **fx.map_arg(node.kwargs, value_of))
-            return values[node]
-
-        try:
-            return list(fx.map_arg(self._outputs, value_of))
-        finally:
-            # The function refers to itself, so the tensors would otherwise wait for the garbage collector.
-            values.clear()
+    def _value_of(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+        if node not in values and node in self._sizes:
+            known = tuple(
+                (self._sizes[each], values[each]) for each in self._placeholders if each in self._sizes
+            )
+            values[node] = _evaluate(self._sizes[node], known)
+        elif node not in values:
+            view: Any = node.target
+            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: self._value_of(each, values))
+            values[node] = view(*args, **kwargs)
+        return values[node]
 
 
 def _computed(outputs: Sequence[Any]) -> list[fx.Node]:
@@ -76,9 +75,9 @@ def _computed(outputs: Sequence[Any]) -> list[fx.Node]:
     return list(dict.fromkeys(computed))
 
 
-def _entering(port: Port, tensor: Tensor) -> Any:
+def _entering(port: Port, tensor: Tensor, on_host: bool) -> Any:
     if port.is_saved:
-        return redeem(tensor)
+        return tensor if on_host else redeem(tensor)
     if not tensor.is_cpu:
         raise XpucError(
             f"the backend xpuc takes tensors on the CPU, and one is on {tensor.device}",
@@ -88,11 +87,11 @@ def _entering(port: Port, tensor: Tensor) -> Any:
 
 
 def _leaving(port: Port, result: Any) -> Any:
-    if port.is_saved:
+    if isinstance(result, DeviceTensor):
         return deposit(result)
     tensor = to_torch(result) if isinstance(result, np.ndarray) else result
     # Autograd would refuse a later write to a view that was made here.
-    return tensor.permute(port.inverse).detach() if port.is_permuted else tensor
+    return tensor.permute(port.inverse).detach() if port.is_permuted and not port.is_saved else tensor
 
 
 @functools.lru_cache(4096)

@@ -20,11 +20,13 @@ from xpuc.compiler.options import CompileOptions
 from xpuc.compiler.pipeline import compile_model
 from xpuc.format.archive import write_archive
 from xpuc.format.artifact import Artifact
+from xpuc.format.manifest import MAIN
 from xpuc.format.symbols import Shape, accepts
 from xpuc.format.weights import RANDOM_STATE
 from xpuc.pipelines.load import load_compiled
 from xpuc.runtime.devices import default_devices, named_devices
-from xpuc.runtime.model import CompiledModel
+from xpuc.runtime.drivers.protocol import BUFFER_ALIGNMENT
+from xpuc.runtime.model import CompiledModel, with_executor
 from xpuc.runtime.selection import announce_matrix_problem, best_target, portable_target, requested_device
 from xpuc.support.cache import CacheEntry
 from xpuc.support.errors import XpucError
@@ -73,16 +75,26 @@ class _Options:
 
 
 class _Program:
-    def __init__(self, artifact: Artifact, options: _Options, staying: Sequence[int]) -> None:
+    def __init__(self, artifact: Artifact, options: _Options, staying: Sequence[int], on_host: bool) -> None:
         others = _loaded[options.device]
         self._model = load_compiled(artifact, next(iter(others), options.device), options.target)
         others.add(self._model)
         self._entry = self._model.entry(on_device=staying)
         self._draws = RANDOM_STATE.name in artifact.weights
+        self._dtypes = [getattr(torch, spec.dtype) for spec in self._model.signature.inputs]
+        self._on_host = on_host
 
-    def __call__(self, inputs: Sequence[Any]) -> Any:
+    def __call__(self, inputs: Sequence[Any], shapes: tuple[Shape, ...]) -> Any:
         if self._draws:
             self._model.reset(seed=int(torch.randint(2**63 - 1, (), device="cpu")))
+        if self._on_host and [each.dtype for each in inputs] == self._dtypes:
+            # Dynamo has checked the arguments. For a small graph, doing so again costs more than the kernels.
+            dense = list(map(_dense, inputs))
+            addresses = [each.data_ptr() for each in dense]
+            if results := with_executor(
+                self._model, lambda executor: executor.run_at(MAIN, shapes, addresses)
+            ):
+                return results
         return self._entry(*inputs)
 
     def takes(self, shapes: Sequence[Shape]) -> bool:
@@ -97,13 +109,18 @@ class Programs:
         self._programs: list[_Program] = []
         self._chosen: dict[tuple[Shape, ...], _Program] = {}
 
+    @functools.cached_property
+    def on_host(self) -> bool:
+        """Whether the kernels work in the host's memory, where a device's tensor would only add copies."""
+        return _Options.of(self._options).for_compiler().profiles[0].family == "cpu"
+
     def run(self, inputs: Sequence[Any]) -> Any:
         shapes = tuple([each.shape for each in inputs])
         if shapes not in self._chosen:
             # AOTAutograd watches a graph's first call through a dispatch mode, which would upset tracing.
             with _compiling, _disable_current_modes(), showing():
                 self._chosen[shapes] = self._choose([tuple(shape) for shape in shapes])
-        return self._chosen[shapes](inputs)
+        return self._chosen[shapes](inputs, shapes)
 
     def _choose(self, shapes: Sequence[Shape]) -> _Program:
         if found := next((each for each in self._programs if each.takes(shapes)), None):
@@ -111,16 +128,28 @@ class Programs:
         options = _Options.of(self._options)
         compiling = options.for_compiler()
         key = (*_tools(), repr(compiling), str(torch.get_default_dtype()), *self._computation.identity())
-        staying = [place for place, port in enumerate(self._computation.results) if port.is_saved]
+        staying = [
+            place
+            for place, port in enumerate(self._computation.results)
+            if port.is_saved and not self.on_host
+        ]
         while True:
             entry = CacheEntry("torch.compile", len(self._programs), *key)
             artifact = cached = _read(entry)
             if artifact is None:
                 artifact = compile_model({"main": Source(self._computation.export(shapes))}, compiling, stage)
                 _write(entry, artifact)
-            self._programs.append(program := _Program(artifact, options, staying))
+            self._programs.append(program := _Program(artifact, options, staying, self.on_host))
             if cached is None or program.takes(shapes):
                 return program
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    """Itself, or a copy, as kernels read it: row-major, aligned, and with no sign left to apply."""
+    is_plain = tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj())
+    if is_plain and (address := tensor.data_ptr()) and not address % BUFFER_ALIGNMENT:
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
 
 
 @functools.cache

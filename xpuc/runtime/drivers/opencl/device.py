@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from ctypes import byref, c_char_p, c_int32, c_int64, c_size_t, c_uint64, c_void_p, sizeof
 from functools import cached_property, partial
@@ -35,6 +35,7 @@ from xpuc.runtime.drivers.protocol import (
     Dispatch,
     Download,
     KernelSource,
+    Loan,
     PartlyRun,
     Recording,
     TimedRecording,
@@ -111,6 +112,10 @@ def _safe_options(spirv: bytes, info: DeviceInfo) -> bytes:
 
 
 _NO_EVENTS = (0, None, None)
+_FIRST_LOAN = -(2**62)
+"""Until a script is finished, it names each loan by a number from here down, which no other word can be."""
+_BRIEF = 2**23
+"""Multiply-adds that the calling thread does in about the time that it takes to wake others and wait."""
 
 
 class OpenCLDevice(Resource):
@@ -145,6 +150,11 @@ class OpenCLDevice(Resource):
         owner.on_close(partial(self.api.functions[cl.RELEASES[function]], handle))
         return handle
 
+    @cached_property
+    def local_queue(self) -> c_void_p:
+        """On Intel's CPU runtime: one whose commands run on the calling thread."""
+        return self.create_queue(self, cl.CL_QUEUE_THREAD_LOCAL_EXEC_ENABLE_INTEL)
+
     def create_queue(self, owner: Resource, properties: int = 0) -> c_void_p:
         if self.info.threads == 1:
             # Otherwise a second thread would spin beside the one that works.
@@ -158,6 +168,12 @@ class OpenCLDevice(Resource):
         for index, argument in enumerate(arguments):
             self.api.call("clSetKernelArg", instance, index, sizeof(argument), byref(argument))
         return instance
+
+    @cached_property
+    def player_function(self) -> Callable[..., Any]:
+        """For the calling thread to run by itself, which saves a small model most of a call's time."""
+        kernel = OpenCLKernel(self, KernelSource(player.read_module(), player.ENTRY.decode(), 1))
+        return ctypes.CFUNCTYPE(None, c_void_p, c_int64)(kernel.address)
 
     def player_program(self) -> c_void_p:
         self._player = self._player or self.programs.build(player.read_module(), self)
@@ -188,6 +204,8 @@ class OpenCLBuffer(Resource):
 
     def write(self, data: HostBytes) -> None:
         self._transfer("clEnqueueWriteBuffer", data)
+        # A blocking write has only taken the data when it returns, and a recording may use another queue.
+        self._device.api.call("clFinish", self._device.queue)
 
     def read(self, into: HostBytes) -> None:
         self._transfer("clEnqueueReadBuffer", into)
@@ -205,7 +223,7 @@ class OpenCLKernel(Resource):
         super().__init__(device)
         self.group_size = source.group_size
         self.entry = source.entry.encode()
-        self.is_function = device.info.threads is not None and player.is_playable(source.spirv)
+        self.borrows = self.is_function = device.info.threads is not None and player.is_playable(source.spirv)
         self._device = device
         with self.closing_on_error():
             self.program = device.programs.build(source.spirv, self, as_function=self.is_function)
@@ -238,8 +256,19 @@ class OpenCLRecording(Resource):
         self._download_addresses: list[c_void_p] = []
         self._script = player.Script()
         self._played: list[tuple[Array, Array]] = []
+        self._loans: dict[Loan, int] = {}
+        self._lent: list[tuple[c_int64, Loan, int]] = []
+        """A word of a script, the loan whose address it holds, and the address of that loan's own buffer."""
+        is_brief = sum(each.work for each in commands if isinstance(each, Dispatch)) < _BRIEF
+        self._threads = device.info.threads and (1 if is_brief else device.info.threads)
         with self.closing_on_error():
             self._queue = self._choose_queue()
+            self._needs_no_queue = (
+                is_brief
+                and self._threads == 1
+                and self._queue is device.local_queue
+                and all(map(_is_played, commands))
+            )
             self._finish = partial(device.api.functions["clFinish"], self._queue)
             for command in commands:
                 self._add(command)
@@ -255,6 +284,8 @@ class OpenCLRecording(Resource):
             address.value = address_of(host)
         for _, counts in self._played:
             counts.fill(0)
+        for word, loan, own in self._lent:
+            word.value = loan.address or own
         calls = iter(self._calls)
         try:
             # The loop is in C, where Ctrl-C cannot strike between two commands. It ends at the first error.
@@ -271,7 +302,7 @@ class OpenCLRecording(Resource):
             raise PartlyRun(error.message, error.hint)
 
     def _choose_queue(self) -> c_void_p:
-        return self._device.queue
+        return self._device.local_queue if self._threads == 1 else self._device.queue
 
     def _next_event(self) -> object:
         """Where a dispatch leaves its event."""
@@ -294,25 +325,41 @@ class OpenCLRecording(Resource):
     def _add_dispatch(self, dispatch: Dispatch) -> None:
         kernel = expect(OpenCLKernel, dispatch.kernel)
         self.depend_on(kernel)
-        buffers = list(map(self._use, dispatch.buffers))
         if kernel.is_function:
-            addresses = [buffer.address for buffer in buffers]
+            addresses = map(self._address_of, dispatch.buffers)
             self._script.add(kernel.address, [*addresses, *dispatch.scalars], dispatch.groups)
         else:
-            arguments = [*(buffer.handle for buffer in buffers), *map(c_int32, dispatch.scalars)]
+            arguments = [
+                *(self._use(each).handle for each in dispatch.buffers),
+                *map(c_int32, dispatch.scalars),
+            ]
             instance = self._device.instantiate(self, kernel.program, kernel.entry, *arguments)
             self._launch(instance, dispatch.groups, kernel.group_size)
+
+    def _address_of(self, buffer: DeviceBuffer | Loan) -> int:
+        if isinstance(buffer, Loan):
+            return self._loans.setdefault(buffer, _FIRST_LOAN - len(self._loans))
+        return self._use(buffer).address
 
     def _play(self) -> None:
         """Launch the dispatches that the script has gathered."""
         if not self._script.widest:
             return
         device, script, self._script = self._device, self._script, player.Script()
-        threads = min(device.info.threads or 1, script.widest)
+        threads = min(self._threads or 1, script.widest)
         words, counts = script.finish(), player.make_counts(threads)
         self._played.append((words, counts))
-        arguments = map(c_int64, (words.ctypes.data, counts.ctypes.data, player.yield_address(), threads))
-        instance = device.instantiate(self, device.player_program(), player.ENTRY, *arguments)
+        loans = list(self._loans)
+        for place in np.flatnonzero(words <= _FIRST_LOAN):
+            loan = loans[_FIRST_LOAN - words[place]]
+            self._lent.append(
+                (c_int64.from_address(words[place:].ctypes.data), loan, self._use(loan.buffer).address)
+            )
+        arguments = (words.ctypes.data, counts.ctypes.data, player.yield_address(), threads)
+        if self._needs_no_queue:
+            self._calls.append(partial(device.player_function, (c_int64 * 6)(*arguments), 0))
+            return
+        instance = device.instantiate(self, device.player_program(), player.ENTRY, *map(c_int64, arguments))
         self._launch(instance, (threads, 1, 1), 1)
 
     def _launch(self, instance: c_void_p, groups: tuple[int, int, int], group_size: int) -> None:
@@ -332,11 +379,19 @@ class OpenCLRecording(Resource):
         call = self._device.api.functions[function]
         self._calls.append(partial(call, self._queue, *arguments, 0, None, event))
 
-    def _use(self, value: DeviceBuffer, nbytes: int = 0) -> OpenCLBuffer:
+    def _use(self, value: DeviceBuffer | Loan, nbytes: int = 0) -> OpenCLBuffer:
         buffer = expect(OpenCLBuffer, value)
         check_fits(nbytes, buffer.nbytes)
         self.depend_on(buffer)
         return buffer
+
+
+def _is_played(command: Command) -> bool:
+    return (
+        expect(OpenCLKernel, command.kernel).is_function
+        if isinstance(command, Dispatch)
+        else isinstance(command, Barrier)
+    )
 
 
 class OpenCLTimedRecording(OpenCLRecording):

@@ -124,7 +124,9 @@ def as_function(spirv: bytes) -> bytes:
         emit(module, Op.Load, word, emit(module, Op.PtrAccessChain, words, table, at)) for at in offsets
     )
     arguments = [
-        emit(module, Op.ConvertUToPtr if type in pointers else Op.UConvert, type, value)
+        value
+        if type == word
+        else emit(module, Op.ConvertUToPtr if type in pointers else Op.UConvert, type, value)
         for type, value in zip(parameters, values, strict=True)
     ]
     ids = emit(module, Op.CompositeConstruct, triple, x, y, z)

@@ -30,6 +30,7 @@ from xpuc.runtime.drivers.protocol import (
     Dispatch,
     Download,
     KernelSource,
+    Loan,
     Recording,
     TimedRecording,
     TimingDevice,
@@ -204,7 +205,7 @@ class VulkanRecording(Resource):
         stagings.append(Staging(span))
         return span
 
-    def _use(self, value: DeviceBuffer, nbytes: int = 0) -> Span:
+    def _use(self, value: DeviceBuffer | Loan, nbytes: int = 0) -> Span:
         buffer = expect(VulkanBuffer, value)
         check_fits(nbytes, buffer.span.nbytes)
         self.depend_on(buffer)
