@@ -29,11 +29,13 @@ from xpuc.ir.functions import functions, programs
 from xpuc.ir.ops import deep_recursion, element_of
 from xpuc.ir.verifier import WELL_FORMED
 from xpuc.passes.base import Pass
+from xpuc.passes.choose_scatters import ChooseScatters
 from xpuc.passes.eliminate_fp64 import EliminateFp64
 from xpuc.passes.layouts import Layouts, matrix_elements, matrix_panels
 from xpuc.passes.legalize_device import LegalizeDevice
 from xpuc.passes.lower_precision import LowerPrecision
 from xpuc.passes.order import LEGALIZING, OPTIMIZING, PLACING
+from xpuc.passes.plan_memory import PlanMemory
 from xpuc.passes.quantize import Quantize
 from xpuc.passes.split_k import SplitK
 from xpuc.passes.widen_halves import WidenHalves
@@ -162,18 +164,19 @@ def _plan_targets(imported: ir.Module, options: CompileOptions, dumps: Dumps) ->
 def _place(
     fused: ir.Module, history: PassHistory, targets: Sequence[Target], dumps: Dumps
 ) -> dict[Target, ir.Module]:
-    """Only the packing of weights for a matrix unit sets targets apart here."""
+    """Only the packing of weights, and running in the host's memory, set targets apart."""
     elements = matrix_elements(fused) if any(target.matrices for target in targets) else set()
-    packings = {
-        target: tuple(matrix_panels(target, [each]) for each in sorted(elements)) for target in targets
+    kinds = {
+        target: (target.family == "cpu", *(matrix_panels(target, [each]) for each in sorted(elements)))
+        for target in targets
     }
-    source = fused.operation.get_asm(enable_debug_info=True) if len(set(packings.values())) > 1 else None
+    source = fused.operation.get_asm(enable_debug_info=True) if len(set(kinds.values())) > 1 else None
     placed: dict[object, ir.Module] = {}
-    for target, packing in packings.items():
-        if packing not in placed:
-            placed[packing] = module = ir.Module.parse(source, fused.context) if placed else fused
+    for target, kind in kinds.items():
+        if kind not in placed:
+            placed[kind] = module = ir.Module.parse(source, fused.context) if placed else fused
             _run(_passes(PLACING, target, history.options), module, history, target, dumps)
-    return {target: placed[packing] for target, packing in packings.items()}
+    return {target: placed[kind] for target, kind in kinds.items()}
 
 
 def _plan_probe(target: Target, context: ir.Context, test: KnownAnswerTest) -> ir.Module:
@@ -189,6 +192,7 @@ def _passes(stage: Sequence[type[Pass]], target: Target, options: CompileOptions
     narrow, quantize = options.narrow_element, options.quantize
     lowering = options.keeps_weights, options.prevents_overflow, quantize is not None
     configured: dict[type[Pass], Pass | None] = {
+        ChooseScatters: ChooseScatters(target),
         WidenHalves: WidenHalves(PRECISIONS[options.precision]) if options.precision else None,
         EliminateFp64: EliminateFp64(target, options.fp64),
         LegalizeDevice: LegalizeDevice(target),
@@ -196,6 +200,7 @@ def _passes(stage: Sequence[type[Pass]], target: Target, options: CompileOptions
         Quantize: Quantize(*QUANTIZATIONS[quantize]) if quantize else None,
         SplitK: SplitK(target.compute_units) if target.flavour == "shader" and target.matrix else None,
         Layouts: Layouts(target),
+        PlanMemory: PlanMemory(on_host=target.family == "cpu"),
     }
     return [each for kind in stage if (each := configured[kind] if kind in configured else kind())]
 

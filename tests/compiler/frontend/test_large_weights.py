@@ -24,6 +24,15 @@ def test_a_large_half_gemm_is_rounded_once(dtype, has_bias):
     assert torch.equal(found, wanted.to(dtype)) and found.is_contiguous()
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_half_convolution_is_rounded_once_and_keeps_its_layout(dtype):
+    x, weight = (torch.randint(-9, 9, shape).to(dtype) for shape in ((2, 16, 7, 7), (8, 16, 3, 3)))
+    with LargeWeights():
+        found = torch.conv2d(x.contiguous(memory_format=torch.channels_last), weight)
+    assert torch.equal(found, torch.conv2d(x.float(), weight.float()).to(dtype))
+    assert found.is_contiguous(memory_format=torch.channels_last)
+
+
 def mapped_linear(path):
     save_file(torch.nn.Linear(1024, 4096).state_dict(), path)
     linear = torch.nn.Linear(1024, 4096, device="meta")

@@ -8,6 +8,7 @@ from typing import TypeAlias
 from xpuc.compiler.codegen.evaluator import Evaluator, Faults
 from xpuc.compiler.codegen.math import arithmetic
 from xpuc.compiler.codegen.math.emulation import emulation_work
+from xpuc.compiler.codegen.schedules.common.butterflies import emit_butterflies
 from xpuc.compiler.codegen.schedules.common.gemm import is_gemv
 from xpuc.compiler.codegen.schedules.cpu.attention import emit_cpu_attention
 from xpuc.compiler.codegen.schedules.cpu.decode_attention import CpuDecoding
@@ -24,7 +25,7 @@ from xpuc.compiler.codegen.schedules.intel.gemv import emit_xmx_gemv
 from xpuc.compiler.codegen.spirv.kernel import Binary, Choice, Kernel, Preference
 from xpuc.compiler.codegen.spirv.types import Type
 from xpuc.format.sizes import DEVICE_LANES, Size
-from xpuc.ir.dialect import SIZE, size_of
+from xpuc.ir.dialect import BUTTERFLIES, SIZE, size_of
 from xpuc.ir.dispatches import Dispatch
 from xpuc.ir.expr import ZERO, Expr, Index, from_size, product, to_size
 from xpuc.ir.ops import is_tensor, walk
@@ -41,7 +42,15 @@ _ACCESS_COST = 16
 _MATRIX_SPEED = 8
 """XMX against the vector unit beside it. Tensor cores gain more."""
 
-_EVALUATED = {"arith.constant", "cf.assert", "linalg.index", "linalg.yield", "tensor.extract", "tensor.yield"}
+_EVALUATED = {
+    "arith.constant",
+    "cf.assert",
+    "linalg.index",
+    "linalg.yield",
+    "tensor.extract",
+    "tensor.yield",
+    "tm_tensor.yield",
+}
 
 
 @dataclass(frozen=True)
@@ -124,6 +133,8 @@ def _schedule_for(dispatch: Dispatch, target: Target) -> Schedule:
     on_cpu = target.family == "cpu"
     if dispatch.attention:
         return emit_cpu_attention if on_cpu else emit_gpu_attention
+    if dispatch.roots[0].name == BUTTERFLIES:
+        return emit_butterflies
     if is_gemv(dispatch):
         return emit_cpu_gemm if on_cpu else emit_xmx_gemv if target.instruction("i8", "i8") else emit_gpu_gemv
     if dispatch.roles:
@@ -136,7 +147,7 @@ def work_of(dispatch: Dispatch, target: Target, *, on_matrix_unit: bool) -> Expr
     speed = _MATRIX_SPEED if on_matrix_unit else 1
     accesses = len(dispatch.arguments) + len(dispatch.roots)
     per_element = accesses * _ACCESS_COST + sum(map(arithmetic_cost, dispatch.function.operations))
-    steps, emulation = product(dispatch.extents), emulation_work(dispatch, target)
+    steps, emulation = dispatch.steps, emulation_work(dispatch, target)
     if dispatch.attention:
         keys, depth = dispatch.shapes.of(dispatch.attention.key)[-2:]
         products = (steps + product(dispatch.extents[:-1]) * (depth + _ACCESS_COST)) * keys

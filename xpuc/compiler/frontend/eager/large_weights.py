@@ -1,5 +1,6 @@
 """Running PyTorch's operators on a model that may be larger than the memory."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,11 +15,19 @@ _FEWEST_ROWS = 8
 """With fewer, widening a weight takes longer than multiplying it as it is."""
 _PIECE = 2**19
 """Elements of a weight that are widened at a time."""
+_PRODUCTS = (aten.convolution.default, aten.bmm.default, aten.baddbmm.default)
+"""In a half type these take minutes on many processors, and in float32 seconds."""
 
 
 def run_operator(func: Any, args: Any, kwargs: Any) -> Any:
     """`func(*args, **kwargs)`, which leaves no mapped operand resident."""
-    result = multiply(*args) if _is_slow_gemm(func, args, kwargs) else func(*args, **kwargs)
+    if _is_slow_gemm(func, args, kwargs):
+        result = multiply(*args)
+    elif func in _PRODUCTS and _are_half(tensors := [each for each in args if isinstance(each, Tensor)]):
+        widened = (each.float() if isinstance(each, Tensor) else each for each in args)
+        result = func(*widened, **kwargs).to(tensors[0].dtype)
+    else:
+        result = func(*args, **kwargs)
     for operand in () if func.is_view else args:
         if _is_plain(operand):
             storage = operand.untyped_storage()
@@ -38,9 +47,13 @@ def _is_slow_gemm(func: Any, args: Any, kwargs: Any) -> bool:
     if func not in (aten.mm.default, aten.addmm.default) or kwargs:
         return False
     left, right = args[-2:]
-    is_half = {each.dtype for each in args} in ({torch.float16}, {torch.bfloat16})
     is_large = left.ndim == right.ndim == 2 and len(left) >= _FEWEST_ROWS and right.numel() > _PIECE
-    return is_half and is_large and all(map(_is_plain, args))
+    return is_large and _are_half(args)
+
+
+def _are_half(tensors: Sequence[Tensor]) -> bool:
+    dtypes = {each.dtype for each in tensors}
+    return dtypes in ({torch.float16}, {torch.bfloat16}) and all(map(_is_plain, tensors))
 
 
 def _is_plain(value: Any) -> bool:
