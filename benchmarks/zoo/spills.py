@@ -26,7 +26,7 @@ def main(names: tuple[str, ...], precisions: tuple[str, ...]) -> None:
                 if not all(each.native for each in variant.kernels):
                     sys.exit("There are no native binaries to look at: put a current ocloc on PATH.")
                 spills = [
-                    f"{each.name} ({each.schedule}): {nbytes} bytes"
+                    f"{each.schedule}: {nbytes} bytes"
                     for each in variant.kernels
                     if (nbytes := each.native.spill_bytes)
                 ]
