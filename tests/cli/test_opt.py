@@ -24,7 +24,7 @@ func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
 def test_without_a_file_the_passes_are_listed(cli):
     listed = [line.split("  ")[0] for line in cli("opt").stdout.splitlines()]
     assert [spelling.partition("{")[0] for spelling in listed] == list(PASSES)
-    assert "layouts{panel=16 xmx-width=0}" in listed
+    assert {"layouts{panel=16}", "quantize{bits=8 activations=False}"} <= set(listed)
     assert run_passes(MODULE, listed, TARGETS["cpu"]) == run_passes(MODULE, list(PASSES), TARGETS["cpu"])
 
 
@@ -49,8 +49,8 @@ def test_a_pass_runs_on_a_file_or_on_standard_input(cli):
         ("in.mlir --pass tidy", "unknown pass 'tidy'"),
         ("in.mlir --pass layouts{panel=8", "cannot read the pass"),
         ("in.mlir --pass layouts{panel}", "cannot read the pass"),
-        ("in.mlir --pass layouts{panel=8,xmx-width=8}", "spaces between the options"),
-        ("in.mlir --pass layouts{width=8}", "choose from panel, xmx-width"),
+        ("in.mlir --pass quantize{bits=8,activations=True}", "spaces between the options"),
+        ("in.mlir --pass quantize{width=8}", "choose from bits, activations"),
         ("in.mlir --pass layouts{panel=wide}", "panel of layouts cannot be 'wide'"),
         ("in.mlir --pass expand-scans{block=1}", "a whole number from 2"),
         ("in.mlir --pass lower-precision{element=fp16}", "choose from f16, bf16"),

@@ -26,8 +26,12 @@ def _fail(message):
     raise AssertionError(message)
 
 
+def native_kernel(artifact, kernel):
+    return read_kernels(bytes(artifact.modules[kernel.native.member]))[kernel.native.entry]
+
+
 def machine_code(artifact, kernel):
-    return read_kernels(bytes(artifact.modules[kernel.native.member]))[kernel.native.entry].code
+    return native_kernel(artifact, kernel).code
 
 
 def assembly(artifact, kernel):

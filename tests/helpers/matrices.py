@@ -52,6 +52,8 @@ def simulate(targets, set_item=dict.__setitem__):
     layout = RegisterLayout("w2 e1 e2", "e0 w0 w1")
     matrices = cooperative((8, 8, 8), 8, layout)
     set_item(
-        targets, LAID_OUT, dataclasses.replace(targets["vulkan-lavapipe"], name=LAID_OUT, matrices=matrices, registers=256)
+        targets,
+        LAID_OUT,
+        dataclasses.replace(targets["vulkan-lavapipe"], name=LAID_OUT, matrices=matrices, registers=256),
     )
     set_item(units._UNITS, "cooperative", _LaidOutUnit)

@@ -135,7 +135,12 @@ def run_with_matrices(artifact, inputs, folder):
     """The outputs on the lavapipe that has cooperative matrices, which takes a process of its own."""
     artifact.save(folder / "model.xpu")
     np.savez(folder / "inputs.npz", *(each.numpy() for each in inputs))
-    command = [sys.executable, "-m", "xpuc", "run", "model.xpu", "inputs.npz", "--device=vulkan", "-oout.npz"]
     with validated():
-        subprocess.run(command, cwd=folder, env=matrix_lavapipe_environment(), check=True)
+        command_with_matrices(folder, "run", "model.xpu", "inputs.npz", "-oout.npz")
     return tuple(np.load(folder / "out.npz").values())
+
+
+def command_with_matrices(folder, *arguments):
+    """What one of xpuc's commands prints on that lavapipe."""
+    command = [sys.executable, "-m", "xpuc", *arguments, "--device=vulkan"]
+    return subprocess.check_output(command, cwd=folder, env=matrix_lavapipe_environment(), text=True)

@@ -10,6 +10,7 @@ from xpuc.passes.hoist import Hoist
 from xpuc.passes.layouts import Layouts
 from xpuc.passes.normalize import Normalize
 from xpuc.passes.plan_memory import PlanMemory
+from xpuc.targets.profiles import TARGETS
 
 
 def test_hoist_moves_the_work_on_a_weight_to_init():
@@ -78,7 +79,11 @@ def test_layouts_packs_a_weight_alike_where_it_is_written_and_where_it_is_read()
     // CHECK: private @layer_0({{.*}} tensor<64x32xf32> {xpuc.layout = [[PACKED:.order.*panel = 16 : i64.]]}
     // CHECK: private @init_0({{.*}}) -> (tensor<64x32xf32> {xpuc.layout = [[PACKED]]})
     """
-    check_pass([Normalize(), Hoist(), Fuse(), Layouts()], dense_layer() + checks, counts={"xpuc.layout": 2})
+    check_pass(
+        [Normalize(), Hoist(), Fuse(), Layouts(TARGETS["cpu"])],
+        dense_layer() + checks,
+        counts={"xpuc.layout": 2},
+    )
 
 
 def test_plan_memory_lets_a_chain_take_turns_with_two_buffers():

@@ -17,6 +17,7 @@ from xpuc.passes.resolve_shapes import ResolveShapes
 from xpuc.passes.split_k import SplitK
 from xpuc.passes.split_reductions import SplitReductions
 from xpuc.passes.widen_halves import WidenHalves
+from xpuc.targets.profiles import TARGETS
 
 
 def test_normalize_makes_named_ops_generic():
@@ -159,6 +160,7 @@ def test_quantize_packs_two_codes_of_four_bits_in_a_byte():
     // CHECK: dense<[28, 24]>
     // CHECK: d1 floordiv 2){{.*}}d1 floordiv 32){{.*}}d1 mod 2
     // CHECK: arith.shli
+    // CHECK-NEXT: arith.constant 28
     // CHECK-NEXT: arith.shrsi
     """
     check_pass([Normalize(), Quantize(4)], dense_layer() + checks)
@@ -248,7 +250,7 @@ def test_pack_filters_copies_those_that_change_so_that_layouts_packs_them(role):
     checks = (
         "// CHECK: @f_0({{.*}}) -> (tensor<8x4x3x3xf32> {xpuc.layout = {order = [0, 2, 3, 1],{{.*}}panel = 16"
     )
-    check_pass([Normalize(), PackFilters(), Fuse(), Layouts()], convolution(role) + checks)
+    check_pass([Normalize(), PackFilters(), Fuse(), Layouts(TARGETS["cpu"])], convolution(role) + checks)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ import torch
 from tests.runtime.models import affine, echo, vector, with_variants
 from xpuc import XpucError, load_compiled
 from xpuc.format.manifest import Native
-from xpuc.runtime.selection import select
+from xpuc.runtime.selection import best_target, select
+from xpuc.targets.profiles import TARGETS
 
 DISCRETE = {}
 INTEGRATED = {"kind": "integrated"}
@@ -53,6 +54,31 @@ def test_the_best_device_and_variant_are_taken(machine, devices, name, device, t
     machine.install(*devices)
     run = load_compiled(portable(), name)
     assert (run.device, run.target) == (device, target)
+
+
+@pytest.mark.parametrize(
+    ("vendor_id", "shape", "widths", "target"),
+    [
+        (0x10DE, (16, 16, 16), {32}, "vulkan-nvidia"),
+        (0x1002, (16, 16, 16), {32, 64}, "vulkan-amd"),
+        (0x8086, (8, 8, 16), {8, 16, 32}, "vulkan-dg2"),
+        (0x8086, (8, 16, 16), {16, 32}, "vulkan-bmg"),
+        (0x10005, (8, 8, 8), {8}, "vulkan-lavapipe"),
+        (0x1002, (16, 16, 16), {64}, "vulkan"),
+    ],
+)
+def test_a_vulkan_device_gets_its_vendors_matrices(machine, vendor_id, shape, widths, target):
+    machine.install(
+        {"driver": "vulkan", "vendor_id": vendor_id, "subgroup_sizes": widths, "matrix_shapes": {shape}}
+    )
+    variants = [
+        {**VULKAN, "target": each.name, "subgroup_size": each.subgroup_size, "matrix": each.matrix}
+        for each in TARGETS.values()
+        if each.flavour == "shader"
+    ]
+    for order in variants, variants[::-1]:
+        device, variant = select(with_variants(affine(), *order).manifest, None, None, {})
+        assert variant.target == best_target(device.info) == target
 
 
 def for_families():

@@ -9,7 +9,8 @@ from torch import nn
 
 from tests.helpers import vulkan
 from tests.helpers.eager import assert_matches_eager, assert_same, compile_checked
-from xpuc.compiler.codegen.schedules.gpu import gemm, gemm_tiles
+from tests.helpers.tiles import force_tile, launched
+from xpuc.compiler.codegen.schedules.gpu import gemm_tiles
 from xpuc.format.sizes import evaluate
 from xpuc.runtime.drivers.opencl import driver as opencl
 from xpuc.targets.tuning import SHIPPED_TUNING, read_tuning
@@ -35,13 +36,13 @@ def example():
 
 
 def schedules(artifact):
-    return [kernel.schedule for variant in artifact.manifest.variants for kernel in variant.kernels]
+    return [kernel.schedule for variant in artifact.manifest.variants for kernel in launched(variant)]
 
 
 @pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("tile", gemm_tiles.VECTOR_TILES, ids=str)
 def test_gpu_tile(tile, monkeypatch):
-    monkeypatch.setattr(gemm, "ranked_tiles", lambda *_: [tile])
+    force_tile(monkeypatch, tile)
     model, inputs = example()
     artifact = assert_matches_eager(model, *inputs, targets=["intel-gpu", "vulkan"], launches=4)
     assert schedules(artifact).count(f"GEMM {tile}") == 8
@@ -57,10 +58,10 @@ def test_cpu_register_tile(lanes, monkeypatch):
     assert_matches_eager(model, *inputs, targets=["cpu"], launches=4)
 
 
-@pytest.mark.sweep(every=6)
-@pytest.mark.parametrize("tile", gemm_tiles.MATRIX_TILES, ids=str)
+@pytest.mark.sweep(every=13)
+@pytest.mark.parametrize("tile", [*gemm_tiles.MATRIX_TILES, *gemm_tiles.PACKED_TILES], ids=str)
 def test_cooperative_matrix_tile_is_valid(tile, monkeypatch):
-    monkeypatch.setattr(gemm, "ranked_tiles", lambda *_: [tile])
+    force_tile(monkeypatch, tile)
     model, inputs = example()
     artifact = compile_checked(model, *inputs, targets=["vulkan-nvidia"], precision="fp16")
     assert schedules(artifact).count(f"GEMM {tile}, matrix unit") == 4
@@ -76,7 +77,7 @@ def test_cooperative_matrix_tile_is_valid(tile, monkeypatch):
     ids=str,
 )
 def test_cooperative_matrices_give_the_product(tile, monkeypatch, tmp_path):
-    monkeypatch.setattr(gemm, "ranked_tiles", lambda *_: [tile])
+    force_tile(monkeypatch, tile)
     model, inputs = example()
     artifact = compile_checked(model, *inputs, targets=["vulkan-lavapipe"], precision="fp16")
     assert sum("matrix unit" in schedule for schedule in schedules(artifact)) == 4
@@ -112,7 +113,8 @@ def test_products_that_share_the_device_get_larger_tiles():
 
 def test_every_shipped_tile_exists():
     tiles = {tile for targets in read_tuning(SHIPPED_TUNING).values() for tile in targets.values()}
-    assert {tile for tile in tiles if "keys" not in tile} <= set(map(str, gemm_tiles.MATRIX_TILES))
+    offered = [*gemm_tiles.VECTOR_TILES, *gemm_tiles.MATRIX_TILES, *gemm_tiles.PACKED_TILES]
+    assert {tile for tile in tiles if "keys" not in tile} <= set(map(str, offered))
 
 
 def test_every_tile_in_a_tuning_file_of_version_1_is_found():

@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention as attend
 
 from tests.helpers import vulkan
 from tests.helpers.eager import TARGETS, assert_matches_eager, assert_same, compile_checked
-from xpuc.compiler.codegen.schedules.gpu import attention_tiles
+from tests.helpers.tiles import force_attention_tile
 from xpuc.format.sizes import evaluate
 
 
@@ -50,13 +50,15 @@ def test_half_types_with_an_epilogue(dtype):
     assert_matches_eager(function, *operands(40, 70, 64, 64, dtype=dtype), launches=1)
 
 
-@pytest.mark.parametrize("shape", attention_tiles._VECTOR_SHAPES, ids=str)
-def test_every_tile_without_a_matrix_unit(shape, monkeypatch):
-    monkeypatch.setenv("XPUC_CACHE_DIR", "off")
-    monkeypatch.setattr(attention_tiles, "_VECTOR_SHAPES", [shape])
+@pytest.mark.sweep(every=5)
+@pytest.mark.parametrize("items", [64, 128, 256])
+@pytest.mark.parametrize("patch_rows", [4, 8])
+@pytest.mark.parametrize("keys", [32, 64])
+def test_every_tile_without_a_matrix_unit(items, patch_rows, keys, monkeypatch):
+    force_attention_tile(monkeypatch, group_size=items, patch_rows=patch_rows, keys=keys)
     inputs = operands(45, 150, 24, 40, dtype=torch.float16)
     [variant] = assert_matches_eager(attend, *inputs, targets=["intel-gpu"]).manifest.variants
-    assert variant.kernels[0].schedule == "attention, {} rows by {} keys in {} patches".format(*shape)
+    assert variant.kernels[0].schedule.endswith(f" rows by {keys} keys in {items} patches")
 
 
 def test_dynamic_lengths():

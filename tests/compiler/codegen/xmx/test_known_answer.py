@@ -9,7 +9,7 @@ import torch
 
 import xpuc
 from tests.helpers.eager import assert_same
-from tests.helpers.emulator import require_emulator, with_assembly
+from tests.helpers.emulator import assembly, require_emulator, with_assembly
 from tests.helpers.level_zero import require_test_driver
 from xpuc.runtime import placement
 from xpuc.support.errors import warn_once
@@ -129,6 +129,31 @@ def test_the_16_wide_bfloat16_probe_passes(runs):
     with xpuc.load_compiled(artifact, device="emulator:bmg") as run:
         assert_same(run(INPUT), MODEL(INPUT), tolerance=3e-2)
     assert [probe.dtype for *_, probe in runs] == ["bfloat16"]
+
+
+@pytest.mark.sweep(every=4)
+@pytest.mark.parametrize("target", ["dg2", "bmg"])
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"quantize": "w4a8"}, "i4"),
+        ({"quantize": "w8a8"}, "i8"),
+        ({"precision": "bf16"}, "bf16"),
+        ({"precision": "fp16"}, "f16"),
+    ],
+    ids=["i4", "i8", "bf16", "f16"],
+)
+def test_each_instruction_has_its_own_probe(target, options, name, runs, caplog):
+    artifact = xpuc.compile(MODEL, (INPUT.repeat(4, 1),), targets=[target], **options)
+    (variant,) = artifact.manifest.variants
+    (probe,) = variant.probes
+    (kernel,) = [
+        each for launch in probe.program.launches if (each := variant.kernels[launch.kernel]).subgroup_size
+    ]
+    element = {"i4": ":s4", "i8": ":b ", "bf16": ":bf", "f16": ":hf"}[name]
+    assert any("dpas" in line and element in line for line in assembly(artifact, kernel))
+    with xpuc.load_compiled(artifact, device=f"emulator:{target}"):
+        assert len(runs) == 1 and not warnings(caplog)
 
 
 def test_a_variant_without_the_matrix_unit_has_no_probe(artifact):

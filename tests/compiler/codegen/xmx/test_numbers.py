@@ -6,35 +6,20 @@ from torch import nn
 
 from tests.helpers import eager
 from tests.helpers.eager import assert_same, compile_checked
+from tests.helpers.tiles import launched
+from tests.helpers.xmx import integers, with_integers
 
 FORMS = [("dg2", "fp16"), ("dg2", "bf16"), ("bmg", "fp16"), ("bmg", "bf16")]
 WIDTHS = [("dg2", torch.float16), ("bmg", torch.bfloat16)]
 TOLERANCES = {"fp16": 4e-3, "bf16": 3e-2}
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 def load(model, inputs, target, **options):
     artifact = compile_checked(model, *inputs, targets=[target], **options)
     (variant,) = artifact.manifest.variants
-    launched = [variant.kernels[launch.kernel] for launch in variant.programs["main"].launches]
-    contractions = [kernel for kernel in launched if kernel.schedule.startswith("GEMM")]
+    contractions = launched(variant, "GEMM")
     assert contractions and all(kernel.schedule.endswith("matrix unit") for kernel in contractions)
     return eager.load(artifact, target)
-
-
-def integers(*shape, dtype):
-    """Sums of their products are exact in fp32, so only the last rounding is left, and it is the same."""
-    return torch.randint(-3, 4, shape).to(dtype)
-
-
-def with_integers(model, dtype):
-    for parameter in model.parameters():
-        parameter.data = integers(*parameter.shape, dtype=dtype)
-    return model
 
 
 class SmallCnn(nn.Module):
