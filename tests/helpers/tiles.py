@@ -31,7 +31,7 @@ def force_attention_tile(monkeypatch, **attributes):
     monkeypatch.setattr(AttentionPlanner, "_fits", only)
 
 
-def launched(variant, schedule=""):
+def launched(variant, schedule="", entry="main"):
     """The kernel of each of a call's launches, if its schedule starts so. A probe's are not among them."""
-    kernels = [variant.kernels[launch.kernel] for launch in variant.programs["main"].launches]
+    kernels = [variant.kernels[launch.kernel] for launch in variant.programs[entry].launches]
     return [kernel for kernel in kernels if kernel.schedule.startswith(schedule)]

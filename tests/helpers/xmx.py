@@ -79,7 +79,8 @@ def assert_no_spills(variant):
 
 def listings(artifact, schedule="GEMM"):
     """The disassembly of each launch with that schedule."""
-    return ["\n".join(assembly(artifact, each)) for each in launched(artifact.manifest.variants[0], schedule)]
+    kernels = launched(artifact.manifest.variants[0], schedule, artifact.manifest.main)
+    return ["\n".join(assembly(artifact, each)) for each in kernels]
 
 
 def has_integer_dpas(text, bits):

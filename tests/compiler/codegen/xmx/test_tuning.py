@@ -1,7 +1,6 @@
 """The two kernels of a GEMM whose rows range widely, and tuning on a matrix unit."""
 
 import json
-import re
 
 import pytest
 import torch
@@ -62,13 +61,12 @@ def test_verify_follows_the_kernels_that_ran(artifact, rows, cli):
     assert json.loads(cli(f"{line} --json").stdout)["ok"]
     for module in running(variant, rows):
         kernel = next(each for each in variant.kernels if each.module == module)
-        with_assembly(artifact, kernel, without_addends).save("model.xpu")
+        with_assembly(artifact, kernel, with_the_wrong_type).save("model.xpu")
         assert module in cli(line, status=1).output.partition("the first kernel that diverges")[2]
 
 
-def without_addends(lines):
-    """Each dpas forgets the sums so far."""
-    return [re.sub(r"(dpas\S* \S+ (r\d+):f) \2:f", r"\1 null:f", line) for line in lines]
+def with_the_wrong_type(lines):
+    return [line.replace(":hf", ":bf") if "dpas" in line else line for line in lines]
 
 
 @pytest.mark.slow
