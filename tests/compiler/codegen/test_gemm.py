@@ -13,7 +13,7 @@ from tests.helpers.tiles import force_tile, launched
 from xpuc.compiler.codegen.schedules.gpu import gemm_tiles
 from xpuc.format.sizes import evaluate
 from xpuc.runtime.drivers.opencl import driver as opencl
-from xpuc.targets.tuning import SHIPPED_TUNING, read_tuning
+from xpuc.targets.tuning import read_tuning
 
 
 class Products(nn.Module):
@@ -109,12 +109,6 @@ def test_products_that_share_the_device_get_larger_tiles():
         return artifact.manifest.variants[0].programs["main"].launches[-1].groups[0]
 
     assert groups(4) < groups(1)
-
-
-def test_every_shipped_tile_exists():
-    tiles = {tile for targets in read_tuning(SHIPPED_TUNING).values() for tile in targets.values()}
-    offered = [*gemm_tiles.VECTOR_TILES, *gemm_tiles.MATRIX_TILES, *gemm_tiles.PACKED_TILES]
-    assert {tile for tile in tiles if "keys" not in tile} <= set(map(str, offered))
 
 
 def test_every_tile_in_a_tuning_file_of_version_1_is_found():

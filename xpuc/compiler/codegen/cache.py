@@ -5,11 +5,12 @@ from dataclasses import replace
 from functools import partial
 
 from xpuc.compiler.codegen.generate import Generated, generate
+from xpuc.compiler.codegen.schedules.common.gemm import is_gemv
 from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import RowSpan
 from xpuc.ir.dispatches import Dispatch
 from xpuc.ir.ops import element_of, values_of, walk
 from xpuc.targets.profiles import Target
-from xpuc.targets.tuning import SHIPPED_TUNING, Tuning, merged, read_tuning
+from xpuc.targets.tuning import Tuning
 
 _USEFUL_LOCAL_MEMORY = 64 * 2**10
 """A larger work-group would have a core to itself. Hiding the rest lets GPUs with more share kernels."""
@@ -19,7 +20,7 @@ class KernelCache:
     """A kernel depends on its dispatch's text, its tuning, and the part of the profile that it is shown."""
 
     def __init__(self, tuning: Tuning, *, keep_text: bool = False) -> None:
-        self._tuning, self._keep_text = merged(read_tuning(SHIPPED_TUNING), tuning), keep_text
+        self._tuning, self._keep_text = tuning, keep_text
         self._known: dict[tuple[str, Target], list[tuple[str | None, Generated]]] = defaultdict(list)
 
     def generate(self, text: str, dispatch: Dispatch, target: Target, span: RowSpan | None) -> Generated:
@@ -52,7 +53,7 @@ def _relevant_profile(dispatch: Dispatch, target: Target) -> Target:
         description="",
         ocloc=None,
         vendor_id=None,
-        max_group_size=0,
+        max_group_size=target.max_group_size if target.flavour == "shader" and is_gemv(dispatch) else 0,
         local_memory=min(target.local_memory, _USEFUL_LOCAL_MEMORY),
         fp64=target.fp64 and _uses_f64(dispatch),
     )
