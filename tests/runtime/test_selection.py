@@ -100,7 +100,7 @@ def xmx(device_id, width):
         ({"device_id": 0x9A49}, "intel-gpu"),
         ({"device_id": 0xFFFE}, "intel-gpu"),
         (xmx(0x64A0, 16), "bmg"),
-        (xmx(0x7D51, 8), "dg2"),
+        (xmx(0x7D51, 8), "intel-gpu"),
         (xmx(0xFFFD, 16), "bmg"),
         (xmx(0xFFFD, 32), "intel-gpu"),
         ({**xmx(0x56A0, 8), "driver": "opencl"}, "dg2"),

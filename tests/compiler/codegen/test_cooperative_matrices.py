@@ -13,6 +13,7 @@ from tests.helpers.eager import assert_same, compile_checked
 from tests.helpers.tiles import force_attention_tile, force_tile, launched
 from tests.helpers.xmx import SideBySide, in_float64, integers, linear_layers, with_codes
 from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import GpuTile
+from xpuc.runtime.selection import select
 from xpuc.targets.profiles import TARGETS
 
 
@@ -35,9 +36,22 @@ def test_each_vendors_target_gives_valid_modules(target, quantize):
     profile = TARGETS[target]
     assert sum(kernel.schedule.endswith("matrix unit") for kernel in launched(variant)) == 3
     assert (variant.matrix, variant.subgroup_size) == (profile.matrix, profile.subgroup_size)
-    assert len(variant.probes) == (2 if target == "vulkan-nvidia" else 0)
+    assert len(variant.probes) == (2 if target == "vulkan-nvidia" else 1)
     for kernel in variant.kernels:
         assert kernel.group_size <= profile.max_group_size and kernel.local_memory <= profile.local_memory
+
+
+def test_nvidias_register_layouts_are_not_tried_on_another_vendors_gpu(machine):
+    model, inputs = linear_layers([(32, 32, 32)])
+    manifest = compile_checked(model, *inputs, targets=["vulkan-nvidia", "vulkan"]).manifest
+    unit = {
+        "subgroup_sizes": {32},
+        "matrix_shapes": {(16, 16, 16)},
+        "features": {"float16", "int16", "int64"},
+    }
+    machine.install(*({"driver": "vulkan", "vendor_id": vendor, **unit} for vendor in (0x10DE, 0x1002)))
+    chosen = [select(manifest, f"vulkan:{number}", None, {})[1].target for number in range(2)]
+    assert chosen == ["vulkan-nvidia", "vulkan"]
 
 
 @pytest.fixture

@@ -116,7 +116,7 @@ class Epilogues(nn.Module):
 
 @pytest.mark.sweep(every=4)
 @pytest.mark.parametrize("target", ["dg2", "bmg"])
-@pytest.mark.parametrize(("patch", "patches"), [((4, 4), (1, 1, 2)), ((1, 2), (1, 2, 1))], ids=str)
+@pytest.mark.parametrize(("patch", "patches"), [((4, 4), (1, 2, 4)), ((1, 2), (1, 2, 1))], ids=str)
 def test_a_light_and_a_heavy_epilogue_start_from_the_registers(target, patch, patches, monkeypatch):
     force_xmx_tile(monkeypatch, patch, patches)
     inputs = integers(45, 40), integers(45, 70)

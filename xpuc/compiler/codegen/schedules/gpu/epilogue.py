@@ -1,9 +1,11 @@
 """The end of a GPU GEMM, straight from the accumulators' registers or by way of shared local memory."""
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import reduce
+from itertools import groupby
 from operator import add
 
 from xpuc.compiler.codegen.schedules.common.gemm import Corner, Gemm
@@ -51,10 +53,13 @@ def write_from_registers(gemm: Gemm, patch: Patch, corner: Corner) -> None:
         )
     ):
         vectors = in_vectors(elements, gemm.columns.size)
-        places = _prepare(gemm, corner, [(first + own_row + row, own_column + at) for row, at, _ in vectors])
-        for place, (_, _, total) in zip(places, vectors, strict=True):
-            with k.when(k.holds(place.conditions)):
-                gemm.evaluator.finish_gemm(total, place.loops)
+        # Beside all the accumulators, Intel's GPUs have registers for the loads of only a few rows.
+        rows = patch.unit.m if patch.unit.instruction.kind == "xmx" else math.inf
+        for _, strip in groupby(vectors, lambda each: each[0] // rows):
+            totals = {(first + own_row + row, own_column + at): total for row, at, total in strip}
+            for place, total in zip(_prepare(gemm, corner, list(totals)), totals.values(), strict=True):
+                with k.when(k.holds(place.conditions)):
+                    gemm.evaluator.finish_gemm(total, place.loops)
 
 
 class Epilogue:
