@@ -76,7 +76,7 @@ def test_fuse_refuses_a_generic_that_writes_only_part_of_its_output():
 
 def test_layouts_packs_a_weight_alike_where_it_is_written_and_where_it_is_read():
     checks = """
-    // CHECK: private @layer_0({{.*}} tensor<64x32xf32> {xpuc.layout = [[PACKED:.order.*panel = 16 : i64.]]}
+    // CHECK: private @layer_0({{.*}} tensor<64x32xf32> {xpuc.layout = [[PACKED:.*panel = 16[^}]*.]]}
     // CHECK: private @init_0({{.*}}) -> (tensor<64x32xf32> {xpuc.layout = [[PACKED]]})
     """
     check_pass(

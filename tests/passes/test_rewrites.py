@@ -248,7 +248,7 @@ def test_pack_filters_copies_those_that_change_so_that_layouts_packs_them(role):
     """
     check_pass([Normalize(), PackFilters()], convolution(role) + checks)
     checks = (
-        "// CHECK: @f_0({{.*}}) -> (tensor<8x4x3x3xf32> {xpuc.layout = {order = [0, 2, 3, 1],{{.*}}panel = 16"
+        "// CHECK: @f_0({{.*}}) -> (tensor<8x4x3x3xf32> {xpuc.layout{{.*}}order = [0, 2, 3, 1], panel = 16"
     )
     check_pass([Normalize(), PackFilters(), Fuse(), Layouts(TARGETS["cpu"])], convolution(role) + checks)
 

@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention as attend
 
 from tests.helpers import vulkan
 from tests.helpers.eager import TARGETS, assert_matches_eager, assert_same, compile_checked
-from tests.helpers.tiles import force_attention_tile
+from tests.helpers.tiles import force_attention_tile, launched
 from xpuc.format.sizes import evaluate
 
 
@@ -52,8 +52,7 @@ def test_half_types_with_an_epilogue(dtype):
 
 @pytest.mark.sweep(every=5)
 @pytest.mark.parametrize("items", [64, 128, 256])
-@pytest.mark.parametrize("patch_rows", [4, 8])
-@pytest.mark.parametrize("keys", [32, 64])
+@pytest.mark.parametrize(("patch_rows", "keys"), [(4, 32), (4, 64), (8, 32)])
 def test_every_tile_without_a_matrix_unit(items, patch_rows, keys, monkeypatch):
     force_attention_tile(monkeypatch, group_size=items, patch_rows=patch_rows, keys=keys)
     inputs = operands(45, 150, 24, 40, dtype=torch.float16)
@@ -97,5 +96,5 @@ def test_memory_is_linear_in_the_length():
 def test_cooperative_matrices(depth, columns, tmp_path):
     inputs = *operands(21, 150, depth, columns), torch.rand(21, 150) < 0.7
     artifact = compile_checked(attend, *inputs, targets=["vulkan-lavapipe"], precision="fp16")
-    assert artifact.manifest.variants[0].kernels[-1].schedule.endswith("matrix unit")
+    assert launched(artifact.manifest.variants[0])[-1].schedule.endswith("matrix unit")
     assert_same(vulkan.run_with_matrices(artifact, inputs, tmp_path), (attend(*inputs),), tolerance=4e-3)

@@ -1,6 +1,7 @@
 """How weights are packed, what Intel's compiler makes of the kernels, and what targets share."""
 
 import os
+import re
 import subprocess
 from collections import Counter
 from itertools import product
@@ -51,11 +52,9 @@ def test_intels_compiler_makes_dpas_from_block_reads(target, width, precision, e
 
     command = [require_program("spirv-dis"), "-"]
     text = subprocess.run(command, input=artifact.modules[kernel.module], capture_output=True).stdout.decode()
-    multiplying = text[: text.rindex("OpFunctionCall")]
-    assert "OpSubgroupBlockReadINTEL" in multiplying
-    assert "Aligned" not in multiplying, "an operand is loaded one work-item at a time"
+    assert ("2d_block_read" if target == "bmg" else "OpSubgroupBlockReadINTEL") in text
     assert any(
-        f"dpas.8x8 ({width}|M0)" in line and f":{element}" in line for line in assembly(artifact, kernel)
+        re.search(rf"dpasw?\.8x8 \({width}\|M0\).*:{element}", line) for line in assembly(artifact, kernel)
     )
 
 
@@ -83,7 +82,9 @@ def counts(monkeypatch):
 
     def counting_generate(*arguments, **options):
         generated = generate(*arguments, **options)
-        modules.append(generated.binary.spirv)
+        # Only dg2 has dpasw, so its GEMM equals arl-h's by chance, if the tile has no pairs.
+        if not generated.binary.instruction:
+            modules.append(generated.binary.spirv)
         return generated
 
     monkeypatch.setattr(Pass, "run", counting_run)

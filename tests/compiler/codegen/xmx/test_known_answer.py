@@ -19,7 +19,7 @@ from xpuc.tools.emulator import driver
 DEVICE = "emulator:dg2"
 
 torch.manual_seed(0)
-MODEL, INPUT = torch.nn.Linear(32, 8).requires_grad_(False), torch.randn(4, 32)
+MODEL, INPUT = torch.nn.Linear(32, 8).requires_grad_(False), torch.randn(16, 32)
 
 
 @pytest.fixture(scope="module")
@@ -144,7 +144,7 @@ def test_the_16_wide_bfloat16_probe_passes(runs):
     ids=["i4", "i8", "bf16", "f16"],
 )
 def test_each_instruction_has_its_own_probe(target, options, name, runs, caplog):
-    artifact = xpuc.compile(MODEL, (INPUT.repeat(4, 1),), targets=[target], **options)
+    artifact = xpuc.compile(MODEL, (INPUT,), targets=[target], **options)
     (variant,) = artifact.manifest.variants
     (probe,) = variant.probes
     (kernel,) = [

@@ -58,7 +58,7 @@ def test_a_transformer_layer_with_a_dynamic_batch_and_length(target, precision):
 
 @pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(("target", "dtype"), WIDTHS)
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(2, 3, 2), (37, 203, 53), (333, 64, 250)])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(5, 3, 2), (37, 203, 53), (333, 64, 250)])
 def test_packed_weights_give_the_exact_product(target, dtype, rows, depth, columns):
     """The padding of the packed weights is unwritten, and must reach no result."""
     model = with_integers(nn.Linear(depth, columns, bias=False), dtype)

@@ -43,7 +43,7 @@ def test_packed_weights(target, patch, patches, registers, monkeypatch):
 @pytest.mark.sweep(every=6)
 @pytest.mark.parametrize("target", ["bmg", "dg2"])
 @pytest.mark.parametrize(
-    ("patch", "patches"), [((2, 2), (1, 2, 2)), ((4, 4), (1, 2, 2)), ((1, 1), (2, 2, 1))], ids=str
+    ("patch", "patches"), [((2, 2), (1, 2, 2)), ((4, 4), (1, 4, 4)), ((1, 1), (2, 2, 1))], ids=str
 )
 def test_two_inputs_that_lie_either_way(target, patch, patches, monkeypatch):
     def products(a, b, c, d):
