@@ -33,12 +33,12 @@ def with_integers(model, dtype=torch.float16):
 
 
 def with_codes(model, bits, dtype=torch.float16):
-    """Weights that quantizing keeps: each group has the extreme code, and a power of two as its scale."""
+    """Weights that quantizing keeps: each group has both extreme codes, and a power of two as its scale."""
     highest, group = 2 ** (bits - 1) - 1, GROUPS[bits]
     for weight in with_integers(model, dtype).parameters():
         if weight.ndim > 1:
             codes = torch.randint_like(weight, -highest, highest + 1)
-            codes[:, ::group] = -8 if bits == 4 else highest
+            codes[:, ::group], codes[:, 1::group] = -8 if bits == 4 else -highest, highest
             scales = 2.0 ** -torch.randint_like(weight[:, ::group], bits, bits + 3)
             weight.data = codes * scales.repeat_interleave(group, 1)[:, : weight.shape[1]]
     return model

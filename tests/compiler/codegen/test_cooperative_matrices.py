@@ -12,7 +12,7 @@ from tests.helpers import matrices, vulkan
 from tests.helpers.eager import assert_same, compile_checked
 from tests.helpers.tiles import force_attention_tile, force_tile, launched
 from tests.helpers.xmx import SideBySide, in_float64, integers, linear_layers, with_codes
-from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import GpuTile
+from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import GpuTile, Planner
 from xpuc.runtime.selection import select
 from xpuc.targets.profiles import TARGETS
 
@@ -56,6 +56,7 @@ def test_nvidias_register_layouts_are_not_tried_on_another_vendors_gpu(machine):
 
 @pytest.fixture
 def check(monkeypatch, tmp_path):
+    torch.manual_seed(0)
     matrices.simulate(TARGETS, monkeypatch.setitem)
 
     def run(model, inputs, target=matrices.LAID_OUT, tolerance=0, **options):
@@ -88,7 +89,9 @@ def test_packed_weights_and_codes_go_straight_to_registers(check, tile, bits, mo
 @pytest.mark.slow
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_convolution_expands_its_codes_in_registers(check, bits, monkeypatch):
-    force_tile(monkeypatch, packed(16, 32, 32, 1, 16, 16))
+    """Unless its channels end within a group. Then they are staged."""
+    tiles = {True: packed(16, 32, 32, 1, 16, 16), False: GpuTile(16, 16, 32, 1, 16, 16)}
+    monkeypatch.setattr(Planner, "ranked", lambda planner: [tiles[bool(planner.expanded)]])
     model = with_codes(SideBySide([nn.Conv2d(64, 20, 2, padding=1), nn.Conv2d(35, 20, 2)]), bits)
     check(model, [integers(1, 64, 3, 4), integers(1, 35, 4, 4)], quantize=f"int{bits}")
 

@@ -1,11 +1,9 @@
 """The end of a GPU GEMM, straight from the accumulators' registers or by way of shared local memory."""
 
-import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import reduce
-from itertools import groupby
 from operator import add
 
 from xpuc.compiler.codegen.schedules.common.gemm import Corner, Gemm
@@ -19,6 +17,8 @@ from xpuc.passes.fusion.roots import arithmetic_cost
 
 _LANES = 4
 _MOST_UNROLLED = 4
+_MOST_XMX_PREFETCHES = 8
+"""Vectors of results whose operands fit in the registers beside all the accumulators."""
 _MOST_UNROLLED_WORK = 12
 """Operations on an element. A loop saves code, but choosing its registers costs about six more."""
 
@@ -53,9 +53,9 @@ def write_from_registers(gemm: Gemm, patch: Patch, corner: Corner) -> None:
         )
     ):
         vectors = in_vectors(elements, gemm.columns.size)
-        # Beside all the accumulators, Intel's GPUs have registers for the loads of only a few rows.
-        rows = patch.unit.m if patch.unit.instruction.kind == "xmx" else math.inf
-        for _, strip in groupby(vectors, lambda each: each[0] // rows):
+        together = _MOST_XMX_PREFETCHES if patch.unit.instruction.kind == "xmx" else len(vectors)
+        for start in range(0, len(vectors), together):
+            strip = vectors[start : start + together]
             totals = {(first + own_row + row, own_column + at): total for row, at, total in strip}
             for place, total in zip(_prepare(gemm, corner, list(totals)), totals.values(), strict=True):
                 with k.when(k.holds(place.conditions)):
