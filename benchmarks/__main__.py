@@ -15,6 +15,7 @@ from benchmarks import (
     growth,
     language,
     large_model,
+    operators,
     overhead,
     startup,
     training,
@@ -38,7 +39,7 @@ def main(context: click.Context) -> None:
     print()
     cpu.run_others(list(OTHERS))
     print()
-    for part in (startup, overhead, growth, dynamic, emulator):
+    for part in (startup, overhead, growth, dynamic, operators, emulator):
         part.run()
         print()
     counts.run(all_jobs())
@@ -102,6 +103,12 @@ def arc_command(words: tuple[str, ...], size: int) -> None:
 @click.option("--device", help="As for `xpuc run`.  [default: the best one]")
 def arc_time_command(words: tuple[str, ...], size: int, device: str | None) -> None:
     times.run(_jobs(words, size), device)
+
+
+@main.command("operators", help=operators.__doc__)
+@click.argument("pattern", default="*")
+def operators_command(pattern: str) -> None:
+    operators.run(pattern)
 
 
 @main.command("language", help=language.__doc__)
