@@ -17,6 +17,8 @@ from xpuc.passes.fusion.roots import arithmetic_cost
 
 _LANES = 4
 _MOST_UNROLLED = 4
+_MOST_XMX_PREFETCHES = 8
+"""Vectors of results whose operands fit in the registers beside all the accumulators."""
 _MOST_UNROLLED_WORK = 12
 """Operations on an element. A loop saves code, but choosing its registers costs about six more."""
 
@@ -51,10 +53,13 @@ def write_from_registers(gemm: Gemm, patch: Patch, corner: Corner) -> None:
         )
     ):
         vectors = in_vectors(elements, gemm.columns.size)
-        places = _prepare(gemm, corner, [(first + own_row + row, own_column + at) for row, at, _ in vectors])
-        for place, (_, _, total) in zip(places, vectors, strict=True):
-            with k.when(k.holds(place.conditions)):
-                gemm.evaluator.finish_gemm(total, place.loops)
+        together = _MOST_XMX_PREFETCHES if patch.unit.instruction.kind == "xmx" else len(vectors)
+        for start in range(0, len(vectors), together):
+            strip = vectors[start : start + together]
+            totals = {(first + own_row + row, own_column + at): total for row, at, total in strip}
+            for place, total in zip(_prepare(gemm, corner, list(totals)), totals.values(), strict=True):
+                with k.when(k.holds(place.conditions)):
+                    gemm.evaluator.finish_gemm(total, place.loops)
 
 
 class Epilogue:
