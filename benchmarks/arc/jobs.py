@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 import xpuc
-from xpuc.ir.expansions import GROUPS
 
 Shape = tuple[int, ...]
+_SHORTEST_GROUP = 32
+"""Of the codes that share a scale in xpuc."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Job:
         random, (rows, depth) = np.random.default_rng(1), self.weight_shape
         group, highest = (128, 7) if self.bits == 4 else (depth, 127)
         codes = random.integers(-highest, highest, (rows, depth // group, group), np.int8, endpoint=True)
-        codes[..., :: GROUPS[self.bits]] = -8 if self.bits == 4 else highest
+        codes[..., :: _SHORTEST_GROUP] = -8 if self.bits == 4 else highest
         exponents = random.integers(4, 7, (rows, depth // group, 1)) + self.bits
         return codes, np.exp2(-exponents).astype(self.dtype)
 
@@ -74,7 +75,6 @@ class Job:
         inputs = tuple(torch.empty(shape, dtype=getattr(torch, self.dtype)) for shape in self.shapes)
         rows = {1: torch.export.Dim("rows", max=self.shapes[0][-2])}
         dynamic = {"inputs": (rows,)} if self.is_dynamic else None
-        # Given the module, xpuc would also run it in PyTorch, whose fp16 GEMM takes minutes on most CPUs.
         program = torch.export.export(_Module(self), inputs, dynamic_shapes=dynamic)
         return xpuc.compile(program, targets=targets, quantize=self.quantize)
 

@@ -1,0 +1,12 @@
+"""A GPU's machine runs the benchmarks without the compiler."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+
+def test_the_commands_load_without_torch_mlir():
+    code = "import runpy, sys; sys.modules['torch_mlir'] = None; runpy.run_module('benchmarks')"
+    command = [sys.executable, "-c", code, "gpu", "--help"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert "--inductor" in done.stdout, done.stderr
