@@ -27,6 +27,7 @@ from xpuc.format.weights import as_stored
 from xpuc.ir.dialect import CHECKS
 from xpuc.ir.functions import functions, programs
 from xpuc.ir.ops import deep_recursion, element_of
+from xpuc.ir.origin import Origin
 from xpuc.ir.verifier import WELL_FORMED
 from xpuc.passes.base import Pass
 from xpuc.passes.choose_scatters import ChooseScatters
@@ -43,6 +44,9 @@ from xpuc.support.errors import XpucError
 from xpuc.support.pages import release_pages
 from xpuc.targets.profiles import Target
 from xpuc.version import __version__
+
+_RESERVES = (32, 64)
+"""The registers that a kernel leaves free at its second and at its last try."""
 
 
 class Dumps:
@@ -89,16 +93,7 @@ def compile_model(
     report("optimize")
     with deep_recursion(), NativeBuilder() as natives:
         planned = _plan_targets(imported.module, options, dumps)
-        variants, modules, fp64_calls = [], {}, users_fp64(imported.module)
-        cache = KernelCache(options.tuning, keep_text=options.dump_ir is not None)
-        for target, plan in planned.items():
-            report(f"generate {target.name}")
-            builder = VariantBuilder(target, cache, dumps.kernel_writer(target), options.tunable)
-            variant = _generate(builder, plan, options)
-            variants.append(report_fp64(variant, fp64_calls, plan, target, options.fp64))
-            modules.update(builder.modules)
-            natives.start(target, variants[-1], modules)
-        variants = natives.finish(variants, report)
+        variants, modules = _build_variants(planned, users_fp64(imported.module), options, natives, report)
 
     if options.quantize:
         report("quantize")
@@ -118,6 +113,46 @@ def compile_model(
         main=next(iter(sources)),
     )
     return Artifact(manifest, modules | natives.binaries, values)
+
+
+def _build_variants(
+    planned: Mapping[Target, ir.Module],
+    fp64_calls: list[Origin],
+    options: CompileOptions,
+    natives: NativeBuilder,
+    report: Callable[[str], None],
+) -> tuple[list[Variant], dict[str, bytes]]:
+    """With their SPIR-V. An XMX kernel that spills is planned again, with registers in reserve."""
+    cache, dumps = KernelCache(options.tuning, keep_text=options.dump_ir is not None), Dumps(options.dump_ir)
+    generated: dict[Target, Variant] = {}
+    modules: dict[Target, dict[str, bytes]] = {}
+    reserves: dict[Target, dict[int, int]] = {target: {} for target in planned}
+    pending = list(planned)
+    for next_reserve in (*_RESERVES, None):
+        for target in pending:
+            report(f"generate {target.name}")
+            plan, dump = planned[target], dumps.kernel_writer(target)
+            builder = VariantBuilder(target, cache, dump, options.tunable, reserves[target])
+            variant = _generate(builder, plan, options)
+            generated[target] = report_fp64(variant, fp64_calls, plan, target, options.fp64)
+            modules[target] = builder.modules
+            natives.start(target, generated[target], builder.modules)
+        variants = natives.finish(list(generated.values()), report)
+        spilling = dict(zip(planned, map(_spilling, variants), strict=True))
+        if next_reserve is None or not (pending := [target for target in planned if spilling[target]]):
+            break
+        for target in pending:
+            reserves[target] |= dict.fromkeys(spilling[target], next_reserve)
+    return variants, {member: content for each in modules.values() for member, content in each.items()}
+
+
+def _spilling(variant: Variant) -> list[int]:
+    """The numbers of such kernels, among those on the matrix unit."""
+    return [
+        number
+        for number, kernel in enumerate(variant.kernels)
+        if kernel.subgroup_size and kernel.native and kernel.native.spill_bytes
+    ]
 
 
 def kernel_texts(planned: ir.Module, target: Target, options: CompileOptions) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """From a planned module to one target's variant: its kernels, buffers and launches."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from torch_mlir import ir
@@ -45,6 +45,8 @@ class VariantBuilder:
     dump: Callable[[str, str], None] | None = None
     """Told each kernel's name and its text in the `spirv` dialect."""
     tunable: bool = False
+    reserves: Mapping[int, int] = field(default_factory=dict)
+    """By a kernel's number, the registers that it is to leave free."""
     modules: dict[str, bytes] = field(default_factory=dict)
     _shared: dict[str, _Shared] = field(default_factory=dict)
     _described: list[Kernel] = field(default_factory=list)
@@ -217,7 +219,9 @@ class VariantBuilder:
         return self._shared[text]
 
     def _generate(self, text: str, dispatch: Dispatch, span: RowSpan | None) -> Iterator[Step]:
-        generated = self.cache.generate(text, dispatch, self.target, span)
+        generated = self.cache.generate(
+            text, dispatch, self.target, span, self.reserves.get(len(self._described), 0)
+        )
         for step in steps_of(dispatch, self.target, generated, span, len(self._described)):
             suffix = "_merge" * step.merges + (span.name.replace(" ", "_") if span else "")
             name = self._prefix + dispatch.function.name + suffix

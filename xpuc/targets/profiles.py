@@ -44,6 +44,8 @@ class Target:
     """Of one kernel's arguments together. A shader has no limit, since its block may lie in memory."""
     registers: int = 64
     """The 32-bit values that a GPU's work-item can keep without spilling. It bounds tile sizes."""
+    reserved_registers: int = 0
+    """Those that an XMX kernel leaves free beyond its planner's estimate, once it has been seen to spill."""
 
     @property
     def matrix(self) -> MatrixShape | None:

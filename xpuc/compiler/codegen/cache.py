@@ -23,7 +23,17 @@ class KernelCache:
         self._tuning, self._keep_text = tuning, keep_text
         self._known: dict[tuple[str, Target], list[tuple[str | None, Generated]]] = defaultdict(list)
 
-    def generate(self, text: str, dispatch: Dispatch, target: Target, span: RowSpan | None) -> Generated:
+    def generate(
+        self, text: str, dispatch: Dispatch, target: Target, span: RowSpan | None, reserve: int = 0
+    ) -> Generated:
+        """`reserve` is for `Target.reserved_registers`. A tile that was timed stays, even if it spills."""
+        generated = self._generate(text, dispatch, target, span)
+        is_tuned = generated.choice and generated.choice.chosen == self._preferred(generated, target)
+        if reserve and not is_tuned:
+            return self._generate(text, dispatch, replace(target, reserved_registers=reserve), span)
+        return generated
+
+    def _generate(self, text: str, dispatch: Dispatch, target: Target, span: RowSpan | None) -> Generated:
         profile = _relevant_profile(dispatch, target)
         known = self._known[text + (span.name if span else ""), profile]
         for preferred, generated in known:

@@ -35,7 +35,10 @@ class _Batch:
 
 
 class NativeBuilder:
-    """Give each variant to `start` as soon as it exists, and all to `finish` at the end."""
+    """Give each variant to `start` as soon as it exists, and all to `finish` at the end.
+
+    A variant may come again with other kernels, and then only those are built.
+    """
 
     def __init__(self) -> None:
         self.binaries: dict[str, bytes] = {}
@@ -44,6 +47,7 @@ class NativeBuilder:
         self._ocloc = Ocloc(program) if program else None
         self._pool = ThreadPoolExecutor(os.cpu_count())
         self._batches: dict[str, list[_Batch]] = {}
+        self._started: dict[Kernel, bytes] = {}
 
     def __enter__(self) -> "NativeBuilder":
         return self
@@ -62,10 +66,12 @@ class NativeBuilder:
     def start(self, target: Target, variant: Variant, modules: Mapping[str, bytes]) -> None:
         if target.ocloc is None or not variant.kernels:
             return
-        batches = self._batches[variant.target] = []
+        batches = self._batches.setdefault(variant.target, [])
         if self._ocloc is None:
             return
-        for number, kernels in enumerate(_split(variant.kernels, modules)):
+        changed = [each for each in variant.kernels if self._started.get(each) != modules[each.module]]
+        self._started |= {each: modules[each.module] for each in changed}
+        for number, kernels in enumerate(_split(changed, modules), len(batches)):
             renamed = [rename_entry_point(modules[each.module], each.entry, _entry(each)) for each in kernels]
             binary = self._pool.submit(_build, self._ocloc, variant, renamed, target.ocloc)
             batches.append(_Batch(f"{variant.target}/native_{number}.zebin", target.ocloc, kernels, binary))
@@ -75,7 +81,10 @@ class NativeBuilder:
         if any(self._batches.values()):
             report("native binaries")
             expect_kernels(sum(len(batch.kernels) for each in self._batches.values() for batch in each))
-        return [self._finish(variant) for variant in variants]
+        finished = [self._finish(variant) for variant in variants]
+        used = {kernel.native.member for each in finished for kernel in each.kernels if kernel.native}
+        self.binaries = {member: binary for member, binary in self.binaries.items() if member in used}
+        return finished
 
     def _finish(self, variant: Variant) -> Variant:
         if variant.target not in self._batches:

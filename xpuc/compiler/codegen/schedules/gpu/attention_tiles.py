@@ -174,7 +174,8 @@ class AttentionPlanner:
         instruction = tile.instruction
         is_crowded = instruction.kind == "xmx" and instruction.width == 8 and not instruction.in_pairs
         others = _OTHER_REGISTERS + is_crowded * _UNPAIRED_REGISTERS
-        fetched *= 1.5 if instruction.kind == "xmx" else 1
+        if instruction.kind == "xmx":
+            fetched, others = 1.5 * fetched, others + self.target.reserved_registers
         return (tile.patch_rows * in_a_row + fetched) / instruction.width + others
 
     def cycles(self, sizes: tuple[int, ...], tile: AttentionTile) -> float:

@@ -396,4 +396,4 @@ class Planner:
         m, n, _ = self.instruction.shape
         fragments = (tile.patch_rows / m + tile.patch_columns / n) * WORDS_PER_STEP
         again = prefetched / 4 + tile.accumulators * self.instruction.is_integer
-        return held + fragments + again / self.instruction.width
+        return held + fragments + again / self.instruction.width + self.target.reserved_registers
