@@ -21,7 +21,6 @@ from benchmarks import (
     training,
     workloads,
 )
-from benchmarks.arc import counts, times
 from benchmarks.arc.jobs import Job, all_jobs
 from benchmarks.models import CHECKPOINTS
 from benchmarks.other_models import OTHERS
@@ -42,7 +41,7 @@ def main(context: click.Context) -> None:
     for part in (startup, overhead, growth, dynamic, operators, emulator):
         part.run()
         print()
-    counts.run(all_jobs())
+    context.invoke(arc_command, words=())
     print()
     language.run(language.WEIGHTS)
     print()
@@ -90,18 +89,27 @@ def _jobs(words: tuple[str, ...], size: int) -> list[Job]:
     return jobs
 
 
-@main.command("arc", help=f"{counts.__doc__} WORDS choose the jobs by name.")
+# These two import the compiler's tools, which the machine of the other GPU benchmarks need not have.
+
+
+@main.command("arc")
 @_words
 @_size
 def arc_command(words: tuple[str, ...], size: int) -> None:
+    """Count the hot loops for Arc A and Arc B, beside OpenVINO's. WORDS choose the jobs by name."""
+    from benchmarks.arc import counts
+
     counts.run(_jobs(words, size))
 
 
-@main.command("arc-time", help=f"{times.__doc__} WORDS choose the jobs by name.")
+@main.command("arc-time")
 @_words
 @_size
 @click.option("--device", help="As for `xpuc run`.  [default: the best one]")
 def arc_time_command(words: tuple[str, ...], size: int, device: str | None) -> None:
+    """Time the same jobs on a GPU, beside OpenVINO if it is installed. WORDS choose the jobs by name."""
+    from benchmarks.arc import times
+
     times.run(_jobs(words, size), device)
 
 
