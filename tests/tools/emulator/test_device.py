@@ -86,7 +86,7 @@ def test_a_profile_has_counts_and_no_times(folder, family, columns):
     assert f"{product['instructions']:,}" in table and "global block load" in table and " us" not in table
 
 
-@pytest.mark.parametrize("command", [["bench"], ["profile", "--trace=trace.json"]])
+@pytest.mark.parametrize("command", [["bench"], ["tune"], ["profile", "--trace=trace.json"]])
 def test_it_refuses_to_time_anything(folder, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     result = invoke(*command, folder / "model.xpu", "--device=emulator:dg2")

@@ -10,7 +10,7 @@ from itertools import zip_longest
 
 from xpuc.format.dtypes import as_bytes
 from xpuc.format.manifest import Trial
-from xpuc.runtime.drivers.protocol import DeviceKernel, Upload
+from xpuc.runtime.drivers.protocol import DeviceKernel, Upload, timing_error
 from xpuc.runtime.execution.executor import kernel_source
 from xpuc.runtime.execution.submissions import Submissions, dispatches, has_groups
 from xpuc.runtime.model import with_executor
@@ -38,6 +38,8 @@ class TileTimes:
 
 def tune(request: Request) -> list[TileTimes]:
     with closing(Subject(request, timed=True)) as subject:
+        if subject.counter:
+            raise timing_error()
         if not subject.variant.trials:
             raise XpucError(
                 f"{request.path} offers no tiles to choose from for {subject.variant.target}",
