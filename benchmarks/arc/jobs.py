@@ -59,7 +59,7 @@ class Job:
         random, (rows, depth) = np.random.default_rng(1), self.weight_shape
         group, highest = (128, 7) if self.bits == 4 else (depth, 127)
         codes = random.integers(-highest, highest, (rows, depth // group, group), np.int8, endpoint=True)
-        codes[..., :: _SHORTEST_GROUP] = -8 if self.bits == 4 else highest
+        codes[..., ::_SHORTEST_GROUP] = -8 if self.bits == 4 else highest
         exponents = random.integers(4, 7, (rows, depth // group, 1)) + self.bits
         return codes, np.exp2(-exponents).astype(self.dtype)
 

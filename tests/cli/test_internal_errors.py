@@ -114,7 +114,7 @@ def test_a_compile_checks_what_each_pass_needs(repeated, monkeypatch):
 def test_code_generation(repeated, monkeypatch, tmp_path, target):
     write_tuning(tmp_path / "tiles", {"problem": {target: "tile"}})
 
-    def describe(dispatch, profile, prefer):
+    def describe(dispatch, profile, prefer, _span):
         return str(dispatch.function.op), profile.family, profile.fp64, prefer("problem")
 
     seen = plant(monkeypatch, cache, "generate", describe)

@@ -12,6 +12,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 # These ask for the platform as they are imported, and must get the true answer.
 for name in ("click", "ml_dtypes", "multiprocessing", "numpy.random", "subprocess", "tempfile", "uuid"):
@@ -54,6 +55,7 @@ for module, names in UNIX_NAMES.items():
     for name in names.split():
         vars(module).pop(name, None)
 sys.platform, sys.prefix = "win32", os.getcwd()
+ctypes.windll = SimpleNamespace(kernel32=SimpleNamespace(SwitchToThread=ctypes.CDLL(None).sched_yield))
 ctypes.CDLL, os.open = Library, open_file
 os.add_dll_directory = lambda folder: print("folder", folder)
 

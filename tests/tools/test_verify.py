@@ -14,7 +14,7 @@ import xpuc
 from tests.helpers.eager import TARGETS, load
 from tests.helpers.faults import with_wrong_arithmetic, without_stores
 from xpuc.format.debug import LaunchResult, debug_member, decode_debug_info
-from xpuc.runtime.drivers.protocol import Barrier, Dispatch
+from xpuc.runtime.drivers.protocol import Dispatch, Loan
 from xpuc.runtime.leases import Lease
 from xpuc.tools.verify.differences import Tolerance, agrees, compare
 
@@ -250,7 +250,7 @@ def test_the_empty_part_of_a_cache_does_not_tighten_the_tolerance():
 def test_a_fault_that_needs_a_whole_call_is_not_blamed_on_a_kernel(net, verify, monkeypatch):
     def backwards(lease, commands, record=Lease.record):
         places = [place for place, each in enumerate(commands) if isinstance(each, Dispatch)]
-        is_call = not all(isinstance(each, Dispatch | Barrier) for each in commands)
+        is_call = any(isinstance(each, Loan) for place in places for each in commands[place].buffers)
         swaps = dict(zip(places, reversed(places), strict=True)) if is_call else {}
         return record(lease, [commands[swaps.get(place, place)] for place in range(len(commands))])
 

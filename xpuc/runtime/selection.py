@@ -47,7 +47,7 @@ def select(
                 tried = [*(each.device for each in refused), candidate]
                 if outdated := [each for each in tried if _awaits_driver(each.info, variants, manifest)]:
                     announce_matrix_problem(outdated[0], variant.target)
-                return candidate, _without_faulty_binaries(variant, manifest)
+                return candidate, _without_faulty_binaries(variant, manifest, info)
             obstacles[variant.target] = obstacle
         reasons = [f"  {candidate}: the variant {name} {why}" for name, why in obstacles.items()]
         refused.append(_Refusal(candidate, reasons))
@@ -192,19 +192,27 @@ def _exactly(nbytes: int) -> str:
 
 def _has_binaries_for(info: DeviceInfo, variant: Variant, manifest: Manifest) -> bool:
     """Whether the device can run the whole variant without building anything."""
-    natives = [kernel.native for kernel in _without_faulty_binaries(variant, manifest).kernels]
+    natives = [kernel.native for kernel in _without_faulty_binaries(variant, manifest, info).kernels]
     return all(native and may_be_chip(native.chip, info.vendor_id, info.device_id) for native in natives)
 
 
-def _without_faulty_binaries(variant: Variant, manifest: Manifest) -> Variant:
+def _without_faulty_binaries(variant: Variant, manifest: Manifest, info: DeviceInfo) -> Variant:
     """The variant as a driver may get it: with only its SPIR-V, if its binaries have a problem."""
     for chip in {kernel.native.chip for kernel in variant.kernels if kernel.native}:
-        if problem := native_problem(variant, chip, manifest.tools.get("ocloc", "")):
+        ocloc = manifest.tools.get("ocloc", "")
+        if problem := native_problem(variant, chip, ocloc) or _age_problem(info, chip, ocloc):
             logging.getLogger("xpuc").debug(
                 "xpuc: using SPIR-V instead of the native binaries of %s: %s", variant.target, problem
             )
             return replace(variant, kernels=tuple(replace(each, native=None) for each in variant.kernels))
     return variant
+
+
+def _age_problem(info: DeviceInfo, chip: str, ocloc_version: str) -> str | None:
+    """A driver from 2022 accepts a current ocloc's bindless kernels, and crashes on their first argument."""
+    family = family_of_chip(chip)
+    is_newer = info.matrix_problem and family and not family.xmx_problem("ocloc", ocloc_version)
+    return f"ocloc {ocloc_version} is too new for this driver" if is_newer else None
 
 
 def native_problem(variant: Variant, chip: str, ocloc_version: str) -> str | None:

@@ -7,8 +7,8 @@ from torch.export import Dim
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 from tests.helpers.eager import assert_matches_eager
+from tests.helpers.tiles import force_tile
 from xpuc.compiler.codegen.evaluator import Evaluator
-from xpuc.compiler.codegen.schedules.gpu import gemm
 from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import GpuTile
 from xpuc.ir.expr import ONE, is_nonnegative
 from xpuc.ir.ops import is_tensor, producer
@@ -57,7 +57,7 @@ def test_loads_stay_in_their_buffers(model, shape, monkeypatch):
         return element(self, tensor, index)
 
     monkeypatch.setattr(Evaluator, "element", noting)
-    monkeypatch.setattr(gemm, "ranked_tiles", lambda *_: [GpuTile(32, 32, 32, 4, 4, 4)])
+    force_tile(monkeypatch, GpuTile(32, 32, 32, 4, 4, 4))
     options = {"dynamic_shapes": ({0: Dim.DYNAMIC(max=5)},), "further_inputs": [(torch.randn(1, *shape),)]}
     assert_matches_eager(model, torch.randn(4, *shape), targets=["vulkan"], **options)
     assert loads

@@ -156,8 +156,10 @@ def test_a_long_call_that_writes_state_is_finished(run, caplog):
 @pytest.mark.usefixtures("split")
 def test_a_second_ctrl_c_stops_it_and_the_model_says_so(run):
     run(ids())
-    middle = pressing(lambda: run(ids())) // 2
-    pressing(lambda: run(ids()), middle, middle + 1)
+    count, state = pressing(lambda: run(ids())), run._open_executor().state
+    for moment in range(count // 3, count):  # The first ones may come before any kernel has run.
+        if not state.torn_by:
+            pressing(lambda: run(ids()), moment, moment + 1)
     for use in (lambda: run(ids()), lambda: run(ids(9)), run.state_dict):
         with pytest.raises(xpuc.XpucError, match="half written, because a call did not finish"):
             use()

@@ -79,11 +79,12 @@ def test_a_profile_has_counts_and_no_times(folder, family, columns):
     report = json.loads(invoke(*arguments, "--json").stdout)
     (product,) = [row for row in report["kernels"] if row["dpas"]]
     assert product["dpas"] >= 32 * 48 * 64 // (8 * columns * 16) and product["instructions"] > product["dpas"]
-    assert product["bytes"]["global block load"] >= 64 * 48 * 2
+    blocks = {"dg2": "global block load", "bmg": "global 2D load"}[family]
+    assert product["bytes"][blocks] >= 64 * 48 * 2
     assert any(row["bytes"]["global store"] == 32 * 48 * 4 for row in report["kernels"])
     assert "_us" not in json.dumps(report) and "gflops" not in json.dumps(report)
     table = invoke(*arguments).stdout
-    assert f"{product['instructions']:,}" in table and "global block load" in table and " us" not in table
+    assert f"{product['instructions']:,}" in table and blocks in table and " us" not in table
 
 
 @pytest.mark.parametrize("command", [["bench"], ["tune"], ["profile", "--trace=trace.json"]])

@@ -17,7 +17,7 @@ from xpuc.targets.intel_gpus import family_of
 def artifact():
     level_zero.current_driver()
     model = torch.nn.Linear(32, 8)
-    return xpuc.compile(model, (torch.ones(4, 32),), targets=["intel-gpu", "dg2"], precision="fp16")
+    return xpuc.compile(model, (torch.ones(16, 32),), targets=["intel-gpu", "dg2"], precision="fp16")
 
 
 @pytest.fixture
@@ -52,6 +52,16 @@ def test_an_old_driver_is_never_given_xmx_code(artifact, on_driver, tmp_path):
     level_zero_warning, opencl_warning = on_driver(None, "dg2", script)
     assert "23.26 or later, and the driver is 1.3." in level_zero_warning
     assert "23.26 or later, and the driver is 2" in opencl_warning
+
+
+@pytest.mark.usefixtures("old_driver")
+def test_an_old_driver_is_not_given_a_current_oclocs_binaries(on_driver, tmp_path):
+    xpuc.compile(torch.nn.Linear(32, 8), (torch.ones(4, 32),), targets=["dg2"]).save(tmp_path / "model.xpu")
+    script = """
+        with xpuc.load_compiled("model.xpu", "xpu") as model:
+            print(model.target)
+    """
+    assert on_driver(None, "dg2", script) == ["dg2"]
 
 
 def test_a_current_driver_builds_xmx_code_through_opencl(artifact, on_driver, tmp_path):

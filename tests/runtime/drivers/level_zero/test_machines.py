@@ -85,11 +85,12 @@ def test_an_unknown_gpu_must_pass_the_known_answer_test_to_get_xmx(run, tmp_path
     model = torch.nn.Linear(64, 64, bias=False)
     torch.nn.init.ones_(model.weight)
     targets = ["intel-gpu", "dg2", "bmg"]
-    xpuc.compile(model, (torch.ones(2, 64),), targets=targets, precision="fp16").save(tmp_path / "half.xpu")
-    script = f"""{CHECK}
+    xpuc.compile(model, (torch.ones(16, 64),), targets=targets, precision="fp16").save(tmp_path / "half.xpu")
+    script = """
         import logging, sys
         logging.basicConfig(stream=sys.stdout)
-        assert check(xpuc.load_compiled("half.xpu")).target == "intel-gpu"
+        model = xpuc.load_compiled("half.xpu")
+        assert model.target == "intel-gpu" and (model(np.ones((16, 64), np.float32)) == 64).all()
     """
     assert "fails the matrix unit's test for the variant bmg" in run(script, level_zero.environment("fffd"))
 
