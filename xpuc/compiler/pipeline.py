@@ -122,7 +122,7 @@ def _build_variants(
     natives: NativeBuilder,
     report: Callable[[str], None],
 ) -> tuple[list[Variant], dict[str, bytes]]:
-    """With their SPIR-V. An XMX kernel that spills is planned again, with registers in reserve."""
+    """With their SPIR-V. A kernel that spills is planned again, with registers in reserve."""
     cache, dumps = KernelCache(options.tuning, keep_text=options.dump_ir is not None), Dumps(options.dump_ir)
     generated: dict[Target, Variant] = {}
     modules: dict[Target, dict[str, bytes]] = {}
@@ -147,12 +147,8 @@ def _build_variants(
 
 
 def _spilling(variant: Variant) -> list[int]:
-    """The numbers of such kernels, among those on the matrix unit."""
-    return [
-        number
-        for number, kernel in enumerate(variant.kernels)
-        if kernel.subgroup_size and kernel.native and kernel.native.spill_bytes
-    ]
+    """The numbers of its kernels that spill."""
+    return [number for number, each in enumerate(variant.kernels) if each.native and each.native.spill_bytes]
 
 
 def kernel_texts(planned: ir.Module, target: Target, options: CompileOptions) -> dict[str, str]:

@@ -45,7 +45,7 @@ class Target:
     registers: int = 64
     """The 32-bit values that a GPU's work-item can keep without spilling. It bounds tile sizes."""
     reserved_registers: int = 0
-    """Those that an XMX kernel leaves free beyond its planner's estimate, once it has been seen to spill."""
+    """Those that a tile leaves free beyond its planner's estimate, once its kernel has spilled."""
 
     @property
     def matrix(self) -> MatrixShape | None:

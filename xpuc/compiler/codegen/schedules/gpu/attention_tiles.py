@@ -176,6 +176,8 @@ class AttentionPlanner:
         others = _OTHER_REGISTERS + is_crowded * _UNPAIRED_REGISTERS
         if instruction.kind == "xmx":
             fetched, others = 1.5 * fetched, others + self.target.reserved_registers
+        else:
+            others += self.target.reserved_registers // 4  # It cannot double its registers to make room.
         return (tile.patch_rows * in_a_row + fetched) / instruction.width + others
 
     def cycles(self, sizes: tuple[int, ...], tile: AttentionTile) -> float:
