@@ -42,10 +42,10 @@ from xpuc.passes.split_k import SplitK
 from xpuc.passes.widen_halves import WidenHalves
 from xpuc.support.errors import XpucError
 from xpuc.support.pages import release_pages
-from xpuc.targets.profiles import Target
+from xpuc.targets.profiles import RESERVE_STEP, Target
 from xpuc.version import __version__
 
-_RESERVES = (32, 64)
+_RESERVES = (RESERVE_STEP, 2 * RESERVE_STEP)
 """The registers that a kernel leaves free at its second and at its last try."""
 
 

@@ -17,6 +17,10 @@ Feature: TypeAlias = Literal["float16", "float64", "int8", "int16", "int64"]
 """An optional scalar type, both in arithmetic and in memory."""
 
 
+RESERVE_STEP = 32
+"""By how much `Target.reserved_registers` grows with each try."""
+
+
 @dataclass(frozen=True)
 class Target:
     name: str

@@ -14,7 +14,7 @@ from xpuc.compiler.codegen.schedules.matrix.local_tiles import TileShape
 from xpuc.compiler.codegen.schedules.matrix.rates import RATES, XMX_REGISTERS, Load
 from xpuc.compiler.codegen.spirv.types import Type
 from xpuc.targets.matrices import LEFT, RESULT, RIGHT, MatrixInstruction, fma
-from xpuc.targets.profiles import Target
+from xpuc.targets.profiles import RESERVE_STEP, Target
 
 Queries = Literal["in registers", "staged", "loaded again"]
 """Where a work-group keeps its queries, from the best place to the one that suits any head."""
@@ -111,7 +111,10 @@ class AttentionPlanner:
         by_name: dict[str, AttentionTile] = {}
         for tile in steadiest_first(tiles, costs):
             by_name.setdefault(str(tile), tile)
-        return list(by_name.values())
+        ranked = list(by_name.values())
+        # FMA cannot double its registers, and its spills follow no estimate. So each try takes the next tile.
+        tried = self.target.reserved_registers // RESERVE_STEP * (ranked[0].instruction.kind == "fma")
+        return ranked[tried:] + ranked[:tried]
 
     def _matrix_tiles(self) -> Iterator[AttentionTile]:
         query, *others = self.heads.elements
@@ -176,8 +179,6 @@ class AttentionPlanner:
         others = _OTHER_REGISTERS + is_crowded * _UNPAIRED_REGISTERS
         if instruction.kind == "xmx":
             fetched, others = 1.5 * fetched, others + self.target.reserved_registers
-        else:
-            others += self.target.reserved_registers // 4  # It cannot double its registers to make room.
         return (tile.patch_rows * in_a_row + fetched) / instruction.width + others
 
     def cycles(self, sizes: tuple[int, ...], tile: AttentionTile) -> float:
