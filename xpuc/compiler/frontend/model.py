@@ -34,6 +34,8 @@ from xpuc.compiler.frontend.lowering.lower import (
     reproduce_import,
     reproduce_lowering,
 )
+from xpuc.compiler.frontend.paths.empty_axes import axes_from_zero
+from xpuc.compiler.frontend.paths.explore import export_paths
 from xpuc.compiler.frontend.signature import describe_signature
 from xpuc.compiler.frontend.sizes.branches import compare_branches
 from xpuc.compiler.frontend.sizes.checks import refusing_size_one
@@ -76,10 +78,11 @@ def import_entry(
     if isinstance(model, torch.nn.Module):
         report("export")
 
-    def export() -> ExportedProgram:
+    def export_path() -> ExportedProgram:
         with dry_run.restoring(), recording_assignments(model, dry_run.note_sizes):
             return exported_program(source)
 
+    export = partial(export_paths, model, export_path, axes_from_zero(source))
     with quiet():
         program = export()
         weights = collect_weights(program)

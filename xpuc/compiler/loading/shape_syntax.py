@@ -117,10 +117,10 @@ def _extent(text: str) -> int | Range:
     if not match:
         raise ValueError(f"{text!r} is not a size, a name or a range")
     lower, upper = (_number(bound) if bound else None for bound in (match["lower"], match["upper"]))
-    if 0 in (lower, upper):
-        raise ValueError(f"{text!r} includes 0, and a range starts at 1 or above")
     if upper is not None and upper < (lower or 1):
         raise ValueError(f"the range {text!r} is empty")
+    if (lower, upper) == (0, 1):
+        raise ValueError(f"the range {text!r} must reach 2, since export fixes a size of 0 or 1")
     return upper if upper is not None and upper == (lower or 1) else Range(match["name"], lower, upper)
 
 
@@ -134,7 +134,7 @@ def _with_shared_bounds(inputs: list[Input]) -> list[Input]:
     """A name needs its range only once."""
     bounded: dict[str | None, Range] = {}
     for extent in (extent for each in inputs for extent in each.shape):
-        if isinstance(extent, Range) and extent.name and (extent.lower or extent.upper):
+        if isinstance(extent, Range) and extent.name and extent.is_bounded:
             first = bounded.setdefault(extent.name, extent)
             if first != extent:
                 raise XpucError(f"one name has two ranges, {first} and {extent}", "give its range once")

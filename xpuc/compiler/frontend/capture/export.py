@@ -54,9 +54,8 @@ _DYNAMIC_HINT = (
     "RNN does, leave it out of dynamic_shapes"
 )
 _VALUE_HINT = (
-    "Python cannot read a tensor's value while compiling. For an `if`, use torch.where; "
-    "for x[i : i + n] = v, write x[i + torch.arange(n)] = v; "
-    "put an assert under `if not torch.compiler.is_exporting():`"
+    "compute with the tensor itself or with its item(), and write a loop whose count is data "
+    "with torch.while_loop or as operators on whole tensors"
 )
 _NUMPY_HINT = "compute with Python's operators or its module math, as in n ** 0.5 or math.sqrt(n)"
 _SHAPES_HINT = 'give each input a dict of its dynamic axes: dynamic_shapes=({0: torch.export.Dim("batch")},)'
@@ -202,7 +201,7 @@ class _DataWrites(TorchFunctionMode):
 
 def _problem(error: Exception) -> str:
     if isinstance(error, GuardOnDataDependentSymNode):
-        return "its Python code depends on the values in a tensor"
+        return "its Python code needs a value from a tensor as a plain number"
     if _is_size_for_numpy(error):
         return "it gives a dynamic size to NumPy"
     return summary_of(error)
@@ -249,22 +248,31 @@ def _has_float_indices(error: Exception) -> bool:
 def sizes_with_lower_bounds(source: Source) -> set[str]:
     """The sizes that `dynamic_shapes` gives a minimum above 1, as export spells them: `L['x'].size()[0]`."""
     found: set[str] = set()
+    for spelling, _, axis, dim in declared_dims(source):
+        root = getattr(dim, "root", dim)
+        if (getattr(root, "min", None) or 0) > 1:
+            found.update([f"{spelling}.size()[{axis}]", getattr(root, "__name__", "")])
+    return found
+
+
+def declared_dims(source: Source) -> list[tuple[str, int, int, Any]]:
+    """Each of `dynamic_shapes`, after its input's spelling, its place among the tensors, and the axis."""
+    shapes, found = source.dynamic_shapes, []
+    if not (isinstance(source.model, torch.nn.Module) and shapes and isinstance(shapes, dict | tuple | list)):
+        return []
+    arguments = example_arguments(source.args, source.kwargs)
+    places = {id(each): place for place, each in enumerate(tensors_in(arguments))}
 
     def visit(path: Any, example: Any, dims: Any) -> None:
         listed = enumerate(dims) if isinstance(dims, tuple | list) else ()
         for axis, dim in dims.items() if isinstance(dims, dict) else listed:
-            root = getattr(dim, "root", dim)
-            if (getattr(root, "min", None) or 0) > 1:
-                found.update(
-                    [f"L{pytree.keystr(path)}.size()[{axis % example.ndim}]", getattr(root, "__name__", "")]
-                )
+            found.append((f"L{pytree.keystr(path)}", places[id(example)], axis % example.ndim, dim))
 
-    shapes = source.dynamic_shapes
-    if isinstance(source.model, torch.nn.Module) and shapes and isinstance(shapes, dict | tuple | list):
-        examples = _combine_args(source.model, *example_arguments(source.args, source.kwargs))
-        if not isinstance(shapes, dict):
-            shapes = dict(zip(examples, shapes, strict=True))
-        _tree_map_with_path(visit, examples, shapes, tree_name="inputs")
+    # Export says what is wrong with shapes that do not fit the examples.
+    with contextlib.suppress(UserError, ValueError, TypeError, LookupError, ZeroDivisionError):
+        examples = _combine_args(source.model, *arguments)
+        by_name = shapes if isinstance(shapes, dict) else dict(zip(examples, shapes, strict=True))
+        _tree_map_with_path(visit, examples, by_name, tree_name="inputs")
     return found
 
 

@@ -14,8 +14,10 @@ from torch.export import ExportedProgram
 from torch.export._trace import _export
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from xpuc.compiler.frontend.capture.export import exported, quiet
+from xpuc.compiler.frontend.capture.export import Source, exported, quiet
 from xpuc.compiler.frontend.capture.sources import site_of_exception, summary_of
+from xpuc.compiler.frontend.paths.empty_axes import axes_from_zero
+from xpuc.compiler.frontend.paths.explore import export_paths
 from xpuc.compiler.frontend.sizes.branches import compare_branches
 from xpuc.compiler.frontend.sizes.symbols import Symbols
 from xpuc.support.errors import XpucError, explaining
@@ -67,8 +69,10 @@ def capture(
         torch.inference_mode(False),
         torch.no_grad(),
     ):
-        program = export_once()
-        compare_branches(program, Symbols(program), export_once)
+        empty_axes = axes_from_zero(Source(holder, tuple(arguments.values()), None, shapes))
+        export_all = partial(export_paths, holder, export_once, empty_axes)
+        program = export_all()
+        compare_branches(program, Symbols(program), export_all)
     return program
 
 
@@ -95,8 +99,7 @@ def blaming(culprit: str, function: object = None) -> contextlib.AbstractContext
         site = site_of_exception(error) or own
         return XpucError(
             f"{culprit} cannot be captured{f' at {site}' if site else ''}: {summary_of(error)}",
-            "check that it runs in PyTorch at every size that may vary, "
-            "and that nothing in it branches on the values in tensors",
+            "check that it runs in PyTorch at every size that may vary, and on every side of its branches",
         )
 
     return explaining(explain)

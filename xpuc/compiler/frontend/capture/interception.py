@@ -9,8 +9,8 @@ from types import FrameType
 
 _TRACING = ("torch._", "torch.fx.", "torch.export.", "torch.utils._", "sympy.")
 _RELAYS = {"torch", "torch.overrides", "torch._tensor", "torch.fx.experimental.sym_node"}
-_RELAYING_FUNCTIONS = {"__torch_function__", "_tensor_min_max"}
-"""The second is export's stand-in for Python's `min` and `max`."""
+_RELAYING_FUNCTIONS = {"__torch_function__", "__format__", "_tensor_min_max"}
+"""The last is export's stand-in for Python's `min` and `max`."""
 
 
 @contextlib.contextmanager

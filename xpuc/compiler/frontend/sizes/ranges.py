@@ -4,9 +4,9 @@ Export refuses a named `Dim` unless it can prove every condition on it. So these
 which leaves the conditions to be checked at each call, and the program carries the names beside its graph.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
@@ -14,7 +14,10 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from xpuc.compiler.frontend.graphs import tensors_in
 from xpuc.compiler.frontend.tracing.trace import user_inputs
 
-_NOTE = "xpuc.ranges"
+_NOTE, _EMPTY_NOTE = "xpuc.ranges", "xpuc.empty_axes"
+
+Axis: TypeAlias = tuple[int, int]
+"""An input's place among the tensors of a call, and one of its axes."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +31,12 @@ class Range:
     """Whether it is an error if the model allows less."""
 
     def __str__(self) -> str:
-        bounds = f"{self.lower or ''}..{self.upper or ''}" if self.lower or self.upper else None
-        return ":".join(filter(None, [self.name, bounds])) or "?"
+        bounds = "..".join("" if each is None else str(each) for each in (self.lower, self.upper))
+        return ":".join(filter(None, [self.name, self.is_bounded and bounds])) or "?"
+
+    @property
+    def is_bounded(self) -> bool:
+        return (self.lower, self.upper) != (None, None)
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,20 @@ def note_ranges(program: ExportedProgram, dynamic_shapes: Any) -> None:
 
 def noted_ranges(program: ExportedProgram) -> dict[tuple[str, int], Range]:
     """By the input's name in the graph, and the axis."""
-    names = [name for name, example in user_inputs(program).items() if isinstance(example, torch.Tensor)]
-    noted = zip(names, program.graph_module.meta.get(_NOTE, ()), strict=False)
+    noted = zip(_tensor_names(program), program.graph_module.meta.get(_NOTE, ()), strict=False)
     return {(name, axis): each for name, ranges in noted for axis, each in ranges.items()}
+
+
+def note_empty_axes(program: ExportedProgram, axes: Collection[Axis]) -> None:
+    names = _tensor_names(program)
+    program.graph_module.meta[_EMPTY_NOTE] = [(names[place], axis) for place, axis in axes]
+
+
+def noted_empty_axes(program: ExportedProgram) -> Collection[tuple[str, int]]:
+    """Those that the program was exported to take with an extent of 0 too."""
+    noted: Collection[tuple[str, int]] = program.graph_module.meta.get(_EMPTY_NOTE, ())
+    return noted
+
+
+def _tensor_names(program: ExportedProgram) -> list[str]:
+    return [name for name, example in user_inputs(program).items() if isinstance(example, torch.Tensor)]

@@ -15,7 +15,7 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from xpuc.compiler.frontend.sizes.assumptions import exact_quotient
-from xpuc.compiler.frontend.sizes.ranges import Range, noted_ranges
+from xpuc.compiler.frontend.sizes.ranges import Range, noted_empty_axes, noted_ranges
 from xpuc.compiler.frontend.tracing.trace import user_inputs
 from xpuc.format.manifest import Symbol
 from xpuc.format.sizes import Size
@@ -72,6 +72,7 @@ class Symbols:
             for name, example in user_inputs(program).items()
             for axis, extent in enumerate(getattr(example, "shape", ()))
         }
+        self._may_be_zero = {expression_of(extents[place]) for place in noted_empty_axes(program)}
         noted = {place: each for place, each in noted_ranges(program).items() if _is_symbol(extents[place])}
         for place, asked in noted.items():
             if asked.name:
@@ -88,7 +89,7 @@ class Symbols:
                     self._declared.add(symbol)
         for place, asked in noted.items():
             self._asked.setdefault(self._names[expression_of(extents[place])], []).append(asked)
-            if asked.lower == 1:
+            if asked.lower in (0, 1):
                 self._declared.discard(expression_of(extents[place]))
 
     def _add(self, symbol: sympy.Symbol, name: str) -> None:
@@ -105,7 +106,7 @@ class Symbols:
         asked = self._asked.get(name, [])
         for each in asked:
             above = each.upper and known.upper and each.upper > known.upper
-            if each.required and (above or (each.lower or known.lower) < known.lower):
+            if each.required and (above or (each.lower is not None and each.lower < known.lower)):
                 raise XpucError(
                     f"the range {each} is wider than the model allows, which is {known}",
                     f"give {Range(each.name, max(known.lower, each.lower or 1), known.upper or each.upper)}",
@@ -118,6 +119,8 @@ class Symbols:
         # Export takes every size to be at least 2, and reports that as the bound where none was declared.
         if lower == 2 and symbol not in self._declared:
             lower = 1
+        if symbol in self._may_be_zero and lower == 1:
+            lower = 0
         bounded = known is not None and known.upper < _LARGEST_BOUND
         return Range(None, lower, int(known.upper) if bounded else None)
 
@@ -144,7 +147,7 @@ class Symbols:
     def may_be_one(self, expression: sympy.Basic) -> list[sympy.Symbol]:
         """Those of its symbols whose range starts at 1."""
         named = (symbol for symbol in self._names if symbol in expression.free_symbols)
-        return [symbol for symbol in named if self._bounds(self._names[symbol]).lower == 1]
+        return [symbol for symbol in named if self._bounds(self._names[symbol]).lower <= 1]
 
     def imply(self, condition: sympy.Basic, least: int = 1) -> bool:
         """Whether the condition is sure to hold within the bounds, where no symbol is below `least`."""
@@ -245,7 +248,8 @@ def _unreserved(name: str) -> str:
 
 def _narrowest(name: str, ranges: Sequence[Range | Symbol]) -> Symbol:
     uppers = [each.upper for each in ranges if each.upper is not None]
-    return Symbol(name, max(each.lower or 1 for each in ranges), min(uppers, default=None))
+    lowers = [each.lower for each in ranges if each.lower is not None]
+    return Symbol(name, max(lowers), min(uppers, default=None))
 
 
 def _given_name(symbol: sympy.Symbol, sources: list[str], shape_env: Any) -> str | None:

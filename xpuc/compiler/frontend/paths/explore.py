@@ -1,0 +1,123 @@
+"""Exporting a model once for each way that its Python code can go."""
+
+import contextlib
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+from torch import nn
+from torch.export import ExportedProgram
+
+from xpuc.compiler.frontend.capture.interception import replacing, site_of
+from xpuc.compiler.frontend.capture.sources import site_of_exception, summary_of
+from xpuc.compiler.frontend.paths.empty_axes import with_unknown_extents
+from xpuc.compiler.frontend.paths.join import Path, join
+from xpuc.compiler.frontend.paths.oracle import MOST_PATHS, Key, Oracle
+from xpuc.compiler.frontend.paths.raising import is_models_own, original
+from xpuc.compiler.frontend.paths.values import (
+    ValueReads,
+    converts_with_builtin,
+    leaving_gaps_in_text,
+    reading_numbers,
+)
+from xpuc.compiler.frontend.sizes.ranges import Axis, note_empty_axes
+from xpuc.support.errors import XpucError
+from xpuc.support.wording import list_some
+
+
+def export_paths(
+    model: object, export: Callable[[], ExportedProgram], empty_axes: Collection[Axis] = ()
+) -> ExportedProgram:
+    """`export` exports the model, and leaves it as it was."""
+    if not isinstance(model, nn.Module):
+        return export()
+    program = _explore(model, export, empty_axes)
+    note_empty_axes(program, empty_axes)
+    return program
+
+
+def _explore(
+    model: nn.Module, export: Callable[[], ExportedProgram], empty_axes: Collection[Axis]
+) -> ExportedProgram:
+    paths: list[Path] = []
+    errors: list[Exception] = []
+    plans: list[Mapping[Key, bool]] = [{}]
+    converting: list[dict[str, Any]] = []
+    while plans:
+        oracle = Oracle(plan := plans.pop())
+        try:
+            with _following(oracle, model, empty_axes), reading_numbers(converting):
+                try:
+                    outcome: ExportedProgram | str = export()
+                except Exception as error:
+                    if (reader := oracle.number_reader) and converts_with_builtin(reader):
+                        converting.append(reader.f_globals)
+                        plans.append(plan)
+                        continue
+                    outcome = _as_message(error, oracle)
+                    errors.append(error)
+        finally:
+            if oracle.error:
+                raise oracle.error from None
+        if not oracle.has_markers and isinstance(outcome, ExportedProgram):
+            return outcome
+        paths.append(Path(oracle.forks, outcome))
+        plans += _other_plans(plan, oracle)
+        _limit(paths)
+    if len(errors) == len(paths):
+        raise errors[0]
+    return join(paths)
+
+
+@contextlib.contextmanager
+def _following(oracle: Oracle, model: nn.Module, empty_axes: Collection[Axis]) -> Iterator[None]:
+    reads = ValueReads(oracle)
+
+    def begin(_: nn.Module, *arguments: Any) -> Any:
+        if site_of(sys._getframe()):  # The model calls itself.
+            return None
+        oracle.begin_call()
+        reads.begin_call()
+        return with_unknown_extents(arguments, empty_axes)
+
+    hooks, with_kwargs = model._forward_pre_hooks, model._forward_pre_hooks_with_kwargs
+    with (
+        replacing(model, "_forward_pre_hooks", OrderedDict({id(begin): begin, **hooks})),
+        replacing(model, "_forward_pre_hooks_with_kwargs", OrderedDict({id(begin): True, **with_kwargs})),
+        oracle.answering(),
+        reads,
+        leaving_gaps_in_text(),
+    ):
+        yield
+
+
+def _as_message(error: Exception, oracle: Oracle) -> str:
+    """For the check that takes the path's place. An error that a call in PyTorch might not raise goes on."""
+    cause = original(error)
+    if not oracle.forks or not is_models_own(cause):
+        raise error
+    site = site_of_exception(cause)
+    return f"{summary_of(cause)}{site and ', at '}{site}"
+
+
+def _other_plans(plan: Mapping[Key, bool], oracle: Oracle) -> Iterator[dict[Key, bool]]:
+    answers: dict[Key, bool] = {}
+    for fork in oracle.forks:
+        if fork.key not in plan:
+            yield answers | {fork.key: not fork.answer}
+        answers[fork.key] = fork.answer
+    if list(answers)[: len(plan)] != list(plan):
+        raise XpucError(
+            "the model went another way when it was exported a second time with the same answers",
+            "look for Python state that a call changes, or for a draw from Python's or NumPy's generator",
+        )
+
+
+def _limit(paths: list[Path]) -> None:
+    if sum(isinstance(path.outcome, ExportedProgram) for path in paths) > MOST_PATHS:
+        sites = list(dict.fromkeys(fork.site for path in paths for fork in path.forks))
+        raise XpucError(
+            f"the model has more than {MOST_PATHS} paths through its branches on data, at {list_some(sites)}",
+            "each `if` in a row doubles them: write some with torch.where or torch.cond, which add none",
+        )
