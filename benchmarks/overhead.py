@@ -20,7 +20,7 @@ def run() -> None:
     for device in default_devices([]):
         with xpuc.load_compiled(artifact, device.name) as model:
             y = np.empty_like(x)
-            [recording] = model._executor.plan(MAIN, (x.shape,)).submissions._recordings
+            [recording] = model._executor.plan(MAIN, (x.shape,)).first.submissions._recordings
             replay = partial(recording.run, [as_bytes(x)], [as_bytes(y)])
             replay()
             assert all(np.array_equal(each, tensor.relu()) for each in (y, model(x), model(tensor)))

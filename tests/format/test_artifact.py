@@ -56,13 +56,13 @@ def test_what_is_saved_is_loaded(path, make):
         assert_array_equal(loaded.weights[name], array, strict=True)
 
 
-def test_format_1_is_spelled_as_documented(path):
+def test_the_format_is_spelled_as_documented(path):
     dynamic_echo().save(path)
     with zipfile.ZipFile(path) as archive:
         assert archive.testzip() is None
         assert archive.namelist() == ["manifest.json", *sorted(MODULES), "weights.safetensors"]
         document = json.loads(archive.read("manifest.json"))
-    assert document["format_version"] == 1
+    assert document["format_version"] == 2
     assert document["signatures"]["main"] == {
         "inputs": [{"name": "x", "dtype": "float32", "shape": ["n"]}],
         "outputs": [{"name": "output0", "dtype": "float32", "shape": ["n"]}],
@@ -73,7 +73,7 @@ def test_format_1_is_spelled_as_documented(path):
     size = ["*", 4, "n"]
     launch = {"kernel": 0, "buffers": [0, 1], "scalars": [size, 0], "groups": [size, 1, 1], "barrier": True}
     assert document["variants"][0]["programs"] == {
-        "main": {"launches": [launch], "inputs": [0], "outputs": [1]}
+        "main": {"instructions": [{"op": "launch", **launch}], "inputs": [0], "outputs": [1]}
     }
 
 
@@ -193,7 +193,7 @@ def test_a_missing_member_is_named(path, member):
 @pytest.mark.parametrize(
     ("place", "value", "message"),
     [
-        ("format_version", 2, "format version 2, and this xpuc reads up to 1"),
+        ("format_version", 3, "format version 3, and this xpuc reads up to 2"),
         ("format_version", "1", "not an xpuc artifact"),
         ("variants", [], "no variant"),
         ("variants.0", {}, r"manifest.variants\[0\]: .* missing required field `target`"),
@@ -208,10 +208,10 @@ def test_a_missing_member_is_named(path, member):
         ("variants.0.buffers.3.nbytes", ["%", 8, 3, 2], "nbytes: a size cannot be"),
         ("variants.0.buffers.3.nbytes", True, "nbytes: a size cannot be True"),
         ("variants.0.buffers.3.nbytes", ["//", 1, 0], "divides by zero"),
-        ("variants.0.programs.main.launches.0.kernel", 3, "no kernel 3"),
-        ("variants.0.programs.main.launches.0.buffers.0", -1, "no buffer -1"),
-        ("variants.0.programs.main.launches.0.groups", [1, 1], "groups: expected `array` of length 3"),
-        ("variants.0.programs.main.launches.0.scalars.0", "n", "depends on 'n'"),
+        ("variants.0.programs.main.instructions.0.kernel", 3, "no kernel 3"),
+        ("variants.0.programs.main.instructions.0.buffers.0", -1, "no buffer -1"),
+        ("variants.0.programs.main.instructions.0.groups", [1, 1], "groups: expected `array` of length 3"),
+        ("variants.0.programs.main.instructions.0.scalars.0", "n", "depends on 'n'"),
         ("variants.0.programs.main.updates.0.state", 0, "what is not state"),
         ("variants.0.programs.main.outputs", [1], "outputs are not its signature's"),
         ("signatures.main.inputs.0.dtype", "object", "unknown dtype 'object'"),

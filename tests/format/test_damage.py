@@ -18,7 +18,7 @@ from xpuc.format import safetensors
 from xpuc.support import open_files
 
 RELEASED = Path(__file__).parents[1] / "released" / "0.1.0"
-LAUNCH, KERNEL = "variants.1.programs.main.launches.0", "variants.1.kernels.0"
+LAUNCH, KERNEL = "variants.1.programs.main.instructions.0", "variants.1.kernels.0"
 
 
 @pytest.fixture
@@ -152,8 +152,13 @@ def test_the_checksums_may_cover_fields_from_a_later_version(saved):
     [
         ("dynamic", f"{LAUNCH}.buffers", [0], "does not take the 1 buffers"),
         ("dynamic", f"{LAUNCH}.scalars", [], "buffers and 1 scalars that a launch passes"),
-        ("dynamic", "variants.2.programs.main.launches.0.scalars", [], "vulkan/main_0.spv does not take"),
-        ("dynamic", "variants.2.programs.main.launches.0.buffers", [0] * 20, "does not take the 20 buffers"),
+        ("dynamic", "variants.2.programs.main.instructions.0.scalars", [], "vulkan/main_0.spv does not take"),
+        (
+            "dynamic",
+            "variants.2.programs.main.instructions.0.buffers",
+            [0] * 20,
+            "does not take the 20 buffers",
+        ),
         ("dynamic", f"{LAUNCH}.scalars.0", 2**31, "past int32"),
         ("dynamic", f"{LAUNCH}.groups.0", -1, "has -1 groups"),
         ("dynamic", f"{LAUNCH}.groups.0", 2**40, f"has {2**40} groups"),
@@ -173,11 +178,11 @@ def test_the_checksums_may_cover_fields_from_a_later_version(saved):
         ("dynamic", "zeros", ["table.weight"], "is left out, and is not state"),
         ("stateful", "signatures.main.inputs.0.shape", [999], "3996 bytes do not fit buffer"),
         ("stateful", "signatures.main.mutations", [[0, 1]], "a value of another shape"),
-        ("quantized", "variants.1.init.launches", [], "does not fill every derived buffer"),
+        ("quantized", "variants.1.init.instructions", [], "does not fill every derived buffer"),
         ("quantized", f"{KERNEL}.local_memory", -1, "bad work-group"),
         ("matrix", "variants.0.matrix", None, "uses a matrix unit"),
         ("matrix", "variants.0.trials.0.instead_of", "other", "stands in for other"),
-        ("matrix", "variants.0.probes.0.program.launches.0.buffers", [], "does not take the 0 buffers"),
+        ("matrix", "variants.0.probes.0.program.instructions.0.buffers", [], "does not take the 0 buffers"),
         ("training", "training.learning_rates", [float("nan")], "NaN is not a finite number"),
         ("training", "training.learning_rates", [{"float": "nan"}], "a learning rate is nan"),
         ("language", "language.context_length", 0, "holds no token"),

@@ -37,19 +37,12 @@ def test_its_artifacts_and_its_checkpoint_run_without_torch(release, device, tar
     assert done.returncode == 0, done.stderr
 
 
-def upgraded(item):
-    """A launch's last scalar has taken the place of `sliceable`, which changes its variant's checksum."""
-    item = {key: value for key, value in item.items() if not key.startswith("manifest.json#")}
-    return item | {"scalars": [*item["scalars"], 0]} if item.pop("sliceable", False) else item
-
-
 def test_saving_its_artifacts_again_loses_nothing(release, tmp_path):
     for path in release.glob("*.xpu"):
         artifact = Artifact.load(path)
         artifact.save(tmp_path / path.name, external_weights=artifact.weights_file is not None)
         before, after = members_of(path), members_of(tmp_path / path.name)
-        old, new = (json.loads(each.pop("manifest.json"), object_hook=upgraded) for each in (before, after))
-        assert before == after and old == {key: new[key] for key in old}, path.name
+        assert before | {"manifest.json": b""} == after | {"manifest.json": b""}, path.name
         assert Artifact.load(tmp_path / path.name).manifest == artifact.manifest
 
 

@@ -68,7 +68,7 @@ def test_a_fault_in_an_early_submission_is_raised_and_leaves_the_state(machine):
     artifact = accumulator()
     main = artifact.manifest.variants[0].programs["main"]
     heavy = tuple(replace(launch, work=BUDGETS["discrete"].submission) for launch in main.launches)
-    run = load_compiled(with_variants(artifact, {"programs": {"main": replace(main, launches=heavy)}}))
+    run = load_compiled(with_variants(artifact, {"programs": {"main": replace(main, instructions=heavy)}}))
     with pytest.raises(XpucError, match="out of range"):
         run(np.array([0, 9]))
     before = machine.device.submissions

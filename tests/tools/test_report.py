@@ -147,7 +147,7 @@ def test_a_tensor_lives_from_its_writer_to_its_last_reader():
 
 def test_a_result_in_place_continues_its_tensor():
     launches = (writing("copy", (0, 1), 8), writing("add", (0, 1, 1), 8))
-    plan = plan_of(with_program(relay(), launches=launches, outputs=(1,)), n=1)
+    plan = plan_of(with_program(relay(), instructions=launches, outputs=(1,)), n=1)
     assert plan.lifetimes[1:] == [Lifetime(1, 8, 0, 2, "output", "y")]
 
 
@@ -219,7 +219,7 @@ def test_an_artifact_that_does_not_say_what_launches_write(show):
 
 
 def test_a_program_that_launches_nothing(show):
-    page = show(with_program(relay(), launches=()))
+    page = show(with_program(relay(), instructions=()))
     assert [box[:2] for box in boxes(page, ".bar")] == [pytest.approx([0, 1], abs=0.002)]
 
 
@@ -244,7 +244,9 @@ def test_the_filter_hides_rows_until_a_link_needs_them(show):
 
 def test_a_long_program_on_a_narrow_dark_screen(show):
     launches = tuple(writing("copy", (step % 2, 1 - step % 2), 4) for step in range(1500))
-    artifact = with_variants(with_program(relay(), launches=launches), *({"target": name} for name in "ab"))
+    artifact = with_variants(
+        with_program(relay(), instructions=launches), *({"target": name} for name in "ab")
+    )
     page = show(artifact, width=360, scheme="dark")
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
     assert page.each("body", "getComputedStyle(e).backgroundColor") == ["rgb(16, 20, 26)"]

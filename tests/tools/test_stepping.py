@@ -38,7 +38,7 @@ def test_a_launch_needs_only_a_few_copies_of_its_result(machine):
     artifact, x = dynamic_echo("int8"), np.zeros(2**20 - 1, np.int8)
     program = artifact.manifest.variants[0].programs["main"]
     launch = replace(program.launches[0], writes=((1, "n"),))
-    artifact = with_variants(artifact, {"programs": {"main": replace(program, launches=(launch,))}})
+    artifact = with_variants(artifact, {"programs": {"main": replace(program, instructions=(launch,))}})
     member = encode_debug_info(DebugInfo({"main": [[LaunchResult("int8", ("n",), (0,))]]}))
     artifact = replace(artifact, modules={**artifact.modules, debug_member("intel-gpu"): member})
     placement = place(artifact, None, None, None, None)

@@ -126,7 +126,9 @@ def _verifying(members: "_Members", file: IO[bytes], path: Path) -> Iterator[Con
     except ValueError as error:
         raise ValueError(f"in {_WEIGHTS}, {error}") from error
     with watched.scanning(span, (each.span for each in weights.values())) as crc_of_weights:
-        manifest = decode(Manifest, upgrade(document), "manifest")
+        manifest = decode(
+            Manifest, upgrade(document) if document["format_version"] == 1 else document, "manifest"
+        )
         kernels = (kernel for variant in manifest.variants for kernel in variant.every_kernel)
         names = {name for kernel in kernels for name in kernel.members()}
         names |= {TOKENIZER, manifest.language.settings} - {""} if manifest.language else set()
@@ -267,12 +269,18 @@ def _check_expansion(members: Iterable[zipfile.ZipInfo]) -> None:
 
 NEWER_XPUC = "install a newer xpuc, or compile the model with this one"
 
-_HOLDERS_OF_LAUNCHES = ("variants", "probes", "init", "program", "launches")
+_HOLDERS_OF_LAUNCHES = ("variants", "probes", "init", "program")
 
 
 def upgrade(node: Any) -> Any:
     """A copy of a manifest's JSON, or of a part of it, in today's form."""
     match node:
+        case {"launches": list(launches)}:
+            return node | {
+                "instructions": [
+                    e | {"op": "launch"} if isinstance(e, dict) else e for e in upgrade(launches)
+                ]
+            }
         case {"sliceable": True, "scalars": list(scalars)}:
             # Up to xpuc 0.2.0, a launch had this field in the place of its last scalar.
             return node | {"scalars": [*scalars, 0]}

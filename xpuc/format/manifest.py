@@ -1,16 +1,16 @@
 """What an artifact says about itself. docs/reference/artifact-format.md describes the stored form."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, Literal, TypeAlias
 
-from xpuc.format.schema import Constant, Float, Int
-from xpuc.format.sizes import Size, format_size
+from xpuc.format.schema import Constant, Float, Int, tagged_union
+from xpuc.format.sizes import DEVICE_LANES, Number, Size, format_size
 from xpuc.targets.matrices import MatrixShape
 from xpuc.targets.profiles import Family, Feature, Flavour
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 MAIN = "main"
 """The name of the entry point that a module's `forward` becomes."""
@@ -42,7 +42,7 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class Symbol:
-    """A dimension that the inputs of a call set, within inclusive bounds."""
+    """A dimension that a call sets, within inclusive bounds."""
 
     name: str
     lower: Int
@@ -56,8 +56,9 @@ class Symbol:
 
 @dataclass(frozen=True)
 class Check:
-    """A condition on a call's symbols, tested on the host before anything is launched."""
+    """A condition on a call's symbols, which the host tests. A signature's come before any instruction."""
 
+    op: ClassVar[str] = "check"
     left: Size
     relation: Literal["==", "!=", "<", "<="]
     right: Size
@@ -68,13 +69,13 @@ class Check:
 class Tree:
     """How flat tensors nest in a model's arguments or result."""
 
-    kind: Literal["tensor", "constant", "size", "tuple", "list", "dict"]
+    kind: Literal["tensor", "constant", "size", "real", "truth", "tuple", "list", "dict"]
     index: Int = 0
     """Of a tensor: its place in the signature's inputs or outputs."""
     value: Constant = None
     """Of a constant, which export fixed."""
-    size: Size = 0
-    """Of an integer result that follows from the symbols."""
+    size: Number = 0
+    """Of a result that follows from the symbols: an int, or for `real` a float and for `truth` a bool."""
     children: "tuple[Tree, ...]" = ()
     keys: tuple[str | int, ...] = ()
     """Of a dict: one for each child."""
@@ -105,6 +106,8 @@ class Signature:
     symbols: tuple[Symbol, ...] = ()
     checks: tuple[Check, ...] = ()
     layouts: tuple[Layout, ...] = ()
+    data_symbols: tuple[Symbol, ...] = ()
+    """Those that the program sets and that the outputs' shapes or the result name. Inputs set `symbols`."""
 
     @cached_property
     def is_flat(self) -> bool:
@@ -129,6 +132,8 @@ def _format_tree(tree: Tree, tensors: Sequence[TensorSpec]) -> str:
         return repr(tree.value)
     if tree.kind == "size":
         return format_size(tree.size)
+    if tree.kind in ("real", "truth"):
+        return "float" if tree.kind == "real" else "bool"
     items = [_format_tree(child, tensors) for child in tree.children]
     if tree.kind == "dict":
         return "{" + ", ".join(f"{key!r}: {item}" for key, item in zip(tree.keys, items, strict=True)) + "}"
@@ -223,6 +228,7 @@ class Kernel:
 class Launch:
     """One run of a kernel. `kernel` and `buffers` are indices into the variant's lists."""
 
+    op: ClassVar[str] = "launch"
     kernel: Int
     buffers: tuple[Int, ...]
     scalars: tuple[Size, ...]
@@ -242,9 +248,92 @@ class Launch:
     sources: tuple[str, ...] = ()
     """For people: the lines of the model that went into it, such as `model.py:41 in Head.forward`."""
     writes: tuple[tuple[Int, Size], ...] = ()
-    """For `xpuc verify`: the buffer of each of its results, and how many bytes of it the result takes."""
+    """The buffer of each of its results, and the bytes that the result needs there.
+
+    A launch that lists none may write all the `nbytes` of each of its buffers."""
     iterations: Size = 0
     """Of a shader: the most that a work-item's loops take in all, with one for leaving each."""
+
+    def sizes(self) -> tuple[Size, ...]:
+        scalars = (scalar for scalar in self.scalars if scalar != DEVICE_LANES)
+        written = (nbytes for _, nbytes in self.writes)
+        return (*scalars, *self.groups, *written, self.work, self.flops, self.nbytes, self.iterations)
+
+
+@dataclass(frozen=True)
+class Copy:
+    """From the start of one buffer to that of another. It waits for all before it, and all after it wait."""
+
+    op: ClassVar[str] = "copy"
+    source: Int
+    destination: Int
+    nbytes: Size
+
+    @property
+    def buffers(self) -> tuple[int, ...]:
+        return self.source, self.destination
+
+    def sizes(self) -> tuple[Size, ...]:
+        return (self.nbytes,)
+
+
+@dataclass(frozen=True)
+class Read:
+    """Waits for all before it, and sets a symbol to a buffer's first element.
+
+    A bool gives 0 or 1. A float of any width gives a float64.
+    """
+
+    op: ClassVar[str] = "read"
+    symbol: str
+    buffer: Int
+    dtype: str
+
+    @property
+    def buffers(self) -> tuple[int, ...]:
+        return (self.buffer,)
+
+
+@dataclass(frozen=True)
+class Let:
+    """Sets a symbol, which may have been set before."""
+
+    op: ClassVar[str] = "let"
+    symbol: str
+    value: Number
+
+
+@dataclass(frozen=True)
+class If:
+    op: ClassVar[str] = "if"
+    condition: Size
+    """It holds when it is not 0."""
+    then: "tuple[Instruction, ...]"
+    otherwise: "tuple[Instruction, ...]" = ()
+
+
+@dataclass(frozen=True)
+class While:
+    op: ClassVar[str] = "while"
+    condition: Size
+    """Tested before each iteration. It holds when it is not 0."""
+    body: "tuple[Instruction, ...]"
+
+
+if TYPE_CHECKING:
+    Instruction: TypeAlias = Launch | Copy | Read | Let | Check | If | While
+else:
+    Instruction = tagged_union("Instruction", Launch, Copy, Read, Let, Check, If, While)
+
+
+def walk(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
+    """All of them in the order of the text, the nested ones too."""
+    for each in instructions:
+        yield each
+        if isinstance(each, If):
+            yield from walk(each.then + each.otherwise)
+        elif isinstance(each, While):
+            yield from walk(each.body)
 
 
 @dataclass(frozen=True)
@@ -269,9 +358,9 @@ class Update:
 
 @dataclass(frozen=True)
 class Program:
-    """The launches of one entry point, or of `init`, in order."""
+    """The instructions of one entry point, or of `init`, which has only launches."""
 
-    launches: tuple[Launch, ...]
+    instructions: tuple[Instruction, ...]
     inputs: tuple[Int, ...] = ()
     """The buffer of each input of the signature. Inputs and outputs are dense and row-major."""
     outputs: tuple[Int, ...] = ()
@@ -279,10 +368,26 @@ class Program:
     faults: tuple[str, ...] = ()
     """A value n in the fault buffer raises `faults[n - 1]`."""
 
+    @cached_property
+    def launches(self) -> tuple[Launch, ...]:
+        """In the order of the text, the nested ones too."""
+        return tuple(each for each in walk(self.instructions) if isinstance(each, Launch))
+
+    def map_launches(self, change: Callable[[Launch], Launch]) -> "Program":
+        def visit(each: Instruction) -> Instruction:
+            if isinstance(each, If):
+                return If(each.condition, tuple(map(visit, each.then)), tuple(map(visit, each.otherwise)))
+            if isinstance(each, While):
+                return While(each.condition, tuple(map(visit, each.body)))
+            return change(each) if isinstance(each, Launch) else each
+
+        return replace(self, instructions=tuple(map(visit, self.instructions)))
+
     def named_buffers(self) -> set[int]:
-        launched = (index for launch in self.launches for index in launch.buffers)
+        users = (each for each in walk(self.instructions) if isinstance(each, Launch | Copy | Read))
+        used = (index for each in users for index in each.buffers)
         updated = (index for update in self.updates for index in (update.state, update.source))
-        return {*self.inputs, *self.outputs, *launched, *updated}
+        return {*self.inputs, *self.outputs, *used, *updated}
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,8 @@ def encode(value: Any) -> Any:
     """`value` in JSON's types. `msgspec.to_builtins` would keep the defaults of a dataclass."""
     if is_dataclass(value):
         pairs = ((field, getattr(value, field.name)) for field in fields(value))
-        return {field.name: encode(item) for field, item in pairs if item != field.default}
+        tag = {"op": value.op} if hasattr(value, "op") else {}
+        return tag | {field.name: encode(item) for field, item in pairs if item != field.default}
     if isinstance(value, tuple | list):
         return [encode(item) for item in value]
     if isinstance(value, dict):
@@ -86,10 +87,16 @@ def encode(value: Any) -> Any:
 def decode(kind: type[_Record], data: Any, name: str) -> _Record:
     """The dataclass that `encode` gave `data` for. An error gives the field's path, starting with `name`."""
     try:
-        return msgspec.convert(data, kind, dec_hook=lambda custom, item: custom.decode(item))
+        return _convert(data, kind)
     except msgspec.ValidationError as error:
-        problem, _, path = str(error).partition(" - at `$")
-        raise ManifestError(f"{name}{path.rstrip('`')}: {problem[:1].lower()}{problem[1:]}") from None
+        # Each tagged union on the way adds a part of the path.
+        problem, *parts = str(error).split(" - at `$")
+        path = "".join(part.rstrip("`") for part in reversed(parts))
+        raise ManifestError(f"{name}{path}: {problem[:1].lower()}{problem[1:]}") from None
+
+
+def _convert(data: Any, kind: type[_Record]) -> _Record:
+    return msgspec.convert(data, kind, dec_hook=lambda custom, item: custom.decode(item))
 
 
 class _Custom(type):
@@ -101,6 +108,22 @@ class _Custom(type):
 def custom_type(name: str, decode: Callable[[Any], Any]) -> Any:
     """The annotation, at run time, for a type that msgspec cannot describe. `decode` raises `ValueError`."""
     return _Custom(name, (), {"decode": staticmethod(decode)})
+
+
+def tagged_union(name: str, *kinds: Any) -> Any:
+    """The annotation for one of several dataclasses, which their class attribute `op` tells apart."""
+    by_tag = {kind.op: kind for kind in kinds}
+
+    def decode(data: Any) -> Any:
+        match data:
+            case {"op": str(tag)} if tag in by_tag:
+                try:
+                    return _convert(data, by_tag[tag])
+                except msgspec.ValidationError as error:
+                    raise ValueError(str(error)) from None
+        raise ValueError(f"expected an object whose `op` is one of {', '.join(by_tag)}")
+
+    return custom_type(name, decode)
 
 
 def _decode_float(data: Any) -> float:

@@ -2,7 +2,8 @@
 
 An expression is data: an integer, a symbol's name, or a tuple of an operator and its operands, such as
 `("*", 4, "batch", ("+", "tokens", 1))`. Where a model rounds a float to get a size, the one operand of that
-rounding is an expression in float64, such as `("floor", ("fdiv", "height", 3))`.
+rounding is an expression in float64, such as `("floor", ("fdiv", "height", 3))`. So are the two operands of a
+comparison, which makes 0 or 1.
 """
 
 import contextlib
@@ -18,8 +19,14 @@ from xpuc.support.errors import XpucError
 
 if TYPE_CHECKING:
     Size: TypeAlias = "int | str | tuple[Size, ...]"
+    Number: TypeAlias = Size
+    """A size, or an expression in float64."""
 else:
     Size = custom_type("Size", lambda data: _decode(data)[0])
+    Number = custom_type("Number", lambda data: _decode_float(data))
+
+Symbols: TypeAlias = dict[str, Any]
+"""Their values: ints, and floats for those that stand only where a float64 does."""
 
 DEVICE_LANES = "device.lanes"
 """A name that a launch's scalars may use besides the symbols: how many float32 a vector register holds."""
@@ -38,6 +45,7 @@ ROUNDINGS: dict[str, Callable[[float], int]] = {
     "ceil": math.ceil,
     "round": round,
 }
+COMPARISONS: dict[str, Callable[[float, float], bool]] = {"fless": operator.lt, "fequal": operator.eq}
 FLOAT_OPERATORS: dict[str, Callable[[float, float], float]] = {
     "fadd": operator.add,
     "fmul": operator.mul,
@@ -52,7 +60,7 @@ _SYMBOL_BITS, _ROUNDED_BITS = 32, 64
 """The most that a symbol and a rounded float have."""
 _MOST_BITS = 960
 """Whatever its symbols are, a size from a file stays quick to compute and within the range of a float."""
-_INFIX = {"fadd": "+", "fmul": "*", "fdiv": "/", "pow": "**"}
+_INFIX = {"fadd": "+", "fmul": "*", "fdiv": "/", "pow": "**", "fless": "<", "fequal": "=="}
 
 
 class UndefinedSizeError(XpucError, ZeroDivisionError):
@@ -66,8 +74,10 @@ def evaluate(size: Size, symbols: Mapping[str, int]) -> int:
         return symbols[size]
     name, *operands = size
     try:
-        if name not in ROUNDINGS:
-            return _OPERATORS[str(name)]([evaluate(operand, symbols) for operand in operands])
+        if name in _OPERATORS:
+            return _OPERATORS[name]([evaluate(operand, symbols) for operand in operands])
+        if name in COMPARISONS:
+            return int(COMPARISONS[name](*(_evaluate_float(operand, symbols) for operand in operands)))
         rounded = _round(str(name), operands[0], tuple(symbols.items()))
         if rounded.bit_length() <= _ROUNDED_BITS:
             return rounded
@@ -76,6 +86,20 @@ def evaluate(size: Size, symbols: Mapping[str, int]) -> int:
     except (OverflowError, ValueError):
         pass
     raise UndefinedSizeError(f"the model's size {format_size(size)} is too large, or not a number")
+
+
+def evaluate_number(number: Number, symbols: Mapping[str, int]) -> int | float:
+    if not is_float(number):
+        return evaluate(number, symbols)
+    try:
+        return _evaluate_float(number, symbols)
+    except (ArithmeticError, ValueError) as error:
+        raise UndefinedSizeError(f"the model's float {format_size(number)} has no value: {error}") from None
+
+
+def is_float(number: Number) -> bool:
+    """Whether its outermost operator is one of float64."""
+    return isinstance(number, tuple) and number[0] in FLOAT_OPERATORS
 
 
 @functools.lru_cache(256)
@@ -91,9 +115,12 @@ def _evaluate_float(size: Size, symbols: Mapping[str, int]) -> float:
 
 
 def evaluate_or_zero(size: Size, symbols: Mapping[str, int]) -> int:
-    """For symbols at their bounds, where a size may be undefined because the checks allow no such call."""
+    """For symbols at their bounds, where a size may be undefined because the checks allow no such call.
+
+    A symbol without a value, as one that depends on the data is before a call, counts as 0.
+    """
     try:
-        return evaluate(size, symbols)
+        return evaluate(size, {name: symbols.get(name, 0) for name in symbols_in(size)})
     except UndefinedSizeError:
         return 0
 
@@ -104,6 +131,14 @@ def symbols_in(size: Size) -> set[str]:
     if isinstance(size, str):
         return {size}
     return {name for operand in size[1:] for name in symbols_in(operand)}
+
+
+def integers_in(number: Number) -> set[str]:
+    """The symbols that stand where a float64 may not, if the whole must be a size."""
+    if not isinstance(number, tuple):
+        return symbols_in(number)
+    operands = [each for each in number[1:] if number[0] in _OPERATORS or not isinstance(each, str)]
+    return {name for operand in operands for name in integers_in(operand)}
 
 
 def format_size(size: Size) -> str:
@@ -136,6 +171,8 @@ def _decode(data: Any) -> tuple[Size, float]:
             size, bits = data, data.bit_length()
         case [str(name), operand] if name in ROUNDINGS:
             size, bits = (name, _decode_float(operand)), _ROUNDED_BITS
+        case [str(name), left, right] if name in COMPARISONS:
+            size, bits = (name, _decode_float(left), _decode_float(right)), 1
         case [str(name), _, *others] if name in _OPERATORS and (name not in ("//", "%") or len(others) == 1):
             operands, widths = zip(*map(_decode, data[1:]), strict=True)
             size = (name, *operands)

@@ -11,7 +11,7 @@ from xpuc.support.errors import XpucError
 
 Shape: TypeAlias = tuple[int, ...]
 
-INT32 = range(-(2**31), 2**31)
+INT32, INT64 = range(-(2**31), 2**31), range(-(2**63), 2**63)
 
 _RELATIONS = {"==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le}
 
@@ -73,10 +73,14 @@ def bind_symbols(signature: Signature, shapes: Sequence[Shape]) -> dict[str, int
     _check_extents(signature, shapes, sources, symbols)
     _check_ranges(signature, sources, symbols)
     for check in signature.checks:
-        if not _RELATIONS[check.relation](evaluate(check.left, symbols), evaluate(check.right, symbols)):
+        if not holds(check, symbols):
             condition = f"{format_size(check.left)} {check.relation} {format_size(check.right)}"
             raise XpucError(f"the model needs {condition}, but {format_symbols(symbols)}: {check.message}")
     return symbols
+
+
+def holds(check: Check, symbols: Mapping[str, int]) -> bool:
+    return bool(_RELATIONS[check.relation](evaluate(check.left, symbols), evaluate(check.right, symbols)))
 
 
 def accepts(signature: Signature, shapes: Sequence[Shape]) -> bool:

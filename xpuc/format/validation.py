@@ -5,6 +5,7 @@ since a driver takes both on trust.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 
@@ -12,25 +13,34 @@ from xpuc.format.dtypes import DTYPES, count_bytes
 from xpuc.format.manifest import (
     MAIN,
     Buffer,
+    Check,
+    Copy,
+    If,
+    Instruction,
     Kernel,
     Launch,
+    Let,
     Manifest,
     Probe,
     Program,
+    Read,
     Signature,
     TensorSpec,
     Tree,
     Variant,
     Weight,
+    While,
+    walk,
 )
 from xpuc.format.quantization import stored_shapes
 from xpuc.format.schema import ManifestError
-from xpuc.format.sizes import DEVICE_LANES, Size, evaluate, symbols_in
+from xpuc.format.sizes import DEVICE_LANES, Number, Size, evaluate, integers_in, is_float, symbols_in
 from xpuc.format.spirv import CPU_IMPORTS, FLOAT64, PUSH_CONSTANT_BYTES, Declarations, has_header
-from xpuc.format.symbols import INT32, find_sources, smallest_symbols
+from xpuc.format.symbols import INT32, find_sources
 
 _LARGEST_PROBE = 1024
 _MOST_AXES = 64
+_MOST_NESTING = 64
 _MOST_PADDING = 2**16
 """By which a group of quantized elements may be longer than its axis."""
 _ELF_MAGIC = b"\x7fELF"
@@ -81,13 +91,16 @@ def _validate_quantization(weights: Mapping[str, Weight]) -> None:
 def _validate_signature(signature: Signature) -> None:
     symbols = find_sources(signature)
     _require(symbols.keys() <= {symbol.name for symbol in signature.symbols}, "a symbol has no bounds")
-    _require_distinct([symbol.name for symbol in signature.symbols], "symbols")
+    _require_distinct([symbol.name for symbol in signature.symbols + signature.data_symbols], "symbols")
+    finally_set = {*symbols, *(symbol.name for symbol in signature.data_symbols)}
     for symbol in signature.symbols:
         is_sound = abs(symbol.lower) < 2**32 and (symbol.upper is None or symbol.lower <= symbol.upper)
         _require(is_sound and symbol.name != DEVICE_LANES, f"{symbol.name!r} has a bad range")
     for spec in signature.inputs + signature.outputs:
         _require_dtypes(spec.name, spec.dtype)
         _require_shape(spec.name, spec.shape)
+        _require_bound(spec.shape, finally_set, f"the shape of {spec.name!r}")
+    for spec in signature.inputs:
         _require_bound(spec.shape, symbols, f"the shape of {spec.name!r}")
     for check in signature.checks:
         _require_bound((check.left, check.right), symbols, "a check")
@@ -100,11 +113,12 @@ def _validate_signature(signature: Signature) -> None:
 
     _require(signature.arguments.kind == "dict", "the arguments are not a dict")
     arguments = list(_walk(signature.arguments))
-    _require(all(node.kind != "size" for node in arguments), "an argument is a size")
+    _require(all(node.kind not in ("size", "real", "truth") for node in arguments), "an argument is a size")
     places = sorted(node.index for node in arguments if node.kind == "tensor")
     _require(places == list(range(len(signature.inputs))), "the arguments do not name each input once")
     for node in _walk(signature.result):
-        _require_bound((node.size,), symbols, "the result")
+        _require_bound((node.size,), finally_set, "the result")
+        _require(node.kind == "real" or not is_float(node.size), "a float stands for a size in the result")
         if node.kind == "tensor":
             _require_indices((node.index,), signature.outputs, "output")
 
@@ -131,17 +145,19 @@ def _walk(tree: Tree) -> Iterator[Tree]:
 def _validate_variant(
     variant: Variant, signatures: Mapping[str, Signature], weights: Mapping[str, Weight]
 ) -> None:
-    smallest = smallest_symbols(signatures)
+    symbols = {symbol.name for signature in signatures.values() for symbol in signature.symbols}
+    symbols |= {each.symbol for program in variant.programs.values() for each in _setters(program)}
     for trial in variant.trials:
         _require_groups(trial.groups)
-    _require_bound((size for trial in variant.trials for size in trial.groups), smallest, "a trial")
+    _require_bound((size for trial in variant.trials for size in trial.groups), symbols, "a trial")
     for buffer in variant.buffers:
-        _validate_buffer(buffer, weights, smallest)
+        _validate_buffer(buffer, weights, symbols)
     _require(sum(buffer.kind == "fault" for buffer in variant.buffers) <= 1, "there are two fault buffers")
 
     init = variant.init
     _require(not (init.inputs or init.outputs or init.updates), "init has inputs, outputs or updates")
-    _validate_program(init, variant, ())
+    _require(init.instructions == init.launches, "init has other instructions than launches")
+    _validate_program(init, variant, set())
     _require(variant.programs.keys() == signatures.keys(), "the programs and signatures differ")
     for name, program in variant.programs.items():
         _validate_entry_point(program, signatures[name], variant, weights)
@@ -179,33 +195,102 @@ def _validate_buffer(buffer: Buffer, weights: Mapping[str, Weight], symbols: Col
         _require(nbytes >= count_bytes(weight.dtype, weight.shape), f"{weight.name!r} overflows its buffer")
 
 
-def _validate_program(program: Program, variant: Variant, symbols: Collection[str]) -> None:
+def _validate_program(program: Program, variant: Variant, symbols: set[str]) -> set[str]:
+    """Gives the symbols that are set at its end, on every path."""
     _require_indices(program.named_buffers(), variant.buffers, "buffer")
-    for launch in program.launches:
-        _require_indices((launch.kernel,), variant.kernels, "kernel")
-        _validate_launch(launch, symbols)
     has_fault_buffer = any(buffer.kind == "fault" for buffer in variant.buffers)
     _require(has_fault_buffer or not program.faults, "there are faults but no fault buffer")
+    return _validate_instructions(program.instructions, variant, symbols, 0)
 
 
-def _validate_launch(launch: Launch, symbols: Collection[str]) -> None:
+def _validate_instructions(
+    instructions: Iterable[Instruction], variant: Variant, given: set[str], depth: int
+) -> set[str]:
     """What depends on the symbols is checked when a call gives them values."""
-    scalars = [scalar for scalar in launch.scalars if scalar != DEVICE_LANES]
-    _require_bound((*scalars, *launch.groups, launch.work, launch.flops, launch.nbytes), symbols, "a launch")
-    _require_bound((launch.iterations,), symbols, "a launch's iterations")
-    _require_bound((nbytes for _, nbytes in launch.writes), symbols, "a launch's result")
+    _require(depth <= _MOST_NESTING, f"instructions are nested more than {_MOST_NESTING} deep")
+    symbols = set(given)
+    for each in instructions:
+        _require_bound(_numbers_of(each), symbols, f"an instruction `{each.op}`")
+        match each:
+            case Launch():
+                _validate_launch(each, variant, symbols)
+            case Read():
+                _require_dtypes(each.symbol, each.dtype)
+                symbols.add(each.symbol)
+            case Let():
+                symbols.add(each.symbol)
+            case If():
+                sides = (each.then, each.otherwise)
+                then, otherwise = (
+                    _validate_instructions(side, variant, symbols, depth + 1) for side in sides
+                )
+                symbols = then & otherwise
+            case While():
+                _validate_instructions(each.body, variant, symbols, depth + 1)
+    return symbols
+
+
+def _numbers_of(instruction: Instruction) -> tuple[Number, ...]:
+    match instruction:
+        case Launch() | Copy():
+            return instruction.sizes()
+        case Let():
+            return (instruction.value,)
+        case Check():
+            return instruction.left, instruction.right
+        case If() | While():
+            return (instruction.condition,)
+    return ()
+
+
+def _validate_launch(launch: Launch, variant: Variant, symbols: Collection[str]) -> None:
+    _require_indices((launch.kernel,), variant.kernels, "kernel")
     _require({index for index, _ in launch.writes} <= set(launch.buffers), "a launch's result has no buffer")
+    if not launch.writes:
+        _require_bound((variant.buffers[index].nbytes for index in launch.buffers), symbols, "a buffer")
     _require_groups(launch.groups)
-    for scalar in scalars:
+    for scalar in launch.scalars:
         _require(not isinstance(scalar, int) or scalar in INT32, f"the scalar {scalar} is past int32")
+
+
+def _setters(program: Program) -> list[Read | Let]:
+    return [each for each in walk(program.instructions) if isinstance(each, Read | Let)]
+
+
+def _validate_setters(program: Program, signature: Signature, variant: Variant) -> None:
+    """They leave the inputs' symbols alone, and a float64 that they set never stands for an integer."""
+    fixed = {DEVICE_LANES, *(symbol.name for symbol in signature.symbols)}
+    floats, copies = [], defaultdict(list)
+    for each in _setters(program):
+        _require(each.symbol not in fixed, f"an instruction sets {each.symbol!r}, which is not its to set")
+        if "float" in each.dtype if isinstance(each, Read) else is_float(each.value):
+            floats.append(each.symbol)
+        elif isinstance(each, Let):
+            copies[each.value].append(each.symbol)
+    for name in floats:  # It grows.
+        floats += copies.pop(name, ())
+
+    numbers = [extent for spec in signature.outputs for extent in spec.shape]
+    numbers += (variant.buffers[index].nbytes for index in program.named_buffers())
+    for node in _walk(signature.result):
+        numbers.append(("floor", node.size) if node.kind == "real" else node.size)
+    for each in walk(program.instructions):
+        numbers += [("floor", each.value)] if isinstance(each, Let) else _numbers_of(each)
+    misplaced = {name for number in set(numbers) for name in integers_in(number)}.intersection(floats)
+    _require(not misplaced, f"the float {min(misplaced, default='')!r} stands for a size")
 
 
 def _validate_entry_point(
     program: Program, signature: Signature, variant: Variant, weights: Mapping[str, Weight]
 ) -> None:
-    symbols = find_sources(signature)
-    _validate_program(program, variant, symbols)
+    given = set(find_sources(signature))
+    finally_set = _validate_program(program, variant, given)
+    _require_bound((symbol.name for symbol in signature.data_symbols), finally_set, "the result")
+    setters = _setters(program)
+    symbols = given | {each.symbol for each in setters}
     _require_bound((variant.buffers[index].nbytes for index in program.named_buffers()), symbols, "a buffer")
+    if setters:
+        _validate_setters(program, signature, variant)
     _require(len(program.inputs) == len(signature.inputs), "a program's inputs are not its signature's")
     _require(len(program.outputs) == len(signature.outputs), "a program's outputs are not its signature's")
     _require(all(variant.buffers[i].kind == "arena" for i in program.inputs), "an input is not in an arena")
@@ -341,4 +426,4 @@ def _require_indices(indices: Iterable[int], items: Sized, what: str) -> None:
 def _require_bound(sizes: Iterable[Size], symbols: Collection[str], what: str) -> None:
     for size in sizes:
         for name in () if isinstance(size, int) else symbols_in(size):
-            _require(name in symbols, f"{what} depends on {name!r}, which no input sets for it")
+            _require(name in symbols, f"{what} depends on {name!r}, which is not set for it")

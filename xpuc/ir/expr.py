@@ -17,7 +17,7 @@ from functools import cached_property, lru_cache
 from typing import Any, ClassVar, Literal, TypeAlias
 from weakref import WeakValueDictionary
 
-from xpuc.format.sizes import FLOAT_OPERATORS, ROUNDINGS, Size
+from xpuc.format.sizes import COMPARISONS, FLOAT_OPERATORS, ROUNDINGS, Size
 from xpuc.format.symbols import INT32
 
 Kind: TypeAlias = Literal["variable", "//", "min", "max"]
@@ -312,6 +312,8 @@ def from_size(size: Size, variables: Mapping[str, Expr]) -> Expr:
         return Expr.of(size)
     if isinstance(size, str):
         return variables[size]
+    if size[0] in COMPARISONS:
+        return variable(json.dumps(size), 0, 1)
     if size[0] in ROUNDINGS:
         ends = (max(INT32[0], min(end, INT32[-1])) for end in _float_interval(size[1], variables))
         return variable(json.dumps(size), *map(ROUNDINGS[str(size[0])], ends))

@@ -11,7 +11,7 @@ import numpy as np
 from xpuc.format import tensors
 from xpuc.format.dtypes import Array
 from xpuc.format.manifest import Signature, Tree
-from xpuc.format.sizes import evaluate
+from xpuc.format.sizes import evaluate, evaluate_number
 from xpuc.format.symbols import bind_symbols
 from xpuc.runtime.device_tensors import DeviceTensor
 from xpuc.support.errors import XpucError
@@ -100,6 +100,10 @@ def build_tree(tree: Tree, tensors: Sequence[Any], symbols: Mapping[str, int]) -
         return tree.value
     if tree.kind == "size":
         return evaluate(tree.size, symbols)
+    if tree.kind == "real":
+        return float(evaluate_number(tree.size, symbols))
+    if tree.kind == "truth":
+        return bool(evaluate(tree.size, symbols))
     children = [build_tree(child, tensors, symbols) for child in tree.children]
     if tree.kind == "dict":
         return dict(zip(tree.keys, children, strict=True))

@@ -9,9 +9,10 @@ import numpy as np
 
 from xpuc.format.dtypes import DTYPES, Array, as_bytes, count_bytes
 from xpuc.format.manifest import Signature
+from xpuc.format.sizes import Symbols
 from xpuc.format.symbols import Shape
 from xpuc.runtime.drivers.protocol import DeviceBuffer
-from xpuc.runtime.execution.executor import Executor, Plan, Residence
+from xpuc.runtime.execution.executor import Executor, Outputs, Plan, Residence
 from xpuc.runtime.leases import Lease
 from xpuc.support import interrupts
 from xpuc.support.errors import XpucError
@@ -104,7 +105,7 @@ class TensorStore:
         plan: Plan,
         signature: Signature,
         inputs: Sequence[Array | DeviceTensor],
-    ) -> list[Array | DeviceTensor]:
+    ) -> tuple[list[Array | DeviceTensor], Symbols]:
         """Make one call. The caller has its turn on the device."""
         given = {place: each for place, each in enumerate(inputs) if isinstance(each, DeviceTensor)}
         buffers = {
@@ -112,12 +113,17 @@ class TensorStore:
             for place, each in given.items()
         }
         kept = {output: given[written] for written, output in signature.mutations if written in given}
+
+        def prepare(outputs: Outputs) -> None:
+            kept.update(self._make(model, {i: outputs[i] for i in plan.residence.outputs if i not in kept}))
+
         with interrupts.held():
-            kept |= self._make(model, {i: plan.outputs[i] for i in plan.residence.outputs if i not in kept})
             executor.copy_in(plan, buffers, [each.nbytes for each in inputs])
-            downloaded = iter(executor.run(plan, [each for each in inputs if isinstance(each, np.ndarray)]))
-            executor.copy_out(plan, {place: tensor._buffer for place, tensor in kept.items()})
-        return [kept[place] if place in kept else next(downloaded) for place in range(len(plan.outputs))]
+            on_host = [each for each in inputs if isinstance(each, np.ndarray)]
+            arrays, symbols = executor.run(plan, on_host, prepare)
+            executor.copy_out(plan, {place: (each._buffer, each.nbytes) for place, each in kept.items()})
+        downloaded = iter(arrays)
+        return [kept[i] if i in kept else next(downloaded) for i in range(len(signature.outputs))], symbols
 
     def free_dropped(self) -> None:
         with interrupts.held():

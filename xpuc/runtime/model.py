@@ -141,11 +141,10 @@ class CompiledModel(AbstractContextManager["CompiledModel"]):
         if staying or DeviceTensor in map(type, inputs):
             signature = self._signatures[entry]
             plan = executor.plan(entry, shapes, residence_of(signature, inputs, staying))
-            return self._store.run(self, executor, plan, signature, inputs), plan.symbols
+            return self._store.run(self, executor, plan, signature, inputs)
         if self._store.dropped:
             self._store.free_dropped()
-        plan = executor.plan(entry, shapes)
-        return executor.run(plan, inputs), plan.symbols
+        return executor.run(executor.plan(entry, shapes), inputs)
 
     def state_dict(self) -> dict[str, Array]:
         """Copies of the parameters and persistent buffers as they are now, under their PyTorch names."""

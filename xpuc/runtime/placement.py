@@ -120,8 +120,7 @@ def _with_programs(variant: Variant, init: Program, programs: dict[str, Program]
     numbers = {old: new for new, old in enumerate(used)}
 
     def renumber(program: Program) -> Program:
-        launches = tuple(replace(launch, kernel=numbers[launch.kernel]) for launch in program.launches)
-        return replace(program, launches=launches)
+        return program.map_launches(lambda launch: replace(launch, kernel=numbers[launch.kernel]))
 
     return replace(
         variant,
@@ -145,7 +144,7 @@ def _run_probe(device: Device, artifact: Artifact, variant: Variant, probe: Prob
     model = replace(artifact, manifest=manifest, weights=weights, weights_file=None)
     executor = Executor(device, model, variant, weights)
     plan = executor.plan(MAIN, (left.shape,))
-    product, widened = executor.run(plan, [left.astype(DTYPES[probe.dtype])])
+    (product, widened), _ = executor.run(plan, [left.astype(DTYPES[probe.dtype])])
     if not np.array_equal(widened, left):
         return _Failure("even a plain copy is wrong, as on a simulated device", blames_matrix_unit=False)
     if wrong := np.count_nonzero(product != left @ right):

@@ -40,7 +40,7 @@ def count_results(signature: Signature) -> int:
     def leaves(tree: Tree) -> int:
         if tree.kind == "constant":
             return int(tree.value is not None)
-        return 1 if tree.kind in ("tensor", "size") else sum(map(leaves, tree.children))
+        return sum(map(leaves, tree.children)) if tree.kind in ("tuple", "list", "dict") else 1
 
     return leaves(signature.result) + len(signature.mutations)
 

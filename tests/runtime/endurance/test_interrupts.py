@@ -180,7 +180,7 @@ def test_a_long_call_without_state_stops_at_the_next_submission(ledger):
         scale = run.entry("scale", on_device=True)
         scale(X)
         [plan] = run._executor._plans.values()
-        plan.submissions._recordings = [Pressing(), Pressing()]
+        plan.first.submissions._recordings = [Pressing(), Pressing()]
         with pytest.raises(KeyboardInterrupt):
             scale(X)
     assert len(ran) == 1

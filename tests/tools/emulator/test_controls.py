@@ -109,7 +109,7 @@ def test_a_store_past_the_result_is_out_of_bounds(artifact, family):
     *others, last = variant.programs["main"].launches
     ((buffer, nbytes),) = last.writes
     program = replace(
-        variant.programs["main"], launches=(*others, replace(last, writes=((buffer, nbytes - 2048),)))
+        variant.programs["main"], instructions=(*others, replace(last, writes=((buffer, nbytes - 2048),)))
     )
     manifest = replace(artifact.manifest, variants=(replace(variant, programs={"main": program}),))
     message = error_of(load(replace(artifact, manifest=manifest), family), family, "softmax")

@@ -1,7 +1,7 @@
 """Kernels on a CPU read a call's inputs and write its results where the caller has them, without copies."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -15,14 +15,13 @@ from xpuc.runtime.drivers.protocol import BUFFER_ALIGNMENT, Loan
 _LARGE = 16 * 2**20
 
 
-def lendable(program: Program, arenas: Mapping[int, int], transfers: Sequence[tuple[int, int]]) -> set[int]:
+def lendable(
+    program: Program, written: Set[int], arenas: Mapping[int, int], transfers: Sequence[tuple[int, int]]
+) -> set[int]:
     """The buffers of those `transfers` whose array can serve for the whole call.
 
     It must be as large as the buffer, and an input's must not be written.
     """
-    if not all(launch.writes for launch in program.launches):
-        return set()
-    written = {index for launch in program.launches for index, _ in launch.writes}
     roles = Counter(_boundary(program))
     return {
         index

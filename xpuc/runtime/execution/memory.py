@@ -1,12 +1,13 @@
 """A variant's buffers on a device."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 
 import numpy as np
 
 from xpuc.format.dtypes import DTYPES, Array, as_bytes
 from xpuc.format.manifest import Manifest, Variant
-from xpuc.runtime.drivers.protocol import BUFFER_ALIGNMENT, READ_SLACK, Device, DeviceBuffer
+from xpuc.runtime.drivers.protocol import BUFFER_ALIGNMENT, READ_SLACK, Copy, Device, DeviceBuffer
 from xpuc.support.errors import XpucError
 from xpuc.support.wording import list_some
 
@@ -47,14 +48,23 @@ class Memory:
         for index in list(self._buffers):
             self.free(index)
 
-    def holds(self, sizes: Mapping[int, int]) -> bool:
-        return all(index in self and nbytes <= self.capacities[index] for index, nbytes in sizes.items())
+    def lacking(self, sizes: Mapping[int, int]) -> dict[int, int]:
+        return {index: nbytes for index, nbytes in sizes.items() if nbytes > self.capacities.get(index, -1)}
 
-    def grow(self, sizes: Mapping[int, int]) -> None:
-        """Make room, losing the contents. It grows by half, so that slowly rising sizes seldom need it."""
-        for index, nbytes in sizes.items():
-            if not self.holds({index: nbytes}):
-                self.allocate(index, max(nbytes, self.capacities.get(index, 0) * 3 // 2))
+    def grow(self, index: int, nbytes: int, *, keeps_contents: bool) -> None:
+        """It grows by half, so that slowly rising sizes seldom need it. A failure loses the buffer."""
+        capacity = self.capacities.get(index, 0)
+        if not (keeps_contents and capacity):
+            self.allocate(index, max(nbytes, capacity * 3 // 2))
+            return
+        del self.capacities[index]
+        with closing(self._buffers.pop(index)) as old:
+            try:
+                self.allocate(index, max(nbytes, capacity * 3 // 2))
+            except XpucError:
+                self.allocate(index, nbytes)
+            with closing(self._device.record([Copy(old, self[index], capacity)])) as recording:
+                recording.run((), ())
 
     def write(self, index: int, array: Array) -> None:
         if array.size:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
+from xpuc.format import manifest
 from xpuc.format.dtypes import HostBytes
 from xpuc.format.manifest import Launch
 from xpuc.format.sizes import DEVICE_LANES, evaluate
@@ -109,18 +110,23 @@ def run_copies(device: Device, copies: Sequence[Copy]) -> None:
 
 
 def dispatches(
-    launches: Iterable[Launch],
+    steps: Iterable[Launch | manifest.Copy],
     kernels: Sequence[DeviceKernel],
     memory: Memory,
     symbols: Mapping[str, int],
     device: Device,
     loans: Mapping[int, Loan] | None = None,
 ) -> Iterator[tuple[Command, int]]:
-    """The commands for `launches`, each with its share of the work. `loans` are by their buffer's index."""
+    """The commands for `steps`, each with its share of the work. `loans` are by their buffer's index."""
     symbols = {**symbols, DEVICE_LANES: device.info.vector_lanes}
     budget = _budget_of(device.info)
     is_idle = False
-    for launch in launches:
+    for launch in steps:
+        if isinstance(launch, manifest.Copy):
+            nbytes = 0 if launch.source == launch.destination else max(evaluate(launch.nbytes, symbols), 0)
+            copy = Copy(memory[launch.source], memory[launch.destination], nbytes)
+            yield from ((Barrier(), 0), (copy, 0), (Barrier(), 0))
+            continue
         if launch.barrier and not is_idle:
             yield Barrier(), 0
         is_idle |= launch.barrier

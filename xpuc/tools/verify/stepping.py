@@ -103,7 +103,8 @@ class Stepper:
             raise damaged_debug_info(f"it does not describe launch {index} of {program}") from error
 
     def _size(self, buffer: int) -> int:
-        return max(evaluate(self._variant.buffers[buffer].nbytes, self._symbols), 0)
+        memory = self._executor.memory
+        return memory.capacities[buffer] if buffer in memory else 0
 
 
 def unpack(data: HostBytes, result: LaunchResult, symbols: Mapping[str, int]) -> Array:

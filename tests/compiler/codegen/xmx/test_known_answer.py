@@ -116,8 +116,8 @@ def test_a_device_that_computes_nothing_is_not_refused_for_its_matrix_unit(artif
     """As Intel's simulated devices do. Here the launches of the probe and the model are taken away."""
     variant = artifact.manifest.variants[1]
     (probe,) = variant.probes
-    idle = replace(probe, program=replace(probe.program, launches=()))
-    programs = {"main": replace(variant.programs["main"], launches=())}
+    idle = replace(probe, program=replace(probe.program, instructions=()))
+    programs = {"main": replace(variant.programs["main"], instructions=())}
     with xpuc.load_compiled(only_dg2(artifact, probes=(idle,), programs=programs), "xpu", "dg2") as run:
         assert run.target == "dg2"
     (warning,) = warnings(caplog)

@@ -58,7 +58,7 @@ def test_a_compiled_model_is_wrong_without_any_one_of_its_barriers():
         launches = tuple(
             replace(each, barrier=each.barrier and i != place) for i, each in enumerate(main.launches)
         )
-        changed = with_variants(artifact, {"programs": {"main": replace(main, launches=launches)}})
+        changed = with_variants(artifact, {"programs": {"main": replace(main, instructions=launches)}})
         with xpuc.load_compiled(changed, "xpu") as run:
             return torch.allclose(run(x), model(x), atol=1e-5)
 

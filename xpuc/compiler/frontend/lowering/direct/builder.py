@@ -18,7 +18,7 @@ from torch_mlir.extras.fx_importer import GraphNodeImporter
 
 from xpuc.compiler.frontend.registering import registering
 from xpuc.compiler.frontend.sizes.symbols import InexpressibleSize, Symbols, expression_of
-from xpuc.format.sizes import ROUNDINGS, Size
+from xpuc.format.sizes import COMPARISONS, ROUNDINGS, Size
 from xpuc.ir.dialect import HOST_SIZE, make_size_op
 from xpuc.ir.generics import make_generic
 from xpuc.ir.ops import create, operations, walk
@@ -184,7 +184,7 @@ class Builder:
         if isinstance(size, str):
             return self._symbol(size)
         name, *operands = size
-        if name in ROUNDINGS:
+        if name in ROUNDINGS or name in COMPARISONS:
             return host_size(size)
         if name == "%":
             return self._index(("+", operands[0], ("*", -1, operands[1], ("//", *operands))))
