@@ -109,6 +109,9 @@ def assert_same(actual, expected, where="result", tolerance=None, least_toleranc
         assert isinstance(actual, kind) and len(actual) == len(expected), f"{where}: the structure differs"
         for place, pair in enumerate(zip(actual, expected, strict=True)):
             assert_same(*pair, f"{where}[{place}]", tolerance, least_tolerance)
+    elif isinstance(expected, float):
+        assert isinstance(actual, float), f"{where}: {actual!r} is no float"
+        assert_same(torch.tensor(actual), torch.tensor(expected), where, tolerance, least_tolerance)
     else:
         assert actual == expected, f"{where}: {actual!r} is not {expected!r}"
 

@@ -11,18 +11,11 @@ from xpuc.format.sizes import Size
 from xpuc.ir.dispatches import Dispatch
 from xpuc.ir.expr import Expr, Index, to_size
 from xpuc.ir.functions import callee_of
-from xpuc.ir.ops import element_of, producer
+from xpuc.ir.ops import dtype_of, producer
 from xpuc.ir.origin import Origin, origins_of
 from xpuc.ir.shapes import Shapes
 from xpuc.ir.views import VIEWS
 
-_DTYPES = {
-    "i1": "bool",
-    "index": "int64",
-    "bf16": "bfloat16",
-    **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-}
 _CONVERSIONS = ("arith.truncf", "arith.extf")
 
 
@@ -59,7 +52,7 @@ def _describe(dispatch: Dispatch, result: ir.Value, in_program: ir.Value) -> Lau
     shapes, layout = dispatch.shapes, dispatch.layout(result)
     origins = set(origins_of(_computing_op(result, shapes)))
     return LaunchResult(
-        _DTYPES[element_of(result)],
+        dtype_of(result),
         tuple(map(to_size, shapes.of(result))),
         tuple(layout.order),
         layout.panel,

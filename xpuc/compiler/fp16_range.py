@@ -6,7 +6,7 @@ the check that the same pass puts into each conversion.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -22,6 +22,7 @@ from xpuc.compiler.frontend.capture.examples import Example, graph_arguments
 from xpuc.compiler.frontend.capture.export import quiet
 from xpuc.compiler.frontend.capture.sources import origin_of_node, summary_of
 from xpuc.compiler.frontend.eager.large_weights import run_operator
+from xpuc.compiler.frontend.graphs import calls_in
 from xpuc.ir.dialect import WIDE_CALLS
 from xpuc.ir.functions import functions
 from xpuc.support.errors import warn_once
@@ -50,7 +51,7 @@ def mark_wide_calls(imported: ImportedModel) -> None:
         wide |= {places[entry][node] for node in _measure(program, imported.examples[entry], states)}
     with imported.module.context:
         for entry, function in functions(imported.module).items():
-            # An origin numbers the calls from 1, in the order in which they run.
+            # An origin numbers the calls from 1, in the order of `calls_in`.
             if calls := [call for call, place in enumerate(places[entry].values(), 1) if place in wide]:
                 WIDE_CALLS.set(function.op, tuple(calls))
 
@@ -73,21 +74,9 @@ def random_tokens(vocabulary: int, shape: Iterable[int]) -> Tensor:
     return ((vocabulary + 1) ** torch.rand(tuple(shape))).long().sub(1).clamp(max=vocabulary - 1)
 
 
-def _calls(module: fx.GraphModule) -> Iterator[fx.Node]:
-    """With those in the body of a `with torch.no_grad()` or a `with torch.autocast(...)`."""
-    for node in module.graph.nodes:
-        if node.op == "call_function":
-            yield node
-            for operand in node.all_input_nodes:
-                if operand.op == "get_attr" and isinstance(
-                    body := getattr(module, operand.target), fx.GraphModule
-                ):
-                    yield from _calls(body)
-
-
 def _places(module: fx.GraphModule) -> dict[fx.Node, _Place]:
     places, seen = {}, Counter[object]()
-    for node in _calls(module):
+    for node in dict.fromkeys(calls_in(module)):
         origin = origin_of_node(node, 0)
         layers = tuple(path for path, _ in node.meta.get("nn_module_stack", {}).values())
         key = layers, origin.operator, origin.site

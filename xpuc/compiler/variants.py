@@ -10,11 +10,12 @@ from xpuc.compiler.codegen.generate import Generated, refusals_of
 from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import RowSpan, row_spans
 from xpuc.compiler.codegen.spirv.kernel import Binary
 from xpuc.compiler.debug_info import DebugInfoWriter
+from xpuc.compiler.instructions import InstructionWriter
 from xpuc.compiler.probes import PROBE_SHAPE, KnownAnswerTest
 from xpuc.compiler.steps import Step, steps_of
 from xpuc.format.manifest import MAIN, Buffer, Kernel, Launch, Probe, Program, Trial, Update, Variant
 from xpuc.format.spirv import ENTRY
-from xpuc.ir.dialect import BARRIER, BUFFERS, INTO
+from xpuc.ir.dialect import BARRIER, BUFFERS, INTO, VARIABLES
 from xpuc.ir.dispatches import Dispatch, dispatches_of
 from xpuc.ir.expr import is_nonnegative, maximum, to_size
 from xpuc.ir.functions import INIT, Function, programs
@@ -109,11 +110,14 @@ class VariantBuilder:
         return self._named[key]
 
     def _program(self, function: Function, shapes: Shapes) -> Program:
-        places = self._place(function, shapes)
-        launches: list[Launch] = []
+        places, variables = self._place(function, shapes)
+        dispatches, writer = dispatches_of(function, shapes), InstructionWriter(places, variables, shapes)
         faults: list[str] = []
         barrier = False
-        for call, dispatch in dispatches_of(function, shapes).items():
+        for call in function.operations:
+            if (dispatch := dispatches.get(call)) is None:
+                writer.add_host_op(call)
+                continue
             barrier |= BARRIER.is_on(call)
             if all(shapes.count(result) == 0 for result in dispatch.results):
                 continue
@@ -121,13 +125,13 @@ class VariantBuilder:
             self._refusals += self._oversized(dispatch)
             if shared := self._share(dispatch):
                 first, *others = self._launches(function.name, dispatch, shared, buffers, faults)
-                launches += [replace(first, barrier=barrier), *others]
+                writer.add(replace(first, barrier=barrier), *others)
                 self._debug.add_launches(function.name, call, dispatch, shared.steps)
                 barrier = shared.steps[-1].merges  # The next launch may write the same partial results.
 
         returns = function.returns
         return Program(
-            tuple(launches),
+            writer.finish(),
             inputs=tuple(places[value] for value, each in function.takes.items() if each.input is not None),
             outputs=tuple(
                 places[value] for value, each in returns if not each.state and each.derived is None
@@ -140,11 +144,11 @@ class VariantBuilder:
             faults=tuple(faults),
         )
 
-    def _place(self, function: Function, shapes: Shapes) -> dict[ir.Value, int]:
-        """The variant's buffer for each of a program's values."""
+    def _place(self, function: Function, shapes: Shapes) -> tuple[dict[ir.Value, int], dict[int, int]]:
+        """The variant's buffer for each of a program's values, and for each of its variables."""
         numbers = {
             result: number
-            for call in function.operations
+            for call in function.calls
             for result, number in zip(call.results, INTO.of(call), strict=True)
         }
         derived = {
@@ -168,7 +172,7 @@ class VariantBuilder:
                 places[value] = self._buffer(("weight", name), Buffer("weight", nbytes, name))
         for value, into in numbers.items():
             places[value] = self._named["weight", into] if isinstance(into, str) else planned[into]
-        return places
+        return places, {variable: planned[number] for variable, number in VARIABLES.get(function.op, ())}
 
     def _oversized(self, dispatch: Dispatch) -> list[Refusal]:
         """Its results that no call could allocate. The runtime checks those that depend on the call."""

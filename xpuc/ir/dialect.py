@@ -1,4 +1,4 @@
-"""xpuc's dialect: its two ops, and every attribute that the stages leave on the IR for each other.
+"""xpuc's dialect: its ops beside `host_ops`, and every attribute that the stages leave on the IR.
 
 The dialect is not registered with MLIR, so its attributes are plain arrays, dictionaries, integers and
 strings. The accessors here convert them to the declared types, and `verifier` checks where they stand.
@@ -69,9 +69,9 @@ ROOT = "an op in a dispatch"
 
 # From the front end.
 SYMBOLS = Attribute[dict[str, tuple[int, ...]]]("xpuc.symbols", "builtin.module")
-"""Each dynamic dimension's lower bound and, if it has one, its upper bound."""
-HOST_SIZE = Attribute[Size]("xpuc.value", "ml_program.global")
-"""The expression of the size op that a global stands in for, while torch-mlir lowers the module."""
+"""Each symbol's lower bound and, if it has one, its upper bound. A float has neither."""
+REPORTED = Attribute[tuple[str, ...]]("xpuc.reported", PROGRAM)
+"""The symbols from data that the host needs for the results."""
 WIDE_CALLS = Attribute[tuple[int, ...]]("xpuc.wide_calls", PROGRAM)
 """The operator calls whose operands stay in f32 under fp16, each by its `Origin.call`."""
 SCALE = Attribute[float]("xpuc.scale", "tm_tensor.attention")
@@ -110,6 +110,8 @@ INTO = Attribute[tuple[int | str, ...]]("xpuc.into", "func.call")
 """For each result, the number of its buffer, or the name of the state that it overwrites."""
 BARRIER = Attribute[bool]("xpuc.barrier", "func.call")
 """It waits for all the calls before it."""
+VARIABLES = Attribute[tuple[tuple[int, int], ...]]("xpuc.variables", PROGRAM)
+"""Each variable, with the number of its buffer."""
 ALONGSIDE = Attribute[int]("xpuc.alongside", DISPATCH)
 """How many GEMMs of its size share the device at once, as a query's, key's and value's do."""
 STOPS_AFTER_FAULT = Attribute[bool]("xpuc.stops_after_fault", DISPATCH)

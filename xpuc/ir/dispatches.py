@@ -202,7 +202,7 @@ class Dispatch:
 
 def dispatches_of(program: Function, shapes: Shapes) -> dict[ir.Operation, Dispatch]:
     """The calls of a fused program, in order, each with the dispatch that it runs."""
-    return {call: Dispatch(shapes.functions[callee_of(call)], shapes) for call in program.operations}
+    return {call: Dispatch(shapes.functions[callee_of(call)], shapes) for call in program.calls}
 
 
 def layout_of(tensor: ir.Value, attributes: ValueAttributes) -> Layout:

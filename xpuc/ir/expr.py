@@ -344,6 +344,8 @@ def _from_json(data: Any) -> Size:
 
 def _float_interval(size: Size, variables: Mapping[str, Expr]) -> Interval:
     """Rounding is monotonic, so the ends that float64 gives are exact bounds."""
+    if isinstance(size, str) and size not in variables:
+        return -math.inf, math.inf  # A float that was read from a tensor.
     if not isinstance(size, tuple) or size[0] not in FLOAT_OPERATORS:
         return from_size(size, variables).interval
     left, right = (_float_interval(operand, variables) for operand in size[1:])

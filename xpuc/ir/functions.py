@@ -55,6 +55,10 @@ class Function:
         return operations(self.body)[:-1]
 
     @property
+    def calls(self) -> list[ir.Operation]:
+        return [op for op in self.operations if op.name == "func.call"]
+
+    @property
     def results(self) -> list[ir.Value]:
         return list(self.terminator.operands)
 

@@ -13,6 +13,14 @@ from torch_mlir.passmanager import PassManager
 
 T = TypeVar("T")
 
+_DTYPES = {
+    "i1": "bool",
+    "index": "int64",
+    "bf16": "bfloat16",
+    **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+}
+
 # The bindings search the disk for a dialect's Python module at each of its ops, until they find one.
 for _name in (f"torch_mlir.dialects.{dialect}" for dialect in ("xpuc", "tm_tensor", "torch_c")):
     sys.modules.setdefault(_name, ModuleType(_name))
@@ -65,6 +73,11 @@ def element_type(type: ir.Type) -> ir.Type:
 def element_of(value: ir.Value) -> str:
     """The name of its element type."""
     return str(element_type(value.type))
+
+
+def dtype_of(value: ir.Value) -> str:
+    """As the manifest spells it. An integer type goes by its signed name."""
+    return _DTYPES[element_of(value)]
 
 
 def element_bytes(value: ir.Value) -> int:

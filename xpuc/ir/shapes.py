@@ -23,6 +23,7 @@ from xpuc.ir.expr import (
 )
 from xpuc.ir.functions import Function, callee_of, functions
 from xpuc.ir.generics import Generic, Roles, affine_size, make_generic, make_neutral, read_maps
+from xpuc.ir.host_ops import Get, host_op
 from xpuc.ir.ops import create, data_of, is_tensor, producer
 from xpuc.ir.origin import Refusal, refusal_error
 from xpuc.support.errors import XpucError
@@ -35,10 +36,13 @@ class Shapes:
     """Caches by op and value. MLIR reuses their addresses, so do not ask about ops made after an erasure."""
 
     def __init__(self, module: ir.Module) -> None:
+        self._bounds = SYMBOLS.get(module.operation, {})
         self.symbols: dict[str, Expr] = {
             name: variable(name, bounds[0], min([*bounds[1:], LARGEST_INDEX]))
-            for name, bounds in SYMBOLS.get(module.operation, {}).items()
+            for name, bounds in self._bounds.items()
+            if bounds
         }
+        """The integers."""
         self.functions: dict[str, Function] = functions(module)
         self._shapes: dict[ir.Value, Index] = {}
         self._sizes: dict[ir.Value, Expr | None] = {}
@@ -51,7 +55,7 @@ class Shapes:
                     self._shapes[argument] = tuple(map(self._read, attributes.shape))
 
     def _read(self, size: Size) -> Expr:
-        if unknown := symbols_in(size) - self.symbols.keys():
+        if unknown := symbols_in(size) - self._bounds.keys():
             raise XpucError(
                 f"the symbol {min(unknown)} has no bounds", f"add it to the module's {SYMBOLS.name}"
             )
@@ -142,6 +146,8 @@ class Shapes:
                 f"argument {tensor.arg_number} has a dynamic shape, but no attribute xpuc.shape",
                 'add {xpuc.shape = ["n", 4]} to it, and xpuc.symbols = {n = [1, 64]} to the module',
             )
+        if isinstance(get := host_op(op), Get):
+            return list(map(self._read, get.shape))
         view = op.opview
         match op.name:
             case "tensor.empty":

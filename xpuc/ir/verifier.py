@@ -9,6 +9,7 @@ from torch_mlir import ir
 from xpuc.ir import dialect
 from xpuc.ir.dialect import ATTRIBUTES, DISPATCH, PREFIX, PROGRAM, ROOT, VALUE_PLACES, ValueAttributes
 from xpuc.ir.functions import callee_of, is_private, programs
+from xpuc.ir.host_ops import HOST_OPS, host_op
 from xpuc.ir.ops import is_tensor, operations, walk
 from xpuc.support.errors import XpucError
 
@@ -38,6 +39,8 @@ def _dialect_mistakes(module: ir.Module) -> Iterator[str]:
             yield from _value_mistakes(op, "result", "res_attrs")
         elif kind == dialect.SIZE:
             yield from _type_mistakes(f"the value of {kind}", dialect.size_of, op)
+        elif kind in HOST_OPS:
+            yield from _type_mistakes(f"an attribute of {kind}", host_op, op)
         elif kind.startswith(PREFIX) and kind != dialect.BUTTERFLIES:
             yield f"the unknown op {kind}"
 
@@ -101,13 +104,13 @@ def _unfused_ops(module: ir.Module) -> Iterator[str]:
         for op in operations(module.body)
         if dialect.DOMAIN.is_on(op) and dialect.REDUCED.is_on(op)
     }
-    ops = (op for program in programs(module) for op in program.operations)
+    ops = (op for program in programs(module) for op in program.operations if op.name not in HOST_OPS)
     return (op.name for op in ops if op.name != "func.call" or callee_of(op) not in dispatches)
 
 
 def _unplanned(module: ir.Module) -> Iterator[str]:
     for program in programs(module):
-        if not (dialect.BUFFERS.is_on(program.op) and all(map(dialect.INTO.is_on, program.operations))):
+        if not (dialect.BUFFERS.is_on(program.op) and all(map(dialect.INTO.is_on, program.calls))):
             yield f"@{program.name} without buffers"
 
 

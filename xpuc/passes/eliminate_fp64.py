@@ -10,6 +10,7 @@ from torch_mlir.dialects import arith
 
 from xpuc.ir.element_types import boundary_values, convert, nested_ops
 from xpuc.ir.functions import programs
+from xpuc.ir.host_ops import assignments, variable_of
 from xpuc.ir.ops import element_type, is_used, producer, values_of, with_element_type
 from xpuc.ir.origin import Refusal, origins_of, refusal_error
 from xpuc.ir.shapes import Shapes
@@ -144,6 +145,8 @@ def _groups(module: ir.Module) -> list[list[ir.Operation]]:
 
 def _links(op: ir.Operation) -> Iterator[object]:
     yield from (value for value in values_of(op) if _is_f64(value) and not _is_constant(value))
+    yield from (variable for _, place, variable in assignments([op]) if _is_f64(op.operands[place]))
+    yield from (variable for variable in map(variable_of, op.results) if variable is not None)
     # What a body yields is an element of its op's result.
     yield op.parent if op.name.endswith(".yield") else op
 

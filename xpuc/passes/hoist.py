@@ -8,6 +8,7 @@ from torch_mlir import ir
 from xpuc.ir.dialect import INLINE, SIZE, ValueAttributes
 from xpuc.ir.functions import INIT, Function, functions, programs
 from xpuc.ir.generics import make_generic
+from xpuc.ir.host_ops import HOST_OPS
 from xpuc.ir.ops import copy_op, dependencies, element_bytes, is_tensor, producer, structure
 from xpuc.ir.root_ops import SOLITARY
 from xpuc.ir.shapes import Shapes, make_empty
@@ -85,7 +86,7 @@ class _Hoisting:
         ops = self.main.operations
         for op in ops:
             needed = dependencies(op)
-            stays = op.name == SIZE or INLINE.is_on(op)
+            stays = op.name in (SIZE, *HOST_OPS) or INLINE.is_on(op)
             if not stays and all(value in self.fixed for value in needed):
                 behind = frozenset(weight for value in needed for weight in self.fixed[value])
                 self.fixed.update(dict.fromkeys(op.results, behind))

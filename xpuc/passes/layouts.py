@@ -1,4 +1,4 @@
-"""Choose how the tensors between dispatches lie in memory. Those that the user sees stay row-major."""
+"""Choose how the tensors between dispatches lie in memory. Those that the host sees stay row-major."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from xpuc.ir.expr import Expr, Index
 from xpuc.ir.functions import INIT, Function, programs
 from xpuc.ir.generics import Roles
 from xpuc.ir.layout import Layout
-from xpuc.ir.ops import element_bytes, element_of, producer
+from xpuc.ir.ops import element_bytes, element_of, producer, values_of
 from xpuc.ir.shapes import Shapes
 from xpuc.ir.verifier import FUSED
 from xpuc.passes.base import Pass
@@ -59,6 +59,7 @@ class Layouts(Pass):
         scatters = {call: each.scatter for call, each in calls.items() if each.scatter}
         pinned = {*program.results, *(call.result for call in scatters)}
         pinned |= {call.operands[each.destination.arg_number] for call, each in scatters.items()}
+        pinned |= {value for op in program.operations if op not in calls for value in values_of(op)}
         chosen: dict[ir.Value, Layout] = {}
 
         def propose(value: ir.Value, layout: Layout | None) -> None:

@@ -14,6 +14,7 @@ from xpuc.passes.legalize_device import LegalizeDevice
 from xpuc.passes.lower_precision import LowerPrecision
 from xpuc.passes.normalize import Normalize
 from xpuc.passes.pack_filters import PackFilters
+from xpuc.passes.place_host_ops import PlaceHostOps
 from xpuc.passes.plan_memory import PlanMemory
 from xpuc.passes.quantize import Quantize
 from xpuc.passes.resolve_shapes import ResolveShapes
@@ -37,6 +38,7 @@ OPTIMIZING = (
     SplitK,
     Hoist,
     PackFilters,
+    PlaceHostOps,
     Fuse,
 )
 """Ends with programs that only call dispatches."""

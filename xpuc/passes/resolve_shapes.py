@@ -1,12 +1,15 @@
 """Sizes become expressions in the symbols, and asserts about them become checks on the host."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch_mlir import ir
 
+from xpuc.format.sizes import symbols_in
 from xpuc.ir.dialect import CHECKS
 from xpuc.ir.expr import Expr, is_nonnegative, to_size
 from xpuc.ir.functions import Function, programs
+from xpuc.ir.host_ops import Check, Let, Read, Scope, host_op, scopes_of
 from xpuc.ir.ops import body_of, data_of, erase_unused, is_tensor, walk
 from xpuc.ir.origin import Refusal, origin_of, refusal_error
 from xpuc.ir.shapes import LARGEST_INDEX, Shapes, make_size
@@ -38,18 +41,35 @@ class ResolveShapes(Pass):
 
 
 def _resolve(function: Function, shapes: Shapes) -> dict[Expr, str]:
-    """Replace its sizes, and give what must be at least zero in a call, each with its message."""
-    checks: dict[Expr, str] = {}
-    for op in function.operations:
-        if op.name == "cf.assert":
-            _require(_assertion(op, shapes), op, data_of(op, "msg", str), checks)
-            continue
+    """Replace its sizes, and give what must be at least zero when a call starts, each with its message."""
+    scopes, checks = scopes_of(function.operations), dict[Expr, str]()
+    from_data = {each.symbol for each in map(host_op, scopes) if isinstance(each, Read | Let)}
+    known: set[tuple[Scope, Expr]] = set()
+    for op, scope in scopes.items():
+        for slack, message in _requirements(op, shapes):
+            if is_nonnegative(slack) or (scope, slack) in known:
+                continue
+            if is_nonnegative(-slack - 1) and not scope:
+                raise refusal_error([Refusal.of(op, message)], hint="change the shapes that it is given")
+            known.add((scope, slack))
+            message = f"{origin.operator}: {message}" if (origin := origin_of(op)) else message
+            if scope or symbols_in(to_size(slack)) & from_data:
+                with ir.InsertionPoint(op), op.location:
+                    Check(0, "<=", to_size(slack), message).make()
+            else:
+                checks[slack] = message
         _replace_sizes(op, shapes)
-        # A view is never stored, but a reshape counts through all of its elements.
-        if op.name in RESHAPES or not (op.name == "tensor.empty" or is_view(op, shapes)):
-            for result in filter(is_tensor, op.results):
-                _require(LARGEST_INDEX - shapes.count(result), op, _TOO_LARGE, checks)
     return checks
+
+
+def _requirements(op: ir.Operation, shapes: Shapes) -> Iterator[tuple[Expr, str]]:
+    if op.name == "cf.assert":
+        yield _assertion(op, shapes), data_of(op, "msg", str)
+    # A view is never stored, but a reshape counts through all of its elements.
+    elif op.name in RESHAPES or not (op.name == "tensor.empty" or is_view(op, shapes)):
+        yield from (
+            (LARGEST_INDEX - shapes.count(each), _TOO_LARGE) for each in op.results if is_tensor(each)
+        )
 
 
 def _assertion(op: ir.Operation, shapes: Shapes) -> Expr:
@@ -57,15 +77,6 @@ def _assertion(op: ir.Operation, shapes: Shapes) -> Expr:
     if holds is None:
         raise refusal_error([Refusal.of(op, "it asserts something about the data")])
     return holds - 1
-
-
-def _require(slack: Expr, op: ir.Operation, message: str, checks: dict[Expr, str]) -> None:
-    """See to it that `slack` is at least zero in every call."""
-    if is_nonnegative(-slack - 1):
-        raise refusal_error([Refusal.of(op, message)], hint="change the shapes that it is given")
-    if not is_nonnegative(slack):
-        origin = origin_of(op)
-        checks.setdefault(slack, f"{origin.operator}: {message}" if origin else message)
 
 
 def _replace_sizes(op: ir.Operation, shapes: Shapes) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from xpuc.ir.functions import Function
+from xpuc.ir.host_ops import scopes_of
 from xpuc.ir.ops import dependencies, element_type, structure
 from xpuc.ir.root_ops import SCATTER, Scatter
 from xpuc.ir.shapes import Shapes
@@ -33,8 +34,9 @@ class ShareIndices(ProgramPass):
                 indexing.append(op)
 
         known: dict[Hashable, ir.Operation] = {}
-        for op in reversed(indexing):
-            first = known.setdefault(structure(op, {}), op)
+        scopes = scopes_of(ops)
+        for op, scope in [(op, scopes[op]) for op in reversed(indexing)]:
+            first = known.setdefault((scope, structure(op, {})), op)
             for own, earlier in zip(op.results, first.results, strict=True) if first != op else ():
                 own.replace_all_uses_with(earlier)
 

@@ -140,6 +140,7 @@ def _widest_bounds(tables: Sequence[Mapping[str, Sequence[int]]]) -> dict[str, t
     widest = {}
     for name in dict.fromkeys(name for table in tables for name in table):
         ranges = [table[name] for table in tables if name in table]
+        lowers = [min(each[0] for each in ranges)] if all(ranges) else []
         uppers = [max(each[1] for each in ranges)] if all(len(each) == 2 for each in ranges) else []
-        widest[name] = (min(each[0] for each in ranges), *uppers)
+        widest[name] = (*lowers, *uppers)
     return widest

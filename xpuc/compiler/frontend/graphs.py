@@ -1,6 +1,7 @@
 """Reading FX graphs and their examples."""
 
-from collections.abc import Callable, Iterable
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, fx
@@ -16,6 +17,16 @@ def ancestors(nodes: Iterable[fx.Node], follows: Callable[[fx.Node], bool] = lam
             found.add(node)
             waiting += node.all_input_nodes if follows(node) else ()
     return found
+
+
+def calls_in(module: fx.GraphModule) -> Iterator[fx.Node]:
+    """Each followed by those of the graphs that it runs, such as the body of a `with torch.no_grad()`."""
+    for node in module.graph.nodes:
+        if node.op == "call_function":
+            yield node
+            for operand in (each for each in node.all_input_nodes if each.op == "get_attr"):
+                if isinstance(body := operator.attrgetter(operand.target)(module), fx.GraphModule):
+                    yield from calls_in(body)
 
 
 def named_arguments(node: Any) -> dict[str, Any]:

@@ -41,9 +41,10 @@ from xpuc.compiler.frontend.sizes.symbols import Symbols
 from xpuc.compiler.frontend.tracing.trace import Trace, trace
 from xpuc.format.manifest import MAIN, Signature, TensorSpec, Weight
 from xpuc.format.weights import RANDOM_STATE, initial_state
-from xpuc.ir.dialect import SYMBOLS, ValueAttributes
+from xpuc.ir.dialect import REPORTED, SYMBOLS, ValueAttributes
 from xpuc.ir.ops import to_attribute
 from xpuc.ir.origin import Refusal, refusal_error
+from xpuc.ir.shapes import LARGEST_INDEX
 from xpuc.support.errors import XpucError
 
 
@@ -92,12 +93,12 @@ def import_entry(
     with quiet(), dry_run.restoring():
         if expected := dry_run.expected.pop(entry, None):
             compare_with_eager(program, example, expected)
-        symbols = Symbols(program, sizes_with_lower_bounds(source))
+        symbols = Symbols(program, sizes_with_lower_bounds(source), traced.data_symbols)
         if isinstance(model, torch.nn.Module):
             compare_branches(program, symbols, export)
         signature = describe_signature(program, traced, symbols, model)
         signature = refusing_size_one(signature, model, program, traced, symbols)
-    _annotate(module, traced, signature, weights)
+    _annotate(module, traced, signature, symbols, weights)
     described = tuple(replace(weight, mutable=weight.name in traced.states) for weight in weights.described)
     values = weights.values
     if RANDOM_STATE.name in traced.states:
@@ -117,7 +118,7 @@ def _decompose_and_lower(
         with quiet(), reporting("decomposing", partial(reproduce_import, program)):
             traced = trace(program, weights.owners, decomposition_table(kept=LOWERINGS) | fallbacks)
         report("import")
-        symbols = Symbols(program)
+        symbols = Symbols(program, data=traced.data_symbols)
         failure = None
         if not traced.refusals:
             try:
@@ -144,7 +145,9 @@ def _refuse(refusals: list[Refusal], failure: LoweringError | None, reproducer: 
     return refusal_error(sorted(refusals, key=lambda refusal: refusal.origin.call))
 
 
-def _annotate(module: ir.Module, traced: Trace, signature: Signature, weights: Weights) -> None:
+def _annotate(
+    module: ir.Module, traced: Trace, signature: Signature, symbols: Symbols, weights: Weights
+) -> None:
     arguments = []
     for spec in signature.inputs:
         arguments.append(ValueAttributes(input=spec.name))
@@ -157,15 +160,20 @@ def _annotate(module: ir.Module, traced: Trace, signature: Signature, weights: W
         )
         arguments[-1].exact = name in in_parts
     results = [ValueAttributes(state=name) for name in (*[None] * len(signature.outputs), *traced.states)]
-    bounds: dict[str, tuple[int, ...]] = {
-        symbol.name: (symbol.lower,) if symbol.upper is None else (symbol.lower, symbol.upper)
-        for symbol in signature.symbols
-    }
+    bounds = {symbol.name: _bounds(symbol.lower, symbol.upper) for symbol in signature.symbols}
+    for name, each in symbols.from_data.items():
+        bounds[name] = () if each.is_float else _bounds(max(each.lower, -LARGEST_INDEX - 1), each.upper)
     with module.context:
         main = module.body.operations[0]
+        if signature.data_symbols:
+            REPORTED.set(main, tuple(symbol.name for symbol in signature.data_symbols))
         main.attributes["arg_attrs"] = to_attribute(arguments)
         main.attributes["res_attrs"] = to_attribute(results)
         SYMBOLS.set(module.operation, bounds)
+
+
+def _bounds(lower: int, upper: int | None) -> tuple[int, ...]:
+    return (lower,) if upper is None else (lower, upper)
 
 
 def _has_parts(tensor: TensorSpec | Weight) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.types import py_sym_types
 from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend.capture.weights import dtype_name
@@ -13,7 +14,7 @@ from xpuc.compiler.frontend.sizes.checks import describe_checks
 from xpuc.compiler.frontend.sizes.symbols import InexpressibleSize, Symbols, expression_of
 from xpuc.compiler.frontend.tracing.input_layouts import describe_layouts
 from xpuc.compiler.frontend.tracing.trace import Trace, parameter_specs, user_inputs
-from xpuc.format.manifest import Signature, TensorSpec, Tree
+from xpuc.format.manifest import Signature, Symbol, TensorSpec, Tree
 from xpuc.support.errors import XpucError
 
 
@@ -39,6 +40,17 @@ def describe_signature(program: ExportedProgram, traced: Trace, symbols: Symbols
         symbols.bounds(),
         describe_checks(program, traced.conditions, symbols),
         describe_layouts(program, symbols),
+        _data_symbols(traced, symbols),
+    )
+
+
+def _data_symbols(traced: Trace, symbols: Symbols) -> tuple[Symbol, ...]:
+    sizes = (n for leaf in traced.results for n in (leaf.shape if isinstance(leaf, torch.Tensor) else [leaf]))
+    named = {
+        symbols.name(each) for n in sizes if isinstance(n, py_sym_types) for each in n.node.expr.free_symbols
+    }
+    return tuple(
+        Symbol(name, each.lower, each.upper) for name, each in symbols.from_data.items() if name in named
     )
 
 
@@ -84,6 +96,10 @@ class _Tensors:
         try:
             if isinstance(value, torch.SymInt):
                 return Tree("size", size=self.symbols.size(expression_of(value)))
+            if isinstance(value, torch.SymFloat):
+                return Tree("real", size=self.symbols.real(expression_of(value)))
+            if isinstance(value, torch.SymBool):
+                return Tree("truth", size=self.symbols.truth(expression_of(value)))
             if isinstance(value, torch.Tensor):
                 self.add(name, dtype_name(value.dtype), self.symbols.shape(value))
                 return Tree("tensor", index=len(self.specs) - 1)

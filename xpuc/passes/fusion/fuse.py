@@ -1,5 +1,7 @@
 """Split each program into dispatches: private functions that become one kernel each."""
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch_mlir import ir
@@ -8,6 +10,7 @@ from xpuc.ir.dialect import DOMAIN, POSITION, REDUCED, SIZE, ValueAttributes
 from xpuc.ir.expr import to_size
 from xpuc.ir.functions import Function, programs
 from xpuc.ir.generics import Generic
+from xpuc.ir.host_ops import HOST_OPS, assignments, scopes_of, variable_of
 from xpuc.ir.ops import copy_op, dependencies, erase_unused, producer
 from xpuc.ir.origin import Refusal, refusal_error
 from xpuc.ir.root_ops import ATTENTION, SCAN, SCATTER, SOLITARY, Scatter, is_plain_scan, scatter_of
@@ -41,6 +44,7 @@ class Fuse(Pass):
         for program in found:
             _copy_destinations(program, shapes)
             _copy_results(program, shapes)
+            _copy_host_operands(program, shapes)
             _Fusion(module, program, shapes).run()
         for program in found:
             erase_unused(program.body)
@@ -55,7 +59,7 @@ def _refuse_unknown(ops: list[ir.Operation], shapes: Shapes) -> None:
             )
         if op.name == SCAN:
             return is_plain_scan(op)
-        return op.name in (*_KNOWN, *SOLITARY) or op.name.startswith(("arith.", "math."))
+        return op.name in (*_KNOWN, *SOLITARY, *HOST_OPS) or op.name.startswith(("arith.", "math."))
 
     if unknown := [Refusal.of(op) for op in ops if not is_known(op)]:
         raise refusal_error(unknown)
@@ -78,13 +82,24 @@ def _copy_destinations(program: Function, shapes: Shapes) -> None:
 
 
 def _expendable_destinations(program: Function) -> set[ir.Value]:
-    """Destinations that nothing else reads: a scatter's result, or state on the way to its new value.
+    """Destinations that nothing else reads: a scatter's result, or state or a variable that it renews.
 
     A scatter that combines gets a copy of state, so that a call that faults can be made again.
     """
-    scatters = [Scatter(op) for op in program.operations if op.name == SCATTER]
-    unshared = {each.destination for each in scatters if len(list(each.destination.uses)) == 1}
+    scopes = scopes_of(program.operations)
+    unshared = {
+        destination
+        for op in scopes
+        if op.name == SCATTER and len(list((destination := Scatter(op).destination).uses)) == 1
+        if scopes[op] == scopes.get(producer(destination), ())
+    }
     found = set(filter(scatter_of, unshared))
+    for op, place, variable in assignments(program.operations):
+        value = op.operands[place]
+        while (scatter := scatter_of(value)) and scatter.destination in unshared:
+            value = scatter.destination
+        if value in unshared and variable_of(value) == variable:
+            found.add(value)
     for value, attributes in program.returns:
         while (scatter := scatter_of(value)) and scatter.destination in unshared and not scatter.combiner:
             value = scatter.destination
@@ -104,11 +119,27 @@ def _copy_results(program: Function, shapes: Shapes) -> None:
                 program.terminator.operands[place] = make_copy(result, shapes)
 
 
+def _copy_host_operands(program: Function, shapes: Shapes) -> None:
+    """So does what the host reads or assigns, unless that is in the variable's buffer already."""
+    for op in (op for op in program.operations if op.name in HOST_OPS):
+        variables = {place: variable for _, place, variable in assignments([op])}
+        for place, value in enumerate(op.operands):
+            if variable_of(_written_into(value)) != variables.get(place, -1):
+                with ir.InsertionPoint(op), op.location:
+                    op.operands[place] = make_copy(value, shapes)
+
+
+def _written_into(value: ir.Value) -> ir.Value:
+    while scatter := scatter_of(value):
+        value = scatter.destination
+    return value
+
+
 def _has_its_buffer(result: ir.Value, attributes: ValueAttributes, program: Function) -> bool:
-    """Whether a scatter wrote it into a buffer that it can keep: no other state's, and row-major."""
-    base = result
-    while scatter := scatter_of(base):
-        base = scatter.destination
+    """Whether it is a variable, or a scatter wrote it into a buffer that it can keep: no other state's."""
+    if variable_of(result) is not None:
+        return True
+    base = _written_into(result)
     is_own = producer(base) is not None or program.states.get(base, "") == attributes.state
     return base != result and is_own and attributes.derived is None
 
@@ -134,16 +165,25 @@ class _Fusion:
         return ops, leaves
 
     def run(self) -> None:
-        groups = self._group()
+        steps = self._group()
         wanted = set(self.program.results)
-        for group in groups:
-            wanted |= {leaf for leaf in self._leaves(group) if producer(leaf) not in group.positions}
-        values = {argument: argument for argument in self.program.arguments}
-        for number, group in enumerate(groups):
-            name = f"{self.program.name}_{number}"
-            while name in self.shapes.functions:
-                name += "_"
-            self._outline(group, name, wanted, values)
+        for step in steps:
+            if isinstance(step, Group):
+                wanted |= {leaf for leaf in self._leaves(step) if producer(leaf) not in step.positions}
+            else:
+                wanted.update(step.operands)
+        values, numbers = {argument: argument for argument in self.program.arguments}, itertools.count()
+        for step in steps:
+            if isinstance(step, Group):
+                name = f"{self.program.name}_{next(numbers)}"
+                while name in self.shapes.functions:
+                    name += "_"
+                self._outline(step, name, wanted, values)
+            else:
+                step.move_before(self.program.terminator)
+                values.update((result, result) for result in step.results)
+                for place, operand in enumerate(step.operands):
+                    step.operands[place] = values[operand]
         self.program.set_results(
             [values[each] for each in self.program.results], self.program.result_attributes
         )
@@ -151,10 +191,15 @@ class _Fusion:
     def _leaves(self, group: Group) -> set[ir.Value]:
         return {leaf for root in group.positions for leaf in self.cones[root][1]}
 
-    def _group(self) -> list[Group]:
+    def _group(self) -> list[Group | ir.Operation]:
+        """The kernels and the host's ops, in their order. No root moves past one of those."""
+        runs = itertools.groupby(self.roots, lambda op: op.name in HOST_OPS)
+        return [step for is_host, ops in runs for step in (ops if is_host else self._group_stretch(ops))]
+
+    def _group_stretch(self, roots: Iterable[ir.Operation]) -> list[Group]:
         groups: list[Group] = []
         home: dict[ir.Operation | None, int] = {}
-        for root in self.roots:
+        for root in roots:
             leaves = self.cones[root][1]
             last = max((home.get(producer(leaf), -1) for leaf in leaves), default=-1)
             if groups and self._unpacks_with(groups[-1], root):

@@ -8,7 +8,8 @@ from torch_mlir import ir
 from xpuc.ir.dialect import BUTTERFLIES, INLINE, PACKED, RUNS
 from xpuc.ir.element_types import widened_by
 from xpuc.ir.functions import Function
-from xpuc.ir.ops import dependencies, is_tensor
+from xpuc.ir.host_ops import HOST_OPS
+from xpuc.ir.ops import dependencies, is_tensor, producer
 from xpuc.ir.root_ops import ATTENTION, SCATTER, SOLITARY, Attention, Scatter
 from xpuc.ir.shapes import Shapes
 from xpuc.ir.views import JOINS, is_view
@@ -45,10 +46,11 @@ class _Reader:
 
 
 def find_roots(function: Function, shapes: Shapes) -> list[ir.Operation]:
-    """The ops whose results are stored or accumulated, in program order."""
+    """The ops whose results are stored or accumulated, and those of the host, in program order."""
     ops, returned = function.operations, set(function.results)
     # A scatter writes into its destination, which must therefore lie in memory.
     stored = returned | {Scatter(op).destination for op in ops if op.name == SCATTER}
+    stored |= {value for op in ops if op.name in HOST_OPS for value in op.operands if producer(value)}
     users: dict[ir.Value, list[ir.Operation]] = {}
     for op in ops:
         for value in dependencies(op):
@@ -77,7 +79,7 @@ def find_roots(function: Function, shapes: Shapes) -> list[ir.Operation]:
         uses = [use for result in op.results for use in readers(result, False)] if work else []
         if (
             _reduces(op, shapes)
-            or op.name in SOLITARY
+            or op.name in (*SOLITARY, *HOST_OPS)
             or not stored.isdisjoint(op.results)
             or PACKED.is_on(op)
             or cost.nesting > _MOST_NESTING

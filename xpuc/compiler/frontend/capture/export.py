@@ -39,6 +39,7 @@ from xpuc.compiler.frontend.sizes.keys import refusing_sizes_as_keys
 from xpuc.compiler.frontend.sizes.plain_numbers import floats_in_order, passing_for_numbers
 from xpuc.compiler.frontend.sizes.ranges import Ranges, note_ranges
 from xpuc.compiler.frontend.sizes.squeezes import RankReads
+from xpuc.compiler.frontend.tracing.host import exact_slices
 from xpuc.compiler.frontend.tracing.trace import user_inputs
 from xpuc.support.errors import XpucError
 
@@ -119,6 +120,7 @@ def exported(export: Callable[[], ExportedProgram]) -> ExportedProgram:
         recording_floor_divisions(assumptions),
         recording_operators(assumptions),
         dropping_identities(),
+        exact_slices(),
         RankReads(assumptions),
     ):
         program = export()

@@ -6,10 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from xpuc.compiler.frontend.decompositions.rules import Rule, Unsupported, aten, composite_rule, rule, widen
+from xpuc.compiler.frontend.decompositions.rules import Rule, aten, composite_rule, rule, widen
 from xpuc.compiler.frontend.decompositions.scatter import fold_runs, put
+from xpuc.compiler.frontend.decompositions.selections import count_nonzeros, is_mask, without_masks
 from xpuc.compiler.frontend.primitives import checked
+from xpuc.compiler.frontend.tracing.host import read
 
 _SUM, _MAX = 0, 2
 """ATen's codes for two modes of `embedding_bag`."""
@@ -39,7 +42,7 @@ def index_select(x: Tensor, dim: int, index: Tensor) -> Any:
 @composite_rule(aten.one_hot.default)
 def one_hot(labels: Tensor, num_classes: int = -1) -> Any:
     if num_classes == -1:
-        return NotImplemented
+        num_classes = read(labels.clamp(min=0).amax() + 1, 1)
     labels = checked(labels, (labels >= 0) & (labels < num_classes), "class label out of range")
     return (labels.unsqueeze(-1) == torch.arange(num_classes, device=labels.device)).long()
 
@@ -91,21 +94,31 @@ def embedding_bag(
 def index_put(
     x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
 ) -> Tensor:
-    if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
-        return _put_under_mask(x, indices, values, accumulate)
-    return put(x, indices, values, accumulate)
-
-
-def _put_under_mask(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
     (first, mask), *others = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    if others or not is_mask(mask):
+        return put(x, without_masks(x, indices), values, accumulate)
     trailing = x.ndim - first - mask.ndim
-    outer = values.shape[: max(values.ndim - trailing, 0)]
-    if others or not isinstance(math.prod(outer), int) or math.prod(outer) != 1:
-        raise Unsupported("how many elements it writes depends on the data")
-    values = values.reshape(values.shape[len(outer) :]).to(x.dtype)
-    return torch.where(
-        mask.bool().reshape(*mask.shape, *[1] * trailing), x + values if accumulate else values, x
-    )
+    values = values.to(x.dtype).reshape(values.shape[max(values.ndim - first - 1 - trailing, 0) :])
+    values = values[(None,) * (first + 1 + trailing - values.ndim)]
+    if statically_known_true(values.shape[first] == 1):
+        values = values.unflatten(first, [1] * mask.ndim)
+    else:
+        torch._check(values.shape[first] == count_nonzeros(mask))
+        values = _spread(values, first, mask)
+    chosen = mask.bool().reshape(*mask.shape, *[1] * trailing)
+    return torch.where(chosen, x + values if accumulate else values, x)
+
+
+def _spread(values: Tensor, dim: int, mask: Tensor) -> Tensor:
+    """The mask's axes take the place of `dim`, and its nth true element gets the nth of the values.
+
+    Too few values show as an index out of range. The padding is what the other places read.
+    """
+    flat = mask.flatten() != 0
+    places = torch.where(flat, flat.cumsum(0, dtype=torch.int32), 0)
+    padded = aten.constant_pad_nd(values, [0, 0] * (values.ndim - 1 - dim) + [1, 0])
+    taken: Tensor = padded.index_select(dim, places)
+    return taken.reshape((*values.shape[:dim], *mask.shape, *values.shape[dim + 1 :]))
 
 
 @rule(aten.slice_scatter.default)
@@ -129,16 +142,13 @@ def put_flat(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False)
 
 @rule(aten.masked_scatter.default)
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    """Too short a source shows as an index out of range. The padding is what the other places read."""
     x, mask = torch.broadcast_tensors(x, mask)
-    places = torch.where(mask.flatten(), mask.flatten().cumsum(0), 0)
-    taken = aten.constant_pad_nd(source.flatten(), [1, 0]).index_select(0, places)
-    return torch.where(mask, taken.reshape(x.shape), x)
+    return torch.where(mask, _spread(source.flatten(), 0, mask), x)
 
 
 @rule(aten.nonzero_static.default)
 def first_nonzeros(x: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
-    if x.ndim == 0 or x.numel() == 0:
+    if x.ndim == 0 or statically_known_true(x.numel() == 0):
         return x.new_full((size, x.ndim), fill_value, dtype=torch.int64)
     numbers = torch.arange(size, device=x.device)
     places = torch.searchsorted((x != 0).flatten().cumsum(0), numbers, right=True)

@@ -12,7 +12,9 @@ from torch_mlir import ir
 from torch_mlir.extras.fx_importer import ContextCache, FxImporter, GraphNodeImporter
 
 from xpuc.compiler.frontend.lowering.direct import LOWERINGS, Builder, cast, shape_of
-from xpuc.compiler.frontend.sizes.symbols import Symbols, expression_of
+from xpuc.compiler.frontend.sizes.symbols import Symbols, expression_of, refusing_the_inexpressible
+from xpuc.compiler.frontend.tracing.templates import HOST
+from xpuc.ir.host_ops import Get, Read
 
 aten = torch.ops.aten
 
@@ -45,11 +47,26 @@ class _NodeImporter(GraphNodeImporter):  # type: ignore[misc]
     def import_nodes(self, nodes: Iterable[fx.Node], **options: Any) -> None:
         for node in nodes:
             with ir.InsertionPoint(self._b), self._cc.get_node_location(node):
+                if HOST in node.meta:
+                    self._import_host_op(node)
+                    continue
                 value = self._import_directly(node)
             if value is None:
                 super().import_nodes([node], **options)
             else:
                 self.bind_node_value(node, value)
+
+    def _import_host_op(self, node: fx.Node) -> None:
+        b = self.builder
+        with refusing_the_inexpressible():
+            op = node.meta[HOST](b.symbols)
+        if isinstance(op, Get):
+            value = op.make(result=b.type_of(node)).result
+            self.bind_node_value(node, cast("from_builtin_tensor", value, self._cc.node_val_to_type(node)))
+        else:
+            op.make(*map(b.tensor, node.args))
+        if isinstance(op, Read):
+            (b.sources[op.symbol],) = node.all_input_nodes
 
     def _import_literal(self, value: Any) -> ir.Value:
         """torch-mlir would keep a tensor's elements in a resource, which the bindings cannot read back."""
@@ -73,6 +90,8 @@ class _NodeImporter(GraphNodeImporter):  # type: ignore[misc]
             return cast("from_i64", self.builder.integer(size), self._cc.torch_int_type)
         if isinstance(example, torch.SymFloat | float):
             return cast("from_f64", self.builder.real(expression_of(example)), self._cc.torch_float_type)
+        if isinstance(example, torch.SymBool):
+            return cast("from_i1", self.builder.truth(expression_of(example)), self._cc.torch_bool_type)
         if node.target in _IDENTITIES:
             return self._import_argument(ir.Location.current, node.args[0])
         value = self._lower(node)

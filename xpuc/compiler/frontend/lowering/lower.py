@@ -10,25 +10,25 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 from torch_mlir import ir
+from torch_mlir.passmanager import PassManager
 
 from xpuc.compiler.failures import save_ir
-from xpuc.compiler.frontend.lowering.direct.builder import restore_host_sizes
 from xpuc.compiler.frontend.lowering.importer import import_graph
 from xpuc.compiler.frontend.sizes.symbols import Symbols
+from xpuc.compiler.frontend.tracing.templates import HOST
 from xpuc.ir.dialect import SIZE
+from xpuc.ir.host_ops import HOST_OPS
 from xpuc.ir.ops import new_context, run_upstream, walk
 from xpuc.ir.origin import Origin, origins_of
+from xpuc.support.errors import XpucError
 
-_PIPELINE = (
-    "torchdynamo-export-to-torch-backend-pipeline",
-    "torch-backend-to-linalg-on-tensors-backend-pipeline",
-    "lower-affine",
-    "symbol-dce",
-    "canonicalize",
-    "cse",
-)
+_TO_BACKEND = "torchdynamo-export-to-torch-backend-pipeline"
+_TO_LINALG = "torch-backend-to-linalg-on-tensors-backend-pipeline"
+_CONTRACT = ",torch-verify-linalg-on-tensors-backend-contract"
+"""The last pass of that, which would reject xpuc's own ops. `_is_left_over` does its job."""
+_CLEANING = ("lower-affine", "symbol-dce", "canonicalize", "cse")
 _DIALECTS = {"arith", "complex", "func", "linalg", "math", "tensor", "tm_tensor"}
-_OTHER_OPS = {"builtin.module", "cf.assert", SIZE}
+_OTHER_OPS = {"builtin.module", "cf.assert", SIZE, *HOST_OPS}
 _REFUSED_OPS = {"tm_tensor.sort", "tm_tensor.topk", "tensor.insert", "tensor.generate"}
 
 
@@ -51,8 +51,9 @@ def lower_imported(module: ir.Module) -> None:
     """From the torch dialect, in place."""
     with _as_lowering_error():
         module.operation.verify()
-        run_upstream(module, *_PIPELINE)
-        restore_host_sizes(module)
+        passes = str(PassManager.parse(f"builtin.module({_TO_LINALG})", module.context))
+        to_linalg = passes.removeprefix("builtin.module(").removesuffix(f"{_CONTRACT})")
+        run_upstream(module, _TO_BACKEND, to_linalg, *_CLEANING)
         module.operation.verify()
     if leftovers := list(filter(_is_left_over, walk(module.operation))):
         raise LoweringError(f"{leftovers[0].name} remains", [o for op in leftovers for o in origins_of(op)])
@@ -65,6 +66,8 @@ def _as_lowering_error() -> Iterator[None]:
     except ir.MLIRError as error:
         origins = [origin for note in error.error_diagnostics for origin in origins_of(note.location)]
         raise LoweringError(str(error), origins) from None
+    except XpucError:
+        raise
     except Exception as error:
         # The importer reports what it lacks with assertions, KeyError and whatever else comes.
         raise LoweringError(repr(error), []) from error
@@ -83,7 +86,7 @@ def failing_nodes(graph: fx.Graph, symbols: Symbols, refused: Container[Origin])
     for node in graph.nodes:
         if node.op != "call_function" or node.target is operator.getitem or "val" not in node.meta:
             continue
-        if node.meta["origin"] in refused:
+        if node.meta["origin"] in refused or HOST in node.meta:
             continue
         kind = str(
             (node.target, fx.map_arg((node.args, node.kwargs), lambda operand: operand.meta.get("val")))

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any, TypeAlias
 
 import sympy
@@ -96,7 +97,7 @@ def recording_model(assumptions: Assumptions) -> Iterator[None]:
     def recording(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         def recorded(left: Any, right: Any) -> Any:
             result = compare(left, right)
-            if not isinstance(result, torch.SymBool) or not runs_in_eager(frame := caller()):
+            if not isinstance(result, torch.SymBool) or not _is_models(frame := caller()):
                 return result
             node, site = result.node, site_of(frame)
             if node.hint is None or not node.expr.free_symbols:
@@ -122,6 +123,14 @@ def recording_model(assumptions: Assumptions) -> Iterator[None]:
         is_guard = any(guard.expr == condition for guard in shape_env.guards)
         if is_guard or shape_env._maybe_evaluate_static(condition) is not None:
             assumptions.branches.setdefault(condition, reason)
+
+
+def _is_models(frame: FrameType) -> bool:
+    """Dynamo traces the bodies of `torch.cond` and the loops. It compares for them, and tests its own guards."""
+    name = frame.f_code.co_name
+    if module_of(frame) == "torch._dynamo.utils":
+        return name == "run_node"
+    return runs_in_eager(frame) and (frame.f_code.co_filename, name) != ("<string>", "guard")
 
 
 def _pretended_answer(question: sympy.Basic, for_example: bool) -> bool:

@@ -1,7 +1,6 @@
 """What export assumed about the symbols beyond their bounds, as checks for the host."""
 
 import ast
-import contextlib
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -16,10 +15,15 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy import functions
 
 from xpuc.compiler.frontend.sizes.assumptions import Assumptions, noted_assumptions
-from xpuc.compiler.frontend.sizes.symbols import InexpressibleSize, Symbols, at_one, expression_of
+from xpuc.compiler.frontend.sizes.symbols import (
+    InexpressibleSize,
+    Symbols,
+    at_one,
+    expression_of,
+    refusing_the_inexpressible,
+)
 from xpuc.compiler.frontend.tracing.trace import Trace, parameter_specs, user_inputs
 from xpuc.format.manifest import Check, Signature
-from xpuc.format.sizes import Size, format_size
 from xpuc.support.errors import XpucError
 
 # Inputs are made dense before a kernel sees them, so it does not matter how the examples lay in memory.
@@ -58,14 +62,14 @@ _CALLS: dict[str, Callable[..., Any]] = {
 def describe_checks(
     program: ExportedProgram, conditions: Iterable[sympy.Basic], symbols: Symbols
 ) -> tuple[Check, ...]:
-    with _refusing_the_inexpressible():
+    with refusing_the_inexpressible():
         guards = [guard for guard in guards_of(program) if not _chooses_strides(guard, program)]
     parts = [part for each in (*conditions, *guards) for part in sympy.And.make_args(each)]
     binding = [part for part in parts if is_binding(part, symbols, least=_least_size(part, program))]
     for part in filter(_fixes_a_size, binding):
         if symbols.is_required(*part.free_symbols):
             raise XpucError(
-                f"the model takes only sizes where {_describe(part, symbols)}, and not their whole range",
+                f"the model takes only sizes where {symbols.describe(part)}, and not their whole range",
                 "give one size, or avoid what fixes it, such as int(n), a loop over that axis or max_pool1d",
             )
     return tuple(dict.fromkeys(_as_check(part, symbols) for part in binding))
@@ -75,17 +79,6 @@ def _fixes_a_size(condition: sympy.Basic) -> bool:
     """As `n // 2 == 8` does, which export lets pass though it refuses `n == 16`."""
     is_equation = isinstance(condition, sympy.Eq) and condition.count(sympy.Symbol) == 1
     return is_equation and all(isinstance(f, functions.FloorDiv) for f in condition.atoms(sympy.Function))
-
-
-@contextlib.contextmanager
-def _refusing_the_inexpressible() -> Iterator[None]:
-    try:
-        yield
-    except InexpressibleSize as error:
-        raise XpucError(
-            f"the model holds only for sizes that meet a condition which cannot be checked: {error}",
-            "make those dimensions static, or work out sizes with +, *, // and %",
-        ) from None
 
 
 def guards_of(program: ExportedProgram) -> Iterator[sympy.Basic]:
@@ -171,50 +164,9 @@ def is_binding(condition: sympy.Basic, symbols: Symbols, least: int = 1) -> bool
 
 
 def _as_check(condition: sympy.Basic, symbols: Symbols, reason: str = "") -> Check:
-    with _refusing_the_inexpressible():
-        message = reason or f"the model was exported for sizes where {_describe(condition, symbols)}"
-        if not isinstance(condition, sympy.Rel) or not _compares_integers(condition):
-            return Check(0, "<", _margin(condition, symbols), message)
-        if isinstance(condition, sympy.Eq | sympy.Ne):
-            left, right = map(symbols.size, condition.args)
-            return Check(left, "==" if isinstance(condition, sympy.Eq) else "!=", right, message)
-        left, right = symbols.size(condition.lts), symbols.size(condition.gts)
-        return Check(left, "<" if isinstance(condition, sympy.Lt | sympy.Gt) else "<=", right, message)
-
-
-def _compares_integers(relation: sympy.Rel) -> bool:
-    return all(side.is_integer for side in relation.args)
-
-
-def _margin(condition: sympy.Basic, symbols: Symbols) -> Size:
-    """A size that is positive exactly where the condition holds."""
-    if isinstance(condition, sympy.And | sympy.Or):
-        margins = [_margin(part, symbols) for part in condition.args]
-        return ("min" if isinstance(condition, sympy.And) else "max", *margins)
-    if not isinstance(condition, sympy.Rel):
-        raise InexpressibleSize(str(condition))
-
-    def excess(larger: sympy.Expr, smaller: sympy.Expr) -> Size:
-        if _compares_integers(condition):
-            return symbols.size(larger - smaller)
-        return ("ceil", ("fadd", symbols.real(larger), ("fmul", -1, symbols.real(smaller))))
-
-    if isinstance(condition, sympy.Eq | sympy.Ne):
-        distance = ("max", excess(*condition.args), excess(*reversed(condition.args)))
-        return distance if isinstance(condition, sympy.Ne) else ("+", 1, ("*", -1, distance))
-    if isinstance(condition, sympy.Lt | sympy.Gt):
-        return excess(condition.gts, condition.lts)
-    return ("+", 1, ("*", -1, excess(condition.lts, condition.gts)))
-
-
-def _describe(condition: sympy.Basic, symbols: Symbols) -> str:
-    if isinstance(condition, sympy.And | sympy.Or):
-        word = " and " if isinstance(condition, sympy.And) else " or "
-        return word.join(f"({_describe(part, symbols)})" for part in condition.args)
-    if not isinstance(condition, sympy.Rel):
-        raise InexpressibleSize(str(condition))
-    left, right = (format_size(symbols.real(side)) for side in condition.args)
-    return f"{left} {condition.rel_op} {right}"
+    with refusing_the_inexpressible():
+        message = reason or f"the model was exported for sizes where {symbols.describe(condition)}"
+        return Check(*symbols.relation(condition), message)
 
 
 # Refusing the sizes at which the exported graph is not what the model does, such as a size of 1.

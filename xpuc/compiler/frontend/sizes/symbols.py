@@ -4,8 +4,8 @@ import contextlib
 import functools
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 import sympy
 import torch
@@ -16,9 +16,10 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from xpuc.compiler.frontend.sizes.assumptions import exact_quotient
 from xpuc.compiler.frontend.sizes.ranges import Range, noted_ranges
+from xpuc.compiler.frontend.tracing.host import DataSymbol
 from xpuc.compiler.frontend.tracing.trace import user_inputs
 from xpuc.format.manifest import Symbol
-from xpuc.format.sizes import Size
+from xpuc.format.sizes import Size, format_size
 from xpuc.support.errors import XpucError
 
 _OPERATORS = (
@@ -46,11 +47,22 @@ _FLOAT_OPERATORS = (
 _RESERVED = re.compile(r"d\d+")
 """The passes' names for loops, which they keep in one table with the symbols."""
 _LARGEST_BOUND = 2**62
-_MANTISSA_BITS = 53
+_MANTISSA_BITS, _LARGEST_EXPONENT = 53, 1023
 
 
 class InexpressibleSize(Exception):
     """A size that the manifest's arithmetic on the inputs' extents does not give."""
+
+
+@contextlib.contextmanager
+def refusing_the_inexpressible() -> Iterator[None]:
+    try:
+        yield
+    except InexpressibleSize as error:
+        raise XpucError(
+            f"the model holds only for sizes that meet a condition which cannot be checked: {error}",
+            "make those dimensions static, or work out sizes with +, *, // and %",
+        ) from None
 
 
 def expression_of(value: Any) -> sympy.Expr:
@@ -59,9 +71,11 @@ def expression_of(value: Any) -> sympy.Expr:
 
 
 class Symbols:
-    """Names for the symbols in a program's inputs."""
+    """Names for the symbols in a program's inputs, and for those that its trace takes from data."""
 
-    def __init__(self, program: ExportedProgram, declared: Collection[str] = ()) -> None:
+    def __init__(
+        self, program: ExportedProgram, declared: Collection[str] = (), data: Sequence[DataSymbol] = ()
+    ) -> None:
         """`declared` has the sizes that the user gave a lower bound, as export spells them."""
         self._ranges = program.range_constraints
         self._names: dict[sympy.Symbol, str] = {}
@@ -90,12 +104,21 @@ class Symbols:
             self._asked.setdefault(self._names[expression_of(extents[place])], []).append(asked)
             if asked.lower == 1:
                 self._declared.discard(expression_of(extents[place]))
+        self.from_data = {
+            self._unused(f"{'x' if each.is_float else 'n'}{number}"): each for number, each in enumerate(data)
+        }
+        self._data_names = {each: name for name, own in self.from_data.items() for each in own.spellings}
+
+    def name(self, symbol: sympy.Symbol) -> str:
+        if (name := self._names.get(symbol) or self._data_names.get(symbol)) is None:
+            raise InexpressibleSize(str(symbol))
+        return name
 
     def _add(self, symbol: sympy.Symbol, name: str) -> None:
-        name = _unreserved(name)
-        while name in self._names.values():
-            name += "_"
-        self._names[symbol] = name
+        self._names[symbol] = self._unused(_unreserved(name))
+
+    def _unused(self, name: str) -> str:
+        return self._unused(f"{name}_") if name in self._names.values() else name
 
     def bounds(self) -> tuple[Symbol, ...]:
         return tuple(map(self._bounds, dict.fromkeys(self._names.values())))
@@ -161,8 +184,14 @@ class Symbols:
     def size(self, expression: sympy.Expr) -> Size:
         if expression.is_Integer:
             return int(expression)
-        if expression in self._names:
-            return self._names[expression]
+        if expression.is_Symbol:
+            return self.name(expression)
+        if isinstance(expression, sympy.Piecewise):
+            (first, condition), *others = expression.args
+            holds, rest = self.truth(condition), self.size(sympy.Piecewise(*others))
+            return ("+", ("*", holds, self.size(first)), ("*", _negated(holds), rest))
+        if isinstance(expression, sympy.Abs):
+            return ("max", self.size(expression.args[0]), self.size(-expression.args[0]))
         for kinds, operator in _OPERATORS:
             if isinstance(expression, kinds) and not expression.atoms(sympy.Rational) - expression.atoms(
                 sympy.Integer
@@ -194,8 +223,12 @@ class Symbols:
         if expression.is_Number and expression.is_finite and not expression.is_Integer:
             mantissa, exponent = math.frexp(expression)
             return ("ldexp", int(mantissa * 2**_MANTISSA_BITS), exponent - _MANTISSA_BITS)
-        if expression.is_integer:
+        if expression.is_integer or expression.is_Symbol:
             return self.size(expression)
+        if expression in (sympy.oo, -sympy.oo):
+            return ("fmul", ("ldexp", int(sympy.sign(expression)), _LARGEST_EXPONENT), 2)
+        if isinstance(expression, sympy.Abs):
+            return ("fmax", self.real(expression.args[0]), self.real(-expression.args[0]))
         if isinstance(expression, functions.ToFloat):
             return self.real(expression.args[0])
         if isinstance(expression, functions.OpaqueUnaryFn_sqrt):
@@ -204,6 +237,56 @@ class Symbols:
             if isinstance(expression, kinds):
                 return functools.reduce(lambda a, b: (operator, a, b), map(self.real, expression.args))
         raise InexpressibleSize(str(expression))
+
+    def truth(self, condition: sympy.Basic) -> Size:
+        """1 where the condition holds, and else 0."""
+        if isinstance(condition, sympy.logic.boolalg.BooleanAtom):
+            return int(bool(condition))
+        if isinstance(condition, sympy.And | sympy.Or):
+            return ("min" if isinstance(condition, sympy.And) else "max", *map(self.truth, condition.args))
+        if isinstance(condition, sympy.Not | sympy.Ne):
+            return _negated(self.truth(~condition))
+        if not isinstance(condition, sympy.Rel):
+            raise InexpressibleSize(str(condition))
+        is_equation = isinstance(condition, sympy.Eq)
+        low, high = condition.args if is_equation else (condition.lts, condition.gts)
+        is_strict = isinstance(condition, sympy.Lt | sympy.Gt)
+        if not _compares_integers(condition):
+            less, equal = (
+                ("fless", self.real(low), self.real(high)),
+                ("fequal", self.real(low), self.real(high)),
+            )
+            return equal if is_equation else less if is_strict else ("max", less, equal)
+        if is_equation:
+            return _negated(("min", self.size(sympy.Abs(high - low, evaluate=False)), 1))
+        return ("min", ("max", self.size(high - low + int(not is_strict)), 0), 1)
+
+    def relation(self, condition: sympy.Basic) -> tuple[Size, Literal["==", "!=", "<", "<="], Size]:
+        """As a check states it."""
+        if not isinstance(condition, sympy.Rel) or not _compares_integers(condition):
+            return 0, "<", self.truth(condition)
+        if isinstance(condition, sympy.Eq | sympy.Ne):
+            relation: Literal["==", "!="] = "==" if isinstance(condition, sympy.Eq) else "!="
+            return self.size(condition.lhs), relation, self.size(condition.rhs)
+        is_strict = isinstance(condition, sympy.Lt | sympy.Gt)
+        return self.size(condition.lts), "<" if is_strict else "<=", self.size(condition.gts)
+
+    def describe(self, condition: sympy.Basic) -> str:
+        if isinstance(condition, sympy.And | sympy.Or):
+            word = " and " if isinstance(condition, sympy.And) else " or "
+            return word.join(f"({self.describe(part)})" for part in condition.args)
+        if not isinstance(condition, sympy.Rel):
+            return format_size(self.truth(condition))
+        left, right = (format_size(self.real(side)) for side in condition.args)
+        return f"{left} {condition.rel_op} {right}"
+
+
+def _compares_integers(relation: sympy.Rel) -> bool:
+    return all(side.is_integer for side in relation.args)
+
+
+def _negated(truth: Size) -> Size:
+    return ("+", 1, ("*", -1, truth))
 
 
 def at_one(condition: sympy.Basic, ones: Iterable[sympy.Symbol]) -> sympy.Basic:

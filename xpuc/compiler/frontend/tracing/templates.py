@@ -19,6 +19,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from xpuc.compiler.frontend.graphs import tensors_in
 
+HOST = "host"
+"""In the metadata of a node for the host: its op, or None. A call that has such a node is never copied."""
+
 _PLAIN = (bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
@@ -61,7 +64,7 @@ class Templates:
 
     def lost_a_write(self) -> bool:
         """If so, the graph is wrong, and must be traced again without copying views."""
-        return any(_version(value) != version for value, version in self._watched)
+        return any(version_of(value) != version for value, version in self._watched)
 
     def call(self, run: Callable[..., Any], target: Any, args: Any, kwargs: Any, is_written: bool) -> Any:
         """`run(target, args, kwargs)`, or a copy. `is_written` tells that a copied view would not do."""
@@ -75,8 +78,8 @@ class Templates:
             return run(target, *realized((args, kwargs)))
 
         tensors = list(map(_realized, operands))
-        before = [_Operand(_node_of(each), _describe(each), _version(each)) for each in tensors]
-        last = _tracer().graph._root.prev
+        before = [_Operand(node_of(each), _describe(each), version_of(each)) for each in tensors]
+        last = current_tracer().graph._root.prev
         result = run(target, *realized((args, kwargs)))
         with torch._C.DisableTorchFunction():
             if template := _template(tensors, before, last, result):
@@ -84,16 +87,16 @@ class Templates:
         return result
 
     def _copy(self, template: _Template, operands: Sequence[_Value]) -> Any:
-        graph = _tracer().graph
+        graph = current_tracer().graph
         values: dict[fx.Node, _Value] = dict(zip(template.operands, operands, strict=True))
-        copies = {node: _node_of(value) for node, value in values.items()}
+        copies = {node: node_of(value) for node, value in values.items()}
         for node in template.nodes:
             args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: copies.get(each, each))
             copies[node] = graph.create_node(node.op, node.target, args, kwargs, node.name)
             copies[node].meta = {name: value for name, value in node.meta.items() if name != "origin"}
         for number, node in template.writes.items():
             written = _realized(operands[number])
-            written.replace_(_fake_of(copies[node]))
+            written.replace_(fake_of(copies[node]))
             written.commit_update()
             written.sync()
 
@@ -103,7 +106,7 @@ class Templates:
             return values.setdefault(leaf.node, Deferred(copies[leaf.node], leaf.description))
 
         result = map_aggregate(template.result, copy)
-        self._watched += [(values[node], _version(values[node])) for node in template.aliases]
+        self._watched += [(values[node], version_of(values[node])) for node in template.aliases]
         return result
 
 
@@ -140,8 +143,7 @@ def _key(target: Any, args: Any, kwargs: Any, operands: list[_Value]) -> Hashabl
 def _describe(tensor: FunctionalTensor) -> Hashable:
     """None if a rule could learn more of it than this: its value, or other strides beneath the wrapper."""
     fake = tensor.from_functional()
-    tracked = _tracer().tensor_tracker.get(fake)
-    if tracked is None or tracked.constant is not None or getattr(fake, "constant", None) is not None:
+    if is_constant(fake):
         return None
     description = _metadata(fake)
     return description if description == _metadata(tensor) else None
@@ -169,24 +171,26 @@ def _template(
     """Of the call that has added the nodes after `last`. None if it did more than a copy would repeat."""
     writes = {}
     for number, (tensor, old) in enumerate(zip(tensors, before, strict=True)):
-        if _version(tensor) != old.version:
-            is_plain = tensor.is_base_tensor() and _version(tensor)[1] == old.version[1]
+        if version_of(tensor) != old.version:
+            is_plain = tensor.is_base_tensor() and version_of(tensor)[1] == old.version[1]
             if not is_plain or _describe(tensor) != old.description:
                 return None
-            writes[number] = _node_of(tensor)
-        elif _metadata(tensor) != old.description or _node_of(tensor) is not old.node:
+            writes[number] = node_of(tensor)
+        elif _metadata(tensor) != old.description or node_of(tensor) is not old.node:
             return None
 
     nodes = {id(tensor): old.node for tensor, old in zip(tensors, before, strict=True)}
     made: dict[int, Any] = {id(each): each for each in tensors_in(result) if id(each) not in nodes}
     if not all(isinstance(each, FunctionalTensor) and _describe(each) for each in made.values()):
         return None
-    nodes |= {key: _node_of(each) for key, each in made.items()}
+    nodes |= {key: node_of(each) for key, each in made.items()}
 
     # A size is computed from the symbols alone, so the copies can go on using the first one's node.
     added, operands = [], [old.node for old in before]
     while (last := last.next).op != "root":
         added += [] if _is_size(last) else [last]
+    if any(HOST in node.meta for node in added):
+        return None
     used = {each for node in added for each in node.all_input_nodes if not _is_size(each)}
     is_closed = used | {*nodes.values(), *writes.values()} <= {*operands, *added}
     if not is_closed or len(set(nodes.values())) < len(nodes):
@@ -206,7 +210,7 @@ def _is_size(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), py_sym_types)
 
 
-def _version(value: _Value) -> tuple[int, int]:
+def version_of(value: _Value) -> tuple[int, int]:
     """How often its memory has been written, and how often replaced."""
     tensor = value.tensor if isinstance(value, Deferred) else value
     if tensor is None:
@@ -215,10 +219,17 @@ def _version(value: _Value) -> tuple[int, int]:
     return torch._functionalize_mutation_counter(elem), torch._functionalize_storage_changed_counter(elem)
 
 
-def _node_of(value: _Value) -> fx.Node:
+def is_constant(fake: Tensor) -> bool:
+    """Whether the tracer knows its value."""
+    tracked = current_tracer().tensor_tracker.get(fake)
+    return tracked is None or tracked.constant is not None or getattr(fake, "constant", None) is not None
+
+
+def node_of(value: Deferred | Tensor) -> fx.Node:
     if isinstance(value, Deferred):
-        return value.node if value.tensor is None else _node_of(value.tensor)
-    node: fx.Node = _tracer().tensor_tracker[value.from_functional()].proxy.node
+        return value.node if value.tensor is None else node_of(value.tensor)
+    fake = value.from_functional() if isinstance(value, FunctionalTensor) else value
+    node: fx.Node = current_tracer().tensor_tracker[fake].proxy.node
     return node
 
 
@@ -226,20 +237,20 @@ def _realized(value: _Value) -> FunctionalTensor:
     if not isinstance(value, Deferred):
         return value
     if value.tensor is None:
-        value.tensor = FunctionalTensor.to_functional(_fake_of(value.node))
+        value.tensor = FunctionalTensor.to_functional(fake_of(value.node))
     return value.tensor
 
 
-def _fake_of(node: fx.Node) -> Tensor:
+def fake_of(node: fx.Node) -> Tensor:
     """A new tensor, which the tracer takes for the node's result."""
     with _disable_current_modes():
         fake = snapshot_fake(node.meta["val"])
     assert fake is not None
-    track_tensor(fake, fx.Proxy(node, _tracer()), constant=None, tracer=_tracer())
+    track_tensor(fake, fx.Proxy(node, current_tracer()), constant=None, tracer=current_tracer())
     return fake
 
 
-def _tracer() -> Any:
+def current_tracer() -> Any:
     mode = get_proxy_mode()
     assert mode is not None
     return mode.tracer

@@ -4,7 +4,6 @@
 way, stops at the first operator that fails, and does not tell which call each new node came from.
 """
 
-import itertools
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -20,8 +19,9 @@ from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTens
 from torch.export import ExportedProgram
 from torch.export._trace import _ignore_backend_decomps
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols, sym_eq
+from torch.types import py_sym_types
 from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend.capture.shortcuts import taking_shortcuts
@@ -30,6 +30,7 @@ from xpuc.compiler.frontend.complex_numbers import involves_complex, make_real, 
 from xpuc.compiler.frontend.decompositions import COMPOSITE_RULES, Unsupported
 from xpuc.compiler.frontend.decompositions.rules import spell_out_axes
 from xpuc.compiler.frontend.decompositions.strides import BY_LAYOUT
+from xpuc.compiler.frontend.graphs import calls_in, tensors_in
 from xpuc.compiler.frontend.primitives import random_bits
 from xpuc.compiler.frontend.sizes.assumptions import Assumptions, recording_operators
 from xpuc.compiler.frontend.sizes.plain_numbers import floats_in_order
@@ -43,7 +44,10 @@ from xpuc.compiler.frontend.tracing.aliases import (
     views_of,
     written_nodes,
 )
-from xpuc.compiler.frontend.tracing.templates import Templates, realized
+from xpuc.compiler.frontend.tracing.control_flow import HIGHER_ORDER
+from xpuc.compiler.frontend.tracing.host import DataSymbol, Host, host, require
+from xpuc.compiler.frontend.tracing.masked_writes import WRITES, uncounted_nodes, write_everywhere
+from xpuc.compiler.frontend.tracing.templates import HOST, Templates, realized
 from xpuc.format.weights import RANDOM_STATE
 from xpuc.ir.origin import Origin, Refusal
 from xpuc.support.errors import XpucError
@@ -60,8 +64,9 @@ _ANNOTATIONS = (
 )
 _RESOLVING = {aten.resolve_conj.default: torch.Tensor.is_conj, aten.resolve_neg.default: torch.Tensor.is_neg}
 """They copy a tensor that has this flag. The rules conjugate at once, so only export's examples have it."""
+_EXPORTS_ASSERT = "Runtime assertion failed"
 _UNKNOWN = object()
-"""Stands for a value whose size depends on the data."""
+"""Stands for a value that a refused call gives, or that follows from one, if its size depends on the data."""
 
 
 @dataclass
@@ -83,6 +88,7 @@ class Trace:
     assumptions: Assumptions = field(default_factory=Assumptions)
     """What the operators relied on, which export takes for granted where it follows from sizes above 1."""
     refusals: list[Refusal] = field(default_factory=list)
+    data_symbols: list[DataSymbol] = field(default_factory=list)
 
 
 def user_inputs(program: ExportedProgram) -> dict[str, Any]:
@@ -128,6 +134,7 @@ def _trace(
     examples = [*inputs.values(), *weights.values()]
 
     def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        host().start()
         with FunctionalTensorMode():
             wrapped = [FunctionalTensor.to_functional(tensor) for tensor in tensors]
             by_input = dict(zip(inputs, wrapped, strict=False))
@@ -150,8 +157,10 @@ def _trace(
 
     values = [node.meta.get("val") for node in program.graph.nodes]
     fake_mode = detect_fake_mode(list(inputs.values()) or values) or FakeTensorMode(shape_env=ShapeEnv())
+    own = Host(fake_mode.shape_env or ShapeEnv())
     with (
         fake_mode,
+        own.serving(),
         torch.no_grad(),
         enable_python_dispatcher(),
         _ignore_backend_decomps(),
@@ -169,6 +178,7 @@ def _trace(
         assumed = [*result.conditions, *guards]
         result.conditions = [shape_env.replace(condition) for condition in assumed]
         result.assumptions.settle(shape_env)
+    result.data_symbols = own.settled()
     _prune(result, len(inputs))
     if _add_random_state(result.graph):
         result.weights.append(RANDOM_STATE.name)
@@ -210,9 +220,8 @@ def _replay(
     specs = program.graph_signature.input_specs
     arguments = [weights.get(spec.target) if spec.target else leaves.get(spec.arg.name) for spec in specs]
     gathers = ViewGathers()
-    outputs = realized(
-        _Replay(program.graph_module, result, itertools.count(1), gathers, templates).run(*arguments)
-    )
+    calls = {node: number for number, node in enumerate(dict.fromkeys(calls_in(program.graph_module)), 1)}
+    outputs = realized(_Replay(program.graph_module, result, calls, gathers, templates).run(*arguments))
     result.refusals += gathers.refusals()
 
     # A program that was made functional before returns what it would have written.
@@ -223,6 +232,10 @@ def _replay(
     return [output for spec, output in pairs if spec.kind == OutputKind.USER_OUTPUT]
 
 
+class _AlreadyRefused(Exception):
+    """A body has no result, since a call in it was refused."""
+
+
 class _Replay(fx.Interpreter):
     """Goes on past a call that it has to refuse, so that one error can list them all."""
 
@@ -230,7 +243,7 @@ class _Replay(fx.Interpreter):
         self,
         module: fx.GraphModule,
         result: Trace,
-        calls: "itertools.count[int]",
+        calls: Mapping[fx.Node, int],
         gathers: ViewGathers,
         templates: Templates,
     ) -> None:
@@ -240,21 +253,21 @@ class _Replay(fx.Interpreter):
         self.calls = calls
         self.gathers = gathers
         self.templates = templates
+        self.is_conditional = False
+        self.uncounted = uncounted_nodes(module.graph)
         self.written = written_nodes(module.graph)
         self.written_views = views_of(module.graph, self.written)
 
     def run_node(self, n: fx.Node) -> Any:
         if n.op != "call_function":
             return super().run_node(n)
-        origin = origin_of_node(n, next(self.calls))
+        origin = origin_of_node(n, self.calls[n])
+        host().origin = origin
         self._note_assumptions(n, origin)
+        last = host().graph._root.prev
         value = self._call(n, origin)
-        mode = get_proxy_mode()
-        assert mode is not None
-        for node in reversed(mode.tracer.graph.nodes):
-            if "origin" in node.meta:
-                break
-            node.meta["origin"] = origin
+        while (last := last.next).op != "root":
+            last.meta.setdefault("origin", origin)
         return value
 
     def _note_assumptions(self, node: fx.Node, origin: Origin) -> None:
@@ -263,6 +276,11 @@ class _Replay(fx.Interpreter):
         assumptions.origin = origin
         if node.target in SQUEEZES and rank_matters(node):
             assumptions.add_squeeze(node.all_input_nodes[0].meta["val"], *node.args[1:], **node.kwargs)
+            if _unbacked(node) and (x := self.env[node.all_input_nodes[0]]) is not _UNKNOWN:
+                squeezed = Assumptions(origin=origin)
+                squeezed.add_squeeze(realized(x), *node.args[1:], **node.kwargs)
+                for condition in filter(free_unbacked_symbols, squeezed.squeezes):
+                    host().require(condition, squeezed.squeezes[condition])
         if node.target in COPYING_IF_NEEDED and self.written and not _unbacked(node):
             reason = f"{origin.operator}{assumptions.place()} would give a view, and share later writes"
             assumptions.requirements |= dict.fromkeys(conditions_for_copy(node), reason)
@@ -276,33 +294,61 @@ class _Replay(fx.Interpreter):
             return args[0] if args[0] is _UNKNOWN else realized(args[0]).clone()
         if node.target is aten.select.int and args[0] is not _UNKNOWN and torch.is_tensor(realized(args[2])):
             return self.gathers.gather(realized(args[0]), args[1], realized(args[2]), origin)
-        if (unbacked := _unbacked(node)) and unbacked - set().union(*map(_unbacked, node.all_input_nodes)):
-            if isinstance(node.meta["val"], torch.SymInt | torch.SymFloat | torch.SymBool):
-                return self._refuse(node, origin, "it reads a value from a tensor into Python")
-            return self._refuse(node, origin, "the result's size depends on the data")
         if any(leaf is _UNKNOWN for leaf in pytree.tree_leaves((args, kwargs))):
             return _stand_in(node)
-        if isinstance(node.target, torch._ops.HigherOrderOperator):
+        if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target not in HIGHER_ORDER:
             return self._refuse(node, origin, "it runs a graph of its own")
         if node.target in _RESOLVING and _RESOLVING[node.target](node.all_input_nodes[0].meta["val"]):
             return realized(args[0]).clone()
         if node.target in _ANNOTATIONS:
             return None
         if node.target is aten._assert_scalar.default:
-            if isinstance(args[0], torch.SymBool):
-                self.result.conditions.append(args[0].node.expr)
-            return None
+            return None if node in self.uncounted else self._assert(*args)
         try:
+            if node.target in HIGHER_ORDER:
+                return HIGHER_ORDER[node.target](
+                    *pytree.tree_map_only(fx.GraphModule, self._body, realized(args))
+                )
+            if node in self.uncounted and node.target is aten.index.Tensor:
+                return realized(args[0]).clone()
+            if node in self.uncounted and node.target in WRITES:
+                return write_everywhere(node.target, *realized(args), **kwargs)
             if node.target in BY_LAYOUT:
                 return self.gathers.address(node, origin, *realized(args), **realized(kwargs))
             if node.target is operator.getitem and isinstance(args[0], list | tuple):
                 return args[0][args[1]]
             value = self.templates.call(_apply, node.target, args, kwargs, node in self.written_views)
+            if _unbacked(node) and not _has_known_size(realized(value)):
+                raise Unsupported("the result's size depends on the data")
             return ready_for_writes(node, realized(value)) if node in self.written else value
+        except _AlreadyRefused:
+            return _stand_in(node)
         except Unsupported as error:
             return self._refuse(node, origin, str(error))
         except Exception as error:
             return self._refuse(node, origin, f"PyTorch cannot decompose it: {type(error).__name__}")
+
+    def _assert(self, condition: Any, message: str) -> None:
+        if isinstance(condition, torch.SymBool) and not (
+            self.is_conditional or free_unbacked_symbols(condition)
+        ):
+            self.result.conditions.append(condition.node.expr)
+        else:
+            require(condition, "" if message.startswith(_EXPORTS_ASSERT) else message)
+
+    def _body(self, module: fx.GraphModule) -> Callable[..., Any]:
+        """Of a branch or a loop, which may be traced more than once."""
+
+        def run(*operands: Any) -> Any:
+            origin, replay = host().origin, self._nested(module)
+            replay.is_conditional = True
+            results = replay.run(*operands)
+            host().origin = self.result.assumptions.origin = origin
+            if any(leaf is _UNKNOWN for leaf in pytree.tree_leaves(results)):
+                raise _AlreadyRefused
+            return results
+
+        return run
 
     def _inline(self, node: fx.Node, args: tuple[Any, ...]) -> Any:
         """The body of a `with torch.no_grad()` or a `with torch.autocast(...)`."""
@@ -312,7 +358,9 @@ class _Replay(fx.Interpreter):
             return self._nested(args[4]).run(*args[5:])
 
     def _nested(self, body: fx.GraphModule) -> "_Replay":
-        return _Replay(body, self.result, self.calls, self.gathers, self.templates)
+        replay = _Replay(body, self.result, self.calls, self.gathers, self.templates)
+        replay.is_conditional = self.is_conditional
+        return replay
 
     def _refuse(self, node: fx.Node, origin: Origin, reason: str) -> Any:
         self.result.refusals.append(Refusal(origin, reason))
@@ -340,6 +388,12 @@ def _unbacked(node: fx.Node) -> set[sympy.Symbol]:
     return set(free_unbacked_symbols(values))
 
 
+def _has_known_size(value: Any) -> bool:
+    """An operator without a rule may make up a symbol for it."""
+    extents = [n for each in tensors_in(value) for n in each.shape if isinstance(n, torch.SymInt)]
+    return host().symbols.keys() >= free_unbacked_symbols(extents)
+
+
 def _stand_in(node: fx.Node) -> Any:
     if _unbacked(node):
         return _UNKNOWN
@@ -358,9 +412,14 @@ def _prune(result: Trace, input_count: int) -> None:
         origin = node.meta.setdefault("origin", Origin("aten.copy_"))
         if _writes_through_view(node):
             result.refusals.append(Refusal(origin))
+        # The importer builds a number from its expression, whatever the node computes it from.
+        if isinstance(node.meta.get("val"), py_sym_types):
+            node.target, node.args, node.kwargs = operator.pos, (0,), {}
     result.refusals += make_real(graph)
     if not result.refusals:
-        graph.eliminate_dead_code(is_impure_node=lambda node: node.op in ("placeholder", "output"))
+        graph.eliminate_dead_code(
+            lambda node: node.op in ("placeholder", "output") or bool(node.meta.get(HOST))
+        )
     placeholders = list(graph.find_nodes(op="placeholder"))[input_count:]
     for name, node in zip(list(result.weights), placeholders, strict=True):
         if not node.users and name not in result.states:

@@ -19,9 +19,8 @@ from torch_mlir.extras.fx_importer import GraphNodeImporter
 from xpuc.compiler.frontend.registering import registering
 from xpuc.compiler.frontend.sizes.symbols import InexpressibleSize, Symbols, expression_of
 from xpuc.format.sizes import COMPARISONS, ROUNDINGS, Size
-from xpuc.ir.dialect import HOST_SIZE, make_size_op
+from xpuc.ir.dialect import make_size_op
 from xpuc.ir.generics import make_generic
-from xpuc.ir.ops import create, operations, walk
 
 _INDEX_OPS = {
     "+": arith.addi,
@@ -90,6 +89,8 @@ class Builder:
         self.importer = importer
         self.symbols = symbols
         self.inputs: list[fx.Node] = []
+        self.sources: dict[str, fx.Node] = {}
+        """For each symbol that is read from a tensor, that tensor."""
         self._indices: dict[Size, ir.Value] = {}
 
     def element(self, dtype: torch.dtype) -> ir.Type:
@@ -140,6 +141,18 @@ class Builder:
         extent = self.extent(expression)
         return arith.constant(i64, extent) if isinstance(extent, int) else arith.index_cast(i64, extent)
 
+    def number(self, expression: sympy.Expr) -> ir.Value:
+        """An int64 that is no size. If a tensor holds it, the host need not wait for it."""
+        if expression.is_Symbol and self.symbols.name(expression) in self.sources:
+            return self._element(expression)
+        return self.integer(expression)
+
+    def truth(self, condition: sympy.Basic) -> ir.Value:
+        return arith.cmpi(arith.CmpIPredicate.ne, self._index(self.symbols.truth(condition)), self._index(0))
+
+    def _element(self, symbol: sympy.Symbol) -> ir.Value:
+        return tensor.extract(self.tensor(self.sources[self.symbols.name(symbol)]), [])
+
     def real(self, expression: sympy.Expr) -> ir.Value:
         f64 = ir.F64Type.get()
         if expression.is_number:
@@ -147,7 +160,10 @@ class Builder:
         if isinstance(expression, functions.ToFloat):
             return self.real(expression.args[0])
         if expression.is_integer:
-            return arith.sitofp(f64, self.integer(expression))
+            return arith.sitofp(f64, self.number(expression))
+        if expression.is_Symbol:
+            element = self._element(expression)
+            return element if element.type == f64 else arith.extf(f64, element)
         operands = [self.real(operand) for operand in expression.args]
         for kinds, build in _FLOAT_OPS:
             if isinstance(expression, kinds):
@@ -182,10 +198,10 @@ class Builder:
         if isinstance(size, int):
             return arith.constant(ir.IndexType.get(), size)
         if isinstance(size, str):
-            return self._symbol(size)
+            return make_size_op(size) if size in self.symbols.from_data else self._symbol(size)
         name, *operands = size
         if name in ROUNDINGS or name in COMPARISONS:
-            return host_size(size)
+            return make_size_op(size)
         if name == "%":
             return self._index(("+", operands[0], ("*", -1, operands[1], ("//", *operands))))
         return functools.reduce(_INDEX_OPS[str(name)], map(self._index, operands))
@@ -208,31 +224,3 @@ class Builder:
 
 def _loop(loop: int | None) -> ir.AffineExpr:
     return ir.AffineConstantExpr.get(0) if loop is None else ir.AffineDimExpr.get(loop)
-
-
-# Sizes that the host computes, on their way through torch-mlir.
-#
-# Its pipeline rejects `xpuc.size`, so each is the load of a global until the pipeline has run.
-
-
-def host_size(size: Size) -> ir.Value:
-    """At the current insertion point, which must be in a function's own block."""
-    module = ir.InsertionPoint.current.block.owner.operation.parent.regions[0].blocks[0]
-    index, name = ir.IndexType.get(), f"size{len(module.operations)}"
-    declared = ir.Operation.parse(f"ml_program.global private mutable @{name} : index")
-    HOST_SIZE.set(declared, size)
-    module.append(declared)
-    return create("ml_program.global_load", index, **{"global": ir.FlatSymbolRefAttr.get(name)}).result
-
-
-def restore_host_sizes(module: ir.Module) -> None:
-    declared = {op.attributes["sym_name"].value: op for op in operations(module.body) if HOST_SIZE.is_on(op)}
-    if not declared:
-        return
-    for load in [op for op in walk(module.operation) if op.name == "ml_program.global_load"]:
-        with ir.InsertionPoint(load), load.location:
-            size = HOST_SIZE.of(declared[load.attributes["global"].value])
-            load.result.replace_all_uses_with(make_size_op(size))
-        load.erase()
-    for op in declared.values():
-        op.erase()

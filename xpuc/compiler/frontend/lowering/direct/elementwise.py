@@ -198,7 +198,11 @@ def _compare(b: Builder, node: fx.Node, x: Any, y: Any) -> ir.Value | None:
 def _of_same_kind(operand: Any) -> Any:
     """Something that promotes as the operand does, without asking for a symbol's value."""
     example = example_of(operand)
-    return example.node.pytype(1) if isinstance(example, torch.SymInt | torch.SymFloat) else example
+    return (
+        example.node.pytype(1)
+        if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool)
+        else example
+    )
 
 
 @lowers(aten.clamp.default, aten.clamp.Tensor)
@@ -283,13 +287,15 @@ def _map_elements(
 def _is_plain(example: Any) -> bool:
     if isinstance(example, torch.Tensor):
         return not example.is_complex() and (example.itemsize > 1 or not example.is_floating_point())
-    return isinstance(example, int | float | torch.SymInt | torch.SymFloat)
+    return isinstance(example, int | float | torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
 def _number(b: Builder, operand: Any, dtype: torch.dtype) -> ir.Value:
     number = example_of(operand)
     if isinstance(number, torch.SymInt):
-        return _convert(b, b.integer(expression_of(number)), torch.int64, dtype)
+        return _convert(b, b.number(expression_of(number)), torch.int64, dtype)
+    if isinstance(number, torch.SymBool):
+        return _convert(b, b.truth(expression_of(number)), torch.bool, dtype)
     if isinstance(number, torch.SymFloat):
         return _convert(b, b.real(expression_of(number)), torch.float64, dtype)
     element = b.element(dtype)

@@ -17,12 +17,11 @@ from xpuc.compiler.frontend.lowering.direct.builder import (
     broadcast_loops,
     combiner_of,
     example_of,
-    host_size,
     lowers,
     shape_of,
 )
-from xpuc.compiler.frontend.primitives import correlate, random_bits, route
-from xpuc.ir.dialect import CAUSAL, EITHER, FOURIER, IN_ORDER, RUNS, SCALE
+from xpuc.compiler.frontend.primitives import TURNS, correlate, random_bits, route
+from xpuc.ir.dialect import CAUSAL, EITHER, FOURIER, IN_ORDER, RUNS, SCALE, make_size_op
 from xpuc.ir.generics import make_generic, make_neutral, make_scan
 from xpuc.ir.ops import create
 from xpuc.ir.root_ops import ATTENTION
@@ -67,7 +66,7 @@ def _fold_runs(
 
 def _either(b: Builder, in_order: ir.Value, unordered: fx.Node) -> ir.Value:
     # No pass of torch-mlir's can see through this condition.
-    unknown = arith.index_cast(b.element(torch.bool), host_size(1))
+    unknown = arith.index_cast(b.element(torch.bool), make_size_op(1))
     output = b.empty(shape_of(unordered), in_order.type.element_type)
     either = make_generic(
         [in_order, b.tensor(unordered)], output, lambda x, y, _: arith.select(unknown, x, y)
@@ -114,6 +113,11 @@ def _checked(b: Builder, node: fx.Node, x: fx.Node, holds: fx.Node, fault: str) 
     return b.generic([*inputs, (b.empty(shape, b.type_of(node).element_type), loops)], len(shape), pass_on)
 
 
+@lowers(primitives.resized)
+def _resized(b: Builder, node: fx.Node, x: fx.Node) -> ir.Value:
+    return b.tensor(x)
+
+
 @lowers(primitives.join)
 def _join(b: Builder, node: fx.Node, real: fx.Node, imag: fx.Node) -> ir.Value:
     """The parts go side by side along a new last axis."""
@@ -133,7 +137,8 @@ def _join(b: Builder, node: fx.Node, real: fx.Node, imag: fx.Node) -> ir.Value:
 # Philox 4x32-10, from "Parallel random numbers: as easy as 1, 2, 3" (Salmon et al., 2011).
 #
 # The key is the seed. The counter is the element's place, the number of the draw within the call, and the two
-# halves of the number of the call. So no element depends on another, or on how the work is scheduled.
+# halves of the number of the call, with the turns of any loops mixed into the upper one. So no element
+# depends on another, or on how the work is scheduled.
 
 _ROUNDS = 10
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
@@ -147,6 +152,7 @@ def _random_bits(
     if state is None:
         return None
     i32, i64, stored = b.element(torch.int32), b.element(torch.int64), b.tensor(state)
+    turns = [arith.trunci(i32, b.integer(turn + 1)) for turn in node.meta.get(TURNS, ())]
 
     def halves(wide: ir.Value) -> tuple[ir.Value, ir.Value]:
         return arith.trunci(i32, wide), arith.trunci(i32, arith.shrui(wide, arith.constant(i64, 32)))
@@ -158,6 +164,8 @@ def _random_bits(
         seed, call = (tensor.extract(stored, [arith.constant(ir.IndexType.get(), at)]) for at in (0, 1))
         key = list(halves(seed))
         words = [arith.trunci(i32, place), arith.constant(i32, draw), *halves(call)]
+        for turn in turns:
+            words[3] = arith.muli(arith.addi(words[3], turn), arith.constant(i32, _KEY_STEPS[0]))
         for _round in range(_ROUNDS):
             (low0, high0), (low1, high1) = map(multiply, words[::2], _MULTIPLIERS)
             words = [

@@ -23,6 +23,7 @@ from xpuc.compiler.frontend.lowering.direct.builder import (
 )
 from xpuc.compiler.frontend.primitives import place_of
 from xpuc.compiler.frontend.sizes.symbols import expression_of
+from xpuc.compiler.frontend.tracing.host import from_start
 from xpuc.ir.generics import make_neutral
 from xpuc.ir.ops import create
 
@@ -51,28 +52,24 @@ def _expand(b: Builder, node: fx.Node, x: fx.Node, *_: Any, **__: Any) -> ir.Val
 @lowers(aten.slice.Tensor)
 def _slice(
     b: Builder, node: fx.Node, x: fx.Node, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
-) -> ir.Value | None:
+) -> ir.Value:
     first = _position(example_of(start or 0), example_of(x).shape[dim])
-    return None if first is None else _extract(b, x, dim, first, shape_of(node)[dim], example_of(step))
+    return _extract(b, x, dim, first, shape_of(node)[dim], example_of(step))
 
 
 @lowers(aten.select.int)
-def _select(b: Builder, node: fx.Node, x: fx.Node, dim: int, index: Any) -> ir.Value | None:
+def _select(b: Builder, node: fx.Node, x: fx.Node, dim: int, index: Any) -> ir.Value:
     first = _position(example_of(index), example_of(x).shape[dim])
-    if first is None:
-        return None
     shape = shape_of(x)
     shape[dim] = sympy.Integer(1)
     return _reshape(b, _extract(b, x, dim, first, shape[dim], 1), shape, shape_of(node))
 
 
-def _position(index: Any, extent: Any) -> sympy.Expr | None:
-    """An index counted from the start, where its sign is known."""
+def _position(index: Any, extent: Any) -> sympy.Expr:
+    """An index counted from the start."""
     if statically_known_true(index >= 0):
         return expression_of(index)
-    if not statically_known_true(index < 0):
-        return None
-    position = extent + index
+    position = extent + index if statically_known_true(index < 0) else from_start(index, extent)
     return expression_of(position if statically_known_true(position >= 0) else torch.sym_max(position, 0))
 
 
