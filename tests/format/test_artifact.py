@@ -6,6 +6,7 @@ import os
 import random
 import tracemalloc
 import zipfile
+import zlib
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -19,6 +20,7 @@ from tests.runtime.models import (
     MODULES,
     accumulator,
     affine,
+    branching,
     doubler,
     dynamic_echo,
     echo,
@@ -44,7 +46,7 @@ def constants():
     return echo(vector("x"), result=sequence("list", *(Tree("constant", value=value) for value in values)))
 
 
-@pytest.mark.parametrize("make", [affine, accumulator, doubler, dynamic_echo, constants])
+@pytest.mark.parametrize("make", [affine, accumulator, doubler, dynamic_echo, constants, branching])
 def test_what_is_saved_is_loaded(path, make):
     artifact = make()
     artifact.save(path)
@@ -60,8 +62,15 @@ def test_the_format_is_spelled_as_documented(path):
     dynamic_echo().save(path)
     with zipfile.ZipFile(path) as archive:
         assert archive.testzip() is None
-        assert archive.namelist() == ["manifest.json", *sorted(MODULES), "weights.safetensors"]
+        assert archive.namelist() == [
+            "manifest.json",
+            *sorted(MODULES),
+            "checksums.json",
+            "weights.safetensors",
+        ]
         document = json.loads(archive.read("manifest.json"))
+        crcs = {name: zlib.crc32(archive.read(name)) for name in set(archive.namelist()) - {"checksums.json"}}
+        assert json.loads(archive.read("checksums.json")) == crcs
     assert document["format_version"] == 2
     assert document["signatures"]["main"] == {
         "inputs": [{"name": "x", "dtype": "float32", "shape": ["n"]}],
@@ -226,6 +235,49 @@ def test_a_manifest_that_is_wrong_is_refused(path, machine, place, value, messag
     with pytest.raises(XpucError, match=message):
         load_compiled(path)
     assert not any(device.submissions for device in machine.opened)
+
+
+def nested(levels):
+    return [{"op": "while", "condition": 0, "body": nested(levels - 1)}] if levels else []
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "message"),
+    [
+        ("0.op", "jump", r"instructions\[0\]: expected an object whose `op` is one of launch, copy"),
+        ("4.then.2.body.1.source", "a", r"instructions\[4\].then\[2\].body\[1\].source: expected `int`"),
+        ("4.then.2.body.1.source", 5, "no buffer 5"),
+        ("4.then.2.body.0.kernel", 3, "no kernel 3"),
+        ("1.buffer", -1, "no buffer -1"),
+        ("1.dtype", "complex64", "cannot be read as a complex64"),
+        ("1.dtype", "float32", "the float 'n' stands for a size"),
+        ("4.then.1.value", ["fdiv", 1, 2], "the float 'i' stands for a size"),
+        ("4.condition", ["fdiv", 1, 2], "a size cannot be"),
+        ("0.groups.0", "n", "`launch` depends on 'n', which is not set"),
+        ("4.otherwise", [{"op": "let", "symbol": "j", "value": "i"}], "`let` depends on 'i'"),
+        ("1", {"op": "if", "condition": 1, "then": [{"op": "let", "symbol": "n", "value": 1}]}, "on 'n'"),
+        ("1", {"op": "while", "condition": 1, "body": [{"op": "let", "symbol": "n", "value": 1}]}, "on 'n'"),
+        ("0", {"op": "let", "symbol": "m", "value": 1}, "sets 'm', which is not its to set"),
+        ("0.writes", [], "a buffer depends on 'n'"),
+        ("4.otherwise", nested(64), "nested more than 64 deep"),
+    ],
+)
+def test_an_instruction_that_is_wrong_is_refused(path, place, value, message):
+    branching().save(path)
+    set_in_manifest(path, f"variants.0.programs.main.instructions.{place}", value)
+    with pytest.raises(XpucError, match=message):
+        Artifact.load(path)
+
+
+def test_a_constant_size_beyond_int64_is_saved_as_an_expression(path):
+    echo(vector("x"), result=Tree("size", size=2**70 + 1)).save(path)
+    assert load_compiled(path)(X) == 2**70 + 1
+
+
+def test_the_members_of_a_later_pipeline_are_kept(path):
+    members = {"speech.json": b'{"rate":16000}', "filters.bin": bytes(9)}
+    replace(affine(), modules=MODULES | members).save(path)
+    assert Artifact.load(path).modules == MODULES | members
 
 
 def test_fields_from_a_later_version_are_skipped(path):

@@ -122,36 +122,54 @@ def test_a_member_that_was_altered_and_zipped_again(saved, refused, name, member
 
 
 @pytest.mark.parametrize(
-    ("name", "place", "value", "part"),
+    ("name", "member", "place", "value"),
     [
-        ("dynamic.xpu", f"{LAUNCH}.groups.0", 1, "manifest.json#intel-gpu"),
-        ("dynamic.xpu", f"{LAUNCH}.buffers.0", 1, "manifest.json#intel-gpu"),
-        ("dynamic.xpu", "signatures.main.symbols.0.upper", 99, "manifest.json"),
-        ("dynamic.xpu", "checksums", {}, ".*"),
-        ("language.xpu", "language.chat_template", "{{ 1 }}", "manifest.json"),
+        ("dynamic.xpu", "manifest.json", f"{LAUNCH}.groups.0", 1),
+        ("dynamic.xpu", "manifest.json", "signatures.main.symbols.0.upper", 99),
+        ("dynamic.xpu", "manifest.json", "later", 1),
+        ("language.xpu", "language.json", "chat_template", "{{ 1 }}"),
     ],
 )
-def test_a_manifest_that_was_altered_and_is_still_plausible(saved, refused, name, place, value, part):
+def test_a_document_that_was_altered_and_is_still_plausible(saved, refused, name, member, place, value):
     path = saved(name)
-    set_in_manifest(path, place, value)
-    refused(path, f"is damaged: {part} has changed since it was saved")
+    set_in_manifest(path, place, value, member=member, renew=False)
+    refused(path, f"is damaged: {member} has changed since it was saved")
 
 
-def test_the_checksums_may_cover_fields_from_a_later_version(saved):
-    path = saved("dynamic.xpu")
-    variant = json.loads(members_of(path)["manifest.json"])["variants"][1] | {"later": 1}
-    text = json.dumps(variant, separators=(",", ":"), sort_keys=True)
-    set_in_manifest(path, "variants.1", variant)
-    checksums = json.loads(members_of(path)["manifest.json"])["checksums"]
-    set_in_manifest(path, "checksums", checksums | {"manifest.json#intel-gpu": zlib.crc32(text.encode())})
-    assert Artifact.load(path).manifest == Artifact.load(RELEASED / "dynamic.xpu").manifest
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda members: members.pop("checksums.json"), "no member checksums.json"),
+        (lambda members: members.pop("training.json"), "no member training.json"),
+        (lambda members: members.update({"checksums.json": "{}"}), "does not list its member"),
+        (lambda members: members.update({"checksums.json": "[]"}), "checksums.json: expected `object`"),
+        (lambda members: members.update({"language.json": "{}"}), "does not list its member language.json"),
+    ],
+)
+def test_the_checksums_list_the_members(saved, refused, edit, message):
+    rewrite(path := saved("training.xpu"), edit)
+    refused(path, message)
+
+
+@pytest.mark.parametrize(
+    ("name", "place", "value", "message"),
+    [
+        ("training", "learning_rates", [float("nan")], "NaN is not a finite number"),
+        ("training", "learning_rates", [{"float": "nan"}], "a learning rate is nan"),
+        ("language", "context_length", 0, "holds no token"),
+        ("language", "end_tokens", 0, "language.json.end_tokens: expected `array`"),
+    ],
+)
+def test_a_pipelines_settings_that_are_wrong(saved, refused, name, place, value, message):
+    set_in_manifest(path := saved(f"{name}.xpu"), place, value, member=f"{name}.json")
+    refused(path, f"is damaged: .*{message}")
 
 
 @pytest.mark.parametrize(
     ("name", "place", "value", "message"),
     [
         ("dynamic", f"{LAUNCH}.buffers", [0], "does not take the 1 buffers"),
-        ("dynamic", f"{LAUNCH}.scalars", [], "buffers and 1 scalars that a launch passes"),
+        ("dynamic", f"{LAUNCH}.scalars", [], "buffers and 0 scalars that a launch passes"),
         ("dynamic", "variants.2.programs.main.instructions.0.scalars", [], "vulkan/main_0.spv does not take"),
         (
             "dynamic",
@@ -162,12 +180,13 @@ def test_the_checksums_may_cover_fields_from_a_later_version(saved):
         ("dynamic", f"{LAUNCH}.scalars.0", 2**31, "past int32"),
         ("dynamic", f"{LAUNCH}.groups.0", -1, "has -1 groups"),
         ("dynamic", f"{LAUNCH}.groups.0", 2**40, f"has {2**40} groups"),
-        ("dynamic", f"{LAUNCH}.work", ["*", *["batch"] * 99], r"launches\[0\].work: the size could exceed"),
+        ("dynamic", f"{LAUNCH}.work", ["*", *["batch"] * 99], r"instructions\[0\].work: the size could"),
+        ("dynamic", f"{LAUNCH}.work", 2**63, f"a size cannot be {2**63}"),
         ("dynamic", f"{LAUNCH}.kernel", 2**63, f"kernel: expected `int` <= {2**63 - 1}"),
         ("dynamic", f"{KERNEL}.entry", "other", "no entry point 'other'"),
         ("dynamic", f"{KERNEL}.entry", "\ud800", "has a bad name"),
         ("dynamic", f"{KERNEL}.module", "vulkan/main_0.spv", "in the kernel flavour"),
-        ("dynamic", f"{KERNEL}.module", "weights.safetensors", "is not a module"),
+        ("dynamic", f"{KERNEL}.module", "weights.safetensors", "is not a SPIR-V module"),
         ("dynamic", f"{KERNEL}.group_size", 3, "and the manifest says 3"),
         ("dynamic", f"{KERNEL}.subgroup_size", 8, "has sub-groups of None"),
         ("float64", "variants.0.features", [], "uses float64, which its variant does not state"),
@@ -183,13 +202,10 @@ def test_the_checksums_may_cover_fields_from_a_later_version(saved):
         ("matrix", "variants.0.matrix", None, "uses a matrix unit"),
         ("matrix", "variants.0.trials.0.instead_of", "other", "stands in for other"),
         ("matrix", "variants.0.probes.0.program.instructions.0.buffers", [], "does not take the 0 buffers"),
-        ("training", "training.learning_rates", [float("nan")], "NaN is not a finite number"),
-        ("training", "training.learning_rates", [{"float": "nan"}], "a learning rate is nan"),
-        ("language", "language.context_length", 0, "holds no token"),
     ],
 )
-def test_a_manifest_that_does_not_fit_its_kernels_or_itself(copy, refused, name, place, value, message):
-    path = copy(f"{name}.xpu")
+def test_a_manifest_that_does_not_fit_its_kernels_or_itself(saved, refused, name, place, value, message):
+    path = saved(f"{name}.xpu")
     set_in_manifest(path, place, value)
     refused(path, f"is damaged: .*{message}")
 

@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+import zlib
 
 
 def members_of(path):
@@ -23,13 +24,22 @@ def rewrite(path, edit):
     write_members(path, members)
 
 
-def set_in_manifest(path, place, value):
+def renew_checksums(members):
+    """Those of format 2, as someone would who edits on purpose."""
+    if members.pop("checksums.json", None):
+        crcs = {name: zlib.crc32(content) for name, content in members.items()}
+        members["checksums.json"] = json.dumps(crcs).encode()
+
+
+def set_in_manifest(path, place, value, *, member="manifest.json", renew=True):
     def edit(members):
-        node = document = json.loads(members["manifest.json"])
+        node = document = json.loads(members[member])
         *parents, last = [int(key) if key.isdigit() else key for key in place.split(".")]
         for key in parents:
             node = node[key]
         node[last] = value
-        members["manifest.json"] = json.dumps(document)
+        members[member] = json.dumps(document).encode()
+        if renew:
+            renew_checksums(members)
 
     rewrite(path, edit)

@@ -15,7 +15,7 @@ from xpuc import Artifact
 from xpuc.targets.tuning import read_tuning
 
 HERE = Path(__file__).parent
-RELEASES = sorted(file.parent for file in HERE.glob("*/surface.json"))
+RELEASES = sorted(file.parent for file in HERE.glob("*/tuning.json"))
 
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
@@ -42,7 +42,10 @@ def test_saving_its_artifacts_again_loses_nothing(release, tmp_path):
         artifact = Artifact.load(path)
         artifact.save(tmp_path / path.name, external_weights=artifact.weights_file is not None)
         before, after = members_of(path), members_of(tmp_path / path.name)
-        assert before | {"manifest.json": b""} == after | {"manifest.json": b""}, path.name
+        kept = {
+            name: each for name, each in before.items() if name not in ("manifest.json", "checksums.json")
+        }
+        assert kept.items() <= after.items(), path.name
         assert Artifact.load(tmp_path / path.name).manifest == artifact.manifest
 
 

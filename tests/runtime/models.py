@@ -9,10 +9,15 @@ from xpuc import Artifact
 from xpuc.format.dtypes import DTYPES
 from xpuc.format.manifest import (
     Buffer,
+    Check,
+    Copy,
+    If,
     Kernel,
     Launch,
+    Let,
     Manifest,
     Program,
+    Read,
     Signature,
     Symbol,
     TensorSpec,
@@ -20,6 +25,7 @@ from xpuc.format.manifest import (
     Update,
     Variant,
     Weight,
+    While,
 )
 
 MODULES = {f"intel-gpu/{name}.spv": b"\x03\x02\x23\x07" + bytes(16) for name in KERNELS}
@@ -129,3 +135,35 @@ def doubler():
     program = Program((launch("add", (0, 0, 2), 4),), (0, 1), (2,))
     sign = signature([vector("x"), vector("other")], [vector("new_x")], **fields)
     return assemble(sign, [Buffer("arena", 16)] * 3, program)
+
+
+def add(left, right, result, n):
+    return replace(launch("add", (left, right, result), n), writes=((result, ("*", 4, n)),))
+
+
+def counting(times, *body):
+    return Let("i", 0), While(("+", times, ("*", -1, "i")), (*body, Let("i", ("+", "i", 1))))
+
+
+def branching(add=add):
+    """4 * x[:4], (2 + n % 4) * x[:n] and n > 0, for the n in a tensor. It has every kind of instruction.
+
+    Buffer 2 must grow while it holds 2 * x[:4].
+    """
+    scale = (add(0, 0, 2, "n"), *counting(("%", "n", 4), add(2, 0, 4, "n"), Copy(4, 2, ("*", 4, "n"))))
+    instructions = (
+        add(0, 0, 2, 4),
+        Read("n", 1, "int64"),
+        Check("n", "<=", "m", "more than there are"),
+        add(2, 2, 3, 4),
+        If("n", scale),
+    )
+    sign = signature(
+        [vector("x", "m"), vector("n", 1, "int64")],
+        [vector("start"), vector("scaled", "n")],
+        result=sequence("tuple", tensor(0), tensor(1), Tree("truth", size=("fless", 0, "n"))),
+        symbols=(Symbol("m", 4, None),),
+        data_symbols=(Symbol("n", 0, None),),
+    )
+    sizes = [("*", 4, "m"), 8, ("*", 4, ("max", 4, "n")), 16, ("*", 4, "n")]
+    return assemble(sign, [Buffer("arena", each) for each in sizes], Program(instructions, (0, 1), (3, 2)))

@@ -23,11 +23,11 @@ def test_indices_are_as_varied_as_each_table_allows():
     extra = {"kinds": words.clone(), "gain": torch.ones((), dtype=torch.bfloat16)}
     artifact = xpuc.compile(Tagger(), (words, extra, words.clone()), targets=["cpu"])
     with xpuc.load_compiled(artifact, "cpu") as model:
-        arrays, again, other = (sample_inputs(model, artifact.manifest, seed=seed) for seed in (0, 0, 1))
+        arrays, again, other = (sample_inputs(model, artifact, seed=seed) for seed in (0, 0, 1))
         assert model.state_dict()["calls"] == 0
         assert call_with(model, model.signature, arrays).shape == (2, 50)
         with pytest.raises(xpuc.XpucError, match="out of range"):
-            sample_inputs(model, artifact.manifest, given={"words": np.full((2, 50), 1200)})
+            sample_inputs(model, artifact, given={"words": np.full((2, 50), 1200)})
     words, kinds, _, mask = arrays
     assert words.max() > 500 and not kinds.any() and mask.all()
     assert all(map(np.array_equal, arrays, again)) and not np.array_equal(words, other[0])

@@ -47,7 +47,7 @@ def run_command(
         model.entry(entry)  # It refuses an unknown name.
         if output is not None:
             _check_format(output, count_results(model.entries[entry]))
-        results = run_once(model, artifact.manifest, entry, given)
+        results = run_once(model, artifact, entry, given)
     if output is not None:
         write_arrays(output, results)
     click.echo(format_results(results))

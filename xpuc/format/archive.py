@@ -1,45 +1,39 @@
 """The zip container of an artifact. docs/reference/artifact-format.md describes it."""
 
-import json
 import os
 import stat
 import struct
 import zipfile
 import zlib
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
 from typing import IO, Any, NamedTuple, get_args
 
 from xpuc.format import safetensors
-from xpuc.format.debug import debug_member
-from xpuc.format.manifest import FORMAT_VERSION, TOKENIZER, Manifest
-from xpuc.format.schema import check_length, check_limits, decode, encode, parse_document
+from xpuc.format.manifest import FORMAT_VERSION, Manifest
+from xpuc.format.members import (
+    CHECKSUMS,
+    LOCAL_HEADER,
+    MANIFEST,
+    WEIGHTS,
+    Members,
+    changed_error,
+    check_expansion,
+)
+from xpuc.format.schema import check_length, check_limits, decode, encode, parse_document, to_bytes
+from xpuc.format.sizes import LONG_INTEGER, with_int64_constants
+from xpuc.format.upgrade import upgrade
 from xpuc.format.weight_store import FileTensor, Tensor
 from xpuc.support.errors import XpucError
 from xpuc.support.files import reading
 from xpuc.support.open_files import WatchedFile
 from xpuc.targets.profiles import Family, Feature, Flavour
 
-_MANIFEST = "manifest.json"
-_WEIGHTS = "weights.safetensors"
-
-_CHECKSUMS = "checksums"
-_NOT_OF_THE_MODEL = (_CHECKSUMS, "format_version", "tools", "options", "variants")
-"""The manifest's keys that its own checksum leaves out."""
-
-_MOST_EXPANSION = 256
-_SPARE_BYTES = 32 * 2**20
-"""Members may together unpack to `_MOST_EXPANSION` times their stored size, and this much more."""
-
 _DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, RuntimeError, ValueError, OverflowError)
 """What reading a damaged archive may raise."""
 
-_LOCAL_HEADER = struct.Struct("<26xHH")
-"""From PKWARE's APPNOTE.TXT. A local header (4.3.7) ends in the lengths of the name and the extra fields."""
-_ENCRYPTED = 0x41
 _ZIP64_FIELD_BYTES = 20
 # The extra field that Android's zipalign pads with: its id, its length, the alignment, then zeros.
 _PADDING_FIELD = struct.Struct("<HHH")
@@ -57,22 +51,23 @@ class Contents(NamedTuple):
 def write_archive(
     file: IO[bytes], manifest: Manifest, modules: Mapping[str, bytes], weights: Mapping[str, Tensor]
 ) -> None:
-    crcs = {name: zlib.crc32(module) for name, module in modules.items()}
-    crcs[_WEIGHTS] = reduce(lambda crc, piece: zlib.crc32(piece, crc), safetensors.serialize(weights), 0)
-    document = {"format_version": FORMAT_VERSION, **encode(manifest)}
-    text = _canonical(document | {_CHECKSUMS: crcs | _manifest_checksums(document)})
+    document = encode(manifest) | {"format_version": FORMAT_VERSION}
+    if LONG_INTEGER.search(text := to_bytes(document)):
+        text = to_bytes(with_int64_constants(document))
+    deflated = {MANIFEST: text, **dict(sorted(modules.items()))}
+    crcs = {name: zlib.crc32(content) for name, content in deflated.items()}
+    crcs[WEIGHTS] = reduce(lambda crc, piece: zlib.crc32(piece, crc), safetensors.serialize(weights), 0)
     with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(_member(_MANIFEST), text, zipfile.ZIP_DEFLATED)
-        for name in sorted(modules):
-            archive.writestr(_member(name), modules[name], zipfile.ZIP_DEFLATED)
+        for name, content in (deflated | {CHECKSUMS: to_bytes(crcs)}).items():
+            archive.writestr(_member(name), content, zipfile.ZIP_DEFLATED)
         try:
             check_limits(text, "its manifest")
-            _check_expansion(archive.infolist())
+            check_expansion(archive.infolist())
         except ValueError as error:
             raise XpucError(
                 f"the artifact could not be loaded again: {error}", "compile for fewer targets, or in parts"
             ) from None
-        with archive.open(_aligned_member(_WEIGHTS, file.tell()), "w", force_zip64=True) as member:
+        with archive.open(_aligned_member(WEIGHTS, file.tell()), "w", force_zip64=True) as member:
             safetensors.write_tensors(member, weights)
 
 
@@ -86,7 +81,7 @@ def _member(name: str) -> zipfile.ZipInfo:
 
 def _aligned_member(name: str, offset: int) -> zipfile.ZipInfo:
     info = _member(name)
-    start = offset + _LOCAL_HEADER.size + len(name) + _PADDING_FIELD.size + _ZIP64_FIELD_BYTES
+    start = offset + LOCAL_HEADER.size + len(name) + _PADDING_FIELD.size + _ZIP64_FIELD_BYTES
     padding = -start % safetensors.ALIGNMENT
     info.extra = _PADDING_FIELD.pack(_PADDING_ID, 2 + padding, safetensors.ALIGNMENT) + bytes(padding)
     return info
@@ -101,51 +96,64 @@ def reading_archive(path: Path) -> Iterator[Contents]:
     with reading(path) as file:
         if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
             raise XpucError(f"cannot read {path}: it is not a regular file", "copy it to one first")
-        start = file.read(_LOCAL_HEADER.size + len(_MANIFEST))
-        starts_like_one = start.startswith(b"PK") and start.endswith(_MANIFEST.encode())
+        start = file.read(LOCAL_HEADER.size + len(MANIFEST))
+        starts_like_one = start.startswith(b"PK") and start.endswith(MANIFEST.encode())
         try:
             archive = zipfile.ZipFile(file)
         except _DAMAGE as error:
             problem = "it is cut off, or its list of members is broken"
             raise (_damaged(path, problem) if starts_like_one else _foreign(path)) from error
-        if _MANIFEST not in archive.namelist():
-            raise _damaged(path, f"it has no member {_MANIFEST}") if starts_like_one else _foreign(path)
+        if MANIFEST not in archive.namelist():
+            raise _damaged(path, f"it has no member {MANIFEST}") if starts_like_one else _foreign(path)
         try:
-            with archive, _verifying(_Members(archive, file), file, path) as contents:
+            with archive, _verifying(Members(archive, file), file, path) as contents:
                 yield contents
         except _DAMAGE as error:
             raise _damaged(path, str(error) or "a member is cut off") from error
 
 
 @contextmanager
-def _verifying(members: "_Members", file: IO[bytes], path: Path) -> Iterator[Contents]:
-    document, skipped = _read_document(members, path)
-    watched, span = WatchedFile(file, path), members.locate(_WEIGHTS)
+def _verifying(members: Members, file: IO[bytes], path: Path) -> Iterator[Contents]:
+    check_length(members.find(MANIFEST).file_size, MANIFEST)
+    text = members.read([MANIFEST])[MANIFEST]
+    document, skipped = _read_document(text, path)
+    watched, span = WatchedFile(file, path), members.locate(WEIGHTS)
     try:
         weights = safetensors.read_header(watched, span).tensors
     except ValueError as error:
-        raise ValueError(f"in {_WEIGHTS}, {error}") from error
+        raise ValueError(f"in {WEIGHTS}, {error}") from error
     with watched.scanning(span, (each.span for each in weights.values())) as crc_of_weights:
-        manifest = decode(
-            Manifest, upgrade(document) if document["format_version"] == 1 else document, "manifest"
-        )
-        kernels = (kernel for variant in manifest.variants for kernel in variant.every_kernel)
-        names = {name for kernel in kernels for name in kernel.members()}
-        names |= {TOKENIZER, manifest.language.settings} - {""} if manifest.language else set()
-        names |= {debug_member(variant.target) for variant in manifest.variants} & members.names
-        if taken := names & {_MANIFEST, _WEIGHTS}:
-            raise ValueError(f"{min(taken)} is not a module")
-        modules = members.read(sorted(names))
+        if document["format_version"] < FORMAT_VERSION:
+            manifest, modules = upgrade(text, document, members)
+        else:
+            modules = members.read(_checked_names(members))
+            manifest = decode(Manifest, document, "manifest")
         yield Contents(manifest, modules, weights, skipped)
-        _check_checksums(document, manifest, {name: members.find(name).CRC for name in (*modules, _WEIGHTS)})
-        if crc_of_weights() != members.find(_WEIGHTS).CRC:
-            raise ValueError(f"{_WEIGHTS} has changed since it was saved")
+        if crc_of_weights() != members.find(WEIGHTS).CRC:
+            raise changed_error(WEIGHTS)
 
 
-def _read_document(members: "_Members", path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+def _checked_names(members: Members) -> list[str]:
+    """The artifact's members besides the manifest and the weights. All are listed with their saved CRCs.
+
+    A zip tool renews the CRC in its own list when it stores an edited member.
+    """
+    check_length(members.find(CHECKSUMS).file_size, CHECKSUMS)
+    recorded = decode(
+        dict[str, int], parse_document(members.read([CHECKSUMS])[CHECKSUMS], CHECKSUMS), CHECKSUMS
+    )
+    files = {name for name in members.names if not name.endswith("/")} - {CHECKSUMS}
+    if added := files - recorded.keys():
+        raise ValueError(f"{CHECKSUMS} does not list its member {min(added)}")
+    for name, crc in recorded.items():
+        if crc != members.find(name).CRC:
+            raise changed_error(name)
+    return sorted(recorded.keys() - {MANIFEST, WEIGHTS})
+
+
+def _read_document(text: bytes, path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     """The manifest's JSON without the variants that are skipped, and why each is."""
-    check_length(members.find(_MANIFEST).file_size, _MANIFEST)
-    document = parse_document(members.read([_MANIFEST])[_MANIFEST], _MANIFEST)
+    document = parse_document(text, MANIFEST)
     version = document.get("format_version") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
         raise _foreign(path)
@@ -161,34 +169,6 @@ def _read_document(members: "_Members", path: Path) -> tuple[dict[str, Any], dic
     return document, skipped
 
 
-def _check_checksums(document: dict[str, Any], manifest: Manifest, members: Mapping[str, int]) -> None:
-    """`manifest` is what `document` decodes to. The first release recorded none."""
-    if _CHECKSUMS not in document:
-        return
-    if not isinstance(recorded := document[_CHECKSUMS], dict):
-        raise ValueError("its checksums are malformed")
-
-    def changed(found: Mapping[str, int]) -> list[str]:
-        return [name for name, crc in found.items() if recorded.get(name) != crc]
-
-    # A field that was added afterwards, and that this reader skips, changes nothing that it runs.
-    parts = changed(_manifest_checksums(document)) and changed(_manifest_checksums(encode(manifest)))
-    if names := changed(members) + parts:
-        raise ValueError(f"{names[0]} has changed since it was saved")
-
-
-def _manifest_checksums(document: dict[str, Any]) -> dict[str, int]:
-    """Each variant has its own CRC-32, since a reader may skip some."""
-    parts = {f"manifest.json#{variant['target']}": variant for variant in document["variants"]}
-    parts["manifest.json"] = {key: value for key, value in document.items() if key not in _NOT_OF_THE_MODEL}
-    return {name: zlib.crc32(_canonical(part)) for name, part in parts.items()}
-
-
-def _canonical(document: Any) -> bytes:
-    """The one spelling that is stored, and that checksums are taken of."""
-    return json.dumps(document, separators=(",", ":"), sort_keys=True, allow_nan=False).encode()
-
-
 def _damaged(path: Path, problem: object) -> XpucError:
     return XpucError(f"{path} is damaged: {problem}", "copy it again, or compile the model again")
 
@@ -199,99 +179,9 @@ def _foreign(path: Path) -> XpucError:
     )
 
 
-class _Members:
-    """The members of a zip file that is not trusted. Whatever is odd about them raises `ValueError`."""
-
-    def __init__(self, archive: zipfile.ZipFile, file: IO[bytes]) -> None:
-        self._archive, self._file = archive, file
-        self._read: list[zipfile.ZipInfo] = []
-        self.names = set(archive.namelist())
-        for name, times in Counter(archive.namelist()).items():
-            if times > 1:
-                raise ValueError(f"it has {times} members called {name}")
-        listed = sorted(archive.infolist(), key=lambda info: info.header_offset)
-        ends = [*(info.header_offset for info in listed[1:]), archive.start_dir]
-        # This makes the stored sizes real, so that the limit on expansion can rest on them.
-        for info, end in zip(listed, ends, strict=True):
-            if not 0 <= info.header_offset <= end - _LOCAL_HEADER.size - info.compress_size:
-                raise ValueError(f"its member {info.filename} overlaps what lies beside it")
-
-    def find(self, name: str) -> zipfile.ZipInfo:
-        try:
-            info = self._archive.getinfo(name)
-        except KeyError:
-            raise ValueError(f"it has no member {name}") from None
-        if info.flag_bits & _ENCRYPTED:
-            raise ValueError(f"{name} is encrypted")
-        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise ValueError(f"{name} is compressed by method {info.compress_type}, and not by deflate")
-        return info
-
-    def read(self, names: Iterable[str]) -> dict[str, bytes]:
-        """Their contents, once each has passed its CRC."""
-        wanted = list(map(self.find, names))
-        self._read += wanted
-        _check_expansion(self._read)
-        return {info.filename: self._unpack(info) for info in wanted}
-
-    def locate(self, name: str) -> range:
-        """The bytes of the file that hold a member that is not compressed. Its CRC is left to the caller."""
-        info = self.find(name)
-        if info.compress_type != zipfile.ZIP_STORED:
-            raise ValueError(f"{name} is compressed, so it cannot be read in place")
-        if info.file_size != info.compress_size:
-            raise ValueError(f"{name} is listed with two sizes")
-        self._archive.open(info).close()  # This checks the local header.
-        self._file.seek(info.header_offset)
-        lengths = _LOCAL_HEADER.unpack(self._file.read(_LOCAL_HEADER.size))
-        start = self._file.tell() + sum(lengths)
-        return range(start, start + info.file_size)
-
-    def _unpack(self, info: zipfile.ZipInfo) -> bytes:
-        with self._archive.open(info) as member:
-            # Without a count, zipfile inflates all that there is before it looks at the listed size.
-            content = member.read(info.file_size + 1)
-        if len(content) != info.file_size:
-            raise ValueError(f"{info.filename} is shorter than it is listed")
-        return content
-
-
-def _check_expansion(members: Iterable[zipfile.ZipInfo]) -> None:
-    sizes = [(info.file_size, info.compress_size) for info in members]
-    unpacked, stored = map(sum, zip(*sizes, strict=True))
-    if unpacked > (limit := _MOST_EXPANSION * stored + _SPARE_BYTES):
-        raise ValueError(f"{stored:,} bytes of it unpack to {unpacked:,}, and the limit is {limit:,}")
-
-
-# Reading the manifest of another release: an older one is upgraded, and a later one loses its new variants.
-#
-# Both steps work on the JSON before it is decoded, and leave what is malformed for the decoder to refuse.
+# A later release may write variants whose needs this one does not know.
 
 NEWER_XPUC = "install a newer xpuc, or compile the model with this one"
-
-_HOLDERS_OF_LAUNCHES = ("variants", "probes", "init", "program")
-
-
-def upgrade(node: Any) -> Any:
-    """A copy of a manifest's JSON, or of a part of it, in today's form."""
-    match node:
-        case {"launches": list(launches)}:
-            return node | {
-                "instructions": [
-                    e | {"op": "launch"} if isinstance(e, dict) else e for e in upgrade(launches)
-                ]
-            }
-        case {"sliceable": True, "scalars": list(scalars)}:
-            # Up to xpuc 0.2.0, a launch had this field in the place of its last scalar.
-            return node | {"scalars": [*scalars, 0]}
-        case list():
-            return list(map(upgrade, node))
-        case dict():
-            parts = {key: upgrade(node[key]) for key in _HOLDERS_OF_LAUNCHES if key in node}
-            if isinstance(programs := node.get("programs"), dict):
-                parts["programs"] = {entry: upgrade(program) for entry, program in programs.items()}
-            return node | parts
-    return node
 
 
 def skip_later_variants(document: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:

@@ -34,7 +34,7 @@ class Artifact:
 
     manifest: Manifest
     modules: Mapping[str, bytes]
-    """SPIR-V modules and native binaries, by archive member."""
+    """By archive member: SPIR-V modules, native binaries, debug information and what pipelines need."""
     weights: Mapping[str, Array]
     """By name, in the stored dtype. They become a `WeightStore`, so later changes do not reach them."""
     weights_file: Path | None = None

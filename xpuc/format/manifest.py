@@ -1,11 +1,11 @@
 """What an artifact says about itself. docs/reference/artifact-format.md describes the stored form."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, Literal, TypeAlias
 
-from xpuc.format.schema import Constant, Float, Int, tagged_union
+from xpuc.format.schema import Constant, Int, tagged_union
 from xpuc.format.sizes import DEVICE_LANES, Number, Size, format_size
 from xpuc.targets.matrices import MatrixShape
 from xpuc.targets.profiles import Family, Feature, Flavour
@@ -27,9 +27,6 @@ LEARNING_RATE, HYPERPARAMETERS = "lr", "hyperparameters"
 
 LOSS_SCALE = "xpuc:loss_scale"
 """The state that holds the factor of the loss, where training is in fp16."""
-
-TOKENIZER = "tokenizer.json"
-"""The archive member that holds a language model's tokenizer."""
 
 
 @dataclass(frozen=True)
@@ -468,34 +465,6 @@ class Variant:
 
 
 @dataclass(frozen=True)
-class Language:
-    """What it takes to generate text, besides the two entry points and the tokenizer."""
-
-    context_length: Int
-    """How many tokens the KV cache holds."""
-    end_tokens: tuple[Int, ...]
-    special_tokens: dict[str, str]
-    """By the names that a chat template knows them under: `bos_token`, `eos_token`."""
-    chat_template: str = ""
-    settings: str = ""
-    """The archive member that holds the checkpoint's settings for generating. Older artifacts have none."""
-
-
-@dataclass(frozen=True)
-class Training:
-    optimizer: str
-    """The name of its class."""
-    learning_rates: tuple[Float, ...]
-    """Of each parameter group, for a call that gives none."""
-    hyperparameters: tuple[dict[str, Float], ...] = ()
-    """Of each group, the other numbers that a call may set. Adam's betas are `beta1` and `beta2`."""
-    fixed: tuple[dict[str, Float], ...] = ()
-    """Of each group, the options that are compiled in. True is 1."""
-    scheduled: tuple[str, ...] = ()
-    """What a scheduler moves, and so every call must give: `lr`, or hyperparameters."""
-
-
-@dataclass(frozen=True)
 class Manifest:
     tools: dict[str, str]
     """The versions of xpuc, torch and torch-mlir that made it."""
@@ -511,5 +480,5 @@ class Manifest:
     """The weights that its file leaves out because all their bytes are zero, as an empty KV cache's are."""
     main: str = MAIN
     """The entry point that calling the model runs."""
-    language: Language | None = None
-    training: Training | None = None
+    format_version: Int = field(default=FORMAT_VERSION, compare=False)
+    """For people: that of the file that it was read from. Saving writes the present one."""

@@ -67,6 +67,11 @@ def _finite(text: str) -> float:
     return number
 
 
+def to_bytes(document: Any) -> bytes:
+    """Equal documents give equal bytes."""
+    return json.dumps(document, separators=(",", ":"), sort_keys=True, allow_nan=False).encode()
+
+
 def encode(value: Any) -> Any:
     """`value` in JSON's types. `msgspec.to_builtins` would keep the defaults of a dataclass."""
     if is_dataclass(value):

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import math
 import operator
+import re
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -56,6 +57,10 @@ FLOAT_OPERATORS: dict[str, Callable[[float, float], float]] = {
     "ldexp": lambda mantissa, exponent: math.ldexp(mantissa, int(exponent)),
 }
 
+INT64 = range(-(2**63), 2**63)
+LONG_INTEGER = re.compile(rb"[0-9]{19}")
+"""JSON without a match has no integer beyond int64."""
+
 _SYMBOL_BITS, _ROUNDED_BITS = 32, 64
 """The most that a symbol and a rounded float have."""
 _MOST_BITS = 960
@@ -79,7 +84,7 @@ def evaluate(size: Size, symbols: Mapping[str, int]) -> int:
         if name in COMPARISONS:
             return int(COMPARISONS[name](*(_evaluate_float(operand, symbols) for operand in operands)))
         rounded = _round(str(name), operands[0], tuple(symbols.items()))
-        if rounded.bit_length() <= _ROUNDED_BITS:
+        if rounded in INT64:
             return rounded
     except ZeroDivisionError:
         raise UndefinedSizeError(f"the model's size {format_size(size)} divides by zero") from None
@@ -160,6 +165,22 @@ def _is_compound(size: Size) -> bool:
     return isinstance(size, tuple) and size[0] != "ldexp"
 
 
+def with_int64_constants(node: Any) -> Any:
+    """A copy of a manifest's JSON in which each constant size beyond int64 is an expression."""
+    match node:
+        case int() if node not in INT64 and node.bit_length() <= _MOST_BITS:
+            high, low = divmod(node, 2**62)
+            return ["+", ["*", with_int64_constants(high), 2**62], low]
+        case list():
+            return list(map(with_int64_constants, node))
+        case {"kind": "constant"} | {"upper": int()}:
+            return node
+        case dict():
+            others = ("options", "keys")
+            return {key: item if key in others else with_int64_constants(item) for key, item in node.items()}
+    return node
+
+
 def _decode(data: Any) -> tuple[Size, float]:
     """The expression that a piece of JSON stands for, and a bound on the bits of its value."""
     size: Size
@@ -167,7 +188,7 @@ def _decode(data: Any) -> tuple[Size, float]:
     match data:
         case str():
             return data, _SYMBOL_BITS
-        case int() if not isinstance(data, bool):
+        case int() if not isinstance(data, bool) and data in INT64:
             size, bits = data, data.bit_length()
         case [str(name), operand] if name in ROUNDINGS:
             size, bits = (name, _decode_float(operand)), _ROUNDED_BITS

@@ -11,7 +11,7 @@ from xpuc.support.errors import XpucError
 
 Shape: TypeAlias = tuple[int, ...]
 
-INT32, INT64 = range(-(2**31), 2**31), range(-(2**63), 2**63)
+INT32 = range(-(2**31), 2**31)
 
 _RELATIONS = {"==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le}
 

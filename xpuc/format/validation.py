@@ -32,6 +32,8 @@ from xpuc.format.manifest import (
     While,
     walk,
 )
+from xpuc.format.members import CHECKSUMS, MANIFEST, WEIGHTS
+from xpuc.format.pipelines import PipelineSettings
 from xpuc.format.quantization import stored_shapes
 from xpuc.format.schema import ManifestError
 from xpuc.format.sizes import DEVICE_LANES, Number, Size, evaluate, integers_in, is_float, symbols_in
@@ -57,24 +59,14 @@ def validate(manifest: Manifest, modules: Mapping[str, bytes]) -> None:
         _require_shape(weight.name, weight.shape)
     weights = {weight.name: weight for weight in manifest.weights}
     _validate_quantization(weights)
-    _validate_pipeline(manifest)
+    _require(modules.keys().isdisjoint((MANIFEST, CHECKSUMS, WEIGHTS)), "a module has a reserved name")
+    for kind in PipelineSettings.__subclasses__():
+        kind.of(modules)
     for signature in manifest.signatures.values():
         _validate_signature(signature)
     for variant in manifest.variants:
         _validate_variant(variant, manifest.signatures, weights)
     _validate_kernels(manifest.variants, modules)
-
-
-def _validate_pipeline(manifest: Manifest) -> None:
-    if manifest.language:
-        _require(manifest.language.context_length > 0, "the context holds no token")
-    if training := manifest.training:
-        for rate in training.learning_rates:
-            _require(0 <= rate < math.inf, f"a learning rate is {rate}")
-        counts = {len(training.hyperparameters), len(training.fixed)}
-        _require(counts in ({0}, {len(training.learning_rates)}), "the parameter groups differ in number")
-        for name, value in (item for group in training.hyperparameters for item in group.items()):
-            _require(0 <= value < math.inf, f"the hyperparameter {name!r} is {value}")
 
 
 def _validate_quantization(weights: Mapping[str, Weight]) -> None:
@@ -215,7 +207,8 @@ def _validate_instructions(
             case Launch():
                 _validate_launch(each, variant, symbols)
             case Read():
-                _require_dtypes(each.symbol, each.dtype)
+                is_real = each.dtype in DTYPES and DTYPES[each.dtype].kind != "c"
+                _require(is_real, f"{each.symbol!r} cannot be read as a {each.dtype}")
                 symbols.add(each.symbol)
             case Let():
                 symbols.add(each.symbol)

@@ -1,6 +1,7 @@
 """Loading an artifact onto a device."""
 
 from xpuc.format.artifact import Artifact
+from xpuc.format.pipelines import Training
 from xpuc.format.weights import Checkpoint
 from xpuc.pipelines.training import TrainingModel
 from xpuc.runtime.model import CompiledModel, device_of
@@ -41,5 +42,5 @@ def load_compiled(
         placement = place(artifact, name, target, weights, seed, threads)
     except MemoryError as error:
         raise HostMemoryError.of(error) from error
-    kind = TrainingModel if artifact.manifest.training else CompiledModel
+    kind = TrainingModel if Training.member in artifact.modules else CompiledModel
     return kind(placement, shared)

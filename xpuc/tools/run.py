@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from xpuc.format.artifact import Artifact
 from xpuc.format.dtypes import Array
-from xpuc.format.manifest import Manifest, Signature, Tree
+from xpuc.format.manifest import Signature, Tree
 from xpuc.runtime.arguments import miscounted_inputs, name_inputs
 from xpuc.runtime.model import CompiledModel
 from xpuc.support.wording import format_table
@@ -16,11 +17,11 @@ _VALUES_SHOWN = 6
 
 
 def run_once(
-    model: CompiledModel, manifest: Manifest, entry: str, given: Sequence[tuple[str | None, Array]]
+    model: CompiledModel, artifact: Artifact, entry: str, given: Sequence[tuple[str | None, Array]]
 ) -> dict[str, Array]:
     """The results by name, then the inputs that the call wrote. Inputs without a name go by position."""
     call, signature = model.entry(entry), model.entries[entry]
-    named = default_inputs(manifest, entry) | name_inputs(signature, given)
+    named = default_inputs(artifact, entry) | name_inputs(signature, given)
     if len(named) < len(signature.inputs):
         raise miscounted_inputs(signature, len(given))
     arrays = [named[spec.name] for spec in signature.inputs]

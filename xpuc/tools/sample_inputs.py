@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from xpuc.format.artifact import Artifact
 from xpuc.format.dtypes import DTYPES, Array
-from xpuc.format.manifest import STEP, UPDATE, Manifest, Signature, TensorSpec
+from xpuc.format.manifest import STEP, UPDATE, Signature, TensorSpec
+from xpuc.format.pipelines import Training
 from xpuc.format.sizes import evaluate, symbols_in
 from xpuc.format.symbols import Shape, bind_symbols, format_symbols
 from xpuc.pipelines.training.hyperparameters import as_arguments
@@ -27,7 +29,7 @@ _WIDE_RANGES = (range(1000), range(10))
 
 def sample_inputs(
     model: CompiledModel,
-    manifest: Manifest,
+    artifact: Artifact,
     entry: str | None = None,
     *,
     given: Mapping[str, Array] | None = None,
@@ -39,9 +41,9 @@ def sample_inputs(
     A signature does not say which integers are indices, or into what. So the model is called to find the
     widest ranges that it accepts, and its state is reset afterwards.
     """
-    entry = manifest.main if entry is None else entry
-    call, signature = model.entry(entry), manifest.signatures[entry]
-    given = {**default_inputs(manifest, entry), **(given or {})}
+    entry = artifact.manifest.main if entry is None else entry
+    call, signature = model.entry(entry), artifact.manifest.signatures[entry]
+    given = {**default_inputs(artifact, entry), **(given or {})}
     shapes = sample_shapes(signature, sizes or {}, given)
 
     def drawn(place: int, integers: range) -> Array:
@@ -78,12 +80,13 @@ def sample_inputs(
     return arrays
 
 
-def default_inputs(manifest: Manifest, entry: str) -> dict[str, Array]:
+def default_inputs(artifact: Artifact, entry: str) -> dict[str, Array]:
     """The hyperparameters that a training step was compiled with."""
-    if not (manifest.training and entry in (STEP, UPDATE)):
+    training = Training.of(artifact.modules)
+    if not (training and entry in (STEP, UPDATE)):
         return {}
-    dtype = DTYPES[manifest.signatures[entry].inputs[-1].dtype]
-    return as_arguments(manifest.training.learning_rates, manifest.training.hyperparameters, dtype)
+    dtype = DTYPES[artifact.manifest.signatures[entry].inputs[-1].dtype]
+    return as_arguments(training.learning_rates, training.hyperparameters, dtype)
 
 
 def call_with(call: Callable[..., Any], signature: Signature, arrays: Sequence[Any]) -> Any:

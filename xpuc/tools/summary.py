@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from xpuc.format.artifact import Artifact
 from xpuc.format.dtypes import count_bytes
-from xpuc.format.manifest import FORMAT_VERSION, Manifest, TensorSpec, Variant
+from xpuc.format.manifest import Manifest, TensorSpec, Variant
 from xpuc.format.schema import encode
 from xpuc.format.sizes import evaluate_or_zero, format_size
 from xpuc.support.wording import count, format_bytes, format_table, printable
@@ -24,7 +24,7 @@ def summarize(artifact: Artifact) -> dict[str, Any]:
     signature = manifest.signatures[manifest.main]
     quantized = {w.name: f"int{w.quantization.bits}" for w in manifest.weights if w.quantization}
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": manifest.format_version,
         "tools": manifest.tools,
         "options": manifest.options,
         "signature": str(signature),

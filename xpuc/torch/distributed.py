@@ -16,6 +16,7 @@ from xpuc.format import tensors
 from xpuc.format.artifact import Artifact, gather_weights
 from xpuc.format.dtypes import Array, as_bytes
 from xpuc.format.manifest import GRADIENTS
+from xpuc.format.pipelines import Training
 from xpuc.format.weights import checked_seed
 from xpuc.pipelines.load import load_compiled
 from xpuc.pipelines.training.hyperparameters import Groups, Rates, step_arguments
@@ -52,12 +53,13 @@ class DataParallel(AbstractContextManager["DataParallel"]):
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         with _together("loading"):
             artifact = path if isinstance(path, Artifact) else Artifact.load(path)
-            if not (artifact.manifest.training and GRADIENTS in artifact.manifest.signatures):
+            training = Training.of(artifact.modules)
+            if not (training and GRADIENTS in artifact.manifest.signatures):
                 raise XpucError(
                     "the artifact was not compiled for data-parallel training",
                     "make it with xpuc.compile_training(..., data_parallel=True)",
                 )
-            self._training = artifact.manifest.training
+            self._training = training
             weights = dict(sorted(gather_weights(artifact).items()))
             seeds = {"": np.array(secrets.randbits(64) if seed is None else checked_seed(seed), np.uint64)}
         with _communicating():

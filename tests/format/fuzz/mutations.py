@@ -20,6 +20,7 @@ fuzzed = settings(
 
 _NUMBERS = [0, 1, -1, 2, 3, 7, 64, 2**16, 2**31 - 1, 2**31, 2**32, 2**62, 2**63, -(2**63), 10**30, 10**400]
 _WORDS = ["", "main", "batch", "device.lanes", "int8", "bool", "complex64", "fault", "size", "\0", "\ud800"]
+_WORDS += ["launch", "copy", "read", "let", "check", "if", "while", "real", "truth", "float16", "fless"]
 _ODDITIES = [
     None,
     True,
@@ -32,6 +33,8 @@ _ODDITIES = [
     {"float": "nan"},
     ["//", 1, 0],
     ["%", "batch", 0],
+    ["fdiv", "n", 0],
+    ["floor", ["pow", "n", 999]],
 ]
 _FIELDS = [b"\0\0\0\0", b"\xff\xff\xff\xff", b"\xff\xff", b"\xff\xff\xff\x7f", b"PK\1\2", b"-", b"9"]
 

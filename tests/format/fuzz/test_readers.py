@@ -13,22 +13,25 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.format.fuzz.mutations import fuzzed, spoiled_bytes, spoiled_json
-from tests.helpers.archives import members_of, write_members
+from tests.helpers.archives import members_of, renew_checksums, write_members
 from tests.runtime.fake import KERNELS
 from tests.runtime.fixtures import machine
+from tests.runtime.models import branching
 from xpuc import Artifact, XpucError, load_compiled
 from xpuc.format.arrays import read_arrays
 from xpuc.format.artifact import gather_weights
+from xpuc.format.pipelines import Language, Training
 from xpuc.format.safetensors import read_tensors
 from xpuc.pipelines.language.text import Tokenizer
 from xpuc.pipelines.training.model import read_checkpoint, saved_weights
+from xpuc.support import interrupts
 from xpuc.targets.tuning import merged, read_tuning
 from xpuc.tools.summary import format_summary, summarize
 
 __all__ = ["machine"]
 
 RELEASED = Path(__file__).parents[2] / "released" / "0.1.0"
-MANIFEST = "manifest.json"
+MANIFEST, CHECKSUMS = "manifest.json", "checksums.json"
 
 
 def write(path, content):
@@ -69,8 +72,8 @@ def test_an_artifact_with_spoiled_bytes(saved, tmp_path, data):
 def test_an_artifact_zipped_again_with_a_spoiled_member(saved, tmp_path, data):
     path, artifact = saved
     members = members_of(path)
-    name = data.draw(st.just(MANIFEST) | st.sampled_from(list(members)))
-    members[name] = data.draw((spoiled_json if name == MANIFEST else spoiled_bytes)(members[name]))
+    name = data.draw(st.sampled_from([MANIFEST, CHECKSUMS]) | st.sampled_from(list(members)))
+    members[name] = data.draw((spoiled_json if name.endswith(".json") else spoiled_bytes)(members[name]))
     write_members(tmp_path / "spoiled.xpu", members)
     with suppress(XpucError):
         assert_same_model(Artifact.load(tmp_path / "spoiled.xpu"), artifact)
@@ -101,6 +104,47 @@ def test_a_spoiled_artifact_that_has_no_checksums(machine, monkeypatch, tmp_path
             with load_compiled(artifact) as model, np.load(RELEASED / f"{name}.npz") as arrays:
                 model.state_dict()
                 model(*(array for key, array in arrays.items() if key.startswith("0.input")))
+
+
+@fuzzed
+@given(data=st.data())
+def test_spoiled_instructions_with_new_checksums(machine, monkeypatch, tmp_path, data):
+    """They may load and run. A loop may have become endless, and is then stopped as by Ctrl-C."""
+    turns = iter(range(300))
+
+    def allow():
+        if next(turns, None) is None:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(interrupts, "allow", allow)
+    monkeypatch.setitem(KERNELS, "add", lambda *arguments: None)
+    monkeypatch.setitem(KERNELS, "copy", lambda *arguments: None)
+    monkeypatch.setitem(KERNELS, "gather", lambda *arguments: None)
+    machine.opened.clear()
+    branching().save(path := tmp_path / "spoiled.xpu")
+    members = members_of(path)
+    document = json.loads(members[MANIFEST])
+    holder = data.draw(st.sampled_from([document["variants"][0]["programs"]] * 3 + [document["signatures"]]))
+    holder["main"] = json.loads(data.draw(spoiled_json(json.dumps(holder["main"]))))
+    members[MANIFEST] = json.dumps(document).encode()
+    renew_checksums(members)
+    write_members(path, members)
+    with suppress(XpucError, KeyboardInterrupt):
+        artifact = Artifact.load(path)
+        assert format_summary(summarize(artifact))
+        with load_compiled(artifact) as model:
+            model(np.ones(9, "f4"), np.array([data.draw(st.sampled_from([0, 7, -1]))]))
+
+
+@pytest.mark.parametrize("name", ["language", "training"])
+@fuzzed
+@given(data=st.data())
+def test_spoiled_settings_of_a_pipeline(name, data):
+    kind = {"language": Language, "training": Training}[name]
+    member = members_of(RELEASED.parent / "format-2" / f"{name}.xpu")[kind.member]
+    with suppress(ValueError):
+        settings = kind.of({kind.member: data.draw(spoiled_json(member) | spoiled_bytes(member))})
+        assert kind.of(settings.as_members()).as_members() == settings.as_members()
 
 
 def spoiled_safetensors(content):

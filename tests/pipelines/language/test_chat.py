@@ -9,7 +9,7 @@ import pytest
 
 import xpuc
 from tests.pipelines.language.families import byte_tokenizer
-from xpuc.format.manifest import Language
+from xpuc.format.pipelines import Language
 from xpuc.pipelines.language.chat import render_conversation
 
 TOKENIZER = byte_tokenizer()

@@ -10,7 +10,7 @@ import torch
 import xpuc
 from tests.helpers.eager import TARGETS, assert_valid
 from tests.pipelines.language.families import CONTEXT, assert_same_logits, build, byte_tokenizer
-from xpuc.format.manifest import TOKENIZER
+from xpuc.format.pipelines import TOKENIZER, Language
 from xpuc.pipelines.language.logits import Sampler
 from xpuc.pipelines.language.text import Tokenizer
 
@@ -78,8 +78,8 @@ def test_generations_may_take_turns(writer):
 
 def test_it_stops_at_an_end_token(model, tokenizer, artifact):
     wanted = greedy(model, tokenizer.encode(PROMPT), 5)
-    language = replace(artifact.manifest.language, end_tokens=(wanted[-1],))
-    ending = replace(artifact, manifest=replace(artifact.manifest, language=language))
+    language = replace(Language.of(artifact.modules), end_tokens=(wanted[-1],))
+    ending = replace(artifact, modules=artifact.modules | language.as_members())
     with xpuc.load_language_model(ending, device="cpu") as writer:
         generation = writer.generate(PROMPT)
         list(generation)
@@ -115,7 +115,9 @@ def test_bad_requests(writer, prompt, options, message):
 
 def test_an_artifact_without_a_tokenizer_is_refused(artifact):
     with pytest.raises(xpuc.XpucError, match="has no tokenizer"):
-        xpuc.load_language_model(replace(artifact, manifest=replace(artifact.manifest, language=None)))
+        xpuc.load_language_model(
+            replace(artifact, modules={k: v for k, v in artifact.modules.items() if k != Language.member})
+        )
 
 
 def test_the_command_needs_no_torch(artifact, writer, tmp_path):

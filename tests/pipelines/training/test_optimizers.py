@@ -16,7 +16,8 @@ from torch.optim.lr_scheduler import (
 
 import xpuc
 from xpuc.compiler.training.optimizer import Optimizer
-from xpuc.format.manifest import LOSS_SCALE, Training
+from xpuc.format.manifest import LOSS_SCALE
+from xpuc.format.pipelines import Training
 from xpuc.pipelines.training.hyperparameters import follow_optimizer, learning_rates, step_arguments
 
 

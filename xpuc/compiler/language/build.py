@@ -15,7 +15,8 @@ from xpuc.compiler.language.step import EXAMPLE_TOKENS, longest_context, step_in
 from xpuc.compiler.options import CompileOptions
 from xpuc.compiler.pipeline import compile_model
 from xpuc.format.artifact import Artifact
-from xpuc.format.manifest import DECODE, PREFILL, TOKENIZER, Language
+from xpuc.format.manifest import DECODE, PREFILL
+from xpuc.format.pipelines import TOKENIZER, Language
 from xpuc.format.schema import decode, encode
 from xpuc.pipelines.language.settings import SETTINGS, Settings
 from xpuc.support.errors import XpucError
@@ -66,8 +67,8 @@ def compile_language_model(
     artifact = compile_model(sources, options, progress)
     if tokenizer is None:
         return artifact
-    manifest = replace(artifact.manifest, language=_describe(model, tokenizer, context_length))
-    return replace(artifact, manifest=manifest, modules={**artifact.modules, **members})
+    members |= _describe(model, tokenizer, context_length).as_members()
+    return replace(artifact, modules={**artifact.modules, **members})
 
 
 def _checked_context(config: Any, asked: int | None) -> int:
@@ -111,7 +112,6 @@ def _describe(model: Any, tokenizer: Any, context_length: int) -> Language:
         end_tokens=(ends,) if isinstance(ends, int) else tuple(ends or ()),
         special_tokens={name: text for name, text in special.items() if isinstance(text, str)},
         chat_template=(template.get("default") if isinstance(template, dict) else template) or "",
-        settings=SETTINGS,
     )
 
 

@@ -65,9 +65,11 @@ def compile_step(
     weights = tuple(
         _as_saved(each, tensors.saved_as.get(each.name, [])) for each in artifact.manifest.weights
     )
-    manifest = replace(artifact.manifest, weights=weights, training=captured.described)
+    manifest = replace(artifact.manifest, weights=weights)
     follow_optimizer(captured.described, optimizer)
-    return replace(artifact, manifest=manifest)
+    return replace(
+        artifact, manifest=manifest, modules={**artifact.modules, **captured.described.as_members()}
+    )
 
 
 def _programs(step: TrainingStep, data_parallel: bool, dry_run: DryRun) -> dict[str, ExportedProgram]:

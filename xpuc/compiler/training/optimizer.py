@@ -12,7 +12,8 @@ from torch.optim import lr_scheduler
 
 from xpuc.compiler.frontend.decompositions.rules import widen
 from xpuc.compiler.training.updates import UPDATES, UpdateRule
-from xpuc.format.manifest import HYPERPARAMETERS, LEARNING_RATE, LOSS_SCALE, Training
+from xpuc.format.manifest import HYPERPARAMETERS, LEARNING_RATE, LOSS_SCALE
+from xpuc.format.pipelines import Training
 from xpuc.pipelines.training.hyperparameters import RATE_RATIOS, options_of, rows_of, scheduled_in
 from xpuc.support.errors import XpucError
 

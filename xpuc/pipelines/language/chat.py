@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from xpuc.format.manifest import Language
+from xpuc.format.pipelines import Language
 from xpuc.support.errors import XpucError
 from xpuc.support.extras import importing_generation
 

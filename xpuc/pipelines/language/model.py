@@ -9,11 +9,12 @@ import numpy as np
 
 from xpuc.format.artifact import Artifact
 from xpuc.format.dtypes import Array
-from xpuc.format.manifest import DECODE, PREFILL, TOKENIZER, Language
+from xpuc.format.manifest import DECODE, PREFILL
+from xpuc.format.pipelines import TOKENIZER, Language
 from xpuc.format.weights import Checkpoint
 from xpuc.pipelines.language.chat import Conversation, render_conversation
 from xpuc.pipelines.language.logits import LogitsProcessor, Sampler
-from xpuc.pipelines.language.settings import Settings
+from xpuc.pipelines.language.settings import SETTINGS, Settings
 from xpuc.pipelines.language.text import Tokenizer
 from xpuc.pipelines.load import load_compiled
 from xpuc.runtime.execution.memory import Fp16OverflowError
@@ -96,10 +97,10 @@ def load_language_model(
             f"{name} is not a language model: it has no entry points {PREFILL} and {DECODE}",
             "compile a causal language model without example inputs: `xpuc compile hf:NAME`",
         )
-    language = artifact.manifest.language
+    language = Language.of(artifact.modules)
     if language is None or TOKENIZER not in artifact.modules:
         raise XpucError(f"{name} has no tokenizer", "compile the model again, together with its tokenizer")
-    settings = Settings.from_bytes(artifact.modules[language.settings]) if language.settings else Settings()
+    settings = Settings.from_bytes(artifact.modules.get(SETTINGS, b"{}"))
     tokenizer = Tokenizer(artifact.modules[TOKENIZER], settings.split_special_tokens)
     model = load_compiled(artifact, device, target, weights, threads=threads)
     return LanguageModel(model, tokenizer, language, settings)

@@ -10,7 +10,8 @@ import numpy as np
 import numpy.typing as npt
 
 from xpuc.format.dtypes import Array
-from xpuc.format.manifest import HYPERPARAMETERS, LEARNING_RATE, Training
+from xpuc.format.manifest import HYPERPARAMETERS, LEARNING_RATE
+from xpuc.format.pipelines import Training
 from xpuc.support.errors import XpucError
 from xpuc.support.wording import count, list_some
 

@@ -16,6 +16,7 @@ from xpuc.format.manifest import (
     Manifest,
     Weight,
 )
+from xpuc.format.pipelines import Training
 from xpuc.format.safetensors import read_tensors, write_tensors
 from xpuc.format.schema import ManifestError
 from xpuc.format.weights import CHECKPOINT_DIGEST_KEY, RANDOM_STATE, digest_of, initial_state, match_weights
@@ -35,11 +36,11 @@ class TrainingModel(CompiledModel):
     """
 
     def __init__(self, placement: Placement, shared: SharedDevice | None = None) -> None:
-        manifest = placement.artifact.manifest
+        manifest, training = placement.artifact.manifest, Training.of(placement.artifact.modules)
         updating = manifest.signatures.get(STEP) or manifest.signatures.get(UPDATE)
-        if not (manifest.training and manifest.training.learning_rates and updating and updating.inputs):
+        if not (training and training.learning_rates and updating and updating.inputs):
             raise ManifestError("the artifact is damaged: it is for training, but has no step")
-        self._training, self._rate_dtype = manifest.training, DTYPES[updating.inputs[-1].dtype]
+        self._training, self._rate_dtype = training, DTYPES[updating.inputs[-1].dtype]
         self._saved = saved_weights(manifest)
         settings = (LEARNING_RATE, HYPERPARAMETERS) if self._training.hyperparameters else (LEARNING_RATE,)
         self._arguments = [

@@ -11,6 +11,7 @@ from xpuc.format import manifest
 from xpuc.format.artifact import Artifact
 from xpuc.format.dtypes import DTYPES, Array, HostBytes, as_bytes, count_bytes
 from xpuc.format.manifest import Kernel, Launch, Manifest, Program, Read, Variant, Weight
+from xpuc.format.pipelines import Training
 from xpuc.format.sizes import Symbols, evaluate, evaluate_or_zero, symbols_in
 from xpuc.format.symbols import Shape, bind_symbols, smallest_symbols, too_large
 from xpuc.format.weight_store import WeightStore
@@ -125,7 +126,7 @@ class Executor:
         self._weights = {i: weights[b.name] for i, b in enumerate(variant.buffers) if b.kind == "weight"}
         self._places = {weight.name: index for index, weight in self._weights.items()}
         # What `reset` and `load_checkpoint` go back to must outlast an overwritten file.
-        trains = artifact.manifest.training is not None
+        trains = Training.member in artifact.modules
         self._arrays = WeightStore.of(arrays).detached(
             name for name, each in weights.items() if each.mutable or (trains and not each.persistent)
         )

@@ -6,8 +6,8 @@ from itertools import groupby
 from typing import NamedTuple, TypeAlias
 
 from xpuc.format.manifest import Buffer, Check, Copy, If, Instruction, Launch, Let, Read, While
-from xpuc.format.sizes import Size, Symbols, evaluate, evaluate_number, symbols_in
-from xpuc.format.symbols import INT64, format_symbols, holds
+from xpuc.format.sizes import INT64, Size, Symbols, evaluate, evaluate_number, symbols_in
+from xpuc.format.symbols import format_symbols, holds
 from xpuc.support import interrupts
 from xpuc.support.errors import XpucError
 

@@ -188,6 +188,6 @@ class Subject:
         self._call, self.signature = self.model.entry(self.entry), manifest.signatures[self.entry]
         given = name_inputs(self.signature, request.inputs)
         self.arrays = sample_inputs(
-            self.model, manifest, self.entry, given=given, sizes=request.sizes, seed=request.seed
+            self.model, self.artifact, self.entry, given=given, sizes=request.sizes, seed=request.seed
         )
         self.symbols = bind_symbols(self.signature, [array.shape for array in self.arrays])

@@ -21,8 +21,10 @@ from xpuc.compiler.frontend.capture.weights import dtype_name
 from xpuc.compiler.frontend.tracing.trace import parameter_specs
 from xpuc.compiler.loading.examples import float_dtype
 from xpuc.compiler.loading.load import load_model
+from xpuc.format.artifact import Artifact
 from xpuc.format.dtypes import Array
 from xpuc.format.manifest import DECODE, EVALUATE, MAIN, PREFILL, Manifest, Signature, Weight
+from xpuc.format.pipelines import Language, Training
 from xpuc.format.tensors import to_array, to_torch
 from xpuc.format.weights import as_stored, match_weights, same_values
 from xpuc.runtime.arguments import build_tree
@@ -157,9 +159,9 @@ def text_context(manifest: Manifest, model: Any) -> int | None:
     return manifest.signatures[DECODE].symbols[0].upper
 
 
-def choose_entry(manifest: Manifest, asked: str | None) -> str:
-    if not manifest.training:
-        return manifest.main if asked is None else asked
+def choose_entry(artifact: Artifact, asked: str | None) -> str:
+    if Training.member not in artifact.modules:
+        return artifact.manifest.main if asked is None else asked
     if asked not in (None, EVALUATE):
         raise XpucError(
             f"{asked!r} cannot be verified: a model file holds neither the loss nor the optimizer",
@@ -168,19 +170,20 @@ def choose_entry(manifest: Manifest, asked: str | None) -> str:
     return EVALUATE
 
 
-def reference_for(entry: str, manifest: Manifest, model: Model) -> Model:
+def reference_for(entry: str, artifact: Artifact, model: Model) -> Model:
     """What computes the entry point: `forward`, or else the method or submodule of its name."""
+    manifest = artifact.manifest
     if context := text_context(manifest, model):
         from xpuc.compiler.language.step import with_cache
 
         cache = next(weight for weight in manifest.weights if weight.mutable)
         return with_cache(model, context, getattr(torch, cache.dtype))
-    if manifest.language:
+    if Language.member in artifact.modules:
         raise XpucError(
             "the artifact generates text, and the model is not a causal language model",
             "give the Hugging Face folder or the hf:NAME that it was compiled from",
         )
-    if entry == MAIN or manifest.training:
+    if entry == MAIN or Training.member in artifact.modules:
         return model
     if not (isinstance(model, nn.Module) and callable(getattr(model, entry, None))):
         raise XpucError(

@@ -9,7 +9,7 @@ from xpuc.compiler.frontend.capture.export import quiet
 from xpuc.compiler.loading.shape_syntax import parse_inputs
 from xpuc.format.artifact import Artifact
 from xpuc.format.dtypes import Array
-from xpuc.format.manifest import Manifest
+from xpuc.format.pipelines import Training
 from xpuc.format.symbols import bind_symbols
 from xpuc.format.weights import as_state_dict, as_stored
 from xpuc.runtime.model import CompiledModel
@@ -55,7 +55,7 @@ class VerifyOptions:
 
 def verify(artifact: Artifact, path: Path, options: VerifyOptions) -> Report:
     """The report that docs/guide/debugging.md describes."""
-    manifest, entry = artifact.manifest, choose_entry(artifact.manifest, options.entry)
+    manifest, entry = artifact.manifest, choose_entry(artifact, options.entry)
     inputs = parse_inputs(options.inputs)
     placement = place(
         artifact, options.device, options.target, options.weights, options.seed, options.threads
@@ -65,14 +65,14 @@ def verify(artifact: Artifact, path: Path, options: VerifyOptions) -> Report:
     with quiet(), CompiledModel(placement) as compiled:
         compiled.entry(entry)
         stage("compare")
-        eager = Eager(reference_for(entry, manifest, model))
+        eager = Eager(reference_for(entry, artifact, model))
         differing = differing_weights(manifest, placement.arrays, eager)
         pair = Pair(compiled, placement, eager)
         if context := text_context(manifest, model):
             calls = text_calls(model, context, inputs, options.sizes, options.seed)
         else:
             least = options.calls or (STATEFUL_CALLS if pair.has_state(entry) else 1)
-            calls = plain_calls(compiled, manifest, entry, inputs, options.sizes, options.seed, least)
+            calls = plain_calls(compiled, artifact, entry, inputs, options.sizes, options.seed, least)
         quantization = None if differing else _dequantize(placement, pair, calls[0])
         run = _Verification(placement, pair, options)
         described = [run.call(call) for call in calls]
@@ -95,7 +95,7 @@ def verify(artifact: Artifact, path: Path, options: VerifyOptions) -> Report:
         "quantization_error": quantization,
         "calls": described,
         "first_kernel": run.locate(),
-        "notes": list(_notes(manifest, pair, described)),
+        "notes": list(_notes(artifact, pair, described)),
     }
 
 
@@ -204,16 +204,17 @@ def _tensor(name: str, array: Array) -> Report:
     return {"name": name, "dtype": array.dtype.name, "shape": list(array.shape)}
 
 
-def _notes(manifest: Manifest, pair: Pair, calls: Sequence[Report]) -> Iterator[str]:
+def _notes(artifact: Artifact, pair: Pair, calls: Sequence[Report]) -> Iterator[str]:
+    manifest, trains = artifact.manifest, Training.member in artifact.modules
     rows = [row for call in calls for row in call["results"]]
     statuses = {row["status"] for row in rows}
-    if manifest.training:
+    if trains:
         yield "only the forward pass in eval mode is compared: a model file has no loss and no optimizer"
     elif others := sorted(manifest.signatures.keys() - {call["entry"] for call in calls}):
         yield f"--entry chooses another entry point: {', '.join(others)}"
     if "random" in statuses:
         yield "results that depend on random numbers cannot be compared: xpuc draws others than PyTorch"
-    elif pair.is_random and "mismatch" in statuses and not manifest.training:
+    elif pair.is_random and "mismatch" in statuses and not trains:
         yield "the artifact draws random numbers and the model does not: was it compiled in training mode?"
     if any(row.get("shared_nans") for row in rows):
         yield "where both give NaN, little is verified: other inputs may avoid it"

@@ -10,8 +10,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 from xpuc.compiler.loading.shape_syntax import Input
+from xpuc.format.artifact import Artifact
 from xpuc.format.dtypes import Array
-from xpuc.format.manifest import DECODE, PREFILL, Manifest, Program, Signature, Tree
+from xpuc.format.manifest import DECODE, PREFILL, Program, Signature, Tree
 from xpuc.format.symbols import bind_symbols
 from xpuc.format.weights import RANDOM_STATE
 from xpuc.runtime.arguments import build_tree, name_inputs
@@ -37,7 +38,7 @@ class Call:
 
 def plain_calls(
     model: CompiledModel,
-    manifest: Manifest,
+    artifact: Artifact,
     entry: str,
     inputs: Sequence[Input],
     sizes: Mapping[str, int],
@@ -52,7 +53,7 @@ def plain_calls(
 
     def call(sizes: Mapping[str, int], number: int) -> Call:
         return Call(
-            entry, sample_inputs(model, manifest, entry, given=given, sizes=sizes, seed=seed + number)
+            entry, sample_inputs(model, artifact, entry, given=given, sizes=sizes, seed=seed + number)
         )
 
     usual = bind_symbols(signature, sample_shapes(signature, fixed, given))
