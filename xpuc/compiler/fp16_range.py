@@ -23,6 +23,7 @@ from xpuc.compiler.frontend.capture.export import quiet
 from xpuc.compiler.frontend.capture.sources import origin_of_node, summary_of
 from xpuc.compiler.frontend.eager.large_weights import run_operator
 from xpuc.compiler.frontend.graphs import calls_in
+from xpuc.compiler.frontend.paths.operators import IN_PYTHON
 from xpuc.ir.dialect import WIDE_CALLS
 from xpuc.ir.functions import functions
 from xpuc.support.errors import warn_once
@@ -137,7 +138,7 @@ class _Measurement:
         args: Any
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
         if not isinstance(function, torch._ops.OpOverload):
-            return function(*args, **kwargs)
+            return IN_PYTHON.get(function, function)(*args, **kwargs)
         if not all(self._fits(operand, values[operand]) for operand in _without_addends(node)):
             self.wide.add(node)
         if function is aten.embedding.default and self._is_input(node.all_input_nodes[-1]):

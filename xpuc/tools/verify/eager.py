@@ -18,6 +18,7 @@ from xpuc.compiler.frontend.capture.assignments import recording_assignments
 from xpuc.compiler.frontend.capture.export import Model, Source, exported_program
 from xpuc.compiler.frontend.capture.sources import site_of_exception, summary_of
 from xpuc.compiler.frontend.capture.weights import dtype_name
+from xpuc.compiler.frontend.paths.explore import export_paths
 from xpuc.compiler.frontend.tracing.trace import parameter_specs
 from xpuc.compiler.loading.examples import float_dtype
 from xpuc.compiler.loading.load import load_model
@@ -60,9 +61,12 @@ class Eager:
         args, kwargs = self._arguments(signature, _as_tensors(inputs))
         module: Any = self.module
         if isinstance(self._model, nn.Module):
-            with recording_assignments(module):
-                program = exported_program(Source(module, args, kwargs))
-            module = program.module()
+
+            def export_path() -> ExportedProgram:
+                with recording_assignments(self.module):
+                    return exported_program(Source(self.module, args, kwargs))
+
+            module = export_paths(self.module, export_path).module()
         return module, pytree.tree_leaves((args, kwargs))
 
     def tensors(self) -> dict[str, torch.Tensor]:

@@ -22,6 +22,7 @@ from xpuc.compiler.frontend.capture.examples import has_values
 from xpuc.compiler.frontend.capture.sources import current_site
 from xpuc.compiler.frontend.decompositions.rules import is_integral
 from xpuc.compiler.frontend.eager.large_weights import run_operator
+from xpuc.compiler.frontend.paths.operators import IN_PYTHON
 
 aten = torch.ops.aten
 
@@ -37,6 +38,8 @@ _STATISTICS = ("running_mean", "running_var")
 
 
 class ValueNumbering(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.memory = WeakIdKeyDictionary()
@@ -124,6 +127,9 @@ class ValueNumbering(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            with self:
+                return IN_PYTHON[func](*args, **kwargs)
         named = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
         written = _written(func, named)
         for tensor in written:

@@ -176,12 +176,9 @@ def _data_symbols(call: Call) -> set[sympy.Symbol]:
     if call.meta.get("val") is None and call.target is not if_else:
         return {symbol for each in call.operands for symbol in _data_symbols(each)}
     leaves = pytree.tree_leaves(call.meta.get("val"))
-    sizes = [
-        n for x in leaves for n in (x.shape if isinstance(x, Tensor) else [x]) if isinstance(n, py_sym_types)
-    ]
-    return {
-        s for n in sizes for s in n.node._expr.free_symbols if s not in n.node.shape_env.backed_var_to_val
-    }
+    sizes = (n for x in leaves for n in (x.shape if isinstance(x, Tensor) else [x]))
+    nodes = (n.node for n in sizes if isinstance(n, py_sym_types))
+    return {s for n in nodes for s in n._expr.free_symbols if s not in n.shape_env.backed_var_to_val}
 
 
 def _written_roots(calls: Iterable[Call]) -> set[Call]:

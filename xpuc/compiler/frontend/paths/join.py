@@ -209,7 +209,7 @@ class _Join:
         return call
 
     def _size(self, node: fx.Node) -> Call | None:
-        """Arithmetic on the inputs' sizes belongs to no path, though export puts it where it is first read."""
+        """Arithmetic on the inputs' sizes belongs to no path, though export puts it at its first use."""
         if not isinstance(size := node.meta.get("val"), torch.SymInt):
             return None
         expression = size.node._expr

@@ -51,9 +51,9 @@ class Markers:
         for node in reversed(fresh):
             node.meta[SERIAL] = next(self._serials)
 
-    def add_fact(self, condition: SymNode, message: str) -> None:
+    def add_fact(self, condition: SymNode) -> None:
         """What an operator or `torch._check` requires."""
-        self._facts += self._assert(condition, message)
+        self._facts += self._assert(condition, "")
 
     def drop_facts(self) -> None:
         for node in reversed(self._facts):

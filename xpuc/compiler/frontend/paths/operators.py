@@ -1,9 +1,12 @@
-"""The control flow in a joined graph, as it runs in PyTorch. The replay has its own form of each."""
+"""The control flow in an exported graph, as it runs in PyTorch. The replay has its own form of each."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._higher_order_ops.map import map_dense
+from torch._higher_order_ops.scan import generic_scan
+from torch._higher_order_ops.while_loop import while_loop_dense
 from torch.fx.node import has_side_effect
 
 _LIBRARY = torch.library.Library("xpuc", "FRAGMENT")
@@ -29,3 +32,15 @@ def if_else(
 def check(predicate: Any, answer: bool, message: str) -> None:
     if bool(predicate) != answer:
         raise RuntimeError(message)
+
+
+IN_PYTHON: dict[Any, Callable[..., Any]] = {
+    if_else: if_else,
+    torch.ops.higher_order.cond: if_else,
+    torch.ops.higher_order.while_loop: while_loop_dense,
+    torch.ops.higher_order.scan: lambda step, carried, rows, others: generic_scan(
+        step, carried, rows, 0, others
+    ),
+    torch.ops.higher_order.map_impl: map_dense,
+}
+"""Each calls its graphs as plain functions, so that an interpreter or a dispatch mode sees into them."""

@@ -90,7 +90,7 @@ class Oracle:
 
         def expected(node: SymNode, *args: Any) -> bool:
             if node.hint is None and self._markers and self._can_mark(node) and not _is_known(node):
-                self._markers.add_fact(node, f"a size or a value from data does not fit{_place()}")
+                self._markers.add_fact(node)
             return expect(node, *args)
 
         def with_assertions(module: torch.fx.GraphModule, signature: Any) -> Any:
@@ -116,7 +116,7 @@ class Oracle:
             return False
         if may_catch(sys._getframe()) or not self._can_mark(node):
             return False
-        self._assume(node, True, f"{message()}{_place(', ')}", {CHECK: True})
+        self._assume(node, True, f"{message()}{_place()}", {CHECK: True})
         return True
 
     def _can_mark(self, node: SymNode) -> bool:
@@ -126,7 +126,7 @@ class Oracle:
     def _answer(self, node: SymNode) -> bool:
         frame, is_operators = _asker()
         if not is_operators and (side := raising_side(frame)):
-            return self._assume(node, not side[0], f"{side[1]}{_place(', ')}", {CHECK: not side[0]})
+            return self._assume(node, not side[0], f"{side[1]}{_place()}", {CHECK: not side[0]})
         stack = _stack_of(frame)
         key = stack, self._asked[stack]
         self._asked[stack] += 1
@@ -178,9 +178,9 @@ def _is_known(node: SymNode) -> bool:
     return node.shape_env is None or node.shape_env._maybe_evaluate_static(node.expr) is not None
 
 
-def _place(separator: str = " ") -> str:
+def _place() -> str:
     site = site_of(sys._getframe())
-    return site and f"{separator}at {site}"
+    return site and f", at {site}"
 
 
 def _asker() -> tuple[FrameType, bool]:

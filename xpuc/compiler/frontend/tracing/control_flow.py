@@ -19,6 +19,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 from xpuc.compiler.frontend import primitives
 from xpuc.compiler.frontend.decompositions.rules import Unsupported
+from xpuc.compiler.frontend.paths import operators as paths
 from xpuc.compiler.frontend.tracing.host import host, read, require
 from xpuc.compiler.frontend.tracing.templates import HOST, fake_of, node_of, realized, version_of
 from xpuc.ir.host_ops import Assign, Else, End, Get, If, Let, While
@@ -135,7 +136,26 @@ def scan(
     return [*results[len(stacks) :], *map(_Value.restore, examples, results)]
 
 
+def _check(predicate: Any, answer: bool, message: str) -> None:
+    condition = _truth(predicate)
+    # A NaN is neither `< 1` nor `>= 1`, so the opposite of a comparison of floats is no comparison.
+    if not (answer or all(each.is_integer for each in condition.free_symbols)):
+        branch(predicate, lambda: require(False, message), lambda: None, ())
+    else:
+        host().require(condition if answer else ~condition, message)
+
+
+def _unknown_extent(x: Tensor, axis: int) -> Any:
+    own, extent = host(), sympy.sympify(x.shape[axis])
+    symbol = own.new_symbol(ValueRanges(0, _range_of(extent).upper))
+    _let(symbol, extent)
+    return own.number(symbol)
+
+
 HIGHER_ORDER: dict[Any, Callable[..., Any]] = {
+    paths.if_else: branch,
+    paths.check: _check,
+    paths.extent: _unknown_extent,
     torch.ops.higher_order.cond: branch,
     torch.ops.higher_order.while_loop: loop,
     torch.ops.higher_order.scan: scan,
