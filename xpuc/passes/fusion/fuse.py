@@ -121,12 +121,15 @@ def _copy_results(program: Function, shapes: Shapes) -> None:
 
 def _copy_host_operands(program: Function, shapes: Shapes) -> None:
     """So does what the host reads or assigns, unless that is in the variable's buffer already."""
-    for op in (op for op in program.operations if op.name in HOST_OPS):
-        variables = {place: variable for _, place, variable in assignments([op])}
-        for place, value in enumerate(op.operands):
-            if variable_of(_written_into(value)) != variables.get(place, -1):
-                with ir.InsertionPoint(op), op.location:
-                    op.operands[place] = make_copy(value, shapes)
+    for _, run in itertools.groupby(program.operations, lambda op: op.name):
+        ops = [op for op in run if op.name in HOST_OPS]
+        for op in ops:
+            variables = {place: variable for _, place, variable in assignments([op])}
+            for place, value in enumerate(op.operands):
+                if variable_of(_written_into(value)) != variables.get(place, -1):
+                    # Reads that stand together stay so.
+                    with ir.InsertionPoint(op if variables else ops[0]), op.location:
+                        op.operands[place] = make_copy(value, shapes)
 
 
 def _written_into(value: ir.Value) -> ir.Value:

@@ -18,6 +18,7 @@ from xpuc.compiler.frontend import primitives
 from xpuc.compiler.frontend.decompositions.rules import aten, largest_value, rule, widen
 from xpuc.compiler.frontend.decompositions.sorting import order_of, places_along, scan_rounds
 from xpuc.compiler.frontend.primitives import count_below, place_of
+from xpuc.compiler.frontend.tracing.host import depends_on_data
 from xpuc.ir.shapes import LARGEST_INDEX
 
 _SMALL = 2**14
@@ -162,7 +163,7 @@ def _write(
         if statically_known_true(count == 1):
             return torch.where(places == own_places, values, old).movedim(0, dim)
         last = _last_match(own_places, places, by_sorting)
-        new = torch.where(last >= 0, values.gather(0, last.clamp(min=0).long().expand(old.shape)), old)
+        new = torch.where(last >= 0, _pick(values, last.expand(old.shape)), old)
         return either(x, values, None, new.movedim(0, dim))
 
     own, values, how = widen(x), widen(values), "sum" if reduce == "mean" else reduce
@@ -232,8 +233,8 @@ def _last_match(places: Tensor, indices: Tensor, by_sorting: bool) -> Tensor:
     if not by_sorting:
         return torch.where(indices == places.unsqueeze(1), places_along(indices, 0), -1).amax(1)
     ordered, order = _sort(indices)
-    last = (_count(ordered, places, inclusive=True) - 1).clamp(min=0).long()
-    return torch.where(ordered.gather(0, last) == places, order.gather(0, last), -1)
+    last = _count(ordered, places, inclusive=True) - 1
+    return torch.where(_pick(ordered, last, -2) == places, _pick(order, last), -1)
 
 
 def _fold_matches(
@@ -258,8 +259,15 @@ def _fold_matches(
     for earlier, exists in scan_rounds(totals):
         totals = fold(exists & (ordered[earlier] == ordered.unsqueeze(1)), totals[earlier])
     start, end = (_count(ordered, places, inclusive) for inclusive in (False, True))
-    last = (end - 1).clamp(min=0).long().expand(places.shape[0], *values.shape[1:])
-    return torch.where(end > start, totals.gather(0, last), neutral), end - start
+    last = (end - 1).expand(places.shape[0], *values.shape[1:])
+    return torch.where(end > start, _pick(totals, last), neutral), end - start
+
+
+def _pick(rows: Tensor, places: Tensor, filler: int = 0) -> Tensor:
+    """Along the first axis. For -1 it gives the first row, or the filler if there is none."""
+    if depends_on_data(rows.shape[0]):
+        rows = aten.constant_pad_nd(rows, [0, 0] * (rows.ndim - 1) + [0, 1], filler)
+    return rows.gather(0, places.clamp(min=0).long())
 
 
 def _sort(indices: Tensor) -> tuple[Tensor, Tensor]:

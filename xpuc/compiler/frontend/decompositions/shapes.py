@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from xpuc.compiler.frontend.decompositions.rules import Rule, aten, composite_rule, is_integral, rule
 
@@ -44,7 +45,7 @@ def repeat(x: Tensor, counts: Sequence[int]) -> Tensor:
 
 @rule(aten.roll.default)
 def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
-    if x.numel() == 0:
+    if statically_known_true(x.numel() == 0):
         return x.clone()
     if not dims:
         return roll(x.flatten(), shifts, [0]).reshape(x.shape)

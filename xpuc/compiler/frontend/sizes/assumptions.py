@@ -126,7 +126,7 @@ def recording_model(assumptions: Assumptions) -> Iterator[None]:
 
 
 def _is_models(frame: FrameType) -> bool:
-    """Dynamo traces the bodies of `torch.cond` and the loops. It compares for them, and tests its own guards."""
+    """Dynamo traces the bodies of `torch.cond` and the loops. It compares for them, and tests guards too."""
     name = frame.f_code.co_name
     if module_of(frame) == "torch._dynamo.utils":
         return name == "run_node"
