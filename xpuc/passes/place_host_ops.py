@@ -24,7 +24,6 @@ from xpuc.ir.host_ops import (
     scopes_of,
 )
 from xpuc.ir.ops import dependencies, erase_unused, is_tensor, producer
-from xpuc.ir.verifier import RESOLVED_SHAPES, UNFUSED
 from xpuc.passes.base import Pass
 
 
@@ -36,7 +35,6 @@ class PlaceHostOps(Pass):
     """
 
     name = "place-host-ops"
-    needs = (RESOLVED_SHAPES, UNFUSED)
 
     def apply(self, module: ir.Module) -> None:
         for program in programs(module):

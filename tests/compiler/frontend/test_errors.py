@@ -55,9 +55,6 @@ def test_unsupported_operators_are_listed_together():
 @pytest.mark.parametrize(
     ("model", "expected"),
     [
-        (Function(lambda x: x * x.sum().item()), "aten.item .*reads a value"),
-        (Function(lambda x: x.index_put((x > 0,), x.flatten())), "aten.index_put .*depends on the data"),
-        (Function(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))), "cond .*graph of its own"),
         (Function(lambda x: x if x.sum() > 0 else -x), r"cannot capture Function at test_errors.py:\d+"),
         (Function(lambda x: x.chalf().real), "aten.chalf .*complex32"),
         (Function(lambda x: x.cfloat().matrix_exp()), "aten.matrix_exp .*complex numbers"),
