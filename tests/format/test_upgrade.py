@@ -82,8 +82,9 @@ def test_a_constant_beyond_int64_keeps_its_value(copy):
     assert evaluate(flops, {}) == 2**63 - 3**99
 
 
-@pytest.mark.parametrize(("folder", "version"), [("format-1", 2), ("format-2", 1)])
-def test_a_file_cannot_pass_for_the_other_format(copy, folder, version):
-    set_in_manifest(path := copy("stateful", folder), "format_version", version)
-    with pytest.raises(XpucError, match="is damaged"):
-        Artifact.load(path)
+def test_a_file_cannot_pass_for_the_other_format(copy, tmp_path):
+    Artifact.load(old := copy("stateful")).save(new := tmp_path / "new.xpu")
+    for path, version in ((old, 2), (new, 1)):
+        set_in_manifest(path, "format_version", version)
+        with pytest.raises(XpucError, match="is damaged"):
+            Artifact.load(path)

@@ -20,7 +20,7 @@ from tests.runtime.models import (
 from xpuc import XpucError, load_compiled
 from xpuc.format.manifest import Buffer, Program, Symbol, Update, Weight
 from xpuc.runtime.drivers.protocol import READ_SLACK
-from xpuc.runtime.execution.executor import RECORDINGS_KEPT
+from xpuc.runtime.execution.recorder import RECORDINGS_KEPT
 
 pytestmark = pytest.mark.usefixtures("machine")
 
@@ -145,7 +145,7 @@ def test_a_fault_in_init_fails_the_load(machine):
 def test_init_keeps_the_peak_near_one_copy_of_the_weights(machine, monkeypatch):
     layers, n = 40, 256
     nbytes = 4 * n
-    monkeypatch.setattr("xpuc.runtime.execution.executor.CHUNK_BYTES", 8 * nbytes)
+    monkeypatch.setattr("xpuc.runtime.execution.initialization.CHUNK_BYTES", 8 * nbytes)
     weights = [Weight(f"w{i}", "float32", (n,), "float32") for i in range(layers)]
     arrays = {f"w{i}": np.full(n, i, "f4") for i in range(layers)}
     buffers = [Buffer("weight", nbytes, name) for name in arrays] + [Buffer("derived", nbytes)] * layers

@@ -26,8 +26,8 @@ from xpuc import XpucError, load_compiled
 from xpuc.format.dtypes import DTYPES
 from xpuc.format.manifest import Buffer, Check, Copy, Let, Program, Read, Symbol, Tree, Update, Weight, While
 from xpuc.runtime.drivers.protocol import Dispatch
-from xpuc.runtime.execution.executor import LATER_RECORDINGS_KEPT
 from xpuc.runtime.execution.interpreter import MOST_UNROLLED
+from xpuc.runtime.execution.recorder import LATER_RECORDINGS_KEPT
 
 X = np.arange(1, 301, dtype="f4")
 IDS = np.array([1, 2])

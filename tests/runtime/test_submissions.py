@@ -13,7 +13,7 @@ from tests.runtime.models import accumulator, with_variants
 from xpuc import XpucError, load_compiled
 from xpuc.format.manifest import Launch
 from xpuc.runtime.drivers.protocol import Barrier, Dispatch, Download, Upload
-from xpuc.runtime.execution import executor
+from xpuc.runtime.execution import recorder
 from xpuc.runtime.execution.submissions import BUDGETS, MOST_GROUPS, Budget, Submissions, dispatches
 
 
@@ -87,7 +87,7 @@ def test_real_kernels_give_the_right_numbers_in_slices(monkeypatch):
                 sliced.add((device.info.driver, command.kernel))
             yield command, cost
 
-    monkeypatch.setattr(executor, "dispatches", watched)
+    monkeypatch.setattr(recorder, "dispatches", watched)
     torch.manual_seed(0)
     weight = torch.randn(70, 150)
     assert_matches_eager(lambda x, w: ((x @ w).softmax(-1), x.T.exp()), torch.randn(301, 70), weight)

@@ -14,7 +14,7 @@ from xpuc.support.files import replacing
 from xpuc.support.wording import format_bytes, printable
 from xpuc.tools.report.document import render_page
 from xpuc.tools.report.measurements import read_profile
-from xpuc.tools.summary import describe_origin, format_kernels, format_summary, summarize
+from xpuc.tools.summary import describe_origin, format_instructions, format_kernels, format_summary, summarize
 
 
 @click.command("inspect", cls=Command)
@@ -48,7 +48,8 @@ def _print_text(summary: dict[str, Any]) -> None:
         click.echo(f"{name:11}{printable(text)}")
     click.echo(format_summary(summary))
     for variant in summary["variants"]:
-        click.echo(f"\n{format_kernels(variant)}")
+        for paragraph in (format_kernels(variant), *format_instructions(variant)):
+            click.echo(f"\n{paragraph}")
 
 
 def _write_page(

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, Literal, TypeAlias
 
 from xpuc.format.schema import Constant, Int, tagged_union
-from xpuc.format.sizes import DEVICE_LANES, Number, Size, format_size
+from xpuc.format.sizes import DEVICE_LANES, Number, Size, format_size, symbols_in
 from xpuc.targets.matrices import MatrixShape
 from xpuc.targets.profiles import Family, Feature, Flavour
 
@@ -118,7 +118,10 @@ class Signature:
             for name, tree in zip(self.arguments.keys, self.arguments.children, strict=True)
         ]
         text = f"({', '.join(parameters)}) -> {_format_tree(self.result, self.outputs)}"
-        return f"{text} where {', '.join(map(str, self.symbols))}" if self.symbols else text
+        extents = {name for spec in self.outputs for extent in spec.shape for name in symbols_in(extent)}
+        bounds = [*map(str, self.symbols)]
+        bounds += (f"{each} by the data" for each in self.data_symbols if each.name in extents)
+        return f"{text} where {', '.join(bounds)}" if bounds else text
 
 
 def _format_tree(tree: Tree, tensors: Sequence[TensorSpec]) -> str:
@@ -369,6 +372,11 @@ class Program:
     def launches(self) -> tuple[Launch, ...]:
         """In the order of the text, the nested ones too."""
         return tuple(each for each in walk(self.instructions) if isinstance(each, Launch))
+
+    @cached_property
+    def is_straight(self) -> bool:
+        """Whether it has only launches, so that the inputs' shapes decide all that a call does."""
+        return all(isinstance(each, Launch) for each in self.instructions)
 
     def map_launches(self, change: Callable[[Launch], Launch]) -> "Program":
         def visit(each: Instruction) -> Instruction:

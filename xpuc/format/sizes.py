@@ -93,6 +93,17 @@ def evaluate(size: Size, symbols: Mapping[str, int]) -> int:
     raise UndefinedSizeError(f"the model's size {format_size(size)} is too large, or not a number")
 
 
+class SizeValues(dict[Size, int]):
+    """Evaluates each size once. The launches of a program repeat few."""
+
+    def __init__(self, symbols: Mapping[str, int]) -> None:
+        self.symbols = symbols
+
+    def __missing__(self, size: Size) -> int:
+        value = self[size] = evaluate(size, self.symbols)
+        return value
+
+
 def evaluate_number(number: Number, symbols: Mapping[str, int]) -> int | float:
     if not is_float(number):
         return evaluate(number, symbols)

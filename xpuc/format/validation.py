@@ -148,7 +148,7 @@ def _validate_variant(
 
     init = variant.init
     _require(not (init.inputs or init.outputs or init.updates), "init has inputs, outputs or updates")
-    _require(init.instructions == init.launches, "init has other instructions than launches")
+    _require(init.is_straight, "init has other instructions than launches")
     _validate_program(init, variant, set())
     _require(variant.programs.keys() == signatures.keys(), "the programs and signatures differ")
     for name, program in variant.programs.items():
@@ -263,12 +263,13 @@ def _validate_setters(program: Program, signature: Signature, variant: Variant) 
     for name in floats:  # It grows.
         floats += copies.pop(name, ())
 
+    # Under a rounding, a number may be a float64.
     numbers = [extent for spec in signature.outputs for extent in spec.shape]
     numbers += (variant.buffers[index].nbytes for index in program.named_buffers())
     for node in _walk(signature.result):
         numbers.append(("floor", node.size) if node.kind == "real" else node.size)
-    for each in walk(program.instructions):
-        numbers += [("floor", each.value)] if isinstance(each, Let) else _numbers_of(each)
+    for user in walk(program.instructions):
+        numbers += [("floor", user.value)] if isinstance(user, Let) else _numbers_of(user)
     misplaced = {name for number in set(numbers) for name in integers_in(number)}.intersection(floats)
     _require(not misplaced, f"the float {min(misplaced, default='')!r} stands for a size")
 
@@ -294,6 +295,10 @@ def _validate_entry_point(
     for spec, index in places:
         _require_room(spec, variant, index)
     _require_distinct([update.state for update in program.updates], "updates")
+    in_place = {update.state for update in program.updates if update.source == update.state}
+    for each in walk(program.instructions):
+        if isinstance(each, Copy) and each.destination not in in_place:
+            _require(variant.buffers[each.destination].kind == "arena", "a copy writes what a call may not")
     for update in program.updates:
         state = variant.buffers[update.state]
         _require(state.kind == "weight" and weights[state.name].mutable, "an update writes what is not state")

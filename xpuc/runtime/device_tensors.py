@@ -12,7 +12,8 @@ from xpuc.format.manifest import Signature
 from xpuc.format.sizes import Symbols
 from xpuc.format.symbols import Shape
 from xpuc.runtime.drivers.protocol import DeviceBuffer
-from xpuc.runtime.execution.executor import Executor, Outputs, Plan, Residence
+from xpuc.runtime.execution.executor import Executor
+from xpuc.runtime.execution.recorder import Outputs, Plan, Residence
 from xpuc.runtime.leases import Lease
 from xpuc.support import interrupts
 from xpuc.support.errors import XpucError

@@ -9,9 +9,10 @@ from xpuc.format.artifact import Artifact
 from xpuc.format.dtypes import count_bytes
 from xpuc.format.manifest import Manifest, TensorSpec, Variant
 from xpuc.format.schema import encode
-from xpuc.format.sizes import evaluate_or_zero, format_size
+from xpuc.format.sizes import evaluate_or_zero, format_size, symbols_in
 from xpuc.support.wording import count, format_bytes, format_table, printable
 from xpuc.targets.intel_gpus import FAMILIES
+from xpuc.tools.listing import list_instructions
 
 _Site: TypeAlias = tuple[str, tuple[str, ...]]
 _TILED = re.compile(r"GEMM|attention(?!, 1 row)")
@@ -32,6 +33,7 @@ def summarize(artifact: Artifact) -> dict[str, Any]:
         "inputs": [_summarize_tensor(spec) for spec in signature.inputs],
         "outputs": [_summarize_tensor(spec) for spec in signature.outputs],
         "symbols": encode(signature.symbols),
+        "data_symbols": encode(signature.data_symbols),
         "weights": {
             "count": len(manifest.weights) - len(quantized),
             "bytes": sum(count_bytes(weight.dtype, weight.shape) for weight in manifest.weights),
@@ -99,6 +101,14 @@ def format_kernels(variant: dict[str, Any]) -> str:
             sizes += [native["simd_width"], format_bytes(native["spill_bytes"])] if native else ["-", "-"]
         rows.append([kernel["name"], launches, *sizes, kernel["schedule"], ", ".join(kernel["operators"])])
     return f"{printable(variant['target'])}\n{format_table(rows, indent='  ')}"
+
+
+def format_instructions(variant: dict[str, Any]) -> list[str]:
+    """A paragraph for each entry point that has more than launches."""
+    return [
+        "\n  ".join(map(printable, [f"{variant['target']}: {entry}", *lines]))
+        for entry, lines in variant["instructions"].items()
+    ]
 
 
 def _printable(value: Any) -> Any:
@@ -186,6 +196,11 @@ def _summarize_variant(variant: Variant, manifest: Manifest) -> dict[str, Any]:
         "matrix": variant.matrix,
         "launches": len(variant.programs[manifest.main].launches),
         "init_launches": len(variant.init.launches),
+        "instructions": {
+            entry: list_instructions(program)
+            for entry, program in variant.programs.items()
+            if not program.is_straight
+        },
         "memory": _summarize_memory(variant, manifest),
         "kernels": _summarize_kernels(variant),
         "notes": variant.notes,
@@ -195,20 +210,26 @@ def _summarize_variant(variant: Variant, manifest: Manifest) -> dict[str, Any]:
 
 
 def _summarize_memory(variant: Variant, manifest: Manifest) -> dict[str, Any]:
-    """Device memory after init, with each symbol at its upper bound, or at its lower if it has none."""
-    sizes = {}
+    """Device memory after init, with each symbol at its upper bound, or at its lower if it has none.
+
+    One that only the instructions know counts as 0.
+    """
+    sizes, is_bounded = {}, True
     for entry, signature in manifest.signatures.items():
-        symbols = {symbol.name: symbol.upper or symbol.lower for symbol in signature.symbols}
+        known = signature.symbols + signature.data_symbols
+        symbols = {symbol.name: symbol.upper or symbol.lower for symbol in known}
+        bounded = {symbol.name for symbol in known if symbol.upper is not None}
+        is_bounded &= all(symbol.upper is not None for symbol in signature.symbols)
         for index in variant.programs[entry].named_buffers():
-            sizes[index] = evaluate_or_zero(variant.buffers[index].nbytes, symbols)
+            sizes[index] = max(evaluate_or_zero(variant.buffers[index].nbytes, symbols), 0)
+            is_bounded &= symbols_in(variant.buffers[index].nbytes) <= bounded
     totals: Counter[str] = Counter()
     for index, nbytes in sizes.items():
         totals[variant.buffers[index].kind] += nbytes
-    uppers = [symbol.upper for signature in manifest.signatures.values() for symbol in signature.symbols]
     return {
         "weight_bytes": totals["weight"] + totals["derived"],
         "arena_bytes": totals["arena"],
-        "bounded": None not in uppers,
+        "bounded": is_bounded,
     }
 
 

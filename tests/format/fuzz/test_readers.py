@@ -5,6 +5,7 @@ import json
 import shutil
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,7 @@ from xpuc.pipelines.language.text import Tokenizer
 from xpuc.pipelines.training.model import read_checkpoint, saved_weights
 from xpuc.support import interrupts
 from xpuc.targets.tuning import merged, read_tuning
+from xpuc.tools.report.document import render_page
 from xpuc.tools.summary import format_summary, summarize
 
 __all__ = ["machine"]
@@ -131,9 +133,14 @@ def test_spoiled_instructions_with_new_checksums(machine, monkeypatch, tmp_path,
     write_members(path, members)
     with suppress(XpucError, KeyboardInterrupt):
         artifact = Artifact.load(path)
-        assert format_summary(summarize(artifact))
+        assert format_summary(summarize(artifact)) and render_page(artifact, "", {}, None)
         with load_compiled(artifact) as model:
             model(np.ones(9, "f4"), np.array([data.draw(st.sampled_from([0, 7, -1]))]))
+
+
+@cache
+def released(name):
+    return Artifact.load(RELEASED / f"{name}.xpu")
 
 
 @pytest.mark.parametrize("name", ["language", "training"])
@@ -141,7 +148,7 @@ def test_spoiled_instructions_with_new_checksums(machine, monkeypatch, tmp_path,
 @given(data=st.data())
 def test_spoiled_settings_of_a_pipeline(name, data):
     kind = {"language": Language, "training": Training}[name]
-    member = members_of(RELEASED.parent / "format-2" / f"{name}.xpu")[kind.member]
+    member = released(name).modules[kind.member]
     with suppress(ValueError):
         settings = kind.of({kind.member: data.draw(spoiled_json(member) | spoiled_bytes(member))})
         assert kind.of(settings.as_members()).as_members() == settings.as_members()

@@ -123,7 +123,7 @@ def failing_run(run, where, *, lost):
             )
         else:
             status = cl.Status.CL_OUT_OF_RESOURCES if lost else cl.Status.CL_MEM_OBJECT_ALLOCATION_FAILURE
-            [recording] = next(reversed(run._executor._plans.values())).first.submissions._recordings
+            [recording] = next(reversed(run._executor.recorder._plans.values())).first.submissions._recordings
             calls = list(recording._calls)
             place = 0 if where == "submit" else -1
             calls[place] = type(calls[place])(lambda: status)

@@ -179,7 +179,7 @@ def test_a_long_call_without_state_stops_at_the_next_submission(ledger):
     with xpuc.load_compiled(ledger, "cpu") as run:
         scale = run.entry("scale", on_device=True)
         scale(X)
-        [plan] = run._executor._plans.values()
+        [plan] = run._executor.recorder._plans.values()
         plan.first.submissions._recordings = [Pressing(), Pressing()]
         with pytest.raises(KeyboardInterrupt):
             scale(X)

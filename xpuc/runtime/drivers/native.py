@@ -156,6 +156,13 @@ class Resource:
         resource._dependents[self] = None
         self._needs.add(resource)
 
+    def use(self, kind: type[_Resource], value: object) -> _Resource:
+        """As `expect`, and then `depend_on`. A recording names the same few buffers many times."""
+        if isinstance(value, kind) and value in self._needs:
+            return value
+        self.depend_on(resource := expect(kind, value))
+        return resource
+
     def on_close(self, cleanup: Callable[[], object]) -> None:
         """Have `cleanup` called on release, before those that were added earlier."""
         self._cleanups.append(cleanup)

@@ -140,6 +140,11 @@ class Dispatch:
     work: float = field(default=math.inf, compare=False)
     """Roughly how long it takes, in multiply-adds, if that is known."""
 
+    @property
+    def is_first_slice(self) -> bool:
+        """Of a launch, whose last scalar is the number of the slice's first group."""
+        return self.scalars[-1] == 0
+
 
 @dataclass(frozen=True)
 class Upload:

@@ -1,1 +1,1 @@
-"""Running a variant on an open device: memory, state, submissions and faults."""
+"""Running a variant on an open device: instructions, recordings, memory, state, submissions and faults."""

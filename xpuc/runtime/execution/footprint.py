@@ -1,9 +1,9 @@
 """What a stretch of a program needs of the variant's buffers."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from xpuc.format.manifest import Copy, Launch, Variant
-from xpuc.format.sizes import evaluate
+from xpuc.format.sizes import Size, SizeValues
 
 
 class Footprint:
@@ -25,15 +25,20 @@ class Footprint:
         for index, nbytes in sizes:
             self.sizes[index] = max(self.sizes.get(index, 0), nbytes)
 
-    def add(self, step: Launch | Copy, symbols: Mapping[str, int]) -> None:
-        for index in step.buffers:
-            self.sizes.setdefault(index, 0)
-        if isinstance(step, Copy):
-            self.need((index, evaluate(step.nbytes, symbols)) for index in step.buffers)
-            self.written.add(step.destination)
-            self.unlendable.update(step.buffers)
-            return
-        writes = step.writes or [(index, self._buffers[index].nbytes) for index in step.buffers]
-        self.need((index, evaluate(nbytes, symbols)) for index, nbytes in writes)
+    def add(self, steps: Iterable[Launch | Copy], values: SizeValues) -> None:
+        named: set[int] = set()
+        writes: set[tuple[int, Size]] = set()
+        for step in steps:
+            named.update(step.buffers)
+            if isinstance(step, Copy):
+                self.need([(step.source, values[step.nbytes])])
+                writes.add((step.destination, step.nbytes))
+                self.unlendable.update(step.buffers)
+            elif step.writes:
+                writes.update(step.writes)
+            else:
+                writes.update((index, self._buffers[index].nbytes) for index in step.buffers)
+                self.unlendable.update(step.buffers)
+        self.sizes.update(dict.fromkeys(named - self.sizes.keys(), 0))
+        self.need((index, values[nbytes]) for index, nbytes in writes)
         self.written.update(index for index, _ in writes)
-        self.unlendable.update(() if step.writes else step.buffers)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple, TypeAlias
 
+from xpuc.format.dtypes import Array
 from xpuc.format.manifest import Buffer, Check, Copy, If, Instruction, Launch, Let, Read, While
 from xpuc.format.sizes import INT64, Size, Symbols, evaluate, evaluate_number, symbols_in
 from xpuc.format.symbols import format_symbols, holds
@@ -24,6 +25,9 @@ class Block:
     """Those that they name."""
 
 
+Blocks: TypeAlias = list[tuple[Sequence[Launch | Copy], Symbols]]
+
+
 class Stretch(NamedTuple):
     """What the device can do before the host must wait for it. Equal stretches make equal commands."""
 
@@ -31,8 +35,13 @@ class Stretch(NamedTuple):
     """Each block in turn, with the values of its symbols."""
     reads: tuple[Read, ...]
 
-    def blocks(self) -> Iterator[tuple[Sequence[Launch | Copy], Symbols]]:
-        return ((block.steps, dict(zip(block.symbols, values, strict=True))) for block, values in self.visits)
+    def blocks(self) -> Blocks:
+        return [(block.steps, dict(zip(block.symbols, values, strict=True))) for block, values in self.visits]
+
+    def assign(self, arrays: Sequence[Array], symbols: Symbols) -> None:
+        """Set the symbols of its reads, from one 0-d array for each."""
+        for read, array in zip(self.reads, arrays, strict=True):
+            symbols[read.symbol] = float(array) if "float" in read.dtype else int(array)
 
 
 class _Jump(NamedTuple):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from xpuc.format import manifest
 from xpuc.format.dtypes import HostBytes
 from xpuc.format.manifest import Launch
-from xpuc.format.sizes import DEVICE_LANES, evaluate
+from xpuc.format.sizes import DEVICE_LANES, SizeValues, evaluate
 from xpuc.format.symbols import INT32, too_large
 from xpuc.runtime.drivers.protocol import (
     Barrier,
@@ -119,18 +119,18 @@ def dispatches(
 ) -> Iterator[tuple[Command, int]]:
     """The commands for `steps`, each with its share of the work. `loans` are by their buffer's index."""
     symbols = {**symbols, DEVICE_LANES: device.info.vector_lanes}
-    budget = _budget_of(device.info)
+    budget, value_of = _budget_of(device.info), SizeValues(symbols).__getitem__
     is_idle = False
     for launch in steps:
         if isinstance(launch, manifest.Copy):
-            nbytes = 0 if launch.source == launch.destination else max(evaluate(launch.nbytes, symbols), 0)
+            nbytes = 0 if launch.source == launch.destination else max(value_of(launch.nbytes), 0)
             copy = Copy(memory[launch.source], memory[launch.destination], nbytes)
             yield from ((Barrier(), 0), (copy, 0), (Barrier(), 0))
             continue
         if launch.barrier and not is_idle:
             yield Barrier(), 0
         is_idle |= launch.barrier
-        x, y, z = (evaluate(size, symbols) for size in launch.groups)
+        x, y, z = map(value_of, launch.groups)
         if min(x, y, z) <= 0:
             continue
         is_idle = False
@@ -138,8 +138,8 @@ def dispatches(
         buffers = tuple(
             loans[index] if loans and index in loans else memory[index] for index in launch.buffers
         )
-        scalars = tuple(evaluate(size, symbols) for size in launch.scalars[:-1])
-        work = evaluate(launch.work, symbols)
+        scalars = tuple(map(value_of, launch.scalars[:-1]))
+        work = value_of(launch.work)
         slices = max(work / budget.dispatch, 1)
         step = min(max(math.ceil(x / math.ceil(slices)), budget.least_groups), MOST_GROUPS)
         for first in range(0, x, step):
@@ -148,12 +148,14 @@ def dispatches(
             yield Dispatch(kernel, buffers, (*scalars, first), (count, y, z), launch, symbols, share), share
 
 
-def check_launches(launches: Iterable[Launch], symbols: Mapping[str, int], device: DeviceInfo) -> None:
+def check_launches(launches: Iterable[Launch], values: SizeValues, device: DeviceInfo) -> None:
     for launch in launches:
         for size in launch.scalars + launch.groups:
-            if size != DEVICE_LANES and (value := evaluate(size, symbols)) not in INT32:
-                raise too_large(symbols, f"a kernel would have to count to {value}, which is past int32")
-        if device.max_iterations and (count := evaluate(launch.iterations, symbols)) > device.max_iterations:
+            if size != DEVICE_LANES and (value := values[size]) not in INT32:
+                raise too_large(
+                    values.symbols, f"a kernel would have to count to {value}, which is past int32"
+                )
+        if device.max_iterations and (count := values[launch.iterations]) > device.max_iterations:
             raise XpucError(
                 f"the kernel for {', '.join(launch.sources or launch.operators)} may loop {count:,} times, "
                 f"and the driver of {device.name} would stop it after {device.max_iterations:,}",

@@ -189,7 +189,7 @@ def _confined(dispatch: Dispatch, memories: list[Memory]) -> Iterator[list[Memor
     by_index = dict(zip(launch.buffers, memories, strict=True))
     limits = {index: evaluate(size, dispatch.symbols) for index, size in launch.writes}
     fresh = [by_index[index] for index in limits if launch.buffers.count(index) == 1]
-    for memory in fresh if dispatch.scalars[-1] == 0 else ():
+    for memory in fresh if dispatch.is_first_slice else ():
         memory.unknown[:] = 0xFF
     # What follows the results is the fault flag.
     has_flag = launch.buffers[-1] not in limits

@@ -78,6 +78,10 @@ def hot_loops(
         each.name for each in artifact.manifest.signatures[entry].symbols if each.name not in sizes
     ]:
         raise XpucError(f"the loops depend on {', '.join(missing)}", "give each a value in `sizes`")
+    if not variant.programs[entry].is_straight:
+        raise XpucError(
+            f"what {entry!r} launches depends on more than its sizes", "count a call with `xpuc profile`"
+        )
 
     kernels_of = cache(lambda member: read_kernels(bytes(artifact.modules[member])))
     loops = []

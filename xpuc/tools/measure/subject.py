@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +46,7 @@ class WatchedDevice:
     def __init__(self, device: TimingDevice, *, timed: bool) -> None:
         self.info, self.peak_bytes = device.info, 0
         self._device, self._timed, self._held = device, timed, 0
-        self._ran: list[_WatchedRecording] = []
+        self._ran: list[_Run] = []
 
     def allocate(self, nbytes: int) -> DeviceBuffer:
         buffer = self._device.allocate(nbytes)
@@ -79,7 +79,7 @@ class WatchedDevice:
         found: list[Span] = []
         for each in self._ran:
             offset = found[-1].end if found else 0
-            for dispatch, (start, end) in zip(each.dispatches, each.recording.spans(), strict=True):
+            for dispatch, (start, end) in zip(each.dispatches, each.times, strict=True):
                 found.append(Span(dispatch, offset + start, offset + end))
         return found
 
@@ -89,17 +89,36 @@ class WatchedDevice:
 
 
 @dataclass(eq=False)
+class _Run:
+    recording: TimedRecording
+    dispatches: list[Dispatch]
+
+    @cached_property
+    def times(self) -> list[tuple[float, float]]:
+        return self.recording.spans()
+
+
+@dataclass(eq=False)
 class _WatchedRecording:
     recording: TimedRecording
     dispatches: list[Dispatch]
-    ran: list["_WatchedRecording"]
+    ran: list[_Run]
+    last: _Run | None = None
 
     def run(self, uploads: Sequence[HostBytes], downloads: Sequence[HostBytes]) -> None:
+        self._keep_times()
         self.recording.run(uploads, downloads)
-        self.ran.append(self)
+        self.last = _Run(self.recording, self.dispatches)
+        self.ran.append(self.last)
 
     def close(self) -> None:
+        self._keep_times()
         self.recording.close()
+
+    def _keep_times(self) -> None:
+        """A loop may replay or drop a recording within one call, and it knows only its last run."""
+        if self.last and self.last in reversed(self.ran):
+            _ = self.last.times
 
 
 @dataclass(frozen=True)
@@ -150,6 +169,7 @@ class Subject:
         if self.counter:
             raise timing_error()
         arguments = self._arguments()
+        self.device.forget_spans()
         start = time.perf_counter()
         self._call(*arguments)
         return time.perf_counter() - start

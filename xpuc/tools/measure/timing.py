@@ -4,6 +4,7 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,6 @@ def profile(request: Request, calls: int) -> dict[str, Any]:
         subject.warm_up(_WARM_UP_SECONDS)
         runs = []
         for _ in range(calls):
-            subject.device.forget_spans()
             runs.append((subject.time_call(), subject.device.spans()))
     stage("measure the ceilings", is_timed=True)
     with closing(subject.candidate.open()) as device:
@@ -65,20 +65,17 @@ def as_trace(report: dict[str, Any]) -> dict[str, Any]:
 
 
 def _by_launch(subject: Subject, spans: Sequence[Span]) -> Iterator[tuple[int, Launch, list[Span]]]:
-    """An empty launch has no dispatch, and a long one has several, which share its groups."""
-    remaining = iter(spans)
-    for index, launch in enumerate(subject.variant.programs[subject.entry].launches):
-        groups = [evaluate(size, subject.symbols) for size in launch.groups]
-        slices: list[Span] = []
-        while min(groups) > 0:
-            slices.append(next(remaining))
-            groups[0] -= slices[-1].dispatch.groups[0]
-        if slices:
-            yield index, launch, slices
+    """In the order in which they ran. An empty launch has no dispatch, and a long one has several slices."""
+    launches = subject.variant.programs[subject.entry].launches
+    numbers = {id(launch): index for index, launch in enumerate(launches)}
+    starts = [place for place, span in enumerate(spans) if span.dispatch.is_first_slice]
+    for start, end in pairwise([*starts, len(spans)]):
+        index = numbers[id(spans[start].dispatch.launch)]
+        yield index, launches[index], list(spans[start:end])
 
 
 def _launch_row(subject: Subject, index: int, launch: Launch, slices: list[Span], ceilings: Ceilings) -> Row:
-    kernel = subject.variant.kernels[launch.kernel]
+    kernel, symbols = subject.variant.kernels[launch.kernel], slices[0].dispatch.symbols
     row = {
         "index": index,
         "kernel": kernel.module,
@@ -87,8 +84,8 @@ def _launch_row(subject: Subject, index: int, launch: Launch, slices: list[Span]
         "matrix_unit": kernel.subgroup_size is not None,
         "start_us": slices[0].start / 1e3,
         "time_us": sum(each.end - each.start for each in slices) / 1e3,
-        "flops": evaluate(launch.flops, subject.symbols),
-        "bytes": evaluate(launch.nbytes, subject.symbols),
+        "flops": evaluate(launch.flops, symbols),
+        "bytes": evaluate(launch.nbytes, symbols),
     }
     return row | _rates(row, ceilings)
 
@@ -110,17 +107,17 @@ def _by_kernel(launches: Sequence[Row], ceilings: Ceilings) -> list[Row]:
 
 def _counts_by_kernel(subject: Subject, counter: CountingDevice) -> list[Row]:
     """A row for each kernel, the one with the most instructions first."""
-    launches: dict[int, dict[int, Launch]] = defaultdict(dict)
+    launches: dict[int, list[Launch]] = defaultdict(list)
     totals: dict[int, Counter[str]] = defaultdict(Counter)
     for dispatch, counts in subject.count_call(counter):
         assert dispatch.launch
-        launches[dispatch.launch.kernel][id(dispatch.launch)] = dispatch.launch
+        launches[dispatch.launch.kernel] += [dispatch.launch] * dispatch.is_first_slice
         totals[dispatch.launch.kernel].update(counts)
     rows: list[Row] = [
         {
             "kernel": subject.variant.kernels[number].module,
             "schedule": subject.variant.kernels[number].schedule,
-            "operators": list(dict.fromkeys(name for each in own.values() for name in each.operators)),
+            "operators": list(dict.fromkeys(name for each in own for name in each.operators)),
             "launches": len(own),
             "instructions": totals[number].pop("instructions"),
             "dpas": totals[number].pop("dpas"),

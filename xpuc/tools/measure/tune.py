@@ -1,17 +1,18 @@
-"""TileTimes the tiles that a tunable artifact offers for each of its GEMMs, convolutions and attentions."""
+"""Times the tiles that a tunable artifact offers for each of its GEMMs, convolutions and attentions."""
 
 import statistics
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 from xpuc.format.dtypes import as_bytes
-from xpuc.format.manifest import Trial
-from xpuc.runtime.drivers.protocol import DeviceKernel, Upload, timing_error
-from xpuc.runtime.execution.executor import kernel_source
+from xpuc.format.manifest import Copy, Launch, Trial
+from xpuc.runtime.drivers.protocol import Command, DeviceKernel, Upload, timing_error
+from xpuc.runtime.execution.executor import Executor, kernel_source
+from xpuc.runtime.execution.interpreter import Blocks
 from xpuc.runtime.execution.submissions import Submissions, dispatches, has_groups
 from xpuc.runtime.model import with_executor
 from xpuc.support.errors import XpucError
@@ -45,21 +46,43 @@ def tune(request: Request) -> list[TileTimes]:
                 f"{request.path} offers no tiles to choose from for {subject.variant.target}",
                 "compile it with --tunable; only matmuls, convolutions and attention have tiles",
             )
-        offered = _trials_by_problem(subject)
-        seconds = _time_trials(subject, offered)
+        executor = with_executor(subject.model, lambda own: own)  # No other thread has the model.
+        blocks = _follow_call(subject, executor)
+        offered = _trials_by_problem(subject, blocks)
+        seconds = _time_trials(subject, executor, blocks, offered)
     return [
         TileTimes(problem, subject.variant.target, {trial.tile: seconds[trial] for trial in trials})
         for problem, trials in offered.items()
     ]
 
 
-def _trials_by_problem(subject: Subject) -> dict[str, list[Trial]]:
+def _follow_call(subject: Subject, executor: Executor) -> Blocks:
+    """What a call on the subject's inputs does, with its branches taken and its loops unrolled."""
+    blocks: Blocks = []
+    for stretch in executor.step_through(subject.entry, subject.arrays):
+        with closing(
+            Submissions(subject.device, _commands(subject, executor, stretch, executor.kernels))
+        ) as once:
+            once.run()
+        blocks += stretch
+    return blocks
+
+
+def _commands(
+    subject: Subject, executor: Executor, blocks: Blocks, kernels: Sequence[DeviceKernel]
+) -> Iterator[tuple[Command, int]]:
+    for steps, symbols in blocks:
+        yield from dispatches(steps, kernels, executor.memory, symbols, subject.device)
+
+
+def _trials_by_problem(subject: Subject, blocks: Blocks) -> dict[str, list[Trial]]:
     """The trials for the kernels that the call launches."""
     variant, offered = subject.variant, defaultdict(list)
     launched = {
-        variant.kernels[launch.kernel].module
-        for launch in variant.programs[subject.entry].launches
-        if has_groups(launch, subject.symbols)
+        variant.kernels[step.kernel].module
+        for steps, symbols in blocks
+        for step in steps
+        if isinstance(step, Launch) and has_groups(step, symbols)
     }
     for trial in variant.trials:
         if trial.instead_of in launched:
@@ -67,7 +90,9 @@ def _trials_by_problem(subject: Subject) -> dict[str, list[Trial]]:
     return offered
 
 
-def _time_trials(subject: Subject, offered: Mapping[str, list[Trial]]) -> dict[Trial, float]:
+def _time_trials(
+    subject: Subject, executor: Executor, blocks: Blocks, offered: Mapping[str, list[Trial]]
+) -> dict[Trial, float]:
     """Within whole calls, so that a tile meets the caches as it will in use. The calls take turns."""
     trials = [trial for each in offered.values() for trial in each]
     sources = [kernel_source(trial.kernel, subject.artifact.modules) for trial in trials]
@@ -78,7 +103,11 @@ def _time_trials(subject: Subject, offered: Mapping[str, list[Trial]]) -> dict[T
     with ExitStack() as stack:
         calls = [
             stack.enter_context(
-                closing(_TrialCall(subject, {trial: kernels[trial] for trial in column if trial}))
+                closing(
+                    _TrialCall(
+                        subject, executor, blocks, {trial: kernels[trial] for trial in column if trial}
+                    )
+                )
             )
             for column in zip_longest(*offered.values())
         ]
@@ -94,26 +123,29 @@ def _time_trials(subject: Subject, offered: Mapping[str, list[Trial]]) -> dict[T
 class _TrialCall:
     """A call in which some trials stand in for the compiler's own kernels, at most one for each."""
 
-    def __init__(self, subject: Subject, trials: Mapping[Trial, DeviceKernel]) -> None:
+    def __init__(
+        self, subject: Subject, executor: Executor, blocks: Blocks, trials: Mapping[Trial, DeviceKernel]
+    ) -> None:
         self._device, self._trials = subject.device, trials
-        executor = with_executor(subject.model, lambda own: own)  # No other thread has the model.
         modules = [each.module for each in subject.variant.kernels]
-        plan = executor.plan(subject.entry, tuple(array.shape for array in subject.arrays))
         standing = {modules.index(trial.instead_of): trial for trial in trials}
         kernels = [
             trials[standing[place]] if place in standing else own
             for place, own in enumerate(executor.kernels)
         ]
-        launches = [
-            replace(launch, groups=standing[launch.kernel].groups) if launch.kernel in standing else launch
-            for launch in plan.program.launches
-        ]
-        self._launches = Counter(standing.get(launch.kernel) for launch in launches)
-        inputs = [pair for pair in zip(plan.program.inputs, subject.arrays, strict=True) if pair[1].nbytes]
+
+        def tried(step: Launch | Copy) -> Launch | Copy:
+            if isinstance(step, Launch) and step.kernel in standing:
+                return replace(step, groups=standing[step.kernel].groups)
+            return step
+
+        blocks = [(list(map(tried, steps)), symbols) for steps, symbols in blocks]
+        places = subject.variant.programs[subject.entry].inputs
+        inputs = [pair for pair in zip(places, subject.arrays, strict=True) if pair[1].nbytes]
         self._inputs = [as_bytes(array) for _, array in inputs]
         self._submissions = Submissions(
             self._device,
-            dispatches(launches, kernels, executor.memory, plan.symbols, self._device),
+            _commands(subject, executor, blocks, kernels),
             [Upload(executor.memory[index], array.nbytes) for index, array in inputs],
         )
 
@@ -122,9 +154,13 @@ class _TrialCall:
         self._device.forget_spans()
         self._submissions.run(self._inputs)
         spent: dict[int, float] = defaultdict(float)
+        launches: Counter[int] = Counter()
         for span in self._device.spans():
             spent[id(span.dispatch.kernel)] += (span.end - span.start) / 1e9
-        return {trial: spent[id(kernel)] / self._launches[trial] for trial, kernel in self._trials.items()}
+            launches[id(span.dispatch.kernel)] += span.dispatch.is_first_slice
+        return {
+            trial: spent[id(kernel)] / (launches[id(kernel)] or 1) for trial, kernel in self._trials.items()
+        }
 
     def close(self) -> None:
         self._submissions.close()

@@ -18,6 +18,7 @@ from xpuc.tools.report.pictures import HUES, draw_timeline
 from xpuc.tools.report.programs import (
     OPERATORS,
     entry_point,
+    format_total,
     kernel_link,
     kernels_and_launches,
     operator_names,
@@ -94,7 +95,7 @@ def _overview(summary: dict[str, Any], views: Sequence[Sequence[View]]) -> Conte
                     f"{len(view.program.launches):,}",
                     f"{len(view.kernels):,}",
                     format_bytes(variant["memory"]["weight_bytes"]) if is_first else "",
-                    format_bytes(sum(view.plan.capacities.values())),
+                    format_total(view.temporaries()),
                     format_symbols(view.symbols) or None,
                     describe_needs(variant) if is_first else "",
                 ]
@@ -239,7 +240,7 @@ def profile_section(view: View, profile: Profile) -> Content:
     timings = {
         kernel: own
         for kernel, steps in view.kernels.items()
-        if (own := [profile.timings[step] for step in steps if step in profile.timings])
+        if (own := [each for step in steps for each in profile.timings.get(step, ())])
     }
     slowest = sorted(timings, key=lambda kernel: -sum(each.time for each in timings[kernel]))
     hues = {kernel: hue for hue, kernel in enumerate(slowest[:HUES])}
@@ -258,7 +259,7 @@ def profile_section(view: View, profile: Profile) -> Content:
         ),
         facts(
             ("the call", format_time(profile.call_time)),
-            (f"in {count(len(profile.timings), 'launch', 'launches')}", format_time(profile.kernel_time)),
+            (f"in {count(len(profile.launches), 'launch', 'launches')}", format_time(profile.kernel_time)),
             ("ceiling in float32", f"{profile.ceilings.gflops:,.0f} GFLOP/s"),
             ("ceiling of a copy", f"{profile.ceilings.gbps:,.1f} GB/s"),
         ),

@@ -18,7 +18,7 @@ class Markup:
 
 Content: TypeAlias = "Markup | str | int | Iterable[Content] | None"
 
-_VOID = ("input", "link", "meta")
+_VOID = ("br", "input", "link", "meta")
 _SHOWN = 4
 """Of a list that folds."""
 

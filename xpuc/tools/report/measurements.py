@@ -51,9 +51,12 @@ class Profile(Struct, frozen=True, dict=True):
     call_time: _Amount = field(name="call_us")
 
     @cached_property
-    def timings(self) -> dict[int, LaunchTime]:
-        """By the launch's index. A launch that was empty has none."""
-        return {launch.index: launch for launch in self.launches}
+    def timings(self) -> dict[int, list[LaunchTime]]:
+        """By the launch's index, one for each time that it ran."""
+        runs: dict[int, list[LaunchTime]] = {}
+        for launch in self.launches:
+            runs.setdefault(launch.index, []).append(launch)
+        return runs
 
     @cached_property
     def kernel_time(self) -> float:
@@ -86,6 +89,8 @@ def _find_difference(profile: Profile, manifest: Manifest) -> str | None:
     for symbol in signature.symbols:
         if not admits(symbol, size := profile.sizes.get(symbol.name, symbol.lower)):
             return f"it has {symbol.name} = {size}, and this one takes {symbol}"
+    if not variant.programs[profile.entry].is_straight:
+        return _find_stranger(variant, profile)
     expected = _launches(variant, profile)
     launched = [
         (each.index, each.kernel, each.schedule, each.operators, each.flops, each.nbytes)
@@ -94,6 +99,16 @@ def _find_difference(profile: Profile, manifest: Manifest) -> str | None:
     if len(launched) != len(expected):
         return f"the number of launches is {len(launched)}, and here it is {len(expected)}"
     return next((f"launch {b[0]} differs" for a, b in zip(launched, expected, strict=True) if a != b), None)
+
+
+def _find_stranger(variant: Variant, profile: Profile) -> str | None:
+    """Where the data decide which launches run, and on what sizes, only their kernels can be compared."""
+    known = {
+        (index, variant.kernels[each.kernel].module, variant.kernels[each.kernel].schedule, each.operators)
+        for index, each in enumerate(variant.programs[profile.entry].launches)
+    }
+    launched = ((each.index, each.kernel, each.schedule, each.operators) for each in profile.launches)
+    return next((f"launch {each[0]} differs" for each in launched if each not in known), None)
 
 
 def _launches(variant: Variant, profile: Profile) -> list[tuple[object, ...]]:

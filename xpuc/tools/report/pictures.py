@@ -63,9 +63,10 @@ def draw_plan(view: View) -> Markup:
 
 
 def draw_timeline(view: View, profile: Profile, hues: Mapping[int, int]) -> Markup:
-    length = max((each.start + each.time for each in profile.timings.values()), default=0) or 1
+    length = max((each.start + each.time for each in profile.launches), default=0) or 1
     shapes: list[Content] = [_rect(0, 1, 0, _TIMELINE, class_="lane")]
-    for step, timing in profile.timings.items():
+    for timing in profile.launches:
+        step = timing.index
         kernel = view.program.launches[step].kernel
         title = f"launch {step}, {_launch_text(view, step)}: {format_time(timing.time)}"
         style = f"bar hue{hues.get(kernel, HUES)}"
@@ -78,7 +79,7 @@ def draw_timeline(view: View, profile: Profile, hues: Mapping[int, int]) -> Mark
     if len(view.kernels) > len(hues):
         legend.append(tag("span", "others", class_=f"key hue{HUES}"))
     description = "The launches on a timeline. The table of launches has their times."
-    return _figure(None, shapes, _TIMELINE + _AXIS, len(profile.timings), legend, description)
+    return _figure(None, shapes, _TIMELINE + _AXIS, len(profile.launches), legend, description)
 
 
 def _figure(

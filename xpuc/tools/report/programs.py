@@ -4,14 +4,17 @@ import re
 from collections.abc import Iterable, Sequence
 
 from xpuc.format.manifest import Launch, Native
+from xpuc.format.sizes import Size, format_size
 from xpuc.format.symbols import format_symbols
 from xpuc.support.wording import count, format_bytes, format_time
+from xpuc.tools.listing import list_instructions
 from xpuc.tools.report.markup import Column, Content, aside, facts, fold, lines, table, tag
 from xpuc.tools.report.pictures import draw_plan
 from xpuc.tools.report.views import View
 
 OPERATORS, SOURCES = Column("Operators", "operators"), Column("Source lines", "sources")
 _SITE = re.compile(r"(?P<file>.*):(?P<line>[0-9]{1,9})(?P<function> in .*)?")
+_VARIES = "varies"
 _COSTS = (Column("FLOPs", "number"), Column("Moves", "number"), Column("Time", "number"))
 _KERNEL_COLUMNS = (
     Column("Kernel", "kernel"),
@@ -33,6 +36,39 @@ _LAUNCH_COLUMNS = (
 
 
 def entry_point(view: View) -> Content:
+    sizes: Content = [
+        "At ",
+        tag("b", format_symbols(view.symbols)),
+        ". ",
+        tag("code", "--size"),
+        " sets others.",
+    ]
+    return [
+        tag("p", sizes, class_="note sizes") if view.symbols else None,
+        _memory_plan(view) if view.program.is_straight else _instructions(view),
+        tag("h4", "Kernels"),
+        kernels_and_launches(view),
+    ]
+
+
+def format_total(nbytes: int | None) -> str:
+    return _VARIES if nbytes is None else format_bytes(nbytes)
+
+
+def _instructions(view: View) -> Content:
+    reading = (
+        "A call decides which launches run, how often, and on what sizes, so there is no fixed memory plan. "
+        "FLOPs and bytes below are for one run of each launch, and times are for the whole call."
+    )
+    return [
+        facts(("launches", f"{len(view.program.launches):,}"), ("kernels", f"{len(view.kernels):,}")),
+        tag("h4", "Instructions"),
+        tag("p", reading, class_="note"),
+        tag("pre", [[line, tag("br")] for line in list_instructions(view.program)]),
+    ]
+
+
+def _memory_plan(view: View) -> Content:
     plan, launches = view.plan, view.program.launches
     figures = facts(
         ("launches", f"{len(launches):,}"),
@@ -46,13 +82,6 @@ def entry_point(view: View) -> Content:
             format_bytes(sum(each.nbytes for each in plan.lifetimes)) if plan.is_exact else None,
         ),
     )
-    sizes: Content = [
-        "At ",
-        tag("b", format_symbols(view.symbols)),
-        ". ",
-        tag("code", "--size"),
-        " sets others.",
-    ]
     reading = (
         "A lane is a buffer. A bar is a tensor, as tall as its size, from the launch that writes it to the "
         "last that reads it. The smallest are drawn larger."
@@ -61,13 +90,10 @@ def entry_point(view: View) -> Content:
         "source lines, compile the model again."
     )
     return [
-        tag("p", sizes, class_="note sizes") if view.symbols else None,
         figures,
         tag("h4", "Memory plan"),
         tag("p", reading, class_="note"),
         draw_plan(view),
-        tag("h4", "Kernels"),
-        kernels_and_launches(view),
     ]
 
 
@@ -158,22 +184,25 @@ def _launch_row(view: View, step: int, writes: Sequence[Content]) -> list[Conten
 def _costs(view: View, steps: Sequence[int]) -> list[Content]:
     launches = [view.program.launches[step] for step in steps]
     timings = view.profile.timings if view.profile else {}
-    times = [timings[step].time for step in steps if step in timings]
+    times = [each.time for step in steps for each in timings.get(step, ())]
+    flops = view.total(launch.flops for launch in launches)
     return [
-        _format_flops(sum(view.measure(launch.flops) for launch in launches)),
-        format_bytes(sum(view.measure(launch.nbytes) for launch in launches)),
+        _VARIES if flops is None else _format_flops(flops),
+        format_total(view.total(launch.nbytes for launch in launches)),
         format_time(sum(times)) if times else None,
     ]
 
 
 def _writes(view: View) -> list[list[Content]]:
     """For each launch, where its results go and how long they stay."""
-    lifetimes = view.plan.lifetimes if view.signature else []
+    lifetimes = view.plan.lifetimes if view.signature and view.program.is_straight else []
     lasts = {(each.first, each.buffer): each.last for each in lifetimes}
 
-    def describe(step: int, index: int, nbytes: int) -> Content:
+    def describe(step: int, index: int, size: Size) -> Content:
         buffer, last = view.variant.buffers[index], lasts.get((step, index))
-        place = f"{format_bytes(nbytes)} to {buffer.name or f'buffer {index}'}"
+        nbytes = view.total([size])
+        amount = f"{format_size(size)} bytes" if nbytes is None else format_bytes(nbytes)
+        place = f"{amount} to {buffer.name or f'buffer {index}'}"
         if last is None:
             return place
         return [
@@ -182,6 +211,6 @@ def _writes(view: View) -> list[list[Content]]:
         ]
 
     return [
-        [describe(step, index, view.measure(nbytes)) for index, nbytes in launch.writes]
+        [describe(step, index, nbytes) for index, nbytes in launch.writes]
         for step, launch in enumerate(view.program.launches)
     ]

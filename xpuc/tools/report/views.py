@@ -1,7 +1,7 @@
 """Each program of an artifact, at the sizes that the page shows, with the lifetimes of its temporaries."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 
 from xpuc.format.dtypes import count_bytes
 from xpuc.format.manifest import Manifest, Program, Signature, Symbol, Variant
-from xpuc.format.sizes import Size, evaluate
+from xpuc.format.sizes import Size, UndefinedSizeError, evaluate
 from xpuc.format.symbols import admits
 from xpuc.support.errors import XpucError
 from xpuc.tools.report.measurements import Profile
@@ -116,6 +116,7 @@ class View:
 
     @cached_property
     def plan(self) -> MemoryPlan:
+        """Of an entry point that is straight. Else only a call tells what is alive, and how large."""
         assert self.signature is not None
         return trace_plan(self.variant, self.program, self.signature, self.symbols)
 
@@ -129,6 +130,19 @@ class View:
 
     def measure(self, size: Size) -> int:
         return max(evaluate(size, self.symbols), 0)
+
+    def total(self, sizes: Iterable[Size]) -> int | None:
+        """None if the instructions set one of their symbols, or may skip a launch whose size is undefined."""
+        try:
+            return sum(map(self.measure, sizes))
+        except (KeyError, UndefinedSizeError):
+            if self.program.is_straight:
+                raise
+            return None
+
+    def temporaries(self) -> int | None:
+        buffers = (self.variant.buffers[index] for index in self.program.named_buffers())
+        return self.total(buffer.nbytes for buffer in buffers if buffer.kind == "arena")
 
     def kernel_name(self, kernel: int) -> str:
         return PurePosixPath(self.variant.kernels[kernel].module).stem

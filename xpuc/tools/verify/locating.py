@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from xpuc.format.dtypes import DTYPES, Array, is_bfloat16
-from xpuc.format.manifest import Launch, Variant
+from xpuc.format.manifest import If, Launch, Variant, While
 from xpuc.format.weights import as_stored
 from xpuc.ir.functions import INIT
 from xpuc.runtime.placement import Placement
@@ -53,6 +53,11 @@ def locate(
 ) -> Finding:
     """Both sides must be in the state from before the call. `precision` is the coarsest float type."""
     variant = placement.variant
+    if any(isinstance(each, If | While) for each in variant.programs[call.entry].instructions):
+        return {
+            "cause": "unknown",
+            "reason": "launches cannot be matched with eager through a branch or a loop",
+        }
     with closing(placement.candidate.open()) as device:
         stepper = Stepper(device, placement)
         runs = stepper.run(call.entry, call.inputs)

@@ -133,7 +133,12 @@ class _Verification:
         rows = [_row(result, tolerance) for result in results]
         for is_wrong, key in ((True, "mismatches"), (False, "shared_nans")):
             shown = [result for result, row in zip(results, rows, strict=True) if row.get(key)]
-            if symptoms := [Symptom(each.buffer, each.expected, tolerance, is_wrong) for each in shown]:
+            symptoms = [
+                Symptom(each.buffer, each.expected, tolerance, is_wrong)
+                for each in shown
+                if each.buffer is not None
+            ]
+            if symptoms:
                 self._cases.setdefault(is_wrong, _Case(self._count, call, state, symptoms))
         self._count += 1
         signature = self._placement.artifact.manifest.signatures[call.entry]
@@ -184,7 +189,8 @@ def _dequantize(placement: Placement, pair: Pair, call: Call) -> float | None:
     for name, form in forms.items():
         weights = [each for each in manifest.weights if each.name in (name, form.scales)]
         eager.write(as_state_dict(weights, lambda each: as_stored(placement.arrays[each.name], each)))
-    pairs = zip(outputs(), original, strict=True)
+    # Other weights may give a result of another size, where the data decide that.
+    pairs = [(new, old) for new, old in zip(outputs(), original, strict=True) if new.shape == old.shape]
     return (
         None
         if pair.is_random
@@ -196,6 +202,8 @@ def _row(result: Result, tolerance: Tolerance) -> Report:
     row = {**_tensor(result.name, result.actual), "kind": result.kind}
     if result.is_random:
         return {**row, "status": "random"}
+    if result.actual.shape != result.expected.shape:
+        return {**row, "status": "mismatch", "expected_shape": list(result.expected.shape)}
     difference = compare(result.actual, result.expected, tolerance)
     return {**row, "status": "mismatch" if difference.mismatches else "ok", **asdict(difference)}
 
@@ -216,5 +224,7 @@ def _notes(artifact: Artifact, pair: Pair, calls: Sequence[Report]) -> Iterator[
         yield "results that depend on random numbers cannot be compared: xpuc draws others than PyTorch"
     elif pair.is_random and "mismatch" in statuses and not trains:
         yield "the artifact draws random numbers and the model does not: was it compiled in training mode?"
+    if any("expected_shape" in row for row in rows):
+        yield "a size that depends on the data differs, as it can if a value is within rounding of a limit"
     if any(row.get("shared_nans") for row in rows):
         yield "where both give NaN, little is verified: other inputs may avoid it"

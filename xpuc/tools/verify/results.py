@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from xpuc.compiler.loading.shape_syntax import Input
 from xpuc.format.artifact import Artifact
 from xpuc.format.dtypes import Array
 from xpuc.format.manifest import DECODE, PREFILL, Program, Signature, Tree
+from xpuc.format.sizes import Size, symbols_in
 from xpuc.format.symbols import bind_symbols
 from xpuc.format.weights import RANDOM_STATE
 from xpuc.runtime.arguments import build_tree, name_inputs
@@ -148,8 +149,8 @@ class Result:
     """`output`, `input` for one that the model writes, or `state`."""
     actual: Array
     expected: Array
-    buffer: int
-    """Where it is after the last launch."""
+    buffer: int | None
+    """Where it is after the last launch. A number that the host makes from the data is in none."""
     is_random: bool
 
 
@@ -183,6 +184,8 @@ class Pair:
         try:
             leaves = pytree.tree_leaves(call_with(self._model.entry(call.entry), signature, inputs))
         except Fp16OverflowError as error:
+            if signature.data_symbols or len(error.outputs) != len(signature.outputs):
+                raise  # The call may have ended before it had results.
             self.overflow, sizes = error, bind_symbols(signature, [array.shape for array in inputs])
             leaves = pytree.tree_leaves(build_tree(signature.result, error.outputs, sizes))
         after = self.state()
@@ -207,15 +210,17 @@ class Pair:
             theirs = count(len(expected) - len(actual) + len(leaves), "result")
             raise _other_signature(f"the model gives {theirs}, and the artifact {len(leaves)}", signature)
 
-        labels = [*_labels(signature, program), *((name, "state", buffer) for name, buffer in states.items())]
+        labels = [*_labels(signature, program)]
+        labels += (_Label(name, "state", buffer) for name, buffer in states.items())
         results = []
-        for place, ((name, kind, buffer), ours, theirs) in enumerate(
-            zip(labels, actual, expected, strict=True)
-        ):
-            if _describe(ours) != _describe(theirs):
+        for place, (label, ours, theirs) in enumerate(zip(labels, actual, expected, strict=True)):
+            name, kind, buffer, follows_data = label
+            if follows_data and buffer is None:
+                ours, theirs = np.asarray(ours), np.asarray(theirs)
+            if not _is_alike(ours, theirs, follows_data):
                 problem = f"{name} is {_describe(theirs)} in the model, and {_describe(ours)} in the artifact"
                 raise _other_signature(problem, signature)
-            if buffer is not None:
+            if buffer is not None or follows_data:
                 results.append(Result(name, kind, ours, theirs, buffer, place in random))
         return results
 
@@ -225,14 +230,33 @@ class Pair:
         return {name: buffer for name, buffer in written.items() if name in self._shared}
 
 
-def _labels(signature: Signature, program: Program) -> Iterator[tuple[str, str, int | None]]:
+class _Label(NamedTuple):
+    name: str
+    kind: str
+    buffer: int | None
+    follows_data: bool = False
+    """Whether the data decide the tensor's shape, or the value of the number."""
+
+
+def _labels(signature: Signature, program: Program) -> Iterator[_Label]:
+    def follow_data(*sizes: Size) -> bool:
+        return any(symbol.name in symbols_in(size) for size in sizes for symbol in signature.data_symbols)
+
     for place, leaf in enumerate(_leaves(signature.result)):
         if leaf.kind == "tensor":
-            yield signature.outputs[leaf.index].name, "output", program.outputs[leaf.index]
+            spec = signature.outputs[leaf.index]
+            yield _Label(spec.name, "output", program.outputs[leaf.index], follow_data(*spec.shape))
         else:
-            yield f"result {place}", "output", None
+            yield _Label(f"result {place}", "output", None, follow_data(leaf.size))
     for written, output in signature.mutations:
-        yield signature.inputs[written].name, "input", program.outputs[output]
+        yield _Label(signature.inputs[written].name, "input", program.outputs[output])
+
+
+def _is_alike(ours: Any, theirs: Any, follows_data: bool) -> bool:
+    """Whether one signature could give both. An extent that the data decide is a result like any other."""
+    if follows_data and isinstance(theirs, np.ndarray):
+        return bool((ours.dtype, ours.ndim) == (theirs.dtype, theirs.ndim))
+    return _describe(ours) == _describe(theirs)
 
 
 def _leaves(tree: Tree) -> Sequence[Tree]:

@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 
 from xpuc.format.debug import DebugInfo, LaunchResult, damaged_debug_info, debug_member, decode_debug_info
 from xpuc.format.dtypes import DTYPES, Array, HostBytes
-from xpuc.format.manifest import Launch
+from xpuc.format.manifest import Copy, Launch
 from xpuc.format.sizes import evaluate
 from xpuc.ir.functions import INIT
 from xpuc.ir.layout import WORDS_PER_STEP
@@ -56,12 +57,18 @@ class Stepper:
         """By buffer, the last launch to write it."""
 
     def run(self, entry: str, inputs: Sequence[Array]) -> list[LaunchRun]:
-        plan = self._executor.plan(entry, tuple(array.shape for array in inputs))
-        self._symbols = plan.symbols
-        for buffer, array in zip(plan.program.inputs, inputs, strict=True):
-            self._executor.memory.write(buffer, array.astype(array.dtype.newbyteorder("=")))
-        launches = enumerate(plan.program.launches)
-        return [self._run(entry, index, each) for index, each in launches if has_groups(each, plan.symbols)]
+        """The program has no branch and no loop."""
+        runs, numbers = [], count()
+        for blocks in self._executor.step_through(entry, inputs):
+            for steps, self._symbols in blocks:
+                for step in steps:
+                    if isinstance(step, Copy):
+                        self._copy(step)
+                        continue
+                    index = next(numbers)
+                    if has_groups(step, self._symbols):
+                        runs.append(self._run(entry, index, step))
+        return runs
 
     def read(self, buffer: int, nbytes: int) -> HostBytes:
         return self._executor.memory.read(buffer, "uint8", (max(min(nbytes, self._size(buffer)), 0),))
@@ -75,14 +82,24 @@ class Stepper:
                     return index, self._written(INIT, index, place, data).array
         raise damaged_debug_info(f"no launch writes buffer {buffer}")
 
+    def _submit(self, step: Launch | Copy) -> None:
+        work = dispatches([step], self._executor.kernels, self._executor.memory, self._symbols, self._device)
+        with closing(Submissions(self._device, work)) as submissions:
+            submissions.run()
+
+    def _copy(self, copy: Copy) -> None:
+        self._submit(copy)
+        writer = self.writers.get(copy.source)
+        self.writers.pop(copy.destination, None)
+        if writer:
+            self.writers[copy.destination] = writer
+
     def _run(self, entry: str, index: int, launch: Launch) -> LaunchRun:
         executor, sizes = self._executor, dict(launch.writes)
         operands = Counter(launch.buffers) - Counter(list(sizes))
         for buffer in sizes.keys() - operands:
             executor.memory.write(buffer, _unwritten(self._size(buffer)))
-        work = dispatches([launch], executor.kernels, executor.memory, self._symbols, self._device)
-        with closing(Submissions(self._device, work)) as submissions:
-            submissions.run()
+        self._submit(launch)
 
         contents = [self.read(buffer, evaluate(size, self._symbols)) for buffer, size in launch.writes]
         run = LaunchRun(

@@ -47,6 +47,8 @@ def _result_rows(results: list[Report]) -> Iterator[tuple[str, ...]]:
         name = each["name"] if each["kind"] == "output" else f"{each['name']} ({each['kind']})"
         if each["status"] == "random":
             yield name, _type(each), "-", "-", "random, not compared"
+        elif "expected_shape" in each:
+            yield name, _type(each), "-", "-", f"MISMATCH: eager's has the shape {each['expected_shape']}"
         elif each not in hidden:
             status = f"MISMATCH: {_mismatches(each)}" if each["mismatches"] else "ok"
             status += f"; {each['shared_nans']} NaN as in eager" if each["shared_nans"] else ""

@@ -10,7 +10,7 @@ from xpuc.runtime.drivers.level_zero import abi
 from xpuc.runtime.drivers.level_zero.context import Child, CommandList, Context
 from xpuc.runtime.drivers.level_zero.kernel import LevelZeroKernel
 from xpuc.runtime.drivers.level_zero.memory import LevelZeroBuffer, Staging
-from xpuc.runtime.drivers.native import check_fits, check_transfers, copy_bytes, expect, spans_of
+from xpuc.runtime.drivers.native import check_fits, check_transfers, copy_bytes, spans_of
 from xpuc.runtime.drivers.protocol import Barrier, Command, Copy, DeviceBuffer, Dispatch, Download, Upload
 from xpuc.support.errors import XpucError
 
@@ -91,10 +91,9 @@ class LevelZeroRecording(Child):
         return own.address
 
     def _use(self, kind: type[T], value: object) -> T:
-        operand = expect(kind, value)
+        operand = self.use(kind, value)
         if operand.context is not self.context:
             raise XpucError(f"this {kind.__name__} belongs to another device")
-        self.depend_on(operand)
         return operand
 
 

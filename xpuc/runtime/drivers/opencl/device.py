@@ -323,8 +323,7 @@ class OpenCLRecording(Resource):
             self._enqueue("clEnqueueCopyBuffer", source.handle, destination.handle, 0, 0, command.nbytes)
 
     def _add_dispatch(self, dispatch: Dispatch) -> None:
-        kernel = expect(OpenCLKernel, dispatch.kernel)
-        self.depend_on(kernel)
+        kernel = self.use(OpenCLKernel, dispatch.kernel)
         if kernel.is_function:
             addresses = map(self._address_of, dispatch.buffers)
             self._script.add(kernel.address, [*addresses, *dispatch.scalars], dispatch.groups)
@@ -339,7 +338,7 @@ class OpenCLRecording(Resource):
     def _address_of(self, buffer: DeviceBuffer | Loan) -> int:
         if isinstance(buffer, Loan):
             return self._loans.setdefault(buffer, _FIRST_LOAN - len(self._loans))
-        return self._use(buffer).address
+        return self.use(OpenCLBuffer, buffer).address
 
     def _play(self) -> None:
         """Launch the dispatches that the script has gathered."""
@@ -380,9 +379,8 @@ class OpenCLRecording(Resource):
         self._calls.append(partial(call, self._queue, *arguments, 0, None, event))
 
     def _use(self, value: DeviceBuffer | Loan, nbytes: int = 0) -> OpenCLBuffer:
-        buffer = expect(OpenCLBuffer, value)
+        buffer = self.use(OpenCLBuffer, value)
         check_fits(nbytes, buffer.nbytes)
-        self.depend_on(buffer)
         return buffer
 
 

@@ -1,6 +1,7 @@
 """The driver and its open devices: their buffers, kernels and recordings."""
 
 import functools
+import operator
 import struct
 from collections.abc import Iterator, Sequence
 from ctypes import byref, c_uint64, c_void_p, sizeof
@@ -17,7 +18,6 @@ from xpuc.runtime.drivers.native import (
     check_allocation,
     check_fits,
     check_transfers,
-    expect,
     spans_of,
 )
 from xpuc.runtime.drivers.protocol import (
@@ -120,6 +120,7 @@ class VulkanRecording(Resource):
         self._uploads: list[Staging] = []
         self._downloads: list[Staging] = []
         self._bound: VulkanKernel | None = None
+        self._most_groups = tuple(device.context.adapter.properties.limits.maxComputeWorkGroupCount)
         with self.closing_on_error():
             self._commands = CommandBuffer(device.queue, owner=self)
             self._record(commands)
@@ -171,9 +172,8 @@ class VulkanRecording(Resource):
 
     def _add_dispatch(self, dispatch: Dispatch) -> None:
         self._check_grid(dispatch.groups)
-        kernel = expect(VulkanKernel, dispatch.kernel)
+        kernel = self.use(VulkanKernel, dispatch.kernel)
         if kernel is not self._bound:
-            self.depend_on(kernel)
             self._commands.add("vkCmdBindPipeline", vk.VK_PIPELINE_BIND_POINT_COMPUTE, kernel.pipeline)
             self._bound = kernel
         if block := self._pack_arguments(dispatch):
@@ -182,7 +182,7 @@ class VulkanRecording(Resource):
         self._commands.add("vkCmdDispatch", *dispatch.groups)
 
     def _pack_arguments(self, dispatch: Dispatch) -> bytes:
-        addresses = [self._use(buffer).address for buffer in dispatch.buffers]
+        addresses = [self.use(VulkanBuffer, buffer).span.address for buffer in dispatch.buffers]
         block = struct.pack(f"={len(addresses)}Q{len(dispatch.scalars)}i", *addresses, *dispatch.scalars)
         if len(block) <= PUSH_CONSTANT_BYTES:
             return block
@@ -192,8 +192,7 @@ class VulkanRecording(Resource):
         return struct.pack("=Q", table.span.address)
 
     def _check_grid(self, groups: tuple[int, int, int]) -> None:
-        limits = tuple(self._device.context.adapter.properties.limits.maxComputeWorkGroupCount)
-        if any(count > limit for count, limit in zip(groups, limits, strict=True)):
+        if any(map(operator.gt, groups, limits := self._most_groups)):
             raise XpucError(
                 f"a kernel needs {groups} work-groups, and {self._device.info.name} allows {limits}",
                 "use a smaller batch or another device",
@@ -206,9 +205,8 @@ class VulkanRecording(Resource):
         return span
 
     def _use(self, value: DeviceBuffer | Loan, nbytes: int = 0) -> Span:
-        buffer = expect(VulkanBuffer, value)
+        buffer = self.use(VulkanBuffer, value)
         check_fits(nbytes, buffer.span.nbytes)
-        self.depend_on(buffer)
         return buffer.span
 
 
