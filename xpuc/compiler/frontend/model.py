@@ -26,6 +26,7 @@ from xpuc.compiler.frontend.capture.weights import Weights, collect_weights
 from xpuc.compiler.frontend.decompositions import decomposition_table
 from xpuc.compiler.frontend.eager.comparison import compare_with_eager
 from xpuc.compiler.frontend.eager.dry_run import DryRun
+from xpuc.compiler.frontend.eager.other_paths import export_stateless_paths
 from xpuc.compiler.frontend.lowering.direct import LOWERINGS
 from xpuc.compiler.frontend.lowering.lower import (
     LoweringError,
@@ -83,9 +84,9 @@ def import_entry(
         with dry_run.restoring(), recording_assignments(model, dry_run.note_sizes):
             return exported_program(source)
 
-    export = partial(export_paths, model, export_path, axes_from_zero(source))
+    empty_axes = axes_from_zero(source)
     with quiet():
-        program = export()
+        program = export_stateless_paths(model, export_path, empty_axes, dry_run)
         weights = collect_weights(program)
     traced, module = _decompose_and_lower(program, weights, report, context)
     if isinstance(model, ExportedProgram):
@@ -98,7 +99,7 @@ def import_entry(
             compare_with_eager(program, example, expected)
         symbols = Symbols(program, sizes_with_lower_bounds(source), traced.data_symbols)
         if isinstance(model, torch.nn.Module):
-            compare_branches(program, symbols, export)
+            compare_branches(program, symbols, partial(export_paths, model, export_path, empty_axes))
         signature = describe_signature(program, traced, symbols, model)
         signature = refusing_size_one(signature, model, program, traced, symbols)
     _annotate(module, traced, signature, symbols, weights)

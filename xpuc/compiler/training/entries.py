@@ -86,7 +86,7 @@ def _programs(step: TrainingStep, data_parallel: bool, dry_run: DryRun) -> dict[
     settings = {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     def export(*arguments: Any, differentiates: bool) -> ExportedProgram:
-        return capture(*arguments, differentiates=differentiates, restoring=dry_run.restoring)
+        return capture(*arguments, differentiates=differentiates, dry_run=dry_run)
 
     if data_parallel:
         first = export(step.gradients, state, examples.values, shapes, differentiates=True)

@@ -52,6 +52,7 @@ class TrainingStep:
         ):
             self.model.eval()
             result = self.examples.call(self.model, arguments)
+            self.after_forward()
         _assign(state, assigned)
         self.tensors.update_views(state, [name for name in state if state[name]._version != versions[name]])
         return result

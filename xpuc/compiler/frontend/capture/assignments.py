@@ -60,7 +60,7 @@ def recording_assignments(model: object, at_end: Callable[[], None] = lambda: No
     vars(model).update(
         _forward_pre_hooks=OrderedDict({id(call): call.begin, **model._forward_pre_hooks}),
         _forward_hooks=OrderedDict(
-            {**model._forward_hooks, id(call): call.end, id(at_end): lambda *_: at_end()}
+            {**model._forward_hooks, id(at_end): lambda *_: at_end(), id(call): call.end}
         ),
     )
     try:

@@ -16,6 +16,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from xpuc.compiler.frontend.capture.export import Source, exported, quiet
 from xpuc.compiler.frontend.capture.sources import site_of_exception, summary_of
+from xpuc.compiler.frontend.eager.dry_run import DryRun
+from xpuc.compiler.frontend.eager.other_paths import export_stateless_paths
 from xpuc.compiler.frontend.paths.empty_axes import axes_from_zero
 from xpuc.compiler.frontend.paths.explore import export_paths
 from xpuc.compiler.frontend.sizes.branches import compare_branches
@@ -31,11 +33,11 @@ def capture(
     *,
     differentiates: bool,
     culprit: str = "the training step",
-    restoring: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+    dry_run: DryRun | None = None,
 ) -> ExportedProgram:
     """The program has the state as buffers under its names, and takes the arguments under theirs.
 
-    The function may be traced several times, each time within `restoring`.
+    The function may be traced several times, and `dry_run` undoes what each does to the model.
     """
     holder = _holding(state)
 
@@ -59,7 +61,7 @@ def capture(
     )
 
     def export_once() -> ExportedProgram:
-        with restoring():
+        with dry_run.restoring() if dry_run else contextlib.nullcontext():
             return exported(export)
 
     with (
@@ -71,7 +73,9 @@ def capture(
     ):
         empty_axes = axes_from_zero(Source(holder, tuple(arguments.values()), None, shapes))
         export_all = partial(export_paths, holder, export_once, empty_axes)
-        program = export_all()
+        program = (
+            export_stateless_paths(holder, export_once, empty_axes, dry_run) if dry_run else export_all()
+        )
         compare_branches(program, Symbols(program), export_all)
     return program
 

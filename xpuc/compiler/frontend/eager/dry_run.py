@@ -64,6 +64,10 @@ class DryRun:
         """For those whose example has valid values too."""
         self.sizes: list[Place] = []
         """The variables in which export has left a dynamic size."""
+        self.moving: list[Place] = []
+        """Those that every call changes."""
+        self.endings: list[Changes] = []
+        """What each captured call has changed."""
         self.constants: dict[Tensor, Tensor] = {}
         """The tensors outside the slots that a call writes in place, with their first values."""
         self._slots = slots
@@ -123,7 +127,8 @@ class DryRun:
 
     def note_sizes(self) -> None:
         """Call this at the end of a call that is being captured."""
-        for holder, contents in self.snapshot.changes().items():
+        self.endings.append(self.snapshot.changes())
+        for holder, contents in self.endings[-1].items():
             for key, value in contents.items() if isinstance(contents, dict) else ():
                 parts = value if isinstance(value, tuple) else [value]
                 if any(isinstance(each, torch.SymInt | torch.SymFloat) for each in parts):

@@ -47,6 +47,7 @@ def _check_calls_after(writer: EagerCall, first: CallRecord, dry_run: DryRun) ->
     changed = differing_places(first.changes, second.changes, same)
     # What is drawn from one of PyTorch's generators is drawn on the device.
     moving = [place for place in changed if not isinstance(place.get(), Generator)]
+    dry_run.moving += moving
     moving += [*dry_run.snapshot.unrepeatable, *dry_run.sizes]
     for reader, _ in dry_run.firsts.values():
         compiled = dry_run.run(reader, first)

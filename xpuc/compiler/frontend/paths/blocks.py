@@ -13,7 +13,7 @@ from torch.types import py_sym_types
 from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend.paths.markers import AUTOCAST
-from xpuc.compiler.frontend.paths.operators import if_else
+from xpuc.compiler.frontend.paths.operators import check, if_else
 
 
 @dataclass(eq=False)
@@ -61,15 +61,18 @@ _Pair: TypeAlias = tuple[Any, Any]
 
 
 def pruned(block: Block) -> Block:
-    """Without the sizes and views that nothing reads, which would make two tails differ."""
+    """Without the values that nothing reads, which would make two tails differ."""
     read = {each for each in block.results if isinstance(each, Call)}
     kept = []
     for call in reversed(block.calls):
-        is_idle = call.viewed is not None or isinstance(call.meta.get("val"), py_sym_types)
-        if call in read or call.written or not (is_idle or call.target is operator.getitem):
+        if call in read or call.written or call.target in (if_else, check) or _has_no_result(call.target):
             kept.append(call)
             read.update(call.operands)
     return replace(block, calls=kept[::-1])
+
+
+def _has_no_result(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload) and not target._schema.returns
 
 
 def branched(predicate: Call, then: Block, otherwise: Block, meta: dict[str, Any]) -> Block:

@@ -51,7 +51,7 @@ def _explore(
                 try:
                     outcome: ExportedProgram | str = export()
                 except Exception as error:
-                    if (reader := oracle.number_reader) and converts_with_builtin(reader):
+                    if (reader := oracle.number_reader) and converts_with_builtin(reader, converting):
                         converting.append(reader.f_globals)
                         plans.append(plan)
                         continue

@@ -33,6 +33,7 @@ from xpuc.support.errors import XpucError
 
 aten = torch.ops.aten
 
+_NOTE = "xpuc.forks"
 _ON_INTEGERS = (functions.FloorDiv, functions.Mod, functions.PythonMod, functions.Min, functions.Max)
 _STATISTICS = ("running_mean", "running_var")
 """The norms write these arguments, and their schemas do not say so."""
@@ -48,6 +49,12 @@ class Path:
 def join(paths: Sequence[Path]) -> ExportedProgram:
     """At least one of them has a program."""
     return _Join(paths).program()
+
+
+def forks_of(program: ExportedProgram) -> list[str]:
+    """The lines at which its paths part, unless it has only one."""
+    sites: list[str] = program.graph_module.meta.get(_NOTE, [])
+    return sites
 
 
 class _Join:
@@ -81,6 +88,9 @@ class _Join:
         joined = copy.copy(self._first)
         joined._graph_module = writer.finish(block)
         joined.graph_module.meta.update(self._first.graph_module.meta)
+        if len(self._programs) > 1:
+            sites = (fork.site for number in self._programs for fork in self._paths[number].forks)
+            joined.graph_module.meta[_NOTE] = list(dict.fromkeys(sites))
         own = (s for s in self._first.graph_signature.output_specs if s.kind == OutputKind.USER_OUTPUT)
         outputs = zip([*self._writes.values(), *own], block.results, strict=True)
         joined._graph_signature = ExportGraphSignature(

@@ -1,10 +1,11 @@
 """Reading a tensor's value into Python while it is traced: `bool(t)`, `int(t)`, `torch.equal`, and text."""
 
-import builtins
 import contextlib
 import math
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -71,6 +72,8 @@ class ValueReads(TorchFunctionMode):
             return self._equal(*args, **kwargs)
         if name == "allclose":
             return torch.isclose(*args, **kwargs).all().item()
+        if name == "unbind" and any(map(_is_from_data, args[0].shape)):
+            return _selections(*args, **kwargs)
         result = func(*args, **kwargs)
         if name in _IN_CONDITIONS and isinstance(result, Tensor) and "out" not in kwargs:
             recipe = func, *kwargs, *map(self._recipe, (*args, *kwargs.values()))
@@ -107,6 +110,11 @@ class ValueReads(TorchFunctionMode):
         return bool(sym_eq(input.shape, other.shape)) and (input == other).all().item()
 
 
+def _selections(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    """`unbind`, whose own views cannot be written to if a size comes from data."""
+    return tuple(input.select(dim, index) for index in range(input.shape[dim]))
+
+
 def _is_traced(value: Any) -> bool:
     return isinstance(value, FakeTensor | FunctionalTensor) or _is_from_data(value)
 
@@ -120,50 +128,65 @@ def _version(x: Tensor) -> Hashable:
     return object() if x.is_inference() else x._version
 
 
-# Python insists that `int(t)` and `float(t)` give plain numbers. So where they meet data they are replaced.
+# Python insists on plain numbers from `int` and `float`, and for `range`. They are replaced where they meet data.
 
 
-class _NumberType(type):
-    """Of a stand-in for a builtin, which serves `isinstance` and comparisons of types as that does."""
+def _as_number(convert: Callable[[Any], Any], value: Any) -> Any:
+    number = value.item() if isinstance(value, Tensor) else value
+    return convert(torch.sym_ite(number, 1, 0) if isinstance(number, torch.SymBool) else number)
+
+
+def _as_range(*bounds: Any) -> Any:
+    """A tensor, which serves as an index, as in `x[range(n), labels]`. A loop over it is still refused."""
+    numbers = [_as_number(torch.sym_int, each) for each in bounds]
+    return torch.arange(*numbers) if any(map(_is_from_data, numbers)) else range(*numbers)
+
+
+class _StandIn(type):
+    """The type of a stand-in for a builtin, which serves `isinstance` and `==` as that does."""
+
+    builtin: type
+    on_data: Callable[..., Any]
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        builtin = cls.__base__
-        assert builtin is not None
-        value = args[0] if len(args) == 1 and not kwargs else None
-        if not _is_traced(value):
-            return builtin(*args, **kwargs)
-        number = value.item() if isinstance(value, Tensor) else value
-        if not _is_from_data(number):
-            return builtin(number)
-        number = torch.sym_ite(number, 1, 0) if isinstance(number, torch.SymBool) else number
-        return (torch.sym_int if builtin is int else torch.sym_float)(number)
+        return cls.on_data(*args) if any(map(_is_traced, args)) else cls.builtin(*args, **kwargs)
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls.builtin, name)
 
     def __instancecheck__(cls, instance: object) -> bool:
-        # `isinstance(n, int)` holds for a symbolic size only if the model's own code asks it.
-        symbolic = torch.SymInt if cls.__base__ is int else torch.SymFloat
-        return isinstance(instance, (getattr(builtins, cls.__name__), symbolic))
+        is_symbolic = isinstance(instance, py_sym_types)
+        return issubclass(instance.node.pytype if is_symbolic else type(instance), cls.builtin)  # type: ignore[attr-defined]
 
     def __subclasscheck__(cls, subclass: type) -> bool:
-        return issubclass(subclass, getattr(builtins, cls.__name__))
+        return issubclass(subclass, cls.builtin)
 
     def __eq__(cls, other: object) -> bool:
-        return other is cls or other is cls.__base__
+        return other is cls or other is cls.builtin
 
     def __hash__(cls) -> int:
-        return hash(cls.__base__)
+        return hash(cls.builtin)
 
 
-_STAND_INS = {kind.__name__: _NumberType(kind.__name__, (kind,), {}) for kind in (int, float)}
+_STAND_INS = {
+    builtin.__name__: _StandIn(builtin.__name__, (), {"builtin": builtin, "on_data": on_data})
+    for builtin, on_data in (
+        (int, partial(_as_number, torch.sym_int)),
+        (float, partial(_as_number, torch.sym_float)),
+        (range, _as_range),
+    )
+}
 
 
-def converts_with_builtin(frame: Any) -> bool:
-    """Whether the frame's function names `int` or `float`, and its module has not been given others."""
-    return any(name in frame.f_code.co_names and name not in frame.f_globals for name in _STAND_INS)
+def converts_with_builtin(frame: FrameType, namespaces: Sequence[dict[str, Any]]) -> bool:
+    """Whether the frame's function names one of those builtins, and its module is not yet among these."""
+    is_new = all(each is not frame.f_globals for each in namespaces)
+    return is_new and not _STAND_INS.keys().isdisjoint(frame.f_code.co_names)
 
 
 @contextlib.contextmanager
 def reading_numbers(namespaces: Sequence[dict[str, Any]]) -> Iterator[None]:
-    """`int` and `float` keep data symbolic in these modules, as `math.isnan` and the like do in all."""
+    """Those builtins keep data symbolic in these modules, as `math.isnan` and the like do in all."""
     with contextlib.ExitStack() as stack:
         for namespace in namespaces:
             for name in _STAND_INS.keys() - namespace.keys():

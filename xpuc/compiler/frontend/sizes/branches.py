@@ -55,7 +55,7 @@ def compare_branches(
         token = pretended_sizes.set(_sizes(program, ones))
         try:
             other = export()
-            if _are_same_graphs(program, other, ones):
+            if are_same_graphs(program, other, ones):
                 paths.append(_path(other, program, ones, symbols))
         except Exception as error:  # The model is the user's code, and may fail in any way.
             _note_failure(noted, ones, error.__cause__ or error)
@@ -112,7 +112,7 @@ def _path(
 # Whether two exports of a model compute the same where some of their symbols are 1.
 
 
-def _are_same_graphs(a: ExportedProgram, b: ExportedProgram, ones: Sequence[sympy.Symbol]) -> bool:
+def are_same_graphs(a: ExportedProgram, b: ExportedProgram, ones: Sequence[sympy.Symbol] = ()) -> bool:
     def outline(program: ExportedProgram) -> Any:
         signature = program.graph_signature
         roles = [(spec.kind, spec.target) for spec in (*signature.input_specs, *signature.output_specs)]
