@@ -96,7 +96,7 @@ def test_a_branch_in_a_loop_that_reads_what_was_made_before_it():
 
         def body(y):
             y = (y + step).softmax(0) + y
-            return (torch.cond(y.max() > 2, lambda y: (y @ y.T).tanh() @ y + y, lambda y: y + 1, (y,)),)
+            return (torch.cond(y.max() > 2, lambda y: (y @ y.t()).tanh() @ y + y, lambda y: y + 1, (y,)),)
 
         return while_loop(lambda y: y.sum() < 500, body, (x.abs(),))
 
@@ -134,6 +134,6 @@ def test_a_question_about_a_size_in_a_side_is_not_lost():
     def ask(x):
         return torch.cond(x.sum() > 0, lambda x: x + 1 if x.shape[0] == 1 else x - 1, torch.sin, (x,))
 
-    with load(compile_checked(ask, torch.ones(3), targets=["cpu"], **ANY_LENGTH), "cpu") as run:
-        with pytest.raises(XpucError, match="another branch"):
-            run(torch.ones(1))
+    artifact = compile_checked(ask, torch.ones(3), targets=["cpu"], **ANY_LENGTH)
+    with load(artifact, "cpu") as run, pytest.raises(XpucError, match="another branch"):
+        run(torch.ones(1))

@@ -158,8 +158,8 @@ class Tally(nn.Module):
 @pytest.mark.parametrize(
     ("function", "bad", "message"),
     [
-        (lambda x, n: x[x < n].max(), 0, "needs n0 >"),
-        (lambda x, n: x[x < n] + x[:2], 3, "needs n0 == 2"),
+        (lambda x, n: x[x < n].max(), 0, r"aten.max at .* needs n0 > 0; n0 is from aten.index at test_data"),
+        (lambda x, n: x[x < n] + x[:2], 3, "the model needs n0 [<=]= 2"),
         (lambda x, n: x.new_ones(n.item()), -1, "needs n0 >= 0"),
         (lambda x, n: x.new_ones(n.item()), 2**40, "at most|too large|fit"),
         (lambda x, n: x[n.item()] + n.item(), 4, "needs"),

@@ -44,6 +44,16 @@ def select(x: Tensor, dim: int, index: Any) -> Any:
     return x.select(dim, torch.sym_max(from_start(index, extent), 0))
 
 
+@composite_rule(aten.max.default, aten.max.dim, aten.min.default, aten.min.dim, aten.aminmax.default)
+@composite_rule(aten.amax.default, aten.amin.default, aten.argmax.default, aten.argmin.default)
+def extremum(x: Tensor, dim: Any = None, *_: Any, **__: Any) -> Any:
+    """There is none of no elements."""
+    axes = [dim] if isinstance(dim, int) else dim or range(x.ndim)
+    for extent in filter(depends_on_data, (x.shape[axis] for axis in axes if x.ndim)):
+        require(extent > 0, "")
+    return NotImplemented
+
+
 def is_mask(index: Tensor | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 

@@ -35,7 +35,6 @@ Pending: TypeAlias = "Callable[[Symbols], HostOp]"
 
 _INT64 = torch.iinfo(torch.int64)
 _TYPICAL = 1000
-_EXTREMA = (".max", ".min", ".amax", ".amin", ".argmax", ".argmin", ".aminmax")
 
 _current: ContextVar[Host] = ContextVar("host")
 
@@ -46,6 +45,7 @@ class DataSymbol:
 
     spellings: list[sympy.Symbol]
     """The first is its own. A branch or a loop has another, so that what holds there stays there."""
+    origin: Origin
     lower: int = _INT64.min
     upper: int | None = None
 
@@ -79,7 +79,7 @@ class Host:
                     ShapeEnv, "guard_or_defer_runtime_assert", lambda *a, **k: self._defer(defer, *a, **k)
                 ),
                 replacing(ShapeEnv, "evaluate_sym_node", lambda *a, **k: self._answer(evaluate, *a, **k)),
-                replacing(torch._refs, "_reduction", partial(self._reduce, torch._refs._reduction)),
+                replacing(torch._refs, "_reduction", partial(_reduce, torch._refs._reduction)),
                 exact_slices(),
             ):
                 yield
@@ -117,7 +117,7 @@ class Host:
         )
         symbol: sympy.Symbol = create().node.expr
         self.shape_env.var_to_range[symbol] = bounds
-        self.symbols[symbol] = self.symbols[same_as] if same_as else DataSymbol([])
+        self.symbols[symbol] = self.symbols[same_as] if same_as else DataSymbol([], self.origin)
         self.symbols[symbol].spellings.append(symbol)
         return symbol
 
@@ -154,23 +154,19 @@ class Host:
             self._message = ""
 
     def _check(self, condition: sympy.Basic, message: str | None) -> None:
-        place = self.origin.operator + (self.origin.site and f" at {self.origin.site}")
+        asker, used = _phrase(self.origin), sorted(free_unbacked_symbols(condition), key=str)
 
         def check(symbols: Symbols) -> Check:
-            return Check(
-                *symbols.relation(condition), message or f"{place} needs {symbols.describe(condition)}"
+            sources = (
+                f"; {symbols.name(each)} is from {_phrase(self.symbols[each].origin)}" for each in used
             )
+            text = message or f"{asker} needs {symbols.describe(condition)}{''.join(sources)}"
+            return Check(*symbols.relation(condition), text)
 
         # PyTorch also makes up symbols for offsets in storage, which no kernel sees.
-        is_ours = self.symbols.keys() >= free_unbacked_symbols(condition)
+        is_ours = self.symbols.keys() >= set(used)
         if message is not None and condition is not sympy.true and is_ours:
             self.emit(check)
-
-    def _reduce(self, reduction: Callable[..., Tensor], x: Tensor, *args: Any, **options: Any) -> Tensor:
-        """An extremum within a rule, as in a softmax, may be of no elements."""
-        if depends_on_data(*x.shape) and not self.origin.operator.endswith(_EXTREMA):
-            options["has_identity"] = True
-        return reduction(x, *args, **options)
 
     def _defer(
         self,
@@ -211,6 +207,18 @@ class Host:
         answer = node.expr.xreplace(typical | shape_env.backed_var_to_val)
         self.require(node.expr if answer else ~node.expr, "")
         return answer
+
+
+def _phrase(origin: Origin) -> str:
+    """Export moves its asserts away from the calls that they are for."""
+    if origin.operator == "aten._assert_scalar":
+        return "the model"
+    return origin.operator + (origin.site and f" at {origin.site}")
+
+
+def _reduce(reduction: Callable[..., Tensor], x: Tensor, *args: Any, **options: Any) -> Tensor:
+    """An extremum within a rule, as in a softmax, may be of no elements. The model's own have a check."""
+    return reduction(x, *args, **options | ({"has_identity": True} if depends_on_data(*x.shape) else {}))
 
 
 def _on_host(*operands: Tensor) -> None:
