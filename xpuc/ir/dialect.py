@@ -1,4 +1,4 @@
-"""xpuc's dialect: its two ops, and every attribute that the stages leave on the IR for each other.
+"""xpuc's dialect: its ops, and every attribute that the stages leave on the IR for each other.
 
 The dialect is not registered with MLIR, so its attributes are plain arrays, dictionaries, integers and
 strings. The accessors here convert them to the declared types, and `verifier` checks where they stand.
@@ -27,6 +27,8 @@ SIZE = "xpuc.size"
 """An op with no operands, which gives the index that a size expression in the module's symbols has."""
 BUTTERFLIES = "xpuc.butterflies"
 """An op for one stage of a fast Fourier transform, which `root_ops.Butterflies` describes."""
+ROUTINE = "xpuc.routine"
+"""An op for a sequential algorithm on each problem of a batch, which `root_ops.Routine` describes."""
 
 
 def make_size_op(size: Size) -> ir.Value:
@@ -72,6 +74,10 @@ SYMBOLS = Attribute[dict[str, tuple[int, ...]]]("xpuc.symbols", "builtin.module"
 """Each dynamic dimension's lower bound and, if it has one, its upper bound."""
 HOST_SIZE = Attribute[Size]("xpuc.value", "ml_program.global")
 """The expression of the size op that a global stands in for, while torch-mlir lowers the module."""
+ALGORITHM = Attribute[tuple[str, tuple[int, ...]]]("xpuc.algorithm", ROUTINE)
+"""Its name and its options."""
+STANDS_FOR = Attribute[tuple[str, tuple[int, ...]]]("xpuc.stands_for", "linalg.generic")
+"""The algorithm of the routine that a generic stands in for, while torch-mlir lowers the module."""
 WIDE_CALLS = Attribute[tuple[int, ...]]("xpuc.wide_calls", PROGRAM)
 """The operator calls whose operands stay in f32 under fp16, each by its `Origin.call`."""
 SCALE = Attribute[float]("xpuc.scale", "tm_tensor.attention")

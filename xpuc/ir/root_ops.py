@@ -6,7 +6,7 @@ kernel's loops, which are called the *domain*.
 
 from torch_mlir import ir
 
-from xpuc.ir.dialect import BUTTERFLIES, CAUSAL, IN_ORDER, RUN, SCALE
+from xpuc.ir.dialect import ALGORITHM, BUTTERFLIES, CAUSAL, IN_ORDER, ROUTINE, RUN, SCALE
 from xpuc.ir.expr import ZERO, Expr, Index, variable
 from xpuc.ir.generics import COMBINERS
 from xpuc.ir.ops import body_of, data_of, is_used, operations, producer
@@ -16,7 +16,7 @@ from xpuc.ir.views import Read, anywhere, generic_reads, reads
 ATTENTION = "tm_tensor.attention"
 SCATTER = "tensor.scatter"
 SCAN = "tm_tensor.scan"
-SOLITARY = (SCATTER, SCAN, BUTTERFLIES)
+SOLITARY = (SCATTER, SCAN, BUTTERFLIES, ROUTINE)
 """Roots that share their kernel with no other."""
 
 _FEW_ROWS = 4
@@ -95,6 +95,18 @@ class Butterflies:
         self.twiddles, *self.sources, _ = op.operands
 
 
+class Routine:
+    """An algorithm of `codegen.schedules.routines`. Its one loop is the first axis of its results.
+
+    Its last operands only give the results their shapes. It may work in any result, so all need a buffer.
+    """
+
+    def __init__(self, op: ir.Operation) -> None:
+        self.name, self.options = ALGORITHM.of(op)
+        self.results: list[ir.Value] = list(op.results)
+        self.inputs: list[ir.Value] = list(op.operands)[: -len(self.results)]
+
+
 def is_plain_scan(op: ir.Operation) -> bool:
     """Whether it is a scan that `Scan` describes."""
     if op.name != SCAN or not data_of(op, "inclusive", bool) or is_used(op.results[1]):
@@ -126,6 +138,8 @@ def extents_of(root: ir.Operation, shapes: Shapes) -> Index:
     if root.name == BUTTERFLIES:
         rows, _, length = shapes.of(root.result)
         return rows, length // Butterflies.RADIX
+    if root.name == ROUTINE:
+        return shapes.of(root.results[0])[:1]
     return shapes.of(Scatter(root).values if root.name == SCATTER else root.results[0])
 
 
@@ -135,7 +149,7 @@ def result_index(result: ir.Value, position: Index, shapes: Shapes) -> Index:
     if root.name == SCATTER:
         scatter, unknown = Scatter(root), anywhere(result, shapes)
         return scatter.target(position, tuple(unknown[dim] for dim in scatter.dims))
-    if root.name == BUTTERFLIES:
+    if root.name in (BUTTERFLIES, ROUTINE):
         return anywhere(result, shapes)
     if root.name != "linalg.generic":
         return position
@@ -154,6 +168,6 @@ def root_reads(root: ir.Operation, position: Index, shapes: Shapes) -> list[Read
         ]
     if root.name == SCAN:
         return [Read(Scan(root).source, position)]
-    if root.name in (ATTENTION, BUTTERFLIES):
-        return [Read(each, anywhere(each, shapes)) for each in list(root.operands)[:-1]]
+    if root.name in (ATTENTION, BUTTERFLIES, ROUTINE):
+        return [Read(each, anywhere(each, shapes)) for each in list(root.operands)[: -len(root.results)]]
     return reads(root, position, shapes)

@@ -6,7 +6,7 @@ from functools import cache
 from torch_mlir import ir
 
 from xpuc.format.sizes import Size, symbols_in
-from xpuc.ir.dialect import BUTTERFLIES, SIZE, SYMBOLS, ValueAttributes, make_size_op, size_of
+from xpuc.ir.dialect import BUTTERFLIES, ROUTINE, SIZE, SYMBOLS, ValueAttributes, make_size_op, size_of
 from xpuc.ir.expr import (
     ZERO,
     Expr,
@@ -174,7 +174,7 @@ class Shapes:
                 return [*shapes[0][:dim], total(shape[dim] for shape in shapes), *shapes[0][dim + 1 :]]
             case "func.call":
                 return self.of(self.functions[callee_of(op)].results[tensor.result_number])
-            case name if name.startswith(("linalg.", "tm_tensor.", BUTTERFLIES)):
+            case name if name.startswith(("linalg.", "tm_tensor.", BUTTERFLIES, ROUTINE)):
                 return self.of(op.operands[tensor.result_number - len(op.results)])
         raise refusal_error([Refusal.of(op, "the size of its result is not known")])
 

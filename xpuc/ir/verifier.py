@@ -38,7 +38,7 @@ def _dialect_mistakes(module: ir.Module) -> Iterator[str]:
             yield from _value_mistakes(op, "result", "res_attrs")
         elif kind == dialect.SIZE:
             yield from _type_mistakes(f"the value of {kind}", dialect.size_of, op)
-        elif kind.startswith(PREFIX) and kind != dialect.BUTTERFLIES:
+        elif kind.startswith(PREFIX) and kind not in (dialect.BUTTERFLIES, dialect.ROUTINE):
             yield f"the unknown op {kind}"
 
 

@@ -22,10 +22,11 @@ from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import RowSpan
 from xpuc.compiler.codegen.schedules.gpu.gemv import emit_gpu_gemv
 from xpuc.compiler.codegen.schedules.gpu.rows import emit_gpu_rows
 from xpuc.compiler.codegen.schedules.intel.gemv import emit_xmx_gemv
+from xpuc.compiler.codegen.schedules.routines import emit_routine, routine_steps
 from xpuc.compiler.codegen.spirv.kernel import Binary, Choice, Kernel, Preference
 from xpuc.compiler.codegen.spirv.types import Type
 from xpuc.format.sizes import DEVICE_LANES, Size
-from xpuc.ir.dialect import BUTTERFLIES, SIZE, size_of
+from xpuc.ir.dialect import BUTTERFLIES, ROUTINE, SIZE, size_of
 from xpuc.ir.dispatches import Dispatch
 from xpuc.ir.expr import ZERO, Expr, Index, from_size, product, to_size
 from xpuc.ir.ops import is_tensor, walk
@@ -135,6 +136,8 @@ def _schedule_for(dispatch: Dispatch, target: Target) -> Schedule:
         return emit_cpu_attention if on_cpu else emit_gpu_attention
     if dispatch.roots[0].name == BUTTERFLIES:
         return emit_butterflies
+    if dispatch.roots[0].name == ROUTINE:
+        return emit_routine
     if is_gemv(dispatch):
         return emit_cpu_gemm if on_cpu else emit_xmx_gemv if target.instruction("i8", "i8") else emit_gpu_gemv
     if dispatch.roles:
@@ -152,6 +155,8 @@ def work_of(dispatch: Dispatch, target: Target, *, on_matrix_unit: bool) -> Expr
         keys, depth = dispatch.shapes.of(dispatch.attention.key)[-2:]
         products = (steps + product(dispatch.extents[:-1]) * (depth + _ACCESS_COST)) * keys
         return products // speed + steps * per_element
+    if dispatch.roots[0].name == ROUTINE:
+        return steps * routine_steps(dispatch) * _ACCESS_COST
     if dispatch.roles:
         return (
             steps // speed

@@ -52,6 +52,17 @@ fold_runs = _define(
 running_max = _define("running_max(Tensor x, int dim) -> Tensor", _like_first)
 """The largest element up to each place along an axis."""
 
+routine_result = _define(
+    "routine_result(str name, int[] options, Tensor[] inputs, Tensor[] results, int which) -> Tensor",
+    lambda name, options, inputs, results, which: _like_first(results[which]),
+)
+
+
+def routine(name: str, inputs: list[Tensor], results: list[Tensor], *options: int) -> list[Tensor]:
+    """What a function of `codegen.schedules.routines` gives. `results` lend their shapes and dtypes."""
+    numbers = list(map(int, options))
+    return [routine_result(name, numbers, inputs, results, which) for which in range(len(results))]
+
 
 def _attended(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
     return query.new_empty(*query.shape[:-1], value.shape[-1], dtype=torch.float32)

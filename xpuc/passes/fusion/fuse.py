@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from xpuc.ir.dialect import DOMAIN, POSITION, REDUCED, SIZE, ValueAttributes
+from xpuc.ir.dialect import DOMAIN, POSITION, REDUCED, ROUTINE, SIZE, ValueAttributes
 from xpuc.ir.expr import to_size
 from xpuc.ir.functions import Function, programs
 from xpuc.ir.generics import Generic
@@ -136,6 +136,7 @@ class _Fusion:
     def run(self) -> None:
         groups = self._group()
         wanted = set(self.program.results)
+        wanted |= {result for root in self.roots if root.name == ROUTINE for result in root.results}
         for group in groups:
             wanted |= {leaf for leaf in self._leaves(group) if producer(leaf) not in group.positions}
         values = {argument: argument for argument in self.program.arguments}

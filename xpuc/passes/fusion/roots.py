@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from xpuc.ir.dialect import BUTTERFLIES, INLINE, PACKED, RUNS
+from xpuc.ir.dialect import BUTTERFLIES, INLINE, PACKED, ROUTINE, RUNS
 from xpuc.ir.element_types import widened_by
 from xpuc.ir.functions import Function
 from xpuc.ir.ops import dependencies, is_tensor
@@ -122,7 +122,7 @@ def _reads_repeatedly(user: ir.Operation, value: ir.Value, shapes: Shapes) -> bo
         scatter = Scatter(user)
         return value == scatter.indices and shapes.of(value)[:-1] != shapes.of(scatter.values)
     if user.name != "linalg.generic":
-        return bool(user.name == BUTTERFLIES)
+        return user.name in (BUTTERFLIES, ROUTINE)
     generic = shapes.generic(user)
     if value not in generic.operands:
         return is_tensor(value)

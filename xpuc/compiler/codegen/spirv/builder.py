@@ -345,12 +345,16 @@ class KernelBuilder:
             with self.loop(count % width) as step:
                 yield whole * width + step, 1
 
-    def barrier(self, among: str = "Workgroup") -> None:
-        """Wait for the whole work-group or "Subgroup", and see what it wrote to local memory."""
+    def barrier(self, among: str = "Workgroup", *, with_buffers: bool = False) -> None:
+        """Wait for the whole work-group or "Subgroup", and see what it wrote to local memory.
+
+        `with_buffers` also shows what it wrote to buffers, if both sides go through `Memory.coherent`.
+        """
         if self.target.flavour == "kernel":
-            semantics = "SequentiallyConsistent|WorkgroupMemory"
+            semantics = "SequentiallyConsistent|WorkgroupMemory" + "|CrossWorkgroupMemory" * with_buffers
         else:
             semantics = "AcquireRelease|WorkgroupMemory" + "|MakeAvailable|MakeVisible" * self.uses_matrices
+            semantics += "|UniformMemory" * with_buffers
         scope = enum("scope", among)
         self.op(
             "ControlBarrier",

@@ -11,6 +11,8 @@ from xpuc.compiler.codegen.spirv.types import I32, Type
 from xpuc.format.spirv import PREFETCH
 from xpuc.ir.expr import Expr
 
+_PHYSICAL = "PhysicalStorageBuffer"
+
 
 class Memory(ABC):
     """A flat array of scalars. A bool takes a byte."""
@@ -90,6 +92,11 @@ class Memory(ABC):
     def words(self) -> "Memory":
         """A buffer's bytes as int32."""
         raise NotImplementedError
+
+    @property
+    def coherent(self) -> "Memory":
+        """The same buffer, for writes that a barrier shows to the rest of the work-group."""
+        return self
 
     @abstractmethod
     def pointer(self, offset: Expr, lanes: int) -> ir.Value: ...
@@ -175,19 +182,35 @@ class AddressMemory(Memory):
     def words(self) -> Memory:
         return AddressMemory(self.k, "i32", self._address)
 
+    @property
+    def coherent(self) -> Memory:
+        return _CoherentMemory(self.k, self.element, self._address)
+
     def access(self, offset: Expr, lanes: int) -> dict[str, ir.Attribute]:
         """All the alignment that is known, since a driver needs it to join neighbouring accesses."""
         alignment = math.gcd(offset.content * self.stored.nbytes, 16)
         return super().access(offset, lanes) | {"alignment": self.k.integer(alignment)}
 
     def pointer(self, offset: Expr, lanes: int) -> ir.Value:
+        return self._pointer_to(self.k.types.pointer(self.stored.with_lanes(lanes), _PHYSICAL), offset)
+
+    def _pointer_to(self, type: ir.Type, offset: Expr) -> ir.Value:
         k, size = self.k, self.stored.nbytes
         varying = offset - offset.offset
         address = k.once((self, varying), lambda: self._address + k.index(varying).to("i64") * size)
         if offset.offset:
             address += offset.offset * size
-        pointer = k.types.pointer(self.stored.with_lanes(lanes), "PhysicalStorageBuffer")
-        return k.op("ConvertUToPtr", pointer, address.handle).result
+        return k.op("ConvertUToPtr", type, address.handle).result
+
+
+class _CoherentMemory(AddressMemory):
+    """Without the Vulkan memory model, only a decoration says so, and only a member of a block can have it."""
+
+    def pointer(self, offset: Expr, lanes: int) -> ir.Value:
+        k, type = self.k, self.stored.with_lanes(lanes)
+        block = f"!spirv.ptr<!spirv.struct<({k.types.value(type)} [0, Coherent]), Block>, {_PHYSICAL}>"
+        base = self._pointer_to(ir.Type.parse(block), offset)
+        return k.op("AccessChain", k.types.pointer(type, _PHYSICAL), base, k.index(0).handle).result
 
 
 class LocalMemory(Memory):

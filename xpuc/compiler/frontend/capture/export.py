@@ -23,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend.capture.examples import fits_input
+from xpuc.compiler.frontend.capture.detection import keeping_batched_nms
 from xpuc.compiler.frontend.capture.interception import replacing, site_of
 from xpuc.compiler.frontend.capture.shortcuts import taking_shortcuts
 from xpuc.compiler.frontend.capture.sources import site_of_exception, summary_of
@@ -119,6 +120,7 @@ def exported(export: Callable[[], ExportedProgram]) -> ExportedProgram:
         recording_floor_divisions(assumptions),
         recording_operators(assumptions),
         dropping_identities(),
+        keeping_batched_nms(),
         RankReads(assumptions),
     ):
         program = export()

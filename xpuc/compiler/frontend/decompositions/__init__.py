@@ -7,6 +7,7 @@ core decompositions cover the rest.
 from collections.abc import Container
 from typing import Any
 
+import torch
 from torch_mlir.extras.fx_decomp_util import get_decomposition_table
 
 from xpuc.compiler.frontend.decompositions.rules import COMPOSITE_RULES, RULES, Rule, Unsupported
@@ -20,4 +21,11 @@ import_submodules(__name__)
 def decomposition_table(kept: Container[Any]) -> dict[Any, Rule]:
     """PyTorch's decompositions of the operators in `kept` are left out."""
     core = {operator: each for operator, each in get_decomposition_table().items() if operator not in kept}
-    return core | RULES
+    return core | {operator: each for key, each in RULES.items() if (operator := _loaded(key))}
+
+
+def _loaded(operator: Any) -> Any:
+    if not isinstance(operator, str):
+        return operator
+    library, name = operator.split("::")
+    return getattr(getattr(getattr(torch.ops, library), name, None), "default", None)

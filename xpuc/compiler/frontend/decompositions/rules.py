@@ -18,7 +18,10 @@ aten = torch.ops.aten
 HALVES = (torch.float16, torch.bfloat16)
 
 RULES: dict[Any, Rule] = {}
-"""Applied wherever the operator turns up, inside other rules too. Mutation has been removed by then."""
+"""Applied wherever the operator turns up, inside other rules too. Mutation has been removed by then.
+
+An operator of a library that may not be loaded is entered by its name, such as "torchvision::nms".
+"""
 
 COMPOSITE_RULES: dict[Any, Rule] = {}
 """Applied to the model's own calls, before PyTorch's dispatcher can break them up in its own way."""

@@ -13,9 +13,10 @@ from torch_mlir import ir
 
 from xpuc.compiler.failures import save_ir
 from xpuc.compiler.frontend.lowering.direct.builder import restore_host_sizes
+from xpuc.compiler.frontend.lowering.direct.routines import restore_routines
 from xpuc.compiler.frontend.lowering.importer import import_graph
 from xpuc.compiler.frontend.sizes.symbols import Symbols
-from xpuc.ir.dialect import SIZE
+from xpuc.ir.dialect import ROUTINE, SIZE
 from xpuc.ir.ops import new_context, run_upstream, walk
 from xpuc.ir.origin import Origin, origins_of
 
@@ -28,7 +29,7 @@ _PIPELINE = (
     "cse",
 )
 _DIALECTS = {"arith", "complex", "func", "linalg", "math", "tensor", "tm_tensor"}
-_OTHER_OPS = {"builtin.module", "cf.assert", SIZE}
+_OTHER_OPS = {"builtin.module", "cf.assert", ROUTINE, SIZE}
 _REFUSED_OPS = {"tm_tensor.sort", "tm_tensor.topk", "tensor.insert", "tensor.generate"}
 
 
@@ -52,6 +53,7 @@ def lower_imported(module: ir.Module) -> None:
     with _as_lowering_error():
         module.operation.verify()
         run_upstream(module, *_PIPELINE)
+        restore_routines(module)
         restore_host_sizes(module)
         module.operation.verify()
     if leftovers := list(filter(_is_left_over, walk(module.operation))):
