@@ -8,6 +8,8 @@ import torch
 from torch.testing._internal import common_methods_invocations as database
 from torch.utils import _pytree as pytree
 
+from tests.conformance.signs import without_free_signs
+
 # It would seed PyTorch's generator in every call, and so hide that an operator is random.
 database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 
@@ -36,7 +38,7 @@ def samples_of(entry, dtype, cap):
     torch.manual_seed(0)
     every = list(entry.sample_inputs_func(entry, "cpu", dtype, requires_grad=False))
     places = _spread(len(every), min(cap, len(every)))
-    return [_as_function(place, entry.get_op(), every[place]) for place in places]
+    return [_as_function(place, without_free_signs(entry), every[place]) for place in places]
 
 
 def _spread(total, count):

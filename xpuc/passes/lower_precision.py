@@ -20,6 +20,8 @@ from xpuc.runtime.execution.memory import OVERFLOW
 
 _TRANSFORMS = ("aten.fft_", "aten._fft_", "aten.stft", "aten.istft")
 """Their stages are GEMMs too, but a spectrum's range and its quiet bins need f32."""
+_SOLVERS = ("aten.linalg_pinv", "aten.pinverse", "aten.linalg_lstsq")
+"""Their GEMMs take the reciprocals of singular values, and magnify rounding by the condition number."""
 
 _FIRST_OVERFLOW, _INFINITY = 0x477FF000, 0x7F800000
 """The bits of two values of f32. The first is 65,520, from which f16 rounds to infinity."""
@@ -104,7 +106,9 @@ class _Narrowing:
         """Whether it is a GEMM to narrow. An outer product is not: it makes rotary embeddings' angles."""
         if not (gemm := self.shapes.gemm(op)):
             return False
-        if self._is_wide(op) or any(origin.operator.startswith(_TRANSFORMS) for origin in origins_of(op)):
+        if self._is_wide(op) or any(
+            origin.operator.startswith(_TRANSFORMS + _SOLVERS) for origin in origins_of(op)
+        ):
             return False
         return bool(self.shapes.roles(gemm).depth)
 

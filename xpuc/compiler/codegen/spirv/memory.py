@@ -204,7 +204,7 @@ class AddressMemory(Memory):
 
 
 class _CoherentMemory(AddressMemory):
-    """Without the Vulkan memory model, only a decoration says so, and only a member of a block can have it."""
+    """Without the Vulkan memory model, it takes a decoration, which only a block's member can have."""
 
     def pointer(self, offset: Expr, lanes: int) -> ir.Value:
         k, type = self.k, self.stored.with_lanes(lanes)

@@ -1,4 +1,4 @@
-"""torchvision's `batched_nms` as one operator. It branches on the number of boxes and loops over their classes."""
+"""torchvision's `batched_nms` as one operator. It branches on the boxes' number and loops over classes."""
 
 import contextlib
 import sys

@@ -22,9 +22,10 @@ from torch.nn.modules import transformer
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from xpuc.compiler.frontend.capture.examples import fits_input
 from xpuc.compiler.frontend.capture.detection import keeping_batched_nms
+from xpuc.compiler.frontend.capture.examples import fits_input
 from xpuc.compiler.frontend.capture.interception import replacing, site_of
+from xpuc.compiler.frontend.capture.known_shapes import knowing_shapes
 from xpuc.compiler.frontend.capture.shortcuts import taking_shortcuts
 from xpuc.compiler.frontend.capture.sources import site_of_exception, summary_of
 from xpuc.compiler.frontend.graphs import tensors_in
@@ -121,6 +122,7 @@ def exported(export: Callable[[], ExportedProgram]) -> ExportedProgram:
         recording_operators(assumptions),
         dropping_identities(),
         keeping_batched_nms(),
+        knowing_shapes(),
         RankReads(assumptions),
     ):
         program = export()

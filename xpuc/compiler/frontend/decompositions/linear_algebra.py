@@ -1,7 +1,7 @@
-"""Matmuls and attention, and refusals of the matrix factorizations."""
+"""Matmuls and attention."""
 
 import math
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +10,6 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from xpuc.compiler.frontend import primitives
 from xpuc.compiler.frontend.decompositions.rules import (
     HALVES,
-    Unsupported,
     aten,
     composite_rule,
     is_integral,
@@ -19,8 +18,6 @@ from xpuc.compiler.frontend.decompositions.rules import (
 )
 
 _WIDEST_HEAD = 512
-
-_FACTORIZATIONS = ("cholesky", "inv", "ldl_factor", "lu_factor", "solve", "tensorinv", "tensorsolve")
 
 
 # Matmuls, as a plain `mm` or `bmm` with everything else around it.
@@ -151,16 +148,3 @@ def masked_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Ten
     wide = widen(x.to(dtype or x.dtype))
     powers = (wide - wide.amax(dim, keepdim=True).clamp(min=torch.finfo(wide.dtype).min)).exp()
     return (powers / powers.sum(dim, keepdim=True).clamp(min=1.0)).to(dtype or x.dtype)
-
-
-# Refusals of the operators that check a factorization for errors, a step which cannot even be traced.
-
-
-@composite_rule(aten.inverse.default, *(getattr(aten, f"linalg_{name}").default for name in _FACTORIZATIONS))
-def refuse(*_: Any, **__: Any) -> NoReturn:
-    raise Unsupported("it needs a matrix factorization")
-
-
-@composite_rule(aten.linalg_matrix_power.default, aten.matrix_power.default)
-def matrix_power(x: Tensor, n: int) -> Any:
-    return refuse() if n < 0 else NotImplemented

@@ -12,6 +12,7 @@ from numpy.polynomial import chebyshev
 from torch import Tensor
 
 from xpuc.compiler.frontend.decompositions.rules import Rule, aten, rule, widen
+from xpuc.compiler.frontend.primitives import checked, routine
 
 Exact: TypeAlias = Callable[..., Any]
 """A function of mpmath's numbers."""
@@ -451,3 +452,35 @@ for _kind in _KINDS:
         _real_rule(_operator.default, _operator.x_scalar, _operator.n_scalar)(
             functools.partial(_chebyshev, _kind, bool(_prefix))
         )
+
+
+# The orthogonal polynomials that have no closed form, by their recurrences.
+
+_HIGHEST_DEGREE = 2**15
+_HIGHEST_HERMITE = {torch.float32: 128, torch.float64: 512}
+"""Above it PyTorch gives NaN."""
+
+
+def _recurrence(n: Tensor, a: Tensor, b: Tensor, fall: int, rise: int) -> Tensor:
+    """See the routine `polynomial`."""
+    n, a, b = torch.broadcast_tensors(torch.where(n.isfinite(), n.trunc(), -1), a, b)
+    degrees = checked(n.clamp(min=0), n <= _HIGHEST_DEGREE, f"the degree is above {_HIGHEST_DEGREE}").int()
+    inputs = [torch.stack([a, b], -1).view(n.numel(), 2), degrees.reshape(n.numel(), 1)]
+    (values,) = routine("polynomial", inputs, [a.new_empty(n.numel(), 1)], fall, rise, _HIGHEST_DEGREE)
+    return torch.where(n > 0, values.view(n.shape), (n == 0).to(a.dtype))
+
+
+def _hermite(factor: int, x: Tensor, n: Tensor) -> Tensor:
+    is_high = n.isfinite() & (n.trunc() > _HIGHEST_HERMITE[x.dtype])
+    values = _recurrence(torch.where(is_high, 0, n), factor * x, torch.zeros_like(x), factor, 0)
+    return torch.where(is_high, math.nan, values)
+
+
+for _name, _function in {
+    "hermite_polynomial_h": functools.partial(_hermite, 2),
+    "hermite_polynomial_he": functools.partial(_hermite, 1),
+    "laguerre_polynomial_l": lambda x, n: _recurrence(n, 1 - x, torch.full_like(x, 2), 1, 1),
+    "legendre_polynomial_p": lambda x, n: _recurrence(n, x, 2 * x, 1, 1),
+}.items():
+    _operator = getattr(aten, f"special_{_name}")
+    _real_rule(_operator.default, _operator.x_scalar, _operator.n_scalar)(_function)

@@ -43,6 +43,7 @@ from xpuc.compiler.frontend.tracing.aliases import (
     views_of,
     written_nodes,
 )
+from xpuc.compiler.frontend.tracing.factorizations import is_check, with_context
 from xpuc.compiler.frontend.tracing.templates import Templates, realized
 from xpuc.format.weights import RANDOM_STATE
 from xpuc.ir.origin import Origin, Refusal
@@ -282,6 +283,9 @@ class _Replay(fx.Interpreter):
             return self._refuse(node, origin, "the result's size depends on the data")
         if any(leaf is _UNKNOWN for leaf in pytree.tree_leaves((args, kwargs))):
             return _stand_in(node)
+        if is_check(node):
+            return None, None
+        args, kwargs = with_context(node, args, kwargs)
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             return self._refuse(node, origin, "it runs a graph of its own")
         if node.target in _RESOLVING and _RESOLVING[node.target](node.all_input_nodes[0].meta["val"]):

@@ -65,7 +65,7 @@ def _samples(
     end, zero = k.index(extent).to(element), bins.constant(0)
     skipped, steps = zero, Expr.of(samples)
     if not samples:
-        # Samples are then nearly a pixel apart, so only a few more than `extent` can count in a box of any size.
+        # Samples are then nearly a pixel apart, so hardly more than `extent` count in a box of any size.
         skipped = floats.maximum_number(floats.floor((-1 - start) * count / size - 0.5), zero)
         left = floats.minimum(floats.maximum_number(count - skipped, zero), end + 5)
         steps = k.bind(left.to("i32"), extent + 5)

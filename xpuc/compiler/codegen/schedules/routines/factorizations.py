@@ -53,8 +53,8 @@ def _largest(team: Team, start: Expr, stop: Expr, element: Callable[[Expr], Valu
 
 
 @routine(steps=lambda rows: rows)
-def permute(team: Team, pivots: Array, order: Array) -> None:
-    """Where each row comes from, after row `j` has been exchanged with row `pivots[j]` for each `j` in turn."""
+def permute(team: Team, pivots: Array, order: Array, inverse: Array) -> None:
+    """Where each row comes from, and where it goes, if each row `j` in turn is exchanged with `pivots[j]`."""
     (rows,), (count,) = order.shape, pivots.shape
     for _ in team.alone():
         for i in team.steps(0, rows):
@@ -62,6 +62,8 @@ def permute(team: Team, pivots: Array, order: Array) -> None:
         for j in team.steps(0, count):
             row, _ = team.evaluator.confine(pivots[j], rows)
             order[j], order[row] = order[row], order[j]
+        for i in team.steps(0, rows):
+            inverse[team.k.bind(order[i], rows - 1)] = team.k.index(i)
 
 
 @routine(steps=_cubic)
@@ -160,7 +162,7 @@ def jacobi(team: Team, source: Array, rotated: Array, rotation: Array, failed: A
     """
     k, (size, _) = team.k, source.shape
     w = team.workspace(rotated, source.at)
-    v = team.workspace(rotation, lambda i, j: k.index(i).equals(k.index(j)).to(w.type.element))
+    v = team.workspace(rotation, rotation.identity)
     pairs, is_unsettled = (size + 1) // 2, Variable(k.constant(True, BOOL))
     rounds = 2 * pairs - 1
     for _ in team.steps(0, _MOST_SWEEPS):

@@ -1,6 +1,6 @@
 """The work-items that share one problem of a routine's batch, and the arrays that they work on.
 
-On a CPU a team is one work-item with vectors. On a GPU it is a work-group, or for a tiny problem one work-item.
+On a CPU a team is one work-item with vectors. On a GPU it is a work-group, unless the problem is tiny.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -180,10 +180,13 @@ class Team:
             else:
                 space = Array(self, result.tensor, self.evaluator.buffers[result.tensor].coherent)
         if initial:
-            for index in self.everywhere(result.shape):
-                space[index] = initial(*index)
-            self.sync()
+            self.fill(space, initial)
         return space
+
+    def fill(self, workspace: "Array", element: Callable[..., Value]) -> None:
+        for index in self.everywhere(workspace.shape):
+            workspace[index] = element(*index)
+        self.sync()
 
     def everywhere(self, shape: Index) -> Iterator[Index]:
         if not shape[1:]:
@@ -221,6 +224,9 @@ class Array:
 
     def constant(self, number: float) -> Value:
         return self.team.k.constant(number, self.type)
+
+    def identity(self, row: Expr, column: Expr) -> Value:
+        return self.team.k.index(row - column).equals(0).to(self.type.element)
 
     def at(self, *index: Expr | int) -> Value:
         return self[index]

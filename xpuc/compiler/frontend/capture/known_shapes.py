@@ -1,0 +1,53 @@
+"""Shapes for results that PyTorch cannot trace because their size may depend on the data, though it need not."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch._meta_registrations import linalg_solve_is_vector_rhs
+from torch._subclasses.fake_impls import op_implementations_dict
+
+aten = torch.ops.aten
+
+
+def _lstsq(a: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None) -> Any:
+    """A matrix of less than full rank would leave the residuals empty, so a call that needs them checks that."""
+    driver, (*batch, rows, columns) = (driver or "gelsy").lower(), a.shape
+    is_vector = linalg_solve_is_vector_rhs(a, b)
+    *others, _, count = (*b.shape, 1) if is_vector else b.shape
+    both = torch.broadcast_shapes(batch, others)
+    solution = a.new_empty(*both, count, columns).mT
+    return (
+        solution[..., 0] if is_vector else solution,
+        a.new_empty((*both, count) if driver != "gelsy" and rows > columns else 0),
+        a.new_empty(0 if driver == "gels" else batch, dtype=torch.int64),
+        a.new_empty((*batch, torch.sym_min(rows, columns)) if driver in ("gelsd", "gelss") else 0),
+    )
+
+
+def _ctc_loss(log_probs: Tensor, targets: Tensor, *_: Any, **__: Any) -> Any:
+    """The second result, which only the gradient reads, has room for the longest target that could come."""
+    frames, samples, _classes = log_probs.shape
+    return log_probs.new_empty(samples), log_probs.new_empty(samples, frames, 2 * targets.shape[-1] + 1)
+
+
+def _ctc_loss_backward(grad: Tensor, log_probs: Tensor, *_: Any, **__: Any) -> Tensor:
+    return log_probs.new_empty(log_probs.shape)
+
+
+_EXAMPLES: dict[Any, Any] = {
+    aten.linalg_lstsq.default: _lstsq,
+    **dict.fromkeys((aten._ctc_loss.default, aten._ctc_loss.Tensor), _ctc_loss),
+    **dict.fromkeys((aten._ctc_loss_backward.default, aten._ctc_loss_backward.Tensor), _ctc_loss_backward),
+}
+
+
+def _example(mode: Any, operator: Any, *args: Any, **kwargs: Any) -> Any:
+    with mode:
+        return _EXAMPLES[operator](*args, **kwargs)
+
+
+def knowing_shapes() -> AbstractContextManager[object]:
+    return mock.patch.dict(op_implementations_dict, dict.fromkeys(_EXAMPLES, _example))
