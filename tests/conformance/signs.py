@@ -1,4 +1,4 @@
-"""An eigenvector or a singular vector may have either sign, so such entries give what does not depend on that."""
+"""An eigenvector or a singular vector may have either sign, so such entries give what is free of it."""
 
 _SINGULAR = {
     "linalg.svd": lambda vh: vh.mT,

@@ -1,4 +1,4 @@
-"""Shapes for results that PyTorch cannot trace because their size may depend on the data, though it need not."""
+"""Shapes for results that PyTorch cannot trace because its kernels size them by the data."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -13,7 +13,7 @@ aten = torch.ops.aten
 
 
 def _lstsq(a: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None) -> Any:
-    """A matrix of less than full rank would leave the residuals empty, so a call that needs them checks that."""
+    """A matrix of less than full rank would leave the residuals empty, so a call that needs them checks."""
     driver, (*batch, rows, columns) = (driver or "gelsy").lower(), a.shape
     is_vector = linalg_solve_is_vector_rhs(a, b)
     *others, _, count = (*b.shape, 1) if is_vector else b.shape

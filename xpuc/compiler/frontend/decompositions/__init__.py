@@ -13,7 +13,7 @@ from torch_mlir.extras.fx_decomp_util import get_decomposition_table
 from xpuc.compiler.frontend.decompositions.rules import COMPOSITE_RULES, RULES, Rule, Unsupported
 from xpuc.compiler.frontend.registering import import_submodules
 
-__all__ = ["COMPOSITE_RULES", "Unsupported", "decomposition_table"]
+__all__ = ["COMPOSITE_RULES", "Unsupported", "composite_rule_of", "decomposition_table"]
 
 import_submodules(__name__)
 
@@ -22,6 +22,11 @@ def decomposition_table(kept: Container[Any]) -> dict[Any, Rule]:
     """PyTorch's decompositions of the operators in `kept` are left out."""
     core = {operator: each for operator, each in get_decomposition_table().items() if operator not in kept}
     return core | {operator: each for key, each in RULES.items() if (operator := _loaded(key))}
+
+
+def composite_rule_of(operator: Any) -> Rule | None:
+    is_named = isinstance(operator, torch._ops.OpOverload) and operator not in COMPOSITE_RULES
+    return COMPOSITE_RULES.get(operator.name() if is_named else operator)
 
 
 def _loaded(operator: Any) -> Any:

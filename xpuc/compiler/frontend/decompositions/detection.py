@@ -1,13 +1,14 @@
 """torchvision's operators, with the results of its kernels for the CPU."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from xpuc.compiler.frontend.decompositions.linear_algebra import wide_matmul
-from xpuc.compiler.frontend.decompositions.rules import HALVES, rule, widen
+from xpuc.compiler.frontend.decompositions.rules import HALVES, composite_rule, gradients, rule, widen
 from xpuc.compiler.frontend.primitives import checked, routine
 
 _MOST_SHIFTED = 1000
@@ -49,27 +50,40 @@ def survivors(
 def roi_align(
     images: Tensor, regions: Tensor, scale: float, height: int, width: int, samples: int, aligned: bool
 ) -> Tensor:
-    wide, regions, count = widen(images), widen(regions), regions.shape[0]
-    corners = regions[:, 1:] * scale - 0.5 * aligned
-    grid, axes = (count, height, width), []
-    rows, columns = (torch.arange(extent, dtype=wide.dtype) for extent in (height, width))
+    wide, grid = widen(images), (regions.shape[0], height, width)
+    which, bins = _bins(widen(regions), images.shape[0], scale, height, width, samples, aligned)
+    inputs = [wide, which[:, None, None].expand(grid).reshape(math.prod(grid), 1), bins.flatten(0, 2)]
+    (means,) = routine(
+        "average_bin", inputs, [wide.new_empty(math.prod(grid), images.shape[1])], max(samples, 0)
+    )
+    return means.view(*grid, images.shape[1]).permute(0, 3, 1, 2).to(images.dtype).contiguous()
+
+
+@rule("torchvision::_roi_align_backward")
+def roi_align_backward(grad: Tensor, regions: Tensor, scale: float, *options: Any) -> Tensor:
+    *pooled, batch, channels, height, width, samples, aligned = options
+    which, bins = _bins(widen(regions), batch, scale, pooled[0], pooled[1], samples, aligned)
+    lines = torch.arange(batch * height, dtype=torch.int32)
+    inputs = [torch.stack([lines // height, lines % height], 1), which, bins, widen(grad).permute(0, 2, 3, 1)]
+    like = bins.new_empty(batch * height, width, channels)
+    (sums,) = routine("spread_bins", [*inputs, bins.new_zeros(1, height)], [like], max(samples, 0))
+    return sums.view(batch, height, width, channels).permute(0, 3, 1, 2).to(grad.dtype).contiguous()
+
+
+def _bins(
+    regions: Tensor, batch: int, scale: float, height: int, width: int, samples: int, aligned: bool
+) -> tuple[Tensor, Tensor]:
+    """Each region's image, and for each of its bins and each axis the start, the size and the samples."""
+    corners, grid, axes = regions[:, 1:] * scale - 0.5 * aligned, (regions.shape[0], height, width), []
+    rows, columns = (torch.arange(extent, dtype=regions.dtype) for extent in (height, width))
     for axis, places, extent in ((1, rows[:, None], height), (0, columns, width)):
         start, end = corners[:, axis, None, None], corners[:, axis + 2, None, None]
         size = (end - start if aligned else (end - start).clamp(min=1)) / extent
         steps = torch.full_like(size, samples) if samples > 0 else size.ceil()
         axes += [each.expand(grid) for each in (start + places * size, size, steps)]
     which = regions[:, 0]
-    which = checked(
-        which, (which > -1) & (which < images.shape[0]), "a box names no image of the batch"
-    ).int()
-    total = count * height * width
-    inputs = [
-        wide,
-        which[:, None, None].expand(grid).reshape(total, 1),
-        torch.stack(axes, -1).view(total, 2, 3),
-    ]
-    (means,) = routine("average_bin", inputs, [wide.new_empty(total, images.shape[1])], max(samples, 0))
-    return means.view(*grid, images.shape[1]).permute(0, 3, 1, 2).to(images.dtype).contiguous()
+    which = checked(which, (which > -1) & (which < batch), "a box names no image of the batch")
+    return which.int(), torch.stack(axes, -1).view(*grid, 2, 3)
 
 
 @rule("torchvision::deform_conv2d")
@@ -120,3 +134,8 @@ def deform_conv2d(
     right = weight.permute(0, 2, 3, 1).reshape(groups, outputs // groups, taps * depth).mT
     sums = wide_matmul(left, right).transpose(0, 1).reshape(*grid[:3], outputs) + widen(bias)
     return sums.permute(0, 3, 1, 2).to(images.dtype).contiguous()
+
+
+@composite_rule("torchvision::_deform_conv2d_backward")
+def deform_conv2d_backward(grad: Tensor, *arguments: Any) -> Any:
+    return gradients(lambda *tensors: deform_conv2d(*tensors, *arguments[5:]), grad, *arguments[:5])

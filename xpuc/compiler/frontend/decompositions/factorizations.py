@@ -181,7 +181,7 @@ def cholesky(a: Tensor, *, upper: bool = False, check_errors: bool = False) -> t
     return by_columns(factor if upper else factor.mT), info
 
 
-@rule(aten.cholesky.default)
+@rule("aten::cholesky")  # PyTorch 2.14 has dropped it.
 def old_cholesky(a: Tensor, upper: bool = False) -> Tensor:
     return cholesky(a, upper=upper, check_errors=True)[0]
 

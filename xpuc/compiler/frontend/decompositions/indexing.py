@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._meta_registrations import meta_embedding_bag
 
 from xpuc.compiler.frontend.decompositions.rules import Rule, Unsupported, aten, composite_rule, rule, widen
 from xpuc.compiler.frontend.decompositions.scatter import fold_runs, put
@@ -85,6 +86,82 @@ def embedding_bag(
     if mode != _SUM:
         bags = torch.where(counts > 0, bags if mode == _MAX else bags / counts, 0)
     return bags.to(table.dtype), None, None, None
+
+
+@rule(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+def embedding_bag_for_gradients(
+    table: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> Any:
+    """Of the further results, the gradient's rule reads only the row of each maximum, or -1 for none."""
+    arguments = table, indices, offsets, scale_grad_by_freq, mode, sparse, weights, include_last_offset
+    bags = embedding_bag(*arguments, padding_idx if padding_idx >= 0 else None)[0]
+    others = list(map(torch.zeros_like, meta_embedding_bag(*arguments, padding_idx)[1:]))
+    if mode == _MAX:
+        bag, counts = _bags_of(indices, offsets, bags.shape[0], padding_idx)
+        is_best = (aten.embedding(table, indices) == _padded(bags)[bag]) & counts[:, None]
+        places, end = torch.arange(indices.shape[0])[:, None], indices.shape[0]
+        firsts = places.new_full((bags.shape[0] + 1, bags.shape[1]), end)
+        firsts = firsts.scatter_reduce(
+            0, bag[:, None].expand_as(is_best), torch.where(is_best, places, end), "amin"
+        )
+        others[2] = aten.constant_pad_nd(indices, [0, 1], -1)[firsts[:-1]]
+    return bags, *others
+
+
+def _bags_of(indices: Tensor, offsets: Tensor, bags: int, padding_idx: int) -> tuple[Tensor, Tensor]:
+    """The bag of each index, which is one past the last if it has none, and whether the index counts."""
+    bag = torch.searchsorted(offsets.long(), torch.arange(indices.shape[0]), right=True) - 1
+    return bag, (bag < bags) & (indices != padding_idx)
+
+
+def _padded(bags: Tensor) -> Tensor:
+    return torch.nn.functional.pad(bags, (0, 0, 0, 1))
+
+
+@rule(aten._embedding_bag_backward.default)
+def embedding_bag_backward(
+    grad: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    _bags: Tensor,
+    _sizes: Tensor,
+    best: Tensor,
+    rows: int,
+    scale_grad_by_freq: bool,
+    mode: int,
+    sparse: bool,
+    weights: Tensor | None,
+    padding_idx: int = -1,
+) -> Tensor:
+    if sparse or scale_grad_by_freq:
+        raise Unsupported("its gradient is not supported with sparse=True or scale_grad_by_freq=True")
+    table = widen(grad).new_zeros(rows, grad.shape[1])
+    if mode == _MAX:
+        shares = torch.where(best >= 0, widen(grad), 0)
+        return table.scatter_add(0, best.clamp(min=0).long(), shares).to(grad.dtype)
+    bag, counts = _bags_of(indices, offsets, grad.shape[0], padding_idx)
+    shares = _padded(widen(grad))
+    if mode != _SUM:
+        shares = shares / bag.new_zeros(shares.shape[0]).scatter_add(0, bag, counts.long())[:, None]
+    shares = shares[bag] if weights is None else shares[bag] * weights[:, None]
+    return table.index_put((indices,), torch.where(counts[:, None], shares, 0), True).to(grad.dtype)
+
+
+@rule(aten._embedding_bag_per_sample_weights_backward.default)
+def embedding_bag_weights_backward(
+    grad: Tensor, table: Tensor, indices: Tensor, offsets: Tensor, _: Tensor, mode: int, padding_idx: int = -1
+) -> Tensor:
+    bag, counts = _bags_of(indices, offsets, grad.shape[0], padding_idx)
+    products = _padded(widen(grad))[bag] * aten.embedding(table, indices)
+    return torch.where(counts, products.sum(1), 0).to(grad.dtype)
 
 
 @rule(aten.index_put.default, aten._unsafe_index_put.default)

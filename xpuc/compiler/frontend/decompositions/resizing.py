@@ -15,7 +15,7 @@ from torch._prims_common import is_contiguous_for_memory_format_or_false, sugges
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
-from xpuc.compiler.frontend.decompositions.rules import RULES, aten, rule, widen
+from xpuc.compiler.frontend.decompositions.rules import RULES, aten, composite_rule, gradients, rule, widen
 from xpuc.compiler.frontend.decompositions.strides import BY_LAYOUT
 
 Filter: TypeAlias = Callable[[Tensor], Tensor]
@@ -390,6 +390,11 @@ def sample_grid(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners:
     return functools.reduce(torch.add, map(read, itertools.product(*taps))).to(x.dtype)
 
 
+@composite_rule(aten.grid_sampler_2d_backward.default, aten.grid_sampler_3d_backward.default)
+def sample_grid_backward(grad: Tensor, x: Tensor, grid: Tensor, *options: Any) -> Any:
+    return gradients(lambda x, grid: sample_grid(x, grid, *options[:3]), grad, x, grid)
+
+
 @dataclass(frozen=True)
 class _Axis:
     extent: int
@@ -406,7 +411,13 @@ class _Axis:
             start, span = self._edges()
             folded = (place - start).abs().fmod(2 * torch.sym_max(span, 1))
             place = torch.minimum(folded, 2 * span - folded) + start
-        return place if self.padding == _ZEROS else place.clamp(0, self.extent - 1)
+        if self.padding == _ZEROS:
+            return place
+        confined = place.clamp(0, self.extent - 1)
+        if not place.requires_grad:
+            return confined
+        # Unlike that of `clamp`, this gradient is zero at the very edge too.
+        return torch.where((place > 0) & (place < self.extent - 1), place, confined.detach())
 
     def taps(self, place: Tensor, mode: int) -> list[_Tap]:
         if mode == _NEAREST:

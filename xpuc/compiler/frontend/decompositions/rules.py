@@ -56,6 +56,14 @@ def pure_overloads(packet: Any) -> list[Any]:
     return [each for each in overloads if not each._schema.is_mutable]
 
 
+def gradients(function: Rule, grad: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+    """Of a rule's result, by autograd. Only a composite rule runs early enough to ask for them."""
+    with torch.enable_grad():
+        leaves = [each.detach().requires_grad_() for each in inputs]
+        found = torch.autograd.grad(function(*leaves), leaves, grad, materialize_grads=True)
+    return tuple(each.detach().contiguous() for each in found)
+
+
 def widen(x: Tensor) -> Tensor:
     """Half types are for storage: PyTorch computes on them in float32."""
     return x.float() if x.dtype in HALVES else x

@@ -1,5 +1,6 @@
 """What a graph that was traced below autograd says of a factorization outside the operator's arguments."""
 
+import operator
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ def with_context(node: fx.Node, args: Any, kwargs: Any) -> tuple[Any, Any]:
     if node.target in _DETERMINANTS and not node.all_input_nodes[0].meta["val"].is_contiguous():
         # PyTorch factors the transpose only of a contiguous matrix, and the gradient was traced to suit that.
         return (realized(args[0]).mT,), kwargs
-    if isinstance(node.meta.get("val"), tuple | list) and not is_check(node):
-        if any(is_check(user) for part in node.users for user in part.users):
-            return args, {**kwargs, "check_errors": True}
+    parts = [user for user in node.users if user.target is operator.getitem]
+    if any(is_check(user) for part in parts for user in part.users):
+        return args, {**kwargs, "check_errors": True}
     return args, kwargs

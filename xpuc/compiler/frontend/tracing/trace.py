@@ -27,7 +27,7 @@ from torch.utils import _pytree as pytree
 from xpuc.compiler.frontend.capture.shortcuts import taking_shortcuts
 from xpuc.compiler.frontend.capture.sources import origin_of_node
 from xpuc.compiler.frontend.complex_numbers import involves_complex, make_real, with_complex_rules
-from xpuc.compiler.frontend.decompositions import COMPOSITE_RULES, Unsupported
+from xpuc.compiler.frontend.decompositions import Unsupported, composite_rule_of
 from xpuc.compiler.frontend.decompositions.rules import spell_out_axes
 from xpuc.compiler.frontend.decompositions.strides import BY_LAYOUT
 from xpuc.compiler.frontend.primitives import random_bits
@@ -326,8 +326,9 @@ class _Replay(fx.Interpreter):
 def _apply(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # Autocast chooses dtypes by operator, so it has to see the operator that the user called.
     is_plain = not torch.is_autocast_enabled("cpu")
-    if target in COMPOSITE_RULES and is_plain and (_takes_complex(target) or not involves_complex(args)):
-        value = COMPOSITE_RULES[target](*args, **kwargs)
+    rule = composite_rule_of(target)
+    if rule and is_plain and (_takes_complex(target) or not involves_complex(args)):
+        value = rule(*args, **kwargs)
         if value is not NotImplemented:
             return value
     return target(*args, **kwargs)
@@ -335,7 +336,7 @@ def _apply(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _takes_complex(target: Any) -> bool:
     """Whether the operator's composite rule takes complex operands."""
-    return bool(target.is_view) or target is aten.istft.default
+    return bool(target.is_view) or target is aten.istft.default or target.namespace == "prims"
 
 
 def _unbacked(node: fx.Node) -> set[sympy.Symbol]:

@@ -42,27 +42,51 @@ def average_bin(team: Team, images: Array, which: Array, bins: Array, means: Arr
     it varies.
     """
     channels, height, width = images.shape
-    image, _ = team.evaluator.confine(which[0], team.evaluator.shapes.of(images.tensor)[0])
+    image, _ = team.evaluator.confine(which[0], images.count)
+    down, along = ([bins[axis, column] for column in range(3)] for axis in range(2))
     for channel in team.across(0, channels):
         means[channel] = means.constant(0)
-    for rows in _samples(team, bins, 0, height, samples):
-        for columns in _samples(team, bins, 1, width, samples):
-            corners = [(y, x, down * along) for y, down in rows for x, along in columns]
+    for rows in _samples(team, down, height, samples):
+        for columns in _samples(team, along, width, samples):
+            corners = [(y, x, a * b) for y, a in rows for x, b in columns]
             for channel in team.across(0, channels):
                 a, b, c, d = (weight * images.of(image, channel, y, x) for y, x, weight in corners)
                 means[channel] += a + b + c + d
-    count = floats.maximum_number(bins[0, 2] * bins[1, 2], bins.constant(1))
+    count = floats.maximum_number(down[2] * along[2], bins.constant(1))
     for channel in team.across(0, channels):
         means[channel] /= count
 
 
-def _samples(
-    team: Team, bins: Array, axis: int, extent: Expr, samples: int
-) -> Iterator[list[tuple[Expr, Value]]]:
+@routine(steps=lambda width, channels: width * channels * 64)
+def spread_bins(
+    team: Team, line: Array, which: Array, bins: Array, grad: Array, column: Array, sums: Array, samples: int
+) -> None:
+    """The gradient of `average_bin` in the image and the row that `line` names. `column` gives the height."""
+    k, (width, channels), (pooled_rows, pooled_columns, *_) = team.k, sums.shape, bins.shape
+
+    def bin_of(*index: Expr | int) -> list[Value]:
+        return [bins.of(*index, part) for part in range(3)]
+
+    for index in team.everywhere(sums.shape):
+        sums[index] = sums.constant(0)
+    for region in team.steps(0, which.count):
+        with k.when(which.of(region).equals(line[0])):
+            for i in team.steps(0, pooled_rows):
+                for rows in _samples(team, bin_of(region, i, 0, 0), column.shape[0], samples):
+                    a, b = (k.index(y).equals(line[1]).select(weight, 0) for y, weight in rows)
+                    with k.when(a + b > 0):
+                        share = (a + b) / (bin_of(region, i, 0, 0)[2] * bin_of(region, i, 0, 1)[2])
+                        for j in team.steps(0, pooled_columns):
+                            for columns in _samples(team, bin_of(region, i, j, 1), width, samples):
+                                for channel in team.across(0, channels):
+                                    for x, weight in columns:
+                                        sums[x, channel] += share * weight * grad.of(region, i, j, channel)
+
+
+def _samples(team: Team, bin: list[Value], extent: Expr, samples: int) -> Iterator[list[tuple[Expr, Value]]]:
     """For each sample that is at most a pixel outside the image, its two pixels and their weights."""
-    k, element = team.k, bins.type.element
-    start, size, count = (bins[axis, column] for column in range(3))
-    end, zero = k.index(extent).to(element), bins.constant(0)
+    k, (start, size, count), element = team.k, bin, bin[0].type.element
+    end, zero = k.index(extent).to(element), start.like(0)
     skipped, steps = zero, Expr.of(samples)
     if not samples:
         # Samples are then nearly a pixel apart, so hardly more than `extent` count in a box of any size.

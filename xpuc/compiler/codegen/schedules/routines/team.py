@@ -215,6 +215,11 @@ class Array:
     """Its shape there, if it has that memory to itself."""
 
     @property
+    def count(self) -> Expr:
+        """The extent of the first axis."""
+        return self.team.evaluator.shapes.of(self.tensor)[0]
+
+    @property
     def shape(self) -> Index:
         return self.team.evaluator.shapes.of(self.tensor)[1:]
 
@@ -231,9 +236,9 @@ class Array:
     def at(self, *index: Expr | int) -> Value:
         return self[index]
 
-    def of(self, number: Expr, *index: Expr) -> Value:
+    def of(self, *index: Expr | int) -> Value:
         """An element of an operand whose first axis is not the batch."""
-        return self.team.evaluator.element(self.tensor, (number, *index))
+        return self.team.evaluator.element(self.tensor, _index(index))
 
     def __getitem__(self, place: _Place) -> Value:
         if self.tensor not in self.team.evaluator.dispatch.results:
