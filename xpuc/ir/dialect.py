@@ -27,6 +27,8 @@ SIZE = "xpuc.size"
 """An op with no operands, which gives the index that a size expression in the module's symbols has."""
 BUTTERFLIES = "xpuc.butterflies"
 """An op for one stage of a fast Fourier transform, which `root_ops.Butterflies` describes."""
+ROUTINE = "xpuc.routine"
+"""An op for a sequential algorithm on each problem of a batch, which `root_ops.Routine` describes."""
 
 
 def make_size_op(size: Size) -> ir.Value:
@@ -72,6 +74,10 @@ SYMBOLS = Attribute[dict[str, tuple[int, ...]]]("xpuc.symbols", "builtin.module"
 """Each symbol's lower bound and, if it has one, its upper bound. A float has neither."""
 REPORTED = Attribute[tuple[str, ...]]("xpuc.reported", PROGRAM)
 """The symbols from data that the host needs for the results."""
+ALGORITHM = Attribute[tuple[str, tuple[int, ...]]]("xpuc.algorithm", ROUTINE)
+"""Its name and its options."""
+STANDS_FOR = Attribute[tuple[str, tuple[int, ...]]]("xpuc.stands_for", "linalg.generic")
+"""The algorithm of the routine that a generic stands in for, while torch-mlir lowers the module."""
 WIDE_CALLS = Attribute[tuple[int, ...]]("xpuc.wide_calls", PROGRAM)
 """The operator calls whose operands stay in f32 under fp16, each by its `Origin.call`."""
 SCALE = Attribute[float]("xpuc.scale", "tm_tensor.attention")

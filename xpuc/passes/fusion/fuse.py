@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from xpuc.ir.dialect import DOMAIN, POSITION, REDUCED, SIZE, ValueAttributes
+from xpuc.ir.dialect import DOMAIN, POSITION, REDUCED, ROUTINE, SIZE, ValueAttributes
 from xpuc.ir.expr import to_size
 from xpuc.ir.functions import Function, programs
 from xpuc.ir.generics import Generic
@@ -170,6 +170,7 @@ class _Fusion:
     def run(self) -> None:
         steps = self._group()
         wanted = set(self.program.results)
+        wanted |= {result for root in self.roots if root.name == ROUTINE for result in root.results}
         for step in steps:
             if isinstance(step, Group):
                 wanted |= {leaf for leaf in self._leaves(step) if producer(leaf) not in step.positions}

@@ -18,7 +18,10 @@ aten = torch.ops.aten
 HALVES = (torch.float16, torch.bfloat16)
 
 RULES: dict[Any, Rule] = {}
-"""Applied wherever the operator turns up, inside other rules too. Mutation has been removed by then."""
+"""Applied wherever the operator turns up, inside other rules too. Mutation has been removed by then.
+
+An operator of a library that may not be loaded is entered by its name, such as "torchvision::nms".
+"""
 
 COMPOSITE_RULES: dict[Any, Rule] = {}
 """Applied to the model's own calls, before PyTorch's dispatcher can break them up in its own way."""
@@ -51,6 +54,14 @@ def pure_overloads(packet: Any) -> list[Any]:
     """Those of an operator that write to no argument."""
     overloads = [getattr(packet, name) for name in packet.overloads()]
     return [each for each in overloads if not each._schema.is_mutable]
+
+
+def gradients(function: Rule, grad: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+    """Of a rule's result, by autograd. Only a composite rule runs early enough to ask for them."""
+    with torch.enable_grad():
+        leaves = [each.detach().requires_grad_() for each in inputs]
+        found = torch.autograd.grad(function(*leaves), leaves, grad, materialize_grads=True)
+    return tuple(each.detach().contiguous() for each in found)
 
 
 def widen(x: Tensor) -> Tensor:
