@@ -86,7 +86,8 @@ def _flops_of(dispatch: Dispatch) -> Expr:
         if op.name == "linalg.generic":
             generic = shapes.generic(op)
             if steps := sum(map(_is_arithmetic, generic.steps)):
-                turns = dispatch.steps if generic is dispatch.runs else product(shapes.extents(generic))
+                is_sparse = generic is dispatch.runs or generic.expert is not None
+                turns = dispatch.steps if is_sparse else product(shapes.extents(generic))
                 counts.append(turns * steps)
     if dispatch.attention:
         counts.append(_attention_flops(dispatch.attention, shapes))
@@ -99,10 +100,16 @@ def _bytes_of(dispatch: Dispatch) -> Expr:
     reach = product(dispatch.extents)
     if dispatch.attention:
         reach = total(map(shapes.count, dispatch.attention.inputs))
-    reads = [(tensor, reach * len(list(tensor.uses))) for tensor in dispatch.arguments if is_tensor(tensor)]
+    reads = {tensor: reach * len(list(tensor.uses)) for tensor in dispatch.arguments if is_tensor(tensor)}
+    if dispatch.expert is not None:
+        # The first loop of such a GEMM is over the rows or batches that choose.
+        choices, experts = dispatch.extents[0], dispatch.extents[dispatch.expert]
+        for load in dispatch.operand_loads(1):
+            reads[load.tensor] = shapes.count(load.tensor) // experts * choices
     writes = [(tensor, product(dispatch.extents)) for tensor in dispatch.results]
     return total(
-        minimum(shapes.count(tensor), most) * element_bytes(tensor) for tensor, most in reads + writes
+        minimum(shapes.count(tensor), most) * element_bytes(tensor)
+        for tensor, most in [*reads.items(), *writes]
     )
 
 

@@ -85,6 +85,12 @@ FOURIER = Attribute[bool]("xpuc.fourier", "linalg.generic")
 """It is a forward transform, from the parts `[row, place]` to `[row, part, term]`."""
 RUNS = Attribute[bool]("xpuc.runs", "linalg.generic")
 """It folds runs of its first input's rows. Only the steps from its second input up to its third count."""
+EXPERTS = Attribute[str]("xpuc.experts", "linalg.generic")
+"""It is a GEMM that also sums over the first axis of its right operand, of which one step counts for a row.
+
+If "chosen", a third input names that expert for each batch. If "sorted", each expert has the rows from its
+element of a third input up to that of a fourth.
+"""
 
 # From the passes that optimize.
 RUN = Attribute[int]("xpuc.run", BUTTERFLIES)

@@ -87,9 +87,15 @@ class Dispatch:
         return next((each for each in self.reductions if RUNS.is_on(each.op)), None)
 
     @property
+    def expert(self) -> int | None:
+        """The loop over its GEMM's experts, if that has any."""
+        return self.reductions[0].expert if self.reductions else None
+
+    @property
     def steps(self) -> Expr:
-        """Of the domain. Runs together pass once over the reduced loop."""
-        return product(self.extents[bool(self.runs) :])
+        """Of the domain. Runs together pass once over the reduced loop, and a row meets one expert."""
+        skipped = 0 if self.runs else self.expert
+        return product(extent for dim, extent in enumerate(self.extents) if dim != skipped)
 
     @cached_property
     def attention(self) -> Attention | None:

@@ -11,6 +11,7 @@ from typing import TypeAlias
 from torch_mlir import ir
 
 from xpuc.format.sizes import Size, symbols_in
+from xpuc.ir.dialect import EXPERTS
 from xpuc.ir.expr import ZERO, Expr, Index, from_size
 from xpuc.ir.ops import (
     body_of,
@@ -147,8 +148,19 @@ class Generic:
         return Fold(combiner.name, terms[0]) if len(terms) == len(list(total.uses)) == 1 else None
 
     @cached_property
+    def expert(self) -> int | None:
+        """The loop over the experts, if it is a GEMM that has them."""
+        return self.plain_loops(1)[0] if EXPERTS.is_on(self.op) else None
+
+    @property
+    def has_sorted_rows(self) -> bool:
+        return EXPERTS.get(self.op, "") == "sorted"
+
+    @cached_property
     def is_product(self) -> bool:
         """Whether it sums products of its two inputs in f32, as matmuls and convolutions do."""
+        if self.expert is not None:
+            return True
         if self.inputs != 2 or self.fold is None or self.fold.combiner != "arith.addf" or not self.reduced:
             return False
         multiply = producer(self.fold.term)
@@ -177,23 +189,30 @@ class Roles:
     columns: tuple[int, ...]
     depth: tuple[int, ...]
     """A convolution's window comes first and its channels last, which is how its image is laid out."""
+    experts: tuple[int, ...]
 
     @staticmethod
     def of(gemm: Generic, extents: Index) -> Roles:
         left, right = gemm.loops_of(0), gemm.loops_of(1)
+        if gemm.expert is not None:
+            right |= gemm.loops_of(2)
         parallel = [loop for loop in gemm.parallel if extents[loop] != 1]
-        depth = [loop for loop in gemm.reduced if extents[loop] != 1]
+        depth = [loop for loop in gemm.reduced if extents[loop] != 1 and loop != gemm.expert]
         return Roles(
             batch=tuple(loop for loop in parallel if (loop in left) == (loop in right)),
             rows=tuple(loop for loop in parallel if loop in left - right),
             columns=tuple(loop for loop in parallel if loop in right - left),
             depth=tuple(sorted(depth, key=lambda loop: loop in gemm.plain_loops(0))),
+            experts=() if gemm.expert is None else (gemm.expert,),
         )
 
     @property
     def is_contraction(self) -> bool:
-        """Whether both operands are reused, so that tiles pay. Otherwise it is a reduction like any other."""
-        return bool(self.rows and self.columns)
+        """Whether both operands are reused, so that tiles pay. Otherwise it is a reduction like any other.
+
+        One with experts never is, since that would pass over all of them.
+        """
+        return bool(self.experts or (self.rows and self.columns))
 
     def has_few_rows(self, extents: Index) -> bool:
         """Whether it is a GEMV or nearly so, as in decoding, and so bound by reading the right operand."""

@@ -31,7 +31,7 @@ class DeferNorms(ProgramPass):
         for gemv in shapes.generics(program):
             if gemv.is_product and not gemv.is_windowed(0):
                 roles = shapes.roles(gemv)
-                if roles.columns and roles.depth and not (roles.rows or roles.batch):
+                if roles.columns and roles.depth and not (roles.rows or roles.batch or roles.experts):
                     with ir.InsertionPoint(gemv.op), gemv.op.location:
                         if found := norms.split(gemv.op.operands[0]):
                             gemv.op.result.replace_all_uses_with(_scaled_after(gemv, *found, shapes))

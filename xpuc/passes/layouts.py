@@ -102,9 +102,8 @@ class Layouts(Pass):
             ]
             return list(dict.fromkeys(moved))
 
-        order = dims_of(
-            roles.columns + roles.batch + roles.depth if roles.columns else roles.depth + roles.batch
-        )
+        batch = roles.batch + roles.experts
+        order = dims_of(roles.columns + batch + roles.depth if roles.columns else roles.depth + batch)
         others = [dim for dim in range(len(load.index)) if dim not in order]
         if not len(roles.columns) == len(dims_of(roles.columns)) == 1:
             return Layout((*order, *others))

@@ -43,6 +43,7 @@ class SplitReductions(ProgramPass):
                 generic.reduced
                 and generic.fold
                 and not RUNS.is_on(generic.op)
+                and generic.expert is None
                 and self._is_long(generic, shapes)
             ):
                 with ir.InsertionPoint(generic.op), generic.op.location:

@@ -127,7 +127,7 @@ class Evaluator:
     def finish_gemm(self, total: Value, loops: Index, condition: Value | None = None) -> None:
         """The epilogue: add the starting value to a sum of products, and write all that follows from it."""
         (contraction,) = self.dispatch.reductions
-        self.totals[contraction.op.result] = total + self.operand(contraction, 2, loops)
+        self.totals[contraction.op.result] = total + self.operand(contraction, contraction.inputs, loops)
         self.store(self.dispatch.results, loops, condition)
 
     def _compute(self, tensor: ir.Value, index: Index) -> Value:

@@ -64,6 +64,17 @@ attention = _define(
 """What `root_ops.Attention` describes. The bias is float32, and the last axis of the others is static."""
 
 
+def _multiplied(x: Tensor, weights: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(*x.shape[:-1], weights.shape[-1], dtype=torch.float32)
+
+
+chosen_mm = _define("chosen_mm(Tensor x, Tensor weights, Tensor choices) -> Tensor", _multiplied)
+"""`torch.bmm(x, weights[choices])` in float32. The choices are int32, and in range."""
+
+sorted_mm = _define("sorted_mm(Tensor x, Tensor weights, Tensor starts, Tensor ends) -> Tensor", _multiplied)
+"""The rows from each int32 start to its end times that matrix of `weights`, in float32. They cover `x`."""
+
+
 def _example_part(z: Tensor, which: int) -> Tensor:
     return z.new_empty_strided(z.shape, z.stride(), dtype=z.dtype.to_real())
 

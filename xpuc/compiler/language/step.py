@@ -98,8 +98,8 @@ def with_cache(model: Any, context_length: int, cache_dtype: torch.dtype | None)
     twin = copy.deepcopy(model, shared).eval()
     _fix_frequencies(twin)
     if getattr(twin.config, "_experts_implementation", None):
-        # The others group the tokens by expert, in sizes that depend on the data.
-        twin.set_experts_implementation("batched_mm")
+        # It takes any sizes and copies no weights. Export captures another in its place.
+        twin.set_experts_implementation("eager")
     run = _Runner(twin)
 
     def forward(input_ids: Tensor, attention_mask: Tensor) -> Tensor:

@@ -272,7 +272,7 @@ class KernelBuilder:
     # Control flow
 
     @contextmanager
-    def when(self, condition: Value | None) -> Iterator[None]:
+    def when(self, condition: Value | None, *, returns: bool = False) -> Iterator[None]:
         """Code that runs if `condition` holds. None always does."""
         if condition is None:
             yield
@@ -284,8 +284,13 @@ class KernelBuilder:
             self._branch_if(condition, body, merge)
         with self._inside(body):
             yield
-            self.op("Branch", None, successors=[merge])
+            self.op("Return" if returns else "Branch", None, successors=[] if returns else [merge])
         self.op("mlir.merge", None, at=ir.InsertionPoint(merge))
+
+    def return_if(self, condition: Value) -> None:
+        """Before a barrier, all of a work-group must agree."""
+        with self.when(condition, returns=True):
+            pass
 
     def below(self, index: Expr, limit: Expr | int) -> Value | None:
         return self.holds([limit - index - 1])

@@ -23,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend.capture.examples import fits_input
+from xpuc.compiler.frontend.capture.experts import capturing_experts
 from xpuc.compiler.frontend.capture.interception import replacing, site_of
 from xpuc.compiler.frontend.capture.shortcuts import taking_shortcuts
 from xpuc.compiler.frontend.capture.sources import site_of_exception, summary_of
@@ -102,6 +103,7 @@ def exporting() -> Iterator[None]:
         contextlib.redirect_stderr(io.StringIO()),
         # nn.Transformer reads a mask to see whether it is the causal one. Applying it gives the same result.
         replacing(transformer, "_detect_is_causal_mask", _is_declared_causal),
+        capturing_experts(),
     ):
         yield
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch_mlir.extras.fx_decomp_util import get_decomposition_table
 
+from xpuc.compiler.frontend.decompositions.experts import transformers_rules
 from xpuc.compiler.frontend.decompositions.rules import COMPOSITE_RULES, RULES, Rule, Unsupported
 from xpuc.compiler.frontend.registering import import_submodules
 
@@ -20,4 +21,4 @@ import_submodules(__name__)
 def decomposition_table(kept: Container[Any]) -> dict[Any, Rule]:
     """PyTorch's decompositions of the operators in `kept` are left out."""
     core = {operator: each for operator, each in get_decomposition_table().items() if operator not in kept}
-    return core | RULES
+    return core | RULES | transformers_rules()

@@ -4,7 +4,7 @@ import math
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from xpuc.compiler.frontend import primitives
@@ -50,6 +50,15 @@ def wide_matmul(a: Tensor, b: Tensor) -> Tensor:
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (x.expand(*batch, *x.shape[-2:]).reshape(math.prod(batch), *x.shape[-2:]) for x in (a, b))
     return torch.bmm(widen(a), widen(b)).reshape(*batch, a.shape[1], b.shape[2])
+
+
+def narrow_factors(product: fx.Node) -> list[fx.Node]:
+    """The operands of a traced `mm` or `bmm`. One that accumulates in float32 reads halves as they are."""
+    wide: Any = list(product.args)
+    narrow = [each.args[0] if each.target is aten._to_copy.default else each for each in wide]
+    first, second = (each.meta["val"].dtype for each in narrow)
+    is_widened = first == second and first in HALVES and product.meta["val"].dtype == torch.float32
+    return narrow if is_widened else list(wide)
 
 
 @rule(aten.mm.default, aten.bmm.default)

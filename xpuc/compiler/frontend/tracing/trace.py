@@ -43,6 +43,7 @@ from xpuc.compiler.frontend.tracing.aliases import (
     views_of,
     written_nodes,
 )
+from xpuc.compiler.frontend.tracing.gathered_weights import read_experts_in_place
 from xpuc.compiler.frontend.tracing.templates import Templates, realized
 from xpuc.format.weights import RANDOM_STATE
 from xpuc.ir.origin import Origin, Refusal
@@ -163,6 +164,7 @@ def _trace(
             # An operator whose result is cached would not ask its questions.
             fake_mode.shape_env.fake_tensor_cache.clear()
         result.graph = make_fx(run, with_complex_rules(table))(*map(_fresh_like, examples)).graph
+        read_experts_in_place(result.graph, len(inputs), table)
     if shape_env := fake_mode.shape_env:
         # A decomposition that finds two sizes unequal takes its general path, which serves equal ones too.
         guards = [guard.expr for guard in shape_env.guards if not isinstance(guard.expr, sympy.Ne)]

@@ -7,12 +7,13 @@ from itertools import product
 from typing import TypeAlias, TypeVar
 
 from xpuc.compiler.codegen.evaluator import Evaluator
+from xpuc.compiler.codegen.schedules.common.experts import SortedRows, choose_expert
 from xpuc.compiler.codegen.schedules.common.space import Space, likely_sizes, loops_at, spell_sizes
 from xpuc.compiler.codegen.spirv.builder import Value, vector
 from xpuc.compiler.codegen.spirv.memory import Memory
 from xpuc.ir.dispatches import Access, Dispatch
 from xpuc.ir.expansions import Expansion
-from xpuc.ir.expr import ZERO, Expr, Index, ceil_div, maximum, variable
+from xpuc.ir.expr import ONE, ZERO, Expr, Index, ceil_div, maximum, variable
 from xpuc.ir.generics import Roles
 from xpuc.ir.ops import element_bytes, element_of, producer
 from xpuc.ir.shapes import LARGEST_INDEX
@@ -32,6 +33,10 @@ class Gemm:
         self.batch, self.rows, self.columns, self.depth = (
             Space(self.dispatch, dims) for dims in (roles.batch, roles.rows, roles.columns, roles.depth)
         )
+        self.sorted = SortedRows(evaluator, roles) if self.generic.has_sorted_rows else None
+        if self.sorted:
+            self.batch, self.rows = self.sorted.batch, self.sorted.rows
+        self._expert = {loop: self.dispatch.loops[loop] for loop in roles.experts}
         self.sides = (self.rows, self.columns)
         """What each operand runs along, besides the depth."""
         self.elements = [element_of(operand) for operand in self.generic.operands[:2]]
@@ -70,12 +75,17 @@ class Gemm:
 
     def likely_sizes(self) -> list[tuple[int, ...]]:
         """The batch, rows, columns and depth to tune for: one set, or three that span the dynamic ranges."""
-        return likely_sizes([space.size for space in (self.batch, self.rows, self.columns, self.depth)])
+        return likely_sizes(self._sizes)
+
+    @property
+    def _sizes(self) -> list[Expr]:
+        rows = self.sorted.mean_rows if self.sorted else self.rows.size
+        return [self.batch.size, rows, self.columns.size, self.depth.size]
 
     @property
     def problem(self) -> str:
         """What a tuned tile is filed under: all that sets one GEMM's speed apart from another's."""
-        sizes = spell_sizes([space.size for space in (self.batch, self.rows, self.columns, self.depth)])
+        sizes = spell_sizes(self._sizes)
         ways = "".join("d" if self.runs_along_depth(operand) else "s" for operand in range(2))
         types = (
             f"i{codes.bits}" if codes else own for codes, own in zip(self.codes, self.elements, strict=True)
@@ -84,7 +94,16 @@ class Gemm:
 
     def count_tiles(self, rows: int, columns: int) -> Index:
         """How many of this size cover the result: along the batch, down and across."""
+        if self.sorted:
+            return self.sorted.count_tiles(rows), ONE, ceil_div(self.columns.size, columns)
         return self.batch.size, ceil_div(self.rows.size, rows), ceil_div(self.columns.size, columns)
+
+    def enter(self, batch: Expr, rows: int = 1) -> None:
+        """Before a kernel loads anything: its work-group's batch, and how many rows a tile has."""
+        if self.sorted:
+            self.sorted.enter(batch, rows)
+        elif self._expert:
+            choose_expert(self.evaluator, self.batch.at(batch))
 
     def readable(self, operand: int) -> Expr:
         """How far along its side an operand may be read. A packed one has whole panels."""
@@ -133,9 +152,8 @@ class Gemm:
         return Read(self.generic.operands[operand], index)
 
     def _loops(self, operand: int, batch: Expr, along: Expr, depth: Expr) -> Index:
-        return loops_at(
-            self.dispatch, self.batch.at(batch), self.sides[operand].at(along), self.depth.at(depth)
-        )
+        places = self.batch.at(batch), self.sides[operand].at(along), self.depth.at(depth)
+        return loops_at(self.dispatch, *places, self._expert)
 
     def output(self, batch: Expr, row: Expr, column: Expr) -> Index:
         return loops_at(self.dispatch, self.batch.at(batch), self.rows.at(row), self.columns.at(column))
@@ -258,7 +276,7 @@ def is_gemv(dispatch: Dispatch) -> bool:
     roles = Roles.of(dispatch.reductions[0], dispatch.extents)
     if not roles.has_few_rows(dispatch.extents) or Space(dispatch, roles.depth).size.constant is None:
         return False
-    if any(map(dispatch.spans_reduction, dispatch.results)):
+    if dispatch.reductions[0].has_sorted_rows or any(map(dispatch.spans_reduction, dispatch.results)):
         return False
     return _panel_width(dispatch, roles) > 0
 

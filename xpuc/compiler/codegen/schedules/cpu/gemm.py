@@ -36,15 +36,17 @@ def emit_cpu_gemm(kernel: Kernel, evaluator: Evaluator) -> str:
     if gemv:
         items = ceil_div(gemm.columns.size, tile.columns)
         item, _ = kernel.grid(gemm.batch.size * items)
+        gemm.enter(item // items)
         block = IntegerGemvBlock if is_integer else GemvBlock
         block(gemm, tile, (item // items, ZERO, item % items * LANES), Expr.of(tile.columns)).emit()
         return f"GEMV {tile.rows}x{tile.columns}" + ", in int8" * is_integer
 
-    row_blocks = ceil_div(gemm.rows.size, tile.rows)
+    batches, row_blocks, _ = gemm.count_tiles(tile.rows, tile.columns)
     pairs = _pairs_at_run_time(gemm, tile, row_blocks, k.target)
     column_blocks = ceil_div(gemm.columns.size, tile.columns if pairs is None else pairs * PAIR)
-    item, _ = kernel.grid(gemm.batch.size * row_blocks * column_blocks)
+    item, _ = kernel.grid(batches * row_blocks * column_blocks)
     row, batch = item // column_blocks % row_blocks, item // column_blocks // row_blocks
+    gemm.enter(batch, tile.rows)
     across = item % column_blocks
     if pairs is None:
         column = across * tile.columns

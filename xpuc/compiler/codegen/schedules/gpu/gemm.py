@@ -68,6 +68,7 @@ class _Group:
         group, self.item = kernel.grid(product(tiles), self.group_size)
         kernel.doubles_registers = planner.doubles_registers(tile)
         batch, row, column = delinearize(group, tiles)
+        gemm.enter(batch, tile.rows)
         self.corner: Corner = batch, row * tile.rows, column * tile.columns
         self.rounds = ceil_div(gemm.depth.size, tile.depth)
         self.slots = int(min(tile.prefetch_rounds, max(self.rounds.interval[1], 1)))

@@ -227,6 +227,8 @@ def row_spans(dispatch: Dispatch, target: Target) -> tuple[RowSpan, ...]:
     if not (dispatch.roles and any(each.right in dispatch.matrix_elements for each in target.matrices)):
         return ()
     rows, columns = (Space(dispatch, dims).size for dims in (dispatch.roles.rows, dispatch.roles.columns))
+    if dispatch.expert is not None and dispatch.reductions[0].has_sorted_rows:
+        rows //= dispatch.extents[dispatch.expert]
     if columns.constant is None or rows.interval[0] > _FEW_ROWS or rows.interval[1] < 2 * _FEW_ROWS:
         return ()
     are_many = minimum(maximum(rows - _FEW_ROWS, 0), 1)
@@ -298,7 +300,8 @@ class Planner:
 
     def instruction_for(self, tile: GpuTile) -> MatrixInstruction:
         """Neighbouring sub-groups make a pair only if they have the same rows."""
-        is_even = tile.patches[2] % 2 == 0 and not self.gemm.dispatch.stops_after_fault
+        may_end_early = self.gemm.dispatch.stops_after_fault or self.gemm.sorted
+        is_even = tile.patches[2] % 2 == 0 and not may_end_early
         return self.instruction.paired_if(is_even)
 
     def leaves_from_registers(self, tile: GpuTile) -> bool:

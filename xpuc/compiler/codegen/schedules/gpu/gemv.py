@@ -44,6 +44,7 @@ def emit_gpu_gemv(kernel: Kernel, evaluator: Evaluator) -> str:
 
     group, item = kernel.grid(gemm.batch.size * panels, parts * across)
     batch, first_column = group // panels, group % panels * width
+    gemm.enter(batch)
     part, column = item // across, item % across * _LANES
     strip = _Strip(gemm, batch, first_column + column, run, is_ragged=turns * parts * run != gemm.depth.size)
     unrolled = 1 if parts * across >= wanted else min(turns, _MOST_UNROLLED // rows)

@@ -48,6 +48,7 @@ def emit_xmx_gemv(kernel: Kernel, evaluator: Evaluator) -> str:
 
     group, item = kernel.grid(gemm.batch.size * strips, group_size)
     batch, first_column = group // strips, group % strips * width
+    gemm.enter(batch)
     unit = XmxUnit(kernel, instruction, item, parts)
     strip = _Strip(unit, codes, batch, first_column, width)
     # All sub-groups take as many turns: a dpas under a branch that parts two of them halves Arc A's threads.

@@ -1,7 +1,7 @@
 """xpuc's own operators."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
@@ -22,7 +22,7 @@ from xpuc.compiler.frontend.lowering.direct.builder import (
     shape_of,
 )
 from xpuc.compiler.frontend.primitives import correlate, random_bits, route
-from xpuc.ir.dialect import CAUSAL, EITHER, FOURIER, IN_ORDER, RUNS, SCALE
+from xpuc.ir.dialect import CAUSAL, EITHER, EXPERTS, FOURIER, IN_ORDER, RUNS, SCALE
 from xpuc.ir.generics import make_generic, make_neutral, make_scan
 from xpuc.ir.ops import create
 from xpuc.ir.root_ops import ATTENTION
@@ -53,9 +53,7 @@ def _fold_runs(
     neutral = make_neutral(combiner, element)
 
     def take(term: ir.Value, start: ir.Value, end: ir.Value, total: ir.Value) -> ir.Value:
-        place = arith.index_cast(start.type, linalg.IndexOp(2).result)
-        bounds = ((arith.CmpIPredicate.sge, start), (arith.CmpIPredicate.slt, end))
-        counts = arith.andi(*(arith.cmpi(order, place, bound) for order, bound in bounds))
+        counts = _is_within(arith.index_cast(start.type, linalg.IndexOp(2).result), start, end)
         return create(combiner, element, total, arith.select(counts, term, neutral)).result
 
     output = linalg.fill(neutral, outs=[b.empty(shape_of(node), element)])
@@ -74,6 +72,52 @@ def _either(b: Builder, in_order: ir.Value, unordered: fx.Node) -> ir.Value:
     )
     EITHER.set(either.owner.operation, True)
     return either
+
+
+@lowers(primitives.chosen_mm)
+def _chosen_mm(b: Builder, node: fx.Node, x: fx.Node, weights: fx.Node, choices: fx.Node) -> ir.Value:
+    def is_chosen(expert: ir.Value, choice: ir.Value) -> ir.Value:
+        return arith.cmpi(arith.CmpIPredicate.eq, expert, choice)
+
+    operands = [(x, [0, 1, 3]), (weights, [4, 3, 2]), (choices, [0])]
+    return _experts(b, node, "chosen", operands, 4, is_chosen)
+
+
+@lowers(primitives.sorted_mm)
+def _sorted_mm(
+    b: Builder, node: fx.Node, x: fx.Node, weights: fx.Node, starts: fx.Node, ends: fx.Node
+) -> ir.Value:
+    operands = [(x, [0, 2]), (weights, [3, 2, 1]), (starts, [3]), (ends, [3])]
+    return _experts(b, node, "sorted", operands, 0, _is_within)
+
+
+def _experts(
+    b: Builder,
+    node: fx.Node,
+    kind: str,
+    operands: Sequence[tuple[fx.Node, list[int]]],
+    tested: int,
+    counts: Callable[..., ir.Value],
+) -> ir.Value:
+    """A sum over K and the experts. `counts` takes the loop `tested`, and the operands after the factors."""
+    f32, rank = b.element(torch.float32), len(shape_of(node))
+
+    def add(*scalars: ir.Value) -> ir.Value:
+        term = arith.mulf(*(each if each.type == f32 else arith.extf(f32, each) for each in scalars[:2]))
+        place = arith.index_cast(b.element(torch.int32), linalg.IndexOp(tested).result)
+        return arith.addf(
+            scalars[-1], arith.select(counts(place, *scalars[2:-1]), term, arith.constant(f32, 0.0))
+        )
+
+    inputs = [(b.tensor(each), loops) for each, loops in operands]
+    product = b.generic([*inputs, (b.filled(shape_of(node), f32, 0.0), range(rank))], rank + 2, add)
+    EXPERTS.set(product.owner.operation, kind)
+    return product
+
+
+def _is_within(place: ir.Value, start: ir.Value, end: ir.Value) -> ir.Value:
+    bounds = ((arith.CmpIPredicate.sge, start), (arith.CmpIPredicate.slt, end))
+    return arith.andi(*(arith.cmpi(order, place, bound) for order, bound in bounds))
 
 
 @lowers(primitives.running_max)

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch_mlir import ir
 from torch_mlir.dialects import arith, cf, linalg, tensor
 
+from xpuc.compiler.frontend.decompositions.linear_algebra import narrow_factors
 from xpuc.compiler.frontend.decompositions.rules import HALVES, aten
 from xpuc.compiler.frontend.lowering.direct.builder import (
     Builder,
@@ -137,25 +138,14 @@ def _extremum(
 
 
 @lowers(aten.mm.default, aten.bmm.default)
-def _product(b: Builder, node: fx.Node, left: fx.Node, right: fx.Node) -> ir.Value | None:
+def _product(b: Builder, node: fx.Node, *_: fx.Node) -> ir.Value | None:
     dtype = example_of(node).dtype
     if dtype in HALVES or dtype == torch.bool:
         return None
-    narrow = [_before_widening(left), _before_widening(right)]
-    if dtype == torch.float32 and example_of(narrow[0]).dtype == example_of(narrow[1]).dtype:
-        left, right = narrow
+    left, right = narrow_factors(node)
     multiply = linalg.matmul if node.target is aten.mm.default else linalg.batch_matmul
     start = b.filled(shape_of(node), b.element(dtype), 0.0 if dtype.is_floating_point else 0)
     return multiply(b.tensor(left), b.tensor(right), outs=[start])
-
-
-def _before_widening(node: fx.Node) -> fx.Node:
-    """A GEMM that accumulates in float32 reads half operands as they are."""
-    if node.target is aten._to_copy.default:
-        source = node.all_input_nodes[0]
-        if example_of(source).dtype in HALVES:
-            return source
-    return node
 
 
 # A reshape between symbolic shapes, as one `tensor.collapse_shape` and one `tensor.expand_shape`.
