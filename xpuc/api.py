@@ -164,12 +164,10 @@ def compile_training(
         targets: As for `compile`, and so are `fp64`, `tunable`, `tuning`, `dump_ir` and `progress`.
         precision: `fp16` or `bf16` for the operands of matmuls and convolutions. The weights stay
             in float32, and with `fp16` the loss is scaled.
-        quantize: Must be `None`.
+        quantize: `int8` or `int4` for the frozen weights, as under LoRA. The trained ones stay floats.
         max_grad_norm: Clips the gradients as `torch.nn.utils.clip_grad_norm_` does.
         data_parallel: Cuts the step between the gradients and the update, so that ranks can average there.
     """
-    if quantize is not None:
-        raise XpucError("quantized weights cannot be trained", "quantize the trained model with xpuc.compile")
     folder = None if dump_ir is None else as_path(dump_ir)
     tiles = {} if tuning is None else read_tuning(as_path(tuning))
     with _compiling(progress) as report:
@@ -177,7 +175,15 @@ def compile_training(
             from xpuc.compiler.options import CompileOptions
 
             options = CompileOptions(
-                targets, fp64, precision, None, folder, tiles, tunable, keeps_weights=True, scales_loss=True
+                targets,
+                fp64,
+                precision,
+                quantize,
+                folder,
+                tiles,
+                tunable,
+                keeps_weights=True,
+                scales_loss=True,
             )
             # After the options, so that a mistake in them does not wait for PyTorch to load.
             stage("import PyTorch")

@@ -1,6 +1,6 @@
 """`quantize=`: weights, and activations if asked, become codes and scales, which kernels expand."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -15,7 +15,7 @@ from xpuc.ir.expansions import GROUPS, make_expansion, make_inline
 from xpuc.ir.expr import ZERO, Expr
 from xpuc.ir.functions import Function, programs
 from xpuc.ir.generics import Generic, Roles, make_generic
-from xpuc.ir.ops import element_of, erase_unused, producer
+from xpuc.ir.ops import dependencies, element_of, erase_unused, producer, walk
 from xpuc.ir.origin import origins_of
 from xpuc.ir.root_ops import domain_loops
 from xpuc.ir.shapes import Shapes, make_accumulator, make_empty, tensor_type
@@ -32,7 +32,7 @@ _TINY = 2.0**-120
 
 @dataclass(frozen=True)
 class Quantize(Pass):
-    """It takes the weights that are only multiplied or embedded, unless they are exact or constants.
+    """It takes the weights that are only multiplied or embedded, but no exact one, constant or router.
 
     The argument becomes the codes, with the attribute `xpuc.quantization`, and a new one brings the scales.
     """
@@ -46,11 +46,18 @@ class Quantize(Pass):
     def apply(self, module: ir.Module) -> None:
         shapes, found = Shapes(module), programs(module)
         arguments: dict[str, list[_WeightArgument]] = {}
+        routers = {op for program in found for op in _routers(program, shapes)}
         for program in found:
+            order = {op: place for place, op in enumerate(walk(program.op))}
             for weight, each in program.takes.items():
                 if each.weight and not (each.exact or each.constant) and element_of(weight) in _FLOATS:
-                    arguments.setdefault(each.weight, []).append(_WeightArgument(program, weight, shapes))
-        forms = {name: self._form(name, each) for name, each in arguments.items()}
+                    argument = _WeightArgument(program, weight, shapes, order)
+                    arguments.setdefault(each.weight, []).append(argument)
+        forms = {
+            name: self._form(name, each)
+            for name, each in arguments.items()
+            if not any(use.op in routers for argument in each for use in argument.uses)
+        }
         lefts = _Activations(shapes)
         for name, form in forms.items():
             if form:
@@ -64,7 +71,10 @@ class Quantize(Pass):
             program.commit()
 
     def _form(self, name: str, arguments: list["_WeightArgument"]) -> Quantization | None:
-        """How to store a weight for all entry points, or None if any of them needs the weight as it is."""
+        """How to store a weight for all entry points, or None if any of them needs the weight as it is.
+
+        The groups suit the first use. A backward pass, which comes later, sums across them.
+        """
         uses = [use for argument in arguments for use in argument.uses]
         axes = [argument.axis(use) for argument in arguments for use in argument.uses]
         shape = tuple(arguments[0].weight.type.shape)
@@ -76,6 +86,22 @@ class Quantize(Pass):
         return Quantization(
             bits, axis, GROUPS[bits], shape, f"{name}.scales", "float16" if is_half else "float32"
         )
+
+
+def _routers(program: Function, shapes: Shapes) -> Iterator[ir.Operation]:
+    """The GEMMs that score a mixture's experts. They are small, and an error there picks another expert."""
+    for gemm in shapes.generics(program):
+        if gemm.expert is None:
+            continue
+        pending, seen = gemm.operands[2 : gemm.inputs], set()
+        while pending:
+            if (op := producer(pending.pop())) is None or op in seen:
+                continue
+            seen.add(op)
+            if not shapes.gemm(op):
+                pending += dependencies(op)
+            elif shapes.of(op.result)[-1:] == shapes.of(gemm.operands[1])[:1]:
+                yield op
 
 
 @dataclass(frozen=True)
@@ -96,9 +122,11 @@ class _Use:
 class _WeightArgument:
     """An entry point's argument for a weight."""
 
-    def __init__(self, program: Function, weight: ir.Value, shapes: Shapes) -> None:
+    def __init__(
+        self, program: Function, weight: ir.Value, shapes: Shapes, order: Mapping[ir.Operation, int]
+    ) -> None:
         self.program, self.weight, self.shapes = program, weight, shapes
-        self.uses = list(self._uses_of(weight))
+        self.uses = sorted(self._uses_of(weight), key=lambda use: order[use.op])
         self._wide: dict[ir.Value, ir.Value] = {}
 
     def _passes_on(self, op: ir.Operation) -> bool:

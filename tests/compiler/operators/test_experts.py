@@ -75,6 +75,7 @@ def cost(model, count, field, **options):
 
 def test_a_call_costs_what_the_chosen_experts_do():
     model, active = Gathered(16, 256, 128), 2 * 3 * 256 * 128
+    assert active / 2 < cost(model, 1, "nbytes", quantize="int4") < 0.6 * active + 4 * 16 * 256 * 2
     assert active * 4 < cost(model, 1, "nbytes") < 1.1 * active * 4
     assert 100 * active * 2 < cost(model, 100, "flops") < 1.1 * 100 * active * 2
 

@@ -129,7 +129,8 @@ def branching(output, target):
         ({"loss_fn": lambda output, _: output.detach().sum()}, "does not depend on any parameter"),
         ({"inputs": (torch.ones(4, 7),)}, "Linear cannot be captured"),
         ({"max_grad_norm": 0}, "max_grad_norm cannot be 0"),
-        ({"quantize": "int8"}, "quantized weights cannot be trained"),
+        ({"quantize": "int8"}, "is for frozen weights, and the optimizer trains all"),
+        ({"quantize": "w4a8"}, "rounds activations.*\n.*quantize='int4'"),
         ({"dynamic_shapes": {"x": None}}, "which are input, target"),
     ],
 )

@@ -1,6 +1,6 @@
 """From the user's model, loss and optimizer to an artifact that trains."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from functools import partial
 from numbers import Real
@@ -19,7 +19,7 @@ from xpuc.compiler.frontend.eager.comparison import compare_with_eager
 from xpuc.compiler.frontend.eager.dry_run import DryRun, EagerCall
 from xpuc.compiler.frontend.eager.python_state import refuse_kept_sizes, refuse_python_state
 from xpuc.compiler.frontend.graphs import tensors_in
-from xpuc.compiler.options import CompileOptions
+from xpuc.compiler.options import QUANTIZATIONS, CompileOptions
 from xpuc.compiler.pipeline import compile_model
 from xpuc.compiler.training.examples import TARGET, Examples
 from xpuc.compiler.training.optimizer import Optimizer
@@ -50,6 +50,8 @@ def compile_step(
     captured = Optimizer(optimizer, tensors.names, max_grad_norm, scales_loss=options.precision == "fp16")
     if options.precision:
         _require_master_weights({name: tensors.values[name] for name in captured.trained})
+    if options.quantize:
+        _check_quantizing(options.quantize, tensors, captured.trained)
     step = TrainingStep(model, loss_fn, captured, tensors, Examples.of(model, inputs, target, dynamic_shapes))
     if progress:
         progress("export")
@@ -62,8 +64,15 @@ def compile_step(
         if name != UPDATE:
             with dry_run.restoring():
                 compare(name, programs[name], signature, dry_run)
+    scales = {each.quantization.scales for each in artifact.manifest.weights if each.quantization}
+    if options.quantize and not scales:
+        raise XpucError(
+            f"quantize={options.quantize!r} finds no frozen weight that is only multiplied or embedded",
+            "leave quantize out; the manual's page on quantization says which weights it takes",
+        )
     weights = tuple(
-        _as_saved(each, tensors.saved_as.get(each.name, [])) for each in artifact.manifest.weights
+        each if each.name in scales else _as_saved(each, tensors.saved_as.get(each.name, []))
+        for each in artifact.manifest.weights
     )
     manifest = replace(artifact.manifest, weights=weights, training=captured.described)
     follow_optimizer(captured.described, optimizer)
@@ -84,7 +93,10 @@ def _programs(step: TrainingStep, data_parallel: bool, dry_run: DryRun) -> dict[
     settings = {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     def export(*arguments: Any, differentiates: bool) -> ExportedProgram:
-        return capture(*arguments, differentiates=differentiates, restoring=dry_run.restoring)
+        unsaved = {name for name in own if not step.tensors.saved_as.get(name)}
+        return capture(
+            *arguments, differentiates=differentiates, restoring=dry_run.restoring, unsaved=unsaved
+        )
 
     if data_parallel:
         first = export(step.gradients, state, examples.values, shapes, differentiates=True)
@@ -130,6 +142,21 @@ def _check_arguments(model: Any, loss_fn: Any, max_grad_norm: Any) -> None:
     if max_grad_norm is not None and not (isinstance(max_grad_norm, Real) and float(max_grad_norm) > 0):
         raise XpucError(
             f"max_grad_norm cannot be {max_grad_norm!r}", "pass a positive number, or leave it out"
+        )
+
+
+def _check_quantizing(quantize: str, tensors: ModuleTensors, trained: Container[str]) -> None:
+    bits, rounds_activations = QUANTIZATIONS[quantize]
+    if rounds_activations:
+        raise XpucError(
+            f"quantize={quantize!r} rounds activations to integers, which have no gradient",
+            f"train with quantize='int{bits}', which stores the same weights",
+        )
+    saved = [name for name, names in tensors.saved_as.items() if names]
+    if all(name in trained or tensors.values[name].ndim < 2 for name in saved):
+        raise XpucError(
+            f"quantize={quantize!r} is for frozen weights, and the optimizer trains all of this model's",
+            "freeze some, as LoRA does; or train in floats, and quantize the result with xpuc.compile",
         )
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import partial
 from pathlib import PurePath
 from typing import Any
@@ -30,12 +30,14 @@ def capture(
     differentiates: bool,
     culprit: str = "the training step",
     restoring: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+    unsaved: Container[str] = (),
 ) -> ExportedProgram:
     """The program has the state as buffers under its names, and takes the arguments under theirs.
 
-    The function may be traced several times, each time within `restoring`.
+    The function may be traced several times, each time within `restoring`. The buffers in `unsaved` are
+    not persistent.
     """
-    holder = _holding(state)
+    holder = _holding(state, unsaved)
 
     def entry(*values: Any) -> Any:
         traced = dict(holder.named_buffers(remove_duplicate=False))
@@ -72,7 +74,7 @@ def capture(
     return program
 
 
-def _holding(state: Mapping[str, Tensor]) -> nn.Module:
+def _holding(state: Mapping[str, Tensor], unsaved: Container[str]) -> nn.Module:
     root = nn.Module()
     for name, tensor in state.items():
         *path, key = name.split(".")
@@ -82,6 +84,8 @@ def _holding(state: Mapping[str, Tensor]) -> nn.Module:
                 module._modules[step] = nn.Module()
             module = module._modules[step]
         module._buffers[key] = tensor
+        if name in unsaved:
+            module._non_persistent_buffers_set.add(key)
     return root
 
 
