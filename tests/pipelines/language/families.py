@@ -29,8 +29,32 @@ _SHARED = {
 }
 _GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
 _SLIDING = {**_GROUPED, "sliding_window": 5}
+_ROUTED = {**_GROUPED, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
 
-FAMILIES = {
+MIXTURES = {
+    "deepseek_v3": {
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 20,
+        "n_routed_experts": 8,
+        "n_group": 2,
+        "topk_group": 1,
+        "first_k_dense_replace": 1,
+        "num_key_value_heads": 4,
+        "q_lora_rank": 16,
+        "kv_lora_rank": 16,
+        "qk_rope_head_dim": 4,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 8,
+    },
+    "gpt_oss": {**_SLIDING, "num_local_experts": 6, "num_experts_per_tok": 3},
+    "granitemoe": {"num_key_value_heads": 2, "num_local_experts": 5},
+    "mixtral": {**_GROUPED, "num_local_experts": 4},
+    "olmoe": {"num_key_value_heads": 2, "num_experts": 12, "num_experts_per_tok": 9},
+    "qwen2_moe": {**_ROUTED, "num_experts": 6, "shared_expert_intermediate_size": 24},
+    "qwen3_moe": {**_ROUTED, "num_experts": 6, "moe_intermediate_size": 21, "num_experts_per_tok": 1},
+}
+
+FAMILIES = MIXTURES | {
     "bloom": {},
     "falcon": {},
     "gemma": _GROUPED,
@@ -41,7 +65,6 @@ FAMILIES = {
     "gptj": {"rotary_dim": 4},
     "llama": _GROUPED,
     "mistral": _SLIDING,
-    "mixtral": {**_GROUPED, "num_local_experts": 4},
     "opt": {"ffn_dim": 24, "word_embed_proj_dim": 16},
     "phi": {},
     "phi3": {
