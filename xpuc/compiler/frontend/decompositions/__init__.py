@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch_mlir.extras.fx_decomp_util import get_decomposition_table
 
+from xpuc.compiler.frontend.decompositions.experts import transformers_rules
 from xpuc.compiler.frontend.decompositions.rules import COMPOSITE_RULES, RULES, Rule, Unsupported
 from xpuc.compiler.frontend.registering import import_submodules
 
@@ -21,7 +22,11 @@ import_submodules(__name__)
 def decomposition_table(kept: Container[Any]) -> dict[Any, Rule]:
     """PyTorch's decompositions of the operators in `kept` are left out."""
     core = {operator: each for operator, each in get_decomposition_table().items() if operator not in kept}
-    return core | {operator: each for key, each in RULES.items() if (operator := _loaded(key))}
+    return (
+        core
+        | {operator: each for key, each in RULES.items() if (operator := _loaded(key))}
+        | transformers_rules()
+    )
 
 
 def composite_rule_of(operator: Any) -> Rule | None:

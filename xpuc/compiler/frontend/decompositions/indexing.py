@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._meta_registrations import meta_embedding_bag
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from xpuc.compiler.frontend.decompositions.rules import Rule, aten, composite_rule, rule, widen
+from xpuc.compiler.frontend.decompositions.rules import Rule, Unsupported, aten, composite_rule, rule, widen
 from xpuc.compiler.frontend.decompositions.scatter import fold_runs, put
 from xpuc.compiler.frontend.decompositions.selections import count_nonzeros, is_mask, without_masks
 from xpuc.compiler.frontend.primitives import checked

@@ -46,6 +46,7 @@ from xpuc.compiler.frontend.tracing.aliases import (
 )
 from xpuc.compiler.frontend.tracing.control_flow import HIGHER_ORDER
 from xpuc.compiler.frontend.tracing.factorizations import is_check, with_context
+from xpuc.compiler.frontend.tracing.gathered_weights import read_experts_in_place
 from xpuc.compiler.frontend.tracing.host import DataSymbol, Host, host, require
 from xpuc.compiler.frontend.tracing.masked_writes import WRITES, uncounted_nodes, write_everywhere
 from xpuc.compiler.frontend.tracing.templates import HOST, Templates, realized
@@ -173,6 +174,7 @@ def _trace(
             # An operator whose result is cached would not ask its questions.
             fake_mode.shape_env.fake_tensor_cache.clear()
         result.graph = make_fx(run, with_complex_rules(table))(*map(_fresh_like, examples)).graph
+        read_experts_in_place(result.graph, len(inputs), table)
     if shape_env := fake_mode.shape_env:
         # A decomposition that finds two sizes unequal takes its general path, which serves equal ones too.
         guards = [guard.expr for guard in shape_env.guards if not isinstance(guard.expr, sympy.Ne)]
