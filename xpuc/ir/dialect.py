@@ -27,6 +27,8 @@ SIZE = "xpuc.size"
 """An op with no operands, which gives the index that a size expression in the module's symbols has."""
 BUTTERFLIES = "xpuc.butterflies"
 """An op for one stage of a fast Fourier transform, which `root_ops.Butterflies` describes."""
+ROUTINE = "xpuc.routine"
+"""An op for a sequential algorithm on each problem of a batch, which `root_ops.Routine` describes."""
 
 
 def make_size_op(size: Size) -> ir.Value:
@@ -72,6 +74,10 @@ SYMBOLS = Attribute[dict[str, tuple[int, ...]]]("xpuc.symbols", "builtin.module"
 """Each symbol's lower bound and, if it has one, its upper bound. A float has neither."""
 REPORTED = Attribute[tuple[str, ...]]("xpuc.reported", PROGRAM)
 """The symbols from data that the host needs for the results."""
+ALGORITHM = Attribute[tuple[str, tuple[int, ...]]]("xpuc.algorithm", ROUTINE)
+"""Its name and its options."""
+STANDS_FOR = Attribute[tuple[str, tuple[int, ...]]]("xpuc.stands_for", "linalg.generic")
+"""The algorithm of the routine that a generic stands in for, while torch-mlir lowers the module."""
 WIDE_CALLS = Attribute[tuple[int, ...]]("xpuc.wide_calls", PROGRAM)
 """The operator calls whose operands stay in f32 under fp16, each by its `Origin.call`."""
 SCALE = Attribute[float]("xpuc.scale", "tm_tensor.attention")
@@ -85,6 +91,12 @@ FOURIER = Attribute[bool]("xpuc.fourier", "linalg.generic")
 """It is a forward transform, from the parts `[row, place]` to `[row, part, term]`."""
 RUNS = Attribute[bool]("xpuc.runs", "linalg.generic")
 """It folds runs of its first input's rows. Only the steps from its second input up to its third count."""
+EXPERTS = Attribute[str]("xpuc.experts", "linalg.generic")
+"""It is a GEMM that also sums over the first axis of its right operand, of which one step counts for a row.
+
+If "chosen", a third input names that expert for each batch. If "sorted", each expert has the rows from its
+element of a third input up to that of a fourth.
+"""
 
 # From the passes that optimize.
 RUN = Attribute[int]("xpuc.run", BUTTERFLIES)

@@ -1,4 +1,7 @@
-"""A Python `if` on a tensor's value, and values that Python reads from tensors."""
+"""A Python `if` on a tensor's value, and values that Python reads from tensors.
+
+PYTEST_DONT_REWRITE, since the models have asserts of their own.
+"""
 
 import math
 

@@ -58,6 +58,17 @@ fold_runs = _define(
 running_max = _define("running_max(Tensor x, int dim) -> Tensor", _like_first)
 """The largest element up to each place along an axis."""
 
+routine_result = _define(
+    "routine_result(str name, int[] options, Tensor[] inputs, Tensor[] results, int which) -> Tensor",
+    lambda name, options, inputs, results, which: _like_first(results[which]),
+)
+
+
+def routine(name: str, inputs: list[Tensor], results: list[Tensor], *options: int) -> list[Tensor]:
+    """What a function of `codegen.schedules.routines` gives. `results` lend their shapes and dtypes."""
+    numbers = list(map(int, options))
+    return [routine_result(name, numbers, inputs, results, which) for which in range(len(results))]
+
 
 def _attended(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
     return query.new_empty(*query.shape[:-1], value.shape[-1], dtype=torch.float32)
@@ -68,6 +79,17 @@ attention = _define(
     _attended,
 )
 """What `root_ops.Attention` describes. The bias is float32, and the last axis of the others is static."""
+
+
+def _multiplied(x: Tensor, weights: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(*x.shape[:-1], weights.shape[-1], dtype=torch.float32)
+
+
+chosen_mm = _define("chosen_mm(Tensor x, Tensor weights, Tensor choices) -> Tensor", _multiplied)
+"""`torch.bmm(x, weights[choices])` in float32. The choices are int32, and in range."""
+
+sorted_mm = _define("sorted_mm(Tensor x, Tensor weights, Tensor starts, Tensor ends) -> Tensor", _multiplied)
+"""The rows from each int32 start to its end times that matrix of `weights`, in float32. They cover `x`."""
 
 
 def _example_part(z: Tensor, which: int) -> Tensor:

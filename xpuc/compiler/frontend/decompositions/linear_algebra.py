@@ -1,16 +1,15 @@
-"""Matmuls and attention, and refusals of the matrix factorizations."""
+"""Matmuls and attention."""
 
 import math
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from xpuc.compiler.frontend import primitives
 from xpuc.compiler.frontend.decompositions.rules import (
     HALVES,
-    Unsupported,
     aten,
     composite_rule,
     is_integral,
@@ -19,8 +18,6 @@ from xpuc.compiler.frontend.decompositions.rules import (
 )
 
 _WIDEST_HEAD = 512
-
-_FACTORIZATIONS = ("cholesky", "inv", "ldl_factor", "lu_factor", "solve", "tensorinv", "tensorsolve")
 
 
 # Matmuls, as a plain `mm` or `bmm` with everything else around it.
@@ -50,6 +47,15 @@ def wide_matmul(a: Tensor, b: Tensor) -> Tensor:
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (x.expand(*batch, *x.shape[-2:]).reshape(math.prod(batch), *x.shape[-2:]) for x in (a, b))
     return torch.bmm(widen(a), widen(b)).reshape(*batch, a.shape[1], b.shape[2])
+
+
+def narrow_factors(product: fx.Node) -> list[fx.Node]:
+    """The operands of a traced `mm` or `bmm`. One that accumulates in float32 reads halves as they are."""
+    wide: Any = list(product.args)
+    narrow = [each.args[0] if each.target is aten._to_copy.default else each for each in wide]
+    first, second = (each.meta["val"].dtype for each in narrow)
+    is_widened = first == second and first in HALVES and product.meta["val"].dtype == torch.float32
+    return narrow if is_widened else list(wide)
 
 
 @rule(aten.mm.default, aten.bmm.default)
@@ -151,16 +157,3 @@ def masked_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Ten
     wide = widen(x.to(dtype or x.dtype))
     powers = (wide - wide.amax(dim, keepdim=True).clamp(min=torch.finfo(wide.dtype).min)).exp()
     return (powers / powers.sum(dim, keepdim=True).clamp(min=1.0)).to(dtype or x.dtype)
-
-
-# Refusals of the operators that check a factorization for errors, a step which cannot even be traced.
-
-
-@composite_rule(aten.inverse.default, *(getattr(aten, f"linalg_{name}").default for name in _FACTORIZATIONS))
-def refuse(*_: Any, **__: Any) -> NoReturn:
-    raise Unsupported("it needs a matrix factorization")
-
-
-@composite_rule(aten.linalg_matrix_power.default, aten.matrix_power.default)
-def matrix_power(x: Tensor, n: int) -> Any:
-    return refuse() if n < 0 else NotImplemented

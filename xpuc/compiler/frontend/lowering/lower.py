@@ -13,10 +13,11 @@ from torch_mlir import ir
 from torch_mlir.passmanager import PassManager
 
 from xpuc.compiler.failures import save_ir
+from xpuc.compiler.frontend.lowering.direct.routines import restore_routines
 from xpuc.compiler.frontend.lowering.importer import import_graph
 from xpuc.compiler.frontend.sizes.symbols import Symbols
 from xpuc.compiler.frontend.tracing.templates import HOST
-from xpuc.ir.dialect import SIZE
+from xpuc.ir.dialect import ROUTINE, SIZE
 from xpuc.ir.host_ops import HOST_OPS
 from xpuc.ir.ops import new_context, run_upstream, walk
 from xpuc.ir.origin import Origin, origins_of
@@ -28,7 +29,7 @@ _CONTRACT = ",torch-verify-linalg-on-tensors-backend-contract"
 """The last pass of that, which would reject xpuc's own ops. `_is_left_over` does its job."""
 _CLEANING = ("lower-affine", "symbol-dce", "canonicalize", "cse")
 _DIALECTS = {"arith", "complex", "func", "linalg", "math", "tensor", "tm_tensor"}
-_OTHER_OPS = {"builtin.module", "cf.assert", SIZE, *HOST_OPS}
+_OTHER_OPS = {"builtin.module", "cf.assert", ROUTINE, SIZE, *HOST_OPS}
 _REFUSED_OPS = {"tm_tensor.sort", "tm_tensor.topk", "tensor.insert", "tensor.generate"}
 
 
@@ -54,6 +55,7 @@ def lower_imported(module: ir.Module) -> None:
         passes = str(PassManager.parse(f"builtin.module({_TO_LINALG})", module.context))
         to_linalg = passes.removeprefix("builtin.module(").removesuffix(f"{_CONTRACT})")
         run_upstream(module, _TO_BACKEND, to_linalg, *_CLEANING)
+        restore_routines(module)
         module.operation.verify()
     if leftovers := list(filter(_is_left_over, walk(module.operation))):
         raise LoweringError(f"{leftovers[0].name} remains", [o for op in leftovers for o in origins_of(op)])

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.fx.experimental.symbolic_shapes import sym_eq
 from torch.overrides import TorchFunctionMode
 from torch.types import py_sym_types
 from torch.utils.weak import WeakIdKeyDictionary
 
 from xpuc.compiler.frontend.capture.interception import module_of, replacing, runs_in_eager
+from xpuc.compiler.frontend.paths.composites import COMPOSITES
 from xpuc.compiler.frontend.paths.oracle import OWN, Oracle
 from xpuc.compiler.frontend.paths.raising import UNKNOWN_TEXT
 
@@ -68,12 +68,11 @@ class ValueReads(TorchFunctionMode):
             return bool(self._truth(args[0]))
         if name == "item":
             return self._item(args[0], args[0].item)
-        if name == "equal":
-            return self._equal(*args, **kwargs)
-        if name == "allclose":
-            return torch.isclose(*args, **kwargs).all().item()
-        if name == "unbind" and any(map(_is_from_data, args[0].shape)):
-            return _selections(*args, **kwargs)
+        if composite := COMPOSITES.get(getattr(func, "overloadpacket", func)):
+            with self:
+                result = composite(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
         result = func(*args, **kwargs)
         if name in _IN_CONDITIONS and isinstance(result, Tensor) and "out" not in kwargs:
             recipe = func, *kwargs, *map(self._recipe, (*args, *kwargs.values()))
@@ -106,14 +105,6 @@ class ValueReads(TorchFunctionMode):
         if not (isinstance(holds, torch.SymBool) and self._oracle.require(holds, lambda: message)):
             torch._assert(bool(holds), message)
 
-    def _equal(self, input: Tensor, other: Tensor) -> Any:
-        return bool(sym_eq(input.shape, other.shape)) and (input == other).all().item()
-
-
-def _selections(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
-    """`unbind`, whose own views cannot be written to if a size comes from data."""
-    return tuple(input.select(dim, index) for index in range(input.shape[dim]))
-
 
 def _is_traced(value: Any) -> bool:
     return isinstance(value, FakeTensor | FunctionalTensor) or _is_from_data(value)
@@ -128,7 +119,7 @@ def _version(x: Tensor) -> Hashable:
     return object() if x.is_inference() else x._version
 
 
-# Python insists on plain numbers from `int` and `float`, and for `range`. They are replaced where they meet data.
+# `int`, `float` and `range` insist on plain numbers, so they are replaced where they meet data.
 
 
 def _as_number(convert: Callable[[Any], Any], value: Any) -> Any:

@@ -27,7 +27,7 @@ from torch.utils import _pytree as pytree
 from xpuc.compiler.frontend.capture.shortcuts import taking_shortcuts
 from xpuc.compiler.frontend.capture.sources import origin_of_node
 from xpuc.compiler.frontend.complex_numbers import involves_complex, make_real, with_complex_rules
-from xpuc.compiler.frontend.decompositions import COMPOSITE_RULES, Unsupported
+from xpuc.compiler.frontend.decompositions import Unsupported, composite_rule_of
 from xpuc.compiler.frontend.decompositions.rules import spell_out_axes
 from xpuc.compiler.frontend.decompositions.strides import BY_LAYOUT
 from xpuc.compiler.frontend.graphs import calls_in, tensors_in
@@ -45,6 +45,8 @@ from xpuc.compiler.frontend.tracing.aliases import (
     written_nodes,
 )
 from xpuc.compiler.frontend.tracing.control_flow import HIGHER_ORDER
+from xpuc.compiler.frontend.tracing.factorizations import is_check, with_context
+from xpuc.compiler.frontend.tracing.gathered_weights import read_experts_in_place
 from xpuc.compiler.frontend.tracing.host import DataSymbol, Host, host, require
 from xpuc.compiler.frontend.tracing.masked_writes import WRITES, uncounted_nodes, write_everywhere
 from xpuc.compiler.frontend.tracing.templates import HOST, Templates, realized
@@ -172,6 +174,7 @@ def _trace(
             # An operator whose result is cached would not ask its questions.
             fake_mode.shape_env.fake_tensor_cache.clear()
         result.graph = make_fx(run, with_complex_rules(table))(*map(_fresh_like, examples)).graph
+        read_experts_in_place(result.graph, len(inputs), table)
     if shape_env := fake_mode.shape_env:
         # A decomposition that finds two sizes unequal takes its general path, which serves equal ones too.
         guards = [guard.expr for guard in shape_env.guards if not isinstance(guard.expr, sympy.Ne)]
@@ -296,6 +299,9 @@ class _Replay(fx.Interpreter):
             return self.gathers.gather(realized(args[0]), args[1], realized(args[2]), origin)
         if any(leaf is _UNKNOWN for leaf in pytree.tree_leaves((args, kwargs))):
             return _stand_in(node)
+        if is_check(node):
+            return None, None
+        args, kwargs = with_context(node, args, kwargs)
         if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target not in HIGHER_ORDER:
             return self._refuse(node, origin, "it runs a graph of its own")
         if node.target in _RESOLVING and _RESOLVING[node.target](node.all_input_nodes[0].meta["val"]):
@@ -370,8 +376,9 @@ class _Replay(fx.Interpreter):
 def _apply(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # Autocast chooses dtypes by operator, so it has to see the operator that the user called.
     is_plain = not torch.is_autocast_enabled("cpu")
-    if target in COMPOSITE_RULES and is_plain and (_takes_complex(target) or not involves_complex(args)):
-        value = COMPOSITE_RULES[target](*args, **kwargs)
+    rule = composite_rule_of(target)
+    if rule and is_plain and (_takes_complex(target) or not involves_complex(args)):
+        value = rule(*args, **kwargs)
         if value is not NotImplemented:
             return value
     return target(*args, **kwargs)
@@ -379,7 +386,7 @@ def _apply(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _takes_complex(target: Any) -> bool:
     """Whether the operator's composite rule takes complex operands."""
-    return bool(target.is_view) or target is aten.istft.default
+    return bool(target.is_view) or target is aten.istft.default or target.namespace == "prims"
 
 
 def _unbacked(node: fx.Node) -> set[sympy.Symbol]:
