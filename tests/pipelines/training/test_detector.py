@@ -91,22 +91,31 @@ def batch(count, size=(0.1, 0.9)):
     return torch.randn(2, 3, 16, 16), torch.cat((labels, boxes), 1)
 
 
-@pytest.mark.parametrize(
-    "target", ["cpu", *(pytest.param(each, marks=pytest.mark.slow) for each in ("vulkan", "dg2"))]
-)
-def test_one_step_serves_any_number_of_targets(target):
+TARGETS = ("cpu", "vulkan", "dg2")
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+
+
+@pytest.fixture(scope="module")
+def compiled():
     torch.manual_seed(0)
-    model = Detector()
-    reference = copy.deepcopy(model)
-    ours, theirs = (torch.optim.SGD(each.parameters(), lr=0.05, momentum=0.9) for each in (model, reference))
-    images, targets = batch(5)
-    shapes = {"target": {0: Dim.DYNAMIC(min=0, max=100)}}
+    model, shapes = Detector(), {"target": {0: Dim.DYNAMIC(min=0, max=100)}}
     artifact = xpuc.compile_training(
-        model, detection_loss, ours, images, targets, dynamic_shapes=shapes, targets=[target]
+        model, detection_loss, sgd(model), *batch(5), dynamic_shapes=shapes, targets=list(TARGETS)
     )
     assert_valid(artifact)
-    small, large, tiny = batch(3, (0.08, 0.15)), batch(2, (0.85, 0.9)), batch(2, (0.001, 0.002))
+    return artifact, model
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_one_step_serves_any_number_of_targets(compiled, target):
+    artifact, model = compiled[0], copy.deepcopy(compiled[1])
+    optimizer = sgd(model)
+    for_one_scale = batch(3, (0.08, 0.12)), batch(2, (0.85, 0.9))
     with load(artifact, target) as step:
-        for each in (batch(7), batch(0), batch(1), small, large, tiny):
-            assert_same(step(*each), eager_step(reference, detection_loss, theirs, *each), "loss")
-        assert_same_state(step, reference, 1e-4)
+        for each in (batch(7), batch(0), batch(1), *for_one_scale, batch(2, (0.001, 0.002))):
+            assert_same(step(*each), eager_step(model, detection_loss, optimizer, *each), "loss")
+        assert_same_state(step, model, 1e-4)

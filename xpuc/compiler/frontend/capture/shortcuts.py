@@ -52,7 +52,7 @@ def _remembered(operation: _Operation) -> _Operation:
     results: dict[Hashable, SymNode] = {}
 
     def remembered(a: SymNode, b: SymNode) -> SymNode:
-        if not (isinstance(b, SymNode) and type(a._hint) is int and type(b._hint) is int and a.shape_env):
+        if not (isinstance(b, SymNode) and _is_integer(a) and _is_integer(b) and a.shape_env):
             return operation(a, b)
         mode = proxy_tensor.get_proxy_mode()
         key = mode, a.shape_env, a.expr, a.constant, b.expr, b.constant
@@ -62,6 +62,10 @@ def _remembered(operation: _Operation) -> _Operation:
         return result if mode else result.with_shape_env(a.shape_env)
 
     return remembered
+
+
+def _is_integer(node: SymNode) -> bool:
+    return type(node._hint) is int or (node._hint is None and node.pytype is int)
 
 
 def _without_inner_caching(dispatch: Callable[..., Any]) -> Callable[..., Any]:
