@@ -22,7 +22,7 @@ from torch.nn.modules import transformer
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from xpuc.compiler.frontend.capture.detection import keeping_batched_nms
+from xpuc.compiler.frontend.capture.detection import keeping_torchvision_operators
 from xpuc.compiler.frontend.capture.examples import fits_input
 from xpuc.compiler.frontend.capture.experts import capturing_experts
 from xpuc.compiler.frontend.capture.interception import replacing, site_of
@@ -124,7 +124,7 @@ def exported(export: Callable[[], ExportedProgram]) -> ExportedProgram:
         recording_operators(assumptions),
         dropping_identities(),
         exact_slices(),
-        keeping_batched_nms(),
+        keeping_torchvision_operators(),
         knowing_shapes(),
         RankReads(assumptions),
     ):

@@ -46,6 +46,27 @@ def survivors(
     return order, routine("suppress", [table, table.new_full((1, 1), threshold)], results)[1][0] != 0
 
 
+@rule("xpuc::paste_masks")
+def paste_masks(masks: Tensor, boxes: Tensor, height: int, width: int, padding: int) -> Tensor:
+    """Each mask gets a border, and is resized bilinearly to its box, which grows in proportion."""
+    side = masks.shape[-1]
+    planes = torch.nn.functional.pad(widen(masks)[:, 0], (padding,) * 4)
+    for axis, extent in ((2, width), (1, height)):
+        low, high = boxes[:, 2 - axis, None], boxes[:, 4 - axis, None]
+        centre, half = (high + low) * 0.5, (high - low) * 0.5 * ((side + 2 * padding) / side)
+        first, last = (centre - half).int(), (centre + half).int()
+        places, steps = torch.arange(extent, dtype=torch.int32), planes.shape[axis]
+        scale = torch.full((), steps, dtype=planes.dtype) / (last - first + 1).clamp(min=1)
+        sources = (scale * (places - first + 0.5) - 0.5).clamp(0, steps - 1).unsqueeze(3 - axis)
+        shape = [extent if each == axis else size for each, size in enumerate(planes.shape)]
+        before, after = (
+            planes.gather(axis, (sources.long() + step).clamp(0, steps - 1).expand(shape)) for step in (0, 1)
+        )
+        is_inside = ((places >= first) & (places <= last)).unsqueeze(3 - axis)
+        planes = torch.where(is_inside, before.lerp(after, sources.frac()), 0)
+    return planes[:, None].to(masks.dtype)
+
+
 @rule("torchvision::roi_align")
 def roi_align(
     images: Tensor, regions: Tensor, scale: float, height: int, width: int, samples: int, aligned: bool
