@@ -98,3 +98,13 @@ def test_cooperative_matrices(depth, columns, tmp_path):
     artifact = compile_checked(attend, *inputs, targets=["vulkan-lavapipe"], precision="fp16")
     assert launched(artifact.manifest.variants[0])[-1].schedule.endswith("matrix unit")
     assert_same(vulkan.run_with_matrices(artifact, inputs, tmp_path), (attend(*inputs),), tolerance=4e-3)
+
+
+def test_a_static_mask_over_a_window_whose_size_is_dynamic_only_in_name():
+    def windowed(x, bias):
+        window = x[:, :, : min(x.shape[2], 4) ** 2]
+        return torch.nn.functional.scaled_dot_product_attention(window, window, window, bias * 2)
+
+    first, other = ((torch.randn(2, 3, length, 8), torch.randn(2, 3, 16, 16)) for length in (20, 24))
+    sizes = [{2: torch.export.Dim.AUTO}, None]
+    assert_matches_eager(windowed, *first, dynamic_shapes=sizes, further_inputs=[other], targets=["cpu"])

@@ -137,8 +137,17 @@ def _fused(
     if mask is not None:
         bias = torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
         mask = bias.float().expand(*batch, query.shape[-2], key.shape[-2])
-    factors = (x.expand(*batch, *x.shape[-2:]) for x in (query, key, value))
-    return primitives.attention(*factors, mask, float(scale), causal).to(query.dtype)
+    # MLIR may find one operand's extent to be static, and then insists that the others' is too.
+    factors = [x.expand(*batch, *x.shape[-2:]) for x in (query, key, value)]
+    *operands, mask = (x if x is None else x.expand(*map(_if_fixed, x.shape)) for x in (*factors, mask))
+    result = primitives.attention(*operands, mask, float(scale), causal)
+    return result.expand(*factors[0].shape[:-1], -1).to(query.dtype)
+
+
+def _if_fixed(size: Any) -> Any:
+    """As a number, if the model holds for only one value of it."""
+    example = size.node.hint if isinstance(size, torch.SymInt) else None
+    return example if example is not None and statically_known_true(size == example) else size
 
 
 def _share_heads(x: Tensor, heads: int) -> Tensor:
