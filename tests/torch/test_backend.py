@@ -256,3 +256,26 @@ def test_refusals():
         compiled(decompose, devise="cpu")(torch.eye(3))
     with pytest.raises(xpuc.XpucError, match="lies otherwise on the device"):
         compiled(lambda x: x.as_strided((2,), (1,), 2) + 1)(torch.arange(8.0)[2:])
+
+
+@pytest.mark.slow
+def test_embedding_bags_in_each_mode():
+    def bags(table, weights, indices, offsets):
+        options = [
+            {"mode": "mean"},
+            {"mode": "max"},
+            {"mode": "max", "padding_idx": 2, "include_last_offset": True},
+            {"mode": "mean", "padding_idx": 2, "include_last_offset": True},
+            {"mode": "sum", "padding_idx": 2, "per_sample_weights": weights},
+        ]
+        return torch.cat(
+            [functional.embedding_bag(indices, table, offsets, **each) for each in options]
+        ).sin()
+
+    given = torch.tensor([1, 2, 4, 4, 2, 0, 3]), torch.tensor([0, 4, 4, 5, 7])
+    table, weights = torch.randn(5, 3, requires_grad=True), torch.randn(7, requires_grad=True)
+    found, wanted = (each(table, weights, *given) for each in (compiled(bags), bags))
+    assert_same(found.detach(), wanted.detach())
+    assert_same(*(torch.autograd.grad(each.sum(), (table, weights)) for each in (found, wanted)))
+    with torch.no_grad():
+        assert_same(compiled(bags)(table, weights, *given), wanted.detach())

@@ -1,4 +1,4 @@
-"""Shapes for results that PyTorch cannot trace because its kernels size them by the data."""
+"""Shapes for results that PyTorch cannot trace: it has no function for them, or sizes them by the data."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -37,8 +37,18 @@ def _ctc_loss_backward(grad: Tensor, log_probs: Tensor, *_: Any, **__: Any) -> T
     return log_probs.new_empty(log_probs.shape)
 
 
+def _like_first(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _with_mask(x: Tensor, *_: Any) -> Any:
+    return x.new_empty(x.shape), x.new_empty(x.shape, dtype=torch.bool)
+
+
 _EXAMPLES: dict[Any, Any] = {
     aten.linalg_lstsq.default: _lstsq,
+    aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default: _with_mask,
+    **dict.fromkeys((aten._standard_gamma_grad.default, aten._dirichlet_grad.default), _like_first),
     **dict.fromkeys((aten._ctc_loss.default, aten._ctc_loss.Tensor), _ctc_loss),
     **dict.fromkeys((aten._ctc_loss_backward.default, aten._ctc_loss_backward.Tensor), _ctc_loss_backward),
 }

@@ -117,6 +117,13 @@ def _through_norm(grad: Tensor, vectors: Tensor, p: float, norms: Tensor) -> Ten
     return torch.where((sizes == 0) | (norms == 0), 0, vectors.sign() * slopes * grad.unsqueeze(-1))
 
 
+@rule(aten._weight_norm_interface_backward.default)
+def weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> Any:
+    direction = widen(v) / norms
+    of_g = (widen(grad) * direction).sum_to_size(g.shape)
+    return ((widen(grad) - direction * of_g) * (widen(g) / norms)).to(v.dtype), of_g.to(g.dtype)
+
+
 @rule(aten._efficientzerotensor.default)
 def zero_gradient(size: Sequence[int], **options: Any) -> Tensor:
     return torch.zeros(size, **options)

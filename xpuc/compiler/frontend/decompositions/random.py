@@ -220,6 +220,74 @@ def leaky_at_random(
     return x * slopes, slopes
 
 
+# Rejection sampling. Each element makes a fixed number of tries at once, and takes the first good one.
+
+_GAMMA_TRIES = 8
+"""Each is accepted 19 times in 20 or more."""
+_POISSON_TRIES = 20
+"""Each is accepted about 3 times in 4 or more."""
+_SMALL_RATE, _MOST_EVENTS = 10, 48
+"""A rate below the first gives more than the second less often than once in 10**17 draws."""
+
+
+def _open_fraction(shape: Shape, dtype: torch.dtype) -> Tensor:
+    """Neither 0 nor 1."""
+    return _fraction(_bits(shape) | 1, dtype)
+
+
+def _first_accepted(tries: Tensor, accepted: Tensor) -> Tensor:
+    return tries.gather(-1, accepted.int().argmax(-1, keepdim=True)).squeeze(-1)
+
+
+def _log_gamma_variate(concentration: Tensor) -> Tensor:
+    """By the method of Marsaglia and Tsang. The logarithm does not underflow for a small concentration."""
+    alpha, shape = widen(concentration), [*concentration.shape, _GAMMA_TRIES]
+    d = torch.where(alpha < 1, alpha + 1, alpha)[..., None] - 1 / 3
+    z = _gaussian(shape, d.dtype)
+    step = z * (9 * d).rsqrt()
+    log_cube = 3 * step.log1p()
+    accepted = _open_fraction(shape, d.dtype).log() < z * z / 2 + d * (log_cube - log_cube.expm1())
+    boost = torch.where(alpha < 1, _open_fraction(alpha.shape, d.dtype).log() / alpha, 0)
+    return _first_accepted(d.log() + log_cube, accepted) + boost
+
+
+@_drawing(aten._standard_gamma)
+def gamma(concentration: Tensor) -> Tensor:
+    dtype = concentration.dtype
+    return _log_gamma_variate(concentration).exp().clamp(min=torch.finfo(dtype).tiny).to(dtype)
+
+
+@_drawing(aten._sample_dirichlet)
+def dirichlet(concentration: Tensor) -> Tensor:
+    limits = torch.finfo(concentration.dtype)
+    shares = _log_gamma_variate(concentration).softmax(-1)
+    return shares.clamp(limits.tiny, 1 - limits.eps / 2).to(concentration.dtype)
+
+
+@_drawing(aten.poisson)
+def poisson(rates: Tensor) -> Tensor:
+    rate = widen(checked(rates, rates >= 0, "a rate is negative or NaN"))[..., None]
+    counts = torch.arange(_MOST_EVENTS, dtype=rate.dtype)
+    # The count with the largest sum of its log-probability and of Gumbel noise has that probability.
+    noise = -_exponential(_bits([*rates.shape, _MOST_EVENTS]), rate.dtype).log()
+    few = (counts.xlogy(rate) - (counts + 1).lgamma() + noise).argmax(-1)
+    return torch.where(rates < _SMALL_RATE, few, _many_events(rate.clamp(min=_SMALL_RATE))).to(rates.dtype)
+
+
+def _many_events(rate: Tensor) -> Tensor:
+    """By Hörmann's transformed rejection. The last axis has one element."""
+    shape = [*rate.shape[:-1], _POISSON_TRIES]
+    u, v = _open_fraction(shape, rate.dtype) - 0.5, _open_fraction(shape, rate.dtype)
+    b = 0.931 + 2.53 * rate.sqrt()
+    a, margin = 0.02483 * b - 0.059, 0.5 - u.abs()
+    count = ((2 * a / margin + b) * u + 0.43 + rate).floor()
+    hat = v * (1.1239 + 1.1328 / (b - 3.4)) / (a / (margin * margin) + b)
+    # By Stirling's series, since `count * log(rate)` and `lgamma(count + 1)` would cancel.
+    n, excess = count + 1, count + 1 - rate
+    log_mass = excess - count * (excess / rate).log1p() - (math.tau * n).log() / 2 - 1 / (12 * n)
+    return _first_accepted(count.clamp(min=0), (count >= 0) & (hat.log() <= log_mass))
+
+
 @_drawing(aten.randperm)
 def permutation(length: int, dtype: torch.dtype | None = None) -> Tensor:
     return _bits([length]).argsort().to(dtype or torch.int64)
