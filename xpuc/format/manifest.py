@@ -175,6 +175,8 @@ class Weight:
     """Whether it is state: a value that calls update on the device."""
     quantization: Quantization | None = None
     """If set, `dtype` and `shape` are those of its codes."""
+    digest: str | None = None
+    """If set, the programs hold only for the value that has this SHA-256."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -67,7 +67,36 @@ def _quantized(wanted: Sequence[Weight], tensors: Mapping[str, Any], origin: str
     arrays = _match(given, tensors, origin)
     for name, form in forms.items():
         arrays[name], arrays[form.scales] = quantize(np.asarray(arrays[name]), form, name)
+    fixed = (weight for weight in wanted if weight.digest)
+    if others := [each.name for each in fixed if _digest(arrays[each.name], each) != each.digest]:
+        raise XpucError(
+            f"{origin} do not fit the model\n  it was compiled for another value of {list_some(others)}, "
+            "which its Python code reads",
+            "compile the model with these weights",
+        )
     return arrays
+
+
+def fix_values(
+    weights: Sequence[Weight], values: Mapping[str, Tensor], names: Collection[str]
+) -> tuple[Weight, ...]:
+    """No other value can then be loaded for the weights of these names."""
+    if changed := [each.name for each in weights if each.name in names and each.mutable]:
+        raise XpucError(
+            f"the model reads {list_some(changed)} into Python, and changes it on a path that the example "
+            "does not take",
+            "compile it with an example that takes that path",
+        )
+    return tuple(
+        replace(each, digest=_digest(values[each.name], each))
+        if each.name in names and each.persistent
+        else each
+        for each in weights
+    )
+
+
+def _digest(value: Tensor, weight: Weight) -> str:
+    return hashlib.sha256(as_bytes(as_stored(np.asarray(value), weight)).data).hexdigest()
 
 
 def as_state_dict(weights: Sequence[Weight], read: Callable[[Weight], Array]) -> dict[str, Array]:
