@@ -23,7 +23,7 @@ from xpuc.format.dtypes import Array, count_bytes
 from xpuc.format.manifest import Check, Manifest, Quantization, Variant, Weight
 from xpuc.format.quantization import quantize, stored_shapes
 from xpuc.format.weight_store import WeightStore
-from xpuc.format.weights import as_stored
+from xpuc.format.weights import as_stored, fix_values
 from xpuc.ir.dialect import CHECKS
 from xpuc.ir.functions import functions, programs
 from xpuc.ir.ops import deep_recursion, element_of
@@ -108,7 +108,7 @@ def compile_model(
         tools=tools | natives.tools,
         options={"fp64": options.fp64, "precision": options.precision, "quantize": options.quantize},
         signatures=signatures,
-        weights=weights,
+        weights=fix_values(weights, values, imported.read),
         variants=tuple(variants),
         main=next(iter(sources)),
     )

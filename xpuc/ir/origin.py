@@ -6,11 +6,11 @@ marks float64 that the user asked for.
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from pathlib import PurePath
 
 from torch_mlir import ir
 
 from xpuc.support.errors import XpucError
+from xpuc.support.sites import Site
 from xpuc.support.wording import count
 
 _USER_F64 = "user-f64"
@@ -38,10 +38,7 @@ class Origin:
     @property
     def site(self) -> str:
         """`model.py:41 in Whiten.forward`, or as much of it as is known."""
-        if not self.file:
-            return self.function
-        place = f"{PurePath(self.file).name}:{self.line}"
-        return f"{place} in {self.function}" if self.function else place
+        return str(Site(self.file, self.line, self.function))
 
 
 def origins_of(source: ir.Operation | ir.OpView | ir.Location) -> list[Origin]:
@@ -89,11 +86,13 @@ class Refusal:
 def refusal_error(
     refusals: Iterable[Refusal],
     problem: str = "cannot be compiled",
-    hint: str = "move them outside the compiled module; docs/reference/operators.md lists what is supported",
+    hint: str | None = None,
 ) -> XpucError:
     """One error for them all. It opens with "2 operators <problem>" and has a row for each source line."""
     calls: dict[str, dict[tuple[str, str], set[Origin]]] = {}
+    files = set()
     for refusal in refusals:
+        files.add(refusal.origin.file)
         sites = calls.setdefault(refusal.origin.operator, {})
         sites.setdefault((refusal.origin.site, refusal.reason), set()).add(refusal.origin)
 
@@ -107,4 +106,14 @@ def refusal_error(
 
     name_width, uses_width = (max(len(row[column]) for row in rows) for column in (0, 1))
     table = [f"  {name:{name_width}}  {uses:{uses_width}}  {place}".rstrip() for name, uses, place in rows]
-    return XpucError("\n".join([f"{count(len(calls), 'operator')} {problem}", *table]), hint)
+    return XpucError(
+        "\n".join([f"{count(len(calls), 'operator')} {problem}", *table]), hint or _way_around(files)
+    )
+
+
+def _way_around(files: Iterable[str]) -> str:
+    if all(Site(file).is_editable for file in files):
+        way = "move them outside the compiled module"
+    else:
+        way = "if you have the model as a module, compile the parts that do not use them, with entries="
+    return f"{way}; docs/reference/operators.md lists what is supported"

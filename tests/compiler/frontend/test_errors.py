@@ -37,7 +37,7 @@ class Head(nn.Module):
 
     def forward(self, x):
         found = self.layers(x).nonzero().float().sum()
-        return torch.linalg.matrix_exp(x + found) + torch.poisson(x)
+        return torch.linalg.matrix_exp(x + found) + torch.binomial(x, x)
 
 
 def test_unsupported_operators_are_listed_together():
@@ -48,7 +48,7 @@ def test_unsupported_operators_are_listed_together():
         f"  aten.linalg_eigh        2 uses  {line_of(Whiten, 1)}",
         f"  aten.nonzero            1 use   {line_of(Head, 1)} (the result's size depends on the data)",
         f"  aten.linalg_matrix_exp  1 use   {line_of(Head, 2)}",
-        f"  aten.poisson            1 use   {line_of(Head, 2)} (xpuc cannot draw from its distribution)",
+        f"  aten.binomial           1 use   {line_of(Head, 2)} (xpuc cannot draw from its distribution)",
     ]
 
 

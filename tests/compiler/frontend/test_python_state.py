@@ -179,11 +179,6 @@ def in_a_long_queue(self, x):
     return x + oldest
 
 
-def through_data(self, x):
-    self.a.data = self.a + x
-    return x * self.a
-
-
 def ties_buffers(self, x):
     self.a.add_(x)
     y = self.b * 1
@@ -214,7 +209,6 @@ def ties_buffers(self, x):
         (in_a_set, X, "keys"),
         (in_slots, X, "slotted.count"),
         (in_a_long_queue, X, "line"),
-        (through_data, X, "a"),
         (ties_buffers, X, "b"),
     ],
 )
@@ -470,18 +464,6 @@ def test_a_write_through_numpy_is_refused_and_one_beside_it_is_kept():
         import_model(model, (X,))
     model.step = lambda self, x: x * (self.view.add_(1) > 5).all()
     assert [weight.name for weight in import_model(model, (X,)).weights if weight.mutable] == ["view"]
-
-
-@pytest.mark.parametrize(
-    ("step", "message"),
-    [
-        (lambda self, x: (self.a.data.mul_(0.9).add_(x), x + self.a)[1], f"writes through .data {LINE}"),
-        (lambda self, x: (setattr(self.a, "data", self.a + 1), x + self.a)[1], "by assigning to its .data"),
-    ],
-)
-def test_a_write_to_data_is_named(step, message):
-    with pytest.raises(xpuc.XpucError, match=message):
-        import_model(Keeper(step), (X,))
 
 
 def test_tables_and_records_are_no_state():

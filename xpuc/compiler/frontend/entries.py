@@ -13,7 +13,7 @@ from torch_mlir import ir
 
 from xpuc.compiler.frontend.capture.assignments import registered_slots
 from xpuc.compiler.frontend.capture.export import Source, example_arguments
-from xpuc.compiler.frontend.capture.shared_memory import shared_memory_error
+from xpuc.compiler.frontend.capture.shared_memory import shared_memory_error, shares_memory
 from xpuc.compiler.frontend.eager.dry_run import DryRun, EagerCall
 from xpuc.compiler.frontend.eager.python_state import refuse_kept_sizes, refuse_python_state
 from xpuc.compiler.frontend.model import ImportedModel, import_entry
@@ -58,7 +58,7 @@ def import_entries(
                 f"use an ASCII identifier other than {INIT!r}; Entry(..., method=) says what it calls",
             )
     context, report = new_context(), progress or (lambda step: None)
-    dry_run = _dry_run(sources)
+    dry_run = dry_run_of(sources)
     parts = {name: import_entry(each, name, dry_run, context, report) for name, each in sources.items()}
     refuse_kept_sizes(dry_run)
     _refuse_shared_state(list(parts.values()))
@@ -77,10 +77,13 @@ def import_entries(
     signatures = {entry: part.signatures[MAIN] for entry, part in parts.items()}
     exported = {entry: part.programs[MAIN] for entry, part in parts.items()}
     examples = {entry: part.examples[MAIN] for entry, part in parts.items()}
-    return ImportedModel(module, signatures, tuple(weights.values()), values, exported, examples)
+    read = frozenset(
+        n for n in values if any(shares_memory(each, values[n]) for each in dry_run.unchanged.read)
+    )
+    return ImportedModel(module, signatures, tuple(weights.values()), values, exported, examples, read)
 
 
-def _dry_run(sources: Mapping[str, Source]) -> DryRun:
+def dry_run_of(sources: Mapping[str, Source]) -> DryRun:
     modules = {name: each.model for name, each in sources.items() if isinstance(each.model, torch.nn.Module)}
     slots = {name: slot for module in modules.values() for name, slot in registered_slots(module).items()}
     # A method changes the module that it belongs to, and not the twin that `calling` made.
@@ -90,9 +93,9 @@ def _dry_run(sources: Mapping[str, Source]) -> DryRun:
     for name, module in modules.items():
         source = sources[name]
         if source.args is not None or source.kwargs is not None:
-            dry_run.add(
-                name, EagerCall(type(module).__name__, module, *example_arguments(source.args, source.kwargs))
-            )
+            call = EagerCall(type(module).__name__, module, *example_arguments(source.args, source.kwargs))
+            if dry_run.add(name, call) and source.dynamic_shapes:
+                dry_run.miss_caches_by_shape(name)
     refuse_python_state(dry_run)
     return dry_run
 

@@ -21,6 +21,7 @@ from xpuc.compiler.frontend.capture.export import (
     quiet,
     sizes_with_lower_bounds,
 )
+from xpuc.compiler.frontend.capture.idioms import tracing_under_autograd
 from xpuc.compiler.frontend.capture.shared_memory import with_shared_writes
 from xpuc.compiler.frontend.capture.weights import Weights, collect_weights
 from xpuc.compiler.frontend.decompositions import decomposition_table
@@ -70,6 +71,8 @@ class ImportedModel:
     """What each entry point was imported from."""
     examples: dict[str, Example]
     """What to run each of those programs on."""
+    read: frozenset[str] = frozenset()
+    """The weights whose values the model's Python code has read."""
 
 
 def import_entry(
@@ -79,12 +82,7 @@ def import_entry(
     model = source.model
     if isinstance(model, torch.nn.Module):
         report("export")
-
-    def export_path() -> ExportedProgram:
-        with dry_run.restoring(), recording_assignments(model, dry_run.note_sizes):
-            return exported_program(source)
-
-    empty_axes = axes_from_zero(source)
+    export_path, empty_axes = partial(export_one_path, source, entry, dry_run), axes_from_zero(source)
     with quiet():
         program = export_stateless_paths(model, export_path, empty_axes, dry_run)
         weights = collect_weights(program)
@@ -110,6 +108,15 @@ def import_entry(
     return ImportedModel(
         module, {MAIN: signature}, described, values, {MAIN: linked or program}, {MAIN: example}
     )
+
+
+def export_one_path(source: Source, entry: str, dry_run: DryRun) -> ExportedProgram:
+    with (
+        dry_run.restoring(),
+        recording_assignments(source.model, dry_run.unchanged, dry_run.note_sizes),
+        tracing_under_autograd(entry in dry_run.differentiating),
+    ):
+        return exported_program(source)
 
 
 def _decompose_and_lower(

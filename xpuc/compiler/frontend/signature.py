@@ -81,7 +81,10 @@ class _Tensors:
             return self._leaf(next(leaves), path or "output")
         keys = keys_in(spec.context, spec.num_children)
         if keys is None and isinstance(spec.type, type) and issubclass(spec.type, dict):
-            raise XpucError(f"{path or 'the result'} is a dict with unusual keys", "use strings or integers")
+            raise XpucError(
+                f"{path or 'the result'} is a dict with unusual keys",
+                "compile a module that calls the model, and has strings or integers as keys",
+            )
         children = []
         for key, child in zip(keys or range(spec.num_children), spec.children(), strict=True):
             name = f"{path}.{key}" if path else key if isinstance(key, str) else f"output{key}"
@@ -106,9 +109,12 @@ class _Tensors:
         except InexpressibleSize as error:
             raise XpucError(
                 f"the size of {name}, {error}, is not arithmetic on the sizes of the inputs",
-                "compute it with +, *, // and %, or make the dimension static",
+                "make the dimension static",
             ) from None
-        raise XpucError(f"{name} is a {type(value).__name__}", "take and return only tensors and constants")
+        raise XpucError(
+            f"{name} is a {type(value).__name__}",
+            "compile a module that calls the model, and takes and returns only tensors and constants",
+        )
 
 
 def keys_in(context: Any, count: int) -> list[str | int] | None:

@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend import Source
 from xpuc.compiler.frontend.capture.functions import capture
+from xpuc.compiler.frontend.capture.idioms import tracing_under_autograd
 from xpuc.compiler.frontend.decompositions.rules import HALVES
 from xpuc.compiler.frontend.eager.comparison import compare_with_eager
 from xpuc.compiler.frontend.eager.dry_run import DryRun, EagerCall
@@ -28,6 +29,7 @@ from xpuc.compiler.training.tensors import ModuleTensors
 from xpuc.format.artifact import Artifact
 from xpuc.format.manifest import EVALUATE, GRADIENTS, STEP, UPDATE, Signature, Weight
 from xpuc.format.symbols import accepts
+from xpuc.format.weights import fix_values
 from xpuc.pipelines.training.hyperparameters import as_arguments, follow_optimizer
 from xpuc.support.errors import XpucError
 
@@ -74,7 +76,8 @@ def compile_step(
         each if each.name in scales else _as_saved(each, tensors.saved_as.get(each.name, []))
         for each in artifact.manifest.weights
     )
-    manifest = replace(artifact.manifest, weights=weights)
+    read = [name for name, tensor in tensors.values.items() if tensor in dry_run.unchanged.read]
+    manifest = replace(artifact.manifest, weights=fix_values(weights, artifact.weights, read))
     follow_optimizer(captured.described, optimizer)
     return replace(
         artifact, manifest=manifest, modules={**artifact.modules, **captured.described.as_members()}
@@ -108,7 +111,10 @@ def _programs(step: TrainingStep, data_parallel: bool, dry_run: DryRun) -> dict[
         programs = {
             STEP: export(step.whole, state, examples.values | settings, all_shapes, differentiates=True)
         }
-    return programs | {EVALUATE: export(step.evaluate, own, examples.inputs, shapes, differentiates=False)}
+    with tracing_under_autograd(EVALUATE in dry_run.differentiating):
+        return programs | {
+            EVALUATE: export(step.evaluate, own, examples.inputs, shapes, differentiates=False)
+        }
 
 
 def _results_like(program: ExportedProgram) -> Any:

@@ -64,7 +64,7 @@ class TrainingStep:
             with self.tensors.replaced_by({**state, **leaves}) as assigned:
                 with blaming(type(self.model).__name__):
                     output = self.examples.call(self.model, arguments)
-                with blaming(name, self.loss_fn):
+                with blaming(name):
                     loss = self.loss_fn(output, arguments[TARGET])
                 _check_loss(loss, name)
                 self.after_forward()

@@ -1,23 +1,18 @@
 """The tensors of the user's modules, and running those modules on others without leaving a trace."""
 
-import itertools
-import os
-import sys
-import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend.capture.assignments import Slot, fits
+from xpuc.compiler.frontend.capture.data_access import DataAccess
+from xpuc.compiler.frontend.capture.idioms import following_idioms
 from xpuc.compiler.frontend.capture.shared_memory import overlapping, shared_memory_error, view_like
-from xpuc.compiler.frontend.decompositions.resizing import interpolate
 from xpuc.compiler.frontend.eager.dry_run import DryRun
 from xpuc.compiler.frontend.eager.snapshots import Snapshot
 from xpuc.support.errors import XpucError
@@ -78,7 +73,7 @@ class ModuleTensors:
             if name in linked or tensor in dry_run.constants:
                 name = f"xpuc:tensor.{len(self.values)}"
                 self.names[id(tensor)], self.values[name] = name, tensor
-        self._bases = _bases(self.values)
+        self._bases, self._constants = _bases(self.values), dry_run.unchanged
 
     def update_views(self, state: Mapping[str, Tensor], changed: Collection[str]) -> None:
         """Each tensor is stored by itself, and so must follow the one that it is a view of."""
@@ -113,18 +108,20 @@ class ModuleTensors:
         try:
             for slot in self._slots:
                 slot.table[slot.key] = stand_ins[id(slot.tensor)]
-            with _Replacing(stand_ins):
+            weights = {stand_ins[id(tensor)]: tensor for tensor in self.values.values()}
+            with following_idioms(weights, self._constants) as data, _Replacing(stand_ins):
                 yield assigned
             for name, version in copies.items():
                 if views[name]._version != version:
                     raise shared_memory_error(self._bases[name], name)
-            assigned.update(self._assignments(stand_ins))
+            assigned.update(self._assignments(stand_ins, data))
         finally:
             snapshot.restore()
 
-    def _assignments(self, stand_ins: Mapping[int, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    def _assignments(self, stand_ins: Mapping[int, Tensor], data: DataAccess) -> Iterator[tuple[str, Tensor]]:
         for slot in self._slots:
             old, new = stand_ins[id(slot.tensor)], slot.table.get(slot.key)
+            new = data.undo(old) if new is old else new
             if new is old:
                 continue
             if isinstance(new, Tensor) and fits(new, old):
@@ -182,42 +179,4 @@ class _Replacing(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         args, kwargs = pytree.tree_map(lambda each: self._stand_ins.get(id(each), each), (args, kwargs or {}))
-        with noting_site():
-            return (interpolate if func is nn.functional.interpolate else func)(*args, **kwargs)
-
-
-# The user's line behind each node. Export sees no line of a loss function, nor the class of a module.
-
-_TORCH, _OURS = (os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
-
-
-@contextmanager
-def noting_site() -> Iterator[None]:
-    """For the nodes of one call from the user's code."""
-    mode = get_proxy_mode()
-    last = None if mode is None else next(iter(reversed(mode.tracer.graph.nodes)), None)
-    yield
-    if last is not None and (site := _site()):
-        while (last := last.next).op != "root":
-            last.meta["stack_trace"] = site
-
-
-def _site() -> str:
-    """The innermost line outside PyTorch, or else that of the innermost `forward`."""
-    found = ""
-    # The frames of this call's own handling come first, and those of the capture last.
-    frames = itertools.dropwhile(
-        lambda each: each[0].f_code.co_name != "__torch_function__", traceback.walk_stack(sys._getframe())
-    )
-    for frame, line in itertools.islice(frames, 1, None):
-        file, function = frame.f_code.co_filename, frame.f_code.co_name
-        if file.startswith(_OURS):
-            break
-        if function == "forward" and "self" in frame.f_locals:
-            function = f"{type(frame.f_locals['self']).__name__}.forward"
-        site = f'File "{file}", line {line}, in {function}'
-        if not file.startswith(_TORCH):
-            return site
-        if not found and function.endswith(".forward"):
-            found = site
-    return found
+        return func(*args, **kwargs)

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,11 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from xpuc.compiler.frontend import calling
-from xpuc.compiler.frontend.capture.assignments import recording_assignments
-from xpuc.compiler.frontend.capture.export import Model, Source, exported_program
+from xpuc.compiler.frontend.capture.export import Model, Source
 from xpuc.compiler.frontend.capture.sources import site_of_exception, summary_of
 from xpuc.compiler.frontend.capture.weights import dtype_name
+from xpuc.compiler.frontend.entries import dry_run_of
+from xpuc.compiler.frontend.model import export_one_path
 from xpuc.compiler.frontend.paths.explore import export_paths
 from xpuc.compiler.frontend.tracing.trace import parameter_specs
 from xpuc.compiler.loading.examples import float_dtype
@@ -47,10 +49,8 @@ class Eager:
             with torch.no_grad(), _RecordingDtypes(self.dtypes):
                 result = self.module(*args, **kwargs)
         except Exception as error:  # The model is the user's code, and may fail in any way.
-            site = site_of_exception(error)
             raise XpucError(
-                f"the model fails on the artifact's inputs{f' at {site}' if site else ''}: "
-                f"{summary_of(error)}",
+                f"the model fails on the artifact's inputs{site_of_exception(error).at}: {summary_of(error)}",
                 f"give the model that the artifact was compiled from; its signature is {signature}",
             ) from error
         leaves = [*pytree.tree_leaves(result), *(tensors[index] for index, _ in signature.mutations)]
@@ -61,12 +61,9 @@ class Eager:
         args, kwargs = self._arguments(signature, _as_tensors(inputs))
         module: Any = self.module
         if isinstance(self._model, nn.Module):
-
-            def export_path() -> ExportedProgram:
-                with recording_assignments(self.module):
-                    return exported_program(Source(self.module, args, kwargs))
-
-            module = export_paths(self.module, export_path).module()
+            source = Source(module, args, kwargs)
+            export = partial(export_one_path, source, MAIN, dry_run_of({MAIN: source}))
+            module = export_paths(module, export).module()
         return module, pytree.tree_leaves((args, kwargs))
 
     def tensors(self) -> dict[str, torch.Tensor]:

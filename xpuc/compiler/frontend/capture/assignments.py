@@ -6,7 +6,6 @@ buffer. So its handling is turned off, and each such assignment becomes a copy a
 
 import contextlib
 import re
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -16,7 +15,9 @@ from torch.export import ExportedProgram, _trace
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils import _pytree as pytree
 
+from xpuc.compiler.frontend.capture.idioms import following_idioms
 from xpuc.compiler.frontend.capture.interception import replacing
+from xpuc.compiler.frontend.capture.known_values import Constants
 from xpuc.compiler.frontend.capture.shared_memory import overlapping
 from xpuc.compiler.frontend.capture.sources import origin_of_node
 from xpuc.compiler.frontend.eager.snapshots import Snapshot
@@ -51,18 +52,13 @@ def sharing_memory(tensors: Mapping[str, Tensor]) -> set[str]:
 
 
 @contextlib.contextmanager
-def recording_assignments(model: object, at_end: Callable[[], None] = lambda: None) -> Iterator[None]:
+def recording_assignments(model: object, constants: Constants, at_end: Callable[[], None]) -> Iterator[None]:
     """To export in. `at_end` sees the model as its call leaves it, and then it is put back as it was."""
     if not isinstance(model, nn.Module):
         yield
         return
-    call, snapshot = _Call(model), Snapshot(model)
-    vars(model).update(
-        _forward_pre_hooks=OrderedDict({id(call): call.begin, **model._forward_pre_hooks}),
-        _forward_hooks=OrderedDict(
-            {**model._forward_hooks, id(at_end): lambda *_: at_end(), id(call): call.end}
-        ),
-    )
+    snapshot = Snapshot(model)
+    vars(model)["_call_impl"] = _Call(model, constants, at_end)
     try:
         with replacing(_trace, "register_buffer_assignment_hook", lambda *_: None):
             yield
@@ -71,29 +67,39 @@ def recording_assignments(model: object, at_end: Callable[[], None] = lambda: No
 
 
 class _Call:
-    """Hooks, since export swaps the model's tensors just before the call and puts them back just after."""
+    """The model's call, since export swaps its tensors just before that and puts them back just after."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, constants: Constants, at_end: Callable[[], None]) -> None:
+        self._model, self._constants, self._at_end = model, constants, at_end
         self._slots = registered_slots(model)
-        self._sharing = sharing_memory(self._tensors())
+        self._weights = self._tensors()
+        self._sharing = sharing_memory(self._weights)
 
     def _tensors(self) -> dict[str, Any]:
         return {name: table.get(key) for name, (table, key) in self._slots.items()}
 
-    def begin(self, model: nn.Module, _: object) -> None:
-        self._before = self._tensors()
-        tables = (table for layer in model.modules() for table in (layer._parameters, layer._buffers))
-        self._tables: list[Any] = [(table, dict(table.items())) for table in tables]
-
-    def end(self, model: nn.Module, _: object, results: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model, before = self._model, self._tensors()
+        tables: list[Any] = [table for each in model.modules() for table in (each._parameters, each._buffers)]
+        entries = [dict(table.items()) for table in tables]
+        with following_idioms(
+            {before[name]: real for name, real in self._weights.items()}, self._constants
+        ) as data:
+            results = type(model)._call_impl(model, *args, **kwargs)
+        self._at_end()
+        # A result may be a tensor whose `.data` is about to be put back.
+        results = pytree.tree_map_only(Tensor, data.settled, results)
+        after = {
+            name: data.undo(new) if new is before[name] else new for name, new in self._tensors().items()
+        }
         copies = [
-            (self._before[name], new.detach().clone())
-            for name, new in self._tensors().items()
-            if new is not self._before[name] and name not in self._sharing and fits(new, self._before[name])
+            (before[name], new.detach().clone())
+            for name, new in after.items()
+            if new is not before[name] and name not in self._sharing and fits(new, before[name])
         ]
-        for table, entries in self._tables:
+        for table, first in zip(tables, entries, strict=True):
             table.clear()
-            table.update(entries)
+            table.update(first)
         if copies:
             # A result may be a buffer's old value.
             results = pytree.tree_map_only(Tensor, Tensor.clone, results)

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import logging
-import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,10 +24,10 @@ from torch.utils import _pytree as pytree
 from xpuc.compiler.frontend.capture.detection import keeping_torchvision_operators
 from xpuc.compiler.frontend.capture.examples import fits_input
 from xpuc.compiler.frontend.capture.experts import capturing_experts
-from xpuc.compiler.frontend.capture.interception import replacing, site_of
+from xpuc.compiler.frontend.capture.interception import replacing
 from xpuc.compiler.frontend.capture.known_shapes import knowing_shapes
 from xpuc.compiler.frontend.capture.shortcuts import taking_shortcuts
-from xpuc.compiler.frontend.capture.sources import site_of_exception, summary_of
+from xpuc.compiler.frontend.capture.sources import recording_sites, site_of_exception, summary_of
 from xpuc.compiler.frontend.graphs import tensors_in
 from xpuc.compiler.frontend.sizes.assumptions import (
     Assumptions,
@@ -49,7 +48,7 @@ from xpuc.support.errors import XpucError
 Model: TypeAlias = torch.nn.Module | ExportedProgram
 
 _CAPTURE_HINT = (
-    "check that the model runs on the example inputs or --input, does not branch on the values in tensors, "
+    "check that the model runs on the example inputs or --input, "
     "and returns only tensors (for a Hugging Face model, set use_cache=False)"
 )
 _DYNAMIC_HINT = (
@@ -65,7 +64,9 @@ _NUMPY_HINT = "compute with Python's operators or its module math, as in n ** 0.
 _SHAPES_HINT = 'give each input a dict of its dynamic axes: dynamic_shapes=({0: torch.export.Dim("batch")},)'
 _INDEX_HINT = "make the input of indices an integer one, as in --input 1x128:int64"
 _SCRIPT_HINT = "write it to a file with torch.jit.save, and compile that file"
-_RESULT_HINT = "return tensors, alone or in tuples, lists and dicts"
+_RESULT_HINT = (
+    "compile a module that calls the model and returns tensors, alone or in tuples, lists and dicts"
+)
 _CACHE_HINT = "set use_cache=False, in the model's config or in kwargs, so that it returns no KV cache"
 _RANGE_HINT = "the model takes only one size there: give that size instead of a range"
 
@@ -119,6 +120,7 @@ def exported(export: Callable[[], ExportedProgram]) -> ExportedProgram:
         passing_for_numbers(),
         floats_in_order(),
         taking_shortcuts(),
+        recording_sites(),
         recording_model(assumptions),
         recording_floor_divisions(assumptions),
         recording_operators(assumptions),
@@ -171,40 +173,17 @@ def _export(module: torch.nn.Module, source: Source) -> ExportedProgram:
     export = partial(
         torch.export.export, module, positional, named, dynamic_shapes=dynamic_shapes, strict=False
     )
-    data_writes = _DataWrites()
     try:
-        with ScalarIndices(), data_writes:
+        with ScalarIndices():
             return exported(export)
     except Exception as error:
         site = site_of_exception(error)
         if isinstance(error, XpucError) and not site:
             raise
-        if data_writes.site and not site and not isinstance(error, UserError):
-            raise XpucError(
-                f"{name} writes through .data at {data_writes.site}, which torch.export cannot capture",
-                "leave out .data, and write to the tensor itself under torch.no_grad()",
-            ) from error
         raise XpucError(
-            f"torch.export cannot capture {name}{site and ' at '}{site}: {_problem(error)}",
+            f"torch.export cannot capture {name}{site.at}: {_problem(error)}",
             _hint_for(error, module, has_ranges),
         ) from error
-
-
-class _DataWrites(TorchFunctionMode):
-    """Notes the line that writes to `tensor.data`, since export fails only afterwards and names none."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.site = ""
-        self._aliases: dict[int, torch.Tensor] = {}
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if getattr(func, "__self__", None) is torch.Tensor.data and result is not None:
-            self._aliases[id(result)] = result
-        elif not self.site and args and id(args[0]) in self._aliases and args[0]._version:
-            self.site = site_of(sys._getframe())
-        return result
 
 
 def _problem(error: Exception) -> str:
@@ -230,9 +209,9 @@ def _hint_for(error: Exception, module: torch.nn.Module, has_ranges: bool) -> st
     if isinstance(module, torch.jit.ScriptModule):
         return _SCRIPT_HINT
     if isinstance(error, GuardOnDataDependentSymNode):
-        return _VALUE_HINT
+        return site_of_exception(error).hint(_VALUE_HINT)
     if _is_size_for_numpy(error):
-        return _NUMPY_HINT
+        return site_of_exception(error).hint(_NUMPY_HINT, "make that dimension static")
     if kind == UserErrorType.CONSTRAINT_VIOLATION or raiser == "make_constraints":
         return _RANGE_HINT if has_ranges else _DYNAMIC_HINT
     if kind == UserErrorType.INVALID_INPUT:

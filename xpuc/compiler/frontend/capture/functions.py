@@ -2,10 +2,8 @@
 
 import contextlib
 import inspect
-import traceback
 from collections.abc import Callable, Container, Mapping
 from functools import partial
-from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -97,16 +95,12 @@ def _holding(state: Mapping[str, Tensor], unsaved: Container[str]) -> nn.Module:
     return root
 
 
-def blaming(culprit: str, function: object = None) -> contextlib.AbstractContextManager[None]:
+def blaming(culprit: str) -> contextlib.AbstractContextManager[None]:
     """Turns whatever goes wrong into an error that names the culprit, and the user's line if there is one."""
 
     def explain(error: Exception) -> XpucError:
-        code = getattr(function, "__code__", None)
-        lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code is code]
-        own = f"{PurePath(code.co_filename).name}:{lines[-1]}" if code and lines else ""
-        site = site_of_exception(error) or own
         return XpucError(
-            f"{culprit} cannot be captured{f' at {site}' if site else ''}: {summary_of(error)}",
+            f"{culprit} cannot be captured{site_of_exception(error).at}: {summary_of(error)}",
             "check that it runs in PyTorch at every size that may vary, and on every side of its branches",
         )
 

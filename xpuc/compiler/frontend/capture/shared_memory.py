@@ -3,6 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -128,9 +129,8 @@ def _has_memory(tensor: Tensor) -> bool:
 
 
 def _as_array(tensor: Tensor) -> Any:
-    """Its bytes, where they lie."""
+    """Its bytes, where they lie. After `numpy()` it could never be resized again."""
     size = tensor.itemsize
-    strides = [stride * size for stride in tensor.stride()]
-    data = torch.empty(0, dtype=torch.uint8)
-    start = tensor.storage_offset() * size
-    return data.set_(tensor.untyped_storage(), start, [*tensor.shape, size], [*strides, 1]).numpy()
+    strides = (*(stride * size for stride in tensor.stride()), 1)
+    memory = {"data": (tensor.data_ptr(), True), "shape": (*tensor.shape, size), "strides": strides}
+    return np.asarray(SimpleNamespace(__array_interface__={"version": 3, "typestr": "|u1", **memory}))

@@ -1,16 +1,12 @@
 """Sparing PyTorch's tracer work that it repeats, or whose result nothing reads. The graph stays the same."""
 
 import contextlib
-import sys
-import traceback
 from collections.abc import Callable, Hashable, Iterator
 from functools import cache, partial
-from types import CodeType, SimpleNamespace
 from typing import Any, TypeAlias
 
 import sympy
 import torch
-from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import proxy_tensor
@@ -39,7 +35,6 @@ def taking_shortcuts() -> Iterator[None]:
             "_extract_tensor_metadata",
             partial(_extract_tensor_metadata, include_contiguity=False),
         ),
-        (fx.proxy, "CapturedTraceback", _remembered_frames()),
     ]
     with _use_lazy_graph_module(True), contextlib.ExitStack() as stack:
         for replacement in replacements:
@@ -82,19 +77,3 @@ def _without_inner_caching(dispatch: Callable[..., Any]) -> Callable[..., Any]:
             mode.cache_enabled = was_enabled
 
     return uncached
-
-
-def _remembered_frames() -> object:
-    """Export describes the whole stack for each node: a hundred frames, nearly all as they were."""
-    described: dict[tuple[int, int], tuple[CodeType, traceback.FrameSummary]] = {}
-
-    def summary() -> list[traceback.FrameSummary]:
-        stack, frame = [], sys._getframe().f_back
-        while frame:
-            if (key := (id(code := frame.f_code), frame.f_lasti)) not in described:
-                described[key] = code, traceback.FrameSummary(code.co_filename, frame.f_lineno, code.co_name)
-            stack.append(described[key][1])
-            frame = frame.f_back
-        return stack[::-1]
-
-    return SimpleNamespace(extract=lambda: SimpleNamespace(summary=summary))

@@ -1,46 +1,59 @@
 """Finding the user's own line behind a node or an exception."""
 
+import contextlib
 import functools
 import os
 import re
 import sys
 import traceback
-from pathlib import PurePath
+from collections.abc import Iterator
+from types import SimpleNamespace
 
 import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
 from xpuc import compiler
+from xpuc.compiler.frontend.capture.interception import innermost_site, replacing, site_of
 from xpuc.compiler.frontend.decompositions.rules import is_integral
 from xpuc.ir.origin import Origin
+from xpuc.support.sites import Site
 
-_FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
+_FRAME = re.compile(r'File "(.+)", line (\d+), in ?(\S*)')
 # The frames in a file may be from another machine, so PyTorch's are known by their place in any installation.
 _TORCH_FILE = re.compile(r"(^|-packages[/\\])torch[/\\]")
 _COMPILER = os.path.dirname(compiler.__file__) + os.sep
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, _COMPILER, "<eval_with_key>")
-_PACKAGES = sys.stdlib_module_names | {"numpy", "sympy", "torch", "xpuc"}
 
 
-def is_library(module: object) -> bool:
-    """Whether a module of this name is Python's, NumPy's, PyTorch's or xpuc's, and so no part of a model."""
-    return isinstance(module, str) and module.partition(".")[0] in _PACKAGES
+def current_site() -> Site:
+    """The innermost line of the model that is running."""
+    return site_of(sys._getframe())
 
 
-def current_site() -> str:
-    """The innermost line of the model that is running, outside installed packages if it has any there."""
-    installed = ""
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        module, file = frame.f_globals.get("__name__"), frame.f_code.co_filename
-        if module == "xpuc.compiler.frontend.eager.dry_run":
-            break
-        if not is_library(module):
-            site = f"{os.path.basename(file)}:{line} in {frame.f_code.co_name}"
-            if f"-packages{os.sep}" not in file:
-                return site
-            installed = installed or site
-    return installed
+@contextlib.contextmanager
+def recording_sites() -> Iterator[None]:
+    """Gives each traced node its innermost line. Export by itself keeps only those of `forward` methods."""
+    forward_sites: dict[int, Site] = {}
+
+    def describe(tracer: object, _: object) -> object:
+        if (step := torch._C._current_autograd_node()) is not None:
+            site = forward_sites.get(step._sequence_nr()) or current_site()
+        else:
+            # Autograd has just numbered the step that will compute this operator's gradient.
+            site = current_site()
+            forward_sites.setdefault(torch.autograd._get_sequence_nr() - 1, site)
+        return site and SimpleNamespace(
+            format=lambda: f'File "{site.file}", line {site.line}, in {site.function}'
+        )
+
+    # It would first describe the whole stack: a hundred frames for each node.
+    unread = SimpleNamespace(extract=lambda: SimpleNamespace(summary=lambda: True))
+    with (
+        replacing(fx.proxy, "CapturedTraceback", unread),
+        replacing(fx.proxy.TracerBase, "_filter_traceback_frames", describe),
+    ):
+        yield
 
 
 def origin_of_node(node: fx.Node, call: int) -> Origin:
@@ -54,7 +67,7 @@ def _place(stack_trace: str, classes: tuple[str, ...]) -> tuple[str, int, str]:
     """The file, the line and the function."""
     # The compiler has `forward` methods of its own, such as the one that runs a TorchScript graph.
     frames = [frame for frame in _FRAME.findall(stack_trace) if not frame[0].startswith(_COMPILER)]
-    if own_frames := [frame for frame in frames if _is_users(frame[0])]:
+    if own_frames := [frame for frame in frames if is_users(frame[0])]:
         frames, classes = own_frames, tuple(kind for kind in classes if not kind.startswith("torch."))
     file, line, function = frames[-1] if frames else ("", 0, "")
     if function == "forward" and classes:
@@ -62,7 +75,7 @@ def _place(stack_trace: str, classes: tuple[str, ...]) -> tuple[str, int, str]:
     return file, int(line), function
 
 
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
     return not file.startswith(_LIBRARIES) and not _TORCH_FILE.search(file)
 
 
@@ -83,18 +96,9 @@ def _touches_f64(node: fx.Node) -> bool:
     return any(getattr(value, "dtype", None) in (torch.float64, torch.complex128) for value in values)
 
 
-def site_of_exception(error: BaseException) -> str:
+def site_of_exception(error: BaseException) -> Site:
     """The innermost line of the model that was running, or nothing."""
-    frames = [
-        each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(_COMPILER)
-    ]
-    inside = [frame.name == "forward" and _is_users(frame.filename) for frame in frames]
-    if not any(inside):
-        return ""
-    python = os.path.dirname(os.__file__)
-    own = [frame for frame in frames[inside.index(True) :] if _is_users(frame.filename)]
-    last = [frame for frame in own if os.path.dirname(frame.filename) != python][-1]
-    return f"{PurePath(last.filename).name}:{last.lineno} in {last.name}"
+    return innermost_site(reversed(list(traceback.walk_tb(error.__traceback__))))
 
 
 def summary_of(error: BaseException) -> str:

@@ -102,7 +102,7 @@ class _ResizedAxis:
             return _where_zero(
                 gaps, lambda: number(0), lambda: ratio(self.extent - 1, torch.sym_max(gaps, 1))
             )
-        if not (factor := self.factor):
+        if (factor := self.factor) is None:
             return ratio(self.extent, self.count)
         return _where_zero(1 if change is None else change, lambda: number(1), lambda: number(1 / factor))
 
@@ -156,7 +156,7 @@ class _ResizedAxis:
 
     def _whole_scale(self) -> int:
         """A whole number that is no less than the scale."""
-        if self.factor and not self.align_corners:
+        if self.factor is not None and not self.align_corners:
             return math.ceil(1 / self.factor)
         extent, count = self.extent - self.align_corners, torch.sym_max(self.count - self.align_corners, 1)
         whole: int = torch.sym_max((extent + count - 1) // count, 1)
@@ -207,7 +207,9 @@ class Resizing:
         align_corners: bool,
     ) -> "Resizing":
         """Factors may be missing. Older programs give a negative one for none."""
-        given = [factor if factor and factor > 0 else None for factor in (*factors, *[None] * len(counts))]
+        given = [
+            None if factor is None or factor <= 0 else factor for factor in (*factors, *[None] * len(counts))
+        ]
         axes = [_ResizedAxis(*each, align_corners) for each in zip(extents, counts, given, strict=False)]
         return Resizing(mode, antialias, axes)
 
@@ -443,15 +445,32 @@ class _Axis:
 _FILTER_OF_MODE = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
 
 
+def _factors(options: dict[str, Any], count: int) -> Sequence[Any]:
+    factor = options["scale_factor"]
+    return factor if isinstance(factor, tuple | list) else [factor] * count
+
+
+def has_dynamic_factor(options: dict[str, Any]) -> bool:
+    """Never for the nearest pixel, which hangs on a last bit that a device may round otherwise."""
+    is_used = not options["recompute_scale_factor"] and options["mode"] not in (
+        "area",
+        "nearest",
+        "nearest-exact",
+    )
+    return is_used and any(isinstance(each, torch.SymFloat) for each in _factors(options, 1))
+
+
 def interpolate(x: Tensor, **options: Any) -> Any:
     """It takes the options as PyTorch hands them to an override: all of them, by name."""
     mode = options["mode"]
     if mode == "area":
         return functional.interpolate(x, **options)
+    factors = [] if options["recompute_scale_factor"] else _factors(options, x.ndim - 2)
+    if has_dynamic_factor(options):
+        size = [torch.sym_int(n * factor) for n, factor in zip(x.shape[2:], factors, strict=True)]
+        options |= {"size": size, "scale_factor": None}
     # PyTorch checks the options and works out the size. Nothing else of its result is used.
     counts = functional.interpolate(x.detach(), **options).shape[2:]
-    factor = None if options["recompute_scale_factor"] else options["scale_factor"]
-    factors = factor if isinstance(factor, tuple | list) else [factor] * len(counts)
     resizing = Resizing.of(
         _FILTER_OF_MODE.get(mode, mode),
         options["antialias"],

@@ -74,7 +74,7 @@ def compare_with_eager(
                 f"what torch.export captured of {expected.culprit} differs from PyTorch on the example, "
                 f"in {what}{site and ', from '}{site}",
                 "look for code that tests torch.compiler.is_compiling() or the type of a tensor or a size, "
-                "that writes through .data or NumPy, or that reads a value which changes between calls",
+                "that writes through NumPy, or that reads a value which changes between calls",
             )
 
 

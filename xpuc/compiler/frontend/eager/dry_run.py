@@ -17,12 +17,14 @@ from torch.utils import _pytree as pytree
 from xpuc.compiler.frontend.capture.assignments import Slot, fits, sharing_memory
 from xpuc.compiler.frontend.capture.export import exporting, quiet
 from xpuc.compiler.frontend.capture.interception import replacing
+from xpuc.compiler.frontend.capture.known_values import Constants
 from xpuc.compiler.frontend.capture.shared_memory import shares_memory
 from xpuc.compiler.frontend.eager.comparison import Expected, saved
 from xpuc.compiler.frontend.eager.snapshots import Changes, Place, Snapshot
 from xpuc.compiler.frontend.eager.stand_ins import Needed
 from xpuc.compiler.frontend.eager.value_numbering import ValueNumbering
 from xpuc.support.errors import XpucError
+from xpuc.support.sites import Site
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class CallRecord:
     results: Hashable
     """With the tensors that it left behind. None, if it failed."""
     scalars: set[int]
-    sites: dict[int, str]
+    sites: dict[int, Site]
     changes: Changes
     memory: dict[Any, int]
 
@@ -70,6 +72,12 @@ class DryRun:
         """What each captured call has changed."""
         self.constants: dict[Tensor, Tensor] = {}
         """The tensors outside the slots that a call writes in place, with their first values."""
+        self.differentiating: set[str] = set()
+        """The entry points that take a gradient."""
+        self.unchanged = Constants(self._is_unchanged)
+        self._changing: set[Tensor] = set()
+        """Those that a call assigns to, or that an optimizer changes."""
+        self._stale: list[Place] = []
         self._slots = slots
         self._tensors = {name: table[key] for name, (table, key) in slots.items()}
         self._sharing = sharing_memory(self._tensors)
@@ -79,18 +87,24 @@ class DryRun:
         if any(nn.parameter.is_lazy(each) or each.is_meta for each in self._tensors.values()):
             return False
         outcome = self.run(call, entry=entry)
-        if outcome.results is None:
-            # A model may check its inputs' values only outside export, and the example may be invented.
-            call = replace(call, function=partial(_while_exporting, call.function))
-            outcome = self.run(call, entry=entry)
+        # A model may check its inputs' values only outside export, and the example may be invented. One that
+        # takes a gradient may count on its caller to leave autograd on.
+        for context in (_compiling_state_context, torch.enable_grad):
+            if outcome.results is None:
+                call = replace(call, function=partial(_within, context, call.function))
+                outcome = self.run(call, entry=entry)
         if outcome.results is None:
             return False
+        if self.numbering.differentiates:
+            self.differentiating.add(entry)
         generators = {each.first for each in self.snapshot.holders_of(torch.Generator)}
         if sites := [site for state, site in self.numbering.seeds.items() if state not in generators]:
             raise XpucError(
-                f"{call.culprit} seeds a generator before it draws{sites[0] and ' at '}{sites[0]}, "
+                f"{call.culprit} seeds a generator before it draws{sites[0].at}, "
                 "and a compiled model draws other numbers in each call",
-                "draw them once in __init__ and give them to register_buffer, or leave the seed out",
+                sites[0].hint(
+                    "draw them once in __init__ and give them to register_buffer, or leave the seed out"
+                ),
             )
         self._refuse_numpy_writes(call, outcome)
         held = set(self._tensors.values())
@@ -99,6 +113,10 @@ class DryRun:
                 self.constants[tensor] = tensor.detach().clone()
         self.firsts[entry] = call, outcome
         return True
+
+    def _is_unchanged(self, tensor: Tensor) -> bool:
+        """Whether the calls of all entry points have left it as it is."""
+        return tensor not in self._changing and tensor.untyped_storage() not in self.numbering.ever_written
 
     def _refuse_numpy_writes(self, call: EagerCall, outcome: CallRecord) -> None:
         """Export does not see a write to an array that shares a tensor's memory."""
@@ -119,11 +137,34 @@ class DryRun:
     def restoring(self) -> Iterator[None]:
         """Export leaves its own tensors in the model's variables, and may write to real ones."""
         try:
+            _spoil(self._stale)
             yield
         finally:
             self.snapshot.restore()
             for tensor, value in self.constants.items():
                 tensor.detach().copy_(value)
+
+    def miss_caches_by_shape(self, entry: str) -> None:
+        """From now on, each call finds stale what the model has cached for a shape and renews for another.
+
+        Export would else fix a dynamic size at that shape, or rule that shape out. The checks for Python
+        state show that a hit computes the same, and the results are still held to the model's as it was.
+        """
+        call, _ = self.firsts[entry]
+        holders = self.snapshot.holders_of(dict)
+        stale = [
+            Place(each, key) for each in holders for key, x in each.first.items() if type(x) is torch.Size
+        ]
+        while stale:
+            outcome = self.run(call, prepare=partial(_spoil, stale))
+            left = (outcome.changes.get(holder, holder.first).get(key) for holder, key in stale)
+            renewed = [place for place, shape in zip(stale, left, strict=True) if shape != _no_shape(place)]
+            if len(renewed) == len(stale):
+                if outcome.results is not None:
+                    self._stale += stale
+                    self.firsts[entry] = call, outcome
+                return
+            stale = renewed
 
     def note_sizes(self) -> None:
         """Call this at the end of a call that is being captured."""
@@ -147,6 +188,7 @@ class DryRun:
         numbering.memory.update(after.memory if after else {})
         try:
             with _as_for_export(), numbering.call(turn=after is not None):
+                _spoil(self._stale)
                 prepare()
                 results = None
                 with contextlib.suppress(Exception, Needed):
@@ -174,6 +216,7 @@ class DryRun:
         described = numbering.describe(results)
 
         assigned = self._assigned(call)
+        self._changing.update(call.trained, (self._tensors[name] for name in assigned))
         if entry is not None and numbering.has_values:
             changed = {n: t for n, t in self._tensors.items() if numbering.has_written(t)}
             self.expected[entry] = Expected(
@@ -186,6 +229,8 @@ class DryRun:
         for name, value in assigned.items():
             table, key = self._slots[name]
             table[key] = self._tensors[name]
+            if (first := self.snapshot.replaced_data(table[key])) is not None:
+                table[key].data = first
             numbering.assign(table[key], value)
         states = numbering.describe([*self._tensors.values(), *self.constants])
         for place, parameter in enumerate(call.trained):
@@ -197,21 +242,22 @@ class DryRun:
         now = {name: table.get(key) for name, (table, key) in self._slots.items()}
         # A parameter that takes the place of a trained one is not trained.
         trained = set(call.trained)
-        assigned: dict[str, Any] = {
-            name: now[name]
-            for name, old in self._tensors.items()
-            if now[name] is not old
-            and fits(now[name], old)
-            and name not in self._sharing
-            and old not in trained
-        }
-        written = [name for name, old in self._tensors.items() if self.numbering.has_written(old)]
+        assigned: dict[str, Any] = {}
+        for name, old in self._tensors.items():
+            first = self.snapshot.replaced_data(old)
+            if name in self._sharing:
+                continue
+            if now[name] is old and first is not None and fits(old, first):
+                assigned[name] = old.data
+            elif now[name] is not old and fits(now[name], old) and old not in trained:
+                assigned[name] = now[name]
+        written = [n for n, old in self._tensors.items() if self.numbering.has_written(old) or old in trained]
         # An assignment may tie two slots, and then a write to one reaches the other.
         tied = {
             name
             for name, new in assigned.items()
             for other, tensor in now.items()
-            if other != name
+            if self._tensors[other] is not self._tensors[name]
             and (name in written or other in written)
             and isinstance(tensor, Tensor)
             and tensor.untyped_storage() is new.untyped_storage()
@@ -219,8 +265,17 @@ class DryRun:
         return {name: new for name, new in assigned.items() if name not in tied}
 
 
-def _while_exporting(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with _compiling_state_context():
+def _no_shape(place: Place) -> torch.Size:
+    return torch.Size([-1] * len(place.holder.first[place.key]))
+
+
+def _spoil(shapes: Sequence[Place]) -> None:
+    for place in shapes:
+        place.set(_no_shape(place))
+
+
+def _within(context: Callable[[], Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with context():
         return function(*args, **kwargs)
 
 

@@ -11,6 +11,7 @@ that is built on first use, or a count that nothing reads. Two tests tell those 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from numbers import Number
 from typing import Any
@@ -23,9 +24,11 @@ from xpuc.compiler.frontend.eager.dry_run import CallRecord, DryRun, EagerCall
 from xpuc.compiler.frontend.eager.snapshots import Place, differing_places
 from xpuc.compiler.frontend.eager.stand_ins import Unknown, UnknownsLog, builtins_taking_unknowns, stand_in
 from xpuc.support.errors import XpucError
+from xpuc.support.sites import Site
 from xpuc.support.wording import list_some
 
 _MOST_PROBES = 24
+_WARM_UP = "call the model before compiling it, if that changes only once"
 
 
 def refuse_python_state(dry_run: DryRun) -> None:
@@ -62,6 +65,8 @@ def _check_calls_after(writer: EagerCall, first: CallRecord, dry_run: DryRun) ->
 def _probe(
     call: EagerCall, first: CallRecord, eager: CallRecord, moving: Sequence[Place], dry_run: DryRun
 ) -> None:
+    # A cache that misses may read again what the first call read to fill it.
+    eager = replace(eager, scalars=eager.scalars | first.scalars)
     unknown = dict.fromkeys(moving)
     plans: list[Mapping[str, bool]] = [{}]
     for count in itertools.count(1):
@@ -133,35 +138,37 @@ def _same(memory: Mapping[Any, int], a: Any, b: Any) -> bool:
     return isinstance(a, Number | str | bytes | set | frozenset | range | slice) and bool(a == b)
 
 
-def _parting_site(a: CallRecord, b: CallRecord) -> str:
+def _parting_site(a: CallRecord, b: CallRecord) -> Site:
     """The first line that computes something in only one of two calls."""
     sites = (site for x, y in ((a, b), (b, a)) for number, site in x.sites.items() if number not in y.sites)
-    return next(sites, "")
+    return next(sites, Site())
 
 
-def _use_error(call: EagerCall, first: CallRecord, unknown: Unknown, site: str) -> XpucError:
+def _use_error(call: EagerCall, first: CallRecord, unknown: Unknown, site: Site) -> XpucError:
     if not unknown.is_drawn_:
         return _state_error(call, first, [unknown.name_], site)
     return XpucError(
-        f"{call.culprit} depends on {unknown.name_}{site and ' at '}{site}, which gives another value in "
+        f"{call.culprit} depends on {unknown.name_}{site.at}, which gives another value in "
         "each call; Python runs only while compiling, so a compiled model would keep the first",
-        "draw with torch.rand or torch.randn and choose with torch.where, or make the value an input",
+        site.hint(
+            "draw with torch.rand or torch.randn and choose with torch.where, or make the value an input"
+        ),
     )
 
 
-def _state_error(call: EagerCall, first: CallRecord, names: Sequence[str], site: str) -> XpucError:
+def _state_error(call: EagerCall, first: CallRecord, names: Sequence[str], site: Site) -> XpucError:
     for holder, contents in first.changes.items():
         if isinstance(holder.subject, Tensor) and contents != holder.first and holder.name in names:
             return XpucError(
                 f"{call.culprit} changes {holder.name} in a call by assigning to its .data or resizing it, "
-                f"which cannot be captured, and a later call depends on that{site and ' at '}{site}",
-                "write to it with copy_() under torch.no_grad(); a parameter or a tensor that was given to "
-                "register_buffer keeps its value between calls",
+                f"which cannot be captured, and a later call depends on that{site.at}",
+                site.hint("give register_buffer a tensor that keeps its shape and dtype", _WARM_UP),
             )
     return XpucError(
         f"{call.culprit} changes {list_some(names) or 'Python state'} in a call, and a later one depends on "
-        f"that{site and ' at '}{site}; a compiled model keeps only parameters and buffers between calls, "
+        f"that{site.at}; a compiled model keeps only parameters and buffers between calls, "
         "each in its first shape and dtype",
-        "give register_buffer a tensor of its full size, or make it an input and a result. "
-        "If it changes only once, call the model before compiling it",
+        site.hint(
+            "give register_buffer a tensor of its full size, or make it an input and a result", _WARM_UP
+        ),
     )

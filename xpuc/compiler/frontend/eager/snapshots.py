@@ -39,7 +39,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from xpuc.compiler.frontend.capture.sources import is_library
+from xpuc.compiler.frontend.capture.interception import is_library
 from xpuc.compiler.frontend.eager.stand_ins import is_unrepeatable
 from xpuc.compiler.frontend.eager.value_numbering import generator_state
 
@@ -143,6 +143,11 @@ class Snapshot:
 
     def holders_of(self, kind: type) -> list[StateHolder]:
         return [each for each in self._holders.values() if issubclass(type(each.subject), kind)]
+
+    def replaced_data(self, tensor: Tensor) -> Tensor | None:
+        """What its `.data` was, if a call has assigned to that."""
+        first, now = self._holders[id(tensor)].first, _memory_of(tensor)
+        return first.value[0] if first.key and first.key[0] != now.key[0] else None
 
     def changes(self) -> Changes:
         """What the changed places now hold becomes part of the snapshot."""
@@ -367,11 +372,17 @@ def _pickled(state: Any) -> _State:
 
 
 def _memory_of(tensor: Tensor) -> _State:
-    """`tensor.data = other` gives a tensor other memory."""
+    """`tensor.data = other` gives a tensor other memory, and `backward()` a gradient."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
             return _State(None, None)
-        return _State((tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape), tensor.data)
+        place = tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape
+        grad = tensor.grad if tensor.is_leaf else None
+        return _State((place, grad is None), (tensor.data, grad))
+
+
+def _set_memory(tensor: Tensor, state: _State) -> None:
+    tensor.data, tensor.grad = state.value
 
 
 def _bytes_of(values: Any) -> bytes | None:
@@ -405,7 +416,7 @@ def _refill(container: Any, items: Any) -> None:
 
 
 _WHOLES: dict[Any, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
-    Tensor: (_memory_of, lambda tensor, state: setattr(tensor, "data", state.value)),
+    Tensor: (_memory_of, _set_memory),
     (list, deque): (_entries, lambda items, entries: _refill(items, entries.values())),
     set: (frozenset, _refill),
     (bytearray, array.array): (lambda items: items[:], _refill),

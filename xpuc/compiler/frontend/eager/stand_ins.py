@@ -19,8 +19,9 @@ from typing import Any, NoReturn
 import numpy as np
 from torch.utils import _pytree as pytree
 
-from xpuc.compiler.frontend.capture.interception import replacing
-from xpuc.compiler.frontend.capture.sources import current_site, is_library
+from xpuc.compiler.frontend.capture.interception import is_library, replacing
+from xpuc.compiler.frontend.capture.sources import current_site
+from xpuc.support.sites import Site
 
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
 _ALWAYS = [
@@ -59,7 +60,7 @@ class UnknownsLog:
     answers: Mapping[str, bool]
     """Which way to go at each line that branches on one. The default is false."""
     questions: list[str] = field(default_factory=list)
-    uses: list[tuple["Unknown", str]] = field(default_factory=list)
+    uses: list[tuple["Unknown", Site]] = field(default_factory=list)
     """What was computed with, or branched on, and where."""
     is_stuck: bool = False
 

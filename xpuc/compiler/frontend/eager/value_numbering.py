@@ -23,6 +23,7 @@ from xpuc.compiler.frontend.capture.sources import current_site
 from xpuc.compiler.frontend.decompositions.rules import is_integral
 from xpuc.compiler.frontend.eager.large_weights import run_operator
 from xpuc.compiler.frontend.paths.operators import IN_PYTHON
+from xpuc.support.sites import Site
 
 aten = torch.ops.aten
 
@@ -46,10 +47,12 @@ class ValueNumbering(TorchDispatchMode):
         """The number of what each storage holds. It outlasts a call, though the values are put back."""
         self._numbers: dict[Hashable, int] = {}
         self._random: set[int] = set()
+        self.ever_written: set[UntypedStorage] = set()
+        """The storages that any call has written, other than its own."""
         self._begin(0)
 
     def _begin(self, turn: int) -> None:
-        self.sites: dict[int, str] = {}
+        self.sites: dict[int, Site] = {}
         """The user's line for each number that the call has computed."""
         self.scalars: set[int] = set()
         """Those that it has read into Python."""
@@ -61,7 +64,9 @@ class ValueNumbering(TorchDispatchMode):
         """A sample of each float tensor that it has made integers or booleans of, as an argmax does."""
         self.has_values = True
         """False once an operator has refused its operands, as it may those of an invented example."""
-        self.seeds: dict[bytes, str] = {}
+        self.differentiates = False
+        """Whether it has run a backward pass."""
+        self.seeds: dict[bytes, Site] = {}
         """The states of generators that it drew from, and where, unless its own draws led to them."""
         self._turn, self._draws = turn, 0
         self._own = WeakIdKeyDictionary()
@@ -77,12 +82,15 @@ class ValueNumbering(TorchDispatchMode):
                 yield
             finally:
                 for storage, before in self._written.values():
-                    bytes_of(storage).zero_() if before is None else bytes_of(storage).copy_(before)
+                    # It may have been resized.
+                    now = bytes_of(storage)
+                    now.zero_() if before is None else now[: len(before)].copy_(before)
 
     def given(self, example: Tensor, place: int) -> Tensor:
         """A copy, as the call's input at that place."""
         is_known = has_values(example)
         tensor = example.detach().clone() if is_known else torch.zeros(example.shape, dtype=example.dtype)
+        tensor.requires_grad_(example.requires_grad)
         self.has_values &= is_known
         self._own[tensor.untyped_storage()] = True
         self.renew(tensor, ("input", place))
@@ -131,6 +139,7 @@ class ValueNumbering(TorchDispatchMode):
             with self:
                 return IN_PYTHON[func](*args, **kwargs)
         named = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+        self.differentiates |= torch._C._current_autograd_node() is not None
         written = _written(func, named)
         for tensor in written:
             self._save(tensor.untyped_storage())
@@ -197,6 +206,7 @@ class ValueNumbering(TorchDispatchMode):
         if storage not in self._own and id(storage) not in self._written:
             # A KV cache is large, and starts empty.
             before = bytes_of(storage)
+            self.ever_written.add(storage)
             self._written[id(storage)] = storage, before.clone() if before.any() else None
 
 

@@ -119,5 +119,7 @@ def _limit(paths: list[Path]) -> None:
         sites = list(dict.fromkeys(fork.site for path in paths for fork in path.forks))
         raise XpucError(
             f"the model has more than {MOST_PATHS} paths through its branches on data, at {list_some(sites)}",
-            "each `if` in a row doubles them: write some with torch.where or torch.cond, which add none",
+            sites[-1].hint(
+                "write some with torch.where or torch.cond, since each `if` in a row doubles the paths"
+            ),
         )

@@ -30,6 +30,7 @@ from xpuc.compiler.frontend.paths.operators import check
 from xpuc.compiler.frontend.paths.oracle import Fork
 from xpuc.compiler.frontend.sizes.assumptions import Assumptions, note_assumptions, noted_assumptions
 from xpuc.support.errors import XpucError
+from xpuc.support.sites import Site
 
 aten = torch.ops.aten
 
@@ -152,7 +153,7 @@ class _Join:
             calls.append(Call.of(check, (predicate, answer, "; or ".join(messages)), marker.meta))
         return pruned(replace(rest, calls=[*calls, *rest.calls]))
 
-    def _compare_results(self, then: Block, otherwise: Block, site: str) -> None:
+    def _compare_results(self, then: Block, otherwise: Block, site: Site) -> None:
         first, second = (self._programs[side.lead].call_spec.out_spec for side in (then, otherwise))
         kinds = [list(map(_kind, side.results[len(self._writes) :])) for side in (then, otherwise)]
         if first != second or kinds[0] != kinds[1]:
@@ -161,9 +162,11 @@ class _Join:
                 for leaves, spec in zip(kinds, (first, second), strict=True)
             )
             raise XpucError(
-                f"the model returns {a} or {b}, depending on the branch{site and ' at '}{site}",
-                "return the same structure, dtypes and ranks on both sides; sizes may differ, "
-                "so an empty tensor can stand for None",
+                f"the model returns {a} or {b}, depending on the branch{site.at}",
+                site.hint(
+                    "return the same structure, dtypes and ranks on both sides; sizes may differ, "
+                    "so an empty tensor can stand for None"
+                ),
             )
 
     # From a path's graph to calls.

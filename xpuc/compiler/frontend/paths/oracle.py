@@ -15,11 +15,19 @@ from torch.export import _trace
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.utils._sympy.functions import TruncToInt
 
-from xpuc.compiler.frontend.capture.interception import module_of, replacing, runs_in_eager, site_of
+from xpuc.compiler.frontend.capture.interception import (
+    is_foreign,
+    module_of,
+    replacing,
+    runs_in_eager,
+    site_of,
+)
 from xpuc.compiler.frontend.paths.markers import CHECK, FORK, Markers, flatten_contexts
 from xpuc.compiler.frontend.paths.raising import may_catch, raising_side
 from xpuc.support.errors import XpucError
+from xpuc.support.sites import Site
 
 MOST_PATHS = 64
 OWN = "xpuc.compiler.frontend."
@@ -32,7 +40,7 @@ Key: TypeAlias = tuple[Hashable, int]
 class Fork:
     key: Key
     answer: bool
-    site: str
+    site: Site
 
 
 class Oracle:
@@ -69,6 +77,9 @@ class Oracle:
         def evaluated(shape_env: ShapeEnv, node: SymNode, *args: Any, **kwargs: Any) -> Any:
             if self._answers and node.expr in self._answers:
                 return sympy.sympify(self._answers[node.expr])
+            if isinstance(node.expr, TruncToInt) and _calls_builtin_int(frame := _asker()):
+                self.number_reader = frame
+                raise TypeError("int() would fix a size that is computed in floats")
             try:
                 return evaluate(shape_env, node, *args, **kwargs)
             except GuardOnDataDependentSymNode:
@@ -138,11 +149,18 @@ class Oracle:
         return answer
 
 
-def loop_error(site: str) -> XpucError:
+def _calls_builtin_int(frame: FrameType) -> bool:
+    has_builtin = "int" in frame.f_code.co_names and "int" not in frame.f_globals
+    return has_builtin and is_foreign(module_of(frame)) and not may_catch(frame)
+
+
+def loop_error(site: Site) -> XpucError:
     return XpucError(
-        f"the number of turns of the Python loop{site and ' at '}{site} depends on the values in a tensor",
-        "write it with torch.while_loop or as operators on whole tensors, or compile the model as a file "
-        "from torch.jit.script",
+        f"the number of turns of the Python loop{site.at} depends on the values in a tensor",
+        site.hint(
+            "write it with torch.while_loop or as operators on whole tensors",
+            "compile the model as a file from torch.jit.script",
+        ),
     )
 
 

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.types import py_sym_types
 from torch.utils.weak import WeakIdKeyDictionary
 
+from xpuc.compiler.frontend.capture.data_access import has_given_data
 from xpuc.compiler.frontend.capture.interception import module_of, replacing, runs_in_eager
 from xpuc.compiler.frontend.paths.composites import COMPOSITES
 from xpuc.compiler.frontend.paths.oracle import OWN, Oracle
@@ -115,8 +116,8 @@ def _is_from_data(value: Any) -> bool:
 
 
 def _version(x: Tensor) -> Hashable:
-    """A tensor from inference mode does not count the writes to it."""
-    return object() if x.is_inference() else x._version
+    """A tensor from inference mode does not count the writes to it, nor does any count those to `.data`."""
+    return object() if x.is_inference() or has_given_data(x) else x._version
 
 
 # `int`, `float` and `range` insist on plain numbers, so they are replaced where they meet data.
@@ -140,7 +141,8 @@ class _StandIn(type):
     on_data: Callable[..., Any]
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        return cls.on_data(*args) if any(map(_is_traced, args)) else cls.builtin(*args, **kwargs)
+        is_symbolic = any(_is_traced(each) or isinstance(each, torch.SymFloat) for each in args)
+        return cls.on_data(*args) if is_symbolic else cls.builtin(*args, **kwargs)
 
     def __getattr__(cls, name: str) -> Any:
         return getattr(cls.builtin, name)

@@ -70,7 +70,7 @@ def describe_checks(
         if symbols.is_required(*part.free_symbols):
             raise XpucError(
                 f"the model takes only sizes where {symbols.describe(part)}, and not their whole range",
-                "give one size, or avoid what fixes it, such as int(n), a loop over that axis or max_pool1d",
+                "give one size; what fixes a size is int(n), a loop over that axis, max_pool1d or the like",
             )
     return tuple(dict.fromkeys(_as_check(part, symbols) for part in binding))
 

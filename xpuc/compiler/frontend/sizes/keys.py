@@ -46,7 +46,9 @@ def refusing_sizes_as_keys() -> Iterator[None]:
         if sites:
             raise XpucError(
                 f"a dynamic size is used as a key, or compared as text, at {sites[0]}",
-                "compute from the size itself instead of looking it up, or make that dimension static",
+                sites[0].hint(
+                    "compute from the size itself instead of looking it up", "make that dimension static"
+                ),
             )
 
 

@@ -61,7 +61,7 @@ def refusing_the_inexpressible() -> Iterator[None]:
     except InexpressibleSize as error:
         raise XpucError(
             f"the model holds only for sizes that meet a condition which cannot be checked: {error}",
-            "make those dimensions static, or work out sizes with +, *, // and %",
+            "make those dimensions static; sizes that are worked out with +, *, // and % can be checked",
         ) from None
 
 

@@ -1,14 +1,20 @@
 """Running a TorchScript graph in Python, on the CPU, so that export can trace it."""
 
+import re
 import types
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import SymBool, SymFloat, SymInt, nn
 
+from xpuc.compiler.frontend.capture.interception import INTERPRETERS
+from xpuc.compiler.frontend.capture.sources import is_users
 from xpuc.compiler.loading.torchscript.operators import Number, as_tensors, call_operator
+from xpuc.support.sites import Site
 
+_SCRIPTED = re.compile(r'^\s*File "(.+)", line (\d+)(?:, in (\w+))?')
+_TRACED = re.compile(r"^(.+)\((\d+)\): (\S+)$", re.MULTILINE)
 _CONTAINERS = {"prim::ListConstruct": list, "prim::TupleConstruct": tuple}
 _TYPES: dict[str, Any] = {
     "TensorType": torch.Tensor,
@@ -100,6 +106,17 @@ class _Frame:
             going, *state = self.run(body, [step, *state])
             step += 1
         return state
+
+
+def _site(variables: Mapping[str, Any]) -> Site:
+    """A scripted node has its line, and a traced one the stack from the inside out."""
+    text = variables["node"].sourceRange().partition("_trace.py")[0]
+    frames = _SCRIPTED.findall(text)[:1] or _TRACED.findall(text)
+    own = [frame for frame in frames if is_users(frame[0])] or frames
+    return Site(own[0][0], int(own[0][1]), own[0][2]) if own else Site()
+
+
+INTERPRETERS[_Frame._results.__code__] = _site
 
 
 def _evaluate(node: Any, inputs: list[Any]) -> Any:
