@@ -41,7 +41,7 @@ from xpuc.cli import main
 from xpuc.compiler import options
 from xpuc.compiler.frontend.decompositions import COMPOSITE_RULES
 from xpuc.compiler.loading import load
-from xpuc.format import manifest
+from xpuc.format import manifest, pipelines
 from xpuc.passes.order import PASSES
 from xpuc.pipelines.language.model import Generation
 from xpuc.targets.profiles import DEFAULT_TARGETS, TARGETS
@@ -421,12 +421,14 @@ def test_the_cli_reference_is_complete(name):
 
 
 def test_the_format_reference_names_every_field():
-    """A field that may be left out is in italics."""
+    """A field that may be left out is in italics. The version has a default, and is always written."""
     page = PAGES["artifact-format.md"].read_text()
-    for kind in filter(is_dataclass, vars(manifest).values()):
-        text = page.split(f"### {kind.__name__}\n")[1].split("\n#")[0]
+    for kind in filter(is_dataclass, (vars(manifest) | vars(pipelines)).values()):
+        heading = f"### {kind.__name__}\n"
+        start, end = (heading, "\n#") if heading in page else (f"| `{kind.op}` |", "\n")
+        text = page.split(start)[1].split(end)[0]
         names = [f"`{each.name}`" if each.default is MISSING else f"*`{each.name}`*" for each in fields(kind)]
-        assert [name for name in names if name not in text] == [], kind
+        assert [name for name in names if name not in text] in ([], ["*`format_version`*"]), kind
 
 
 def test_the_architecture_lists_every_folder():

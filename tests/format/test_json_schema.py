@@ -31,9 +31,9 @@ def test_it_is_that_of_the_classes():
     assert json.loads(json.dumps(derive())) == SCHEMA, "run `python -m tests.format.json_schema`"
 
 
-@pytest.mark.parametrize("name", ["dynamic", "quantized", "matrix", "language", "training"])
+@pytest.mark.parametrize("name", ["dynamic", "quantized", "matrix", "language", "training", "control"])
 def test_real_artifacts_follow_it(tmp_path, name):
-    Artifact.load(RELEASED / "format-1" / f"{name}.xpu").save(tmp_path / "saved.xpu")
+    Artifact.load(RELEASED / "format-2" / f"{name}.xpu").save(tmp_path / "saved.xpu")
     checked = set()
     for member, content in members_of(tmp_path / "saved.xpu").items():
         if definition := DEFINITIONS.get(Path(member).name):

@@ -2,7 +2,8 @@
 
     PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tests/released/make_fixtures.py tests/released/NAME
 
-A folder that is committed is never written again: it stands for the files that users have.
+A folder that is committed is never written again: it stands for the files that users have. One that is
+named after a format has the files of a checkout between two releases, and no `surface.json`.
 """
 
 import copy
@@ -44,6 +45,18 @@ class Running(nn.Module):
         self.calls += 1
         self.mean += (x - self.mean) / (self.calls + 1)
         return self.mean * 2, self.calls + 0
+
+
+class Control(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(3, 3)
+
+    def forward(self, x):
+        x = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+        start = (torch.tensor(0), x)
+        _, grown = torch.while_loop(lambda i, y: y.abs().sum() < 40, lambda i, y: (i + 1, 2 * y), start)
+        return self.layer(grown[x[:, 0] > 0.5])
 
 
 @torch.no_grad()
@@ -130,6 +143,8 @@ def make_fixtures(folder):
     inference(folder / "external.xpu", nn.PReLU(3), [(torch.randn(2, 3),)], external_weights=True)
     inference(folder / "quantized.xpu", nn.Linear(64, 16), [(torch.randn(1, 64),)], quantize="int4")
     inference(folder / "float64.xpu", nn.PReLU(3).double(), [(torch.randn(2, 3).double(),)])
+    rows = [(torch.full((4, 3), value) + torch.eye(4, 3),) for value in (0.25, -2.0, 1.0, -1.5)]
+    inference(folder / "control.xpu", Control(), rows)
     # Opened but not run, for its native binaries, its probe of the matrix unit and its trials.
     options = {"targets": ["dg2"], "precision": "fp16", "tunable": True}
     xpuc.compile(nn.Linear(32, 32), (torch.randn(32, 32),), **options).save(folder / "matrix.xpu")

@@ -16,7 +16,8 @@ TOLERANCES = {"float32": 2e-5, "float64": 1e-12}
 def assert_same(actual, expected, where):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), where
     tolerance = TOLERANCES.get(expected.dtype.name, 0)
-    np.testing.assert_allclose(actual, expected, tolerance, tolerance * abs(expected).mean(), err_msg=where)
+    scale = abs(expected).mean() if expected.size else 0
+    np.testing.assert_allclose(actual, expected, tolerance, tolerance * scale, err_msg=where)
 
 
 def replay(model, path, first=0):
@@ -62,6 +63,8 @@ if __name__ == "__main__":
     folder, device, target = Path(sys.argv[1]), *sys.argv[2:]
     for name in ("inference", "dynamic", "stateful", "external", "quantized", "float64"):
         replay_inference(folder / f"{name}.xpu", device, target)
+    for path in folder.glob("control.xpu"):
+        replay_inference(path, device, target)
     replay_training(folder / "training.xpu", device, target)
     if device == "level_zero":
         replay_language(folder / "language.xpu", device, target)

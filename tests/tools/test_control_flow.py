@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import xpuc
+from tests.helpers.faults import with_wrong_arithmetic
 from tests.runtime.models import branching, counting
 from xpuc.format.manifest import Buffer, If, Read, TensorSpec, Tree
 from xpuc.tools.measure import timing, tune
@@ -89,3 +90,65 @@ def test_bench_and_tune_follow_the_loop(cli, looping, monkeypatch):
     assert report["calls"] == 2
     [problem] = json.loads(cli(["tune", *looping, "--device=cpu", "--json", "-o", "tuning.json"]).stdout)
     assert len(problem["seconds"]) > 1 and min(problem["seconds"].values()) > 0
+
+
+class Masked(torch.nn.Module):
+    limit = 0
+
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(8, 8)
+
+    def forward(self, x):
+        kept = x[x[:, 0] > self.limit]
+        return self.layer(kept).tanh(), x.sum().item()
+
+
+class Stricter(Masked):
+    limit = 1
+
+
+class Branched(Masked):
+    def forward(self, x):
+        return torch.cond(x.abs().sum() > 0, self.layer, torch.cos, (x,))
+
+
+@pytest.fixture
+def verify(cli):
+    def run(model, artifact, kind, status, options="--json"):
+        artifact.save("model.xpu")
+        torch.save(model.state_dict(), "model.pt")
+        return cli(
+            f"verify model.xpu model.pt --model tests.tools.test_control_flow:{kind} --device cpu {options}",
+            status,
+        ).stdout
+
+    return run
+
+
+def spoiled(artifact):
+    [variant] = artifact.manifest.variants
+    gemm = next(each for each in variant.programs["main"].launches if "aten.linear" in each.operators)
+    module = variant.kernels[gemm.kernel].module
+    return with_wrong_arithmetic(artifact, variant, module), module
+
+
+def test_verify_compares_what_the_data_decide_and_steps_past_a_read(verify):
+    model = Masked()
+    artifact = xpuc.compile(model, (torch.ones(30, 8),), targets=["cpu"])
+    [call] = json.loads(verify(model, artifact, "Masked", 0))["calls"]
+    assert [(each["dtype"], each["status"]) for each in call["results"]] == [
+        ("float32", "ok"),
+        ("float64", "ok"),
+    ]
+    assert "MISMATCH: eager's has the shape" in verify(model, artifact, "Stricter", 1, "")
+    wrong, module = spoiled(artifact)
+    finding = json.loads(verify(model, wrong, "Masked", 1))["first_kernel"]
+    assert (finding["cause"], finding["kernel"]) == ("mismatch", module)
+
+
+def test_verify_blames_no_kernel_behind_a_branch(verify):
+    model = Branched()
+    wrong, _ = spoiled(xpuc.compile(model, (torch.ones(30, 8),), targets=["cpu"]))
+    finding = json.loads(verify(model, wrong, "Branched", 1))["first_kernel"]
+    assert finding["cause"] == "unknown" and "a branch or a loop" in finding["reason"]

@@ -15,8 +15,9 @@ from xpuc.runtime.execution.executor import Executor, kernel_source
 from xpuc.runtime.execution.interpreter import Blocks
 from xpuc.runtime.execution.submissions import Submissions, dispatches, has_groups
 from xpuc.runtime.model import with_executor
-from xpuc.support.errors import XpucError
+from xpuc.support.errors import XpucError, warn_once
 from xpuc.support.progress import stage
+from xpuc.support.wording import list_some
 from xpuc.tools.measure.subject import Request, Subject
 
 _FEWEST_SAMPLES = 3
@@ -87,6 +88,12 @@ def _trials_by_problem(subject: Subject, blocks: Blocks) -> dict[str, list[Trial
     for trial in variant.trials:
         if trial.instead_of in launched:
             offered[trial.problem].append(trial)
+    program = variant.programs[subject.entry]
+    skipped = {variant.kernels[launch.kernel].module for launch in program.launches} - launched
+    if not program.is_straight and (
+        missed := {each.problem for each in variant.trials if each.instead_of in skipped}
+    ):
+        warn_once(f"xpuc: these inputs do not reach the trials for {list_some(sorted(missed))}; others may")
     return offered
 
 

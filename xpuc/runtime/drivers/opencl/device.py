@@ -116,6 +116,9 @@ _FIRST_LOAN = -(2**62)
 """Until a script is finished, it names each loan by a number from here down, which no other word can be."""
 _BRIEF = 2**23
 """Multiply-adds that the calling thread does in about the time that it takes to wake others and wait."""
+_SMALL_TRANSFER = 2**18
+_memmove = ctypes.cast(ctypes.memmove, ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_size_t))
+"""Without a result, which a recording would take for an error."""
 
 
 class OpenCLDevice(Resource):
@@ -267,7 +270,7 @@ class OpenCLRecording(Resource):
                 is_brief
                 and self._threads == 1
                 and self._queue is device.local_queue
-                and all(map(_is_played, commands))
+                and all(map(_runs_on_host, commands))
             )
             self._finish = partial(device.api.functions["clFinish"], self._queue)
             for command in commands:
@@ -320,7 +323,10 @@ class OpenCLRecording(Resource):
         elif isinstance(command, Copy):
             source = self._use(command.source, command.nbytes)
             destination = self._use(command.destination, command.nbytes)
-            self._enqueue("clEnqueueCopyBuffer", source.handle, destination.handle, 0, 0, command.nbytes)
+            if self._needs_no_queue:
+                self._move(destination.address, source.address, command.nbytes)
+            else:
+                self._enqueue("clEnqueueCopyBuffer", source.handle, destination.handle, 0, 0, command.nbytes)
 
     def _add_dispatch(self, dispatch: Dispatch) -> None:
         kernel = self.use(OpenCLKernel, dispatch.kernel)
@@ -370,8 +376,17 @@ class OpenCLRecording(Resource):
         """Returns the host address, for each run to set."""
         address = c_void_p()
         buffer = self._use(transfer.buffer, transfer.nbytes)
-        self._enqueue(function, buffer.handle, cl.CL_FALSE, 0, transfer.nbytes, address)
+        if not self._needs_no_queue:
+            self._enqueue(function, buffer.handle, cl.CL_FALSE, 0, transfer.nbytes, address)
+        elif isinstance(transfer, Upload):
+            self._move(buffer.address, address, transfer.nbytes)
+        else:
+            self._move(address, buffer.address, transfer.nbytes)
         return address
+
+    def _move(self, destination: int | c_void_p, source: int | c_void_p, nbytes: int) -> None:
+        self._play()
+        self._calls.append(partial(_memmove, destination, source, nbytes))
 
     def _enqueue(self, function: str, *arguments: object, event: object = None) -> None:
         self._play()
@@ -384,12 +399,11 @@ class OpenCLRecording(Resource):
         return buffer
 
 
-def _is_played(command: Command) -> bool:
-    return (
-        expect(OpenCLKernel, command.kernel).is_function
-        if isinstance(command, Dispatch)
-        else isinstance(command, Barrier)
-    )
+def _runs_on_host(command: Command) -> bool:
+    """Whether the calling thread can do it by itself, and would do so about as fast as a queue."""
+    if isinstance(command, Dispatch):
+        return expect(OpenCLKernel, command.kernel).is_function
+    return isinstance(command, Barrier) or command.nbytes <= _SMALL_TRANSFER
 
 
 class OpenCLTimedRecording(OpenCLRecording):
