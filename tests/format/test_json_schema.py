@@ -13,7 +13,7 @@ from tests.helpers.archives import members_of
 from tests.runtime.models import branching
 from xpuc import Artifact
 from xpuc.format.manifest import FORMAT_VERSION, Manifest
-from xpuc.format.schema import ManifestError, decode, encode
+from xpuc.format.schema import decode, encode
 
 RELEASED = Path(__file__).parents[1] / "released"
 SCHEMA = json.loads(PUBLISHED.read_text())
@@ -49,9 +49,9 @@ def test_it_accepts_the_manifests_that_the_reader_decodes(text):
     document = json.loads(text) | {"format_version": FORMAT_VERSION}
     try:
         decode(Manifest, document, "manifest")
-    except ManifestError as error:
+    except ValueError as error:
         # A schema cannot bound a size's value, nor tell 1e300 from an integer.
-        if "could exceed" not in error.message and b"1e+300" not in text and b"ud800" not in text:
+        if "could exceed" not in str(error) and b"1e+300" not in text and b"ud800" not in text:
             assert not Draft202012Validator(SCHEMA).is_valid(document), error
     else:
         Draft202012Validator(SCHEMA).validate(document)

@@ -16,8 +16,7 @@ TOLERANCES = {"float32": 2e-5, "float64": 1e-12}
 def assert_same(actual, expected, where):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), where
     tolerance = TOLERANCES.get(expected.dtype.name, 0)
-    scale = abs(expected).mean() if expected.size else 0
-    np.testing.assert_allclose(actual, expected, tolerance, tolerance * scale, err_msg=where)
+    np.testing.assert_allclose(actual, expected, tolerance, tolerance * abs(expected).mean(), err_msg=where)
 
 
 def replay(model, path, first=0):
