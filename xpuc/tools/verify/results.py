@@ -207,8 +207,8 @@ class Pair:
             pairs = enumerate(zip(expected, run_eager(seed), strict=False))
             random |= {place for place, (first, again) in pairs if not _is_same(first, again)}
         if len(expected) != len(actual):
-            theirs = count(len(expected) - len(actual) + len(leaves), "result")
-            raise _other_signature(f"the model gives {theirs}, and the artifact {len(leaves)}", signature)
+            given = count(len(expected) - len(actual) + len(leaves), "result")
+            raise _other_signature(f"the model gives {given}, and the artifact {len(leaves)}", signature)
 
         labels = [*_labels(signature, program)]
         labels += (_Label(name, "state", buffer) for name, buffer in states.items())
