@@ -32,9 +32,10 @@ bench: $(VENV)/.installed
 	$(BIN)/pip install --quiet --editable ".[bench]"
 	$(BIN)/python -m benchmarks
 
-zoo: $(VENV)/.installed build/zoo/.installed
+zoo: $(VENV)/.installed build/zoo/.installed tools
 	$(BIN)/python -m benchmarks.zoo --vision-python build/zoo/bin/python
 	$(BIN)/pytest tests/pipelines/language/sweep_families.py
+	build/zoo/bin/python -m pytest tests/models/sweep_detectors.py
 
 build/zoo/.installed: benchmarks/zoo/requirements.txt
 	test -x build/zoo/bin/pip || $(PYTHON) -m venv build/zoo

@@ -1,4 +1,4 @@
-"""ultralytics' and torchvision's detectors as they are, with seeded weights. `make zoo` has those packages."""
+"""ultralytics' and torchvision's detectors as they are, with seeded weights. `make zoo` runs this."""
 
 import os
 
