@@ -62,6 +62,8 @@ if __name__ == "__main__":
     folder, device, target = Path(sys.argv[1]), *sys.argv[2:]
     for name in ("inference", "dynamic", "stateful", "external", "quantized", "float64"):
         replay_inference(folder / f"{name}.xpu", device, target)
+    for path in folder.glob("control.xpu"):
+        replay_inference(path, device, target)
     replay_training(folder / "training.xpu", device, target)
     if device == "level_zero":
         replay_language(folder / "language.xpu", device, target)
