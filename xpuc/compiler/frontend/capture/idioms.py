@@ -40,7 +40,8 @@ def tracing_under_autograd(takes_gradient: bool) -> Iterator[None]:
             with torch.enable_grad():
                 return function(*args)
 
-        return make_fx(run, **options | {"pre_dispatch": False})
+        options["pre_dispatch"] = False
+        return make_fx(run, **options)
 
     with (
         replacing(_trace, "make_fx", under_autograd),

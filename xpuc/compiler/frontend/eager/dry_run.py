@@ -248,7 +248,7 @@ class DryRun:
             if name in self._sharing:
                 continue
             if now[name] is old and first is not None and fits(old, first):
-                assigned[name] = old.data
+                assigned[name] = self._tensors[name].data
             elif now[name] is not old and fits(now[name], old) and old not in trained:
                 assigned[name] = now[name]
         written = [n for n, old in self._tensors.items() if self.numbering.has_written(old) or old in trained]
