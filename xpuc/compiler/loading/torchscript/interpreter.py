@@ -112,7 +112,7 @@ def _site(variables: Mapping[str, Any]) -> Site:
     """A scripted node has its line, and a traced one the stack from the inside out."""
     text = variables["node"].sourceRange().partition("_trace.py")[0]
     frames = _SCRIPTED.findall(text)[:1] or _TRACED.findall(text)
-    own = [frame for frame in frames if is_users(frame[0])] or frames
+    own = [frame for frame in frames if is_users(frame[0])]
     return Site(own[0][0], int(own[0][1]), own[0][2]) if own else Site()
 
 
