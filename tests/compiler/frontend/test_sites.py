@@ -64,6 +64,7 @@ def test_an_entry_point_that_is_not_forward_has_its_lines(installed):
         xpuc.compile(model, entries={"encode": xpuc.Entry((X,))})
 
 
+@pytest.mark.slow
 def test_a_step_of_the_backward_pass_has_the_line_of_its_operator(installed):
     model = nn.Sequential(nn.Linear(3, 3), nn.Sigmoid(), Function(installed["without_gradient"]))
     optimizer = torch.optim.SGD(model.parameters())
