@@ -260,9 +260,9 @@ class Symbols:
                 ("fequal", self.real(low), self.real(high)),
             )
             return equal if is_equation else less if is_strict else ("max", less, equal)
-        if is_equation and (data := self.from_data.get(self._data_names.get(low, ""))) and data.lower == 0:
-            if high == 0 or (high == 1 and data.upper == 1):
-                return self.name(low) if high else _negated(("min", self.name(low), 1))
+        data = self.from_data.get(self._data_names.get(low, ""))
+        if is_equation and data and data.lower == 0 and (high == 0 or high == data.upper == 1):
+            return self.name(low) if high else _negated(("min", self.name(low), 1))
         if is_equation:
             return _negated(("min", self.size(sympy.Abs(high - low, evaluate=False)), 1))
         return ("min", ("max", self.size(high - low + int(not is_strict)), 0), 1)
