@@ -11,6 +11,7 @@ from benchmarks import (
     cpu,
     dynamic,
     emulator,
+    experts,
     gpu,
     growth,
     language,
@@ -44,6 +45,8 @@ def main(context: click.Context) -> None:
     context.invoke(arc_command, words=())
     print()
     language.run(language.WEIGHTS)
+    print()
+    experts.run(language.WEIGHTS)
     print()
     compilation.run(list(CHECKPOINTS))
     print()
@@ -128,6 +131,13 @@ def operators_command(pattern: str) -> None:
 )
 def language_command(weights: tuple[str, ...], llama_cpp: Path | None) -> None:
     language.run(weights or language.WEIGHTS, llama_cpp)
+
+
+@main.command("experts", help=experts.__doc__)
+@click.argument("weights", nargs=-1, type=click.Choice(language.WEIGHTS))
+@click.option("--layers", default=experts.LAYERS, show_default=True)
+def experts_command(weights: tuple[str, ...], layers: int) -> None:
+    experts.run(weights or language.WEIGHTS, layers)
 
 
 @main.command("language-gpu-prepare", help="Write SmolLM2's programs for a GPU, without weights, to FOLDER.")
