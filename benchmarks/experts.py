@@ -68,9 +68,7 @@ def compare(kind: str, dense: Any, mixture: Any) -> None:
 
 
 def run(kinds: Sequence[str], layers: int = LAYERS) -> None:
-    print(
-        f"{layers} seeded layers, each with {_CHOSEN} of {_EXPERTS} experts. Prefill is of {_PROMPT} tokens.\n"
-    )
+    print(f"{layers} layers that choose {_CHOSEN} of {_EXPERTS} experts. Prefill is of {_PROMPT} tokens.\n")
     columns = ("dense, tokens/s", "mixture", "ratio")
     print_row(
         "Weights", *(f"{work}: {each}" for work in ("Decoding", "Prefill") for each in columns), header=True

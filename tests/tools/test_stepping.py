@@ -22,6 +22,7 @@ from xpuc.tools.verify.stepping import Stepper, unpack
         ((7, 19), ((1, 0), 16, 0)),
         ((19, 7), ((0, 1), 8, 1)),
         ((2, 9, 3, 2, 3), ((1, 0, 3, 4, 2), 8, 3)),
+        ((3, 7, 19), ((0, 2, 1), 8, 1, 1, 1)),
     ],
 )
 def test_unpacking_undoes_the_compilers_layout(shape, layout):
@@ -30,7 +31,7 @@ def test_unpacking_undoes_the_compilers_layout(shape, layout):
     buffer = np.zeros(stored.count(extents).constant, np.int32)
     for index in np.ndindex(shape):
         buffer[stored.offset(tuple(map(Expr.of, index)), extents).constant] = tensor[index]
-    found = unpack(as_bytes(buffer), LaunchResult("int32", shape, *layout), {})
+    found = unpack(as_bytes(buffer), LaunchResult("int32", shape, *layout[:3], stacked=stored.stacked), {})
     np.testing.assert_array_equal(found, tensor, strict=True)
 
 

@@ -57,6 +57,7 @@ def _describe(dispatch: Dispatch, result: ir.Value, in_program: ir.Value) -> Lau
         tuple(layout.order),
         layout.panel,
         layout.joined,
+        stacked=layout.stacked,
         is_partial=not origins.isdisjoint(_origins_of_readers(in_program, shapes)),
     )
 

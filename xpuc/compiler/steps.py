@@ -86,8 +86,9 @@ def _flops_of(dispatch: Dispatch) -> Expr:
         if op.name == "linalg.generic":
             generic = shapes.generic(op)
             if steps := sum(map(_is_arithmetic, generic.steps)):
-                is_sparse = generic is dispatch.runs or generic.expert is not None
-                turns = dispatch.steps if is_sparse else product(shapes.extents(generic))
+                turns = dispatch.steps if generic is dispatch.runs else product(shapes.extents(generic))
+                if dispatch.expert is not None:
+                    turns = minimum(turns, dispatch.steps)
                 counts.append(turns * steps)
     if dispatch.attention:
         counts.append(_attention_flops(dispatch.attention, shapes))

@@ -27,6 +27,8 @@ class LaunchResult(msgspec.Struct, frozen=True, omit_defaults=True):
     The place in a word goes inside that in a panel."""
     is_partial: bool = False
     """True if it is a step inside an operator, which a later launch completes."""
+    stacked: int = 0
+    """So many of the outermost dimensions lie outside the panels, which then cut the next one."""
 
 
 class DebugInfo(msgspec.Struct, frozen=True):

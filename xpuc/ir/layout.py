@@ -13,7 +13,8 @@ class Layout:
     """The dimensions from outermost to innermost.
 
     With a `panel`, the outermost is cut into pieces of that many, and the place in the piece goes innermost.
-    The last piece is padded with whatever memory held.
+    The last piece is padded with whatever memory held. The `stacked` first dimensions stay outside all that,
+    so that each of a mixture's experts lies in one piece.
 
     Matrix and dot product instructions want a word to hold steps of K. So the `joined` last dimensions count
     as one, padded to whole instructions. Its elements lie `per_word` together, inside the place in the panel.
@@ -23,6 +24,7 @@ class Layout:
     panel: int = 0
     joined: int = 0
     per_word: int = 1
+    stacked: int = 0
 
     @property
     def is_row_major(self) -> bool:
@@ -34,7 +36,8 @@ class Layout:
             steps = ceil_div(product(extents[-self.joined :]), WORDS_PER_STEP * self.per_word)
             extents[-self.joined :] = [steps * WORDS_PER_STEP]
         if self.panel:
-            extents = [ceil_div(extents[0], self.panel), *extents[1:], Expr.of(self.panel)]
+            extents[self.stacked] = ceil_div(extents[self.stacked], self.panel)
+            extents.append(Expr.of(self.panel))
         return extents + [Expr.of(self.per_word)] * bool(self.joined)
 
     def offset(self, index: Index, shape: Index) -> Expr:
@@ -44,7 +47,8 @@ class Layout:
             depth = linearize(place[-self.joined :], [shape[dim] for dim in self.order[-self.joined :]])
             place[-self.joined :], in_word = [depth // self.per_word], [depth % self.per_word]
         if self.panel:
-            place = [place[0] // self.panel, *place[1:], place[0] % self.panel]
+            place.append(place[self.stacked] % self.panel)
+            place[self.stacked] //= self.panel
         return linearize(place + in_word, self._stored_shape(shape))
 
     def count(self, shape: Index) -> Expr:

@@ -103,8 +103,11 @@ class Layouts(Pass):
             ]
             return list(dict.fromkeys(moved))
 
-        batch = roles.batch + roles.experts
-        order = dims_of(roles.columns + batch + roles.depth if roles.columns else roles.depth + batch)
+        order = dims_of(
+            roles.columns + roles.batch + roles.depth if roles.columns else roles.depth + roles.batch
+        )
+        stack = [dim for dim in dims_of(roles.experts) if dim not in order]
+        order = stack + order
         others = [dim for dim in range(len(load.index)) if dim not in order]
         if not len(roles.columns) == len(dims_of(roles.columns)) == 1:
             return Layout((*order, *others))
@@ -114,8 +117,8 @@ class Layouts(Pass):
         panel = panels[0] if panels and (is_operand or dispatch.expansions[1]) else self.panel
         if depth and ((panels and is_operand) or element_of(load.tensor) == "i8"):
             per_word = 4 // element_bytes(load.tensor)
-            return Layout((*order[:-depth], *others, *order[-depth:]), panel, depth, per_word)
-        return Layout((*order, *others), panel)
+            return Layout((*order[:-depth], *others, *order[-depth:]), panel, depth, per_word, len(stack))
+        return Layout((*order, *others), panel, stacked=len(stack))
 
 
 def matrix_elements(fused: ir.Module) -> set[str]:

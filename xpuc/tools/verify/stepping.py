@@ -134,10 +134,11 @@ def unpack(data: HostBytes, result: LaunchResult, symbols: Mapping[str, int]) ->
 
     # Each of these cuts an axis in two, and stores the inner part after all the other axes.
     per_word = 4 // dtype.itemsize
-    cuts = [(0, result.panel)] * bool(result.panel) + [(len(joined) - 1, per_word)] * bool(result.paired)
+    cuts = [(result.stacked, result.panel)] * bool(result.panel)
+    cuts += [(len(joined) - 1, per_word)] * bool(result.paired)
     padded = list(joined)
     if result.panel:
-        padded[0] += -padded[0] % result.panel
+        padded[result.stacked] += -padded[result.stacked] % result.panel
     if result.paired:
         padded[-1] += -padded[-1] % (WORDS_PER_STEP * per_word)
     stored = list(padded)

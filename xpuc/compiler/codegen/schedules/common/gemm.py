@@ -295,7 +295,8 @@ def _panel_width(dispatch: Dispatch, roles: Roles) -> int:
         layout = dispatch.layout(load.tensor)
         if not layout.panel:
             return 0
-        along, *others = (load.index[each] for each in layout.order)
+        others = [load.index[each] for each in layout.order]
+        along = others.pop(layout.stacked)
         start = (along - column).constant
         is_whole = start is not None and start % layout.panel == 0
         widths.add(layout.panel if is_whole and not any(at.depends_on(column) for at in others) else 0)
