@@ -86,6 +86,26 @@ def test_packed_weights_and_codes_go_straight_to_registers(check, tile, bits, mo
     check(with_codes(model, bits) if bits else model, inputs, quantize=bits and f"int{bits}")
 
 
+class Chosen(nn.Module):
+    def __init__(self, weights):
+        super().__init__()
+        self.weights = nn.Parameter(weights)
+
+    def forward(self, x):
+        return x[:, None] @ self.weights[(x[:, 0] > 0).long() * 2].mT
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bits", [None, 4])
+def test_rows_that_are_sorted_by_expert(check, bits, monkeypatch):
+    force_tile(monkeypatch, packed(16, 32, 32, 1, 16, 16))
+    dense, inputs = linear_layers([(50, 64, 3 * 24)])
+    (weights,) = (
+        each for each in (with_codes(dense, bits) if bits else dense).parameters() if each.ndim == 2
+    )
+    check(Chosen(weights.detach().view(3, 24, 64)), inputs, quantize=bits and f"int{bits}")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_convolution_expands_its_codes_in_registers(check, bits, monkeypatch):

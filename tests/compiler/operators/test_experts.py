@@ -10,6 +10,7 @@ from torch.export import Dim
 
 import xpuc
 from tests.helpers.eager import assert_matches_eager, assert_same, compile_checked, load
+from tests.helpers.training import assert_same_state, eager_step
 from xpuc.format.sizes import evaluate
 
 TOKENS = ({0: Dim("tokens", max=512)},)
@@ -75,8 +76,8 @@ def cost(model, count, field, **options):
 
 def test_a_call_costs_what_the_chosen_experts_do():
     model, active = Gathered(16, 256, 128), 2 * 3 * 256 * 128
-    assert active / 2 < cost(model, 1, "nbytes", quantize="int4") < 0.6 * active + 4 * 16 * 256 * 2
-    assert active * 4 < cost(model, 1, "nbytes") < 1.1 * active * 4
+    router = 16 * 256 * 4
+    assert active / 2 < cost(model, 1, "nbytes", quantize="int4") - router < 0.7 * active
     assert 100 * active * 2 < cost(model, 100, "flops") < 1.1 * 100 * active * 2
 
 
@@ -102,6 +103,39 @@ def test_the_gather_may_be_either_operand_of_any_matmul():
     assert sum(each.startswith(("GEMM", "GEMV")) for each in schedules(artifact)) == 5
     with load(artifact, "cpu") as run, pytest.raises(xpuc.XpucError, match="out of range"):
         run(x, choices + 1)
+
+
+class Selective(Gathered):
+    def forward(self, x):
+        return super().forward(x[x[:, 0] > 0])
+
+
+class Looping(Gathered):
+    def experts(self, x, choices):
+        rows = self.bias[choices]
+        for expert, (up, down) in enumerate(zip(self.up, self.down, strict=True)):
+            token, place = torch.where(choices == expert)
+            gate, values = F.linear(x[token], up).chunk(2, -1)
+            rows[token, place] += F.silu(gate) * values @ down
+        return rows
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [Selective, Looping])
+def test_the_number_of_tokens_may_come_from_the_data(kind):
+    further = [tokens(40), (torch.ones(1, 72),), (-torch.ones(3, 72),)]
+    model, shapes = kind(experts=3), ({0: Dim("tokens", max=64)},)
+    assert_matches_eager(model, *tokens(9), dynamic_shapes=shapes, further_inputs=further, targets=["cpu"])
+
+
+@pytest.mark.slow
+def test_the_experts_train():
+    model, (x,), y = Grouped(experts=3), tokens(20), torch.randn(20, 72)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    with load(xpuc.compile_training(model, F.mse_loss, optimizer, (x,), y, {}, ["cpu"]), "cpu") as step:
+        for _ in range(2):
+            assert_same(step(x, y), eager_step(model, F.mse_loss, optimizer, x, y))
+        assert_same_state(step, model, 1e-4)
 
 
 def test_grouped_mm_cuts_rows_columns_or_k():

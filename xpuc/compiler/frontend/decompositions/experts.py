@@ -8,7 +8,7 @@ from torch import Tensor
 from xpuc.compiler.frontend.decompositions.linear_algebra import matmul
 from xpuc.compiler.frontend.decompositions.rules import HALVES, Rule, Unsupported, aten, largest_value, rule
 from xpuc.compiler.frontend.decompositions.sorting import places_along
-from xpuc.compiler.frontend.primitives import checked, chosen_mm, count_below, place_of, sorted_mm
+from xpuc.compiler.frontend.primitives import checked, chosen_mm, count_below, count_true, place_of, sorted_mm
 
 EXPERT_DTYPES = (torch.float32, *HALVES)
 
@@ -20,13 +20,11 @@ def multiply_by_chosen(x: Tensor, weights: Tensor, choices: Tensor, from_end: bo
     if largest_value(rows) > 1 or _are_few(count, experts):
         return chosen_mm(x, weights, choices)
     # A counting sort. Counted expert by expert, the matches up to a row's own give its place in the order.
-    matches = choices == places_along(weights, 0).flatten(1)
-    counts = matches.flatten().cumsum(0, dtype=torch.int32)
-    table, own = counts.reshape(experts, count), places_along(choices)
-    order = count_below(counts, own, True) % count
-    ends = table[:, -1]
-    products = sorted_mm(x.squeeze(1)[order], weights, _starts(ends), ends)
-    return products[table[choices, own] - 1].unsqueeze(1)
+    numbers, own = places_along(weights, 0).flatten(1), places_along(choices)
+    counts = (choices == numbers).flatten().cumsum(0, dtype=torch.int32)
+    order, ends = count_below(counts, own, True) % count, count_true(choices <= numbers).flatten()
+    products = sorted_mm(x.index_select(0, order).squeeze(1), weights, _starts(ends), ends)
+    return products.index_select(0, counts.index_select(0, choices * count + own) - 1).unsqueeze(1)
 
 
 def _are_few(rows: int, experts: int) -> bool:

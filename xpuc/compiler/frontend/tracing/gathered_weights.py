@@ -154,10 +154,11 @@ def _multiply(
 def _replace(node: fx.Node, function: Any, operands: Sequence[fx.Node], table: Mapping[Any, Any]) -> None:
     examples = [each.meta["val"] for each in operands]
     fresh = [each.new_empty(each.shape) for each in examples]
-    traced = make_fx(lambda x, weights, choices: function(x, weights, choices), table)(*fresh).graph
-    for each in traced.nodes:
-        each.meta["origin"] = node.meta["origin"]
+    # Tracing may add the host's checks of a size that comes from data.
     with node.graph.inserting_before(node):
+        traced = make_fx(lambda x, weights, choices: function(x, weights, choices), table)(*fresh).graph
+        for each in traced.nodes:
+            each.meta["origin"] = node.meta["origin"]
         copies = dict(zip(traced.find_nodes(op="placeholder"), operands, strict=True))
         result: Any = node.graph.graph_copy(traced, copies)
     node.replace_all_uses_with(result)
