@@ -173,6 +173,8 @@ def test_page_deployment(run_page):
 
 def test_page_training(run_page, tmp_path):
     require_test_driver()
+    for each in (build("llama", num_hidden_layers=1), byte_tokenizer()):
+        each.save_pretrained("HuggingFaceTB/SmolLM2-135M")
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
     try:
         session = run_page()
@@ -184,6 +186,16 @@ def test_page_training(run_page, tmp_path):
     with xpuc.load_compiled("train.xpu") as step:
         assert session["loss"] < step(session["x"], session["y"])
     assert all(parameter.grad.any() for parameter in session["model"].parameters())
+    # Both ways of tuning lower the loss, and the Trainer saves the adapter under peft's names.
+    assert session["losses"][-1] < session["losses"][0]
+    first, second = (
+        load_file(f"{each}/adapter_model.safetensors") for each in ("adapter", "runs/checkpoint-6")
+    )
+    assert first.keys() == second.keys() and not any(first[name].equal(second[name]) for name in first)
+    lora, ids = session["lora"], session["ids"]
+    tuned = lora.base_model(ids, labels=ids).loss
+    with lora.disable_adapter():
+        assert tuned < lora.base_model(ids, labels=ids).loss
 
 
 def test_page_language_models(run_page, monkeypatch):

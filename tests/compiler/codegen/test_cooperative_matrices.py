@@ -92,7 +92,7 @@ class Chosen(nn.Module):
         self.weights = nn.Parameter(weights)
 
     def forward(self, x):
-        return x[:, None] @ self.weights[(x[:, 0] > 0).long() * 2].mT
+        return (x[:, None] @ self.weights[(x[:, 0] > 0).long() * 2].mT,)
 
 
 @pytest.mark.slow
