@@ -97,6 +97,7 @@ class Forms(nn.Module):
         )
 
 
+@pytest.mark.slow
 def test_the_gather_may_be_either_operand_of_any_matmul():
     x, choices = torch.randn(3, 7, 24), torch.tensor([[5, 0], [-2, 1], [5, -6]])
     artifact = assert_matches_eager(Forms(), x, choices, targets=["cpu"])

@@ -29,7 +29,7 @@ def capturing_experts() -> Iterator[None]:
 
 
 def _grouped_result(a: Tensor, b: Tensor, *_: Any, offs: Any = None, out_dtype: Any = None, **__: Any) -> Any:
-    return _meta_registrations._create_grouped_mm_output_tensor(a, b, offs, out_dtype)  # type: ignore[no-untyped-call]
+    return _meta_registrations._create_grouped_mm_output_tensor(a, b, offs, out_dtype)
 
 
 def _implementation(functions: Any, usual: Callable[..., Any], name: str | None, default: Any) -> Any:
