@@ -1,4 +1,4 @@
-"""Single operators that scatter, scan, select or transform, against eager PyTorch on the CPU device."""
+"""Single operators that scatter, scan, select, transform or factor, against eager PyTorch on a CPU."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,6 +26,8 @@ class Case:
     inputs: Sequence[Tensor]
     artifact: xpuc.Artifact | None = None
     """If it is not compiled for these inputs alone."""
+    checked: int | None = None
+    """The place of the one result to compare, if not all are."""
 
     def compile(self, dynamic_shapes: Any = None) -> xpuc.Artifact:
         module = _Function(self.function)
@@ -90,10 +92,25 @@ def transforms() -> Iterator[Case]:
         yield Case(f"rfft, {batch} of {length:,}", torch.fft.rfft, (torch.randn(batch, length),), artifact)
 
 
+def factorizations() -> Iterator[Case]:
+    """The matrices are well conditioned. Vectors are timed too, but only the values have one right answer."""
+    torch.manual_seed(0)
+    for batch, size in ((4096, 3), (256, 16), (16, 64), (1, 256)):
+        q = torch.linalg.qr(torch.randn(batch, size, size)).Q
+        a = (q * torch.linspace(1, 2, size)) @ q.mT
+        for name in ("inv", "cholesky", "qr", "eigh", "svd"):
+            function, values = getattr(torch.linalg, name), {"qr": 1, "eigh": 0, "svd": 1}.get(name, 0)
+            yield Case(f"{name}, {batch:,} of {size}²", partial(_leaves, function), (a,), checked=values)
+
+
+def _leaves(function: Callable[..., Any], *inputs: Tensor) -> Any:
+    return pytree.tree_leaves(function(*inputs))
+
+
 def run(pattern: str = "*") -> None:
     print(f"CPU, fp32, {torch.get_num_threads()} threads\n")
     print_row("Operator", "Error", "Eager, ms", "xpuc, ms", "Speed-up", header=True)
-    for group in (operators, transforms):
+    for group in (operators, transforms, factorizations):
         for case in (each for each in group() if fnmatch(each.name, pattern)):
             with xpuc.load_compiled(case.compile(), device="cpu") as model:
                 print_row(case.name, *race(case, model))
@@ -101,7 +118,8 @@ def run(pattern: str = "*") -> None:
 
 def race(case: Case, model: xpuc.CompiledModel) -> list[str]:
     calls = [partial(each, *case.inputs) for each in (case.function, model)]
-    pairs = zip(*(pytree.tree_leaves(call()) for call in calls), strict=True)
+    pairs = list(zip(*(pytree.tree_leaves(call()) for call in calls), strict=True))
+    pairs = pairs if case.checked is None else [pairs[case.checked]]
     error = max(float((actual - expected).abs().max() / expected.abs().max()) for expected, actual in pairs)
     assert error < 1e-5, f"{case.name} is off by {error:.1e}"
     theirs, ours = median_times(calls, rounds=2, repeats=15)

@@ -278,7 +278,7 @@ def test_page_numerics(run_page):
 
 
 def test_page_operators(run_page):
-    assert "aten.linalg_eigh" in run_page().printed
+    assert "aten.linalg_eig " in run_page().printed
 
 
 def test_page_xmx(run_page, monkeypatch):

@@ -248,9 +248,9 @@ def test_what_stays_in_pytorch_is_named_once(caplog, compilations):
 
 def test_refusals():
     def decompose(x):
-        return torch.linalg.eigvalsh(x)
+        return torch.linalg.eigvals(x).real
 
-    with pytest.raises(xpuc.XpucError, match=r"linalg_eigh .* test_backend.py:\d+ in decompose"):
+    with pytest.raises(xpuc.XpucError, match=r"linalg_eig.* test_backend.py:\d+ in decompose"):
         compiled(decompose)(torch.eye(3))
     with pytest.raises(xpuc.XpucError, match="no option 'devise'"):
         compiled(decompose, devise="cpu")(torch.eye(3))

@@ -27,7 +27,7 @@ def line_of(module, offset):
 
 class Whiten(nn.Module):
     def forward(self, x):
-        return torch.linalg.eigh(x)[1].relu()
+        return torch.lcm(x.int(), x.int() + 1).relu()
 
 
 class Head(nn.Module):
@@ -37,7 +37,7 @@ class Head(nn.Module):
 
     def forward(self, x):
         found = self.layers(x).nonzero().float().sum()
-        return torch.linalg.matrix_exp(x + found) + torch.poisson(x)
+        return torch.gcd((x + found).int(), x.int()) + torch.poisson(x)
 
 
 def test_unsupported_operators_are_listed_together():
@@ -45,10 +45,10 @@ def test_unsupported_operators_are_listed_together():
         import_model(Head(), (X,))
     assert caught.value.message.splitlines() == [
         "4 operators cannot be compiled",
-        f"  aten.linalg_eigh        2 uses  {line_of(Whiten, 1)}",
-        f"  aten.nonzero            1 use   {line_of(Head, 1)} (the result's size depends on the data)",
-        f"  aten.linalg_matrix_exp  1 use   {line_of(Head, 2)}",
-        f"  aten.poisson            1 use   {line_of(Head, 2)} (xpuc cannot draw from its distribution)",
+        f"  aten.lcm      2 uses  {line_of(Whiten, 1)}",
+        f"  aten.nonzero  1 use   {line_of(Head, 1)} (the result's size depends on the data)",
+        f"  aten.gcd      1 use   {line_of(Head, 2)}",
+        f"  aten.poisson  1 use   {line_of(Head, 2)} (xpuc cannot draw from its distribution)",
     ]
 
 

@@ -5,7 +5,7 @@ A result has the strides that PyTorch gives it, mostly LAPACK's, since a later `
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -259,3 +259,10 @@ def tensorinv(a: Tensor, ind: int = 2) -> Any:
 def tensorsolve(a: Tensor, b: Tensor, dims: Sequence[int] | None = None) -> Any:
     a = a.movedim(tuple(dims), tuple(range(-len(dims), 0))) if dims else a
     return _solved(a.reshape(b.numel(), b.numel()), b.flatten()).reshape(a.shape[b.ndim :])
+
+
+@composite_rule(
+    aten.linalg_ldl_factor.default, aten.linalg_ldl_factor_ex.default, aten.linalg_ldl_solve.default
+)
+def ldl(*_: Any, **__: Any) -> NoReturn:
+    raise Unsupported("there is no LDL factorization; use LU or Cholesky")

@@ -16,7 +16,7 @@ _SAME = """
     ge gt hypot igamma igammac imag isfinite le lgamma log log10 log1p log2 lt maximum minimum mul ne neg
     nextafter pow real reciprocal remainder round rsqrt sign signbit sin sinh sqrt sub tan tanh trunc where
 """
-_RENAMED = {
+RENAMED = {
     **{name: name for name in _SAME.split()},
     **{
         name: f"special_{name}"
@@ -84,7 +84,7 @@ _REWRITTEN: dict[str, Rule] = {
 
 
 # These apply to the graph's own calls only, since PyTorch's decompositions lead the other way.
-for _name, _rule in ({name: getattr(aten, to) for name, to in _RENAMED.items()} | _REWRITTEN).items():
+for _name, _rule in ({name: getattr(aten, to) for name, to in RENAMED.items()} | _REWRITTEN).items():
     composite_rule(getattr(prims, _name).default)(_rule)
 
 

@@ -1,7 +1,7 @@
 """Eigenvalues and singular values by Jacobi's method, what builds on them, and the matrix exponential."""
 
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from xpuc.compiler.frontend.decompositions.factorizations import (
     is_diagonal,
     ormqr,
 )
-from xpuc.compiler.frontend.decompositions.rules import aten, rule, widen
+from xpuc.compiler.frontend.decompositions.rules import Unsupported, aten, composite_rule, rule, widen
 from xpuc.compiler.frontend.primitives import checked
 
 _DEGREES = {torch.float32: 14, torch.float64: 23}
@@ -56,6 +56,11 @@ def eigh(a: Tensor, UPLO: str = "L", compute_v: bool = True) -> tuple[Tensor, Te
     a, scale = _normalized(torch.where(torch.ones(a.shape[-2:], dtype=torch.bool).tril(), a, a.mT))
     values, _, vectors = _jacobi(a, symmetric=True)
     return values * scale, by_columns(vectors.mT) if compute_v else a.new_empty(0)
+
+
+@composite_rule(aten.linalg_eig.default, aten.linalg_eigvals.default)
+def eig(a: Tensor) -> NoReturn:
+    raise Unsupported("eigenvalues need a symmetric matrix, and eigh")
 
 
 @rule(aten._linalg_svd.default)
