@@ -1,6 +1,7 @@
 """Matrix factorizations and solves, with LAPACK's conventions. A team's work-items lie across the columns."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,10 @@ _MOST_SWEEPS = 25
 
 def _cubic(rows: Expr, columns: Expr) -> Expr:
     return rows * columns * minimum(rows, columns)
+
+
+def _limits(array: Array) -> "np.finfo[Any]":
+    return np.finfo(f"float{array.type.bits}")
 
 
 @routine(steps=_cubic)
@@ -113,19 +118,20 @@ def householder(team: Team, source: Array, factors: Array, taus: Array) -> None:
         head, tail = a[j, j], Variable(a.constant(0))
         for i in team.steps(j + 1, rows):
             tail.set(floats.maximum(tail.get(), abs(a[i, j])))
-        is_done = tail.get().equals(0)
-        # Squares are taken of numbers up to 1, which neither overflow nor all vanish.
+        is_done = tail.get() < float(_limits(a).smallest_normal)
+        # The column is scaled to numbers up to 1, whose squares neither overflow nor all vanish.
         scale, squares = floats.maximum(tail.get(), abs(head)), Variable(a.constant(0))
         for i in team.steps(j, rows):
             scaled = a[i, j] / scale
             squares.set(scaled.fma(scaled, squares.get()))
-        beta = is_done.select(head, -floats.copy_sign(scale * floats.sqrt(squares.get()), head))
-        tau = is_done.select(0, (beta - head) / beta)
+        norm = floats.copy_sign(floats.sqrt(squares.get()), head)
+        lead = head / scale + norm
+        tau = is_done.select(0, lead / norm)
         team.sync()
         for _ in team.alone():
-            a[j, j], taus[j] = beta, tau
+            a[j, j], taus[j] = is_done.select(head, -norm * scale), tau
         for i in team.each(j + 1, rows):
-            a[i, j] /= is_done.select(1, head - beta)
+            a[i, j] = is_done.select(0, a[i, j] / scale / lead)
         team.sync()
         _reflect(team, a, j, tau, a, j + 1)
         team.sync()
@@ -187,7 +193,7 @@ def jacobi(team: Team, source: Array, rotated: Array, rotation: Array, failed: A
 def _rotate(team: Team, w: Array, v: Array, p: Expr, q: Expr, symmetric: bool) -> Value:
     """Makes the coupling of two rows zero, and tells whether it was above the rounding error of its sum."""
     k, (size, _) = team.k, w.shape
-    epsilon = float(np.finfo(f"float{w.type.bits}").eps)
+    epsilon = float(_limits(w).eps)
 
     def terms(i: Expr) -> list[Value]:
         a, b = w[p, i], w[q, i]
