@@ -114,6 +114,29 @@ def test_suppression_with_ties():
     assert_matches_eager(lambda *each: is_kept(*each, 0.2), *case(40), targets=["cpu", "vulkan"], **options)
 
 
+@torch.library.custom_op("xpuc_tests::nms", mutates_args=())
+def nms(boxes: Tensor, scores: Tensor) -> Tensor:
+    order = scores.sort(stable=True, descending=True).indices
+    return order[is_kept(boxes, scores, torch.zeros_like(order), 0.5)]
+
+
+@nms.register_fake
+def _(boxes, scores):
+    """As torchvision declares it."""
+    return boxes.new_empty(torch.library.get_ctx().create_unbacked_symint(), dtype=torch.int64)
+
+
+rule("xpuc_tests::nms")(lambda boxes, scores: detection.nms(boxes, scores, 0.5))
+
+
+def test_one_box_or_none_may_be_kept():
+    found, scores = boxes(9), torch.arange(9.0)
+    further = [(found, scores - 7), (found, -scores)]
+    assert_matches_eager(
+        lambda b, s: nms(b[s > 0], s[s > 0]), found, scores, further_inputs=further, targets=["cpu"]
+    )
+
+
 def test_roi_align():
     def pooled(x, regions):
         return roi_align(x, regions, 0.4, 3, 2, 2, False), roi_align(x, regions, 0.4, 3, 2, 0, True)

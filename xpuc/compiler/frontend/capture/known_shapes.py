@@ -1,11 +1,13 @@
 """Shapes for results that PyTorch cannot trace because its kernels size them by the data."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
+from torch._library.fake_impl import FakeImplCtx
 from torch._meta_registrations import linalg_solve_is_vector_rhs
 from torch._subclasses.fake_impls import op_implementations_dict
 
@@ -49,5 +51,11 @@ def _example(mode: Any, operator: Any, *args: Any, **kwargs: Any) -> Any:
         return _EXAMPLES[operator](*args, **kwargs)
 
 
-def knowing_shapes() -> AbstractContextManager[object]:
-    return mock.patch.dict(op_implementations_dict, dict.fromkeys(_EXAMPLES, _example))
+@contextmanager
+def knowing_shapes() -> Iterator[None]:
+    with (
+        mock.patch.dict(op_implementations_dict, dict.fromkeys(_EXAMPLES, _example)),
+        # The first declares a size of at least 2. torchvision's `nms` uses it, yet may keep none.
+        mock.patch.object(FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size),
+    ):
+        yield
