@@ -69,6 +69,12 @@ def test_a_matrix_of_any_size_stays_in_its_buffer():
 
 
 @pytest.mark.slow
+def test_barriers_order_writes_to_buffers_on_the_emulator():
+    size = Dim("size", min=2)
+    assert_matches_eager(linalg.inv, tame(2, 40), targets=["dg2"], dynamic_shapes=[{1: size, 2: size}])
+
+
+@pytest.mark.slow
 def test_float64_native_and_emulated():
     a = tame(2, 6, torch.float64)
     assert_matches_eager(lambda a: (direct(a), spectral(a)), a, targets=["cpu", "vulkan"], tolerance=1e-11)

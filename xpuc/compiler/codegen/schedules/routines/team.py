@@ -16,7 +16,7 @@ from xpuc.compiler.codegen.spirv.kernel import Kernel
 from xpuc.compiler.codegen.spirv.memory import LocalMemory, Memory
 from xpuc.compiler.codegen.spirv.types import I32, Type
 from xpuc.ir.dispatches import Dispatch
-from xpuc.ir.expr import ZERO, Expr, Index, ceil_div, linearize, minimum, product
+from xpuc.ir.expr import ONE, ZERO, Expr, Index, ceil_div, linearize, minimum, product
 from xpuc.ir.root_ops import Routine
 
 _Function = TypeVar("_Function", bound=Callable[..., None])
@@ -141,7 +141,9 @@ class Team:
         widths = (16, 4, 1) if self._is_cpu else (4, 1)
         results = self.evaluator.dispatch.results
         for lanes in (1,) if k.types.emulates(Type.of(results[0].type.element_type)) else widths:
-            if count.interval[1] >= lanes:
+            if lanes == 1 and count.constant in (1, 2, 3):
+                yield from ((first + step, ONE, 1) for step in range(count.offset))
+            elif count.interval[1] >= lanes:
                 yield first, count // lanes, lanes
                 first, count = first + count // lanes * lanes, count % lanes
                 count = count if count.constant is not None else k.bind(k.index(count), lanes - 1)
