@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 from torch.export import ExportedProgram
+from torch.nn.modules import rnn
 
 from xpuc.compiler.frontend.capture.interception import replacing, site_of
 from xpuc.compiler.frontend.capture.sources import site_of_exception, summary_of
@@ -15,6 +16,7 @@ from xpuc.compiler.frontend.paths.empty_axes import with_unknown_extents
 from xpuc.compiler.frontend.paths.join import Path, join
 from xpuc.compiler.frontend.paths.oracle import MOST_PATHS, Key, Oracle
 from xpuc.compiler.frontend.paths.raising import is_models_own, original
+from xpuc.compiler.frontend.paths.sequences import Sequences
 from xpuc.compiler.frontend.paths.values import (
     ValueReads,
     converts_with_builtin,
@@ -43,7 +45,7 @@ def _explore(
     paths: list[Path] = []
     errors: list[Exception] = []
     plans: list[Mapping[Key, bool]] = [{}]
-    converting: list[dict[str, Any]] = []
+    converting = [vars(rnn)]  # Its layers take `int(batch_sizes[0])`.
     while plans:
         oracle = Oracle(plan := plans.pop())
         try:
@@ -87,6 +89,7 @@ def _following(oracle: Oracle, model: nn.Module, empty_axes: Collection[Axis]) -
         replacing(model, "_forward_pre_hooks_with_kwargs", OrderedDict({id(begin): True, **with_kwargs})),
         oracle.answering(),
         reads,
+        Sequences(),
         leaving_gaps_in_text(),
     ):
         yield

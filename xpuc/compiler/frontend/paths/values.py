@@ -59,7 +59,11 @@ class ValueReads(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling() or not (args and _is_traced(args[0])):
+        if torch.compiler.is_dynamo_compiling() or not args:
+            return func(*args, **kwargs)
+        if func is torch.as_tensor and isinstance(args[0], list | tuple) and any(map(_is_from_data, args[0])):
+            return torch._refs.tensor(*args, **kwargs)  # type: ignore[no-untyped-call]
+        if not _is_traced(args[0]):
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "").partition(".")[0]
         if func is torch._assert:
@@ -140,7 +144,8 @@ class _StandIn(type):
     on_data: Callable[..., Any]
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        return cls.on_data(*args) if any(map(_is_traced, args)) else cls.builtin(*args, **kwargs)
+        is_symbolic = any(_is_traced(each) or isinstance(each, py_sym_types) for each in args)
+        return cls.on_data(*args) if is_symbolic else cls.builtin(*args, **kwargs)
 
     def __getattr__(cls, name: str) -> Any:
         return getattr(cls.builtin, name)
