@@ -49,13 +49,13 @@ from xpuc.support.errors import XpucError
 Model: TypeAlias = torch.nn.Module | ExportedProgram
 
 _CAPTURE_HINT = (
-    "check that the model runs on the example inputs or --input, does not branch on the values in tensors, "
+    "check that the model runs on the example inputs or --input, on every side of its branches, "
     "and returns only tensors (for a Hugging Face model, set use_cache=False)"
 )
 _DYNAMIC_HINT = (
     "give each dynamic dimension a size of 2 or more in the example, since export fixes a size of 1, and "
-    "declare ranges that the model allows. If the model fixes a size, as int(n), a loop over that axis or an "
-    "RNN does, leave it out of dynamic_shapes"
+    "declare ranges that the model allows. If the model fixes a size, as int(n) or a Python loop over that "
+    "axis does, leave it out of dynamic_shapes"
 )
 _VALUE_HINT = (
     "compute with the tensor itself or with its item(), and write a loop whose count is data "

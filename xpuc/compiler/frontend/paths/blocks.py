@@ -13,7 +13,7 @@ from torch.types import py_sym_types
 from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend.paths.markers import AUTOCAST
-from xpuc.compiler.frontend.paths.operators import check, if_else
+from xpuc.compiler.frontend.paths.operators import check, if_else, repeat
 
 
 @dataclass(eq=False)
@@ -65,7 +65,12 @@ def pruned(block: Block) -> Block:
     read = {each for each in block.results if isinstance(each, Call)}
     kept = []
     for call in reversed(block.calls):
-        if call in read or call.written or call.target in (if_else, check) or _has_no_result(call.target):
+        if (
+            call in read
+            or call.written
+            or call.target in (if_else, repeat, check)
+            or _has_no_result(call.target)
+        ):
             kept.append(call)
             read.update(call.operands)
     return replace(block, calls=kept[::-1])

@@ -3,17 +3,20 @@
 import contextlib
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from torch import nn
 from torch.export import ExportedProgram
 from torch.nn.modules import rnn
 
+from xpuc.compiler.frontend.capture.export import Source, exported_program
 from xpuc.compiler.frontend.capture.interception import replacing, site_of
 from xpuc.compiler.frontend.capture.sources import site_of_exception, summary_of
 from xpuc.compiler.frontend.paths.empty_axes import with_unknown_extents
 from xpuc.compiler.frontend.paths.join import Path, join
+from xpuc.compiler.frontend.paths.loops import Body, BodyNeeded, bodies
 from xpuc.compiler.frontend.paths.oracle import MOST_PATHS, Key, Oracle
 from xpuc.compiler.frontend.paths.raising import is_models_own, original
 from xpuc.compiler.frontend.paths.sequences import Sequences
@@ -46,30 +49,43 @@ def _explore(
     errors: list[Exception] = []
     plans: list[Mapping[Key, bool]] = [{}]
     converting = [vars(rnn)]  # Its layers take `int(batch_sizes[0])`.
+    known: dict[Hashable, Body | Exception] = {}
     while plans:
-        oracle = Oracle(plan := plans.pop())
+        oracle, token = Oracle(plan := plans.pop()), bodies.set(known)
         try:
             with _following(oracle, model, empty_axes), reading_numbers(converting):
-                try:
-                    outcome: ExportedProgram | str = export()
-                except Exception as error:
-                    if (reader := oracle.number_reader) and converts_with_builtin(reader, converting):
-                        converting.append(reader.f_globals)
-                        plans.append(plan)
-                        continue
-                    outcome = _as_message(error, oracle)
-                    errors.append(error)
+                program = export()
+        except Exception as error:
+            if isinstance(needed := original(error), BodyNeeded):
+                known[needed.key] = _export_body(needed)
+            elif (reader := oracle.number_reader) and converts_with_builtin(reader, converting):
+                converting.append(reader.f_globals)
+            else:
+                paths.append(Path(oracle.forks, _as_message(error, oracle)))
+                errors.append(error)
+                plans += _other_plans(plan, oracle)
+                continue
+            plans.append(plan)
+            continue
         finally:
+            bodies.reset(token)
             if oracle.error:
                 raise oracle.error from None
-        if not oracle.has_markers and isinstance(outcome, ExportedProgram):
-            return outcome
-        paths.append(Path(oracle.forks, outcome))
+        if not oracle.has_markers:
+            return program
+        paths.append(Path(oracle.forks, program))
         plans += _other_plans(plan, oracle)
         _limit(paths)
     if len(errors) == len(paths):
         raise errors[0]
     return join(paths)
+
+
+def _export_body(needed: BodyNeeded) -> Body | Exception:
+    try:
+        return needed.export(lambda turn: export_paths(turn, partial(exported_program, Source(turn, ()))))
+    except XpucError as error:
+        return cause if isinstance(cause := original(error), Exception) else error
 
 
 @contextlib.contextmanager

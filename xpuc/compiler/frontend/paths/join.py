@@ -25,10 +25,11 @@ from torch.utils._sympy import functions
 
 from xpuc.compiler.frontend.graphs import named_arguments
 from xpuc.compiler.frontend.paths.blocks import Block, Call, GraphWriter, branched, pruned
-from xpuc.compiler.frontend.paths.markers import AUTOCAST, CHECK, FORK, SERIAL, computed
-from xpuc.compiler.frontend.paths.operators import check
+from xpuc.compiler.frontend.paths.markers import AUTOCAST, CHECK, FORK, LOOP, SERIAL, computed
+from xpuc.compiler.frontend.paths.operators import check, repeat
 from xpuc.compiler.frontend.paths.oracle import Fork
 from xpuc.compiler.frontend.sizes.assumptions import Assumptions, note_assumptions, noted_assumptions
+from xpuc.compiler.frontend.tracing.aliases import written_nodes
 from xpuc.support.errors import XpucError
 
 aten = torch.ops.aten
@@ -231,6 +232,8 @@ class _Join:
 
 def _as_call(node: Any, values: dict[fx.Node, Any]) -> Call:
     args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+    if body := node.meta.get(LOOP):
+        return _as_loop(body, args, {name: each for name, each in node.meta.items() if name != LOOP})
     call = Call.of(_out_of_place(node), args, dict(node.meta), kwargs)
     leaves = pytree.tree_leaves((node.args, node.kwargs))
     own = _storages(node)
@@ -251,6 +254,13 @@ def _as_call(node: Any, values: dict[fx.Node, Any]) -> Call:
     is_cast = isinstance(call.target, torch._ops.OpOverload) and own and call.viewed is None
     if not is_cast or call.target._schema.is_mutable:
         call.meta.pop(AUTOCAST, None)
+    return call
+
+
+def _as_loop(body: fx.GraphModule, args: Any, meta: dict[str, Any]) -> Call:
+    call, written = Call.of(repeat, (body, *args), meta), written_nodes(body.graph)
+    # Its operands are the leaves after the body and the limit.
+    call.written = [n for n, each in enumerate(body.graph.find_nodes(op="placeholder"), 2) if each in written]
     return call
 
 

@@ -25,6 +25,8 @@ CHECK = "xpuc.check"
 """There, if the other answer makes the model raise an error: the answer that it needs."""
 SERIAL = "xpuc.serial"
 """A node's place in the trace. It is the same in all paths that have come the same way."""
+LOOP = "xpuc.loop"
+"""In that of a node which stands for `repeat`: the body."""
 AUTOCAST = "xpuc.autocast"
 """The arguments of the `torch.autocast` around a node."""
 

@@ -29,6 +29,14 @@ def if_else(
 
 
 @has_side_effect
+def repeat(body: Callable[..., Any], limit: Any, carried: Sequence[Any], others: Sequence[Any]) -> Any:
+    """The first two carried values are the turn and whether to go on. The body may write to `others`."""
+    while carried[1] and carried[0] < limit:
+        carried = body(*carried, *others)
+    return carried
+
+
+@has_side_effect
 def check(predicate: Any, answer: bool, message: str) -> None:
     if bool(predicate) != answer:
         raise RuntimeError(message)
@@ -36,6 +44,7 @@ def check(predicate: Any, answer: bool, message: str) -> None:
 
 IN_PYTHON: dict[Any, Callable[..., Any]] = {
     if_else: if_else,
+    repeat: repeat,
     torch.ops.higher_order.cond: if_else,
     torch.ops.higher_order.while_loop: while_loop_dense,
     torch.ops.higher_order.scan: lambda step, carried, rows, others: generic_scan(
@@ -44,3 +53,15 @@ IN_PYTHON: dict[Any, Callable[..., Any]] = {
     torch.ops.higher_order.map_impl: map_dense,
 }
 """Each calls its graphs as plain functions, so that an interpreter or a dispatch mode sees into them."""
+
+
+def graphs_run_by(node: Any) -> list[tuple[Any, list[Any]]]:
+    """If it is an `if_else` or a `repeat`: each of its graphs, with the nodes that it is given."""
+    if node.target not in (if_else, repeat):
+        return []
+    graphs, operands = (
+        (node.args[1:3], node.args[3])
+        if node.target is if_else
+        else (node.args[:1], [*node.args[2], *node.args[3]])
+    )
+    return [(getattr(node.graph.owning_module, each.target).graph, operands) for each in graphs]

@@ -17,7 +17,7 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 
 from xpuc.compiler.frontend.capture.interception import module_of, replacing, runs_in_eager, site_of
-from xpuc.compiler.frontend.paths.markers import CHECK, FORK, Markers, flatten_contexts
+from xpuc.compiler.frontend.paths.markers import CHECK, FORK, LOOP, Markers, flatten_contexts
 from xpuc.compiler.frontend.paths.raising import may_catch, raising_side
 from xpuc.support.errors import XpucError
 
@@ -84,6 +84,7 @@ class Oracle:
             return expect(node, *args)
 
         def with_assertions(module: torch.fx.GraphModule, signature: Any) -> Any:
+            self.has_markers |= any(LOOP in node.meta for node in module.graph.nodes)
             if self.has_markers:
                 flatten_contexts(module.graph)
                 module.recompile()

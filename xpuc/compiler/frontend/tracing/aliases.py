@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from xpuc.compiler.frontend.decompositions import Unsupported
 from xpuc.compiler.frontend.decompositions.strides import BY_LAYOUT
-from xpuc.compiler.frontend.paths.operators import if_else
+from xpuc.compiler.frontend.paths.operators import graphs_run_by
 from xpuc.ir.origin import Origin, Refusal
 
 aten = torch.ops.aten
@@ -30,14 +30,11 @@ def written_nodes(graph: fx.Graph) -> set[fx.Node]:
     """Those whose value is written in place, itself or through what may be a view of it."""
     written: set[fx.Node] = set()
     for node in reversed(graph.nodes):
+        for inner, operands in graphs_run_by(node):
+            found = written_nodes(inner)
+            written.update(outer for outer, each in zip(operands, inner.nodes, strict=False) if each in found)
         if node.target is operator.getitem and node in written:
             written.update(node.all_input_nodes)
-        elif node.target is if_else:
-            for side in (getattr(graph.owning_module, each.target).graph for each in node.args[1:3]):
-                inner = written_nodes(side)
-                written.update(
-                    outer for outer, each in zip(node.args[3], side.nodes, strict=False) if each in inner
-                )
         elif isinstance(node.target, torch._ops.OpOverload):
             for parameter, given in zip(node.target._schema.arguments, node.args, strict=False):
                 if parameter.alias_info and (parameter.alias_info.is_write or node in written):

@@ -145,6 +145,13 @@ def _check(predicate: Any, answer: bool, message: str) -> None:
         host().require(condition if answer else ~condition, message)
 
 
+def _repeat(body: Body, limit: Any, carried: Sequence[Any], others: Sequence[Any]) -> tuple[Any, ...]:
+    def goes_on(turn: Any, going: Any, *values: Any) -> Any:
+        return going & (turn < values[-1])
+
+    return loop(goes_on, lambda *values: body(*values[:-1]), carried, [*others, limit])
+
+
 def _unknown_extent(x: Tensor, axis: int) -> Any:
     own, extent = host(), sympy.sympify(x.shape[axis])
     symbol = own.new_symbol(ValueRanges(0, _range_of(extent).upper))
@@ -154,6 +161,7 @@ def _unknown_extent(x: Tensor, axis: int) -> Any:
 
 HIGHER_ORDER: dict[Any, Callable[..., Any]] = {
     paths.if_else: branch,
+    paths.repeat: _repeat,
     paths.check: _check,
     paths.extent: _unknown_extent,
     torch.ops.higher_order.cond: branch,

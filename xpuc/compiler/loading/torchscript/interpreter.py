@@ -1,14 +1,20 @@
 """Running a TorchScript graph in Python, on the CPU, so that export can trace it."""
 
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import SymBool, SymFloat, SymInt, nn
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.types import py_sym_types
+from torch.utils import _pytree as pytree
 
+from xpuc.compiler.frontend.paths.loops import BodyNeeded, trace_loop
 from xpuc.compiler.loading.torchscript.operators import Number, as_tensors, call_operator
+from xpuc.compiler.loading.torchscript.rows import Rows
 
+_LOOKUPS = ("prim::GetAttr", "prim::Constant")
 _CONTAINERS = {"prim::ListConstruct": list, "prim::TupleConstruct": tuple}
 _TYPES: dict[str, Any] = {
     "TensorType": torch.Tensor,
@@ -61,17 +67,22 @@ def is_training(script: Any) -> bool:
 
 def run_graph(graph: Any, *arguments: Any) -> Any:
     (result,) = _Frame().run(graph, arguments)
+    if any(isinstance(each, Rows) for each in pytree.tree_leaves(result)):
+        raise NotImplementedError("it returns a list whose length varies; return torch.stack of it")
     return as_tensors(result)
 
 
 class _Frame:
-    def __init__(self) -> None:
-        self._values: dict[int, Any] = {}
+    def __init__(self, fetched: dict[int, Any] | None = None) -> None:
+        """A loop's body that is exported by itself has `fetched` what it reads from outside."""
+        self._fetched = fetched or {}
+        self._values: dict[int, Any] = dict(self._fetched)
 
     def run(self, block: Any, arguments: Sequence[Any] = ()) -> list[Any]:
         self._bind(block.inputs(), arguments)
         for node in block.nodes():
-            self._bind(node.outputs(), self._results(node, self._read(node.inputs())))
+            if not (node.kind() in _LOOKUPS and node.output().unique() in self._fetched):
+                self._bind(node.outputs(), self._results(node, self._read(node.inputs())))
         return self._read(block.outputs())
 
     def _bind(self, names: Any, values: Sequence[Any]) -> None:
@@ -88,6 +99,9 @@ class _Frame:
             case "prim::Loop":
                 return self._loop(next(node.blocks()), *inputs)
             case "prim::ListUnpack" | "prim::TupleUnpack":
+                if isinstance(inputs[0], Rows):
+                    torch._check(inputs[0].stacked.shape[0] == node.outputsSize())
+                    return [inputs[0].stacked[place] for place in range(node.outputsSize())]
                 return list(inputs[0])
             case "prim::ConstantChunk":
                 return torch.chunk(inputs[0], node.i("chunks"), node.i("dim"))
@@ -95,11 +109,127 @@ class _Frame:
         return [result] if node.outputsSize() == 1 else result if node.outputsSize() else []
 
     def _loop(self, body: Any, limit: Any, going: Any, *carried: Any) -> Sequence[Any]:
-        step, state = 0, list(carried)
-        while going and step < limit:
-            going, *state = self.run(body, [step, *state])
-            step += 1
-        return state
+        """Turns are unrolled for as long as it is known that there is one more."""
+        turn, state, may_trace = 0, list(carried), True
+        while True:
+            if may_trace and going is not False and (isinstance(going, SymBool) or isinstance(limit, SymInt)):
+                try:
+                    if (last := self._trace(body, turn, going, limit, state)) is not NotImplemented:
+                        return last
+                except BodyNeeded:
+                    raise
+                except Exception:
+                    # A loop over the inputs' sizes can still be unrolled, which fixes them.
+                    if free_unbacked_symbols(
+                        [each for each in (going, limit) if isinstance(each, py_sym_types)]
+                    ):
+                        raise
+                    may_trace = False
+            if not (going and turn < limit):
+                return state
+            going, *state = self.run(body, [turn, *state])
+            turn += 1
+
+    def _trace(self, body: Any, turn: int, going: Any, limit: Any, state: list[Any]) -> Any:
+        """The rest of the loop as one call. It may decline to start with the first turn."""
+        outer = self._fetch(body)
+        growing = [node.inputsAt(0).unique() for node in _nodes_in(body) if _extends_tensors(node)]
+        grown = [name for name in outer if name in growing]
+        lists = [x for x in (*state, *map(outer.get, grown)) if growing and _holds_tensors(x)]
+        if not turn and (any(each is None for each in state) or [] in lists):
+            return NotImplemented
+        as_rows = {id(each): Rows.of(each) for each in lists}
+        first = [as_rows.get(id(each), each) for each in (turn, going, *state, *map(outer.pop, grown))]
+        carried, others = _Leaves(first, is_carried=True), _Leaves(list(outer.values()), is_carried=False)
+
+        def step(now: list[Any], given: list[Any]) -> list[Any]:
+            (count, _, *values), around = carried.rebuilt(now), others.rebuilt(given[1:])
+            rows = values[len(state) :]
+            frame = _Frame(dict(zip([*outer, *grown], [*around, *rows], strict=True)))
+            again, *new = frame.run(body, [count, *values[: len(state)]])
+            after = _Leaves([count + 1, again, *new, *rows], is_carried=True)
+            if (
+                after.outline != carried.outline
+                or _Leaves(around, is_carried=False).structure != others.structure
+            ):
+                raise NotImplementedError(
+                    "a loop whose count varies changes the type of a variable, or a list of other things than tensors"
+                )
+            return after.operands
+
+        key = next(body.inputs()).unique(), carried.outline, others.outline
+        last = trace_loop(key, step, carried.operands, [limit, *others.operands], may_write=turn > 0)
+        if last is NotImplemented:
+            return last
+        values = carried.rebuilt(last)[2:]
+        # Other variables may name the lists that have grown in place.
+        for old, new in zip(map(self._values.get, grown), values[len(state) :], strict=True):
+            self._values.update({name: new for name, value in self._values.items() if value is old})
+        return values[: len(state)]
+
+    def _fetch(self, body: Any) -> dict[int, Any]:
+        """What the body reads from outside, with the weights and tensor constants that it looks up."""
+        inner = {each.unique() for node in _nodes_in(body) for each in _defined_by(node)}
+        inner |= {each.unique() for each in body.inputs()}
+        found: dict[int, Any] = {}
+        for node in _nodes_in(body):
+            found |= {
+                name: self._values[name] for each in node.inputs() if (name := each.unique()) not in inner
+            }
+            if node.kind() in _LOOKUPS and all(
+                isinstance(found.get(x.unique()), Layer) for x in node.inputs()
+            ):
+                found[node.output().unique()] = _evaluate(node, [found[x.unique()] for x in node.inputs()])
+            if node.kind() == "prim::SetAttr":
+                raise NotImplementedError("it assigns to an attribute in a loop whose count varies")
+        return found
+
+
+def _nodes_in(block: Any) -> Iterator[Any]:
+    for node in block.nodes():
+        yield node
+        for inner in node.blocks():
+            yield from _nodes_in(inner)
+    yield block.returnNode()
+
+
+def _defined_by(node: Any) -> list[Any]:
+    return [*node.outputs(), *(each for block in node.blocks() for each in block.inputs())]
+
+
+def _extends_tensors(node: Any) -> bool:
+    is_extension = node.kind() in ("aten::append", "aten::extend", "aten::add_", "aten::add")
+    return is_extension and str(node.inputsAt(0).type()) == "List[Tensor]"
+
+
+def _holds_tensors(value: Any) -> bool:
+    return isinstance(value, Rows) or (isinstance(value, list) and all(map(torch.is_tensor, value)))
+
+
+class _Leaves:
+    """Nested values, taken apart into the operands of a loop and what stays as it is."""
+
+    def __init__(self, values: list[Any], is_carried: bool) -> None:
+        self._leaves, self.structure = pytree.tree_flatten(as_tensors(values))
+        kinds = (torch.Tensor, Rows, *py_sym_types, *((int, float) if is_carried else ()))
+        self._places = [place for place, leaf in enumerate(self._leaves) if isinstance(leaf, kinds)]
+        self.operands = [
+            getattr(self._leaves[place], "stacked", self._leaves[place]) for place in self._places
+        ]
+        constants = (
+            isinstance(leaf, Rows)
+            if isinstance(leaf, kinds)
+            else (type(leaf), id(leaf) if isinstance(leaf, Layer) else repr(leaf))
+            for leaf in self._leaves
+        )
+        self.outline = str(self.structure), *constants
+
+    def rebuilt(self, operands: list[Any]) -> list[Any]:
+        leaves = list(self._leaves)
+        for place, operand in zip(self._places, operands, strict=True):
+            leaves[place] = Rows(operand) if isinstance(leaves[place], Rows) else operand
+        values: list[Any] = pytree.tree_unflatten(leaves, self.structure)
+        return values
 
 
 def _evaluate(node: Any, inputs: list[Any]) -> Any:

@@ -13,6 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from xpuc.compiler.frontend.paths.raising import ModelError
+from xpuc.compiler.loading.torchscript.rows import ON_ROWS, Rows
+
 _KEY_PADDING = 1
 """The `mask_type` of a mask with a row for each sequence. The others broadcast to the scores as they are."""
 
@@ -81,6 +84,24 @@ def _item(value: Any) -> Any:
     return value.value if isinstance(value, Number) else value.item() if torch.is_tensor(value) else value
 
 
+def _truth(value: Any) -> Any:
+    number = _item(value)
+    return number if isinstance(number, bool | torch.SymBool) else number != 0
+
+
+def _negation(value: Any) -> Any:
+    """SymPy would make `x >= 1` of `not x < 1`, which a NaN belies."""
+    is_exact = isinstance(value, torch.SymBool) and all(
+        each.is_integer for each in value.node.expr.free_symbols
+    )
+    return torch.sym_not(value) if is_exact else not value
+
+
+def _tensor(data: Any, dtype: int | None, *_: Any) -> Tensor:
+    """TorchScript knows a dtype by its number, which only an operator's overload takes."""
+    return torch.tensor(data, dtype=None if dtype is None else torch.ops.aten.empty([0], dtype=dtype).dtype)
+
+
 def _divide(a: Any, b: Any, rounding: str | None = None) -> Any:
     if rounding is None:
         return a / b
@@ -88,7 +109,7 @@ def _divide(a: Any, b: Any, rounding: str | None = None) -> Any:
 
 
 def _raise(message: str, *_: Any) -> None:
-    raise RuntimeError(message)
+    raise ModelError(message)
 
 
 def _in_place(method: str) -> Callable[..., Any]:
@@ -110,11 +131,13 @@ _ON_ANYTHING: dict[str, Callable[..., Any]] = {
     "len": lambda x: x.shape[0] if torch.is_tensor(x) else len(x),
     "device": lambda *_: torch.device("cpu"),
     "data": lambda x: x,
+    "tensor": _tensor,
+    "tolist": lambda x, *_: x.tolist(),
     "NumToTensor": _number,
     **dict.fromkeys(("Int", "IntImplicit"), lambda x: torch.sym_int(_item(x))),
     **dict.fromkeys(("Float", "FloatImplicit"), lambda x: torch.sym_float(_item(x))),
     **dict.fromkeys(("ScalarImplicit", "item"), _item),
-    "Bool": lambda x: _item(x) != 0,
+    "Bool": _truth,
     "__is__": operator.is_,
     "__isnot__": operator.is_not,
     "format": lambda text, *values: functools.reduce(
@@ -156,7 +179,10 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "remainder": operator.mod,
     "__and__": operator.and_,
     "__or__": operator.or_,
-    "__not__": torch.sym_not,
+    "__not__": _negation,
+    "abs": abs,
+    "__range_length": lambda start, stop, step: torch.sym_max(-((start - stop) // step), 0),
+    "__derive_index": lambda turn, start, step: start + turn * step,
     "min": _extremum(torch.sym_min),
     "max": _extremum(torch.sym_max),
     "detach": lambda a: a,
@@ -169,6 +195,12 @@ def call_operator(node: Any, inputs: Sequence[Any]) -> Any:
     # PyTorch's transformer layers turn to nested tensors, unless a gradient may be wanted.
     if name in ("is_grad_enabled", "requires_grad") and _TRANSFORMER_LAYERS.search(node.sourceRange()):
         return True
+    if inputs and (isinstance(inputs[0], Rows) or (name in ("stack", "cat") and inputs[0] == [])):
+        if name not in ON_ROWS:
+            raise NotImplementedError(f"it uses {node.kind()} on a list whose length varies")
+        return ON_ROWS[name](Rows.of(inputs[0]), *inputs[1:])
+    if name == "unbind" and isinstance(as_tensors(inputs[0]).shape[inputs[1]], torch.SymInt):
+        return Rows(inputs[0].movedim(inputs[1], 0))
     if name in _ON_ANYTHING:
         return _ON_ANYTHING[name](*inputs)
     if name in _ON_CONTAINERS and isinstance(inputs[0], list | tuple | dict):
