@@ -139,6 +139,11 @@ def test_page_compiling(run_page):
     assert_close(session["decoded"], eager(autoencoder.decoder, autoencoder.encode(torch.ones(1, 8))))
 
 
+def test_page_control_flow(run_page):
+    encoder, inputs = run_page()["encoder"], (torch.randn(2, 30, 4), torch.tensor([21, 1]))
+    assert_close(compiled("encoder.xpu", *inputs), encoder(*inputs).detach())
+
+
 def test_page_model_files(run_page, monkeypatch):
     models = {name: small_network() for name in ("resnet", "weights", "yolo")}
     torch.save(models["resnet"], "resnet.pt")

@@ -55,7 +55,7 @@ def test_unsupported_operators_are_listed_together():
 @pytest.mark.parametrize(
     ("model", "expected"),
     [
-        (Function(lambda x: x if x.sum() > 0 else -x), r"cannot capture Function at test_errors.py:\d+"),
+        (Function(lambda x: [x, -x][x.argmax()]), r"cannot capture Function at test_errors.py:\d+"),
         (Function(lambda x: x.chalf().real), "aten.chalf .*complex32"),
         (Function(lambda x: x.cfloat().matrix_exp()), "aten.matrix_exp .*complex numbers"),
         (Function(lambda x: x[x.argmax()].zero_()), "aten.select .*written later"),
@@ -111,7 +111,7 @@ def test_a_dynamic_dimension_with_an_example_of_one_gets_its_own_hint():
 @pytest.mark.parametrize(
     ("model", "dynamic_shapes", "hint"),
     [
-        (Function(lambda x: x if x.sum() > 0 else -x), None, "use torch.where"),
+        (Function(lambda x: [x, -x][x.argmax()]), None, "compute with the tensor itself"),
         (Function(lambda x: sum(list(x))), (({0: torch.export.Dim("n")},),), "a loop over that axis"),
         (nn.ReLU(), {"input": {0: "batch"}}, "a dict of its dynamic axes"),
         (nn.Embedding(3, 2), None, "indices an integer one"),

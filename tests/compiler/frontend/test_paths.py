@@ -13,6 +13,7 @@ from torch.nn import functional
 
 import xpuc
 from tests.helpers.eager import assert_matches_eager, assert_same, compile_checked, load
+from tests.helpers.training import assert_same_state, eager_step
 from xpuc.compiler.frontend import Source, import_entries
 from xpuc.compiler.frontend.capture import export as exporting
 from xpuc.compiler.frontend.graphs import calls_in
@@ -138,13 +139,15 @@ def catching(self, x):
 
 
 @pytest.mark.parametrize(
-    "function", [writing, aliasing, asking_twice, asking_after_a_write, comparing, reading_numbers, catching]
+    "function", [aliasing, writing, asking_twice, reading_numbers, asking_after_a_write, comparing, catching]
 )
+@pytest.mark.sweep(every=3)
 def test_a_call_goes_the_way_that_eager_does(function):
     assert_matches(function)
     assert "int" not in globals()
 
 
+@pytest.mark.slow
 def test_branches_on_sizes_from_data():
     assert_matches(on_sizes, RESIZED, ("cpu", "vulkan"), dynamic_shapes=ROWS)
 
@@ -161,6 +164,7 @@ def test_a_nan_is_neither_small_nor_large():
     assert_matches(function, [*OTHERS, X.index_fill(1, torch.tensor(0), math.nan)])
 
 
+@pytest.mark.slow
 def test_a_branch_on_a_size_of_one_that_makes_no_difference_is_still_allowed():
     def function(self, x):
         y = x + 1 if x.sum() > 0 else x * 2
@@ -226,6 +230,7 @@ def test_a_side_that_raises_is_a_check(exports):
             assert_same(run(X), model(X))
 
 
+@pytest.mark.slow
 def test_a_check_holds_only_on_its_own_side():
     def function(self, x):
         kept = x[x[:, 0] > 0]
@@ -312,6 +317,7 @@ def test_the_number_of_paths_is_limited(monkeypatch):
         targets_in(function)
 
 
+@pytest.mark.slow
 def test_an_axis_may_be_empty():
     def function(self, x):
         return (x.max(0).values if len(x) else x.new_ones(3)), self.first(x), functional.relu(x).sum()
@@ -320,6 +326,24 @@ def test_an_axis_may_be_empty():
     artifact = assert_matches(function, [X[:0], X[:1], X[:0]], ("cpu", "vulkan"), dynamic_shapes=shapes)
     (symbol,) = artifact.manifest.signatures["main"].symbols
     assert (symbol.lower, symbol.upper) == (0, 50)
+
+
+def test_a_range_from_zero_as_text():
+    model = Model(lambda self, x: x.amax(0) if x.numel() else x.new_ones(3))
+    with load(xpuc.compile(model, inputs=["0..100x3"], targets=["cpu"]), "cpu") as run:
+        for x in (X[:0], X):
+            assert_same(run(x), model(x))
+
+
+@pytest.mark.slow
+def test_a_step_trains_the_side_that_it_takes():
+    model, loss_fn = Model(lambda self, x: self.first(x) if x.sum() > 0 else self.second(x)), nn.MSELoss()
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
+    artifact = xpuc.compile_training(model, loss_fn, optimizer, X, X, dynamic_shapes={}, targets=["cpu"])
+    with load(artifact, "cpu") as step:
+        for x in OTHERS:
+            assert_same(step(x, X), eager_step(model, loss_fn, optimizer, x, X), "loss", 1e-4)
+        assert_same_state(step, model, 1e-4)
 
 
 def in_cond(self, x):

@@ -25,6 +25,7 @@ from xpuc.compiler.loading.shape_syntax import parse_inputs
         ("max:1..32,3", ["max:1..32,3", "max:1..32x3", "[max: 1..32, 3]"]),
         ("N,C,8", ["NxCx8", "N, C, 8"]),
         ("ids=b:..4,t:2..:int64", ["ids=b:..4,t:2..:int64"]),
+        ("0..100,6", ["0..100x6"]),
         ("4x1", ["n:4..4,..1"]),
     ],
 )
@@ -46,7 +47,7 @@ class Masked(nn.Module):
         (["-2x3"], "'-2' is not a size"),
         (["x="], "has no shape"),
         (["n:9..2"], "is empty"),
-        (["n:0..2"], "starts at 1"),
+        (["n:0..1"], "must reach 2"),
         (["n:1..2", "n:1..3"], "one name has two ranges"),
         (["x=1", "x=2"], "'x' is given twice"),
         (["none.npy"], "none.npy does not exist"),
