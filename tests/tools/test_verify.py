@@ -153,6 +153,25 @@ def test_a_wrong_kernel_is_named_on_each_driver(net, verify, target):
     assert module in named and "aten.tanh" in named and line_of("the second convolution") in named
 
 
+class Forking(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(6, 6), nn.Linear(6, 6)
+
+    def forward(self, x):
+        x = self.first(x).tanh() if x.sum() < 1e6 else x.exp()
+        return self.second(x)
+
+
+def test_a_kernel_in_a_branch_is_named(verify):
+    model = seeded(Forking)
+    artifact = xpuc.compile(model, (torch.randn(8, 6),), targets=["cpu"])
+    variant = variant_of(artifact)
+    module = module_with(variant, "aten.tanh")
+    found = verify(model, with_wrong_arithmetic(artifact, variant, module), status=1)["first_kernel"]
+    assert found["kernel"] == module
+
+
 def test_each_kernel_is_told_from_its_neighbours(net, verify):
     model, artifact = net
     variant = variant_of(artifact)
