@@ -96,9 +96,7 @@ def _programs(step: TrainingStep, data_parallel: bool, dry_run: DryRun) -> dict[
 
     def export(*arguments: Any, differentiates: bool) -> ExportedProgram:
         unsaved = {name for name in own if not step.tensors.saved_as.get(name)}
-        return capture(
-            *arguments, differentiates=differentiates, restoring=dry_run.restoring, unsaved=unsaved
-        )
+        return capture(*arguments, differentiates=differentiates, dry_run=dry_run, unsaved=unsaved)
 
     if data_parallel:
         first = export(step.gradients, state, examples.values, shapes, differentiates=True)

@@ -187,3 +187,13 @@ def _distinct_rows(rows: Tensor, order: Tensor | None = None) -> tuple[Tensor, T
         runs = primitives.put(torch.zeros_like(runs), [0], order.int()[:, None], runs)
     ends = torch.cat([starts, starts.new_full((1,), rows.shape[0])])[torch.arange(starts.shape[0]) + 1]
     return ordered[starts], runs, ends - starts
+
+
+@composite_rule(aten._is_all_true.default)
+def is_all_true(x: Tensor) -> Tensor:
+    return x.all()
+
+
+@composite_rule(aten._is_any_true.default)
+def is_any_true(x: Tensor) -> Tensor:
+    return x.any()

@@ -17,7 +17,7 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 
 from xpuc.compiler.frontend.capture.interception import module_of, replacing, runs_in_eager, site_of
-from xpuc.compiler.frontend.paths.markers import CHECK, FORK, Markers, flatten_contexts
+from xpuc.compiler.frontend.paths.markers import CHECK, FORK, LOOP, Markers, flatten_contexts
 from xpuc.compiler.frontend.paths.raising import may_catch, raising_side
 from xpuc.support.errors import XpucError
 
@@ -27,22 +27,12 @@ OWN = "xpuc.compiler.frontend."
 Key: TypeAlias = tuple[Hashable, int]
 """The stack that asks a question, and how often it has asked one before."""
 
-_PASSING_ON = {
-    "torch",
-    "torch.overrides",
-    "torch._tensor",
-    "torch.fx.experimental.sym_node",
-    "torch._subclasses.functional_tensor",
-}
-
 
 @dataclass(frozen=True)
 class Fork:
     key: Key
     answer: bool
     site: str
-    is_operators: bool
-    """Whether an operator asks it of its operands, and not the model's own code."""
 
 
 class Oracle:
@@ -83,7 +73,7 @@ class Oracle:
                 return evaluate(shape_env, node, *args, **kwargs)
             except GuardOnDataDependentSymNode:
                 if not node.is_bool():
-                    self.number_reader = _asker()[0]
+                    self.number_reader = _asker()
                 if not (node.is_bool() and self._can_mark(node)):
                     raise
             return sympy.sympify(self._answer(node))
@@ -94,6 +84,7 @@ class Oracle:
             return expect(node, *args)
 
         def with_assertions(module: torch.fx.GraphModule, signature: Any) -> Any:
+            self.has_markers |= any(LOOP in node.meta for node in module.graph.nodes)
             if self.has_markers:
                 flatten_contexts(module.graph)
                 module.recompile()
@@ -124,8 +115,8 @@ class Oracle:
         return CompileContext.try_get() is None and (not self._markers or self._markers.can_state(node))
 
     def _answer(self, node: SymNode) -> bool:
-        frame, is_operators = _asker()
-        if not is_operators and (side := raising_side(frame)):
+        frame = _asker()
+        if side := raising_side(frame):
             return self._assume(node, not side[0], f"{side[1]}{_place()}", {CHECK: not side[0]})
         stack = _stack_of(frame)
         key = stack, self._asked[stack]
@@ -133,7 +124,7 @@ class Oracle:
         # Saying the same again keeps a loop going, which is then refused without an export for each turn.
         earlier = (fork.answer for fork in reversed(self.forks) if fork.key[0] == stack)
         answer = self._plan.get(key, next(earlier, not isinstance(node.expr, sympy.Eq) or node.expr.rhs != 0))
-        self.forks.append(Fork(key, answer, site_of(frame), is_operators))
+        self.forks.append(Fork(key, answer, site_of(frame)))
         if self._asked[stack] >= MOST_PATHS:
             self.error = loop_error(site_of(frame))
             raise self.error
@@ -183,20 +174,17 @@ def _place() -> str:
     return site and f", at {site}"
 
 
-def _asker() -> tuple[FrameType, bool]:
-    """The innermost frame that would also run in eager PyTorch, and whether an operator asks for it."""
-    frame, is_operators, is_truth = sys._getframe(), False, False
-    while frame.f_back:
-        module, function = module_of(frame), frame.f_code.co_name
-        is_operators |= function == "__torch_dispatch__"
-        if module in _PASSING_ON or module.startswith(OWN) or function == "__torch_function__":
-            is_truth |= function == "bool_"
-        elif runs_in_eager(frame):
-            break
-        else:
-            is_operators = True
+def _asker() -> FrameType:
+    """The innermost frame that would also run in eager PyTorch."""
+    frame = sys._getframe()
+    while frame.f_back and (
+        not runs_in_eager(frame)
+        or module_of(frame) in ("torch", "torch.overrides")
+        or module_of(frame).startswith(OWN)
+        or frame.f_code.co_name == "__torch_function__"
+    ):
         frame = frame.f_back
-    return frame, is_operators or not is_truth
+    return frame
 
 
 def _stack_of(frame: FrameType | None) -> Hashable:

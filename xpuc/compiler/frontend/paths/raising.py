@@ -77,8 +77,10 @@ def may_catch(frame: FrameType | None) -> bool:
 @functools.lru_cache(maxsize=256)
 def _straight_to_raise(code: CodeType, offset: int) -> list[tuple[bool, int, int]]:
     """Each such answer, with the first and the last line on its way."""
-    instructions = [each for each in dis.get_instructions(code) if each.opname not in _PADDING]
-    test = next(each for each in instructions if each.offset >= offset)
+    instructions = list(dis.get_instructions(code))
+    running = max(each.offset for each in instructions if each.offset <= offset)
+    instructions = [each for each in instructions if each.opname not in _PADDING]
+    test = next(each for each in instructions if each.offset >= running)
     if not (match := _TEST.fullmatch(test.opname)):
         return []
     lines = {at: line or 0 for start, end, line in code.co_lines() for at in range(start, end)}
