@@ -139,6 +139,11 @@ def test_page_compiling(run_page):
     assert_close(session["decoded"], eager(autoencoder.decoder, autoencoder.encode(torch.ones(1, 8))))
 
 
+def test_page_control_flow(run_page):
+    encoder, inputs = run_page()["encoder"], (torch.randn(2, 30, 4), torch.tensor([21, 1]))
+    assert_close(compiled("encoder.xpu", *inputs), encoder(*inputs).detach())
+
+
 def test_page_model_files(run_page, monkeypatch):
     models = {name: small_network() for name in ("resnet", "weights", "yolo")}
     torch.save(models["resnet"], "resnet.pt")
@@ -173,6 +178,8 @@ def test_page_deployment(run_page):
 
 def test_page_training(run_page, tmp_path):
     require_test_driver()
+    for each in (build("llama", num_hidden_layers=1), byte_tokenizer()):
+        each.save_pretrained("HuggingFaceTB/SmolLM2-135M")
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
     try:
         session = run_page()
@@ -184,6 +191,16 @@ def test_page_training(run_page, tmp_path):
     with xpuc.load_compiled("train.xpu") as step:
         assert session["loss"] < step(session["x"], session["y"])
     assert all(parameter.grad.any() for parameter in session["model"].parameters())
+    # Both ways of tuning lower the loss, and the Trainer saves the adapter under peft's names.
+    assert session["losses"][-1] < session["losses"][0]
+    first, second = (
+        load_file(f"{each}/adapter_model.safetensors") for each in ("adapter", "runs/checkpoint-6")
+    )
+    assert first.keys() == second.keys() and not any(first[name].equal(second[name]) for name in first)
+    lora, ids = session["lora"], session["ids"]
+    tuned = lora.base_model(ids, labels=ids).loss
+    with lora.disable_adapter():
+        assert tuned < lora.base_model(ids, labels=ids).loss
 
 
 def test_page_language_models(run_page, monkeypatch):
@@ -278,7 +295,7 @@ def test_page_numerics(run_page):
 
 
 def test_page_operators(run_page):
-    assert "aten.linalg_eigh" in run_page().printed
+    assert "aten.linalg_eig " in run_page().printed
 
 
 def test_page_xmx(run_page, monkeypatch):

@@ -27,7 +27,7 @@ def line_of(module, offset):
 
 class Whiten(nn.Module):
     def forward(self, x):
-        return torch.linalg.eigh(x)[1].relu()
+        return torch.lcm(x.int(), x.int() + 1).relu()
 
 
 class Head(nn.Module):
@@ -37,7 +37,7 @@ class Head(nn.Module):
 
     def forward(self, x):
         found = self.layers(x).nonzero().float().sum()
-        return torch.linalg.matrix_exp(x + found) + torch.binomial(x, x)
+        return torch.gcd((x + found).int(), x.int()) + torch.binomial(x, x)
 
 
 def test_unsupported_operators_are_listed_together():
@@ -45,17 +45,17 @@ def test_unsupported_operators_are_listed_together():
         import_model(Head(), (X,))
     assert caught.value.message.splitlines() == [
         "4 operators cannot be compiled",
-        f"  aten.linalg_eigh        2 uses  {line_of(Whiten, 1)}",
-        f"  aten.nonzero            1 use   {line_of(Head, 1)} (the result's size depends on the data)",
-        f"  aten.linalg_matrix_exp  1 use   {line_of(Head, 2)}",
-        f"  aten.binomial           1 use   {line_of(Head, 2)} (xpuc cannot draw from its distribution)",
+        f"  aten.lcm       2 uses  {line_of(Whiten, 1)}",
+        f"  aten.nonzero   1 use   {line_of(Head, 1)} (the result's size depends on the data)",
+        f"  aten.gcd       1 use   {line_of(Head, 2)}",
+        f"  aten.binomial  1 use   {line_of(Head, 2)} (xpuc cannot draw from its distribution)",
     ]
 
 
 @pytest.mark.parametrize(
     ("model", "expected"),
     [
-        (Function(lambda x: x if x.sum() > 0 else -x), r"cannot capture Function at test_errors.py:\d+"),
+        (Function(lambda x: [x, -x][x.argmax()]), r"cannot capture Function at test_errors.py:\d+"),
         (Function(lambda x: x.chalf().real), "aten.chalf .*complex32"),
         (Function(lambda x: x.cfloat().matrix_exp()), "aten.matrix_exp .*complex numbers"),
         (Function(lambda x: x[x.argmax()].zero_()), "aten.select .*written later"),
@@ -111,7 +111,7 @@ def test_a_dynamic_dimension_with_an_example_of_one_gets_its_own_hint():
 @pytest.mark.parametrize(
     ("model", "dynamic_shapes", "hint"),
     [
-        (Function(lambda x: x if x.sum() > 0 else -x), None, "use torch.where"),
+        (Function(lambda x: [x, -x][x.argmax()]), None, "compute with the tensor itself"),
         (Function(lambda x: sum(list(x))), (({0: torch.export.Dim("n")},),), "a loop over that axis"),
         (nn.ReLU(), {"input": {0: "batch"}}, "a dict of its dynamic axes"),
         (nn.Embedding(3, 2), None, "indices an integer one"),
