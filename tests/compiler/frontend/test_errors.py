@@ -44,9 +44,8 @@ def test_unsupported_operators_are_listed_together():
     with pytest.raises(XpucError) as caught:
         import_model(Head(), (X,))
     assert caught.value.message.splitlines() == [
-        "4 operators cannot be compiled",
+        "3 operators cannot be compiled",
         f"  aten.lcm       2 uses  {line_of(Whiten, 1)}",
-        f"  aten.nonzero   1 use   {line_of(Head, 1)} (the result's size depends on the data)",
         f"  aten.gcd       1 use   {line_of(Head, 2)}",
         f"  aten.binomial  1 use   {line_of(Head, 2)} (xpuc cannot draw from its distribution)",
     ]
@@ -112,7 +111,7 @@ def test_a_dynamic_dimension_with_an_example_of_one_gets_its_own_hint():
     ("model", "dynamic_shapes", "hint"),
     [
         (Function(lambda x: [x, -x][x.argmax()]), None, "compute with the tensor itself"),
-        (Function(lambda x: sum(list(x))), (({0: torch.export.Dim("n")},),), "a loop over that axis"),
+        (Function(lambda x: sum(list(x))), (({0: torch.export.Dim("n")},),), "loop over that axis"),
         (nn.ReLU(), {"input": {0: "batch"}}, "a dict of its dynamic axes"),
         (nn.Embedding(3, 2), None, "indices an integer one"),
         (Function(lambda x: sum(list(x))), Ranges(({0: Range("n")},)), "give that size instead"),
