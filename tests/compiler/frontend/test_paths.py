@@ -152,6 +152,16 @@ def test_branches_on_sizes_from_data():
     assert_matches(on_sizes, RESIZED, ("cpu", "vulkan"), dynamic_shapes=ROWS)
 
 
+def test_a_buffer_that_only_another_side_writes_is_no_constant():
+    def function(self, x):
+        y = x + 1 if self.count > 0 else x - 1
+        if x.sum() > 100:
+            self.count += 1
+        return y
+
+    assert_matches(function, [X + 50, X])
+
+
 def test_a_nan_is_neither_small_nor_large():
     def function(self, x):
         value = x[0, 0].item()

@@ -118,6 +118,15 @@ class DryRun:
         """Whether the calls of all entry points have left it as it is."""
         return tensor not in self._changing and tensor.untyped_storage() not in self.numbering.ever_written
 
+    def note_writes(self, names: Sequence[str], others: Mapping[str, Any]) -> set[Tensor]:
+        """A captured call writes these slots or `others`. Returns what had been read as a constant of that."""
+        tensors = {**others, **self._tensors}
+        memory = {tensors[name].untyped_storage()._cdata for name in names if name in tensors}
+        stale = {each for each in self.unchanged.read if each.untyped_storage()._cdata in memory}
+        self._changing.update(stale, (tensors[name] for name in names if name in tensors))
+        self.unchanged.read -= stale
+        return stale
+
     def _refuse_numpy_writes(self, call: EagerCall, outcome: CallRecord) -> None:
         """Export does not see a write to an array that shares a tensor's memory."""
         arrays = [each for each in self.snapshot.holders_of(np.ndarray) if each in outcome.changes]

@@ -1,7 +1,7 @@
 """Python state on the paths that the example does not take, and that a dry run therefore does not see.
 
 What the paths leave differently, or what every call changes, is replaced by an unknown value. All paths are
-then exported again, and must give the same program.
+then exported again, and must give the same program. A tensor that only such a path writes is no constant.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ from xpuc.compiler.frontend.paths.explore import export_paths
 from xpuc.compiler.frontend.paths.join import forks_of
 from xpuc.compiler.frontend.sizes.branches import are_same_graphs
 from xpuc.compiler.frontend.sizes.ranges import Axis
+from xpuc.compiler.frontend.tracing.aliases import written_nodes
 from xpuc.support.errors import XpucError
 from xpuc.support.wording import list_some
 
@@ -28,9 +29,18 @@ def export_stateless_paths(
 ) -> ExportedProgram:
     """As `export_paths`. `export` ends each call with `dry_run.note_sizes`, and restores the snapshot."""
     dry_run.endings.clear()
+    read_before = set(dry_run.unchanged.read)
     program = export_paths(model, export, empty_axes)
     if not (sites := forks_of(program)):
         return program
+    if stale := dry_run.note_writes(_written_weights(program), program.constants):
+        if stale & read_before:
+            raise XpucError(
+                f"a side of the branch at {list_some(sites)} writes a tensor whose value another entry point "
+                "has read into Python",
+                "give an example that takes that side",
+            )
+        return export_stateless_paths(model, export, empty_axes, dry_run)
     differing = (differing_places(a, b, _look_alike) for a, b in itertools.pairwise(dry_run.endings))
     places = list(dict.fromkeys(itertools.chain(*differing, dry_run.moving)))
 
@@ -57,6 +67,14 @@ def export_stateless_paths(
                 "If it changes only once, make the model take that side before compiling it",
             )
     return program
+
+
+def _written_weights(program: ExportedProgram) -> list[str]:
+    specs, written = program.graph_signature, written_nodes(program.graph)
+    in_place = (
+        spec for spec, node in zip(specs.input_specs, program.graph.nodes, strict=False) if node in written
+    )
+    return [spec.target for spec in (*in_place, *specs.output_specs) if spec.target]
 
 
 def _look_alike(a: Any, b: Any) -> bool:
