@@ -21,6 +21,7 @@ from torch import nn
 
 import xpuc
 from benchmarks import chart
+from tests.compiler.loading.test_scripted_control_flow import Halving
 from tests.helpers.emulator import require_emulator
 from tests.helpers.level_zero import require_test_driver
 from tests.helpers.manual import (
@@ -139,7 +140,9 @@ def test_page_compiling(run_page):
     assert_close(session["decoded"], eager(autoencoder.decoder, autoencoder.encode(torch.ones(1, 8))))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_page_control_flow(run_page):
+    torch.jit.script(Halving()).save("halving.pt")
     encoder, inputs = run_page()["encoder"], (torch.randn(2, 30, 4), torch.tensor([21, 1]))
     assert_close(compiled("encoder.xpu", *inputs), encoder(*inputs).detach())
 

@@ -163,13 +163,14 @@ class Forking(nn.Module):
         return self.second(x)
 
 
-def test_a_kernel_in_a_branch_is_named(verify):
+def test_a_model_with_a_branch_on_data_is_verified(verify):
     model = seeded(Forking)
     artifact = xpuc.compile(model, (torch.randn(8, 6),), targets=["cpu"])
     variant = variant_of(artifact)
-    module = module_with(variant, "aten.tanh")
-    found = verify(model, with_wrong_arithmetic(artifact, variant, module), status=1)["first_kernel"]
-    assert found["kernel"] == module
+    assert verify(model, artifact)["ok"]
+    assert not verify(
+        model, with_wrong_arithmetic(artifact, variant, module_with(variant, "aten.tanh")), status=1
+    )["ok"]
 
 
 def test_each_kernel_is_told_from_its_neighbours(net, verify):

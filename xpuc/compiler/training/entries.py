@@ -59,7 +59,10 @@ def compile_step(
         progress("export")
     dry_run = dry_run_step(step)
     tensors.add_others(dry_run)
-    programs = _programs(replace(step, after_forward=dry_run.note_sizes), data_parallel, dry_run)
+    export = partial(_programs, replace(step, after_forward=dry_run.note_sizes), data_parallel, dry_run)
+    programs = export()
+    if captured.split_counters():
+        programs = export()
     refuse_kept_sizes(dry_run)
     artifact = compile_model({name: Source(each) for name, each in programs.items()}, options, progress)
     for name, signature in artifact.manifest.signatures.items():

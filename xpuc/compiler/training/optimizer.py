@@ -3,7 +3,7 @@
 import functools
 import gc
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import torch
@@ -49,6 +49,8 @@ class Optimizer:
         """Its state before the first compiled step."""
         self.trained: dict[str, _Trained] = {}
         self._counters: dict[int, str] = {}
+        self._reached: set[frozenset[str]] = set()
+        """For each path through the model, the parameters that get a gradient."""
         for number, group in enumerate(source.param_groups):
             for parameter in group["params"]:
                 if parameter.requires_grad:
@@ -85,13 +87,25 @@ class Optimizer:
         scaled = loss if scale is None else widen(loss) * scale
         found = torch.autograd.grad(scaled, [leaves[name] for name in self.trained], allow_unused=True)
         used = {name: widen(grad) for name, grad in zip(self.trained, found, strict=True) if grad is not None}
+        self._reached.add(frozenset(used))
         if sparse := [name for name, grad in used.items() if grad.is_sparse]:
             raise XpucError(f"the gradient of {sparse[0]!r} is sparse", "make its layer with sparse=False")
         return used if scale is None else {name: grad * (1 / scale) for name, grad in used.items()}
 
+    def split_counters(self) -> bool:
+        """A parameter takes no step on a path that does not reach it. True if that needs more counters."""
+        counters: dict[tuple[object, ...], str] = {}
+        for name, each in self.trained.items() if len(self._reached) > 1 else ():
+            paths = frozenset(path for path in self._reached if name in path)
+            counter = counters.setdefault((each.counter, paths), f"xpuc:step.{name}")
+            self.initial[counter] = self.initial[each.counter].clone()
+            self.trained[name] = replace(each, counter=counter)
+        return len(counters) > len(self._counters)
+
     def prepare(self, state: State, arguments: Mapping[str, Any]) -> Updates:
         """Call this before the backward pass, so that the kernel of a gradient can apply it too."""
-        steps = {counter: state[counter] + 1 for counter in self._counters.values()}
+        counters = dict.fromkeys(each.counter for each in self.trained.values())
+        steps = {counter: state[counter] + 1 for counter in counters}
         groups: list[dict[str, Any]] = [dict(each) for each in self.described.fixed]
         for row, (group, name) in enumerate(rows_of(self.described.hyperparameters)):
             groups[group][name], groups[group][f"1 - {name}"] = arguments[HYPERPARAMETERS][row]

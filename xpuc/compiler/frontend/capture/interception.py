@@ -18,7 +18,10 @@ _CALLERS = {
     "xpuc.compiler.frontend.eager.dry_run",
     "xpuc.compiler.frontend.tracing.trace",
 }
-_RELAYS = {"torch", "torch.overrides", "torch._tensor", "torch.fx.experimental.sym_node"}
+_RELAYS = {
+    *("torch", "torch.overrides", "torch._tensor", "torch.fx.experimental.sym_node"),
+    "xpuc.compiler.frontend.capture.known_values",
+}
 _RELAYING_FUNCTIONS = {"__torch_function__", "__format__", "_tensor_min_max"}
 """The last is export's stand-in for Python's `min` and `max`."""
 

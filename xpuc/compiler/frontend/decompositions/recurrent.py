@@ -131,7 +131,7 @@ _traced_recurrence = composite_rule(_recurrence)(partial(_steps, control_flow.sc
 
 
 class _Recurrence(torch.autograd.Function):
-    """Takes the first state, the projected inputs, the mask and the weights. Gives the last state, and all."""
+    """From the first state, the projected inputs, the mask and the weights to the last state, and all."""
 
     @staticmethod
     def forward(context: Any, kind: str, *tensors: Tensor) -> tuple[Tensor, ...]:

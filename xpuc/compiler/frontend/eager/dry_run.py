@@ -119,7 +119,7 @@ class DryRun:
         return tensor not in self._changing and tensor.untyped_storage() not in self.numbering.ever_written
 
     def note_writes(self, names: Sequence[str], others: Mapping[str, Any]) -> set[Tensor]:
-        """A captured call writes these slots or `others`. Returns what had been read as a constant of that."""
+        """A captured call writes these slots or `others`. Returns those of them read as constants."""
         tensors = {**others, **self._tensors}
         memory = {tensors[name].untyped_storage()._cdata for name in names if name in tensors}
         stale = {each for each in self.unchanged.read if each.untyped_storage()._cdata in memory}

@@ -1,7 +1,7 @@
 """A loop whose count only a call will know, for an interpreter that has the loop's body at hand.
 
-The body is exported by itself, with its own paths, so that nothing it finds out is assumed outside it. Exports
-do not nest, so the one that meets the loop is given up, and starts again once the body is known.
+The body is exported by itself, with its own paths, so that nothing it finds out is assumed outside it.
+Exports do not nest, so the one that meets the loop is given up, and starts again once the body is known.
 """
 
 import operator

@@ -159,7 +159,7 @@ class _Frame:
                 or _Leaves(around, is_carried=False).structure != others.structure
             ):
                 raise NotImplementedError(
-                    "a loop whose count varies changes the type of a variable, or a list of other things than tensors"
+                    "a loop whose count varies changes a variable's type, or any container but a tensor list"
                 )
             return after.operands
 
