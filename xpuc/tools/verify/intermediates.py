@@ -1,6 +1,6 @@
 """Every tensor that eager computes in a call, with the operator that it came from."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,7 +18,6 @@ from xpuc.compiler.frontend.capture.sources import origin_of_node
 from xpuc.compiler.frontend.complex_numbers import involves_complex
 from xpuc.compiler.frontend.decompositions import COMPOSITE_RULES, decomposition_table
 from xpuc.compiler.frontend.lowering.direct import LOWERINGS
-from xpuc.compiler.frontend.paths.operators import IN_PYTHON
 from xpuc.format.dtypes import Array
 from xpuc.format.tensors import to_array
 from xpuc.tools.verify.differences import Tolerance, mismatches, typical_size
@@ -85,8 +84,6 @@ class _Recorder(fx.Interpreter):
         operands = [each for node in n.all_input_nodes for each in self._makers.get(node, ())]
         if n.target in (higher_order.wrap_with_set_grad_enabled, higher_order.wrap_with_autocast):
             return self._inline(n)
-        if n.target in IN_PYTHON:
-            return self._follow(n, operands)
         if n.op == "placeholder" and n not in self._makers:
             return self._input(n)
         if not isinstance(n.target, torch._ops.OpOverload):
@@ -142,22 +139,6 @@ class _Recorder(fx.Interpreter):
             result = inside.run(*args[settings + 1 :])
         self._makers[node] = self._makers[body.graph.output_node()]
         return result
-
-    def _follow(self, node: fx.Node, operands: list[Operation]) -> Any:
-        """A branch or a loop. Each value in its graphs counts as made from all that went into them."""
-        self._makers[node] = operands
-
-        def recording(body: fx.GraphModule) -> Callable[..., Any]:
-            def run(*values: Any) -> Any:
-                self._makers |= dict.fromkeys(body.graph.find_nodes(op="placeholder"), self._makers[node])
-                result = _Recorder(body, self._into, self._makers, self._mutates).run(*values)
-                self._makers[node] = [*operands, *self._makers[body.graph.output_node()]]
-                return result
-
-            return run
-
-        args, kwargs = self.fetch_args_kwargs_from_env(node)
-        return IN_PYTHON[node.target](*pytree.tree_map_only(fx.GraphModule, recording, args), **kwargs)
 
     def _steps(self, operator: Any, args: Any, kwargs: Any, result: Any) -> list[torch.Tensor]:
         """A kernel may end inside an operator. What xpuc's decomposition goes through is then the reference,

@@ -209,7 +209,8 @@ def _layers(
         x, outputs = F.dropout(x, dropout) if layer and train and dropout else x, []
         for number in range(layer * directions, (layer + 1) * directions):
             of_input, of_state, *others = weights[number * each_has : (number + 1) * each_has]
-            bias, *others = others if has_biases else (None, of_state.new_zeros(of_state.shape[0]), *others)
+            bias = others.pop(0) if has_biases else None
+            others = others if has_biases else [of_state.new_zeros(of_state.shape[0]), *others]
             ordered = partial(torch.flip, dims=[0]) if number % directions else lambda each: each
             sequences = ordered(F.linear(x, of_input, bias)), ordered(active)
             results = recur(*(each[number] for each in firsts), *sequences, of_state, *others)

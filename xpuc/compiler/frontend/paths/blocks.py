@@ -111,7 +111,7 @@ def _example(pair: _Pair, own: int) -> Any:
     return pair[own].meta.get("val") if isinstance(pair[own], Call) else pair[own]
 
 
-def _identity(pair: _Pair) -> Hashable:
+def _identity(pair: _Pair) -> tuple[Hashable, ...]:
     return tuple(each if isinstance(each, Call) else _spelling(each) for each in pair)
 
 
@@ -124,7 +124,7 @@ def _spelling(constant: Any) -> str:
 def _common_tail(then: Block, otherwise: Block, decided: set[sympy.Symbol]) -> tuple[int, list[_Pair]]:
     """How many last calls the sides can share, and the values that the branch must choose between."""
     results = list(zip(then.results, otherwise.results, strict=True))
-    pending = {_identity(pair): pair for pair in results if len(set(_identity(pair))) == 2}  # type: ignore[arg-type]
+    pending = {_identity(pair): pair for pair in results if len(set(_identity(pair))) == 2}
     cuts = [list(pending.values())]
     for a, b in zip(reversed(then.calls), reversed(otherwise.calls), strict=False):
         if not _are_alike(a, b, decided):

@@ -64,7 +64,7 @@ def cov(input: Tensor, *, correction: int = 1, fweights: Any = None, aweights: A
     for name, each in given.items():
         torch._check(each.numel() == x.shape[1], lambda: "cov() needs a weight for each observation")
         torch._assert((each >= 0).all(), f"cov(): {name} cannot be negative")
-    weights = math.prod(given.values()) if given else x.new_ones(x.shape[1], dtype=torch.int64)
+    weights: Any = math.prod(given.values()) if given else x.new_ones(x.shape[1], dtype=torch.int64)
     total = weights.sum()
     if given:
         torch._assert(total != 0, "cov(): the weights sum to zero")

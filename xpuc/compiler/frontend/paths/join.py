@@ -197,8 +197,8 @@ class _Join:
                     call = Call.of(check, (call.leaves[0], node.meta[CHECK], call.leaves[1]), call.meta)
                 key = serial, "" if SERIAL in node.meta else node.name
                 call = self._stretches.setdefault(answers, {}).setdefault(key, call)
-                is_in_place = call.viewed is not None and call.viewed in call.written
-                values[node] = call.leaves[call.viewed] if is_in_place else call
+                # What writes in place gives its operand back.
+                values[node] = next((call.leaves[n] for n in call.written if n == call.viewed), call)
         outputs: Any = program.graph.output_node().args[0]
         found = [values[each] if isinstance(each, fx.Node) else each for each in outputs]
         pairs = list(zip(specs.output_specs, found, strict=True))

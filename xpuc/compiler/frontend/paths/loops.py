@@ -44,7 +44,7 @@ class _Form:
             )
         if not isinstance(value, py_sym_types):
             return _Form(type(value), (None if is_carried else value,))
-        is_size = value.node.pytype is int and not is_carried and statically_known_true(value >= 0)
+        is_size = isinstance(value, torch.SymInt) and not is_carried and statically_known_true(value >= 0)
         return _Form(value.node.pytype, (str(value.node.expr) if is_size else None,))
 
     def example(self, named: dict[str, Any]) -> Any:
@@ -100,9 +100,9 @@ class BodyNeeded(Exception):
         while True:
             turn = _Turn(self._step, forms, self._count, changing)
             program = export(turn)
-            if turn.found == (forms, changing):
+            if turn.found() == (forms, changing):
                 return _as_body(program, forms, sorted(changing))
-            forms, changing = turn.found
+            forms, changing = turn.found()
 
 
 class _Turn(nn.Module):
@@ -123,11 +123,8 @@ class _Turn(nn.Module):
                     found[1].add(place)
             return results
 
-        self.forward, self._found = forward, lambda: found  # type: ignore[method-assign]
-
-    @property
-    def found(self) -> tuple[list[_Form], set[int]]:
-        return self._found()
+        self.forward = forward
+        self.found: Callable[[], tuple[list[_Form], set[int]]] = lambda: found
 
 
 def _add_node(examples: list[Any], operands: Sequence[Any], notes: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import sympy
 import torch
+from torch._export.utils import apply_runtime_assertion_pass
 from torch._guards import CompileContext
 from torch.export import _trace
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
@@ -71,7 +72,7 @@ class Oracle:
         evaluate, expect, insert = (
             ShapeEnv.evaluate_sym_node,
             SymNode.expect_true,
-            _trace.apply_runtime_assertion_pass,
+            apply_runtime_assertion_pass,
         )
 
         def evaluated(shape_env: ShapeEnv, node: SymNode, *args: Any, **kwargs: Any) -> Any:

@@ -63,7 +63,7 @@ class ValueReads(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling() or not args:
             return func(*args, **kwargs)
         if func is torch.as_tensor and isinstance(args[0], list | tuple) and any(map(_is_from_data, args[0])):
-            return torch._refs.tensor(*args, **kwargs)  # type: ignore[no-untyped-call]
+            return torch._refs.tensor(*args, **kwargs)
         if not _is_traced(args[0]):
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "").partition(".")[0]

@@ -32,7 +32,7 @@ class Range:
 
     def __str__(self) -> str:
         bounds = "..".join("" if each is None else str(each) for each in (self.lower, self.upper))
-        return ":".join(filter(None, [self.name, self.is_bounded and bounds])) or "?"
+        return ":".join(filter(None, [self.name, bounds if self.is_bounded else None])) or "?"
 
     @property
     def is_bounded(self) -> bool:

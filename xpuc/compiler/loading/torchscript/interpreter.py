@@ -121,7 +121,7 @@ class _Frame:
             if may_trace and going is not False and (isinstance(going, SymBool) or isinstance(limit, SymInt)):
                 try:
                     if (last := self._trace(body, turn, going, limit, state)) is not NotImplemented:
-                        return last
+                        return list(last)
                 except BodyNeeded:
                     raise
                 except Exception:
@@ -141,7 +141,7 @@ class _Frame:
         outer = self._fetch(body)
         growing = [node.inputsAt(0).unique() for node in _nodes_in(body) if _extends_tensors(node)]
         grown = [name for name in outer if name in growing]
-        lists = [x for x in (*state, *map(outer.get, grown)) if growing and _holds_tensors(x)]
+        lists: list[Any] = [x for x in (*state, *map(outer.get, grown)) if growing and _holds_tensors(x)]
         if not turn and (any(each is None for each in state) or [] in lists):
             return NotImplemented
         as_rows = {id(each): Rows.of(each) for each in lists}
@@ -228,7 +228,7 @@ class _Leaves:
             else (type(leaf), id(leaf) if isinstance(leaf, Layer) else repr(leaf))
             for leaf in self._leaves
         )
-        self.outline = str(self.structure), *constants
+        self.outline: tuple[Any, ...] = str(self.structure), *constants
 
     def rebuilt(self, operands: list[Any]) -> list[Any]:
         leaves = list(self._leaves)
