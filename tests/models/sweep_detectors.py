@@ -64,7 +64,24 @@ def test_yolo11n_with_nms_at_any_size(checkpoint, targets, sizes):
     first, *others = [(torch.rand(1, 3, *size),) for size in sizes]
     shapes = ({2: 32 * Dim("rows", min=2, max=40), 3: 32 * Dim("columns", min=2, max=40)},)
     options = {"further_inputs": others, "dynamic_shapes": shapes, "targets": targets, "tolerance": 1e-3}
-    assert_matches_eager(Yolo(checkpoint), *first, **options)
+    model = Yolo(checkpoint)
+    assert len(model(*first)[0]) > 1
+    assert_matches_eager(model, *first, **options)
+
+
+def test_ultralytics_nms_of_a_batch():
+    from ultralytics.utils.nms import non_max_suppression
+
+    def scores(*factors):
+        predictions = torch.rand(2, 7, 50)
+        return (
+            torch.cat([predictions[:, :4] * 40, predictions[:, 4:] * torch.tensor(factors).view(2, 1, 1)], 1),
+        )
+
+    others = [scores(1, 0), scores(0, 1), scores(0, 0)]
+    assert_matches_eager(
+        lambda x: non_max_suppression(x, 0.5), *scores(1, 1), further_inputs=others, targets=["cpu"]
+    )
 
 
 def small_backbone():
@@ -96,4 +113,5 @@ def test_rcnn(kind, targets):
     model = kind(**parts, **limits).eval()
     with_fitting_statistics(model.backbone, lambda backbone: backbone(torch.randn(4, 3, 96, 128)))
     first, second = (([torch.rand(3, 80, 100)],) for _ in range(2))
+    assert len(model(*first)[0]["boxes"]) > 1
     assert_matches_eager(model, *first, further_inputs=[second], targets=targets, tolerance=1e-3)

@@ -296,6 +296,7 @@ def imports_its_generator(self, x):
         lambda self, x: x * (np.random.RandomState().rand() < 1e-9),
         lambda self, x: x * np.random.Generator(np.random.PCG64()).binomial(1, 1e-9),
         lambda self, x: x * (time.time() > 0),
+        lambda self, x: x * (-time.time() + time.time() < 0.5),
         lambda self, x: x * datetime.datetime.now().year,
         lambda self, x: x * (os.urandom(1)[0] == 0),
         lambda self, x: x * (secrets.randbelow(10**9) == 0),
@@ -417,6 +418,16 @@ def test_bookkeeping_that_feeds_no_result_compiles():
             self.seen.pop(0)
         self.scale = sum(self.seen) / len(self.seen), np.mean(self.seen), max(self.seen)
         return x * 2
+
+    with load_imported(import_model(Keeper(step), (X,))) as compiled:
+        torch.testing.assert_close(compiled(X), X * 2)
+
+
+def test_a_time_limit_is_met_however_long_tracing_takes():
+    def step(self, x):
+        start = time.monotonic()
+        time.sleep(1.1 * torch.compiler.is_exporting())
+        return x if time.monotonic() - start > 1 else x * 2
 
     with load_imported(import_model(Keeper(step), (X,))) as compiled:
         torch.testing.assert_close(compiled(X), X * 2)

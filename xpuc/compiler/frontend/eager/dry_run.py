@@ -21,7 +21,7 @@ from xpuc.compiler.frontend.capture.known_values import Constants
 from xpuc.compiler.frontend.capture.shared_memory import shares_memory
 from xpuc.compiler.frontend.eager.comparison import Expected, saved
 from xpuc.compiler.frontend.eager.snapshots import Changes, Place, Snapshot
-from xpuc.compiler.frontend.eager.stand_ins import Needed
+from xpuc.compiler.frontend.eager.stand_ins import Needed, slowed
 from xpuc.compiler.frontend.eager.value_numbering import ValueNumbering
 from xpuc.support.errors import XpucError
 from xpuc.support.sites import Site
@@ -138,6 +138,9 @@ class DryRun:
         """Export leaves its own tensors in the model's variables, and may write to real ones."""
         try:
             _spoil(self._stale)
+            for place in self.snapshot.unrepeatable:
+                if place.can_be_set() and (clock := slowed(place.get())):
+                    place.set(clock)
             yield
         finally:
             self.snapshot.restore()

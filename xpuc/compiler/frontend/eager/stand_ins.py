@@ -40,6 +40,10 @@ _WITHOUT_ARGUMENTS = [
 _CALENDARS = [datetime.datetime, datetime.date]
 _UNREPEATABLE = {id(each) for each in (*_ALWAYS, *_WITHOUT_ARGUMENTS, *_CALENDARS)}
 
+_IN_SECONDS = [getattr(time, clock) for clock in _CLOCKS]
+_SLOWING = 10_000
+"""An hour of tracing is then less than a second."""
+
 _MOST_QUESTIONS = 10_000
 """A loop on an unknown condition would never end."""
 
@@ -73,7 +77,7 @@ class Unknown:
     def __init__(
         self, probe: UnknownsLog, name: str, is_drawn: bool, bounds: Any = (-math.inf, math.inf)
     ) -> None:
-        vars(self).update(probe_=probe, name_=name, is_drawn_=is_drawn, bounds_=bounds)
+        vars(self).update(probe_=probe, name_=name, is_drawn_=is_drawn, bounds_=bounds, is_now_=False)
 
     def _derive(self, *_: object, **__: object) -> "Unknown":
         self.probe_.uses.append((self, current_site()))
@@ -83,6 +87,13 @@ class Unknown:
         self._derive()
         self.probe_.is_stuck = True
         raise Needed
+
+    def _subtract(self, other: object) -> "Unknown":
+        """A call is taken to meet any time limit of a second or more."""
+        difference = self._derive()
+        if self.is_now_ and isinstance(other, Unknown) and other.is_now_:
+            vars(difference)["bounds_"] = (0, 1)
+        return difference
 
     def _compare(self, relation: Callable[[Any, Any], bool], other: object) -> Any:
         """A draw is never below a probability of 0, nor above one of 1."""
@@ -128,6 +139,7 @@ _ACCESS = ("call", "next", "contains", "getitem", "setitem", "delitem")
 _BINARY = (*_ARITHMETIC, *_BITWISE)
 for _name in (*_UNARY, *_ACCESS, *_BINARY, *(f"r{name}" for name in _BINARY)):
     setattr(Unknown, f"__{_name}__", Unknown._derive)
+Unknown.__sub__ = Unknown._subtract  # type: ignore[operator]
 for _name in ("index", "int", "float", "complex", "len", "iter", "hash", "array"):
     setattr(Unknown, f"__{_name}__", Unknown._need)
 for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
@@ -140,6 +152,7 @@ def _drawn(generator: Unknown, method: str, args: tuple[Any, ...], kwargs: Mappi
     if method == "shuffle" or "out" in kwargs:
         generator._need()
     result = generator._derive()
+    vars(result)["is_now_"] = method in _CLOCKS
     is_interval = method == "uniform" and len(args) == 2 and all(type(each) in (int, float) for each in args)
     if method in _DRAWS and not kwargs and (is_interval or not args):
         vars(result)["bounds_"] = sorted(args) or (0, 1)
@@ -172,6 +185,22 @@ def stand_in(probe: UnknownsLog, name: str, value: Any) -> Any:
     )
     unknown = Unknown(probe, name, is_drawn)
     return _Source(value, unknown) if is_drawn and callable(value) else unknown
+
+
+def slowed(source: Any) -> Callable[..., float] | None:
+    """If it is a clock, one by which the model's code meets its time limits while it is traced."""
+    if not any(source is clock for clock in _IN_SECONDS):
+        return None
+    starts: dict[Any, float] = {}
+
+    def read(*which: Any) -> float:
+        now: float = source(*which)
+        if is_library(sys._getframe(1).f_globals.get("__name__")):
+            return now
+        start = starts.setdefault(which, now)
+        return start + (now - start) / _SLOWING
+
+    return read
 
 
 class _Source:
