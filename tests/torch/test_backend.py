@@ -246,6 +246,21 @@ def test_what_stays_in_pytorch_is_named_once(caplog, compilations):
     assert "all of looping()" in second and compilations
 
 
+def test_factorizations_keep_their_checks_and_gradients():
+    def score(a, b):
+        return (torch.linalg.inv(a) * torch.linalg.det(a) * torch.linalg.det(b)).sin().sum()
+
+    torch.manual_seed(0)
+    a, b = ((torch.eye(3, 4) + torch.randn(3, 4) / 4).requires_grad_() for _ in range(2))
+    found, wanted = (
+        torch.autograd.grad(each(a[:, :3].contiguous(), b[:, :3]), (a, b))
+        for each in (compiled(score), score)
+    )
+    torch.testing.assert_close(found, wanted)
+    with pytest.raises(xpuc.XpucError, match="singular"):
+        compiled(score)(a[:, :3] * 0, b[:, :3])
+
+
 def test_refusals():
     def decompose(x):
         return torch.linalg.eigvals(x).real

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from torch.types import py_sym_types
 
 from xpuc.compiler.frontend.sizes.symbols import expression_of
+from xpuc.compiler.frontend.tracing.factorizations import make_self_contained
 from xpuc.format.tensors import to_torch
 from xpuc.runtime.device_tensors import DeviceTensor
 from xpuc.support.errors import XpucError
@@ -23,6 +24,7 @@ class Graph:
     """The device computes the tensors. The host works out sizes, and makes the views that must be aliases."""
 
     def __init__(self, module: fx.GraphModule, options: Mapping[str, Any]) -> None:
+        make_self_contained(module.graph)
         self._placeholders = list(module.graph.find_nodes(op="placeholder"))
         self._outputs = outputs_of(module.graph)
         self._computation = Computation(module, _computed(self._outputs))

@@ -476,11 +476,12 @@ def _hermite(factor: int, x: Tensor, n: Tensor) -> Tensor:
     return torch.where(is_high, math.nan, values)
 
 
-for _name, _function in {
+_RECURRENCES: dict[str, Rule] = {
     "hermite_polynomial_h": functools.partial(_hermite, 2),
     "hermite_polynomial_he": functools.partial(_hermite, 1),
     "laguerre_polynomial_l": lambda x, n: _recurrence(n, 1 - x, torch.full_like(x, 2), 1, 1),
     "legendre_polynomial_p": lambda x, n: _recurrence(n, x, 2 * x, 1, 1),
-}.items():
+}
+for _name, _function in _RECURRENCES.items():
     _operator = getattr(aten, f"special_{_name}")
     _real_rule(_operator.default, _operator.x_scalar, _operator.n_scalar)(_function)

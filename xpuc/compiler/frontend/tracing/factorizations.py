@@ -28,3 +28,20 @@ def with_context(node: fx.Node, args: Any, kwargs: Any) -> tuple[Any, Any]:
     if any(is_check(user) for part in parts for user in part.users):
         return args, {**kwargs, "check_errors": True}
     return args, kwargs
+
+
+def make_self_contained(graph: fx.Graph) -> None:
+    """Readies one of AOTAutograd's graphs to be exported again, with no tokens and maybe other strides."""
+    for node in list(graph.nodes):
+        with graph.inserting_before(node):
+            if node.target in _DETERMINANTS:
+                (matrix,) = node.all_input_nodes
+                if not matrix.meta["val"].is_contiguous():
+                    matrix = graph.call_function(aten.transpose.int, (matrix, -2, -1))
+                node.update_arg(0, graph.call_function(aten.contiguous.default, (matrix,)))
+            elif node.target is torch.ops.higher_order.with_effects and is_check(node):
+                token, _, *args = node.args
+                for user in list(node.users):
+                    user.replace_all_uses_with(token)  # type: ignore[arg-type]
+                    graph.erase_node(user)
+                node.target, node.args = aten._linalg_check_errors.default, tuple(args)
