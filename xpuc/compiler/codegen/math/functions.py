@@ -98,6 +98,15 @@ def _exp_by_polynomial(x: Value) -> Value:
     return vanishes.select(0, result * _power_of_two(half) * _power_of_two(exponent - half))
 
 
+def exp_of_nonpositive(x: Value) -> Value:
+    """On a CPU. It gives zero in place of a subnormal number, and so needs only one power of two."""
+    vanishes = x < -87.3
+    x = vanishes.select(0, x)
+    rounded = x.fma(1 / LN2, _ROUNDER + 127)
+    result = polynomial(_take_out(x, rounded - (_ROUNDER + 127)), _EXP)
+    return vanishes.select(0, result * (rounded.bitcast("i32") << 23).bitcast("f32"))
+
+
 def _take_out(x: Value, exponent: Value) -> Value:
     """`x - exponent * ln 2`."""
     return exponent.fma(-LN2_TAIL, exponent.fma(-LN2_HEAD, x))

@@ -296,12 +296,12 @@ class KernelBuilder:
         return self.holds([limit - index - 1])
 
     @contextmanager
-    def loop(self, count: Expr | int, *, is_tight: bool = False) -> Iterator[Expr]:
+    def loop(self, count: Expr | int, *, is_tight: bool = False, is_rolled: bool = False) -> Iterator[Expr]:
         """Code that runs for each index below `count`. `Variable`s carry values through it and out.
 
         A tight loop does two things that Intel's GPU compiler does not. The terms of indices that it leaves
         unchanged are summed before it. And it tests at its end, or what is read afterwards would be copied at
-        the start of each turn.
+        the start of each turn. A rolled loop asks the driver not to unroll it.
         """
         if count == 1:
             yield ZERO
@@ -309,9 +309,8 @@ class KernelBuilder:
         limit = self.index(count)
         counter = Variable(self.constant(0, I32))
         with self.when(self.below(ZERO, count) if is_tight else None):
-            region = self.op("mlir.loop", None, regions=1, loop_control=enum("loop_control", "None")).regions[
-                0
-            ]
+            control = enum("loop_control", "DontUnroll" if is_rolled else "None")
+            region = self.op("mlir.loop", None, regions=1, loop_control=control).regions[0]
             entry, header, body, latch, merge = (region.blocks.append() for _ in range(5))
             self.op("Branch", None, at=ir.InsertionPoint(entry), successors=[header])
             with self._inside(header):

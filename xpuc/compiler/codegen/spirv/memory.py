@@ -155,8 +155,9 @@ class PointerMemory(Memory):
 
 
 def rebased(buffer: Memory, offset: Expr) -> PointerMemory:
-    """A CPU's buffer from `offset` on. With a pointer of its own, it costs a loop no arithmetic."""
-    return PointerMemory(buffer.k, buffer.element, buffer.pointer(offset, 1), "CrossWorkgroup")
+    """A CPU's buffer or array from `offset` on. With a pointer of its own, it costs a loop no arithmetic."""
+    assert isinstance(buffer, PointerMemory)
+    return PointerMemory(buffer.k, buffer.element, buffer.pointer(offset, 1), buffer._storage)
 
 
 class AddressMemory(Memory):

@@ -86,4 +86,6 @@ def weight(score: Value, peak: Value) -> Value:
     """A shader's `exp2` needs no range reduction here: it loses accuracy only as the weight dwindles."""
     if score.k.target.flavour == "shader":
         return functions.exp2((score - peak) * (1 / functions.LN2))
+    if score.k.target.family == "cpu":
+        return functions.exp_of_nonpositive(score - peak)
     return functions.call("exp", score - peak)

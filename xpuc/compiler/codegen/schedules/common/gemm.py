@@ -158,6 +158,22 @@ class Gemm:
     def output(self, batch: Expr, row: Expr, column: Expr) -> Index:
         return loops_at(self.dispatch, self.batch.at(batch), self.rows.at(row), self.columns.at(column))
 
+    def offset_at(self, offset: Expr, loops: Index) -> Expr:
+        """An offset in terms of the domain's loops, at one step of them."""
+        pairs = zip(self.dispatch.loops, loops, strict=True)
+        return offset.substitute({each: at for loop, at in pairs for each in loop.variables})
+
+    @cached_property
+    def streamed(self) -> list[Access]:
+        """What the epilogue reads and writes that is as large as the result, and lies along its rows."""
+        dispatch = self.dispatch
+        return [
+            access
+            for access in dispatch.loads() + dispatch.stores()
+            if dispatch.shapes.count(access.tensor) == self.batch.size * self.rows.size * self.columns.size
+            and self.columns.is_contiguous(access.offset)
+        ]
+
 
 @dataclass(frozen=True)
 class Words:

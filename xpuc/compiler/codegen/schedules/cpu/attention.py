@@ -11,23 +11,27 @@ from xpuc.compiler.codegen.schedules.cpu.vectors import (
     RegisterTile,
     chunk,
     is_too_coarse,
+    last_chunk,
     panels_in_registers,
+    prefetch,
     share,
     strips_of_rows,
     vectors,
 )
 from xpuc.compiler.codegen.spirv.builder import KernelBuilder, Value, Variable
 from xpuc.compiler.codegen.spirv.kernel import Kernel
-from xpuc.compiler.codegen.spirv.memory import private_memory
+from xpuc.compiler.codegen.spirv.memory import private_memory, rebased
 from xpuc.ir.expr import ZERO, Expr, ceil_div, minimum
 from xpuc.targets.profiles import Target
 
 _MOST_PAIRS = 4
 """Of panels of rows. They share the copying of each block."""
-_KEYS = 64
-"""In a block. It stays in the first cache while the rows' own arrays pass by."""
-_STRIP = 4
-"""Accumulators for each panel of rows. They take eight registers, with AVX2 and with AVX-512."""
+_SMALL_HEADS = 128
+"""Up to this length of a key and a value together, twice as many rows fit in the second cache."""
+_KEYS = 72
+"""In a block. It stays in the first cache while the rows' own arrays pass by, and is whole strips."""
+_STRIP = 6
+"""Accumulators for each panel of rows. They take twelve registers, with AVX2 and with AVX-512."""
 
 
 def emit_cpu_attention(kernel: Kernel, evaluator: Evaluator) -> str:
@@ -42,7 +46,7 @@ def emit_cpu_attention(kernel: Kernel, evaluator: Evaluator) -> str:
 def _pairs_for(heads: Heads, target: Target) -> int:
     """As many as leave work for every core. A dynamic batch may be small."""
     batch, pairs = max(int(heads.batch.size.interval[0]), 1), max(-(-heads.rows.typical // PAIR), 1)
-    tiles = -(-pairs // _MOST_PAIRS)
+    tiles = -(-pairs // (_MOST_PAIRS * (2 if heads.depth + heads.columns <= _SMALL_HEADS else 1)))
     while tiles < pairs and is_too_coarse(batch * tiles, target):
         tiles += 1
     return share(pairs, tiles, 1)
@@ -69,14 +73,14 @@ class _Tile:
             first, count = number * _KEYS, chunk(seen, number * _KEYS, _KEYS)
             self._pack(heads.key, first, count, heads.depth)
             for pair, keys in self._pairs(first, count):
-                depth = Expr.of(heads.depth)
-                self._multiply(pair, (keys, depth), (self.stride, 1), self.queries, self.scores.store)
+                sizes = keys, Expr.of(heads.depth), None if heads.op.is_causal else last_chunk(seen, _KEYS)
+                self._multiply(pair, sizes, (self.stride, 1), self.queries, self.scores.store)
                 with k.loop(self._panels(pair)) as panel:
-                    self._weigh(pair, panel * LANES + k.lane(LANES), first, keys)
+                    self._weigh(pair, panel * LANES, first, keys)
             self._pack(heads.value, first, count, heads.columns)
             for pair, keys in self._pairs(first, count):
-                columns = Expr.of(heads.columns)
-                self._multiply(pair, (columns, keys), (1, self.stride), self.scores, self._add_values)
+                sizes = Expr.of(heads.columns), keys, heads.columns
+                self._multiply(pair, sizes, (1, self.stride), self.scores, self._add_values)
         for pair, row in self._each_row():
             for start, width in vectors(k, Expr.of(heads.columns), Expr.of(heads.columns)):
                 column = start + k.lane(width)
@@ -119,28 +123,32 @@ class _Tile:
     def _multiply(
         self,
         pair: Expr,
-        sizes: tuple[Expr, Expr],
+        sizes: tuple[Expr, Expr, int | None],
         strides: tuple[int, int],
         right: "_Lines",
         finish: Callable[[Expr, Expr, Expr, Value], None],
     ) -> None:
-        """So many lines and steps of the block, times `right`. Those that pad the last strip give garbage."""
-        k, (lines, steps) = self.k, sizes
+        """So many lines and steps of the block, times `right`. Lines that pad the last strip give garbage.
+
+        The third size is the lines of the last block, if they are known.
+        """
+        k, (lines, steps, last) = self.k, sizes
         for panels in panels_in_registers(k, self._panels(pair)):
-            for own in strips_of_rows(k, lines, _STRIP, 0):
+            for own in strips_of_rows(k, lines, _STRIP, last):
                 registers = RegisterTile(k, own, [panel * LANES + k.lane(LANES) for panel in panels])
-                with k.loop(steps) as step:
-                    registers.add(
-                        [step],
-                        lambda line, step: self.block.load(line * strides[0] + step * strides[1]),
-                        lambda rows, step: right.load(pair, step, rows),
-                    )
+                registers.sweep(
+                    steps,
+                    lambda line: rebased(self.block, line * strides[0]),
+                    lambda rows, step: right.load(pair, step, rows),
+                    stride=strides[1],
+                )
                 for (line, rows), total in registers.totals.items():
                     finish(pair, line, rows, total.get())
 
-    def _weigh(self, pair: Expr, rows: Expr, first: Expr, count: Expr) -> None:
-        """Turn the products into weights."""
-        k, before = self.k, self.peaks.load(pair, ZERO, rows)
+    def _weigh(self, pair: Expr, row: Expr, first: Expr, count: Expr) -> None:
+        """Turn the products of the panel at `row` into weights."""
+        k, rows = self.k, row + self.k.lane(LANES)
+        before = self.peaks.load(pair, ZERO, rows)
         running = Variable(before)
         with k.loop(count) as key:
             product = self.scores.load(pair, key, rows)
@@ -152,10 +160,20 @@ class _Tile:
             each = weight(self.scores.load(pair, key, rows), peak)
             self.scores.store(pair, key, rows, each)
             added.set(added.get() + each)
+            self._prefetch(first + key, pair * PAIR + row)
         shrink = weight(before, peak)
         self.peaks.store(pair, ZERO, rows, peak)
         self.shrinks.store(pair, ZERO, rows, shrink)
         self.weights.store(pair, ZERO, rows, self.weights.load(pair, ZERO, rows).fma(shrink, added.get()))
+
+    def _prefetch(self, key: Expr, step: Expr) -> None:
+        """Each panel of rows sends for one line of this block's values, and of the next block's keys."""
+        heads = self.heads
+        ahead = (heads.op.value, key, heads.columns), (heads.op.key, key + _KEYS, heads.depth)
+        for tensor, at, length in ahead:
+            wanted = heads.read(tensor, self.head, at, minimum(step, length - 1))
+            for load in heads.evaluator.dispatch.loads([wanted])[:1]:
+                prefetch(heads.evaluator, load.tensor, load.offset)
 
     def _add_values(self, pair: Expr, column: Expr, rows: Expr, added: Value) -> None:
         total = self.totals.load(pair, column, rows).fma(self.shrinks.load(pair, ZERO, rows), added)

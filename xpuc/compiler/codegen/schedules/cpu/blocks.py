@@ -2,24 +2,30 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 
 from torch_mlir import ir
 
 from xpuc.compiler.codegen.schedules.common.gemm import Corner, Gemm
-from xpuc.compiler.codegen.schedules.common.space import divides
+from xpuc.compiler.codegen.schedules.common.space import loops_at
 from xpuc.compiler.codegen.schedules.cpu.tiles import CpuTile
 from xpuc.compiler.codegen.schedules.cpu.vectors import (
     LANES,
     PAIR,
+    UNROLL,
     VECTOR,
     Prefetcher,
     RegisterTile,
     chunk,
     following,
+    last_chunk,
     pace_for,
     panels_in_registers,
+    prefetch,
     staggered,
     strips_of_rows,
+    transposed,
     vectors,
 )
 from xpuc.compiler.codegen.spirv.builder import Value, Variable
@@ -30,7 +36,8 @@ from xpuc.ir.ops import element_of, producer
 from xpuc.ir.shapes import Shapes
 from xpuc.ir.views import is_view
 
-_UNROLL = 2
+_SQUARE = 8
+"""The side of what is transposed in registers."""
 _CONFLICTING_STRIDE = 2048
 """Rows that lie a multiple of this apart evict one another from the second cache."""
 
@@ -75,10 +82,7 @@ class StoredRows:
     def _at(self, batch: Expr, row: Expr, step: Expr) -> Expr:
         gemm = self.gemm
         place = gemm.batch.at(batch) | gemm.rows.at(row) | gemm.depth.at(step)
-        loops = gemm.dispatch.loops
-        return self.offset.substitute(
-            {each: at for dim, at in place.items() for each in loops[dim].variables}
-        )
+        return gemm.offset_at(self.offset, loops_at(gemm.dispatch, place))
 
 
 def _only_shows_a_buffer(value: ir.Value, shapes: Shapes) -> bool:
@@ -118,7 +122,7 @@ class Block:
 
     def emit(self) -> None:
         k, size = self.k, self.gemm.depth.size
-        with k.loop(self.stretches) as number:
+        with k.loop(self.stretches, is_rolled=True) as number:
             first = number * self.tile.depth
             # An empty depth gets a stretch too, which makes the accumulators zero.
             length = chunk(size, first, self.tile.depth)
@@ -130,7 +134,7 @@ class Block:
         self._write()
 
     def _multiply_columns(self, stretch: Stretch) -> None:
-        with self.k.loop(ceil_div(self.columns, PAIR)) as pair:
+        with self.k.loop(ceil_div(self.columns, PAIR), is_rolled=True) as pair:
             self._multiply_pair(pair * PAIR, stretch)
 
     def _pack_left(self, stretch: Stretch) -> None:
@@ -176,10 +180,31 @@ class Block:
 
         is_whole = None if size % LANES == 0 else k.below(start + LANES - 1, size)
         with k.when(is_whole):
-            pack(start + lanes)
+            if not self.gemm.panel and self.gemm.is_contiguous_in_depth(1):
+                self._transpose_right(start, panel, stretch)
+            else:
+                pack(start + lanes)
         if is_whole is not None:
             with k.when(~is_whole):
                 pack(minimum(start + lanes, size - 1))
+
+    def _transpose_right(self, start: Expr, panel: Expr, stretch: Stretch) -> None:
+        """A whole panel whose columns each lie in one piece, as those of a linear layer's weight do."""
+        k, lanes = self.k, self.k.lane(_SQUARE)
+        assert self.right
+        with k.loop(LANES // _SQUARE, is_rolled=True) as part:
+            columns, own = start + part * _SQUARE, panel * LANES + part * _SQUARE + lanes
+            for first, count in k.strips(stretch.length, _SQUARE):
+                step = stretch.first + first
+                if count == 1:
+                    steps = [self.gemm.load(1, self.batch, columns + lanes, step).to("f32")]
+                else:
+                    loaded = (
+                        self.gemm.load(1, self.batch, columns + at, step + lanes) for at in range(count)
+                    )
+                    steps = transposed([each.to("f32").spread(count) for each in loaded])
+                for at, value in enumerate(steps):
+                    self.right.store((first + at) * PAIR + own, value)
 
     def _load_right(self, column: Expr, panel: Expr, stretch: Stretch, step: Expr) -> Value:
         if self.right:
@@ -190,40 +215,43 @@ class Block:
         return self.column + column + panel * LANES + self.k.lane(LANES)
 
     def _multiply(self, column: Expr, panels: Sequence[Expr], stretch: Stretch) -> None:
-        k, last = self.k, self.gemm.rows.size - 1
-        in_place: dict[Expr, Memory] = {}
-
-        def left(row: Expr, step: Expr) -> Value:
-            if in_place:
-                return in_place[row].load(step)
-            return self.left.load(row * staggered(self.tile.depth) + step)
+        k, tile, prefetcher = self.k, self.tile, self._lookahead(column, panels, stretch)
+        left = partial(self._left_row, stretch=stretch)
 
         def right(panel: Expr, step: Expr) -> Value:
             return self._load_right(column, panel, stretch, step)
 
-        # A shorter last strip is more code, which only the usual case gets.
-        rest = (self.gemm.rows.size.constant or 0) % self.tile.strip if len(panels) > 1 else 0
-        unroll = _UNROLL if divides(_UNROLL, self.gemm.depth.size) else 1
-        prefetcher = self._lookahead(column, panels, stretch, unroll)
-        for rows in strips_of_rows(k, self.rows, self.tile.strip, rest):
-            ahead = prefetcher.after(rows[0] // self.tile.strip * (self.tile.depth // unroll))
-            if self.stored:
-                for row in rows:
-                    in_place[row] = self.stored.row(self.batch, minimum(self.row + row, last), stretch.first)
+        for rows in strips_of_rows(k, self.rows, tile.strip, last_chunk(self.gemm.rows.size, tile.rows)):
+            with k.when(k.holds([stretch.number + 1 - self.stretches])):
+                self._prefetch_epilogue(rows, column, panels)
             registers = RegisterTile(k, rows, panels)
-            with k.loop(stretch.length // unroll) as step:
-                registers.add([step * unroll + each for each in range(unroll)], left, right)
-                ahead.request(step)
+            ahead = prefetcher.after(ceil_div(rows[0], tile.strip) * (tile.depth // UNROLL))
+            registers.sweep(stretch.length, left, right, ahead=ahead)
             self._keep(column, registers.totals, stretch)
 
-    def _lookahead(self, column: Expr, panels: Sequence[Expr], stretch: Stretch, unroll: int) -> Prefetcher:
+    def _left_row(self, row: Expr, stretch: Stretch) -> Memory:
+        """Only a dynamic size has a padded strip. The rows that fill it up repeat the last real one."""
+        if not self.stored:
+            return rebased(self.left, row * staggered(self.tile.depth))
+        size, own = self.gemm.rows.size, self.row + row
+        return self.stored.row(self.batch, own if size.constant else minimum(own, size - 1), stretch.first)
+
+    def _prefetch_epilogue(self, rows: Sequence[Expr], column: Expr, panels: Sequence[Expr]) -> None:
+        """Send for the lines of the results and of a residual, which the epilogue would wait for."""
+        gemm = self.gemm
+        for access in gemm.streamed:
+            for row, panel in product(rows, panels):
+                loops = gemm.output(self.batch, self.row + row, self.column + column + panel * LANES)
+                prefetch(gemm.evaluator, access.tensor, gemm.offset_at(access.offset, loops))
+
+    def _lookahead(self, column: Expr, panels: Sequence[Expr], stretch: Stretch) -> Prefetcher:
         gemm, tile = self.gemm, self.tile
         if tile.rows == tile.strip:
             # A single pass over the weights has no time to spare for the next ones.
             return Prefetcher()
         own = (self.column, self.columns)
         start, number = following(gemm, own, column // PAIR, stretch.number, self.stretches)
-        columns, pace = [start + panel * LANES for panel in panels], pace_for(unroll, tile.rows // tile.strip)
+        columns, pace = [start + panel * LANES for panel in panels], pace_for(tile.rows // tile.strip)
         return Prefetcher.of(gemm, self.batch, columns, number * tile.depth, pace)
 
     def _accumulator_offset(self, row: Expr, column: Expr, lanes: int = LANES) -> Expr:

@@ -195,7 +195,7 @@ class _Block:
             axes[-1].taps // unrolled,
             self.channels,
         ]
-        for pixels in strips_of_rows(k, self.counts[-1], self.tile.strip, 0):
+        for pixels in strips_of_rows(k, self.counts[-1], self.tile.strip):
             registers = RegisterTile(k, pixels, panels, lanes)
             with _loops(k, counts) as (*taps, run, channel):
 

@@ -83,7 +83,7 @@ class IntegerBlock(Block):
     def _multiply(self, column: Expr, panels: Sequence[Expr], stretch: Stretch) -> None:
         k, dot = self.k, self.dot
         columns = {panel: self._columns_of(column, panel) for panel in panels}
-        for rows in strips_of_rows(k, self.rows, self.tile.strip, 0):
+        for rows in strips_of_rows(k, self.rows, self.tile.strip):
             totals = {place: Variable(k.constant(0, VECTOR)) for place in product(rows, panels)}
             with k.loop(self._groups(stretch)) as group:
                 sums = self._sum_group(rows, columns, stretch, group)

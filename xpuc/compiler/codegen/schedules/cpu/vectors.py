@@ -4,10 +4,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from torch_mlir import ir
+
+from xpuc.compiler.codegen.evaluator import Evaluator
 from xpuc.compiler.codegen.schedules.common.gemm import Gemm
 from xpuc.compiler.codegen.schedules.common.space import divides
 from xpuc.compiler.codegen.spirv.builder import KernelBuilder, Value, Variable
-from xpuc.compiler.codegen.spirv.memory import PointerMemory, rebased
+from xpuc.compiler.codegen.spirv.memory import Memory, PointerMemory, rebased
 from xpuc.compiler.codegen.spirv.types import F32
 from xpuc.format.sizes import DEVICE_LANES
 from xpuc.ir.expr import ZERO, Expr, ceil_div, minimum, variable
@@ -19,6 +22,8 @@ REGISTER_LANES = variable(DEVICE_LANES, 1, None)
 LANES = 16
 PAIR = 2 * LANES
 VECTOR = F32.with_lanes(LANES)
+UNROLL = 4
+"""Steps in a turn of the innermost loop. Its own instructions count where two threads share a core."""
 
 
 def chunk(size: Expr, start: Expr, length: int) -> Expr:
@@ -58,6 +63,17 @@ def vectors(k: KernelBuilder, count: Expr, size: Expr, widest: int = LANES) -> I
             yield whole * widest + step * narrow, narrow
 
 
+def transposed(rows: Sequence[Value]) -> list[Value]:
+    """Of a square. Each stage swaps blocks between pairs of rows, which takes an instruction a row."""
+    rows, side = list(rows), len(rows)
+    for block in (1 << power for power in range(side.bit_length() - 1)):
+        for upper in (row for row in range(side) if not row & block):
+            both = rows[upper].followed_by(rows[upper + block])
+            picks = [lane + (side - block if lane & block else 0) for lane in range(side)]
+            rows[upper], rows[upper + block] = both.shuffle(picks), both.shuffle([at + block for at in picks])
+    return rows
+
+
 def strip_for(rows: int, longest: int = 6) -> int:
     """Rows in registers at once. Six take twelve: one panel wide with AVX2, and two with AVX-512.
 
@@ -74,7 +90,7 @@ def panels_in_registers(k: KernelBuilder, panels: Expr) -> Iterator[Sequence[Exp
         return
     with k.when(together):
         yield [ZERO, Expr.of(1)]
-    with k.when(~together), k.loop(panels) as panel:
+    with k.when(~together), k.loop(panels, is_rolled=True) as panel:
         yield [panel]
 
 
@@ -84,7 +100,7 @@ class RegisterTile:
     def __init__(
         self, k: KernelBuilder, rows: Sequence[Expr], panels: Sequence[Expr], lanes: int = LANES
     ) -> None:
-        self._rows, self._panels, self._lanes = rows, panels, lanes
+        self._k, self._rows, self._panels, self._lanes = k, rows, panels, lanes
         zero = k.constant(0, F32.with_lanes(lanes))
         self.totals = {(row, panel): Variable(zero) for row in rows for panel in panels}
 
@@ -102,16 +118,52 @@ class RegisterTile:
         for place, total in self.totals.items():
             total.set(accumulators[place])
 
+    def sweep(
+        self,
+        count: Expr,
+        left: Callable[[Expr], Memory],
+        right: Callable[[Expr, Expr], Value],
+        *,
+        stride: int = 1,
+        ahead: "Prefetcher | None" = None,
+    ) -> None:
+        """Add `count` steps. Those of a row lie `stride` apart in `left(row)`."""
+        k, lefts = self._k, {row: left(row) for row in self._rows}
 
-def strips_of_rows(k: KernelBuilder, rows: Expr, strip: int, rest: int) -> Iterator[list[Expr]]:
-    """Loops over `rows`. With `rest`, that many may be left for a shorter strip; else the last is padded."""
-    whole = rows // strip if rest else (rows + strip - 1) // strip
+        def factor(row: Expr, step: Expr) -> Value:
+            return lefts[row].load(step * stride)
+
+        with k.loop(count // UNROLL, is_rolled=True) as turn:
+            self.add([turn * UNROLL + each for each in range(UNROLL)], factor, right)
+            if ahead:
+                ahead.request(turn)
+        if count % UNROLL != 0:
+            with k.loop(count % UNROLL, is_rolled=True) as step:
+                self.add([count // UNROLL * UNROLL + step], factor, right)
+
+
+def strips_of_rows(k: KernelBuilder, rows: Expr, strip: int, last: int | None = None) -> Iterator[list[Expr]]:
+    """Loops over `rows`, in strips of which the last is padded.
+
+    If `last` is the only value of `rows` that is no multiple of `strip`, nothing is padded. A few strips are
+    a row shorter then, or one is much shorter if they are too few for that.
+    """
+    lacking = -last % strip if last else 0
+    count, length = (lacking, strip - 1) if lacking * (strip - 1) <= (last or 0) else (1, strip - lacking)
+    short = minimum(rows % strip, 1) * count
+    whole = (rows - short * length) // strip if count else ceil_div(rows, strip)
     if whole != 0:
-        with k.loop(whole) as number:
-            yield [number * strip + each for each in range(strip)]
-    if rest:
-        with k.when(k.below(whole * strip, rows)):
-            yield [whole * strip + each for each in range(rest)]
+        with k.loop(whole, is_rolled=True) as number:
+            yield [number * strip + row for row in range(strip)]
+    if short != 0:
+        with k.loop(short, is_rolled=True) as number:
+            first = k.bind(k.index(whole * strip + number * length), rows - 1)
+            yield [first + row for row in range(length)]
+
+
+def last_chunk(size: Expr, length: int) -> int | None:
+    """What is left for the last of the blocks of `length`, if `size` is static."""
+    return None if size.constant is None else (size.offset - 1) % length + 1
 
 
 # A CPU sends for its next block of weights while it multiplies by the present one.
@@ -156,9 +208,17 @@ class Prefetcher:
 
     def request(self, turn: Expr) -> None:
         for stream in self.streams:
-            stream.prefetch(turn * self.pace)
+            for line in range(0, self.pace, LANES):
+                stream.prefetch(turn * self.pace + line)
 
 
-def pace_for(unroll: int, passes: int) -> int:
-    """That covers a block in so many passes over its depth, with `unroll` steps in a turn."""
-    return -(-LANES * unroll // passes)
+def pace_for(passes: int) -> int:
+    """That covers a block in so many passes over its depth."""
+    return -(-LANES * UNROLL // passes)
+
+
+def prefetch(evaluator: Evaluator, tensor: ir.Value, offset: Expr) -> None:
+    """One line, unless data steers its address."""
+    buffer = evaluator.buffers[tensor]
+    if isinstance(buffer, PointerMemory) and evaluator.k.can_compute((offset,)):
+        buffer.prefetch(offset)

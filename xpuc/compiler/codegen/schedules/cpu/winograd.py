@@ -17,12 +17,14 @@ from xpuc.compiler.codegen.schedules.common.windows import Convolution
 from xpuc.compiler.codegen.schedules.cpu.vectors import (
     LANES,
     PAIR,
+    UNROLL,
     VECTOR,
     Prefetcher,
     RegisterTile,
     chunk,
     following,
     is_too_coarse,
+    last_chunk,
     pace_for,
     panels_in_registers,
     share,
@@ -34,7 +36,7 @@ from xpuc.compiler.codegen.schedules.cpu.vectors import (
 )
 from xpuc.compiler.codegen.spirv.builder import Value, Variable
 from xpuc.compiler.codegen.spirv.kernel import Kernel
-from xpuc.compiler.codegen.spirv.memory import private_memory
+from xpuc.compiler.codegen.spirv.memory import Memory, private_memory, rebased
 from xpuc.ir.expr import Expr, ceil_div, delinearize, minimum, product
 from xpuc.targets.profiles import Target
 
@@ -132,7 +134,6 @@ class _Block:
         self.convolution, self.tile, self.k = convolution, tile, gemm.evaluator.k
         self.group, self.first, self.column = gemm.batch.at(batch), first, column
         self.batch, self.grid = batch, _squares_of(convolution)
-        self.unroll = 2 - convolution.channels.size.offset % 2
         self.squares = chunk(product(self.grid), first, tile.squares)
         self.columns = chunk(gemm.columns.size, column, tile.columns)
         self.left_plane, self.right_plane = (
@@ -147,14 +148,14 @@ class _Block:
         k, tile, channels = self.k, self.tile, self.convolution.channels.size
         with k.loop(4 * tile.squares * tile.columns // LANES) as line:
             self.accumulators.store(line * LANES + k.lane(LANES), k.constant(0, VECTOR))
-        with k.loop(ceil_div(channels, tile.channels)) as number:
+        with k.loop(ceil_div(channels, tile.channels), is_rolled=True) as number:
             first, count = number * tile.channels, chunk(channels, number * tile.channels, tile.channels)
             self._pack_image(first, count)
-            with k.loop(ceil_div(self.columns, PAIR)) as pair:
+            with k.loop(ceil_div(self.columns, PAIR), is_rolled=True) as pair:
                 panels = ceil_div(chunk(self.columns, pair * PAIR, PAIR), LANES)
                 self._pack_filters(pair, panels, first, count)
                 for together in panels_in_registers(k, panels):
-                    with k.loop(_TERMS) as term:
+                    with k.loop(_TERMS, is_rolled=True) as term:
                         prefetcher = self._lookahead(term, pair, together, number)
                         self._multiply(term, pair, together, count, prefetcher)
         self._write()
@@ -197,28 +198,26 @@ class _Block:
         own, stretches = (self.column, self.columns), ceil_div(channels, tile.channels)
         start, number = following(gemm, own, pair, stretch, stretches)
         columns, strips = [start + panel * LANES for panel in panels], tile.squares // tile.strip
-        first, pace = term // 2 * channels + number * tile.channels, pace_for(self.unroll, 2 * strips)
+        first, pace = term // 2 * channels + number * tile.channels, pace_for(2 * strips)
         prefetcher = Prefetcher.of(gemm, self.batch, columns, first, pace)
-        return prefetcher.after(term % 2 * strips * (tile.channels // self.unroll))
+        return prefetcher.after(term % 2 * strips * (tile.channels // UNROLL))
 
     def _multiply(
         self, term: Expr, pair: Expr, panels: Sequence[Expr], count: Expr, prefetcher: Prefetcher
     ) -> None:
         k, tile = self.k, self.tile
 
-        def left(square: Expr, step: Expr) -> Value:
-            return self.left.load(term * self.left_plane + square * tile.channels + step)
+        def left(square: Expr) -> Memory:
+            return rebased(self.left, term * self.left_plane + square * tile.channels)
 
         def right(panel: Expr, step: Expr) -> Value:
             return self.right.load(term * self.right_plane + step * PAIR + panel * LANES + k.lane(LANES))
 
-        unroll = self.unroll
-        for squares in strips_of_rows(k, self.squares, tile.strip, 0):
+        last = last_chunk(product(self.grid), tile.squares)
+        for squares in strips_of_rows(k, self.squares, tile.strip, last):
             registers = RegisterTile(k, squares, panels)
-            ahead = prefetcher.after(squares[0] // tile.strip * (tile.channels // unroll))
-            with k.loop(count // unroll) as step:
-                registers.add([step * unroll + each for each in range(unroll)], left, right)
-                ahead.request(step)
+            ahead = prefetcher.after(ceil_div(squares[0], tile.strip) * (tile.channels // UNROLL))
+            registers.sweep(count, left, right, ahead=ahead)
             # Along each axis the first result is t0 + t1 + t2, and the second t1 - t2 + t3.
             for y, x in combinations(range(2), repeat=2):
                 sides = ((y, term // 4), (x, term % 4))
