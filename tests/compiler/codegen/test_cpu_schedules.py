@@ -10,6 +10,7 @@ from torch.export import Dim
 from tests.helpers.eager import assert_matches_eager, compile_checked, load
 from xpuc.format.spirv import PREFETCH, Declarations
 from xpuc.runtime.drivers.opencl import driver as opencl
+from xpuc.support.errors import XpucError
 
 
 class Branches(nn.Module):
@@ -50,6 +51,39 @@ def test_weights_are_requested_ahead_across_stretches_and_past_their_end(registe
     (variant,) = artifact.manifest.variants
     (launch,) = variant.programs["main"].launches
     assert Declarations.read(artifact.modules[variant.kernels[launch.kernel].module]).imports == [PREFETCH]
+
+
+@pytest.mark.sweep(every=2)
+def test_last_strips_of_other_lengths_and_weights_that_are_transposed_in_registers(register_lanes):
+    def products(w, *xs):
+        return [x[:, :53] @ w.T + x[:, 3:44] for x in xs]
+
+    torch.manual_seed(0)
+    xs = [torch.randn(rows, 60) for rows in (7, 128, 145)]
+    assert_matches_eager(products, torch.randn(41, 53), *xs, targets=["cpu"])
+
+
+@pytest.mark.sweep(every=2)
+def test_attention_with_a_short_last_block_and_weights_that_vanish(register_lanes):
+    torch.manual_seed(0)
+    query, key, value = torch.randn(1, 2, 37, 10), torch.randn(1, 2, 79, 10), torch.randn(1, 2, 79, 22)
+    bias = torch.linspace(0, -120, 79).roll(40).expand(37, -1).clone()
+    assert_matches_eager(nn.functional.scaled_dot_product_attention, query, key, value, bias, targets=["cpu"])
+
+
+def test_bags_of_rows_that_fill_several_vectors():
+    def bags(indices, offsets, *tables):
+        modes = zip(tables, ("sum", "mean", "max"), strict=True)
+        return [nn.functional.embedding_bag(indices, table, offsets, mode=mode) for table, mode in modes]
+
+    torch.manual_seed(0)
+    indices, offsets = torch.randint(50, (3000,)), torch.randint(3000, (200,)).sort().values
+    offsets[:2] = 0
+    tables = [torch.randn(50, width) for width in (128, 96, 32)]
+    artifact = assert_matches_eager(bags, indices, offsets, *tables, targets=["cpu"])
+    indices[-1] = 50
+    with load(artifact, "cpu") as run, pytest.raises(XpucError, match="out of range"):
+        run(indices, offsets, *tables)
 
 
 @pytest.mark.sweep(every=2)

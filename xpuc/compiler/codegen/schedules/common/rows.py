@@ -6,7 +6,7 @@ with no reduced loops. A scan, or a scatter that runs in order, is one sweep tha
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from xpuc.compiler.codegen.evaluator import Body, Evaluator
@@ -119,7 +119,7 @@ class Row(ABC):
         for root in dispatch.roots:
             if generic := reductions.get(root):
                 totals = (
-                    [self._fold(generic, generic.fold)]
+                    self._fold(generic, generic.fold, [self.place])
                     if generic.fold
                     else self._accumulate_in_order(generic)
                 )
@@ -177,21 +177,28 @@ class Row(ABC):
         with k.loop(ceil_div(count, BLOCK_STEPS)) as block:
             yield visit(block * BLOCK_STEPS)
 
-    def _fold(self, generic: Generic, fold: Fold) -> Value:
+    def _fold(self, generic: Generic, fold: Fold, places: Sequence[Place]) -> list[Value]:
+        """A total for each of `places`, which are rows with the same steps as this one."""
         combine, neutral = OPERATIONS[fold.combiner], self._neutral(fold.combiner, Type.of(fold.term.type))
-        total = Variable(neutral)
+        totals = [Variable(neutral) for _ in places]
         for block in self._visits():
-            partial = Variable(neutral)
+            partials = [Variable(neutral) for _ in places]
             for visit in block:
-                term = Body(self.evaluator, generic, self._position(generic, visit.place)).value(fold.term)
-                partial.set(
-                    combine(partial.get(), visit.counts.select(term, neutral) if visit.counts else term)
-                )
-            total.set(combine(total.get(), partial.get()))
+                for place, partial in zip(places, partials, strict=True):
+                    position = self._position(generic, place, visit.place)
+                    term = Body(self.evaluator, generic, position).value(fold.term)
+                    partial.set(
+                        combine(partial.get(), visit.counts.select(term, neutral) if visit.counts else term)
+                    )
+            for total, partial in zip(totals, partials, strict=True):
+                total.set(combine(total.get(), partial.get()))
 
-        result = total.get().fold(combine) if self.along_row else total.get()
-        start = self.evaluator.operand(generic, generic.inputs, self._position(generic))
-        return combine(start, self.join(result, combine))
+        def finish(place: Place, total: Variable) -> Value:
+            result = total.get().fold(combine) if self.along_row else total.get()
+            start = self.evaluator.operand(generic, generic.inputs, self._position(generic, place))
+            return combine(start, self.join(result, combine))
+
+        return list(map(finish, places, totals))
 
     def _accumulate_in_order(self, generic: Generic) -> list[Value]:
         outputs = range(generic.inputs, len(generic.operands))
