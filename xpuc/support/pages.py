@@ -1,4 +1,4 @@
-"""Taking the pages of a mapped file out of the process's memory, once they have been read.
+"""Taking pages that are no longer needed out of the process's memory.
 
 A checkpoint is mapped, and each page that is touched would count as resident for as long as the model lives.
 """
@@ -14,6 +14,12 @@ _LEAST_BYTES = 4 * 2**20
 
 # From Linux's Documentation/admin-guide/mm/pagemap.rst: the flags in the 64 bits that each page has.
 _PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
+
+
+def release_free_memory() -> None:
+    """glibc keeps what a compiler has freed, in pieces that no tensor fits."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
 
 
 def release_pages(address: int, nbytes: int) -> None:

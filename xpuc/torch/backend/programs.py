@@ -30,6 +30,7 @@ from xpuc.runtime.model import CompiledModel, with_executor
 from xpuc.runtime.selection import announce_matrix_problem, best_target, portable_target, requested_device
 from xpuc.support.cache import CacheEntry
 from xpuc.support.errors import XpucError
+from xpuc.support.pages import release_free_memory
 from xpuc.support.progress import showing, stage
 from xpuc.targets.profiles import find_target
 from xpuc.torch.backend.computation import Computation
@@ -139,6 +140,7 @@ class Programs:
                 artifact = compile_model({"main": Source(self._computation.export(shapes))}, compiling, stage)
                 _write(entry, artifact)
             self._programs.append(program := _Program(artifact, options, staying, self.on_host))
+            release_free_memory()
             if cached is None or program.takes(shapes):
                 return program
 

@@ -60,16 +60,25 @@ class ProgramBuilder:
         options = self._options + _safe_options(spirv, self._info)
         entry = CacheEntry(*self._identity, options, spirv, *[player.CONVENTION] * as_function)
         if binary := entry.read():
-            code = (byref(c_size_t(len(binary))), byref(c_char_p(binary)))
             with suppress(XpucError):
-                return self._create(
-                    owner, options, "clCreateProgramWithBinary", 1, byref(self._device), *code, None
-                )
-        spirv = player.as_function(spirv) if as_function else spirv
-        program = self._create(owner, options, "clCreateProgramWithIL", spirv, len(spirv))
+                return self._from_binary(owner, options, binary)
+        if as_function:
+            # Intel's CPU runtime keeps megabytes of its compiler's state with a program that it has compiled.
+            with closing(Resource()) as brief:
+                binary = self._binary_of(self._from_spirv(brief, options, player.as_function(spirv)))
+            entry.write(binary)
+            return self._from_binary(owner, options, binary)
+        program = self._from_spirv(owner, options, spirv)
         with suppress(XpucError):
             entry.write(self._binary_of(program))
         return program
+
+    def _from_spirv(self, owner: Resource, options: bytes, spirv: bytes) -> c_void_p:
+        return self._create(owner, options, "clCreateProgramWithIL", spirv, len(spirv))
+
+    def _from_binary(self, owner: Resource, options: bytes, binary: bytes) -> c_void_p:
+        code = (byref(c_size_t(len(binary))), byref(c_char_p(binary)))
+        return self._create(owner, options, "clCreateProgramWithBinary", 1, byref(self._device), *code, None)
 
     def _create(self, owner: Resource, options: bytes, function: str, *arguments: object) -> c_void_p:
         program = self._api.create(function, self._context, *arguments)
