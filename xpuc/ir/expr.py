@@ -141,14 +141,18 @@ class Expr:
         return total(product([factor, *map(replaced.get, term)]) for term, factor in self.terms.items())  # type: ignore[list-item]
 
     def __add__(self, other: Expr | int) -> Expr:
+        if not (added := Expr.of(other).terms):
+            return self
         terms = dict(self.terms)
-        for monomial, factor in Expr.of(other).terms.items():
+        for monomial, factor in added.items():
             terms[monomial] = terms.get(monomial, 0) + factor
         return Expr(terms)
 
     def __mul__(self, other: Expr | int) -> Expr:
+        if (factors := Expr.of(other).terms) == ONE.terms:
+            return self
         terms: dict[Monomial, int] = {}
-        for right, b in Expr.of(other).terms.items():
+        for right, b in factors.items():
             for left, a in self.terms.items():
                 monomial = tuple(sorted(left + right, key=_atom_key)) if left and right else left + right
                 terms[monomial] = terms.get(monomial, 0) + a * b
