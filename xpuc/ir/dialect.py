@@ -15,7 +15,7 @@ from xpuc.ir.layout import Layout
 from xpuc.ir.ops import create, data_of, from_attribute, to_attribute
 
 if TYPE_CHECKING:
-    from xpuc.format.sizes import Size
+    from xpuc.format.sizes import Size as Size
 else:
     Size = int | str | tuple  # msgspec takes no recursive alias.
 
@@ -25,6 +25,8 @@ PREFIX = "xpuc."
 
 SIZE = "xpuc.size"
 """An op with no operands, which gives the index that a size expression in the module's symbols has."""
+FENCE = "xpuc.fence"
+"""An op that gives a tensor to a branch or a loop. MLIR would else carry what holds there back outside."""
 BUTTERFLIES = "xpuc.butterflies"
 """An op for one stage of a fast Fourier transform, which `root_ops.Butterflies` describes."""
 ROUTINE = "xpuc.routine"

@@ -1,7 +1,7 @@
 """The ops that the host carries out between kernels: reading a number, checks, branches and loops.
 
 A program stays one block. `If`, `Else`, `While` and `End` bracket the ops of a *scope*, so most passes need
-not know of them. A tensor leaves its scope, or reaches a loop's next turn, only through a *variable*:
+not know of them. A tensor leaves its scope, or reaches a loop's next iteration, only through a *variable*:
 
     xpuc.read %count {symbol = "n0"}
     xpuc.if {condition = "n0"}

@@ -6,7 +6,7 @@ from functools import cache
 from torch_mlir import ir
 
 from xpuc.format.sizes import Size, symbols_in
-from xpuc.ir.dialect import BUTTERFLIES, ROUTINE, SIZE, SYMBOLS, ValueAttributes, make_size_op, size_of
+from xpuc.ir.dialect import BUTTERFLIES, FENCE, ROUTINE, SIZE, SYMBOLS, ValueAttributes, make_size_op, size_of
 from xpuc.ir.expr import (
     ZERO,
     Expr,
@@ -153,8 +153,8 @@ class Shapes:
             case "tensor.empty":
                 sizes = iter(op.operands)
                 return [self._require(next(sizes), op) if n < 0 else None for n in tensor.type.shape]
-            case "tensor.cast":
-                return self.of(view.source)
+            case name if name in ("tensor.cast", FENCE):
+                return self.of(op.operands[0])
             case "tensor.insert_slice" | "tensor.scatter":
                 return self.of(view.dest)
             case "tensor.expand_shape":

@@ -41,7 +41,7 @@ def _dialect_mistakes(module: ir.Module) -> Iterator[str]:
             yield from _type_mistakes(f"the value of {kind}", dialect.size_of, op)
         elif kind in HOST_OPS:
             yield from _type_mistakes(f"an attribute of {kind}", host_op, op)
-        elif kind.startswith(PREFIX) and kind not in (dialect.BUTTERFLIES, dialect.ROUTINE):
+        elif kind.startswith(PREFIX) and kind not in (dialect.BUTTERFLIES, dialect.FENCE, dialect.ROUTINE):
             yield f"the unknown op {kind}"
 
 

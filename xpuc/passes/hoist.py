@@ -8,8 +8,8 @@ from torch_mlir import ir
 from xpuc.ir.dialect import INLINE, SIZE, ValueAttributes
 from xpuc.ir.functions import INIT, Function, functions, programs
 from xpuc.ir.generics import make_generic
-from xpuc.ir.host_ops import HOST_OPS
-from xpuc.ir.ops import copy_op, dependencies, element_bytes, is_tensor, producer, structure
+from xpuc.ir.host_ops import HOST_OPS, scopes_of
+from xpuc.ir.ops import copy_op, dependencies, element_bytes, is_tensor, producer, structure, walk
 from xpuc.ir.root_ops import SOLITARY
 from xpuc.ir.shapes import Shapes, make_empty
 from xpuc.ir.verifier import GENERICS, TENSORS_ONLY, UNFUSED
@@ -84,9 +84,11 @@ class _Hoisting:
 
     def run(self) -> None:
         ops = self.main.operations
-        for op in ops:
+        for op, scope in scopes_of(ops).items():
             needed = dependencies(op)
-            stays = op.name in (SIZE, *HOST_OPS) or INLINE.is_on(op)
+            # What may fault does so only in the calls that take its branch.
+            is_guarded = bool(scope) and any(step.name == "cf.assert" for step in walk(op))
+            stays = op.name in (SIZE, *HOST_OPS) or INLINE.is_on(op) or is_guarded
             if not stays and all(value in self.fixed for value in needed):
                 behind = frozenset(weight for value in needed for weight in self.fixed[value])
                 self.fixed.update(dict.fromkeys(op.results, behind))

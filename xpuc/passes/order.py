@@ -4,6 +4,7 @@ from xpuc.passes.base import Pass
 from xpuc.passes.choose_scatters import ChooseScatters
 from xpuc.passes.defer_norms import DeferNorms
 from xpuc.passes.eliminate_fp64 import EliminateFp64
+from xpuc.passes.erase_fences import EraseFences
 from xpuc.passes.expand_fourier import ExpandFourier
 from xpuc.passes.expand_scans import ExpandScans
 from xpuc.passes.fusion.fuse import Fuse
@@ -26,6 +27,7 @@ from xpuc.passes.widen_halves import WidenHalves
 LEGALIZING = (Normalize, ChooseScatters, WidenHalves, EliminateFp64, LegalizeDevice)
 """Leaves only the ops and types that the target can run."""
 OPTIMIZING = (
+    EraseFences,
     ExpandFourier,
     SplitReductions,
     ResolveShapes,

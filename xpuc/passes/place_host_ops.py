@@ -76,7 +76,7 @@ def _drop_unneeded(program: Function) -> bool:
 
 
 def _lift_shared(ops: Sequence[ir.Operation]) -> None:
-    """Of equal ops MLIR keeps the first, even if that stands in a branch and the other does not."""
+    """Of equal ops MLIR keeps the first, even in a branch. Fences leave only those that are safe anywhere."""
     written = scopes_of(ops)
     needed = dict(written)
     for op in reversed(ops):
@@ -115,29 +115,33 @@ def _gather_reads(ops: Sequence[ir.Operation]) -> None:
 
 
 def _place_checks(program: Function) -> None:
-    ops = program.operations
+    ops = [*program.operations, program.terminator]
     scopes, others = scopes_of(ops), [op for op in ops if not isinstance(host_op(op), Check)]
     order = {op: place for place, op in enumerate(others)}
-    first_uses = _first_uses(others, scopes)
+    first_uses = _first_uses(others)
     for check in (op for op in ops if op not in order):
         scope = scopes[check]
         places = [first_uses.get((scope, symbol), 0) for symbol in _symbols_of(check)]
         start = order[scope[-1]] + 1 if scope else 0
-        check.move_before([*others, program.terminator][max([start, *places])])
+        check.move_before(others[max([start, *places])])
 
 
-def _first_uses(
-    ops: Sequence[ir.Operation], scopes: dict[ir.Operation, Scope]
-) -> dict[tuple[Scope, str], int]:
-    """For a scope and a symbol that it or an inner one sets, the place from which that has a value."""
+def _first_uses(ops: Sequence[ir.Operation]) -> dict[tuple[Scope, str], int]:
+    """For a scope and a symbol that it or an inner one first sets, the place from which that has a value."""
     places: dict[tuple[Scope, str], int] = {}
     unsettled: dict[Scope, set[str]] = {}
-    for place, op in enumerate([*ops, None]):
-        each, scope = host_op(op), scopes.get(op, ())
-        if isinstance(each, Read | Let):
+    seen: set[str] = set()
+    scope: Scope = ()
+    follows_read = False
+    for place, op in enumerate(ops):
+        each = host_op(op)
+        if not (follows_read and isinstance(each, Read)):
+            places |= {(scope, symbol): place for symbol in unsettled.pop(scope, ())}
+        follows_read = isinstance(each, Read)
+        if isinstance(each, Read | Let) and each.symbol not in seen:
+            seen.add(each.symbol)
             for depth in range(len(scope) + 1):
                 unsettled.setdefault(scope[:depth], set()).add(each.symbol)
-        elif not isinstance(each, Else | End):
-            for symbol in unsettled.pop(scope, ()):
-                places.setdefault((scope, symbol), place)
+        scope = scope[:-1] if isinstance(each, Else | End) else scope
+        scope = (*scope, op) if isinstance(each, If | Else | While) else scope
     return places

@@ -64,6 +64,56 @@ def test_a_branch_on_an_input_size_does_not_wait():
     assert "read" not in kinds(check(pool, lengths(), **ANY_LENGTH))
 
 
+@pytest.mark.parametrize("count", [0, 1])
+def test_a_size_that_one_side_fixes_stays_free_before_it(count):
+    def pick(x):
+        y = x[x[:, 0] > 0]
+        return y.softmax(0) + 1 if len(y) == count else y * 2
+
+    check(pick, signs())
+
+
+def test_equal_work_in_two_branches_stays_behind_their_checks():
+    def twice(table, place, first, second):
+        row, y = place.item(), table[0]
+        y = (y + table[row].sum() if first else y).sin()
+        return y * table[row].sum() if second else y
+
+    calls = [(1, True, True), (200_000_000, False, False), (2, False, True)]
+    check(twice, [(torch.randn(4, 8), *map(torch.tensor, call)) for call in calls])
+
+
+def test_a_check_may_end_a_side_and_nan_fails_it():
+    def checked(x):
+        if not (number := x.sum().item()) < 1:
+            assert number >= 1, "no number"
+            assert (x < 5).all(), "too large"
+        return x * 2
+
+    with load(check(checked, [(torch.zeros(2),), (torch.ones(2),)]), "cpu") as run:
+        for value, message in ((torch.nan, "no number"), (9.0, "too large")):
+            with pytest.raises(XpucError, match=message):
+                run(torch.full((2,), value))
+
+
+def test_a_failed_check_leaves_a_cache_usable():
+    class Cache(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("rows", torch.zeros(2048, 16))
+
+        def forward(self, place, row):
+            total = self.rows.index_copy_(0, place, row).sum()
+            assert total < 100, "too large"
+            return total
+
+    place, row = torch.tensor([3]), torch.ones(1, 16)
+    with load(compile_checked(Cache(), place, row, targets=["cpu"]), "cpu") as run:
+        with pytest.raises(XpucError, match="too large"):
+            run(place, row * 50)
+        assert run(place, row) == 16
+
+
 def test_a_side_that_is_not_taken_cannot_fault():
     def look_up(x, i):
         shared = torch.cond(i[0] < 4, lambda x, i: x.exp()[i], lambda x, i: x.exp()[:1] * 2, (x, i))
@@ -121,7 +171,7 @@ def test_a_map_over_rows():
     check(lambda x: map_rows(lambda row, w: row.softmax(0) * w, x, x.sum(0)), lengths(), **ANY_LENGTH)
 
 
-def test_each_turn_draws_other_numbers():
+def test_each_iteration_draws_other_numbers():
     def draw(x):
         return scan(lambda total, row: (total + 1, row + torch.rand(7)), torch.zeros(()), x)[1]
 

@@ -116,6 +116,16 @@ def test_a_mask_that_changes_on_the_way_is_counted():
     check(write, signs())
 
 
+def test_a_count_that_the_model_asks_about_is_the_masks():
+    def write(x):
+        y, mask = x.clone(), x > 0
+        chosen = x[mask]
+        y[mask] = chosen * 2
+        return y + 100 if len(chosen) > 2 else y
+
+    check(write, signs())
+
+
 def scatter(y):
     places, zeros = (y[:, 0].abs() * 2).long().clamp(max=4), torch.zeros(5, 8)
     return zeros.index_put((places,), y), zeros.index_add(0, places, y)
@@ -123,7 +133,12 @@ def scatter(y):
 
 ON_ROWS = {
     "products": lambda y: (y.T @ y, (y @ y.T).softmax(0), F.layer_norm(y, (8,))),
-    "order": lambda y: (y.sort(0, descending=True)[0][:3], y.cumsum(0), y.topk(min(2, y.shape[0]), 0)),
+    "order": lambda y: (
+        y.sort(0, descending=True)[0][:3],
+        y.median(),
+        y.roll(1),
+        y.topk(min(2, y.shape[0]), 0),
+    ),
     "scatters": scatter,
     "views": lambda y: (y[1:], y[::2], y.T.reshape(2, -1), F.pad(y, (1, 1, 2, 0)), torch.cat([y, y + 1])),
     "convolution": lambda y: F.max_pool2d(

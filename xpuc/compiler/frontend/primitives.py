@@ -23,8 +23,8 @@ def _like_first(x: Tensor, *_: Any) -> Tensor:
 random_bits = _define("random_bits(Tensor places, Tensor? state=None, int draw=0) -> Tensor", _like_first)
 """An int64 of random bits for each of `places`. The other two arguments are filled in after tracing."""
 
-TURNS = "turns"
-"""In the metadata of such a draw, the symbols that count the turns of the loops around it."""
+ITERATIONS = "iterations"
+"""In the metadata of such a draw, the symbols that count the iterations of the loops around it."""
 
 resized = _define("resized(Tensor x) -> Tensor", _like_first)
 """`x`, in a node whose example has other expressions for the same extents."""

@@ -28,6 +28,7 @@ from xpuc.runtime.execution.memory import Memory, fault_error
 from xpuc.runtime.execution.recorder import Outputs, Plan, Recorded, Recorder
 from xpuc.runtime.execution.state import State
 from xpuc.runtime.execution.submissions import run_copies
+from xpuc.support.errors import XpucError
 
 
 def kernel_source(kernel: Kernel, modules: Mapping[str, bytes]) -> KernelSource:
@@ -140,7 +141,11 @@ class Executor:
                 if fault:
                     return [], fault
                 recorded.stretch.assign(arrays, symbols)
-                recorded, place = self.recorder.go_on(plan, place, symbols)
+                try:
+                    recorded, place = self.recorder.go_on(plan, place, symbols)
+                except XpucError:
+                    writing.close()  # As after a fault, only writes through indices stand.
+                    raise
                 uploads = ()
 
     def _submit(

@@ -22,16 +22,6 @@ def item(x: Tensor) -> Any:
     return NotImplemented if is_constant(x) else read_once(x, read)
 
 
-@composite_rule(aten.equal.default)
-def equal(a: Tensor, b: Tensor) -> Any:
-    return a.shape == b.shape and read((a == b).all())
-
-
-@composite_rule(aten.allclose.default)
-def allclose(*args: Any, **options: Any) -> Any:
-    return read(torch.isclose(*args, **options).all())
-
-
 @composite_rule(aten.select.int)
 def select(x: Tensor, dim: int, index: Any) -> Any:
     """A kernel trusts an index that is a size."""
@@ -82,7 +72,7 @@ def nonzero(x: Tensor) -> Tensor:
 
 def _places_of(x: Tensor, count: Any) -> list[Tensor]:
     """Of the nonzero elements, along each axis."""
-    rest, places = _owners(x.flatten() != 0, count), []
+    rest, places = _owners(x.flatten() != 0, count), list[Tensor]()
     for extent in reversed(x.shape[1:]):
         quotient = torch.div(rest, torch.sym_max(extent, 1), rounding_mode="trunc")
         rest, places = quotient, [rest - quotient * extent, *places]

@@ -73,18 +73,20 @@ def nanmedian(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tenso
 
 @rule(aten.median.default)
 def median_of_all(x: Tensor) -> Tensor:
-    return _no_median(x) if statically_known_true(x.numel() == 0) else median(x.flatten(), 0)[0]
+    return median(_at_least_one(x), 0)[0]
 
 
 @rule(aten.nanmedian.default)
 def nanmedian_of_all(x: Tensor) -> Tensor:
-    return _no_median(x) if statically_known_true(x.numel() == 0) else nanmedian(x.flatten(), 0)[0]
+    return nanmedian(_at_least_one(x), 0)[0]
 
 
-def _no_median(x: Tensor) -> Tensor:
-    return x.new_full(
-        (), math.nan if x.is_floating_point() else torch.iinfo(torch.int64).min * (x.itemsize > 4)
-    )
+def _at_least_one(x: Tensor) -> Tensor:
+    """Its elements in a row or, if it has none, what eager gives as their median."""
+    if statically_known_true(x.numel() > 0):
+        return x.flatten()
+    filler = math.nan if x.is_floating_point() else torch.iinfo(torch.int64).min * (x.itemsize > 4)
+    return torch.cat([x.flatten(), x.new_full((torch.sym_max(1 - x.numel(), 0),), filler)])
 
 
 def _count_numbers(rows: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch_mlir.extras.fx_importer import ContextCache, FxImporter, GraphNodeImp
 from xpuc.compiler.frontend.lowering.direct import LOWERINGS, Builder, cast, shape_of
 from xpuc.compiler.frontend.sizes.symbols import Symbols, expression_of, refusing_the_inexpressible
 from xpuc.compiler.frontend.tracing.templates import HOST
-from xpuc.ir.host_ops import Get, Read
+from xpuc.ir.host_ops import Else, End, Get, If, Read, While
 
 aten = torch.ops.aten
 
@@ -64,7 +64,9 @@ class _NodeImporter(GraphNodeImporter):  # type: ignore[misc]
             value = op.make(result=b.type_of(node)).result
             self.bind_node_value(node, cast("from_builtin_tensor", value, self._cc.node_val_to_type(node)))
         else:
-            op.make(*map(b.tensor, node.args))
+            op.make(*fx.map_arg(node.args, b.tensor))
+        if isinstance(op, If | Else | While | End):
+            b.forget_sizes()
         if isinstance(op, Read):
             (b.sources[op.symbol],) = node.all_input_nodes
 

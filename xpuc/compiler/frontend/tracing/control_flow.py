@@ -24,8 +24,6 @@ from xpuc.compiler.frontend.tracing.host import host, read, require
 from xpuc.compiler.frontend.tracing.templates import HOST, fake_of, node_of, realized, version_of
 from xpuc.ir.host_ops import Assign, Else, End, Get, If, Let, While
 
-__all__ = ["HIGHER_ORDER", "branch", "loop", "require", "scan"]
-
 Body: TypeAlias = Callable[..., Any]
 
 _EXTENTS = ValueRanges(0, int_oo)
@@ -40,7 +38,9 @@ def branch(predicate: Any, then: Body, otherwise: Body, operands: Sequence[Any])
     own.emit(lambda symbols: If(symbols.truth(condition)))
     for body, holds, closer in ((then, condition, Else()), (otherwise, ~condition, End())):
         with _Scope.of(operands, holds) as scope:
-            own.require(scope.inside(holds), None)
+            # Of floats it tells little: a NaN is neither `< 1` nor `>= 1`.
+            if all(symbol.is_integer for symbol in holds.free_symbols):
+                own.require(scope.inside(holds), None)
             results, structure = pytree.tree_flatten(realized(body(*scope.operands)))
             sides.append(
                 (structure, [scope.leaving(each) for each in (*results, *scope.operands)], scope.written())
@@ -71,11 +71,11 @@ def loop(condition: Body, body: Body, carried: Sequence[Any], others: Sequence[A
     start = _truth(realized(condition(*operands)))
     first = [_Value.of(each) for each in operands]
     slots = [_Slot.starting(each, is_carried=place < count) for place, each in enumerate(first)]
-    go_on = _Slot.starting(_Value(bool, (start,)), is_carried=True)
+    repeats = _Slot.starting(_Value(bool, (start,)), is_carried=True)
     while True:
         mark = own.emit(None)
-        _store([*slots, go_on], [*first, _Value(bool, (start,))])
-        opener = own.emit(lambda symbols: While(symbols.size(go_on.numbers[0])))
+        _store([*slots, repeats], [*first, _Value(bool, (start,))])
+        opener = own.emit(lambda symbols: While(symbols.size(repeats.numbers[0])))
         with _Scope.of([slot.load(each) for slot, each in zip(slots, operands, strict=True)]) as scope:
             results = pytree.tree_leaves(realized(body(*scope.operands)))
             values = [*results, *scope.operands[count:]]
@@ -89,8 +89,8 @@ def loop(condition: Body, body: Body, carried: Sequence[Any], others: Sequence[A
             break
         slots = wider
         _discard_from(mark)
-    _store([*slots, go_on], [*last, again])
-    _count_turns(opener)
+    _store([*slots, repeats], [*last, again])
+    _count_iterations(opener)
     own.emit(lambda _: End())
     for slot, other in zip(slots[count:], others, strict=True):
         if slot.variable is not None:
@@ -107,10 +107,10 @@ def scan(
     """
     own, count = host(), len(carried)
 
-    def take_step(turn: Any, *values: Any) -> list[Any]:
+    def take_step(iteration: Any, *values: Any) -> list[Any]:
         wholes = values[count : count + len(sequences)]
-        own.require(sympy.sympify(turn < wholes[0].shape[0]), None)
-        rows = [whole.select(0, turn) for whole in wholes]
+        own.require(sympy.sympify(iteration < wholes[0].shape[0]), None)
+        rows = [whole.select(0, iteration) for whole in wholes]
         return pytree.tree_leaves(realized(step(*values[:count], *rows, *values[count + len(sequences) :])))
 
     mark = own.emit(None)
@@ -122,15 +122,15 @@ def scan(
     length = sequences[0].shape[0]
     stacks = [torch.zeros(length, *map(own.number, each.numbers), dtype=each.kind) for each in examples]
 
-    def body(turn: Any, *values: Any) -> list[Any]:
-        results = take_step(turn, *values[len(stacks) :])
-        place = torch.full((1, 1), turn, dtype=torch.int32)
+    def body(iteration: Any, *values: Any) -> list[Any]:
+        results = take_step(iteration, *values[len(stacks) :])
+        place = torch.full((1, 1), iteration, dtype=torch.int32)
         rows = (_as_real(each)[None] for each in results[count:])
         filled = [primitives.put(stack, [0], place, row) for stack, row in zip(values, rows, strict=False)]
-        return [turn + 1, *filled, *results[:count]]
+        return [iteration + 1, *filled, *results[:count]]
 
-    def condition(turn: Any, *values: Any) -> Any:
-        return turn < values[len(stacks) + count].shape[0]
+    def condition(iteration: Any, *values: Any) -> Any:
+        return iteration < values[len(stacks) + count].shape[0]
 
     _, *results = loop(condition, body, [0, *stacks, *carried], [*sequences, *others])
     return [*results[len(stacks) :], *map(_Value.restore, examples, results)]
@@ -146,8 +146,8 @@ def _check(predicate: Any, answer: bool, message: str) -> None:
 
 
 def _repeat(body: Body, limit: Any, carried: Sequence[Any], others: Sequence[Any]) -> tuple[Any, ...]:
-    def goes_on(turn: Any, going: Any, *values: Any) -> Any:
-        return going & (turn < values[-1])
+    def goes_on(iteration: Any, going: Any, *values: Any) -> Any:
+        return going & (iteration < values[-1])
 
     return loop(goes_on, lambda *values: body(*values[:-1]), carried, [*others, limit])
 
@@ -196,16 +196,16 @@ def _discard_from(mark: fx.Node) -> None:
             node.meta[HOST] = None
 
 
-def _count_turns(opener: fx.Node) -> None:
-    """At the end of a loop's body, so that its random draws differ from turn to turn."""
+def _count_iterations(opener: fx.Node) -> None:
+    """At the end of a loop's body, so that its random draws differ from iteration to iteration."""
     own = host()
     if draws := [node for node in _nodes_after(opener) if node.target is primitives.random_bits]:
-        turn = own.new_symbol(_EXTENTS)
+        iteration = own.new_symbol(_EXTENTS)
         with own.graph.inserting_before(opener):
-            _let(turn, sympy.S.Zero)
-        _let(turn, turn + 1)
+            _let(iteration, sympy.S.Zero)
+        _let(iteration, iteration + 1)
         for draw in draws:
-            draw.meta[primitives.TURNS] = (*draw.meta.get(primitives.TURNS, ()), turn)
+            draw.meta[primitives.ITERATIONS] = (*draw.meta.get(primitives.ITERATIONS, ()), iteration)
 
 
 def _let(symbol: sympy.Symbol, value: sympy.Basic) -> None:
@@ -231,7 +231,9 @@ class _Value:
     @staticmethod
     def of(value: Any) -> "_Value":
         if isinstance(value, float | torch.SymFloat):
-            return _Value(torch.float64, (), node_of(torch.scalar_tensor(value, dtype=torch.float64)), float)
+            return _Value(
+                torch.float64, (), node_of(torch.ops.aten.scalar_tensor(value, dtype=torch.float64)), float
+            )
         if isinstance(value, Tensor):
             real = _as_real(value)
             extents = tuple(map(sympy.sympify, real.shape))
@@ -345,6 +347,7 @@ def _tensor_of(node: fx.Node, extents: Sequence[sympy.Basic] | None = None, dtyp
     """A new tensor that stands for the node's result. With `extents`, the node gets an example first."""
     if extents is not None:
         shape, fake_mode = list(map(host().number, extents)), torch._guards.detect_fake_mode()
+        assert fake_mode is not None
         with _disable_current_modes(), fake_mode:
             node.meta["val"] = torch.empty(shape, dtype=dtype)
     tensor: Tensor = FunctionalTensor.to_functional(fake_of(node))

@@ -42,6 +42,6 @@ def make_self_contained(graph: fx.Graph) -> None:
             elif node.target is torch.ops.higher_order.with_effects and is_check(node):
                 token, _, *args = node.args
                 for user in list(node.users):
-                    user.replace_all_uses_with(token)  # type: ignore[arg-type]
+                    user.replace_all_uses_with(token)
                     graph.erase_node(user)
                 node.target, node.args = aten._linalg_check_errors.default, tuple(args)

@@ -127,7 +127,7 @@ class Host:
         plain: type = bool if is_truth else int if expression.is_integer else float
         if not expression.free_symbols:
             return plain(expression)
-        kind = {bool: torch.SymBool, int: torch.SymInt, float: torch.SymFloat}[plain]
+        kind: Any = {bool: torch.SymBool, int: torch.SymInt, float: torch.SymFloat}[plain]
         hint = (
             None
             if free_unbacked_symbols(expression)
@@ -218,7 +218,8 @@ def _phrase(origin: Origin) -> str:
 
 def _reduce(reduction: Callable[..., Tensor], x: Tensor, *args: Any, **options: Any) -> Tensor:
     """An extremum within a rule, as in a softmax, may be of no elements. The model's own have a check."""
-    return reduction(x, *args, **options | ({"has_identity": True} if depends_on_data(*x.shape) else {}))
+    is_symbolic = any(isinstance(extent, torch.SymInt) for extent in x.shape)
+    return reduction(x, *args, **options | ({"has_identity": True} if is_symbolic else {}))
 
 
 def _on_host(*operands: Tensor) -> None:

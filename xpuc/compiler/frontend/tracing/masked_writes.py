@@ -1,15 +1,16 @@
 """`y[mask] = f(x[mask])` for an elementwise `f`, which is `where(mask, f(x), y)` and needs no count."""
 
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-
-from xpuc.compiler.frontend.graphs import tensors_in
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 aten = torch.ops.aten
 
 WRITES = (aten.index_put_.default, aten.index_put.default)
+_ASSERT = aten._assert_scalar.default
 _CONVERSIONS = (aten.to.dtype, aten._to_copy.default)
 _DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
 """Of integers they may fail, and must not for an element that the mask leaves out."""
@@ -24,7 +25,7 @@ def uncounted_nodes(graph: fx.Graph) -> set[fx.Node]:
     for write in (node for node in graph.nodes if node.target in WRITES):
         if (steps := _steps_before(write)) and not _is_disturbed(steps, write):
             others = {user for node in steps for user in node.users} - steps - {write}
-            if (asserts := _only_asserts(others)) is not None:
+            if (asserts := _idle_asserts(others, write.args[1][0])) is not None:
                 found |= {*steps, *asserts, write}
     return found
 
@@ -83,21 +84,34 @@ def _are_equal(a: Any, b: Any) -> bool:
 
 
 def _is_disturbed(steps: set[fx.Node], write: fx.Node) -> bool:
-    """Whether another call on the way writes in place, and so may change a mask or what it comes from."""
+    """Whether a write in place, or a graph that may hold one, could change a mask or what it comes from."""
     masks = {_mask_of(node) for node in (*steps, write) if node.target in (aten.index.Tensor, *WRITES)}
     node = min(steps if len(masks) == 1 else filter(None, masks))
     while (node := node.next) is not write:
-        if node not in steps and getattr(getattr(node.target, "_schema", None), "is_mutable", False):
+        schema = getattr(node.target, "_schema", None)
+        if node not in steps and (node.op == "get_attr" or (schema and schema.is_mutable)):
             return True
     return False
 
 
-def _only_asserts(nodes: set[fx.Node]) -> set[fx.Node] | None:
-    """With all that follows from them, if that only looks at sizes in order to assert something."""
-    found, pending = set(), list(nodes)
-    while pending:
-        found.add(node := pending.pop())
-        if node.op == "output" or tensors_in(node.meta.get("val")):
-            return None
-        pending += node.users
+def _idle_asserts(sizes: set[fx.Node], mask: fx.Node) -> set[fx.Node] | None:
+    """These nodes and all that follows from them, if that only asserts what holds of any count."""
+    if any(node.target is not aten.sym_size.int for node in sizes):
+        return None
+    most, found = mask.meta["val"].numel(), set(sizes)
+    for test in {user for size in sizes for user in size.users}:
+        if test.target is not aten.sym_constrain_range_for_size.default:
+            count, bound = (*test.args, None)[:2]
+            is_idle = (
+                (test.target is operator.ge and bound == 0)
+                or (test.target is operator.eq and bound in sizes)
+                or (
+                    test.target is operator.le
+                    and isinstance(bound, int)
+                    and statically_known_true(bound >= most)
+                )
+            )
+            if not (is_idle and count in sizes and all(each.target is _ASSERT for each in test.users)):
+                return None
+        found |= {test, *test.users}
     return found

@@ -93,6 +93,10 @@ class Builder:
         """For each symbol that is read from a tensor, that tensor."""
         self._indices: dict[Size, ir.Value] = {}
 
+    def forget_sizes(self) -> None:
+        """Each scope has size ops of its own. So MLIR merges nothing that needs the checks of two scopes."""
+        self._indices = {}
+
     def element(self, dtype: torch.dtype) -> ir.Type:
         element = self.importer._cc.dtype_to_type(dtype)
         return ir.IntegerType.get_signless(element.width) if isinstance(element, ir.IntegerType) else element

@@ -20,8 +20,8 @@ from xpuc.compiler.frontend.lowering.direct.builder import (
     lowers,
     shape_of,
 )
-from xpuc.compiler.frontend.primitives import TURNS, correlate, random_bits, route
-from xpuc.ir.dialect import CAUSAL, EITHER, EXPERTS, FOURIER, IN_ORDER, RUNS, SCALE, make_size_op
+from xpuc.compiler.frontend.primitives import ITERATIONS, correlate, random_bits, route
+from xpuc.ir.dialect import CAUSAL, EITHER, EXPERTS, FENCE, FOURIER, IN_ORDER, RUNS, SCALE, make_size_op
 from xpuc.ir.generics import make_generic, make_neutral, make_scan
 from xpuc.ir.ops import create
 from xpuc.ir.root_ops import ATTENTION
@@ -159,7 +159,7 @@ def _checked(b: Builder, node: fx.Node, x: fx.Node, holds: fx.Node, fault: str) 
 
 @lowers(primitives.resized)
 def _resized(b: Builder, node: fx.Node, x: fx.Node) -> ir.Value:
-    return b.tensor(x)
+    return create(FENCE, b.type_of(node), b.tensor(x)).result
 
 
 @lowers(primitives.join)
@@ -181,7 +181,7 @@ def _join(b: Builder, node: fx.Node, real: fx.Node, imag: fx.Node) -> ir.Value:
 # Philox 4x32-10, from "Parallel random numbers: as easy as 1, 2, 3" (Salmon et al., 2011).
 #
 # The key is the seed. The counter is the element's place, the number of the draw within the call, and the two
-# halves of the number of the call, with the turns of any loops mixed into the upper one. So no element
+# halves of the number of the call, with the iterations of any loops mixed into the upper one. So no element
 # depends on another, or on how the work is scheduled.
 
 _ROUNDS = 10
@@ -196,7 +196,7 @@ def _random_bits(
     if state is None:
         return None
     i32, i64, stored = b.element(torch.int32), b.element(torch.int64), b.tensor(state)
-    turns = [arith.trunci(i32, b.integer(turn + 1)) for turn in node.meta.get(TURNS, ())]
+    iterations = [arith.trunci(i32, b.integer(iteration + 1)) for iteration in node.meta.get(ITERATIONS, ())]
 
     def halves(wide: ir.Value) -> tuple[ir.Value, ir.Value]:
         return arith.trunci(i32, wide), arith.trunci(i32, arith.shrui(wide, arith.constant(i64, 32)))
@@ -208,8 +208,8 @@ def _random_bits(
         seed, call = (tensor.extract(stored, [arith.constant(ir.IndexType.get(), at)]) for at in (0, 1))
         key = list(halves(seed))
         words = [arith.trunci(i32, place), arith.constant(i32, draw), *halves(call)]
-        for turn in turns:
-            words[3] = arith.muli(arith.addi(words[3], turn), arith.constant(i32, _KEY_STEPS[0]))
+        for iteration in iterations:
+            words[3] = arith.muli(arith.addi(words[3], iteration), arith.constant(i32, _KEY_STEPS[0]))
         for _round in range(_ROUNDS):
             (low0, high0), (low1, high1) = map(multiply, words[::2], _MULTIPLIERS)
             words = [

@@ -1,4 +1,4 @@
-"""Routines on their way through torch-mlir, whose pipeline rejects `xpuc.routine`.
+"""Routines on their way through torch-mlir, whose pipeline would not merge equal `xpuc.routine` ops.
 
 Until it has run, each is a generic with a loop for every axis of every operand, which no pass can simplify.
 """
