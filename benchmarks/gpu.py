@@ -20,7 +20,7 @@ from benchmarks.timing import median_times, print_row
 from benchmarks.weightless import save_programs
 from xpuc.format.dtypes import as_bytes
 from xpuc.runtime.drivers.native import copy_bytes
-from xpuc.runtime.drivers.protocol import Barrier, Copy
+from xpuc.runtime.drivers.protocol import Barrier
 from xpuc.runtime.execution.submissions import Submissions, dispatches
 
 TARGET = "vulkan-nvidia"
@@ -72,20 +72,19 @@ def _report(name: str, timed: str, error: str, times: Sequence[float]) -> None:
 def launches_alone(
     model: xpuc.CompiledModel, inputs: Sequence[np.ndarray], replays: int
 ) -> Iterator[Callable[[], None]]:
-    """A call's kernels without its transfers. An input whose buffer is reused is restored on the device."""
+    """A call's kernels without its transfers. They read a copy of each input, whose own buffer is reused."""
     executor, device = model._open_executor(), model._lease
     plan = executor.plan("main", tuple(array.shape for array in inputs))
-    model(*inputs)
-    work = []
+    copies = {}
     for index, array in zip(plan.program.inputs, inputs, strict=True):
-        left = np.empty_like(array)
-        executor.memory[index].read(as_bytes(left))
-        if not np.array_equal(left, array):
-            kept = device.allocate(array.nbytes)
-            kept.write(as_bytes(array))
-            work.append((Copy(kept, executor.memory[index], array.nbytes), 0))
-    launches = dispatches(plan.program.launches, executor.kernels, executor.memory, plan.symbols, device)
-    work += [(Barrier(), 0), *launches]
+        copies[index] = device.allocate(array.nbytes)
+        copies[index].write(as_bytes(array))
+    launches = []
+    for launch in plan.program.launches:
+        for index, _ in launch.writes:
+            copies.pop(index, None)
+        launches += dispatches([launch], executor.kernels, executor.memory, plan.symbols, device, copies)
+    work = [(Barrier(), 0), *launches]
     with closing(Submissions(device, work * replays)) as submissions:
         yield submissions.run
 

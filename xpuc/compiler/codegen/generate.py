@@ -40,6 +40,9 @@ Schedule: TypeAlias = Callable[[Kernel, Evaluator], str]
 _ACCESS_COST = 16
 """Multiply-adds that fit in the time of a load or a store."""
 
+_STREAMED_COST = 8
+"""Those in the time of a GEMV's weight, which is read in order and is often narrow."""
+
 _MATRIX_SPEED = 8
 """XMX against the vector unit beside it. Tensor cores gain more."""
 
@@ -157,6 +160,9 @@ def work_of(dispatch: Dispatch, target: Target, *, on_matrix_unit: bool) -> Expr
         return products // speed + steps * per_element
     if dispatch.roots[0].name == ROUTINE:
         return steps * routine_steps(dispatch) * _ACCESS_COST
+    if is_gemv(dispatch):
+        results = product(dispatch.extents[dim] for dim in dispatch.parallel)
+        return steps * _STREAMED_COST + results * per_element + emulation
     if dispatch.roles:
         return (
             steps // speed
