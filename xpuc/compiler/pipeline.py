@@ -32,6 +32,7 @@ from xpuc.ir.verifier import WELL_FORMED
 from xpuc.passes.base import Pass
 from xpuc.passes.choose_scatters import ChooseScatters
 from xpuc.passes.eliminate_fp64 import EliminateFp64
+from xpuc.passes.fusion.fuse import Fuse
 from xpuc.passes.layouts import Layouts, matrix_elements, matrix_panels
 from xpuc.passes.legalize_device import LegalizeDevice
 from xpuc.passes.lower_precision import LowerPrecision
@@ -222,6 +223,7 @@ def _passes(stage: Sequence[type[Pass]], target: Target, options: CompileOptions
     """A stage's passes with their options, less those that this compile has no use for."""
     narrow, quantize = options.narrow_element, options.quantize
     lowering = options.keeps_weights, options.prevents_overflow, quantize is not None
+    is_cooperative = target.flavour == "shader" and bool(target.matrix)
     configured: dict[type[Pass], Pass | None] = {
         ChooseScatters: ChooseScatters(target),
         WidenHalves: WidenHalves(PRECISIONS[options.precision]) if options.precision else None,
@@ -229,7 +231,8 @@ def _passes(stage: Sequence[type[Pass]], target: Target, options: CompileOptions
         LegalizeDevice: LegalizeDevice(target),
         LowerPrecision: LowerPrecision(narrow, *lowering) if narrow else None,
         Quantize: Quantize(*QUANTIZATIONS[quantize]) if quantize else None,
-        SplitK: SplitK(target.compute_units) if target.flavour == "shader" and target.matrix else None,
+        SplitK: SplitK(target.compute_units) if is_cooperative else None,
+        Fuse: Fuse(pairs_gemvs=is_cooperative),
         Layouts: Layouts(target),
         PlanMemory: PlanMemory(on_host=target.family == "cpu"),
     }

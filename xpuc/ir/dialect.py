@@ -104,6 +104,9 @@ CHECKS = Attribute[tuple[tuple[Size, str], ...]]("xpuc.checks", PROGRAM)
 """Sizes that must not be negative in a call, each with the message of the host's check."""
 INLINE = Attribute[bool]("xpuc.inline", "linalg.generic")
 """It is computed wherever it is read: neither hoisting nor fusion stores its result."""
+PAIRED = Attribute[bool]("xpuc.paired", "linalg.generic")
+"""It is a GEMV with the loops of its dispatch's first, and reads nothing that the other computes."""
+
 PACKED = Attribute[bool]("xpuc.packed", "linalg.generic")
 """It is a copy that is stored, in the layout that suits its one reader."""
 

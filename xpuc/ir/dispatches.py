@@ -8,7 +8,16 @@ from functools import cached_property
 
 from torch_mlir import ir
 
-from xpuc.ir.dialect import ALONGSIDE, DOMAIN, POSITION, REDUCED, RUNS, STOPS_AFTER_FAULT, ValueAttributes
+from xpuc.ir.dialect import (
+    ALONGSIDE,
+    DOMAIN,
+    PAIRED,
+    POSITION,
+    REDUCED,
+    RUNS,
+    STOPS_AFTER_FAULT,
+    ValueAttributes,
+)
 from xpuc.ir.expansions import Expansion
 from xpuc.ir.expr import Expr, Index, from_size, product
 from xpuc.ir.functions import Function, callee_of
@@ -63,6 +72,12 @@ class Dispatch:
         return [generic for generic in generics if generic.reduced]
 
     @cached_property
+    def products(self) -> list[Generic]:
+        """Its first reduction if that is a product, and after it the other of a pair of GEMVs."""
+        paired = [each for each in self.reductions[1:] if PAIRED.is_on(each.op)]
+        return [each for each in (*self.reductions[:1], *paired) if each.is_product]
+
+    @cached_property
     def asserts(self) -> list[ir.Operation]:
         return [op for op in walk(self.function.op) if op.name == "cf.assert"]
 
@@ -114,9 +129,9 @@ class Dispatch:
         """The types in which a matrix unit could take the right operand of its product or attention."""
         if self.attention:
             return _common_half(self.attention.factors)
-        if not (self.reductions and self.reductions[0].is_product):
+        if not self.products:
             return ()
-        (left, right), roles = self.expansions, Roles.of(self.reductions[0], self.extents)
+        (left, right), roles = self.expansions(self.products[0]), Roles.of(self.products[0], self.extents)
         codes = (
             (f"i{right.bits}",)
             if right and roles.columns and (left or roles.has_few_rows(self.extents))
@@ -124,14 +139,12 @@ class Dispatch:
         )
         return codes + (_common_half(self.reductions[0].operands[:2]) if self.roles else ())
 
-    @cached_property
-    def expansions(self) -> list[Expansion | None]:
-        """The operands of its product that are expansions, where K runs through their groups."""
-        lead = self.reductions[0]
-        *windows, last = Roles.of(lead, self.extents).depth or [lead.reduced[0]]
+    def expansions(self, product: Generic) -> list[Expansion | None]:
+        """The operands that are expansions, where K runs through their groups."""
+        *windows, last = Roles.of(product, self.extents).depth or [product.reduced[0]]
 
         def grouped(place: int) -> Expansion | None:
-            found = Expansion.behind(self._operand(place), self.shapes)
+            found = Expansion.behind(self._operand(product, place), self.shapes)
             if not found or not found.is_grouped_along(self.loops[last]):
                 return None
             return None if windows and self.extents[last].content % found.group else found
@@ -179,13 +192,14 @@ class Dispatch:
             found, key=lambda access: (-self.shapes.count(access.tensor).typical, access.tensor.arg_number)
         )
 
-    def operand_loads(self, place: int) -> list[Access]:
-        """What it loads for an operand of its first reduction."""
-        return self.loads([self._operand(place)])
+    def operand_loads(self, place: int, reduction: Generic | None = None) -> list[Access]:
+        """What it loads for an operand of a reduction, by default its first."""
+        return self.loads([self._operand(reduction or self.reductions[0], place)])
 
-    def _operand(self, place: int) -> Read:
-        lead = self.reductions[0]
-        return Read(lead.operands[place], lead.index(place, self.position(lead.op, self.loops)))
+    def _operand(self, reduction: Generic, place: int) -> Read:
+        return Read(
+            reduction.operands[place], reduction.index(place, self.position(reduction.op, self.loops))
+        )
 
     def stride(self, offset: Expr, dim: int) -> int:
         """How far `offset` moves with a step of one loop.

@@ -9,7 +9,7 @@ from xpuc.ir.dialect import PACKED
 from xpuc.ir.dispatches import Access, Dispatch, dispatches_of
 from xpuc.ir.expr import Expr, Index
 from xpuc.ir.functions import INIT, Function, programs
-from xpuc.ir.generics import Roles
+from xpuc.ir.generics import Generic, Roles
 from xpuc.ir.layout import Layout
 from xpuc.ir.ops import element_bytes, element_of, producer, values_of
 from xpuc.ir.shapes import Shapes
@@ -77,8 +77,9 @@ class Layouts(Pass):
 
     def _preferences(self, dispatch: Dispatch, packable: list[bool]) -> list[tuple[int, Layout | None]]:
         """The layouts that a matmul or a convolution prefers, by the numbers of its arguments."""
-        if not (dispatch.reductions and (gemm := dispatch.reductions[0]).is_product):
+        if not dispatch.products:
             return []
+        gemm = dispatch.products[0]
         roles, preferred = Roles.of(gemm, dispatch.extents), []
         if gemm.is_windowed(0) and (channel := _input_channel(dispatch, roles)):
             preferred += [
@@ -87,13 +88,14 @@ class Layouts(Pass):
             ]
         if roles.columns or gemm.is_windowed(0):
             preferred += [
-                (load.tensor.arg_number, self._packing(dispatch, roles, load))
-                for load in dispatch.operand_loads(1)
+                (load.tensor.arg_number, self._packing(dispatch, product, roles, load))
+                for product in dispatch.products
+                for load in dispatch.operand_loads(1, product)
                 if packable[load.tensor.arg_number]
             ]
         return preferred
 
-    def _packing(self, dispatch: Dispatch, roles: Roles, load: Access) -> Layout:
+    def _packing(self, dispatch: Dispatch, product: Generic, roles: Roles, load: Access) -> Layout:
         def dims_of(loops: tuple[int, ...]) -> list[int]:
             moved = [
                 dim
@@ -112,9 +114,9 @@ class Layouts(Pass):
         if not len(roles.columns) == len(dims_of(roles.columns)) == 1:
             return Layout((*order, *others))
         depth = len(dims_of(roles.depth))
-        is_operand = load.tensor == dispatch.reductions[0].operands[1]
+        is_operand = load.tensor == product.operands[1]
         panels = matrix_panels(self.target, dispatch.matrix_elements)
-        panel = panels[0] if panels and (is_operand or dispatch.expansions[1]) else self.panel
+        panel = panels[0] if panels and (is_operand or dispatch.expansions(product)[1]) else self.panel
         if depth and ((panels and is_operand) or element_of(load.tensor) == "i8"):
             per_word = 4 // element_bytes(load.tensor)
             return Layout((*order[:-depth], *others, *order[-depth:]), panel, depth, per_word, len(stack))
@@ -153,7 +155,7 @@ def _input_channel(dispatch: Dispatch, roles: Roles) -> Expr | None:
 
 def _output_channel(dispatch: Dispatch, layouts: list[Layout | None]) -> Expr | None:
     """The loop that should run innermost in its results, if there is a reason to say."""
-    if dispatch.reductions and (gemm := dispatch.reductions[0]).is_product and gemm.is_windowed(0):
+    if dispatch.products and (gemm := dispatch.products[0]).is_windowed(0):
         roles = Roles.of(gemm, dispatch.extents)
         return dispatch.loops[roles.columns[-1]] if roles.columns else _input_channel(dispatch, roles)
     if dispatch.roles or not any(layouts):

@@ -5,7 +5,9 @@ import torch
 from torch import nn
 
 import xpuc
-from tests.helpers.eager import assert_matches_eager, assert_same, assert_valid, load
+from tests.helpers.eager import assert_matches_eager, assert_same, assert_valid, compile_checked, load
+from tests.helpers.tiles import launched
+from tests.helpers.xmx import in_float64, integers, with_codes, with_integers
 from xpuc.tools.summary import summarize
 
 
@@ -40,6 +42,30 @@ def test_an_infinite_last_step_is_counted_once(depth):
     model, x = nn.Linear(depth, 19), torch.rand(1, depth) + 1
     model.weight.data[-1, -1] = float("inf")
     assert_matches_eager(model, x, targets=["vulkan"])
+
+
+class Gated(nn.Module):
+    def __init__(self, depth):
+        super().__init__()
+        self.gate, self.up, self.other = nn.Linear(depth, 37), nn.Linear(depth, 37), nn.Linear(depth, 37)
+
+    def forward(self, x, y, matrix):
+        gate = self.gate(x)
+        return gate, gate.relu() * self.up(y), self.other(x) - x @ matrix
+
+
+@pytest.mark.parametrize(("depth", "bits"), [(1030, None), (2512, 4), (1240, 8), (203, 4)])
+def test_two_gemvs_of_weights_whose_results_meet_share_a_kernel(depth, bits):
+    torch.manual_seed(0)
+    model = (
+        with_codes(Gated(depth), bits, torch.float32) if bits else with_integers(Gated(depth), torch.float32)
+    )
+    inputs = tuple(integers(*shape, dtype=torch.float32) for shape in ((1, depth), (1, depth), (depth, 37)))
+    artifact = compile_checked(model, *inputs, targets=["vulkan-amd"], quantize=bits and f"int{bits}")
+    gemvs = launched(artifact.manifest.variants[0], ("GEMV",))
+    assert [kernel.schedule.endswith("a pair") for kernel in gemvs] == [True, False]
+    with xpuc.load_compiled(artifact, "vulkan", target="vulkan-amd") as run:
+        assert_same(run(*inputs), in_float64(model, *inputs))
 
 
 def test_one_row_reads_the_weights_as_the_matrix_unit_has_them():

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 from xpuc.compiler.codegen.generate import Generated, generate
-from xpuc.compiler.codegen.schedules.common.gemm import is_gemv
 from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import RowSpan
 from xpuc.ir.dispatches import Dispatch
 from xpuc.ir.ops import element_of, values_of, walk
@@ -63,7 +62,7 @@ def _relevant_profile(dispatch: Dispatch, target: Target) -> Target:
         description="",
         ocloc=None,
         vendor_id=None,
-        max_group_size=target.max_group_size if target.flavour == "shader" and is_gemv(dispatch) else 0,
+        max_group_size=target.max_group_size if target.flavour == "shader" and dispatch.products else 0,
         local_memory=min(target.local_memory, _USEFUL_LOCAL_MEMORY),
         fp64=target.fp64 and _uses_f64(dispatch),
     )

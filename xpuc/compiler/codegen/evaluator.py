@@ -124,11 +124,11 @@ class Evaluator:
         inside = index.apply("ULessThan", self.k.index(extent).to(index.type.element), element="i1")
         return self.k.bind(inside.select(index.to("i32"), 0), extent - 1), inside
 
-    def finish_gemm(self, total: Value, loops: Index, condition: Value | None = None) -> None:
+    def finish_gemm(self, total: Value, loops: Index, *paired: Value) -> None:
         """The epilogue: add the starting value to a sum of products, and write all that follows from it."""
-        (contraction,) = self.dispatch.reductions
-        self.totals[contraction.op.result] = total + self.operand(contraction, contraction.inputs, loops)
-        self.store(self.dispatch.results, loops, condition)
+        for product, own in zip(self.dispatch.products, (total, *paired), strict=True):
+            self.totals[product.op.result] = own + self.operand(product, product.inputs, loops)
+        self.store(self.dispatch.results, loops)
 
     def _compute(self, tensor: ir.Value, index: Index) -> Value:
         k, op, shape = self.k, producer(tensor), self.shapes.of(tensor)

@@ -143,6 +143,8 @@ def _schedule_for(dispatch: Dispatch, target: Target) -> Schedule:
         return emit_routine
     if is_gemv(dispatch):
         return emit_cpu_gemm if on_cpu else emit_xmx_gemv if target.instruction("i8", "i8") else emit_gpu_gemv
+    if is_gemv(dispatch, products=2) and not on_cpu:
+        return emit_gpu_gemv
     if dispatch.roles:
         return emit_cpu_gemm if on_cpu else emit_gpu_gemm
     return emit_cpu_rows if on_cpu else emit_gpu_rows
@@ -160,9 +162,9 @@ def work_of(dispatch: Dispatch, target: Target, *, on_matrix_unit: bool) -> Expr
         return products // speed + steps * per_element
     if dispatch.roots[0].name == ROUTINE:
         return steps * routine_steps(dispatch) * _ACCESS_COST
-    if is_gemv(dispatch):
+    if is_gemv(dispatch, len(dispatch.products) or 1):
         results = product(dispatch.extents[dim] for dim in dispatch.parallel)
-        return steps * _STREAMED_COST + results * per_element + emulation
+        return steps * len(dispatch.products) * _STREAMED_COST + results * per_element + emulation
     if dispatch.roles:
         return (
             steps // speed

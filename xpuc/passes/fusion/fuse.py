@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from xpuc.ir.dialect import DOMAIN, POSITION, REDUCED, ROUTINE, SIZE, ValueAttributes
+from xpuc.ir.dialect import DOMAIN, PAIRED, POSITION, REDUCED, ROUTINE, SIZE, ValueAttributes
 from xpuc.ir.expr import to_size
 from xpuc.ir.functions import Function, programs
 from xpuc.ir.generics import Generic
@@ -16,7 +16,7 @@ from xpuc.ir.origin import Refusal, refusal_error
 from xpuc.ir.root_ops import ATTENTION, SCAN, SCATTER, SOLITARY, Scatter, is_plain_scan, scatter_of
 from xpuc.ir.shapes import Shapes
 from xpuc.ir.verifier import FUSED, GENERICS, RESOLVED_SHAPES, TENSORS_ONLY, UNFUSED, WELL_FORMED
-from xpuc.ir.views import JOINS, VIEWS, make_copy
+from xpuc.ir.views import JOINS, VIEWS, Read, anywhere, make_copy, trace
 from xpuc.passes.base import Pass
 from xpuc.passes.fusion.groups import Group
 from xpuc.passes.fusion.roots import find_roots
@@ -36,6 +36,8 @@ class Fuse(Pass):
     name = "fuse"
     needs = (GENERICS, RESOLVED_SHAPES, UNFUSED, TENSORS_ONLY)
     ensures = (WELL_FORMED, FUSED)
+    pairs_gemvs: bool = False
+    """Whether two GEMVs whose results meet, as a gated MLP's do, share a kernel. That saves a barrier."""
 
     def apply(self, module: ir.Module) -> None:
         shapes = Shapes(module)
@@ -45,7 +47,7 @@ class Fuse(Pass):
             _copy_destinations(program, shapes)
             _copy_results(program, shapes)
             _copy_host_operands(program, shapes)
-            _Fusion(module, program, shapes).run()
+            _Fusion(module, program, shapes, self.pairs_gemvs).run()
         for program in found:
             erase_unused(program.body)
 
@@ -148,8 +150,8 @@ def _has_its_buffer(result: ir.Value, attributes: ValueAttributes, program: Func
 
 
 class _Fusion:
-    def __init__(self, module: ir.Module, program: Function, shapes: Shapes) -> None:
-        self.module, self.program, self.shapes = module, program, shapes
+    def __init__(self, module: ir.Module, program: Function, shapes: Shapes, pairs_gemvs: bool) -> None:
+        self.module, self.program, self.shapes, self.pairs_gemvs = module, program, shapes, pairs_gemvs
         self.order = {op: place for place, op in enumerate(program.operations)}
         self.roots = dict.fromkeys(find_roots(program, shapes))
         self.cones = {root: self._cone(root) for root in self.roots}
@@ -208,7 +210,10 @@ class _Fusion:
             last = max((home.get(producer(leaf), -1) for leaf in leaves), default=-1)
             if groups and self._unpacks_with(groups[-1], root):
                 last = len(groups) - 1
-            if (
+            if self.pairs_gemvs and last > 0 and (pair := self._pair(groups[last - 1], groups[last], root)):
+                groups[last - 1 : last + 1] = [pair]
+                home = {each: number for number, group in enumerate(groups) for each in group.positions}
+            elif (
                 last >= 0
                 and self._has_room(groups[last], leaves)
                 and (joined := groups[last].joined_by(root))
@@ -218,6 +223,28 @@ class _Fusion:
                 home[root] = len(groups)
                 groups.append(Group.around(root, self.shapes, self.roots).start(root))
         return groups
+
+    def _pair(self, first: Group, second: Group, root: ir.Operation) -> Group | None:
+        """One group for both and `root`, if that reads both, and they are GEMVs of weights."""
+        leaves = self.cones[root][1]
+        if any(each.positions.keys().isdisjoint(map(producer, leaves)) for each in (first, second)):
+            return None
+        pair = first.paired_with(second)
+        if pair and self._has_room(pair, leaves) and all(map(self._streams_weight, (first, second))):
+            return pair.joined_by(root)
+        return None
+
+    def _streams_weight(self, gemv: Group) -> bool:
+        right = next(iter(gemv.positions)).operands[1]
+        reads = trace(
+            [Read(right, anywhere(right, self.shapes))], lambda v: producer(v) in self.roots, self.shapes
+        )
+        return not any(
+            op in self.roots
+            if (op := producer(each.source))
+            else self.program.takes[each.source].derived is None
+            for each in reads
+        )
 
     def _unpacks_with(self, group: Group, root: ir.Operation) -> bool:
         """Whether both read one scan, as the values and the indices of a running maximum do."""
@@ -243,6 +270,8 @@ class _Fusion:
                     copies[value] = dispatch.add_argument(value.type, self.shapes.argument_for(value))
                     arguments.append(values[value])
             copy = copy_op(op, copies, end)
+            if group.paired and op == group.paired:
+                PAIRED.set(copy, True)
             if op in group.positions:
                 POSITION.set(copy, tuple(map(to_size, group.positions[op])))
 

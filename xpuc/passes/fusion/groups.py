@@ -38,6 +38,8 @@ class Group:
     is_open: bool
     """Whether it is a plain reduction, which more reductions and results as large as its input may join."""
     positions: dict[ir.Operation, Index] = field(default_factory=dict)
+    paired: ir.Operation | None = None
+    """The second of a pair of GEMVs."""
 
     @staticmethod
     def around(lead: ir.Operation, shapes: Shapes, all_roots: Container[ir.Operation]) -> "Group":
@@ -59,6 +61,19 @@ class Group:
             return None
         wider = Group.around(root, self.shapes, self.all_roots)
         return wider if wider.is_open and all(map(wider.add, [*self.positions, root])) else None
+
+    def paired_with(self, other: "Group") -> "Group | None":
+        """A new group with the roots of both, if each is one row's GEMV and they have the same loops."""
+        lead, *rest = roots = [*self.positions, *other.positions]
+        reductions = sum(bool(_reduction(root, self.shapes)) for root in roots)
+        first, second = (self.shapes.gemm(next(iter(each.positions))) for each in (self, other))
+        if not (first and second and reductions == 2 and self.is_open and first.expert is None):
+            return None
+        if (first.maps, self.extents, self.reduced) != (second.maps, other.extents, other.reduced):
+            return None
+        pair = Group.around(lead, self.shapes, self.all_roots).start(lead)
+        pair.paired = second.op
+        return pair if all(map(pair.add, rest)) else None
 
     def start(self, lead: ir.Operation) -> "Group":
         self.positions[lead] = domain_loops(self.extents)

@@ -98,6 +98,10 @@ class KernelBuilder:
             self._constants[key] = Value(self, self.declare("Constant", result, value=value), type)
         return self._constants[key]
 
+    def second_constant(self, number: int) -> Value:
+        """An int32 for an instruction that has another constant."""
+        return self.constant(number, I32)
+
     def _scalar_attribute(self, number: float, type: Type) -> ir.Attribute:
         if type.element == "bf16":
             number = int(np.array(number, ml_dtypes.bfloat16).view(np.int16))

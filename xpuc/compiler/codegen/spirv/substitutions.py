@@ -52,6 +52,10 @@ class _IntelGpuBuilder(_Builder):
 class _ShaderBuilder(_Builder):
     """Divides 64-bit integers itself: NVIDIA's 580 mixes up the results of neighbouring divisions."""
 
+    def second_constant(self, number: int) -> Value:
+        """NVIDIA's driver would take two instructions. It cannot know that every grid is one group high."""
+        return self.once(("second", number), lambda: self.builtin("WorkgroupId", 1) + number)
+
     def value(self, name: str, type: Type, *operands: Value, **attributes: ir.Attribute) -> Value:
         if type.element != "i64" or name not in ("UDiv", "UMod", "SDiv"):
             return super().value(name, type, *operands, **attributes)

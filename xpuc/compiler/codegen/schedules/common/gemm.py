@@ -14,7 +14,7 @@ from xpuc.compiler.codegen.spirv.memory import Memory
 from xpuc.ir.dispatches import Access, Dispatch
 from xpuc.ir.expansions import Expansion
 from xpuc.ir.expr import ONE, ZERO, Expr, Index, ceil_div, maximum, variable
-from xpuc.ir.generics import Roles
+from xpuc.ir.generics import Generic, Roles
 from xpuc.ir.ops import element_bytes, element_of, producer
 from xpuc.ir.shapes import LARGEST_INDEX
 from xpuc.ir.views import Read, is_view
@@ -26,9 +26,10 @@ Corner: TypeAlias = tuple[Expr, Expr, Expr]
 
 
 class Gemm:
-    def __init__(self, evaluator: Evaluator) -> None:
+    def __init__(self, evaluator: Evaluator, number: int = 0) -> None:
+        """`number` tells the products of a pair of GEMVs apart."""
         self.evaluator, self.dispatch = evaluator, evaluator.dispatch
-        (self.generic,) = self.dispatch.reductions
+        self.generic = self.dispatch.products[number]
         roles = Roles.of(self.generic, self.dispatch.extents)
         self.batch, self.rows, self.columns, self.depth = (
             Space(self.dispatch, dims) for dims in (roles.batch, roles.rows, roles.columns, roles.depth)
@@ -40,7 +41,7 @@ class Gemm:
         self.sides = (self.rows, self.columns)
         """What each operand runs along, besides the depth."""
         self.elements = [element_of(operand) for operand in self.generic.operands[:2]]
-        self.panel = _panel_width(self.dispatch, roles)
+        self.panel = _panel_width(self.dispatch, self.generic, roles)
         """The width of the panels in which the right operand is packed, or 0 if it is not."""
 
     @cached_property
@@ -118,7 +119,7 @@ class Gemm:
         return self.is_contiguous_in_depth(operand) or not self._is_contiguous(operand, self.sides[operand])
 
     def _is_contiguous(self, operand: int, space: Space) -> bool:
-        loads = self.dispatch.operand_loads(operand)
+        loads = self.dispatch.operand_loads(operand, self.generic)
         return not loads or space.is_contiguous(loads[0].offset)
 
     def load(self, operand: int, batch: Expr, along: Expr, depth: Expr) -> Value:
@@ -133,7 +134,7 @@ class Gemm:
         """For each operand, its codes and scales, if it has any and they can be read in words."""
         found = [
             each and Codes(self, operand, each.bits, each.group)
-            for operand, each in enumerate(self.dispatch.expansions)
+            for operand, each in enumerate(self.dispatch.expansions(self.generic))
         ]
         return [each if each and each.lie_in_words() else None for each in found]
 
@@ -255,7 +256,7 @@ class Codes(Words):
         for source, at in product((words, words.shift_in_zeros(16)), range(0, 16, self.bits)):
             # The float in which bit `at` counts one. Flipping a code's sign bit adds `half` to it.
             exponent, base = 127 + 23 - at << 23, 2.0 ** (23 - at)
-            biased = source & (2 * half - 1 << at) ^ (exponent | half << at)
+            biased = source & (2 * half - 1 << at) ^ words.k.second_constant(exponent | half << at)
             codes.append(biased.bitcast("f32") - (base + half))
         return codes
 
@@ -285,23 +286,24 @@ def add_run(total: Value, lefts: Sequence[Value], rights: Sequence[Value], scale
     return run.fma(scale, total) if scale else run + total
 
 
-def is_gemv(dispatch: Dispatch) -> bool:
+def is_gemv(dispatch: Dispatch, products: int = 1) -> bool:
     """Whether it multiplies so few rows by packed weights that reading those takes most of its time."""
-    if len(dispatch.reductions) != 1 or not dispatch.reductions[0].is_product or ZERO in dispatch.extents:
+    if not len(dispatch.reductions) == len(dispatch.products) == products or ZERO in dispatch.extents:
         return False
-    roles = Roles.of(dispatch.reductions[0], dispatch.extents)
+    roles = Roles.of(dispatch.products[0], dispatch.extents)
     if not roles.has_few_rows(dispatch.extents) or Space(dispatch, roles.depth).size.constant is None:
         return False
     if dispatch.reductions[0].has_sorted_rows or any(map(dispatch.spans_reduction, dispatch.results)):
         return False
-    return _panel_width(dispatch, roles) > 0
+    width, *others = {_panel_width(dispatch, each, roles) for each in dispatch.products}
+    return width > 0 and not others
 
 
-def _panel_width(dispatch: Dispatch, roles: Roles) -> int:
+def _panel_width(dispatch: Dispatch, product: Generic, roles: Roles) -> int:
     """What the right operand loads must all be in panels of its columns, and safe to read to their end."""
     if len(roles.columns) != 1:
         return 0
-    product, (dim,) = dispatch.reductions[0], roles.columns
+    (dim,) = roles.columns
     # Without an upper bound, so that no index is simplified in a way that holds only within the extent.
     column = variable("column", 0, None)
     loops = (*dispatch.loops[:dim], column, *dispatch.loops[dim + 1 :])

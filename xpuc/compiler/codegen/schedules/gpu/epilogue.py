@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import reduce
+from itertools import islice
 from operator import add
 
 from xpuc.compiler.codegen.schedules.common.gemm import Corner, Gemm
@@ -17,7 +18,7 @@ from xpuc.passes.fusion.roots import arithmetic_cost
 
 _LANES = 4
 _MOST_UNROLLED = 4
-_MOST_XMX_PREFETCHES = 8
+_MOST_PREFETCHES = 8
 """Vectors of results whose operands fit in the registers beside all the accumulators."""
 _MOST_UNROLLED_WORK = 12
 """Operations on an element. A loop saves code, but choosing its registers costs about six more."""
@@ -34,12 +35,13 @@ class _Place:
 
 def _prepare(gemm: Gemm, corner: Corner, offsets: Sequence[tuple[Expr, Expr]]) -> list[_Place]:
     """The places at these rows and columns from `corner`, with their loads on the way."""
-    (batch, first_row, first_column), places = corner, []
+    (batch, first_row, first_column), dispatch, places = corner, gemm.dispatch, []
+    epilogue = [root for root in dispatch.roots if all(root != each.op for each in dispatch.products)]
     for down, across in offsets:
         row, has_row = confine(first_row + down, gemm.rows.size)
         column, has_column = confine(first_column + across, gemm.columns.size)
         places.append(_Place(down, across, gemm.output(batch, row, column), (*has_row, *has_column)))
-        gemm.evaluator.prefetch(gemm.dispatch.reads_of(gemm.dispatch.roots[1:], places[-1].loops))
+        gemm.evaluator.prefetch(dispatch.reads_of(epilogue, places[-1].loops))
     return places
 
 
@@ -53,7 +55,7 @@ def write_from_registers(gemm: Gemm, patch: Patch, corner: Corner) -> None:
         )
     ):
         vectors = in_vectors(elements, gemm.columns.size)
-        together = _MOST_XMX_PREFETCHES if patch.unit.instruction.kind == "xmx" else len(vectors)
+        together = len(vectors) if patch.unit.instruction.kind == "fma" else _MOST_PREFETCHES
         for start in range(0, len(vectors), together):
             strip = vectors[start : start + together]
             totals = {(first + own_row + row, own_column + at): total for row, at, total in strip}
@@ -78,9 +80,13 @@ class Epilogue:
         self.rows, self.columns, self.split_k = rows, columns, split_k
         self.stride = columns + padding
         self._lanes = _LANES if divides(_LANES, gemm.columns.size) else 1
-        self.memory = memory or LocalMemory(self.k, F32.with_lanes(_LANES), split_k * rows * self.stride)
+        self._pieces = range(split_k * len(gemm.dispatch.products))
+        self.memory = memory or LocalMemory(
+            self.k, F32.with_lanes(_LANES), len(self._pieces) * rows * self.stride
+        )
 
     def offset(self, piece: Expr, row: Expr, column: Expr) -> Expr:
+        """The pieces of a pair's second GEMV follow those of its first."""
         return (piece * self.rows + row) * self.stride + column
 
     def prefetch(self, corner: Corner, item: Expr, group_size: int) -> None:
@@ -98,10 +104,12 @@ class Epilogue:
         with k.loop(turns // together) as lap:
             for place in self._places(corner, item, group_size, lap * together, together):
                 with k.when(k.holds([self.rows - 1 - place.down, *place.conditions])):
-                    offsets = (
-                        self.offset(Expr.of(each), place.down, place.across) for each in range(self.split_k)
+                    pieces = (self.offset(Expr.of(each), place.down, place.across) for each in self._pieces)
+                    total, *paired = (
+                        reduce(add, map(self.memory.load, islice(pieces, self.split_k)))
+                        for _ in self.gemm.dispatch.products
                     )
-                    self.gemm.evaluator.finish_gemm(reduce(add, map(self.memory.load, offsets)), place.loops)
+                    self.gemm.evaluator.finish_gemm(total, place.loops, *paired)
 
     def _turns(self, group_size: int) -> int:
         return -(-self.rows * self.columns // (self._lanes * group_size))

@@ -1,120 +1,145 @@
 """GEMV on a GPU: a few rows times packed weights, as in decoding. Memory sets the pace.
 
-A work-group streams one panel. Its work-items lie four columns apart, and the rest share the depth.
+A work-group streams one panel, or one of each weight of a pair. Its work-items lie four columns apart, and
+the rest share the depth.
 """
 
+import math
+from collections.abc import Iterator
 from functools import reduce
+from itertools import islice, product
 from operator import add
 
 from xpuc.compiler.codegen.evaluator import Evaluator
 from xpuc.compiler.codegen.schedules.common.gemm import Codes, Gemm, add_run
-from xpuc.compiler.codegen.schedules.common.space import divides, next_power_of_two
 from xpuc.compiler.codegen.schedules.gpu.epilogue import Epilogue
 from xpuc.compiler.codegen.spirv.builder import Value, Variable
 from xpuc.compiler.codegen.spirv.kernel import Kernel
 from xpuc.compiler.codegen.spirv.memory import LocalMemory
 from xpuc.compiler.codegen.spirv.types import F32
-from xpuc.ir.expr import ZERO, Expr, ceil_div, minimum
+from xpuc.ir.expr import ZERO, Expr, ceil_div
 from xpuc.ir.views import confine
 
 _LANES = 4
-_RUN = 4
-"""Steps of the depth that a work-item takes together: one scale, and one vector of the left operand."""
-_RUN_IN_WORDS = 8
-_GROUP_SIZE = 256
-"""The least, and what any GPU allows."""
-_RESIDENT_WORK_ITEMS = 2048
-"""Of a compute unit. It takes about so many to keep the memory busy."""
+_ROW_REGISTERS = 128
+"""With so many for each row, a work-item takes two words of codes at a time."""
+_GROUP_SIZES = (128, 256, 512)
+_PORTABLE_GROUP_SIZE = 256
+_RESIDENT_WORK_ITEMS = 1024
+"""Of a compute unit. Work-groups are as large as lets them all run at once."""
 _PIECES = 8
 """The work-items' accumulators are added in two stages, and the first leaves this many."""
-_MOST_UNROLLED = 4
-"""Runs whose loads are on their way together, where there are too few work-items."""
 
 
 def emit_gpu_gemv(kernel: Kernel, evaluator: Evaluator) -> str:
-    k, gemm = kernel.k, Gemm(evaluator)
-    rows, width, words = gemm.most_rows, gemm.panel, gemm.words
-    run = _RUN_IN_WORDS if words and divides(_RUN_IN_WORDS, gemm.depth.size) else _RUN
+    k, gemms = kernel.k, [Gemm(evaluator, number) for number in range(len(evaluator.dispatch.products))]
+    gemm = gemms[0]
+    rows, width, depth, run = gemm.most_rows, gemm.panel, gemm.depth.size.offset, _run_of(gemms)
     across, panels = width // _LANES, ceil_div(gemm.columns.size, width)
-    runs = ceil_div(gemm.depth.size, run).offset
-    wanted = k.target.compute_units * _RESIDENT_WORK_ITEMS // max((gemm.batch.size * panels).typical, 1)
-    most_items = max(min(next_power_of_two(wanted), k.target.max_group_size), _GROUP_SIZE)
-    turns = -(-runs // (most_items // across))
-    parts = -(-runs // (turns * _PIECES)) * _PIECES
+    room = k.target.compute_units * _RESIDENT_WORK_ITEMS // max((gemm.batch.size * panels).typical, 1)
+    room = min(room, k.target.local_memory // (2 * rows * F32.with_lanes(_LANES).nbytes))
+    most = min(room // len(gemms), max(k.target.max_group_size, _PORTABLE_GROUP_SIZE))
+    items = max((size for size in _GROUP_SIZES if size <= most), default=_GROUP_SIZES[0])
+    turns = -(-depth * across // (run * items))
+    parts = -(-depth // (run * turns * _PIECES)) * _PIECES
 
     group, item = kernel.grid(gemm.batch.size * panels, parts * across)
-    batch, first_column = group // panels, group % panels * width
+    corner = batch, _, first_column = group // panels, ZERO, group % panels * width
     gemm.enter(batch)
-    part, column = item // across, item % across * _LANES
-    strip = _Strip(gemm, batch, first_column + column, run, is_ragged=turns * parts * run != gemm.depth.size)
-    unrolled = 1 if parts * across >= wanted else min(turns, _MOST_UNROLLED // rows)
-    for first, count in k.strips(Expr.of(turns), -(-turns // -(-turns // unrolled))):
-        strip.accumulate([((first + turn) * parts + part) * run for turn in range(count)])
+    part, lanes = item // across, item % across * _LANES + k.lane(_LANES)
+    strips = [_Strip(each, batch, first_column + lanes, run) for each in gemms]
+    _multiply(strips, part * run, parts * run, turns)
 
-    partial, epilogue = (
-        LocalMemory(k, F32.with_lanes(_LANES), rows * parts * width),
-        Epilogue(gemm, rows, width, _PIECES),
-    )
-    lanes = column + k.lane(_LANES)
-    for row, total in enumerate(strip.totals):
-        partial.store((row * parts + part) * width + lanes, total.get())
+    totals = [total for strip in strips for total in strip.totals]
+    partial = LocalMemory(k, F32.with_lanes(_LANES), len(totals) * parts * width)
+    for line, total in enumerate(totals):
+        partial.store((line * parts + part) * width + lanes, total.get())
+    epilogue = Epilogue(gemm, rows, width, _PIECES)
+    epilogue.prefetch(corner, item, parts * across)
     k.barrier()
     with k.when(k.below(part, _PIECES)):
-        for row in range(rows):
-            others = range(row * parts, (row + 1) * parts, _PIECES)
+        for line, (number, row) in enumerate(product(range(len(gemms)), range(rows))):
+            others = range(line * parts, (line + 1) * parts, _PIECES)
             joined = reduce(add, (partial.load((other + part) * width + lanes) for other in others))
-            epilogue.memory.store(epilogue.offset(part, Expr.of(row), lanes), joined)
-    epilogue.write((batch, ZERO, first_column), item, parts * across)
-    return f"GEMV {rows}x{width}, split-K {parts}"
+            epilogue.memory.store(epilogue.offset(number * _PIECES + part, Expr.of(row), lanes), joined)
+    epilogue.write(corner, item, parts * across)
+    return f"GEMV {rows}x{width}, split-K {parts}" + ", a pair" * (len(gemms) > 1)
+
+
+def _run_of(gemms: list[Gemm]) -> int:
+    """The steps of the depth that a work-item takes together: a vector of a row, or whole words of codes."""
+    gemm = gemms[0]
+    words = 1 + (gemm.most_rows * _ROW_REGISTERS <= gemm.evaluator.k.target.registers)
+    steps = max(words * codes.per_word if (codes := each.codes[1]) else _LANES for each in gemms)
+    return math.gcd(gemm.depth.size.offset, steps)
+
+
+def _multiply(strips: list["_Strip"], first: Expr, stride: int, turns: int) -> None:
+    """Each run is loaded while the one before it is multiplied. Only the last may lie past the depth."""
+    k, depth = strips[0].k, strips[0].gemm.depth.size
+
+    def load(turn: Expr) -> list[Value]:
+        return [each for strip in strips for each in strip.load(confine(first + turn * stride, depth)[0])]
+
+    def accumulate(loaded: Iterator[Value], exists: Value | None) -> None:
+        for strip in strips:
+            strip.accumulate(loaded, exists)
+
+    loaded = load(ZERO)
+    if turns > 1:
+        held = [(Variable(_as_words(each)), each.type.element) for each in loaded]
+        with k.loop(turns - 1, is_rolled=strips[0].has_nibbles and k.target.flavour == "shader") as turn:
+            present = [own.get().reinterpret(element) for own, element in held]
+            for (own, _), each in zip(held, load(turn + 1), strict=True):
+                own.set(_as_words(each))
+            accumulate(iter(present), None)
+        loaded = [own.get().reinterpret(element) for own, element in held]
+    accumulate(iter(loaded), k.below(first + (turns - 1) * stride, depth))
 
 
 class _Strip:
     """A work-item's accumulators: a vector of columns for each row. Spare rows repeat the last real one."""
 
-    def __init__(self, gemm: Gemm, batch: Expr, column: Expr, run: int, *, is_ragged: bool) -> None:
-        self.gemm, self.k, self.batch, self.run, self.is_ragged = (
-            gemm,
-            gemm.evaluator.k,
-            batch,
-            run,
-            is_ragged,
-        )
-        self.columns = column + self.k.lane(_LANES)
-        self.words = gemm.words if run == _RUN_IN_WORDS else None
+    def __init__(self, gemm: Gemm, batch: Expr, columns: Expr, run: int) -> None:
+        self.gemm, self.k, self.batch, self.columns, self.run = gemm, gemm.evaluator.k, batch, columns, run
+        words, self.lanes = gemm.words, min(run, _LANES)
+        self.words = words if words and run % words.per_word == 0 else None
+        self.has_nibbles = bool(self.words and self.words.bits == 4)
+        """Then instructions set the pace as much as memory, and a rolled loop overlaps the two best."""
+        self.steps = range(0, run, self.words.per_word if self.words else 1)
         self.rows = [confine(Expr.of(row), gemm.rows.size)[0] for row in range(gemm.most_rows)]
         self.totals = [Variable(self.k.constant(0, F32.with_lanes(_LANES))) for _ in self.rows]
 
-    def accumulate(self, firsts: list[Expr]) -> None:
-        """Add the products of some runs. Past the end of the depth it rereads the last, and adds nothing."""
-        size, k = self.gemm.depth.size, self.k
-        if divides(self.run, size):
-            runs = [confine(first, size) if self.is_ragged else (first, ()) for first in firsts]
-            steps = self.run
-        else:
-            places = [first + step for first in firsts for step in range(self.run)]
-            runs, steps = [(minimum(at, size - 1), (size - 1 - at,)) for at in places], 1
-        loaded = [self._load(first, steps) for first, _ in runs]
-        for (first, conditions), values in zip(runs, loaded, strict=True):
-            self._add(first, steps, values, k.holds(conditions))
+    def load(self, first: Expr) -> list[Value]:
+        """A run as it is stored: the weight, its scales if it has any, and then each row."""
+        gemm, words, place = self.gemm, self.words, (self.batch, self.columns)
+        loaded = [
+            words.words(*place, first + at) if words else gemm.load(1, *place, first + at)
+            for at in self.steps
+        ]
+        if isinstance(words, Codes):
+            loaded.append(words.stored_scales(*place, first))
+        depths = [first + at + self.k.lane(self.lanes) for at in range(0, self.run, self.lanes)]
+        lefts = [gemm.load(0, self.batch, row, depth) for row in self.rows for depth in depths]
+        # Conversions at the end of a turn make NVIDIA's driver issue a pair's loads at its start.
+        is_widened = self.has_nibbles and len(gemm.dispatch.products) > 1
+        return loaded + [each.to("f32") if is_widened else each for each in lefts]
 
-    def _load(self, first: Expr, steps: int) -> list[Value]:
-        """Of the weight, as it is stored."""
-        if self.words:
-            depths = range(0, steps, self.words.per_word)
-            return [self.words.words(self.batch, self.columns, first + at) for at in depths]
-        return [self.gemm.load(1, self.batch, self.columns, first + step) for step in range(steps)]
-
-    def _add(self, first: Expr, steps: int, loaded: list[Value], exists: Value | None) -> None:
-        words, lanes = self.words, min(steps, _LANES)
-        rights = [each for value in loaded for each in (words.unpack(value) if words else [value.to("f32")])]
-        scale = words.scales(self.batch, self.columns, first) if isinstance(words, Codes) else None
-        for row, total in zip(self.rows, self.totals, strict=True):
-            lefts = [
-                self.gemm.load(0, self.batch, row, first + at + self.k.lane(lanes))
-                for at in range(0, steps, lanes)
-            ]
+    def accumulate(self, loaded: Iterator[Value], exists: Value | None) -> None:
+        """It takes as much of `loaded` as `load` gave."""
+        words = self.words
+        stored = islice(loaded, len(self.steps))
+        rights = [each for value in stored for each in (words.unpack(value) if words else [value.to("f32")])]
+        scale = next(loaded).to("f32") if isinstance(words, Codes) else None
+        for total in self.totals:
+            vectors = [each.to("f32") for each in islice(loaded, self.run // self.lanes)]
             before = total.get()
             after = add_run(
-                before, [each.to("f32").lane(n) for each in lefts for n in range(lanes)], rights, scale
+                before, [each.lane(n) for each in vectors for n in range(self.lanes)], rights, scale
             )
             total.set(exists.select(after, before) if exists else after)
+
+
+def _as_words(value: Value) -> Value:
+    """A driver would give each half a register, and wait for the load to fill them."""
+    return value if value.type.nbytes % 4 else value.reinterpret("i32")
