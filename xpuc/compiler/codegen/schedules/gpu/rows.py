@@ -13,6 +13,7 @@ from xpuc.compiler.codegen.spirv.memory import LocalMemory
 from xpuc.compiler.codegen.spirv.types import Type
 from xpuc.ir.expr import ONE, Expr, Index, ceil_div, delinearize, minimum, product
 from xpuc.ir.ops import element_bytes
+from xpuc.ir.shapes import LARGEST_INDEX
 from xpuc.targets.profiles import Target
 
 _GROUP_SIZE = 256
@@ -24,6 +25,8 @@ _MANY_GROUPS = 64
 """For each compute unit. From there on, a few vectors to a work-item still fill the device."""
 _FEW_GROUPS = 8
 """Up to this many a unit, work-items have registers to spare and little to hide their waits behind."""
+_FEW_ROWS = 8
+"""These leave a device idle anyway, so they get the work-items for their greatest length."""
 _BYTES_IN_FLIGHT = 32
 _PATCH_WIDTH = 4
 
@@ -41,6 +44,8 @@ class RowTile:
         run = (walk.steps if walk.along_row else walk.rows).split(walk.offsets)[1]
         lanes = 4 if walk.takes_vectors and run.dims and divides(4, run.size) else 1
         rows, steps = walk.rows.size.typical, walk.steps.size.typical
+        if walk.rows.size.interval[1] <= _FEW_ROWS:
+            steps = int(min(walk.steps.size.interval[1], LARGEST_INDEX))
         rows, steps = (rows, steps // lanes) if walk.along_row else (rows // lanes, steps)
 
         parts = min(next_power_of_two(-(-steps // _UNROLLED_STEPS)), _GROUP_SIZE) if walk.any_order else 1
