@@ -108,6 +108,14 @@ def test_rows_that_are_sorted_by_expert(check, bits, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("bits", [4, 8])
+def test_few_rows_go_straight_to_registers_beside_codes(check, bits, monkeypatch):
+    force_tile(monkeypatch, GpuTile(16, 16, 64, 2, 16, 16, direct=(True, True)))
+    model, inputs = linear_layers([(20, 203, 53), (7, 192, 32)])
+    check(with_codes(model, bits), inputs, quantize=f"int{bits}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bits", [4, 8])
 def test_a_convolution_expands_its_codes_in_registers(check, bits, monkeypatch):
     """Unless its channels end within a group. Then they are staged."""
     tiles = {True: packed(16, 32, 32, 1, 16, 16), False: GpuTile(16, 16, 32, 1, 16, 16)}

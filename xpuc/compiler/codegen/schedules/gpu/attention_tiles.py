@@ -186,6 +186,8 @@ class AttentionPlanner:
         rates, depth = RATES[instruction.kind], tile.padded_depth(heads)
         width = depth + tile.columns
         lines = tile.teams * tile.keys * width / (1 + instruction.in_pairs)
+        # Where it was measured, fetching a block and storing it each take as long as a team's read.
+        lines += 2 * tile.keys * width * (instruction.kind == "cooperative")
         lines += tile.rows * depth * get_args(Queries).index(tile.queries) ** 2
         multiplying = (
             tile.rows * tile.keys * (width / rates.products + _SOFTMAX_INSTRUCTIONS / rates.instructions)

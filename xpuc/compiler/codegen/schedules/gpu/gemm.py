@@ -1,5 +1,6 @@
 """GEMMs and convolutions on any GPU: each team of a work-group multiplies a patch of its tile."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -28,6 +29,7 @@ from xpuc.compiler.codegen.schedules.matrix.sources import (
     Packed,
     Round,
     Share,
+    Shuffled,
     Source,
     Staged,
 )
@@ -39,6 +41,9 @@ from xpuc.compiler.codegen.spirv.types import F32
 from xpuc.ir.dialect import PROBE
 from xpuc.ir.expr import ZERO, Expr, ceil_div, delinearize, minimum, product
 from xpuc.targets.matrices import LEFT, RIGHT
+
+_BAND = 8
+"""Tiles go down this far before they go across, so that those which run at once share both operands."""
 
 
 def emit_gpu_gemm(kernel: Kernel, evaluator: Evaluator, span: RowSpan | None = None) -> str:
@@ -67,9 +72,10 @@ class _Group:
         tiles = gemm.count_tiles(tile.rows, tile.columns)
         group, self.item = kernel.grid(product(tiles), self.group_size)
         kernel.doubles_registers = planner.doubles_registers(tile)
-        batch, row, column = delinearize(group, tiles)
+        band = math.gcd(_BAND, tiles[1].content)
+        batch, bands, column, row = delinearize(group, [tiles[0], tiles[1] // band, tiles[2], Expr.of(band)])
         gemm.enter(batch, tile.rows)
-        self.corner: Corner = batch, row * tile.rows, column * tile.columns
+        self.corner: Corner = batch, (bands * band + row) * tile.rows, column * tile.columns
         self.rounds = ceil_div(gemm.depth.size, tile.depth)
         self.slots = int(min(tile.prefetch_rounds, max(self.rounds.interval[1], 1)))
 
@@ -110,6 +116,8 @@ class _Group:
             return Expanded(share, self.planner.expanded, batch, self.patch.order)
         if role == RIGHT and gemm.words:
             return Packed(share, gemm.words, batch, self.patch.order)
+        if self.planner.expanded:
+            return Shuffled(share, Operand.of(gemm, role, batch), self.planner.expanded)
         return Gathered(share, Operand.of(gemm, role, batch))
 
     def _loader(self, role: int, local: LocalTile) -> Callable[[Expr, int], TileLoader]:
@@ -165,7 +173,8 @@ class _Group:
         )
         rounds = self.rounds - has_tail
         if rounds != 0:
-            with k.loop(ceil_div(rounds, self.slots), is_tight=self.unit.instruction.kind == "xmx") as lap:
+            is_tight, is_rolled = self.unit.instruction.kind == "xmx", self.planner.is_rolled(tile)
+            with k.loop(ceil_div(rounds, self.slots), is_tight=is_tight, is_rolled=is_rolled) as lap:
                 for slot in range(self.slots):
                     with k.when(k.below(lap * self.slots + slot, rounds) if slot else None):
                         self._round(lap * self.slots + slot, slot)

@@ -24,8 +24,9 @@ _WINDOWED_LOAD_FACTOR = 2
 _VECTOR_STEP_OVERHEAD = 4
 """What a work-item spends on a step of K under FMA, in multiply-adds, besides one for each accumulator."""
 _EXPANSION_INSTRUCTIONS = 5
-"""From a code to a weight."""
+"""From a code to a weight that is staged. In registers, all but one hide behind the products."""
 _SECTION_CYCLES = 200
+_LARGE_PATCH = 64 * 32
 _FEW_ROWS = 192
 _MOST_SUBGROUPS = 32
 _ROUND_INSTRUCTIONS = 40
@@ -177,6 +178,7 @@ PACKED_TILES = [
     _packed(64, 384, 64, (64, 32)),
     _packed(64, 256, 64, (64, 32)),
     _packed(64, 256, 128, (64, 32)),
+    _packed(64, 192, 64, (64, 48)),
     _packed(64, 128, 128, (64, 32)),
     _packed(64, 128, 64, (64, 32)),
     _packed(64, 128, 32, (64, 32)),
@@ -199,6 +201,19 @@ PACKED_TILES = [
     _packed(16, 16, 512, (16, 16), 8, 2),
 ]
 """For cooperative matrices and a packed weight. A weight's columns are best left to one sub-group."""
+UNSTAGED_TILES = [
+    GpuTile(rows, columns, depth, split_k, rows, columns, direct=(True, True))
+    for rows, columns, depth, split_k in [
+        (32, 64, 128, 4),
+        (32, 32, 256, 4),
+        (32, 32, 512, 8),
+        (16, 64, 256, 8),
+        (16, 32, 256, 4),
+        (16, 32, 512, 8),
+        (16, 32, 1024, 16),
+    ]
+]
+"""For few rows and a quantized weight. A sub-group runs through its share of the depth with no barrier."""
 
 
 def _xmx_tiles(instruction: MatrixInstruction, least: int, direct: tuple[bool, bool]) -> Iterator[GpuTile]:
@@ -294,6 +309,8 @@ class Planner:
             return _xmx_tiles(instruction, share, (self.surfaces[LEFT], is_direct))
         if instruction.kind == "fma":
             return iter(VECTOR_TILES)
+        if self.expanded and self.gemm.is_a_view(LEFT) and len(self.gemm.depth.dims) == 1:
+            return iter(PACKED_TILES + UNSTAGED_TILES)
         if self.expanded or (instruction.layouts and self.gemm.packed):
             return iter(PACKED_TILES)
         return iter(MATRIX_TILES)
@@ -307,6 +324,11 @@ class Planner:
     def leaves_from_registers(self, tile: GpuTile) -> bool:
         """A cooperative matrix's columns are too scattered for that, unless they are interleaved."""
         return tile.split_k == 1 and (self.instruction.kind != "cooperative" or tile.direct[RIGHT])
+
+    def is_rolled(self, tile: GpuTile) -> bool:
+        """In an unrolled loop, NVIDIA's driver delays a large patch's weights to the end of a round."""
+        is_large = tile.accumulators >= _LARGE_PATCH
+        return is_large and tile.direct == (False, True) and len(self.gemm.depth.dims) == 1
 
     def doubles_registers(self, tile: GpuTile) -> bool:
         return (
@@ -381,7 +403,8 @@ class Planner:
         lines += sum(2 * tile.side(role) for role in (LEFT, RIGHT) if not tile.direct[role])
         sharing = lines * Type(instruction.left).nbytes / rates.cached_bytes
         is_expanded = bool(self.gemm.codes[RIGHT]) and not instruction.is_integer
-        expanding = is_expanded * tile.columns * _EXPANSION_INSTRUCTIONS / rates.instructions
+        per_code = 1 if self.expanded else _EXPANSION_INSTRUCTIONS
+        expanding = is_expanded * tile.columns * per_code / rates.instructions
         is_staged = instruction.kind == "xmx" and not all(tile.direct)
         overhead = is_staged * _ROUND_INSTRUCTIONS * (1 + is_windowed) * tile.patch_count * instruction.width
         return tile.depth * (loading + multiplying + sharing + expanding) + overhead / rates.instructions

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from xpuc.compiler.codegen.schedules.common.gemm import Codes, Words
 from xpuc.compiler.codegen.schedules.intel.blocks import read_lanes
@@ -13,7 +14,7 @@ from xpuc.compiler.codegen.schedules.matrix.unit import Fragment, MatrixUnit
 from xpuc.compiler.codegen.spirv.builder import Value, Variable, vector
 from xpuc.ir.expr import ZERO, Expr, ceil_div
 from xpuc.ir.layout import WORDS_PER_STEP
-from xpuc.targets.matrices import RIGHT, MatrixInstruction
+from xpuc.targets.matrices import LEFT, RIGHT, MatrixInstruction
 
 
 @dataclass(frozen=True)
@@ -145,21 +146,21 @@ class Gathered(Source):
         return unit.fragment(role, elements)
 
 
-class Packed(Source):
-    """A weight that lies in the instruction's words goes straight to registers. The cache shares it out.
+class Direct(Source):
+    """An operand whose words go straight to registers. The cache shares it out.
 
     A cooperative matrix's registers are filled for a later round once they have been multiplied. Intel's
     GPUs hide a load behind their other threads instead.
     """
 
-    def __init__(self, share: Share, words: Words, batch: Expr, order: Interleaving) -> None:
+    def __init__(self, share: Share, depth: int) -> None:
+        """`depth` is the steps that one load covers."""
         super().__init__(share)
-        self.words, self.batch, self.order = words, batch, order
-        self.steps_a_load = 1
+        self._steps_a_load = depth // self.unit.depth
         self._held: dict[int, list[list[Variable]]] = {}
 
     def start(self, slot: int) -> None:
-        if self.order.fragments:
+        if self.unit.instruction.kind == "cooperative":
             self._held[slot] = [list(map(Variable, self._load(step))) for step in self._loads(Expr.of(slot))]
 
     def steps(self, round: Round) -> Iterator[Sequence[Fragment]]:
@@ -173,7 +174,21 @@ class Packed(Source):
                     register.set(value)
 
     def _loads(self, round: Expr) -> list[Expr]:
-        return self.share.steps(round)[:: self.steps_a_load]
+        return self.share.steps(round)[:: self._steps_a_load]
+
+    @abstractmethod
+    def _load(self, step: Expr) -> list[Value]: ...
+
+    @abstractmethod
+    def _fragments(self, loaded: list[Value], step: Expr, round: Round) -> Iterator[list[Fragment]]: ...
+
+
+class Packed(Direct):
+    """A weight that lies in the instruction's words."""
+
+    def __init__(self, share: Share, words: Words, batch: Expr, order: Interleaving, depth: int = 0) -> None:
+        super().__init__(share, depth or share.unit.depth)
+        self.words, self.batch, self.order = words, batch, order
 
     def _fragments(self, loaded: list[Value], step: Expr, round: Round) -> Iterator[list[Fragment]]:
         yield [from_words(self.share, each, step, self.words, round) for each in loaded]
@@ -223,15 +238,14 @@ class Expanded(Packed):
     """A quantized weight, whose codes a work-item turns into halves two at a time, in its own registers.
 
     Four work-items share a column, and each loads eight steps of it. One mask takes two codes from the two
-    halves of a word. So the steps come in an order of their own, in which the left operand must be staged.
+    halves of a word. So the steps come in an order of their own, in which the left operand must come too.
     """
 
     words: Codes
     RUN = 32
 
     def __init__(self, share: Share, codes: Codes, batch: Expr, order: Interleaving) -> None:
-        super().__init__(share, codes, batch, order)
-        self.steps_a_load = self.RUN // self.unit.depth
+        super().__init__(share, codes, batch, order, self.RUN)
 
     @staticmethod
     def suits(instruction: MatrixInstruction) -> bool:
@@ -256,7 +270,7 @@ class Expanded(Packed):
             within(step, self.share.tile[1], codes.padded_depth),
         )
         for columns in self._vectors:
-            loaded.append(codes.stored_scales(self.batch, columns, group))
+            loaded.append(codes.stored_scales(self.batch, columns, group).reinterpret("i32"))
             loaded += [codes.words(self.batch, columns, first + at) for at in range(0, 8, codes.per_word)]
         return loaded
 
@@ -278,10 +292,52 @@ class Expanded(Packed):
     def _pair(self, words: list[Value], scales: Value, lane: int, pair: int) -> Value:
         """Each code goes into the mantissa of 1024. The scale is raised, or it could underflow."""
         bits, (number, place) = self.words.bits, divmod(pair, self.words.per_word // 2)
-        half, word = 1 << bits - 1, words[number].lane(lane).shift_in_zeros(place * bits)
-        biased = (word & (2 * half - 1) * 0x10001 ^ (0x6400 + half) * 0x10001).reinterpret("f16")
-        scale = self.k.once((self, scales, lane), lambda: (scales.lane(lane).to("f32") * half).to("f16"))
-        return biased.fma(1 / half, -1024 / half - 1) * scale
+        k, half, (byte, at) = self.k, 1 << bits - 1, divmod(place * bits, 8)
+        codes = words[number].lane(lane).shift_in_zeros(byte * 8) & (2 * half - 1 << at) * 0x10001
+        biased = (codes ^ k.second_constant((0x6400 + (half << at)) * 0x10001)).reinterpret("f16")
+        raised = k.once((self, scales), lambda: (scales.reinterpret("bf16").to("f32") * half).to("f16"))
+        return biased.fma(1 / (half << at), -1024 / (half << at) - 1) * raised.lane(lane)
+
+
+class Shuffled(Direct):
+    """The left operand beside `Expanded`, where its rows are so few that staging would only add barriers.
+
+    A work-item loads the same eight steps of its rows as of its columns.
+    """
+
+    def __init__(self, share: Share, operand: Operand, codes: Codes) -> None:
+        super().__init__(share, Expanded.RUN)
+        self._operand, downs = operand, dict.fromkeys(row for row, _ in self.unit.offsets(LEFT))
+        self._rows = [start + down for start in share.starts for down in downs]
+        self._steps = {Expanded.shuffle(codes, Expr.of(step)).offset: step for step in range(8)}
+        """By where the instructions have them."""
+
+    def _load(self, step: Expr) -> list[Value]:
+        """Two vectors of each row."""
+        k, share, operand, loaded = self.k, self.share, self._operand, []
+        first_row = share.corner + share.along + self.unit.place(LEFT)[0]
+        for row, at in product(self._rows, (0, 4)):
+            depth, conditions = within(
+                step + self.unit.item % 4 * 8 + at + k.lane(4), share.tile[1], operand.depth
+            )
+            value = operand.load(within(first_row + row, share.tile[0], operand.side)[0], depth).spread(4)
+            loaded.append(
+                (exists.select(value, 0) if (exists := k.holds(conditions)) else value).reinterpret("i32")
+            )
+        return loaded
+
+    def _fragments(self, loaded: list[Value], step: Expr, round: Round) -> Iterator[list[Fragment]]:
+        unit, halves = self.unit, [each.reinterpret("f16") for each in loaded]
+
+        def element(row: int, place: int) -> Value:
+            number, lane = divmod(self._steps[place], 4)
+            return halves[2 * self._rows.index(row) + number].lane(lane)
+
+        for first in range(0, Expanded.RUN, unit.depth):
+            yield [
+                unit.fragment(LEFT, [element(start + row, first + at) for row, at in unit.offsets(LEFT)])
+                for start in self.share.starts
+            ]
 
 
 def from_words(share: Share, loaded: Value, step: Expr, words: Words, round: Round) -> Fragment:
