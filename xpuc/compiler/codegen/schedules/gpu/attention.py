@@ -89,7 +89,7 @@ class _Group:
         totals = [Patch(unit, self.rows, columns) for _ in range(tile.columns // tile.value_columns)]
         blocks = ceil_div(heads.keys_seen(self.first_row + tile.rows), tile.keys)
         # Unrolled, a patch of several instructions' rows spills.
-        is_rolled = not self.is_fma and len(self.rows) > 1
+        is_rolled = tile.instruction.kind == "cooperative" and len(self.rows) > 1
         with k.loop(blocks, is_tight=tile.instruction.kind == "xmx", is_rolled=is_rolled) as block:
             first = block * tile.keys
             scores, factor = self._scores(self._products(queries, first), first)

@@ -327,7 +327,7 @@ class Planner:
 
     def is_rolled(self, tile: GpuTile) -> bool:
         """In an unrolled loop, NVIDIA's driver delays a large patch's weights to the end of a round."""
-        is_large = tile.accumulators >= _LARGE_PATCH
+        is_large = self.instruction.kind == "cooperative" and tile.accumulators >= _LARGE_PATCH
         return is_large and tile.direct == (False, True) and len(self.gemm.depth.dims) == 1
 
     def doubles_registers(self, tile: GpuTile) -> bool:
