@@ -228,3 +228,30 @@ def test_a_write_reaches_each_name_of_a_tensor(function):
 def test_a_write_that_a_copy_would_miss_is_refused(function):
     with pytest.raises(xpuc.XpucError, match=r"test_scripted_control_flow.py:\d+.*may share memory.*clone"):
         compile_counted(function)
+
+
+class Euler(nn.Module):
+    def forward(self, y, end):
+        time, steps, scale = 0.0, 0, 1.0
+        while time < float(end):
+            y, time, steps, scale = y + 0.1 * y, time + 0.1, steps + 1, scale * 1e-6
+        return y, steps, scale > 0
+
+
+class Converging(nn.Module):
+    def forward(self, y, end):
+        for _ in range(100):
+            y = y / 2
+            if y.norm() < 1e-3 / end:
+                break
+        return y
+
+
+@pytest.mark.parametrize("kind", [Euler, Converging])
+def test_a_loop_runs_as_often_as_pythons(kind):
+    """Ten steps of 0.1 fall short of 1 in float64 and not in float32. A hundred forks would be too many."""
+    torch.jit.script(kind()).save("model.pt")
+    artifact = xpuc.compile("model.pt", (torch.ones(2), torch.tensor(2.0)), targets=["cpu"])
+    with load(artifact, "cpu") as run:
+        for end in torch.tensor([1.0, 2.0]):
+            assert_same(run(torch.ones(2), end), kind()(torch.ones(2), end))

@@ -119,3 +119,21 @@ def test_one_step_serves_any_number_of_targets(compiled, target):
         for each in (batch(7), batch(0), batch(1), *for_one_scale, batch(2, (0.001, 0.002))):
             assert_same(step(*each), eager_step(model, detection_loss, optimizer, *each), "loss")
         assert_same_state(step, model, 1e-4)
+
+
+@pytest.mark.slow
+def test_a_path_on_which_nothing_trains_is_no_obstacle():
+    class Experts(nn.ModuleList):
+        def forward(self, x):
+            result = torch.zeros_like(x)
+            for expert, chosen in zip(self, (x[:, 0] > 0, x[:, 0] <= 0), strict=True):
+                if chosen.any():
+                    result[chosen] += expert(x[chosen])
+            return result
+
+    model, x, y = Experts(nn.Linear(3, 3) for _ in range(2)), torch.randn(6, 3), torch.randn(6, 3)
+    parts = model, nn.MSELoss(), torch.optim.SGD(model.parameters(), lr=0.1)
+    with load(xpuc.compile_training(*parts, (x,), y, targets=["cpu"]), "cpu") as step:
+        for batch in (x, x.abs()):
+            assert_same(step(batch, y), eager_step(*parts, batch, y))
+        assert_same_state(step, model)

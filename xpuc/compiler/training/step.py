@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch._functorch._aot_autograd.functional_utils import has_data_mutation
 
 from xpuc.compiler.frontend.capture.functions import blaming
+from xpuc.compiler.frontend.paths.raising import EagerError
 from xpuc.compiler.training.examples import TARGET, Examples
 from xpuc.compiler.training.optimizer import Optimizer, State
 from xpuc.compiler.training.tensors import ModuleTensors
@@ -95,7 +96,7 @@ def _check_loss(loss: Any, name: str) -> None:
         found = f"a tensor of rank {loss.ndim}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
         raise XpucError(f"{name} returns {found}", "return one number as a tensor, such as a mean")
     if not loss.requires_grad:
-        raise XpucError(
+        raise EagerError(
             f"{name} does not depend on any parameter of the optimizer",
             "look for detach(), argmax() or no_grad() between the two",
         )

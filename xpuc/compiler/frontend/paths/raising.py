@@ -31,6 +31,10 @@ class ModelError(RuntimeError):
     """Raised on a model's behalf by code that interprets it."""
 
 
+class EagerError(XpucError):
+    """xpuc's words for what PyTorch refuses too. On one path among several, it becomes a check."""
+
+
 def original(error: BaseException) -> BaseException:
     """The error that xpuc's own explains."""
     while isinstance(error, XpucError) and error.__cause__:
@@ -42,7 +46,7 @@ def is_models_own(error: BaseException) -> bool:
     """Whether PyTorch would raise it too: a `raise` or `assert` of the model's, or an operator's check."""
     steps = list(traceback.walk_tb(error.__traceback__))
     if isinstance(error, XpucError | GuardOnDataDependentSymNode) or not steps:
-        return False
+        return isinstance(error, EagerError)
     if error.__context__ and not is_models_own(error.__context__):
         return False
     frame = steps[-1][0]

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import sympy
@@ -231,9 +231,10 @@ class _Value:
     @staticmethod
     def of(value: Any) -> "_Value":
         if isinstance(value, float | torch.SymFloat):
-            return _Value(
-                torch.float64, (), node_of(torch.ops.aten.scalar_tensor(value, dtype=torch.float64)), float
-            )
+            # It may decide how often a loop runs, so it keeps Python's precision.
+            node = node_of(torch.ops.aten.scalar_tensor(value, dtype=torch.float64))
+            node.meta["origin"] = replace(host().origin, user_f64=True)
+            return _Value(torch.float64, (), node, float)
         if isinstance(value, Tensor):
             real = _as_real(value)
             extents = tuple(map(sympy.sympify, real.shape))

@@ -21,6 +21,7 @@ from xpuc.support.sites import Site
 _SCRIPTED = re.compile(r'^\s*File "(.+)", line (\d+)(?:, in (\w+))?')
 _TRACED = re.compile(r"^(.+)\((\d+)\): (\S+)$", re.MULTILINE)
 _LOOKUPS = ("prim::GetAttr", "prim::Constant")
+_READS = ("Bool", "Int", "Float", "item", "equal", "allclose", "nonzero", "index", "masked_select")
 _CONTAINERS = {"prim::ListConstruct": list, "prim::TupleConstruct": tuple}
 _TYPES: dict[str, Any] = {
     "TensorType": torch.Tensor,
@@ -115,10 +116,11 @@ class _Frame:
         return [result] if node.outputsSize() == 1 else result if node.outputsSize() else []
 
     def _loop(self, body: Any, limit: Any, going: Any, *carried: Any) -> Sequence[Any]:
-        """Iterations are unrolled for as long as it is known that there is one more."""
-        iteration, state, may_trace = 0, list(carried), True
+        """Iterations are unrolled for as long as it is known that there is one more, unless each may fork."""
+        iteration, state, may_trace, forks = 0, list(carried), True, _may_fork(body)
         while True:
-            if may_trace and going is not False and (isinstance(going, SymBool) or isinstance(limit, SymInt)):
+            varies = isinstance(going, SymBool) or isinstance(limit, SymInt)
+            if may_trace and going is not False and (varies or (forks and iteration + 1 < limit)):
                 try:
                     if (last := self._trace(body, iteration, going, limit, state)) is not NotImplemented:
                         return list(last)
@@ -197,6 +199,15 @@ def _nodes_in(block: Any) -> Iterator[Any]:
         for inner in node.blocks():
             yield from _nodes_in(inner)
     yield block.returnNode()
+
+
+def _may_fork(body: Any) -> bool:
+    """Whether it both branches and takes a number or a size from a tensor's values."""
+    nodes = list(_nodes_in(body))
+    reads = (node for node in nodes if node.kind().removeprefix("aten::") in _READS)
+    return any(node.kind() == "prim::If" for node in nodes) and any(
+        str(node.inputsAt(0).type()) == "Tensor" for node in reads
+    )
 
 
 def _defined_by(node: Any) -> list[Any]:
