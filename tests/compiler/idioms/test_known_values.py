@@ -109,3 +109,12 @@ def test_state_that_another_shape_resets_is_refused():
     model(x)
     with pytest.raises(xpuc.XpucError, match="a later one depends on that"):
         import_model(model, (x,), None, (ROWS,))
+
+
+def test_a_known_scalar_as_an_operand_of_a_branch_or_a_loop():
+    def forward(self, x):
+        _, x = torch.while_loop(lambda i, x: i < 2, lambda i, x: (i + 1, x * 2), (torch.tensor(0), x))
+        return torch.cond(x.sum() > 0, lambda x: x * self.gain, lambda x: x - self.gain, (x,))
+
+    x = torch.rand(3)
+    assert_matches(module(forward, gain=torch.tensor(3.0)), x, further_inputs=[(-x,)])

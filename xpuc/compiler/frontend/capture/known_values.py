@@ -85,7 +85,8 @@ class KnownValues(TorchFunctionMode):
             return answer
         # PyTorch reads a tensor by itself where it wants a number, as in `x[:n]` and `x.new_full(size, n)`.
         scalars = {each for each in known if each.numel() == 1}
-        with _Items(scalars, self._read) if scalars else contextlib.nullcontext():
+        may_read = scalars and not isinstance(func, torch._ops.HigherOrderOperator)
+        with _Items(scalars, self._read) if may_read else contextlib.nullcontext():
             result = func(*args, **kwargs)
         if is_closed and (func is Tensor.__setitem__ or _is_small(result)):
             self._follow(func, args, kwargs, result)
