@@ -23,11 +23,11 @@ class Halving(nn.Module):
     def forward(self, x):
         if bool((x > 1000).any()):
             raise ValueError("too large")
-        turns = 0
+        iterations = 0
         while x.abs().max() > 1:
             x = x / 2 if x.sum() > 0 else x / 3
-            turns += 1
-        return x, turns
+            iterations += 1
+        return x, iterations
 
 
 class Collecting(nn.Module):
@@ -97,3 +97,134 @@ class Listing(nn.Module):
 def test_a_list_whose_length_varies_is_no_result():
     with pytest.raises(xpuc.XpucError, match="returns a list whose length varies"):
         compiled(Listing())
+
+
+def shared_on_entry(x, n: int):
+    y = x.clone()
+    z = y
+    for _ in range(n):
+        y.add_(1)
+        z = z * 2
+    return y, z
+
+
+def written_after_no_iteration(x, n: int):
+    y = x.clone()
+    z = y
+    for _ in range(n):
+        z = z * 2
+    z.add_(1)
+    return y, z
+
+
+def written_and_replaced(x, n: int):
+    y = x.clone()
+    z = y
+    for _ in range(n):
+        z += 1
+        z = z * 2
+    return y, z
+
+
+def written_after_two_loops(x, n: int):
+    y = x.clone()
+    z = y
+    for _ in range(n):
+        z = z * 2
+    for _ in range(n - 1):
+        z = z + 3
+    y.add_(1)
+    return y, z
+
+
+def written_after_an_inner_loop(x, n: int):
+    z = x.clone()
+    for i in range(n):
+        for _ in range(i):
+            z = z * 2
+        z += 1
+    return x + 1, z
+
+
+def swapping(x, n: int):
+    a, b, total, last = x + 1, x + 2, x + 3, x + 4
+    for _ in range(n):
+        a.add_(b)
+        a, b = b, a
+        total += a
+        last = total
+    a.mul_(2)
+    return a + last, b
+
+
+def shared_as_a_result(x, n: int):
+    y, z = x.clone(), x * 3
+    for _ in range(n):
+        z = y
+    y.mul_(10)
+    return y, z
+
+
+def shared_on_one_side(x, n: int):
+    y, z = x.clone(), x * 3
+    for i in range(n):
+        y.add_(1)
+        z = y[:] if i == 1 else z + 0
+    return y, z
+
+
+def sharing_new_memory(x, n: int):
+    y, z = x + 1, x + 2
+    for _ in range(n):
+        y.add_(1)
+        y = y * z
+        z = y
+    return y, z
+
+
+def written_in_a_list(x, n: int):
+    total, items = x.clone(), [x]
+    for _ in range(n):
+        total += 1
+        items.append(total)
+    return total, torch.stack(items)
+
+
+class Counted(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = torch.jit.script(function)
+
+    def forward(self, x, n):
+        return self.function(x, int(n))
+
+
+def compile_counted(function):
+    torch.jit.script(Counted(function).eval()).save("model.pt")
+    return xpuc.compile("model.pt", (torch.arange(4.0), torch.tensor(3)), targets=["cpu"])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        shared_on_entry,
+        written_after_no_iteration,
+        swapping,
+        written_and_replaced,
+        written_after_two_loops,
+        written_after_an_inner_loop,
+    ],
+)
+@pytest.mark.sweep(every=3)
+def test_a_write_reaches_each_name_of_a_tensor(function):
+    with load(compile_counted(function), "cpu") as run:
+        for n in range(4):
+            assert_same(run(torch.arange(4.0), torch.tensor(n)), function(torch.arange(4.0), n))
+
+
+@pytest.mark.parametrize(
+    "function", [shared_as_a_result, shared_on_one_side, sharing_new_memory, written_in_a_list]
+)
+def test_a_write_that_a_copy_would_miss_is_refused(function):
+    with pytest.raises(xpuc.XpucError, match=r"test_scripted_control_flow.py:\d+.*may share memory.*clone"):
+        compile_counted(function)

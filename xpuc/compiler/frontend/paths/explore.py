@@ -4,19 +4,17 @@ import contextlib
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 from torch import nn
 from torch.export import ExportedProgram
 from torch.nn.modules import rnn
 
-from xpuc.compiler.frontend.capture.export import Source, exported_program
 from xpuc.compiler.frontend.capture.interception import replacing, site_of
 from xpuc.compiler.frontend.capture.sources import site_of_exception, summary_of
 from xpuc.compiler.frontend.paths.empty_axes import with_unknown_extents
 from xpuc.compiler.frontend.paths.join import Path, join
-from xpuc.compiler.frontend.paths.loops import Body, BodyNeeded, bodies
+from xpuc.compiler.frontend.paths.loops import Body, BodyNeeded, bodies, revised_bodies
 from xpuc.compiler.frontend.paths.oracle import MOST_PATHS, Key, Oracle
 from xpuc.compiler.frontend.paths.raising import is_models_own, original
 from xpuc.compiler.frontend.paths.sequences import Sequences
@@ -71,6 +69,10 @@ def _explore(
             bodies.reset(token)
             if oracle.error:
                 raise oracle.error from None
+        if revised := revised_bodies(program):
+            known |= revised
+            paths, errors, plans = [], [], [{}]
+            continue
         if not oracle.has_markers:
             return program
         paths.append(Path(oracle.forks, program))
@@ -83,7 +85,7 @@ def _explore(
 
 def _export_body(needed: BodyNeeded) -> Body | Exception:
     try:
-        return needed.export(lambda turn: export_paths(turn, partial(exported_program, Source(turn, ()))))
+        return needed.export(export_paths)
     except XpucError as error:
         return cause if isinstance(cause := original(error), Exception) else error
 

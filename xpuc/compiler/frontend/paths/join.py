@@ -23,7 +23,7 @@ from torch.types import py_sym_types
 from torch.utils import _pytree as pytree
 from torch.utils._sympy import functions
 
-from xpuc.compiler.frontend.graphs import named_arguments
+from xpuc.compiler.frontend.paths.aliasing import storages, written_operands
 from xpuc.compiler.frontend.paths.blocks import Block, Call, GraphWriter, branched, pruned
 from xpuc.compiler.frontend.paths.markers import AUTOCAST, CHECK, FORK, LOOP, SERIAL, computed
 from xpuc.compiler.frontend.paths.operators import check, repeat
@@ -37,8 +37,6 @@ aten = torch.ops.aten
 
 _NOTE = "xpuc.forks"
 _ON_INTEGERS = (functions.FloorDiv, functions.Mod, functions.PythonMod, functions.Min, functions.Max)
-_STATISTICS = ("running_mean", "running_var")
-"""The norms write these arguments, and their schemas do not say so."""
 
 
 @dataclass(frozen=True)
@@ -235,25 +233,19 @@ class _Join:
 
 def _as_call(node: Any, values: dict[fx.Node, Any]) -> Call:
     args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-    if body := node.meta.get(LOOP):
-        return _as_loop(body, args, {name: each for name, each in node.meta.items() if name != LOOP})
+    if loop := node.meta.get(LOOP):
+        return _as_loop(
+            loop.body.graph, args, {name: each for name, each in node.meta.items() if name != LOOP}
+        )
     call = Call.of(_out_of_place(node), args, dict(node.meta), kwargs)
     leaves = pytree.tree_leaves((node.args, node.kwargs))
-    own = _storages(node)
-    shared = (n for n, leaf in enumerate(leaves) if isinstance(leaf, fx.Node) and own & _storages(leaf))
+    own = storages(node)
+    shared = (n for n, leaf in enumerate(leaves) if isinstance(leaf, fx.Node) and own & storages(leaf))
     call.viewed = next(shared, None)
     if node.target is operator.getitem and call.leaves[0].viewed is None:
         call.viewed = None
-    if isinstance(call.target, torch._ops.OpOverload):
-        named = named_arguments(node)
-        trains = named.get("training") or named.get("use_input_stats")
-        written = [
-            named[each.name]
-            for each in call.target._schema.arguments
-            if (each.alias_info and each.alias_info.is_write) or (trains and each.name in _STATISTICS)
-        ]
-        nodes = [each for each in pytree.tree_leaves(written) if each is not None]
-        call.written = [n for n, leaf in enumerate(leaves) if any(leaf is each for each in nodes)]
+    written = written_operands(node) if call.target is node.target else []
+    call.written = [n for n, leaf in enumerate(leaves) if any(leaf is each for each in written)]
     is_cast = isinstance(call.target, torch._ops.OpOverload) and own and call.viewed is None
     if not is_cast or call.target._schema.is_mutable:
         call.meta.pop(AUTOCAST, None)
@@ -274,13 +266,6 @@ def _out_of_place(node: Any) -> Any:
     packet = getattr(aten, node.target.overloadpacket.__name__.removesuffix("_"), None)
     view = getattr(packet, node.target._overloadname, None)
     return view if view and view.is_view else node.target
-
-
-def _storages(node: fx.Node) -> set[int]:
-    examples = pytree.tree_leaves(node.meta.get("val"))
-    return {
-        x.untyped_storage()._cdata for x in examples if isinstance(x, Tensor) and x.layout == torch.strided
-    }
 
 
 def _is_same_constant(a: Any, b: Any) -> bool:

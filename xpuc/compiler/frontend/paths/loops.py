@@ -2,6 +2,7 @@
 
 The body is exported by itself, with its own paths, so that nothing it finds out is assumed outside it.
 Exports do not nest, so the one that meets the loop is given up, and starts again once the body is known.
+It also starts again if it turns out that the loop cannot carry its tensors by value.
 """
 
 import operator
@@ -13,18 +14,29 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode, track_tensor_tree
+from torch.fx.experimental.proxy_tensor import (
+    disable_proxy_modes_tracing,
+    get_proxy_mode,
+    get_proxy_slot,
+    track_tensor_tree,
+)
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.types import py_sym_types
 from torch.utils import _pytree as pytree
 
-from xpuc.compiler.frontend.paths.markers import LOOP
+from xpuc.compiler.frontend.capture.export import Source, exported_program
+from xpuc.compiler.frontend.paths.aliasing import Aliasing, Effects, Flow, in_order
+from xpuc.compiler.frontend.paths.markers import COLLECTED, LOOP, OPERANDS
 from xpuc.compiler.frontend.tracing.aliases import written_nodes
+from xpuc.support.errors import XpucError
 
 Step: TypeAlias = Callable[[list[Any], list[Any]], list[Any]]
 """From the carried values and the others to the new carried values. All are tensors or numbers."""
 
-_OPERANDS = "xpuc.operands"
+_LOST_WRITE = (
+    "a tensor is written in place while it may share memory with a variable of a loop whose count varies, "
+    "or with an item of a list that such a loop fills; assign or append a clone(), or write out of place"
+)
 
 
 @dataclass(frozen=True)
@@ -64,7 +76,7 @@ class _Form:
         return getattr(shape_env, f"create_unbacked_sym{self.kind.__name__}")()
 
     def holding(self, old: Any, new: Any) -> "_Form":
-        """Widened for what a turn makes of the operand."""
+        """Widened for what an iteration makes of the operand."""
         other = _Form.of(new, is_carried=True)
         if (self.kind, len(self.sizes)) != (other.kind, len(other.sizes)):
             raise NotImplementedError("a variable changes its dtype or its rank in a loop whose count varies")
@@ -79,11 +91,19 @@ class _Form:
 @dataclass(frozen=True)
 class Body:
     graph: fx.GraphModule
-    """Takes the values at `changing`, all the others, and `constants`. Gives the first of these anew."""
-    changing: Sequence[int]
+    """Takes the values that it changes, all the others, and `constants`. Gives the first of these anew."""
     forms: Sequence[_Form]
     constants: Sequence[Tensor]
-    written: Sequence[int]
+    effects: Effects
+    is_peeled: bool = False
+    """Whether the first iteration must stay outside the loop."""
+
+
+@dataclass(frozen=True)
+class Loop:
+    key: Hashable
+    body: Body
+    has_first_iteration: bool
 
 
 bodies: ContextVar[dict[Hashable, Body | Exception]] = ContextVar("bodies")
@@ -94,37 +114,42 @@ class BodyNeeded(Exception):
     def __init__(self, key: Hashable, step: Step, forms: Sequence[_Form], count: int) -> None:
         self.key, self._step, self._forms, self._count = key, step, forms, count
 
-    def export(self, export: Callable[[nn.Module], ExportedProgram]) -> Body:
+    def export(self, export_paths: Callable[..., ExportedProgram]) -> Body:
         """Again and again, until it has been exported for all sizes that it gives itself."""
         forms, changing = list(self._forms), {0, 1}
         while True:
-            turn = _Turn(self._step, forms, self._count, changing)
-            program = export(turn)
-            if turn.found() == (forms, changing):
-                return _as_body(program, forms, sorted(changing))
-            forms, changing = turn.found()
+            iteration = _Iteration(self._step, forms, self._count, changing)
+            program = export_paths(iteration.module, iteration.export)
+            if (iteration.forms, iteration.changing) == (forms, changing):
+                return _as_body(program, forms, sorted(changing), iteration.flows)
+            forms, changing = iteration.forms, iteration.changing
 
 
-class _Turn(nn.Module):
+class _Iteration:
+    """Gathers what the body's paths do. It is no module, since export would put a module's variables back."""
+
     def __init__(self, step: Step, forms: list[_Form], count: int, changing: set[int]) -> None:
-        super().__init__()
-        found = list(forms), set(changing)
+        self.forms, self.changing, self.flows = list(forms), set(changing), set[Flow]()
 
-        # In a closure, since export would put the module's own variables back.
         def forward() -> list[Any]:
             with disable_proxy_modes_tracing():
                 named: dict[str, Any] = {}
                 operands = [form.example(named) for form in forms]
-            _add_node(operands, (), {_OPERANDS: True})
+            _add_node(operands, (), {OPERANDS: True})
             results = step(operands[:count], operands[count:])
             for place, (old, new) in enumerate(zip(operands, results, strict=False)):
-                found[0][place] = found[0][place].holding(old, new)
+                self.forms[place] = self.forms[place].holding(old, new)
                 if new is not old:
-                    found[1].add(place)
+                    self.changing.add(place)
             return results
 
-        self.forward = forward
-        self.found: Callable[[], tuple[list[_Form], set[int]]] = lambda: found
+        self.module = nn.Module()
+        self.module.forward = forward
+
+    def export(self) -> ExportedProgram:
+        program = exported_program(Source(self.module, ()))
+        self.flows.add(Aliasing(program.graph).flow())
+        return program
 
 
 def _add_node(examples: list[Any], operands: Sequence[Any], notes: dict[str, Any]) -> None:
@@ -138,10 +163,10 @@ def _add_node(examples: list[Any], operands: Sequence[Any], notes: dict[str, Any
     track_tensor_tree(examples, proxy, constant=None, tracer=tracer)
 
 
-def _as_body(program: ExportedProgram, forms: list[_Form], changing: list[int]) -> Body:
+def _as_body(program: ExportedProgram, forms: list[_Form], changing: list[int], flows: set[Flow]) -> Body:
     module, graph = program.graph_module, program.graph
-    source = next(node for node in graph.nodes if _OPERANDS in node.meta)
-    order = [*changing, *(place for place in range(len(forms)) if place not in changing)]
+    source = next(node for node in graph.nodes if OPERANDS in node.meta)
+    order = in_order(changing, len(forms))
     with graph.inserting_before(next(iter(graph.nodes))):
         inputs = {place: graph.placeholder(f"carried_{place}") for place in order}
     for place, node in inputs.items():
@@ -158,13 +183,15 @@ def _as_body(program: ExportedProgram, forms: list[_Form], changing: list[int]) 
     constants: list[Any] = [
         program.constants[str(spec.target)] for spec in program.graph_signature.input_specs
     ]
-    return Body(module, changing, forms, constants, [place for place in order if inputs[place] in written])
+    read = [place for place in order if inputs[place].users]
+    effects = Effects(changing, read, [place for place in order if inputs[place] in written], flows)
+    return Body(module, forms, constants, effects)
 
 
-def trace_loop(key: Hashable, step: Step, carried: list[Any], others: list[Any], may_write: bool) -> Any:
-    """The last carried values. They start with the turn and whether to go on, and `others` with the limit.
+def trace_loop(key: Hashable, step: Step, carried: list[Any], others: list[Any], is_first: bool) -> Any:
+    """The last carried values. The first two are the iteration and whether to go on.
 
-    `NotImplemented` if the body writes to a tensor that it then replaces, unless it `may_write`.
+    `others` starts with the limit. `NotImplemented` if this iteration `is_first` and must be peeled.
     """
     operands = [*carried, *others]
     forms = [_Form.of(each, place < len(carried)) for place, each in enumerate(operands)]
@@ -172,14 +199,37 @@ def trace_loop(key: Hashable, step: Step, carried: list[Any], others: list[Any],
         raise BodyNeeded(key, step, forms, len(carried))
     if isinstance(body, Exception):
         raise body
-    if not may_write and set(body.written) & set(body.changing):
+    if is_first and body.is_peeled:
         return NotImplemented
     sizes = (n for x in operands for n in (x.shape if isinstance(x, Tensor) else [x]))
     named = {str(n.node.expr): n for n in sizes if isinstance(n, torch.SymInt)}
     with disable_proxy_modes_tracing():
-        results = {place: body.forms[place].example(named) for place in body.changing}
+        results = {place: body.forms[place].example(named) for place in body.effects.changing}
     unchanged = [each for place, each in enumerate(operands) if place not in results]
     arguments = [operands[place] for place in results], [*unchanged, *body.constants]
-    _add_node(list(results.values()), (others[0], *arguments), {LOOP: body.graph})
-    torch.autograd.graph.increment_version([operands[place] for place in body.written])
+    _add_node(list(results.values()), (others[0], *arguments), {LOOP: Loop(key, body, is_first)})
+    torch.autograd.graph.increment_version([operands[place] for place in body.effects.written])
     return [results.get(place, each) for place, each in enumerate(carried)]
+
+
+def as_collected(stacked: Tensor) -> Tensor:
+    """Notes that the call which gave this tensor stands for putting its operands in a list."""
+    mode = get_proxy_mode()
+    assert mode is not None
+    get_proxy_slot(stacked, mode.tracer).proxy.node.meta[COLLECTED] = True
+    return stacked
+
+
+def revised_bodies(program: ExportedProgram) -> dict[Hashable, Body | Exception]:
+    """What to export again with, if a loop of this path loses a write.
+
+    Peeling settles whether the loop runs at all, and mostly leaves it tensors that nothing else holds.
+    """
+    if not any(LOOP in node.meta or COLLECTED in node.meta for node in program.graph.nodes):
+        return {}
+    for node in Aliasing(program.graph).culprits:
+        if not (loop := node.meta.get(LOOP)):
+            raise XpucError(_LOST_WRITE)
+        peeled = replace(loop.body, is_peeled=True)
+        return {loop.key: peeled if loop.has_first_iteration else NotImplementedError(_LOST_WRITE)}
+    return {}

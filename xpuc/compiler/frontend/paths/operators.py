@@ -30,7 +30,7 @@ def if_else(
 
 @has_side_effect
 def repeat(body: Callable[..., Any], limit: Any, carried: Sequence[Any], others: Sequence[Any]) -> Any:
-    """The first two carried values are the turn and whether to go on. The body may write to `others`."""
+    """The first two carried values are the iteration and whether to go on. The body may write to any."""
     while carried[1] and carried[0] < limit:
         carried = body(*carried, *others)
     return carried

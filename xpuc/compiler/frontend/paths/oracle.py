@@ -133,7 +133,7 @@ class Oracle:
         stack = _stack_of(frame)
         key = stack, self._asked[stack]
         self._asked[stack] += 1
-        # Saying the same again keeps a loop going, which is then refused without an export for each turn.
+        # Saying the same again keeps a loop going, which is then refused without an export per iteration.
         earlier = (fork.answer for fork in reversed(self.forks) if fork.key[0] == stack)
         answer = self._plan.get(key, next(earlier, not isinstance(node.expr, sympy.Eq) or node.expr.rhs != 0))
         self.forks.append(Fork(key, answer, site_of(frame)))
@@ -158,7 +158,7 @@ def _calls_builtin_int(frame: FrameType) -> bool:
 
 def loop_error(site: Site) -> XpucError:
     return XpucError(
-        f"the number of turns of the Python loop{site.at} depends on the values in a tensor",
+        f"the number of iterations of the Python loop{site.at} depends on the values in a tensor",
         site.hint(
             "write it with torch.while_loop or as operators on whole tensors",
             "compile the model as a file from torch.jit.script",

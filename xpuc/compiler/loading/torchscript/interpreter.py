@@ -115,12 +115,12 @@ class _Frame:
         return [result] if node.outputsSize() == 1 else result if node.outputsSize() else []
 
     def _loop(self, body: Any, limit: Any, going: Any, *carried: Any) -> Sequence[Any]:
-        """Turns are unrolled for as long as it is known that there is one more."""
-        turn, state, may_trace = 0, list(carried), True
+        """Iterations are unrolled for as long as it is known that there is one more."""
+        iteration, state, may_trace = 0, list(carried), True
         while True:
             if may_trace and going is not False and (isinstance(going, SymBool) or isinstance(limit, SymInt)):
                 try:
-                    if (last := self._trace(body, turn, going, limit, state)) is not NotImplemented:
+                    if (last := self._trace(body, iteration, going, limit, state)) is not NotImplemented:
                         return list(last)
                 except BodyNeeded:
                     raise
@@ -131,21 +131,21 @@ class _Frame:
                     ):
                         raise
                     may_trace = False
-            if not (going and turn < limit):
+            if not (going and iteration < limit):
                 return state
-            going, *state = self.run(body, [turn, *state])
-            turn += 1
+            going, *state = self.run(body, [iteration, *state])
+            iteration += 1
 
-    def _trace(self, body: Any, turn: int, going: Any, limit: Any, state: list[Any]) -> Any:
-        """The rest of the loop as one call. It may decline to start with the first turn."""
+    def _trace(self, body: Any, iteration: int, going: Any, limit: Any, state: list[Any]) -> Any:
+        """The rest of the loop as one call. It may decline to start with the first iteration."""
         outer = self._fetch(body)
         growing = [node.inputsAt(0).unique() for node in _nodes_in(body) if _extends_tensors(node)]
         grown = [name for name in outer if name in growing]
         lists: list[Any] = [x for x in (*state, *map(outer.get, grown)) if growing and _holds_tensors(x)]
-        if not turn and (any(each is None for each in state) or [] in lists):
+        if not iteration and (any(each is None for each in state) or [] in lists):
             return NotImplemented
         as_rows = {id(each): Rows.of(each) for each in lists}
-        first = [as_rows.get(id(each), each) for each in (turn, going, *state, *map(outer.pop, grown))]
+        first = [as_rows.get(id(each), each) for each in (iteration, going, *state, *map(outer.pop, grown))]
         carried, others = _Leaves(first, is_carried=True), _Leaves(list(outer.values()), is_carried=False)
 
         def step(now: list[Any], given: list[Any]) -> list[Any]:
@@ -164,7 +164,7 @@ class _Frame:
             return after.operands
 
         key = next(body.inputs()).unique(), carried.outline, others.outline
-        last = trace_loop(key, step, carried.operands, [limit, *others.operands], may_write=turn > 0)
+        last = trace_loop(key, step, carried.operands, [limit, *others.operands], is_first=not iteration)
         if last is NotImplemented:
             return last
         values = carried.rebuilt(last)[2:]

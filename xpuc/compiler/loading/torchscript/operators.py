@@ -182,7 +182,7 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "__not__": _negation,
     "abs": abs,
     "__range_length": lambda start, stop, step: torch.sym_max(-((start - stop) // step), 0),
-    "__derive_index": lambda turn, start, step: start + turn * step,
+    "__derive_index": lambda iteration, start, step: start + iteration * step,
     "min": _extremum(torch.sym_min),
     "max": _extremum(torch.sym_max),
     "detach": lambda a: a,

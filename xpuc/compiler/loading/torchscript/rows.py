@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xpuc.compiler.frontend.paths.loops import as_collected
 from xpuc.compiler.frontend.paths.raising import ModelError
 
 
@@ -18,15 +19,18 @@ class Rows:
     def of(items: "Sequence[Tensor] | Rows") -> "Rows":
         if not (isinstance(items, Rows) or items):
             raise ModelError("the list of tensors is empty")
-        return items if isinstance(items, Rows) else Rows(torch.stack(list(items)))
+        return items if isinstance(items, Rows) else Rows(as_collected(torch.stack(list(items))))
 
     def extend(self, items: "Sequence[Tensor] | Rows") -> "Rows":
-        self.stacked = torch.cat([self.stacked, Rows.of(items).stacked])
+        self.stacked = as_collected(torch.cat([self.stacked, Rows.of(items).stacked]))
         return self
+
+    def stack(self, dim: int) -> Tensor:
+        return self.stacked.movedim(0, dim).clone(memory_format=torch.contiguous_format)
 
     def cat(self, dim: int) -> Tensor:
         dim %= self.stacked.ndim - 1
-        return self.stacked.movedim(0, dim).flatten(dim, dim + 1)
+        return self.stack(dim).flatten(dim, dim + 1)
 
 
 ON_ROWS: dict[str, Callable[..., Any]] = {
@@ -35,6 +39,6 @@ ON_ROWS: dict[str, Callable[..., Any]] = {
     "append": lambda rows, item: rows.extend([item]),
     **dict.fromkeys(("extend", "add_"), Rows.extend),
     "add": lambda rows, items: Rows(rows.stacked).extend(items),
-    "stack": lambda rows, dim: rows.stacked.movedim(0, dim),
+    "stack": Rows.stack,
     "cat": Rows.cat,
 }
