@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, sym_eq
 
+from xpuc.compiler.frontend.tracing.host import from_start
+
 
 def equal(input: Tensor, other: Tensor) -> Any:
     return bool(sym_eq(input.shape, other.shape)) and (input == other).all().item()
@@ -21,8 +23,8 @@ def allclose(*args: Any, **options: Any) -> Any:
 def narrow(input: Tensor, dim: int, start: Any, length: Any) -> Any:
     if not isinstance(start, Tensor):
         return NotImplemented
-    first, extent = start.item(), input.shape[dim]
-    first += extent * torch.sym_min(torch.sym_max(-first, 0), 1)
+    extent = input.shape[dim]
+    first = from_start(start.item(), extent)
     torch._assert((first >= 0) & (first + length <= extent), "narrow() is out of the tensor's range")
     return input.narrow(dim, first, length)
 

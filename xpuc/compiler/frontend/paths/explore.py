@@ -12,18 +12,15 @@ from torch.nn.modules import rnn
 
 from xpuc.compiler.frontend.capture.interception import replacing, site_of
 from xpuc.compiler.frontend.capture.sources import site_of_exception, summary_of
+from xpuc.compiler.frontend.paths.conversions import converts_with_builtin, reading_numbers
 from xpuc.compiler.frontend.paths.empty_axes import with_unknown_extents
 from xpuc.compiler.frontend.paths.join import Path, join
 from xpuc.compiler.frontend.paths.loops import Body, BodyNeeded, bodies, revised_bodies
 from xpuc.compiler.frontend.paths.oracle import MOST_PATHS, Key, Oracle
 from xpuc.compiler.frontend.paths.raising import is_models_own, original
+from xpuc.compiler.frontend.paths.reads import ValueReads
 from xpuc.compiler.frontend.paths.sequences import Sequences
-from xpuc.compiler.frontend.paths.values import (
-    ValueReads,
-    converts_with_builtin,
-    leaving_gaps_in_text,
-    reading_numbers,
-)
+from xpuc.compiler.frontend.paths.text import leaving_gaps_in_text
 from xpuc.compiler.frontend.sizes.ranges import Axis, note_empty_axes
 from xpuc.support.errors import XpucError
 from xpuc.support.wording import list_some

@@ -31,7 +31,7 @@ from xpuc.support.errors import XpucError
 from xpuc.support.sites import Site
 
 MOST_PATHS = 64
-OWN = "xpuc.compiler.frontend."
+_OWN = "xpuc.compiler.frontend."
 
 Key: TypeAlias = tuple[Hashable, int]
 """The stack that asks a question, and how often it has asked one before."""
@@ -193,13 +193,20 @@ def _place() -> str:
     return site and f", at {site}"
 
 
+def is_models_call() -> bool:
+    frame = sys._getframe()
+    while frame.f_back and module_of(frame).startswith(_OWN):
+        frame = frame.f_back
+    return runs_in_eager(frame) and module_of(frame) != "torch"
+
+
 def _asker() -> FrameType:
     """The innermost frame that would also run in eager PyTorch."""
     frame = sys._getframe()
     while frame.f_back and (
         not runs_in_eager(frame)
         or module_of(frame) in ("torch", "torch.overrides")
-        or module_of(frame).startswith(OWN)
+        or module_of(frame).startswith(_OWN)
         or frame.f_code.co_name == "__torch_function__"
     ):
         frame = frame.f_back
