@@ -4,6 +4,8 @@ PYTEST_DONT_REWRITE, since the models have asserts of their own.
 """
 
 import math
+import random
+import time
 
 import pytest
 import torch
@@ -87,6 +89,16 @@ def aliasing(self, x):
     return a, b
 
 
+def aliasing_on_one_side(self, x):
+    y = x + 1
+    view = y[:] if x[0, 0] > 0 else x * 2
+    both = [x + 3] * 2 if x[0, 1] > 0 else [x + 4, x + 5]
+    if x[0, 2] > 0:
+        y.add_(1)
+    both[0].mul_(2)
+    return view * 1, y, both[1] * 1
+
+
 def on_sizes(self, x):
     kept = x[x[:, 0] > 0]
     n = len(kept)
@@ -139,7 +151,17 @@ def catching(self, x):
 
 
 @pytest.mark.parametrize(
-    "function", [aliasing, writing, asking_twice, reading_numbers, asking_after_a_write, comparing, catching]
+    "function",
+    [
+        aliasing,
+        writing,
+        asking_twice,
+        reading_numbers,
+        asking_after_a_write,
+        comparing,
+        catching,
+        aliasing_on_one_side,
+    ],
 )
 @pytest.mark.sweep(every=3)
 def test_a_call_goes_the_way_that_eager_does(function):
@@ -314,6 +336,62 @@ def test_state_that_nothing_reads_is_harmless():
         return x + 1
 
     assert if_else in targets_in(function)
+
+
+TICKS = 0
+
+
+def tick():
+    global TICKS
+    TICKS += 1
+    return TICKS
+
+
+def seconds():
+    return time.time()
+
+
+def draw():
+    return random.gauss(0, 1)
+
+
+def in_a_band():
+    return 2 if 0.9999 < random.random() < 1 - 1e-9 else 1
+
+
+@pytest.mark.parametrize(
+    ("helper", "message"),
+    [
+        (tick, "changes TICKS"),
+        (seconds, r"depends on time.time at test_paths.py:\d+"),
+        (draw, "depends on random.gauss"),
+        (in_a_band, "depends on random.random"),
+    ],
+)
+@pytest.mark.parametrize("is_first_side", [True, False])
+def test_what_only_a_helper_on_another_side_mentions_is_watched(helper, message, is_first_side):
+    def function(self, x):
+        total = x.sum()
+        is_rare = bool(total > 100) if is_first_side else not total < 100
+        return x * helper() if is_rare else x
+
+    state = TICKS, random.getstate()
+    with pytest.raises(xpuc.XpucError, match=message):
+        targets_in(function)
+    assert (TICKS, random.getstate()) == state
+
+
+def test_another_side_may_count_time_and_convert():
+    def function(self, x):
+        if x.sum() < 100:
+            return x + 1
+        start = seconds()
+        print(tick(), draw())
+        x = torch.cond(x.max() > 0, torch.sin, torch.cos, (x,)) * int(x.max())
+        return x * 0 if seconds() - start > 5 else x
+
+    assert_matches(function, [X + 50])
+    assert "int" not in globals()
 
 
 def test_the_number_of_paths_is_limited(monkeypatch):

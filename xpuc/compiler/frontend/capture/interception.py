@@ -12,7 +12,15 @@ from typing import Any
 from xpuc.support.sites import Site
 
 _TRACING = ("torch._", "torch.fx.", "torch.export.", "torch.utils._", "sympy.")
-_PACKAGES = sys.stdlib_module_names | {"mpmath", "numpy", "sympy", "torch", "typing_extensions", "xpuc"}
+_PACKAGES = sys.stdlib_module_names | {
+    "mpmath",
+    "numpy",
+    "sympy",
+    "torch",
+    "torchgen",
+    "typing_extensions",
+    "xpuc",
+}
 _CALLERS = {
     "torch.export._trace",
     "xpuc.compiler.frontend.eager.dry_run",

@@ -9,7 +9,7 @@ that is built on first use, or a count that nothing reads. Two tests tell those 
 """
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -27,7 +27,7 @@ from xpuc.support.errors import XpucError
 from xpuc.support.sites import Site
 from xpuc.support.wording import list_some
 
-_MOST_PROBES = 24
+MOST_PROBES = 24
 _WARM_UP = "call the model before compiling it, if that changes only once"
 
 
@@ -73,18 +73,18 @@ def _probe(
         probe = UnknownsLog(plans.pop())
         with builtins_taking_unknowns(), _unknown_items(probe, eager, moving[0].name, dry_run):
             outcome = dry_run.run(call, first, partial(_hide, list(unknown), first, probe, dry_run))
-        if probe.is_stuck or not outcome.computes_as(eager) or count == _MOST_PROBES:
+        if probe.is_stuck or not outcome.computes_as(eager) or count == MOST_PROBES:
             if not probe.uses:
                 raise _state_error(
                     call, first, [place.name for place in moving], _parting_site(outcome, eager)
                 )
-            raise _use_error(call, first, *max(reversed(probe.uses), key=lambda use: bool(use[1])))
+            raise _use_error(call, first, *probe.last_use())
         same = partial(_same, eager.memory | outcome.memory)
         if reached := set(differing_places(eager.changes, outcome.changes, same)) - set(unknown):
             unknown |= dict.fromkeys(reached)
             plans = [{}]
         else:
-            plans += _other_branches(probe)
+            plans += probe.other_answers()
         if not plans:
             return
 
@@ -114,14 +114,6 @@ def _hide(places: Sequence[Place], first: CallRecord, probe: UnknownsLog, dry_ru
             place.set(stand_in(probe, place.name, place.get()))
 
 
-def _other_branches(probe: UnknownsLog) -> Iterator[dict[str, bool]]:
-    answers = dict(probe.answers)
-    for question in probe.questions:
-        if question not in answers:
-            yield answers | {question: True}
-            answers[question] = False
-
-
 def _same(memory: Mapping[Any, int], a: Any, b: Any) -> bool:
     """Whether two objects hold the same value, as far as that can be told."""
     if a is b or type(a) is not type(b) or isinstance(a, Unknown):
@@ -145,10 +137,14 @@ def _parting_site(a: CallRecord, b: CallRecord) -> Site:
 
 
 def _use_error(call: EagerCall, first: CallRecord, unknown: Unknown, site: Site) -> XpucError:
-    if not unknown.is_drawn_:
-        return _state_error(call, first, [unknown.name_], site)
+    if unknown.is_drawn_:
+        return draw_error(call.culprit, unknown, site)
+    return _state_error(call, first, [unknown.name_], site)
+
+
+def draw_error(culprit: str, unknown: Unknown, site: Site) -> XpucError:
     return XpucError(
-        f"{call.culprit} depends on {unknown.name_}{site.at}, which gives another value in "
+        f"{culprit} depends on {unknown.name_}{site.at}, which gives another value in "
         "each call; Python runs only while compiling, so a compiled model would keep the first",
         site.hint(
             "draw with torch.rand or torch.randn and choose with torch.where, or make the value an input"

@@ -16,7 +16,7 @@ import sys
 import threading
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from multiprocessing.sharedctypes import SynchronizedBase
@@ -42,6 +42,7 @@ from torch import Tensor, nn
 from xpuc.compiler.frontend.capture.interception import is_library
 from xpuc.compiler.frontend.eager.stand_ins import is_unrepeatable
 from xpuc.compiler.frontend.eager.value_numbering import generator_state
+from xpuc.compiler.frontend.paths.conversions import BuiltinStandIn
 
 MISSING: Any = object()
 """The value of a variable that is not set."""
@@ -125,23 +126,34 @@ class Snapshot:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Adds what each of the user's functions mentions, just before its first call."""
-        outer, depth = sys.gettrace(), len(list(traceback.walk_stack(sys._getframe())))
+        with self.ready_to_watch(lambda frame: True) as start:
+            start()
+            yield
+
+    @contextlib.contextmanager
+    def ready_to_watch(self, counts: Callable[[FrameType], bool]) -> Iterator[Callable[[], None]]:
+        """As `watching`, which slows every call, but only once the function that it gives is called."""
+        outer, imports = sys.gettrace(), _running_imports(sys._getframe())
 
         def enter(frame: FrameType, *_: object) -> None:
             if frame.f_code not in self._seen:
                 if is_library(frame.f_globals.get("__name__")):
                     self._seen.add(frame.f_code)
                 # An import cannot be undone.
-                elif not any(_imports(each) for each, _ in list(traceback.walk_stack(frame))[:-depth]):
+                elif counts(frame) and _running_imports(frame) == imports:
                     self._enter(frame)
 
-        sys.settrace(enter)
         try:
-            yield
+            yield functools.partial(sys.settrace, enter)
         finally:
             sys.settrace(outer)
 
-    def holders_of(self, kind: type) -> list[StateHolder]:
+    def with_other_names(self, places: Collection[Place]) -> list[Place]:
+        """These, and the other places from which the generators among them are drawn."""
+        names = (each.places for each in self.holders_of(_GENERATORS))
+        return [*places, *(place for each in names if not set(each).isdisjoint(places) for place in each)]
+
+    def holders_of(self, kind: type | tuple[type, ...]) -> list[StateHolder]:
         return [each for each in self._holders.values() if issubclass(type(each.subject), kind)]
 
     def replaced_data(self, tensor: Tensor) -> Tensor | None:
@@ -303,6 +315,7 @@ def _differences(holder: StateHolder, old: Any, new: Any) -> list[Any] | None:
         and (holder.watched is None or key in holder.watched)
         # Importing a submodule adds it to its package.
         and not isinstance(new.get(key), ModuleType)
+        and BuiltinStandIn not in (type(old.get(key)), type(new.get(key)))
     ]
 
 
@@ -355,8 +368,8 @@ def _is_module(holder: StateHolder) -> bool:
     return isinstance(holder.first, dict) and "_modules" in holder.first
 
 
-def _imports(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "<module>"
+def _running_imports(frame: FrameType) -> int:
+    return sum(each.f_code.co_name == "<module>" for each, _ in traceback.walk_stack(frame))
 
 
 @dataclass(frozen=True)

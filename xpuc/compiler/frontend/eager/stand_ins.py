@@ -68,6 +68,17 @@ class UnknownsLog:
     """What was computed with, or branched on, and where."""
     is_stuck: bool = False
 
+    def other_answers(self) -> Iterator[dict[str, bool]]:
+        """For each way that the call could have gone instead."""
+        answers = dict(self.answers)
+        for question in self.questions:
+            if question not in answers:
+                yield answers | {question: True}
+                answers[question] = False
+
+    def last_use(self) -> tuple["Unknown", Site]:
+        return max(reversed(self.uses), key=lambda use: bool(use[1]))
+
 
 class Unknown:
     """Whatever is computed from it is unknown too. It is no number, so C code has to ask for one."""

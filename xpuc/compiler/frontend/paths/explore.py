@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import nn
 from torch.export import ExportedProgram
@@ -25,20 +25,26 @@ from xpuc.compiler.frontend.sizes.ranges import Axis, note_empty_axes
 from xpuc.support.errors import XpucError
 from xpuc.support.wording import list_some
 
+Watcher: TypeAlias = Callable[[], contextlib.AbstractContextManager[Callable[[], None]]]
+"""Makes a context for one export, which gives a function to call at each fork."""
+
 
 def export_paths(
-    model: object, export: Callable[[], ExportedProgram], empty_axes: Collection[Axis] = ()
+    model: object,
+    export: Callable[[], ExportedProgram],
+    empty_axes: Collection[Axis] = (),
+    watcher: Watcher = lambda: contextlib.nullcontext(lambda: None),
 ) -> ExportedProgram:
     """`export` exports the model, and leaves it as it was."""
     if not isinstance(model, nn.Module):
         return export()
-    program = _explore(model, export, empty_axes)
+    program = _explore(model, export, empty_axes, watcher)
     note_empty_axes(program, empty_axes)
     return program
 
 
 def _explore(
-    model: nn.Module, export: Callable[[], ExportedProgram], empty_axes: Collection[Axis]
+    model: nn.Module, export: Callable[[], ExportedProgram], empty_axes: Collection[Axis], watcher: Watcher
 ) -> ExportedProgram:
     paths: list[Path] = []
     errors: list[Exception] = []
@@ -48,7 +54,11 @@ def _explore(
     while plans:
         oracle, token = Oracle(plan := plans.pop()), bodies.set(known)
         try:
-            with _following(oracle, model, empty_axes), reading_numbers(converting):
+            with (
+                watcher() as oracle.at_fork,
+                _following(oracle, model, empty_axes),
+                reading_numbers(converting),
+            ):
                 program = export()
         except Exception as error:
             if isinstance(needed := original(error), BodyNeeded):

@@ -234,9 +234,8 @@ class _Join:
 def _as_call(node: Any, values: dict[fx.Node, Any]) -> Call:
     args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
     if loop := node.meta.get(LOOP):
-        return _as_loop(
-            loop.body.graph, args, {name: each for name, each in node.meta.items() if name != LOOP}
-        )
+        meta = {name: each for name, each in node.meta.items() if name != LOOP}
+        return _as_loop(loop.body.graph, args, meta)
     call = Call.of(_out_of_place(node), args, dict(node.meta), kwargs)
     leaves = pytree.tree_leaves((node.args, node.kwargs))
     own = storages(node)

@@ -25,6 +25,7 @@ from torch.types import py_sym_types
 from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend.capture.export import Source, exported_program
+from xpuc.compiler.frontend.capture.sources import origin_of_node
 from xpuc.compiler.frontend.paths.aliasing import Aliasing, Effects, Flow, in_order
 from xpuc.compiler.frontend.paths.markers import COLLECTED, LOOP, OPERANDS
 from xpuc.compiler.frontend.tracing.aliases import written_nodes
@@ -229,7 +230,7 @@ def revised_bodies(program: ExportedProgram) -> dict[Hashable, Body | Exception]
         return {}
     for node in Aliasing(program.graph).culprits:
         if not (loop := node.meta.get(LOOP)):
-            raise XpucError(_LOST_WRITE)
+            raise XpucError(f"the list{origin_of_node(node, 0).site.at} cannot be compiled: {_LOST_WRITE}")
         peeled = replace(loop.body, is_peeled=True)
         return {loop.key: peeled if loop.has_first_iteration else NotImplementedError(_LOST_WRITE)}
     return {}

@@ -49,6 +49,7 @@ class Oracle:
 
     def __init__(self, plan: Mapping[Key, bool]) -> None:
         self._plan = plan
+        self.at_fork: Callable[[], None] = lambda: None
         self.error: XpucError | None = None
         """Kept, since the model might catch it."""
         self.number_reader: FrameType | None = None
@@ -130,6 +131,7 @@ class Oracle:
         frame = _asker()
         if side := raising_side(frame):
             return self._assume(node, not side[0], f"{side[1]}{_place()}", {CHECK: not side[0]})
+        self.at_fork()
         stack = _stack_of(frame)
         key = stack, self._asked[stack]
         self._asked[stack] += 1
