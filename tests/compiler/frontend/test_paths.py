@@ -174,6 +174,44 @@ def test_branches_on_sizes_from_data():
     assert_matches(on_sizes, RESIZED, ("cpu", "vulkan"), dynamic_shapes=ROWS)
 
 
+def indexing_with_a_squeeze(self, x):
+    rows, y = (x[:, 0] > 0).nonzero().squeeze(), x.clone()
+    y[rows] = 0
+    return y, x[rows].softmax(-1).sum(0).sum()
+
+
+def restoring_the_axis(self, x):
+    rows = torch.squeeze((x[:, 0] > 0).nonzero())
+    return x[rows if rows.dim() else rows[None]]
+
+
+NONE, ONE, TWO = (X.abs() * (torch.arange(4)[:, None] - first + 0.5) for first in (4, 3, 2))
+
+
+@pytest.mark.parametrize("function", [indexing_with_a_squeeze, restoring_the_axis])
+def test_squeezing_a_size_from_data_is_a_branch(function):
+    assert_matches(function, [NONE, ONE, TWO])
+
+
+def adding_to_a_selection(self, x):
+    y = x.clone()
+    y[(x[:, 0] > 0).nonzero().squeeze()] += 1
+    return y
+
+
+def reading_the_rank(self, x):
+    return x if (x[:, 0] > 0).nonzero().squeeze().dim() else x[0]
+
+
+@pytest.mark.parametrize("function", [adding_to_a_selection, reading_the_rank])
+def test_a_squeeze_that_cannot_be_a_branch_is_a_check(function):
+    model = Model(function)
+    with load(compile_checked(model, TWO, targets=["cpu"]), "cpu") as run:
+        assert_same(run(TWO), model(TWO))
+        with pytest.raises(xpuc.XpucError, match=r"squeeze .*would remove an axis"):
+            run(ONE)
+
+
 def test_a_buffer_that_only_another_side_writes_is_no_constant():
     def function(self, x):
         y = x + 1 if self.count > 0 else x - 1

@@ -20,6 +20,7 @@ from xpuc.compiler.frontend.paths.oracle import MOST_PATHS, Key, Oracle
 from xpuc.compiler.frontend.paths.raising import is_models_own, original
 from xpuc.compiler.frontend.paths.reads import ValueReads
 from xpuc.compiler.frontend.paths.sequences import Sequences
+from xpuc.compiler.frontend.paths.squeezes import with_right_ranks
 from xpuc.compiler.frontend.paths.text import leaving_gaps_in_text
 from xpuc.compiler.frontend.sizes.ranges import Axis, note_empty_axes
 from xpuc.support.errors import XpucError
@@ -38,7 +39,7 @@ def export_paths(
     """`export` exports the model, and leaves it as it was."""
     if not isinstance(model, nn.Module):
         return export()
-    program = _explore(model, export, empty_axes, watcher)
+    program = with_right_ranks(lambda each: _explore(model, each, empty_axes, watcher), export)
     note_empty_axes(program, empty_axes)
     return program
 
