@@ -190,6 +190,15 @@ def written_in_a_list(x, n: int):
     return total, torch.stack(items)
 
 
+def written_in_a_list_later(x, n: int):
+    last, items = x + 1, [x]
+    for _ in range(n):
+        items.append(x * 2)
+    items.append(last)
+    last.mul_(2)
+    return last, torch.stack(items)
+
+
 class Counted(nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -223,7 +232,8 @@ def test_a_write_reaches_each_name_of_a_tensor(function):
 
 
 @pytest.mark.parametrize(
-    "function", [shared_as_a_result, shared_on_one_side, sharing_new_memory, written_in_a_list]
+    "function",
+    [shared_as_a_result, shared_on_one_side, sharing_new_memory, written_in_a_list, written_in_a_list_later],
 )
 def test_a_write_that_a_copy_would_miss_is_refused(function):
     with pytest.raises(xpuc.XpucError, match=r"test_scripted_control_flow.py:\d+.*may share memory.*clone"):

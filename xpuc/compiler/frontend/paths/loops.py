@@ -230,7 +230,8 @@ def revised_bodies(program: ExportedProgram) -> dict[Hashable, Body | Exception]
         return {}
     for node in Aliasing(program.graph).culprits:
         if not (loop := node.meta.get(LOOP)):
-            raise XpucError(f"the list{origin_of_node(node, 0).site.at} cannot be compiled: {_LOST_WRITE}")
+            site = origin_of_node(node, 0).site
+            raise XpucError(f"the list{site and ' at '}{site} cannot be compiled: {_LOST_WRITE}")
         peeled = replace(loop.body, is_peeled=True)
         return {loop.key: peeled if loop.has_first_iteration else NotImplementedError(_LOST_WRITE)}
     return {}

@@ -69,7 +69,7 @@ class _Squeezes(TorchFunctionMode):
     ) -> Any:
         if torch.compiler.is_dynamo_compiling() or not (args and _is_on_data(func, args[0])):
             return func(*args, **(kwargs or {}))
-        x, *named = *args, *(kwargs or {}).values()
+        x, named = args[0], [*args[1:], *dict(kwargs or {}).values()]
         axes = [axis % x.ndim for axis in pytree.tree_leaves(named)] if named else range(x.ndim)
         for axis in sorted(axes, reverse=True):
             if not free_unbacked_symbols(x.shape[axis]):
