@@ -419,6 +419,17 @@ def test_what_only_a_helper_on_another_side_mentions_is_watched(helper, message,
     assert (TICKS, random.getstate()) == state
 
 
+def test_a_seed_on_another_side_is_refused():
+    def function(self, x):
+        if x.sum() > 100:
+            torch.manual_seed(0)
+            return x + torch.rand(x.shape)
+        return x
+
+    with pytest.raises(xpuc.XpucError, match=r"seeds the generator at test_paths.py:\d+"):
+        targets_in(function)
+
+
 def test_another_side_may_count_time_and_convert():
     def function(self, x):
         if x.sum() < 100:

@@ -68,7 +68,7 @@ def test_a_branch_on_an_input_size_does_not_wait():
 def test_a_size_that_one_side_fixes_stays_free_before_it(count):
     def pick(x):
         y = x[x[:, 0] > 0]
-        return y.softmax(0) + 1 if len(y) == count else y * 2
+        return (y.softmax(0) + 1, y.clone()) if len(y) == count else (y * 2, y)
 
     check(pick, signs())
 

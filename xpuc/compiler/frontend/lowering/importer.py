@@ -94,9 +94,11 @@ class _NodeImporter(GraphNodeImporter):  # type: ignore[misc]
             return cast("from_f64", self.builder.real(expression_of(example)), self._cc.torch_float_type)
         if isinstance(example, torch.SymBool):
             return cast("from_i1", self.builder.truth(expression_of(example)), self._cc.torch_bool_type)
-        if node.target in _IDENTITIES:
-            return self._import_argument(ir.Location.current, node.args[0])
-        value = self._lower(node)
+        b, source = self.builder, node.all_input_nodes[:1]
+        # Their types differ where a branch has fixed a size.
+        if node.target in _IDENTITIES and b.type_of(node) == b.type_of(*source):
+            return self._import_argument(ir.Location.current, *source)
+        value = b.tensor(*source) if node.target in _IDENTITIES else self._lower(node)
         if value is None:
             return None
         return cast(

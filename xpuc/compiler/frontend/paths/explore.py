@@ -6,12 +6,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any, TypeAlias
 
+import torch
 from torch import nn
 from torch.export import ExportedProgram
 from torch.nn.modules import rnn
 
 from xpuc.compiler.frontend.capture.interception import replacing, site_of
 from xpuc.compiler.frontend.capture.sources import site_of_exception, summary_of
+from xpuc.compiler.frontend.graphs import calls_in
 from xpuc.compiler.frontend.paths.conversions import converts_with_builtin, reading_numbers
 from xpuc.compiler.frontend.paths.empty_axes import with_unknown_extents
 from xpuc.compiler.frontend.paths.join import Path, join
@@ -24,6 +26,7 @@ from xpuc.compiler.frontend.paths.squeezes import with_right_ranks
 from xpuc.compiler.frontend.paths.text import leaving_gaps_in_text
 from xpuc.compiler.frontend.sizes.ranges import Axis, note_empty_axes
 from xpuc.support.errors import XpucError
+from xpuc.support.sites import Site
 from xpuc.support.wording import list_some
 
 Watcher: TypeAlias = Callable[[], contextlib.AbstractContextManager[Callable[[], None]]]
@@ -59,6 +62,7 @@ def _explore(
                 watcher() as oracle.at_fork,
                 _following(oracle, model, empty_axes),
                 reading_numbers(converting),
+                _noting_seeds() as seeds,
             ):
                 program = export()
         except Exception as error:
@@ -83,6 +87,7 @@ def _explore(
             continue
         if not oracle.has_markers:
             return program
+        _refuse_seeded_draws(program, seeds)
         paths.append(Path(oracle.forks, program))
         plans += _other_plans(plan, oracle)
         _limit(paths)
@@ -119,6 +124,28 @@ def _following(oracle: Oracle, model: nn.Module, empty_axes: Collection[Axis]) -
         leaving_gaps_in_text(),
     ):
         yield
+
+
+@contextlib.contextmanager
+def _noting_seeds() -> Iterator[list[Site]]:
+    """The call in PyTorch shows only those on the example's path."""
+    sites, seed = list[Site](), torch.manual_seed
+
+    def noting(number: int) -> torch.Generator:
+        sites.append(site_of(sys._getframe()))
+        return seed(number)
+
+    with replacing(torch, "manual_seed", noting), replacing(torch.random, "manual_seed", noting):
+        yield sites
+
+
+def _refuse_seeded_draws(program: ExportedProgram, seeds: list[Site]) -> None:
+    tags = (getattr(node.target, "tags", ()) for node in calls_in(program.graph_module))
+    if any(seeds) and any(torch.Tag.nondeterministic_seeded in each for each in tags):
+        raise XpucError(
+            f"the model seeds the generator{seeds[0].at} and draws, and a compiled call would draw anew",
+            seeds[0].hint("draw once in __init__ and keep that in a buffer, or leave the seed out"),
+        )
 
 
 def _as_message(error: Exception, oracle: Oracle) -> str:
