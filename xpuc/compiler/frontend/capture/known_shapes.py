@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._library.fake_impl import FakeImplCtx
 from torch._meta_registrations import linalg_solve_is_vector_rhs
 from torch._subclasses.fake_impls import op_implementations_dict
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 aten = torch.ops.aten
 
@@ -29,6 +30,17 @@ def _lstsq(a: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | No
     )
 
 
+def _svd(a: Tensor, full_matrices: bool = False, compute_uv: bool = True, *, driver: Any = None) -> Any:
+    """PyTorch's own requires a size from data not to be 0."""
+    *batch, rows, columns = a.shape
+    count = torch.sym_min(rows, columns)
+    values = a.new_empty(*batch, count, dtype=a.dtype.to_real())
+    if not compute_uv:
+        return a.new_empty(0), values, a.new_empty(0)
+    u = a.new_empty(*batch, rows if full_matrices else count, rows).mT
+    return u, values, a.new_empty(*batch, columns, columns if full_matrices else count).mT
+
+
 def _ctc_loss(log_probs: Tensor, targets: Tensor, *_: Any, **__: Any) -> Any:
     """The second result, which only the gradient reads, has room for the longest target that could come."""
     frames, samples, _classes = log_probs.shape
@@ -37,6 +49,10 @@ def _ctc_loss(log_probs: Tensor, targets: Tensor, *_: Any, **__: Any) -> Any:
 
 def _ctc_loss_backward(grad: Tensor, log_probs: Tensor, *_: Any, **__: Any) -> Tensor:
     return log_probs.new_empty(log_probs.shape)
+
+
+def _cdist_backward(grad: Tensor, a: Tensor, *_: Any) -> Tensor:
+    return a.new_empty(*grad.shape[:-2], *a.shape[-2:])
 
 
 def _like_first(x: Tensor, *_: Any) -> Tensor:
@@ -49,6 +65,8 @@ def _with_mask(x: Tensor, *_: Any) -> Any:
 
 _EXAMPLES: dict[Any, Any] = {
     aten.linalg_lstsq.default: _lstsq,
+    aten._linalg_svd.default: _svd,
+    aten._cdist_backward.default: _cdist_backward,
     aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default: _with_mask,
     **dict.fromkeys((aten._standard_gamma_grad.default, aten._dirichlet_grad.default), _like_first),
     **dict.fromkeys((aten._ctc_loss.default, aten._ctc_loss.Tensor), _ctc_loss),
@@ -67,5 +85,7 @@ def knowing_shapes() -> Iterator[None]:
         mock.patch.dict(op_implementations_dict, dict.fromkeys(_EXAMPLES, _example)),
         # The first declares a size of at least 2. torchvision's `nms` uses it, yet may keep none.
         mock.patch.object(FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size),
+        # Export writes its assertions on sizes with this class, which cannot put `int(x)` into a graph.
+        mock.patch.object(PythonReferenceAnalysis, "trunc_to_int", lambda x, dtype: torch.sym_int(x)),
     ):
         yield

@@ -65,10 +65,35 @@ def eig(a: Tensor) -> NoReturn:
 
 @rule(aten._linalg_svd.default)
 def svd(a: Tensor, full_matrices: bool = False, compute_uv: bool = True, *, driver: Any = None) -> Any:
-    """A QR makes the matrix square, and speeds up the convergence."""
+    """Rows of zeros make the matrix tall, where the sizes of a call do not. No rotation touches them."""
+    is_wide = _expected(a.shape[-2]) < _expected(a.shape[-1])
+    a = a.mT if is_wide else a
     rows, columns = a.shape[-2:]
-    is_wide = rows < columns
-    a, scale = _normalized(a.mT if is_wide else a)
+    if statically_known_true(rows >= columns):
+        u, values, v = _tall_svd(a, full_matrices, compute_uv)
+    else:
+        u, values, v = _tall_svd(
+            pad(a, (0, 0, 0, torch.sym_max(columns - rows, 0))), full_matrices, compute_uv
+        )
+        kept = torch.arange(torch.sym_min(rows, columns))
+        values = values.index_select(-1, kept)
+        if compute_uv:
+            u = u.index_select(-2, torch.arange(rows))
+            u = by_columns(u.index_select(-1, torch.arange(rows) if full_matrices else kept))
+            v = v if full_matrices else by_columns(v.index_select(-1, kept))
+    u, v = (v, u) if is_wide else (u, v)
+    return u, values, by_columns(v.mT) if compute_uv else v
+
+
+def _expected(size: Any) -> Any:
+    """The example's. One that comes from data is taken to be large."""
+    example = size.node.hint if isinstance(size, torch.SymInt) else size
+    return math.inf if example is None else example
+
+
+def _tall_svd(a: Tensor, full_matrices: bool, compute_uv: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """A QR makes the matrix square, and speeds up the convergence. Both factors have vectors as columns."""
+    a, scale = _normalized(a)
     (long, short), (factors, taus) = a.shape[-2:], geqrf(a)
     values, rotated, rotation = _jacobi(factors[..., :short, :].triu(), symmetric=False)
     if not compute_uv:
@@ -80,8 +105,7 @@ def svd(a: Tensor, full_matrices: bool = False, compute_uv: bool = True, *, driv
     factors, taus = geqrf(rotated.mT)
     signs = torch.where(diagonal(factors) < 0, -1, 1)[..., None]
     v = ormqr(factors, taus, torch.where(is_diagonal(short, short), signs, 0).to(a.dtype))
-    u, v = (v, u) if is_wide else (u, v)
-    return u, values * scale, by_columns(v.mT)
+    return u, values * scale, v
 
 
 def _reciprocals(values: Tensor, relative: Any, absolute: Any = 0) -> Tensor:

@@ -111,13 +111,3 @@ def new_empty_strided(x: Tensor, size: Sequence[int], stride: Sequence[int], **o
 @composite_rule(aten.resize_as_.default)
 def resize_as(x: Tensor, template: Tensor, **options: Any) -> Tensor:
     return x.resize_(template.shape, **options)
-
-
-@composite_rule(aten.fill_diagonal_.default)
-def fill_diagonal(x: Tensor, fill_value: Any, wrap: bool = False) -> Tensor:
-    """PyTorch's own writes through `as_strided`."""
-    rows, *others = torch.meshgrid(
-        *(torch.arange(extent, device=x.device) for extent in x.shape), indexing="ij"
-    )
-    rows = rows % (x.shape[1] + 1) if wrap else rows
-    return x.masked_fill_(torch.stack([rows == other for other in others]).all(0), fill_value)

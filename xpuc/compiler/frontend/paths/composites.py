@@ -43,6 +43,15 @@ def unbind(input: Tensor, dim: int = 0) -> Any:
     return tuple(input.select(dim, index) for index in range(input.shape[dim]))
 
 
+def one_hot(input: Tensor, num_classes: Any = -1) -> Any:
+    """Its own takes only a plain number of classes."""
+    if input.dtype != torch.int64 or (isinstance(num_classes, int) and num_classes != -1):
+        return NotImplemented
+    count = input.max() + 1 if isinstance(num_classes, int) else num_classes
+    torch._assert(((input >= 0) & (input < count)).all(), "one_hot(): a class label is out of range")
+    return (input.unsqueeze(-1) == torch.arange(count.item() if isinstance(count, Tensor) else count)).long()
+
+
 def combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> Any:
     if input.ndim != 1 or r < 1:
         return NotImplemented
@@ -96,8 +105,8 @@ def corrcoef(input: Tensor) -> Any:
 
 COMPOSITES: dict[Any, Callable[..., Any]] = {
     getattr(owner, function.__name__): function
-    for function in (equal, allclose, narrow, tensor_split, unbind, combinations, cov, corrcoef)
-    for owner in (torch, Tensor, torch.ops.aten)
+    for function in (equal, allclose, narrow, tensor_split, unbind, one_hot, combinations, cov, corrcoef)
+    for owner in (torch, Tensor, torch._C._nn, torch.ops.aten)
     if hasattr(owner, function.__name__)
 }
 """Each may decline by returning `NotImplemented`."""

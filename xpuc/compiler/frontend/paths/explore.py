@@ -12,6 +12,7 @@ from torch.nn.modules import rnn
 
 from xpuc.compiler.frontend.capture.interception import replacing, site_of
 from xpuc.compiler.frontend.capture.sources import site_of_exception, summary_of
+from xpuc.compiler.frontend.paths.any_size import AnySize
 from xpuc.compiler.frontend.paths.conversions import converts_with_builtin, reading_numbers
 from xpuc.compiler.frontend.paths.empty_axes import with_unknown_extents
 from xpuc.compiler.frontend.paths.join import Path, join
@@ -105,6 +106,7 @@ def _following(oracle: Oracle, model: nn.Module, empty_axes: Collection[Axis]) -
         oracle.answering(),
         reads,
         Sequences(),
+        AnySize(),
         leaving_gaps_in_text(),
     ):
         yield

@@ -46,7 +46,10 @@ def is_models_own(error: BaseException) -> bool:
     if error.__context__ and not is_models_own(error.__context__):
         return False
     frame = steps[-1][0]
-    is_raised = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RAISE_VARARGS"
+    instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    if isinstance(error, IndexError) and frame.f_code.co_name == "__torch_function__":
+        return instruction.startswith("CALL")  # A subscript's bounds are checked in C++.
+    is_raised = instruction == "RAISE_VARARGS"
     is_models = runs_in_eager(frame) and not module_of(frame).startswith(("xpuc.", "torch.overrides"))
     return isinstance(error, ModelError) or (is_raised and is_models)
 
