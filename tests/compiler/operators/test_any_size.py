@@ -21,6 +21,7 @@ def check(model, calls, targets=("cpu",), **options):
     return assert_matches_eager(model, *calls[0], further_inputs=calls[1:], targets=targets, **options)
 
 
+@pytest.mark.slow
 def test_cdist_takes_any_number_of_rows():
     def distances(x, centres):
         return torch.cdist(x, centres), torch.cdist(centres, x, p=1), torch.cdist(x[x[:, 0] > 0], centres)
@@ -49,6 +50,7 @@ class Neighbours(nn.Module):
         return weights @ torch.cdist(x[None], self.centres).sum(0)
 
 
+@pytest.mark.slow
 def test_cdist_and_fill_diagonal_train_at_any_size():
     model = Neighbours()
     reference = copy.deepcopy(model)
@@ -70,6 +72,8 @@ def test_fill_diagonal_keeps_sizes_dynamic():
 
 
 def test_pad_sequence_takes_lengths_from_data():
+    """The two share buffers, so an empty piece lies on what is no index."""
+
     def padded(x):
         pairs = torch.stack([x, x + 1], 1)
         return (

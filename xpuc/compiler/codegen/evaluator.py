@@ -182,7 +182,12 @@ class Body:
             self._known.update(zip(list(generic.body.arguments)[generic.inputs :], totals, strict=False))
             for op in generic.steps if evaluator.faults else ():
                 if op.name == "cf.assert" and evaluator.faults:
-                    evaluator.faults.check(op, self.value(op.operands[0]))
+                    evaluator.faults.check(op, self._unless_empty(generic, self.value(op.operands[0])))
+
+    def _unless_empty(self, generic: Generic, condition: Value) -> Value:
+        """A concatenation or a pad also reads an empty piece, and finds whatever its buffers last held."""
+        has_elements = self._k.holds([each - 1 for each in self._evaluator.shapes.of(generic.op.results[0])])
+        return condition if has_elements is None else condition.all() | ~has_elements
 
     def value(self, scalar: ir.Value) -> Value:
         found = self._scalar(scalar)
