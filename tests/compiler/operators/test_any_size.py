@@ -156,3 +156,11 @@ def test_fewer_rows_are_selected_than_there_are_columns():
         return torch.linalg.lstsq(a, y[:, None], driver="gelsd").solution, torch.linalg.svdvals(a)
 
     check(fit, [(torch.randn(4, 3), *y) for y in SIGNS], TARGETS)
+
+
+@pytest.mark.slow
+def test_pinv_of_a_selection():
+    def inverse(a, y):
+        return torch.linalg.pinv(a[y > 0]), torch.linalg.matrix_rank(a[y > 0])
+
+    check(inverse, [(torch.randn(4, 3), *y) for y in SIGNS])

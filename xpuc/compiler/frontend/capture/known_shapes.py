@@ -41,6 +41,10 @@ def _svd(a: Tensor, full_matrices: bool = False, compute_uv: bool = True, *, dri
     return u, values, a.new_empty(*batch, columns, columns if full_matrices else count).mT
 
 
+def _pinv(a: Tensor, **_: Any) -> Tensor:
+    return a.new_empty(*a.shape[:-2], a.shape[-1], a.shape[-2])
+
+
 def _ctc_loss(log_probs: Tensor, targets: Tensor, *_: Any, **__: Any) -> Any:
     """The second result, which only the gradient reads, has room for the longest target that could come."""
     frames, samples, _classes = log_probs.shape
@@ -66,6 +70,7 @@ def _with_mask(x: Tensor, *_: Any) -> Any:
 _EXAMPLES: dict[Any, Any] = {
     aten.linalg_lstsq.default: _lstsq,
     aten._linalg_svd.default: _svd,
+    aten.linalg_pinv.atol_rtol_tensor: _pinv,
     aten._cdist_backward.default: _cdist_backward,
     aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default: _with_mask,
     **dict.fromkeys((aten._standard_gamma_grad.default, aten._dirichlet_grad.default), _like_first),
