@@ -86,7 +86,10 @@ def test_training_a_policy():
     assert_trains_alike(module(forward, net=mlp(), log_std=torch.nn.Parameter(torch.zeros(3))))
 
 
-def test_arguments_are_checked_in_the_call_so_that_other_weights_can_be_loaded():
+def test_arguments_are_checked_in_the_call_so_that_other_weights_can_be_loaded(monkeypatch):
+    monkeypatch.setattr(
+        D.Distribution, "_validate_args", True
+    )  # Any `torch.compile` turns that off for good.
     model = module(lambda self, x: D.Normal(0.0, self.std).log_prob(x), std=torch.ones(3))
     artifact = xpuc.compile(model, (A,), targets=["cpu"])
     with xpuc.load_compiled(artifact, "cpu", weights={"std": B[0]}) as run:

@@ -6,8 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
-from tests.helpers.eager import assert_matches_eager, compile_checked
-from xpuc import XpucError
+from tests.helpers.eager import assert_matches_eager
 
 
 def far_rotary_angles():
@@ -132,22 +131,14 @@ EVERYWHERE = [
     inputs_in_any_strides,
     input_written_in_place,
     behaviour_outside_the_state_dict,
+    rows_chosen_by_data,
 ]
-REFUSED = {
-    rows_chosen_by_data: r"aten\.nonzero .*depends on the data",
-}
 
 
 @pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("case", EVERYWHERE)
 def test_runs_everywhere(case):
     assert_matches_eager(*case())
-
-
-@pytest.mark.parametrize("case", REFUSED)
-def test_is_refused(case):
-    with pytest.raises(XpucError, match=REFUSED[case]):
-        compile_checked(*case())
 
 
 def test_a_scale_taken_from_a_dynamic_shape():

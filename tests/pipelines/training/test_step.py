@@ -105,14 +105,6 @@ class Tweaked(torch.optim.SGD):
     pass
 
 
-def masked(output, target):
-    return output[target > 0].sum()
-
-
-def branching(output, target):
-    return output.sum() if output.sum() > 0 else output.mean()
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -122,8 +114,6 @@ def branching(output, target):
             {"optimizer": lambda _: torch.optim.SGD([nn.Parameter(torch.ones(5))])},
             r"\[5\] that belongs to neither",
         ),
-        ({"loss_fn": branching}, r"the loss branching cannot be captured at test_step.py:\d+"),
-        ({"loss_fn": masked}, r"aten.index +1 use +test_step.py:\d+ in masked .the result's size depends"),
         ({"loss_fn": nn.MSELoss}, "cannot be the loss"),
         ({"loss_fn": nn.MSELoss(reduction="none")}, "the loss MSELoss returns a tensor of rank 2"),
         ({"loss_fn": lambda output, _: output.detach().sum()}, "does not depend on any parameter"),
