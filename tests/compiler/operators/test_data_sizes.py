@@ -44,6 +44,10 @@ def test_selections(targets):
     check(select, signs(), targets)
 
 
+def test_a_mask_may_be_larger_than_what_it_selects_from():
+    check(lambda x: x[0].masked_select(x > 0), signs())
+
+
 def test_distinct_values():
     def distinct(x):
         asked = {"return_inverse": True, "return_counts": True}

@@ -59,6 +59,11 @@ def _cdist_backward(grad: Tensor, a: Tensor, *_: Any) -> Tensor:
     return a.new_empty(*grad.shape[:-2], *a.shape[-2:])
 
 
+def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    """PyTorch's own bounds the count by the size of `x`, though a mask may broadcast it to more."""
+    return x.new_empty(torch.broadcast_tensors(x, mask)[1].flatten().clone().nonzero().shape[0])
+
+
 def _like_first(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape)
 
@@ -71,6 +76,7 @@ _EXAMPLES: dict[Any, Any] = {
     aten.linalg_lstsq.default: _lstsq,
     aten._linalg_svd.default: _svd,
     aten.linalg_pinv.atol_rtol_tensor: _pinv,
+    aten.masked_select.default: _masked_select,
     aten._cdist_backward.default: _cdist_backward,
     aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default: _with_mask,
     **dict.fromkeys((aten._standard_gamma_grad.default, aten._dirichlet_grad.default), _like_first),
