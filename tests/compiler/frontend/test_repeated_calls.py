@@ -7,7 +7,7 @@ import torch
 from torch.export import Dim
 
 from tests.compiler.frontend.compiled import Function, assert_imports, import_model, load_imported
-from xpuc.compiler.frontend.tracing import trace
+from xpuc.compiler.frontend.tracing import replay
 
 
 class Layer(torch.nn.Module):
@@ -25,7 +25,7 @@ class Layer(torch.nn.Module):
 def test_more_of_equal_layers_trace_no_more_calls():
     def traced(count):
         layers = torch.nn.Sequential(*(Layer() for _ in range(count)))
-        with mock.patch.object(trace, "_apply", wraps=trace._apply) as apply:
+        with mock.patch.object(replay, "_apply", wraps=replay._apply) as apply:
             assert_imports(
                 layers, torch.randn(3, 4), dynamic_shapes=({0: Dim("n")},), also=[(torch.randn(5, 4),)]
             )

@@ -24,6 +24,7 @@ _PACKAGES = sys.stdlib_module_names | {
 _CALLERS = {
     "torch.export._trace",
     "xpuc.compiler.frontend.eager.dry_run",
+    "xpuc.compiler.frontend.tracing.replay",
     "xpuc.compiler.frontend.tracing.trace",
 }
 _RELAYS = {
