@@ -18,6 +18,7 @@ LAYERS = [
     "format",
     "runtime",
     "pipelines",
+    "serving",
     "ir",
     "passes",
     "compiler",

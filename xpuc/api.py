@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from xpuc.format.artifact import Artifact
@@ -98,10 +98,10 @@ def compile(
 
         described = parse_inputs(inputs or ())
         has_inputs = bool(described) or args is not None or kwargs is not None
-        may_generate = not (has_inputs or entries or dynamic_shapes)
+        is_job = not (has_inputs or entries or dynamic_shapes)
         if isinstance(model, str | os.PathLike):
             report("read")
-            kept = options.widened_dtypes if quantize and may_generate else ()
+            kept = options.widened_dtypes if quantize and is_job else ()
             loaded = load_model(model, factory, trust, float32=precision is not None, mode=mode, kept=kept)
         elif factory is not None:
             raise XpucError("a factory makes the module for a file of weights", "pass the file's path")
@@ -110,11 +110,12 @@ def compile(
         else:
             loaded = Loaded(model)
 
-        if may_generate and _generates_text(loaded.model):
-            from xpuc.compiler.language import compile_language_model
+        if is_job and "transformers" in sys.modules:
+            from xpuc.compiler.jobs import compile_job
 
-            tokenizer = loaded.tokenizer if tokenizer is None else tokenizer
-            return compile_language_model(loaded.model, tokenizer, options, context_length, report)
+            whole = loaded if tokenizer is None else replace(loaded, tokenizer=tokenizer)
+            if artifact := compile_job(whole, options, context_length, report):
+                return artifact
         if tokenizer is not None or context_length is not None:
             raise XpucError(
                 "a tokenizer and a context length are for a causal language model that is given no inputs",
@@ -228,14 +229,6 @@ def _compiling(progress: Callable[[str], None] | None) -> Iterator[Callable[[str
     """Gives the function that hears each stage start: the caller's, or else that of the status line."""
     with fewer_collections(), nullcontext() if progress else showing():
         yield progress or stage
-
-
-def _generates_text(model: object) -> bool:
-    if "transformers" not in sys.modules or not hasattr(model, "generate"):
-        return False
-    from xpuc.compiler.language import is_causal_language_model
-
-    return is_causal_language_model(model)
 
 
 def _checked_entries(entries: object, taken: Container[str]) -> Mapping[str, Entry]:

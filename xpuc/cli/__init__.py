@@ -3,15 +3,20 @@
 import click
 
 from xpuc.cli.bench import bench_command
+from xpuc.cli.chat import chat_command
 from xpuc.cli.compile import compile_command
 from xpuc.cli.devices import devices_command
 from xpuc.cli.doctor import doctor_command
+from xpuc.cli.draw import draw_command
+from xpuc.cli.embed import embed_command
 from xpuc.cli.generate import generate_command
 from xpuc.cli.inspect import inspect_command
 from xpuc.cli.opt import opt_command
 from xpuc.cli.profile import profile_command
 from xpuc.cli.run import run_command
+from xpuc.cli.serve import serve_command
 from xpuc.cli.targets import targets_command
+from xpuc.cli.transcribe import transcribe_command
 from xpuc.cli.tune import tune_command
 from xpuc.cli.verify import verify_command
 from xpuc.version import __version__
@@ -22,6 +27,11 @@ from xpuc.version import __version__
         compile_command,
         run_command,
         generate_command,
+        chat_command,
+        embed_command,
+        transcribe_command,
+        draw_command,
+        serve_command,
         inspect_command,
         verify_command,
         bench_command,

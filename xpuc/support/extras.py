@@ -32,7 +32,33 @@ def importing_compiler() -> Iterator[None]:
 
 
 def importing_generation() -> AbstractContextManager[None]:
-    return _importing("generating text", "generate", ("jinja2", "tokenizers"))
+    return _importing("working with text", "generate", ("jinja2", "llguidance", "tokenizers"))
+
+
+def importing_speech() -> AbstractContextManager[None]:
+    return _importing("transcribing speech", "speech", ("soundfile", "soxr"))
+
+
+def importing_drawing() -> AbstractContextManager[None]:
+    return _importing("writing an image", "draw", ("PIL",))
+
+
+def importing_server() -> AbstractContextManager[None]:
+    return _importing(
+        "the server", "serve", ("anyio", "prometheus_client", "python_multipart", "starlette", "uvicorn")
+    )
+
+
+def importing_diffusers() -> AbstractContextManager[None]:
+    return _importing("a diffusion pipeline", "diffusers", ("diffusers",))
+
+
+def importing_gguf() -> AbstractContextManager[None]:
+    return _importing("a GGUF file", "gguf", ("gguf", "transformers"))
+
+
+def importing_onnx() -> AbstractContextManager[None]:
+    return _importing("an ONNX file", "onnx", ("onnx",))
 
 
 def importing_emulator() -> AbstractContextManager[None]:

@@ -1,9 +1,9 @@
 """From `--input` to the example tensors that export takes."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
@@ -181,6 +181,10 @@ def _guess_input(module: nn.Module) -> Input:
     return Input(None, (1, 3, 224, 224))
 
 
+Finder: TypeAlias = Callable[[str, str], str | None]
+"""From a subfolder and a file's name to the file's path, if the model has it."""
+
+
 @dataclass(frozen=True)
 class Loaded:
     """A model on the CPU, ready for inference."""
@@ -189,3 +193,5 @@ class Loaded:
     default: Source | None = None
     """The model with the inputs that the file stores or implies."""
     tokenizer: Any = None
+    find: Finder | None = None
+    """For a model from a folder or the hub, the way to its other files."""

@@ -20,6 +20,8 @@ class Kind(Enum):
     TORCHSCRIPT = auto()
     PICKLED = auto()
     SAFETENSORS = auto()
+    GGUF = auto()
+    ONNX = auto()
 
 
 _GIVE_A_MODEL = "give a file from torch.export.save, torch.jit.save or torch.save, or a Hugging Face folder"
@@ -40,8 +42,6 @@ _FOREIGN = [
     (rb"\s*\{", "is JSON, not a model", "for a Hugging Face model, give the folder that holds it"),
     (rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf", "is compressed", "unpack it first"),
     (rb"\0{64}", "starts with zeros, as an unfinished download does", "download or copy it again"),
-    (rb"GGUF", "is a GGUF file", "compile the model that it was made from, as hf:NAME"),
-    (rb"\x08[\x01-\x20][\x12\x3a]", "is an ONNX model", "compile the PyTorch model that it was made from"),
     (rb"\x89HDF", "is an HDF5 file", _GIVE_A_MODEL),
     (rb"\x93NUMPY", "is a NumPy array, not a model", "give it with --input"),
     (rb"", "is not a model file", _GIVE_A_MODEL),
@@ -63,6 +63,10 @@ def recognize(path: Path) -> Kind:
             return _kind_of_archive(path, _members(file))
     if re.match(rb"\x80[\x02-\x05]", start):
         return Kind.PICKLED
+    if start.startswith(b"GGUF"):
+        return Kind.GGUF
+    if re.match(rb"\x08[\x01-\x20][\x12\x3a]", start):
+        return Kind.ONNX
     text = start.removeprefix(b"\xef\xbb\xbf")
     problem, hint = next((problem, hint) for pattern, problem, hint in _FOREIGN if re.match(pattern, text))
     raise XpucError(f"{path} {problem}", hint)

@@ -27,7 +27,7 @@ from xpuc.compiler.loading.torchscript.module import load_torchscript
 from xpuc.format.tensors import to_torch
 from xpuc.format.weights import open_weights
 from xpuc.support.errors import XpucError, warn_once
-from xpuc.support.extras import importing_hub
+from xpuc.support.extras import importing_gguf, importing_hub, importing_onnx
 from xpuc.support.files import PathLike, as_path, hub_name, reading
 from xpuc.support.wording import list_some
 
@@ -85,6 +85,16 @@ def with_inputs(loaded: Loaded, given: Source, inputs: Sequence[Input]) -> Sourc
 
 def _load_file(path: Path, given_factory: object, trust: bool, mode: Mode) -> Loaded:
     kind = recognize(path)
+    if kind is Kind.GGUF:
+        _require_no_factory(path, given_factory)
+        with importing_gguf():
+            from xpuc.compiler.loading.gguf import load_gguf
+        return load_gguf(path)
+    if kind is Kind.ONNX:
+        _require_no_factory(path, given_factory)
+        with importing_onnx():
+            from xpuc.compiler.loading.onnx import load_onnx
+        return load_onnx(path)
     if kind in (Kind.EXPORTED, Kind.TORCHSCRIPT):
         _require_no_factory(path, given_factory)
         return (load_exported if kind is Kind.EXPORTED else load_torchscript)(path, trust, mode)
@@ -101,15 +111,17 @@ def _load_file(path: Path, given_factory: object, trust: bool, mode: Mode) -> Lo
 
 def _load_pretrained(place: Path | str, trust: bool, float32: bool, kept: Collection[str]) -> Loaded:
     if isinstance(place, Path) and not any(
-        (place / name).exists() for name in ("config.json", "modules.json")
+        (place / name).exists()
+        for name in ("config.json", "modules.json", "model_index.json", "adapter_config.json")
     ):
         raise XpucError(
             f"{place} is a directory with no config.json",
             "give a model file, or a folder from save_pretrained",
         )
     with importing_hub():
+        from xpuc.compiler.loading.hugging_face.diffusion import load_diffusers
         from xpuc.compiler.loading.hugging_face.model import load_pretrained
-    return load_pretrained(place, trust, float32, kept)
+    return load_diffusers(place, trust, float32) or load_pretrained(place, trust, float32, kept)
 
 
 def _require_no_factory(file: object, factory: object) -> None:

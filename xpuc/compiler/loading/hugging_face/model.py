@@ -49,7 +49,7 @@ def load_pretrained(place: Path | str, trust: bool, float32: bool, kept: Collect
         processor = find(folder, "preprocessor_config.json")
         settings = json.loads(Path(processor).read_bytes()) if processor else {}
     inputs = default_inputs(model, tokenizer, settings)
-    return Loaded(model, source_for(model, inputs) if inputs else None, tokenizer)
+    return Loaded(model, source_for(model, inputs) if inputs else None, tokenizer, find)
 
 
 def _load_model(name: str, shown: object, options: dict[str, Any], dtype: Any, has_head: bool) -> Any:

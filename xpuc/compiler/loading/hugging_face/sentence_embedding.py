@@ -12,10 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_utils import load_state_dict
 
+from xpuc.compiler.loading.examples import Finder
 from xpuc.support.errors import XpucError
-
-Finder: TypeAlias = Callable[[str, str], str | None]
-"""From a subfolder and a file's name to the file's path, if the model has it."""
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _PLAIN_TEXT = {"method": "forward", "method_output_name": "last_hidden_state"}

@@ -1,0 +1,8 @@
+"""`xpuc draw`"""
+
+import click
+
+
+@click.command("draw")
+def draw_command() -> None:
+    raise NotImplementedError

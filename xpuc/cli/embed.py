@@ -1,0 +1,8 @@
+"""`xpuc embed`"""
+
+import click
+
+
+@click.command("embed")
+def embed_command() -> None:
+    raise NotImplementedError

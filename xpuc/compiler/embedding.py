@@ -1,0 +1,9 @@
+"""To be written."""
+
+
+def is_embedder(*args):
+    return None
+
+
+def compile_embedder(*args):
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""To be written."""
+
+
+def load_gguf(*args):
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""To be written."""
+
+
+def load_onnx(*args):
+    raise NotImplementedError

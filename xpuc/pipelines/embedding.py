@@ -1,0 +1,9 @@
+"""To be written."""
+
+
+def Embedder(*args):
+    raise NotImplementedError
+
+
+def load_embedder(*args):
+    raise NotImplementedError
