@@ -1,17 +1,6 @@
-"""To be written."""
+"""An encoder-decoder of transformers, for text or speech: its encoder runs once, and its decoder on caches."""
 
+from xpuc.compiler.seq2seq.speech import compile_speech_recognizer, is_speech_recognizer
+from xpuc.compiler.seq2seq.text import compile_text_to_text, is_text_to_text
 
-def is_text_to_text(*args):
-    return None
-
-
-def compile_text_to_text(*args):
-    raise NotImplementedError
-
-
-def is_speech_recognizer(*args):
-    return None
-
-
-def compile_speech_recognizer(*args):
-    raise NotImplementedError
+__all__ = ["compile_speech_recognizer", "compile_text_to_text", "is_speech_recognizer", "is_text_to_text"]

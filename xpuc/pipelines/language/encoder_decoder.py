@@ -1,0 +1,145 @@
+"""Running a model whose decoder attends to a source, which its encoder reads once."""
+
+import threading
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+
+from xpuc.format.dtypes import Array
+from xpuc.format.manifest import DECODE
+from xpuc.format.pipelines import PipelineSettings
+from xpuc.format.schema import Int
+from xpuc.runtime.execution.memory import Fp16OverflowError
+from xpuc.runtime.model import CompiledModel, with_executor
+from xpuc.support.errors import XpucError
+
+ENCODE = "encode"
+"""The entry point that reads a source, and fills the KV cache of cross-attention."""
+DECODE_BEAMS = "decode_beams"
+"""`DECODE` for `BEAM_ROWS` sequences."""
+BEAM_ROWS = 4
+"""The most rows that a GEMV takes."""
+
+_WINDOW_STEP = 32
+"""Attention reads the KV cache up to a multiple of this, so one recording serves that many tokens."""
+_WIDER = "compile it with the precision bf16 or fp32"
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class EncoderDecoder(PipelineSettings):
+    """What it takes to call the entry points of an encoder-decoder model."""
+
+    member: ClassVar[str] = "encoder_decoder.json"
+    context_length: Int
+    """The most tokens in one sequence of the decoder."""
+    slots: Int
+    """How many tokens the KV cache of self-attention holds, for all beams together."""
+    start_token: Int
+
+    def problems(self) -> Iterator[str]:
+        if not 0 < self.context_length <= self.slots:
+            yield "the KV cache does not hold the decoder's context"
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """The arguments of `ENCODE`. The decoder takes the mask too."""
+
+    values: Array
+    mask: Array | None = None
+
+    @property
+    def masks(self) -> tuple[Array, ...]:
+        return () if self.mask is None else (self.mask,)
+
+
+class SourceDecoder:
+    """Gives the logits that follow sequences. Its caches hold one source at a time.
+
+    Each token has a slot in the KV cache, and a sequence is a list of slots. So beams share the tokens that
+    they have in common, and reordering them copies nothing.
+    """
+
+    def __init__(self, model: CompiledModel, settings: EncoderDecoder) -> None:
+        self._model, self._settings = model, settings
+        self._lock = threading.RLock()
+        self._source: Source | None = None
+        self._slots: dict[tuple[int, ...], Array] = {}
+        """Of the sequences that ran last."""
+
+    def run(self, source: Source, search: Generator[Any, Array, _Result]) -> _Result:
+        """Answer a search until it ends, while other threads wait."""
+        with self._lock:
+            try:
+                sequences = next(search)
+                while True:
+                    sequences = search.send(self.logits(source, sequences))
+            except StopIteration as end:
+                result: _Result = end.value
+                return result
+
+    def logits(self, source: Source, sequences: Sequence[Sequence[int]]) -> Array:
+        """`float32[len(sequences), vocabulary]`, for sequences of one length."""
+        with self._lock, self._forgetting_on_failure():
+            if source is not self._source:
+                self._source, self._slots = None, {}
+                self._model.entry(ENCODE)(source.values, *source.masks)
+                self._source = source
+            texts = [tuple(each) for each in sequences]
+            cached = len(next(iter(self._slots), ()))
+            if cached >= len(texts[0]) or any(text[:cached] not in self._slots for text in texts):
+                cached, self._slots = 0, {(): np.empty(0, np.int64)}
+            for end in range(cached + 1, len(texts[0])):
+                self._extend(source, list(dict.fromkeys(text[:end] for text in texts)))
+            logits = self._extend(source, texts)
+            if not np.isfinite(logits.max()):
+                raise XpucError("the model's logits are not finite", _WIDER)
+            return logits
+
+    @contextmanager
+    def _forgetting_on_failure(self) -> Iterator[None]:
+        """A NaN left in a KV cache would spoil later sources too: a mask only weighs it by zero."""
+        if self._source is _SPOILED or with_executor(self._model, lambda executor: executor.state.torn_by):
+            self._model.reset()
+            self._source = None
+        try:
+            yield
+        except BaseException as error:
+            self._source = _SPOILED
+            if isinstance(error, Fp16OverflowError):
+                raise XpucError(error.message, _WIDER) from None
+            raise
+
+    def _extend(self, source: Source, texts: list[tuple[int, ...]]) -> Array:
+        """Run the last token of each, in a slot that none of them needs."""
+        position = len(texts[0]) - 1
+        window = min(position + _WINDOW_STEP - position % _WINDOW_STEP, self._settings.context_length)
+        slots = np.zeros((len(texts), window), np.int64)
+        slots[:, :position] = [self._slots[text[:-1]] for text in texts]
+        is_free = np.ones(self._settings.slots, bool)
+        is_free[slots[:, :position]] = False
+        free = np.flatnonzero(is_free)[: len(texts)]
+        if len(free) < len(texts):
+            raise XpucError(
+                f"{len(texts)} beams of {position + 1} tokens do not fit in a KV cache of {len(is_free)}",
+                "use fewer beams, or fewer new tokens",
+            )
+        slots[:, position:] = free[:, None]
+        tokens = np.array([text[-1:] for text in texts], np.int64)
+        parts = []
+        for first in range(0, len(texts), BEAM_ROWS):
+            count = min(len(texts) - first, BEAM_ROWS)
+            # A spare row repeats a real one, and so writes the same to the same slot.
+            rows = first + np.arange(1 if count == 1 else BEAM_ROWS) % count
+            step = self._model.entry(DECODE if count == 1 else DECODE_BEAMS)
+            parts.append(step(tokens[rows], np.array(position, np.int64), slots[rows], *source.masks)[:count])
+        self._slots = dict(zip(texts, slots[:, : position + 1], strict=True))
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+_SPOILED = Source(np.empty(0))
