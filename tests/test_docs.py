@@ -44,7 +44,7 @@ from xpuc.compiler.frontend.decompositions import COMPOSITE_RULES
 from xpuc.compiler.loading import load
 from xpuc.format import manifest, pipelines
 from xpuc.passes.order import PASSES
-from xpuc.pipelines.language.model import Generation
+from xpuc.pipelines.language.generation import Generation
 from xpuc.targets.profiles import DEFAULT_TARGETS, TARGETS
 from xpuc.tools import self_test
 from xpuc.torch.distributed import DataParallel

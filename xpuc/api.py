@@ -45,6 +45,7 @@ def compile(
     mode: str | None = None,
     tokenizer: Any = None,
     context_length: int | None = None,
+    cache_length: int | None = None,
     entries: Mapping[str, Entry] | None = None,
     tunable: bool = False,
     tuning: PathLike | None = None,
@@ -71,7 +72,8 @@ def compile(
             `saved` leaves them as they were saved.
         tokenizer: For a causal language model of transformers, which without inputs is compiled for
             generating text. One from a folder or the hub brings its own.
-        context_length: The most tokens that such a model can hold, its prompt included.
+        context_length: The most tokens that such a model can hold in one text, its prompt included.
+        cache_length: The tokens that its KV cache holds, for all texts together.
         entries: Further entry points of a module by name, which share its weights and state. Without
             `args` or `kwargs`, `forward` is not compiled and calling the model runs the first of these.
         tunable: Add other tiles for each matmul and convolution, for `xpuc tune` to time.
@@ -114,11 +116,11 @@ def compile(
             from xpuc.compiler.jobs import compile_job
 
             whole = loaded if tokenizer is None else replace(loaded, tokenizer=tokenizer)
-            if artifact := compile_job(whole, options, context_length, report):
+            if artifact := compile_job(whole, options, context_length, cache_length, report):
                 return artifact
-        if tokenizer is not None or context_length is not None:
+        if (tokenizer, context_length, cache_length) != (None, None, None):
             raise XpucError(
-                "a tokenizer and a context length are for a causal language model that is given no inputs",
+                "a tokenizer and the context and cache lengths are for a language model that is given no inputs",
                 "leave them out, or leave out the inputs",
             )
 

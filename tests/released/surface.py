@@ -7,7 +7,7 @@ import click
 
 import xpuc
 from xpuc.cli import main
-from xpuc.pipelines.language.model import Generation
+from xpuc.pipelines.language.generation import Generation
 from xpuc.targets.profiles import TARGETS
 from xpuc.torch.distributed import DataParallel
 

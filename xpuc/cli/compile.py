@@ -57,7 +57,10 @@ from xpuc.tools.summary import format_summary, summarize
 @click.option(
     "--quantize", metavar="Q", help="int8 or int4 for the weights; w8a8 or w4a8 for int8 activations too."
 )
-@click.option("--context-length", type=int, metavar="N", help="The most tokens that a language model holds.")
+@click.option("--context-length", type=int, metavar="N", help="The most tokens of a language model's text.")
+@click.option(
+    "--cache-length", type=int, metavar="N", help="The tokens in its KV cache, for all texts together."
+)
 @click.option("--external-weights", is_flag=True, help="Put the weights in OUTPUT.safetensors.")
 @click.option("--tunable", is_flag=True, help="Add other tiles, for `xpuc tune` to time.")
 @click.option("--tuning", type=FILE, help="Use the tiles that `xpuc tune` stored in this file.")
@@ -74,6 +77,7 @@ def compile_command(
     precision: str | None,
     quantize: str | None,
     context_length: int | None,
+    cache_length: int | None,
     external_weights: bool,
     tunable: bool,
     tuning: Path | None,
@@ -107,6 +111,7 @@ def compile_command(
             trust=trust,
             mode=mode,
             context_length=context_length,
+            cache_length=cache_length,
             tunable=tunable,
             tuning=tuning,
             dump_ir=dump_ir,

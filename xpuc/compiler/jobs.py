@@ -17,11 +17,19 @@ from xpuc.format.artifact import Artifact
 
 
 def compile_job(
-    loaded: Loaded, options: CompileOptions, context_length: int | None, progress: Callable[[str], None]
+    loaded: Loaded,
+    options: CompileOptions,
+    context_length: int | None,
+    cache_length: int | None,
+    progress: Callable[[str], None],
 ) -> Artifact | None:
     """None for a model that no pipeline takes."""
     if is_causal_language_model(loaded.model):
-        return compile_language_model(loaded.model, loaded.tokenizer, options, context_length, progress)
+        return compile_language_model(
+            loaded.model, loaded.tokenizer, options, context_length, progress, cache_length
+        )
+    if cache_length is not None:
+        return None
     if is_text_to_text(loaded):
         return compile_text_to_text(loaded, options, context_length, progress)
     if context_length is not None:

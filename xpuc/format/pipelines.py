@@ -14,6 +14,9 @@ from xpuc.format.schema import Float, Int, ManifestError, decode, encode, parse_
 TOKENIZER = "tokenizer.json"
 """The archive member that holds a pipeline's tokenizer."""
 
+DECODE_BATCH, COPY_CACHE = "decode_batch", "copy_cache"
+"""The entry points that a language model has besides `prefill` and `decode`, if it batches."""
+
 _Settings = TypeVar("_Settings", bound="PipelineSettings")
 
 
@@ -42,15 +45,17 @@ class PipelineSettings:
 
 @dataclass(frozen=True)
 class Language(PipelineSettings):
-    """What it takes to generate text, besides the two entry points and the tokenizer."""
+    """What it takes to generate text, besides the entry points and the tokenizer."""
 
     member: ClassVar[str] = "language.json"
     context_length: Int
-    """How many tokens the KV cache holds."""
+    """The most tokens of one text."""
     end_tokens: tuple[Int, ...]
     special_tokens: dict[str, str]
     """By the names that a chat template knows them under: `bos_token`, `eos_token`."""
     chat_template: str = ""
+    tool_template: str = ""
+    """The chat template for a conversation with tools, if that is another."""
 
     def problems(self) -> Iterator[str]:
         if self.context_length <= 0:

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from tests.helpers.eager import assert_same, load
-from xpuc.pipelines.language.model import Decoder
+from xpuc.pipelines.language.decoder import Decoder
 
 CONTEXT = 80
 """More than one step of the attention window, and no multiple of it."""

@@ -8,21 +8,21 @@ import torch
 from torch.export import Dim
 from transformers import GenerationConfig, GenerationMixin
 
-from xpuc.compiler.frontend import Source
+from xpuc.compiler.frontend import Source, calling
 from xpuc.compiler.frontend.capture.export import quiet
 from xpuc.compiler.frontend.eager.large_weights import LargeWeights
-from xpuc.compiler.language.step import EXAMPLE_TOKENS, longest_context, step_inputs, with_cache
+from xpuc.compiler.language.step import EXAMPLE_TOKENS, batch_inputs, longest_context, step_inputs, with_cache
 from xpuc.compiler.options import CompileOptions
 from xpuc.compiler.pipeline import compile_model
 from xpuc.format.artifact import Artifact
 from xpuc.format.manifest import DECODE, PREFILL
-from xpuc.format.pipelines import TOKENIZER, Language
+from xpuc.format.pipelines import COPY_CACHE, DECODE_BATCH, TOKENIZER, Language
 from xpuc.format.schema import decode, encode
 from xpuc.pipelines.language.settings import SETTINGS, Settings
 from xpuc.support.errors import XpucError
 from xpuc.support.wording import list_some
 
-DEFAULT_CONTEXT = 2048
+_MOST_ROWS = 32
 _SHORTEST_CONTEXT = 8
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -43,17 +43,19 @@ def compile_language_model(
     options: CompileOptions,
     context_length: int | None = None,
     progress: Callable[[str], None] | None = None,
+    cache_length: int | None = None,
 ) -> Artifact:
-    """Without a tokenizer, the artifact has both entry points but cannot turn text into tokens."""
+    """Without a tokenizer, the artifact has its entry points but cannot turn text into tokens."""
     if not is_causal_language_model(model):
         raise XpucError(
             f"{type(model).__name__} is not a causal language model of transformers",
             "load it with AutoModelForCausalLM, or give example inputs to compile it as any other module",
         )
-    context_length = _checked_context(model.config.get_text_config(), context_length)
+    _check_lengths(model.config.get_text_config(), context_length, cache_length)
     members = {} if tokenizer is None else _members(model, tokenizer)
     with quiet(), LargeWeights():  # type: ignore[no-untyped-call]
-        step = with_cache(model, context_length, _DTYPES.get(options.precision or ""))
+        step = with_cache(model, context_length, _DTYPES.get(options.precision or ""), cache_length)
+    context_length, cache_length = step.lengths
 
     # The runtime decodes a single token and rounds the window up, so neither size is ever 1.
     tokens, window = (Dim(name, min=2, max=context_length) for name in ("tokens", "window"))
@@ -64,6 +66,19 @@ def compile_language_model(
         ),
         DECODE: Source(step, step_inputs([0], 4, 5), dynamic_shapes=(None, {1: window})),
     }
+    if step.batches:
+        rows, moved = Dim("rows", min=2, max=_MOST_ROWS), Dim("places", min=2, max=cache_length)
+        batch = batch_inputs([0] * 3, [range(2), range(3), range(4)], 5)
+        sources |= {
+            DECODE_BATCH: Source(
+                calling(step, DECODE_BATCH), batch, dynamic_shapes=({0: rows}, {0: rows, 1: window})
+            ),
+            COPY_CACHE: Source(
+                calling(step, COPY_CACHE),
+                (torch.arange(3), torch.arange(1, 4)),
+                dynamic_shapes=({0: moved},) * 2,
+            ),
+        }
     artifact = compile_model(sources, options, progress)
     if tokenizer is None:
         return artifact
@@ -71,20 +86,21 @@ def compile_language_model(
     return replace(artifact, modules={**artifact.modules, **members})
 
 
-def _checked_context(config: Any, asked: int | None) -> int:
-    longest = longest_context(config)
-    if asked is None:
-        return min(longest or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
-    if not isinstance(asked, int) or asked < _SHORTEST_CONTEXT:
+def _check_lengths(config: Any, context: int | None, cache: int | None) -> None:
+    for what, asked in ("context", context), ("cache", cache):
+        if asked is not None and (not isinstance(asked, int) or asked < _SHORTEST_CONTEXT):
+            raise XpucError(
+                f"the {what} length cannot be {asked!r}", f"give a whole number, {_SHORTEST_CONTEXT} or more"
+            )
+    if context and (longest := longest_context(config)) and context > longest:
         raise XpucError(
-            f"the context length cannot be {asked!r}", f"give a whole number, {_SHORTEST_CONTEXT} or more"
-        )
-    if longest and asked > longest:
-        raise XpucError(
-            f"the context length is {asked}, and the model's positions end at {longest}",
+            f"the context length is {context}, and the model's positions end at {longest}",
             f"give {longest} or less",
         )
-    return asked
+    if context and cache and cache < context:
+        raise XpucError(
+            f"a KV cache of {cache} tokens cannot hold a context of {context}", f"give {context} or more"
+        )
 
 
 def _members(model: Any, tokenizer: Any) -> dict[str, bytes]:
@@ -106,12 +122,14 @@ def _save_tokenizer(tokenizer: Any) -> bytes:
 def _describe(model: Any, tokenizer: Any, context_length: int) -> Language:
     ends = model.generation_config.eos_token_id
     template = getattr(tokenizer, "chat_template", None)
+    templates = template if isinstance(template, dict) else {"default": template}
     special = getattr(tokenizer, "special_tokens_map", {})
     return Language(
         context_length,
         end_tokens=(ends,) if isinstance(ends, int) else tuple(ends or ()),
         special_tokens={name: text for name, text in special.items() if isinstance(text, str)},
-        chat_template=(template.get("default") if isinstance(template, dict) else template) or "",
+        chat_template=templates.get("default") or "",
+        tool_template=templates.get("tool_use") or "",
     )
 
 

@@ -27,22 +27,20 @@ class LayerBuffers(torch.nn.Module):
     key_cache: Tensor
     value_cache: Tensor
 
-    def __init__(self, keys: Tensor, values: Tensor, context_length: int, dtype: torch.dtype | None) -> None:
+    def __init__(self, keys: Tensor, values: Tensor, length: int, dtype: torch.dtype | None) -> None:
         """`keys` and `values` are examples, of any length."""
         super().__init__()
         for name, example in ("key_cache", keys), ("value_cache", values):
             # A spare place: export will not let a window be the whole buffer at some sizes and not at others.
-            shape = (*example.shape[:2], context_length + 1, example.shape[3])
+            shape = (*example.shape[:2], length + 1, example.shape[3])
             self.register_buffer(name, torch.zeros(shape, dtype=dtype or example.dtype), persistent=False)
 
 
-def cache_over(layers: torch.nn.ModuleList, positions: Tensor, window: int) -> Cache:
-    """For one call, which writes at `positions` and attends to the first `window` places."""
-    return Cache(layers=[_Layer(buffers, positions, window) for buffers in layers])
-
-
 class _Layer(CacheLayerMixin):
-    """A layer with a sliding window also keeps every token: the model's mask hides the old ones."""
+    """For one call, which writes at `positions` and attends to the first `window` places.
+
+    A layer with a sliding window also keeps every token: the model's mask hides the old ones.
+    """
 
     is_compileable = True
     """Or transformers would drop the mask of a single query, though the window has places not yet filled."""
@@ -75,10 +73,33 @@ class _Layer(CacheLayerMixin):
         return buffer.narrow(2, 0, self._window).to(states.dtype)
 
 
+class _PagedLayer(_Layer):
+    """For one token each of several texts. It shows the model a batch that is padded on the left."""
+
+    def __init__(self, buffers: Any, places: Tensor) -> None:
+        super().__init__(buffers, places[:, -1], places.shape[1])
+        self._places = places
+
+    def get_seq_length(self) -> Any:
+        return self._window - 1
+
+    def _write(self, buffer: Tensor, states: Tensor) -> Tensor:
+        """All rows write before any reads, so a row may follow on from another."""
+        buffer.index_copy_(2, self._positions, states.transpose(0, 2).to(buffer.dtype))
+        gathered = buffer[0].index_select(1, self._places.flatten()).unflatten(1, self._places.shape)
+        return gathered.transpose(0, 1).to(states.dtype)
+
+
+_LONG_CONTEXT, _SHORT_CONTEXT = 8192, 4096
+"""By default a model gets the first, unless its keys and values would then take over `_LARGE_CACHE` bytes."""
+_LARGE_CACHE = 2**30
+_SMALL_CACHE, _TEXTS = 2**28, 8
+"""Within so many bytes, the cache has room for so many full texts."""
+
 EXAMPLE_TOKENS = 32
 """Enough to show how large a model's values get, which decides what may be fp16."""
 
-_TRIAL_TOKENS = [5, 3, 7, 4]
+_TRIAL_TOKENS, _TRIAL_WINDOW = [5, 3, 7, 4], 256
 
 _GROWING = ("dynamic", "longrope")
 """Rotary encodings that change their frequencies once a text outgrows the length they were trained for."""
@@ -89,10 +110,19 @@ def step_inputs(tokens: Sequence[int], end: int, window: int) -> tuple[Tensor, T
     return torch.tensor([tokens]), (torch.arange(window) < end).long()[None]
 
 
-def with_cache(model: Any, context_length: int, cache_dtype: torch.dtype | None) -> torch.nn.Module:
+def batch_inputs(tokens: Sequence[int], texts: Sequence[Sequence[int]], window: int) -> tuple[Tensor, Tensor]:
+    """For the last token of each text, which is given as the places of its tokens."""
+    places = [[*[-1] * (window - len(text)), *text] for text in texts]
+    return torch.tensor(tokens)[:, None], torch.tensor(places, dtype=torch.int32)
+
+
+def with_cache(
+    model: Any, context_length: int | None, cache_dtype: torch.dtype | None, cache_length: int | None = None
+) -> Any:
     """A twin that shares the model's weights and their names, and whose `forward` takes `step_inputs`.
 
-    Keys and values that fp16 may not hold are kept in float32.
+    Its `lengths` are those of the context and of the cache. If it `batches`, its `decode_batch` takes
+    `batch_inputs`. Keys and values that fp16 may not hold are kept in float32.
     """
     shared = {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
     twin = copy.deepcopy(model, shared).eval()
@@ -105,27 +135,50 @@ def with_cache(model: Any, context_length: int, cache_dtype: torch.dtype | None)
     def forward(input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         count = input_ids.shape[1]
         positions = attention_mask.sum() - count + torch.arange(count)
-        cache = cache_over(twin.kv_cache, positions, attention_mask.shape[1])
+        cache = Cache(layers=[_Layer(each, positions, attention_mask.shape[1]) for each in twin.kv_cache])
         return run(cache, input_ids, attention_mask=attention_mask, position_ids=positions[None])
 
-    twin.forward = forward
+    def decode_batch(input_ids: Tensor, places: Tensor) -> Tensor:
+        mask = (places >= 0).long()
+        # Padding reads the row's own token, so no text meets another's values.
+        read = torch.where(places >= 0, places, places[:, -1:]).long()
+        cache = Cache(layers=[_PagedLayer(each, read) for each in twin.kv_cache])
+        return run(cache, input_ids, attention_mask=mask, position_ids=mask.sum(1, keepdim=True) - 1)
+
+    def copy_cache(sources: Tensor, targets: Tensor) -> None:
+        for buffer in twin.kv_cache.buffers():
+            buffer.index_copy_(2, targets, buffer.index_select(2, sources))
+
+    twin.forward, twin.decode_batch, twin.copy_cache = forward, decode_batch, copy_cache
     try:
         with torch.no_grad():
             own = DynamicCache(config=twin.config)
             _require_keys_and_values(twin, own)
             expected = run(own, torch.tensor([_TRIAL_TOKENS]))
-            if cache_dtype == torch.float16 and not _cache_fits_fp16(twin, run, context_length):
+            if cache_dtype == torch.float16 and not _cache_fits_fp16(twin, run):
                 cache_dtype = torch.float32
-            twin.kv_cache = torch.nn.ModuleList(
-                LayerBuffers(*_filled(twin, layer), context_length, cache_dtype) for layer in own.layers
+            examples = [_filled(twin, layer) for layer in own.layers]
+            token_bytes = sum(
+                each[:, :, 0].numel() * (cache_dtype or each.dtype).itemsize
+                for pair in examples
+                for each in pair
             )
-            _require_same_logits(twin, expected, context_length)
+            twin.lengths = _lengths(twin.config.get_text_config(), token_bytes, context_length, cache_length)
+            twin.kv_cache = torch.nn.ModuleList(
+                LayerBuffers(*pair, twin.lengths[1], cache_dtype) for pair in examples
+            )
+            _try_out(twin, expected)
     except XpucError:
         raise
     except Exception as error:  # The model is the user's code, and may fail in any way.
         raise _refusal(twin, f"it fails on a cache of fixed size: {summary_of(error)}") from error
-    step: torch.nn.Module = twin
-    return step
+    return twin
+
+
+def _lengths(config: Any, token_bytes: int, context: int | None, cache: int | None) -> tuple[int, int]:
+    usual = _LONG_CONTEXT if _LONG_CONTEXT * token_bytes <= _LARGE_CACHE else _SHORT_CONTEXT
+    context = context or min(usual, longest_context(config) or usual, cache or usual)
+    return context, cache or max(context, min(_TEXTS * context, _SMALL_CACHE // token_bytes))
 
 
 class _Runner:
@@ -157,25 +210,34 @@ def _filled(model: Any, layer: Any) -> tuple[Tensor, Tensor]:
     return layer.keys, layer.values
 
 
-def _cache_fits_fp16(model: Any, run: _Runner, context_length: int) -> bool:
-    cache, shape = DynamicCache(config=model.config), (1, min(EXAMPLE_TOKENS, context_length))
+def _cache_fits_fp16(model: Any, run: _Runner) -> bool:
+    count = min(EXAMPLE_TOKENS, longest_context(model.config.get_text_config()) or EXAMPLE_TOKENS)
+    cache, shape = DynamicCache(config=model.config), (1, count)
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
         run(cache, random_tokens(model.config.get_text_config().vocab_size, shape))
     return all(fits_fp16(each) for layer in cache.layers for each in _filled(model, layer))
 
 
-def _require_same_logits(step: Any, expected: Tensor, context_length: int) -> None:
+def _try_out(step: Any, expected: Tensor) -> None:
     """A model that takes the cache's size for the text's length would compile, and be wrong."""
-    count = len(_TRIAL_TOKENS)
-    step(*step_inputs(_TRIAL_TOKENS[:-1], count - 1, context_length))
-    found = step(*step_inputs(_TRIAL_TOKENS[-1:], count, context_length))
+    count, window = len(_TRIAL_TOKENS), step.lengths[0]
     buffers = list(step.kv_cache.buffers())
-    for buffer in buffers:
-        buffer.zero_()
     rounding = max(torch.finfo(each.dtype).eps for each in (step, expected, *buffers))
-    if (found - expected).norm() > rounding**0.5 * expected.norm():
+
+    def is_expected(found: Tensor) -> bool:
+        return not (found - expected).norm() > rounding**0.5 * expected.norm()
+
+    step(*step_inputs(_TRIAL_TOKENS[:-1], count - 1, window))
+    if not is_expected(step(*step_inputs(_TRIAL_TOKENS[-1:], count, window))):
         raise _refusal(step, "its results change when the cache has room to spare")
+    try:
+        rows = batch_inputs(_TRIAL_TOKENS[-2:], [range(count - 1), range(count)], min(window, _TRIAL_WINDOW))
+        step.batches = is_expected(step.decode_batch(*rows)[1:])
+    except Exception:  # It takes no padded batch, and so generates one text at a time.
+        step.batches = False
+    for buffer in buffers:
+        buffer[:, :, :count] = 0
 
 
 def _refusal(model: Any, reason: str) -> XpucError:

@@ -1,12 +1,14 @@
 """A conversation as the text that the model was tuned on, rendered as `apply_chat_template` does."""
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from xpuc.format.pipelines import Language
+from xpuc.pipelines.language.tools import with_tools_in_words
 from xpuc.support.errors import XpucError
 from xpuc.support.extras import importing_generation
 
@@ -16,7 +18,13 @@ _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 """Clients' names for one thing, the preferred first. Templates read the first two."""
 
 
-def render_conversation(language: Language, messages: Conversation) -> str:
+def render_conversation(
+    language: Language,
+    messages: Conversation,
+    tools: Sequence[Any] = (),
+    arguments: Mapping[str, Any] | None = None,
+) -> str:
+    """`arguments` are further variables of the template."""
     copies = [_as_json(message) for message in messages]
     if not all(isinstance(each, dict) and each.get("role") is not None for each in copies):
         raise XpucError(
@@ -25,17 +33,22 @@ def render_conversation(language: Language, messages: Conversation) -> str:
         )
     if not language.chat_template:
         raise XpucError("the model has no chat template", "give it plain text to continue")
+    if not isinstance(arguments, Mapping | None) or "messages" in (arguments or ()):
+        raise XpucError(
+            "template_args must be a dict of variables other than messages",
+            'for example {"enable_thinking": False}',
+        )
     with importing_generation():
         from xpuc.pipelines.language.sandbox import compile_template
 
+    source = (tools and language.tool_template) or language.chat_template
+    listed, copies = _as_json(list(tools)), [_normalized(each) for each in copies]
+    usual = {"add_generation_prompt": True, "tools": listed or None, "documents": None}
     try:
-        return compile_template(language.chat_template).render(
-            language.special_tokens,
-            messages=[_normalized(each) for each in copies],
-            add_generation_prompt=True,
-            tools=None,
-            documents=None,
-        )
+        if listed and not re.search(r"\btools\b", source):
+            copies = with_tools_in_words(copies, listed)
+        variables = language.special_tokens | usual | _as_json(arguments or {})
+        return compile_template(source).render(variables, messages=copies)
     except Exception as error:  # A template is a program, and may fail in any way.
         raise XpucError(
             f"the model's chat template failed: {error}", "change the messages, or give plain text"

@@ -1,7 +1,9 @@
 """From logits to the next token: what a checkpoint's settings do to them, and sampling."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -11,14 +13,22 @@ from xpuc.pipelines.language.settings import Settings
 from xpuc.support.errors import XpucError
 
 _NUMBER = (int, float, np.integer, np.floating)
+_LARGEST = 1e30
+"""For an option. Logits are float32, and must stay finite."""
 
 
 class LogitsProcessor:
-    """Applies a checkpoint's penalties, bans and biases while one prompt is continued."""
+    """Applies the checkpoint's and the caller's penalties, bans and biases while one prompt is continued."""
 
     def __init__(
-        self, settings: Settings, end_tokens: Sequence[int], prompt: Sequence[int], max_new_tokens: int
+        self,
+        settings: Settings,
+        end_tokens: Sequence[int],
+        prompt: Sequence[int],
+        max_new_tokens: int,
+        preferences: "Preferences | None" = None,
     ) -> None:
+        self._preferences = preferences or Preferences()
         self._settings, self._end_tokens, self._prompt = settings, end_tokens, tuple(prompt)
         self._max_length = len(prompt) + max_new_tokens
         least_new = settings.min_new_tokens
@@ -36,6 +46,7 @@ class LogitsProcessor:
         # For a model without an encoder, transformers takes the prompt as the encoder's input.
         _penalize(logits, self._prompt, 1 / settings.encoder_repetition_penalty)
         _penalize(logits, text, settings.repetition_penalty)
+        self._preferences.apply(text[len(self._prompt) :], logits)
 
         _ban(logits, _ngram_endings(text, text, settings.no_repeat_ngram_size))
         _ban(logits, _ngram_endings(self._prompt, text, settings.encoder_no_repeat_ngram_size))
@@ -101,26 +112,81 @@ def _favor(logits: Array, tokens: Iterable[int], factor: float, steps: int) -> N
             logits[places] += np.abs(logits[places]) * np.float32(np.float64(factor) ** steps - 1)
 
 
-class Sampler:
-    """Chooses the next token: the likeliest at temperature 0, and otherwise by nucleus sampling."""
+@dataclass(frozen=True)
+class Preferences:
+    """A caller's penalties and biases, as OpenAI's protocol defines them. Only new tokens are penalized."""
 
-    def __init__(self, temperature: float, top_p: float, seed: int | None) -> None:
-        if not (isinstance(temperature, _NUMBER) and 0 <= temperature < math.inf):
-            raise XpucError(f"the temperature cannot be {temperature!r}", "give 0 for greedy, or more")
-        if not (isinstance(top_p, _NUMBER) and 0 < top_p <= 1):
-            raise XpucError(f"top-p cannot be {top_p!r}", "give a probability above 0, up to 1")
-        if top_p < 1 and not temperature:
-            raise XpucError("top-p has no effect on greedy decoding", "give a temperature too, such as 0.7")
-        self._temperature, self._top_p = float(temperature), float(top_p)
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+
+    def __post_init__(self) -> None:
+        check_number("the presence penalty", self.presence_penalty)
+        check_number("the frequency penalty", self.frequency_penalty)
+        if not isinstance(self.logit_bias, Mapping | None):
+            raise XpucError("logit_bias is not a dict", "map ids of tokens to what is added to their logits")
+        for token, bias in (self.logit_bias or {}).items():
+            check_count("a token in logit_bias", token, least=0)
+            if bias != -math.inf:
+                check_number("a bias", bias)
+
+    def apply(self, new_tokens: Sequence[int], logits: Array) -> None:
+        if self.logit_bias:
+            logits[list(self.logit_bias)] += np.array(list(self.logit_bias.values()))
+        if new_tokens and (self.presence_penalty or self.frequency_penalty):
+            tokens, counts = np.unique(new_tokens, return_counts=True)
+            logits[tokens] -= self.presence_penalty + self.frequency_penalty * counts
+
+
+def check_number(
+    what: str, value: object, fits: Callable[[Any], bool] = math.isfinite, hint: str = "a finite number"
+) -> None:
+    if not (isinstance(value, _NUMBER) and abs(value) < _LARGEST and fits(value)):
+        raise XpucError(f"{what} cannot be {value!r}", f"give {hint}")
+
+
+def check_count(what: str, value: object, least: int = 1) -> None:
+    if not (isinstance(value, int | np.integer) and value >= least):
+        raise XpucError(f"{what} cannot be {value!r}", f"give a whole number, {least} or more")
+
+
+class Sampler:
+    """Chooses the next token: the likeliest at temperature 0, and otherwise by sampling.
+
+    The filters act in transformers' order: top-k, top-p, min-p.
+    """
+
+    def __init__(
+        self, temperature: float, top_p: float, seed: int | None, top_k: int = 0, min_p: float = 0.0
+    ) -> None:
+        check_number("the temperature", temperature, lambda t: t >= 0, "0 for greedy, or more")
+        check_number("top-p", top_p, lambda p: 0 < p <= 1, "a probability above 0, up to 1")
+        check_number("min-p", min_p, lambda p: 0 <= p <= 1, "a number from 0 to 1")
+        check_count("top-k", top_k, least=0)
+        for name, is_on in ("top-p", top_p < 1), ("top-k", top_k > 1), ("min-p", min_p > 0):
+            if is_on and not temperature:
+                raise XpucError(
+                    f"{name} has no effect on greedy decoding", "give a temperature too, such as 0.7"
+                )
+        self._temperature, self._top_p, self._top_k, self._min_p = float(temperature), top_p, top_k, min_p
         self._random = np.random.default_rng(None if seed is None else checked_seed(seed))
 
     def choose(self, logits: Array) -> int:
+        best = int(logits.argmax())
         # The checkpoint's settings can ban every token, or make one certain.
-        if not self._temperature or np.isinf(logits.max()):
-            return int(logits.argmax())
+        if not self._temperature or np.isinf(logits[best]):
+            return best
+        tokens = np.arange(logits.size)
+        if 0 < self._top_k < logits.size:
+            tokens = np.flatnonzero(logits >= np.partition(logits, -self._top_k)[-self._top_k])
         with np.errstate(over="ignore"):
-            weights = np.exp((logits.astype(np.float64) - logits.max()) / self._temperature)
-        order = np.argsort(-weights) if self._top_p < 1 else np.arange(weights.size)
-        totals = weights[order].cumsum()
-        kept = totals[np.searchsorted(totals, self._top_p * totals[-1])]
-        return int(order[np.searchsorted(totals, self._random.random() * kept, side="right")])
+            weights = np.exp((logits[tokens].astype(np.float64) - logits[best]) / self._temperature)
+        if self._top_p < 1:
+            # Tokens below this bound have less than 1 - p together, so only the others need sorting.
+            total = weights.sum()
+            likely = np.flatnonzero(weights >= (1 - self._top_p) * total / weights.size)
+            order = likely[np.argsort(-weights[likely], kind="stable")]
+            order = order[: np.searchsorted(weights[order].cumsum(), self._top_p * total) + 1]
+            tokens, weights = tokens[order], weights[order]
+        totals = (weights * (weights >= self._min_p) if self._min_p else weights).cumsum()
+        return int(tokens[np.searchsorted(totals, self._random.random() * totals[-1], side="right")])

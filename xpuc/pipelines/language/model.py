@@ -1,81 +1,30 @@
-"""Loading a language model, and streaming its text."""
+"""Loading a language model, and turning a request for text into a job for its engine."""
 
-import threading
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Literal
-
-import numpy as np
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Literal
 
 from xpuc.format.artifact import Artifact
-from xpuc.format.dtypes import Array
 from xpuc.format.manifest import DECODE, PREFILL
 from xpuc.format.pipelines import TOKENIZER, Language
 from xpuc.format.weights import Checkpoint
 from xpuc.pipelines.language.chat import Conversation, render_conversation
-from xpuc.pipelines.language.logits import LogitsProcessor, Sampler
+from xpuc.pipelines.language.decoder import Decoder
+from xpuc.pipelines.language.engine import Engine, Job
+from xpuc.pipelines.language.generation import Generation, Stops
+from xpuc.pipelines.language.grammar import Grammar, LazyGrammar, json_rule
+from xpuc.pipelines.language.logits import LogitsProcessor, Preferences, Sampler, check_count, check_number
+from xpuc.pipelines.language.search import Choice, Chooser, Drafter, continuation, look_up
 from xpuc.pipelines.language.settings import SETTINGS, Settings
 from xpuc.pipelines.language.text import Tokenizer
+from xpuc.pipelines.language.tools import CallReader, CallSyntax, Tool
 from xpuc.pipelines.load import load_compiled
-from xpuc.runtime.execution.memory import Fp16OverflowError
-from xpuc.runtime.model import CompiledModel, with_executor
+from xpuc.runtime.model import CompiledModel
 from xpuc.support.errors import XpucError
 from xpuc.support.files import PathLike
-
-_CHUNK = 256
-"""The most tokens in one prefill, which bounds the memory that a long prompt takes."""
-
-_WINDOW_STEP = 64
-"""Attention reads the KV cache up to a multiple of this, so one recording serves that many tokens."""
-
-_WIDER = "compile it with the precision bf16 or fp32"
-
-
-class Decoder:
-    """It knows which tokens the KV cache holds, so callers may take turns with unrelated sequences."""
-
-    def __init__(self, model: CompiledModel, context_length: int) -> None:
-        self._model = model
-        self._context_length = context_length
-        self._cached: list[int] = []
-        self._lock = threading.Lock()
-
-    def logits_after(self, tokens: Sequence[int]) -> Array:
-        with self._lock:
-            if with_executor(self._model, lambda executor: executor.state.torn_by):
-                self._forget()
-            # The last token runs even if it is cached, since its logits are not kept.
-            del self._cached[_shared_length(self._cached, tokens[:-1]) :]
-            try:
-                for start in range(len(self._cached), len(tokens), _CHUNK):
-                    logits = self._extend(tokens[start : start + _CHUNK])
-            except Fp16OverflowError as error:
-                self._forget()
-                raise XpucError(error.message, _WIDER) from None
-            if not np.isfinite(logits.max()):
-                self._forget()
-                raise XpucError("the model's logits are not finite", _WIDER)
-            return logits
-
-    def _forget(self) -> None:
-        """A NaN left in the KV cache would spoil later sequences too: a mask only weighs it by zero."""
-        self._cached.clear()
-        self._model.reset()
-
-    def _extend(self, tokens: Sequence[int]) -> Array:
-        end = len(self._cached) + len(tokens)
-        window = min(end + -end % _WINDOW_STEP, self._context_length)
-        mask = (np.arange(window) < end).astype(np.int64)
-        step = self._model.entry(DECODE if len(tokens) == 1 else PREFILL)
-        logits: Array = step(np.array([tokens], np.int64), mask[None])[0]
-        self._cached += tokens
-        return logits
-
-
-def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    differences = (place for place, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
-
 
 MAX_NEW_TOKENS = 256
 """The limit where neither the caller nor the checkpoint sets one."""
@@ -101,7 +50,7 @@ def load_language_model(
     if language is None or TOKENIZER not in artifact.modules:
         raise XpucError(f"{name} has no tokenizer", "compile the model again, together with its tokenizer")
     settings = Settings.from_bytes(artifact.modules.get(SETTINGS, b"{}"))
-    tokenizer = Tokenizer(artifact.modules[TOKENIZER], settings.split_special_tokens)
+    tokenizer = Tokenizer(artifact.modules[TOKENIZER], settings.split_special_tokens, language.end_tokens)
     model = load_compiled(artifact, device, target, weights, threads=threads)
     return LanguageModel(model, tokenizer, language, settings)
 
@@ -109,14 +58,16 @@ def load_language_model(
 class LanguageModel(AbstractContextManager["LanguageModel"]):
     """A language model on a device. `load_language_model` makes one.
 
-    Generations may overlap, in one thread or several. They share one KV cache, which each refills in turn.
+    Generations that overlap, in one thread or several, run in one batch.
     """
 
     def __init__(
         self, model: CompiledModel, tokenizer: Tokenizer, language: Language, settings: Settings
     ) -> None:
         self._model, self._tokenizer, self._language, self._settings = model, tokenizer, language, settings
-        self._decoder = Decoder(model, language.context_length)
+        decoder = Decoder(model, language.context_length)
+        self._engine, self._batches = Engine(decoder), decoder.batches
+        self._vocabulary_size = model.entries[DECODE].outputs[0].shape[-1]
 
     @property
     def device(self) -> str:
@@ -139,7 +90,21 @@ class LanguageModel(AbstractContextManager["LanguageModel"]):
         temperature: float = 0.0,
         top_p: float = 1.0,
         seed: int | None = None,
-    ) -> "Generation":
+        top_k: int | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        logit_bias: Mapping[int, float] | None = None,
+        stop: str | Sequence[str] | None = None,
+        logprobs: int | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        json_schema: Mapping[str, Any] | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        draft: "Literal['prompt'] | LanguageModel | None" = None,
+        draft_tokens: int = 4,
+    ) -> Generation:
         """Continue a text, or answer a conversation. The work is done as the result is iterated.
 
         Args:
@@ -149,21 +114,52 @@ class LanguageModel(AbstractContextManager["LanguageModel"]):
             temperature: 0 takes the likeliest token. More samples, and more freely the higher it is.
             top_p: Sample only from the likeliest tokens that together have this probability.
             seed: Makes sampling repeatable.
+            top_k: Sample only from so many of the likeliest tokens.
+            min_p: Sample only from tokens that have this share of the likeliest one's probability.
+            repetition_penalty: Above 1, it discourages the text's tokens. The default is the checkpoint's.
+            presence_penalty: Taken off the logit of each token that has been generated.
+            frequency_penalty: The same, for each time that it has.
+            logit_bias: What to add to the logits of some tokens, by their ids.
+            stop: The text ends before the first of these strings.
+            logprobs: Record each token's log probability, and those of so many of the likeliest.
+            tools: Functions that the model may call, described as in OpenAI's protocol.
+            tool_choice: `auto`, `none`, `required`, or one of `tools`, which must then be called.
+            json_schema: The text is JSON that meets it.
+            template_args: Further variables of the chat template, such as `enable_thinking`.
+            draft: Speculate, by `prompt` lookup or with a smaller model. The text stays the same.
+            draft_tokens: The most tokens that are guessed for a step.
         """
-        if not (max_new_tokens is None or (isinstance(max_new_tokens, int) and max_new_tokens > 0)):
-            raise XpucError(f"the token limit cannot be {max_new_tokens!r}", "give a whole number above 0")
-        sampler = Sampler(temperature, top_p, seed)
-        tokens = self._encode(prompt)
-        if len(tokens) >= self.context_length:
-            raise XpucError(
-                f"the prompt has {len(tokens)} tokens, which leaves no room "
-                f"in a context of {self.context_length}",
-                "shorten it, or compile with a greater --context-length if the model allows one",
-            )
-        limit = max_new_tokens or self._default_limit(len(tokens))
-        return Generation(
-            self._decoder, self._tokenizer, self._language, self._settings, sampler, tokens, limit
+        for what, count in ("the token limit", max_new_tokens), ("draft_tokens", draft_tokens):
+            if count is not None:
+                check_count(what, count)
+        if logprobs is not None and logprobs is not False:
+            check_count("logprobs", logprobs, least=0)
+        sampler = Sampler(temperature, top_p, seed, top_k or 0, min_p or 0.0)
+        preferences = self._preferences(presence_penalty, frequency_penalty, logit_bias)
+        settings = self._settings
+        if repetition_penalty is not None:
+            check_number("the repetition penalty", repetition_penalty, lambda p: p > 1e-6, "a number above 0")
+            settings = replace(settings, repetition_penalty=repetition_penalty)
+        callable_tools, must_call = _callable_tools(tools, tool_choice)
+
+        tokens = self._encode(prompt, tools or (), template_args)
+        limit, room = max_new_tokens or self._default_limit(len(tokens)), self.context_length - len(tokens)
+        ends = self._language.end_tokens
+        choose = Chooser(
+            LogitsProcessor(settings, ends, tokens, limit, preferences),
+            sampler,
+            ends,
+            self._grammar(json_schema, callable_tools, must_call),
+            {True: 0, False: None}[logprobs] if isinstance(logprobs, bool) else logprobs,
         )
+        found: deque[Choice] = deque()
+        search = continuation(
+            tokens, min(limit, room), choose, found.append, self._drafter(draft), draft_tokens
+        )
+        at_limit: Any = "max_new_tokens" if limit <= room else "context_length"
+        stops = Stops(_stop_strings(stop), settings.stop_strings, ends, at_limit)
+        calls = CallReader(self._call_syntax, callable_tools, self._tokenizer) if callable_tools else None
+        return Generation(self._engine, Job(search, found), self._tokenizer, tokens, tokens, stops, calls)
 
     def close(self) -> None:
         """Release the device now, rather than when the model is collected."""
@@ -180,59 +176,98 @@ class LanguageModel(AbstractContextManager["LanguageModel"]):
         left = max((self._settings.max_length or 0) - prompt_length, 0)
         return self._settings.max_new_tokens or left or MAX_NEW_TOKENS
 
-    def _encode(self, prompt: str | Conversation) -> list[int]:
+    def _encode(
+        self, prompt: str | Conversation, tools: Sequence[Any], template_args: Mapping[str, Any] | None
+    ) -> list[int]:
         if not isinstance(prompt, Sequence):
             raise XpucError(f"the prompt is a {type(prompt).__name__}", "give text, or a list of messages")
         if not prompt:
             raise XpucError("the prompt is empty", "give the model some text to start from")
-        if isinstance(prompt, str):
-            tokens = self._tokenizer.encode(prompt, add_special_tokens=True)
-        else:
-            text = render_conversation(self._language, prompt)
+        if not isinstance(prompt, str):
+            text = render_conversation(self._language, prompt, tools, template_args)
             tokens = self._tokenizer.encode(text, add_special_tokens=False)
+        elif tools or template_args:
+            raise XpucError(
+                "tools and template_args go into the chat template, which plain text does not",
+                'give messages, such as [{"role": "user", "content": "Hello"}]',
+            )
+        else:
+            tokens = self._tokenizer.encode(prompt, add_special_tokens=True)
         if not tokens:
             raise XpucError("the tokenizer finds no token in the prompt", "give the model other text")
+        if len(tokens) >= self.context_length:
+            raise XpucError(
+                f"the prompt has {len(tokens)} tokens, which leaves no room "
+                f"in a context of {self.context_length}",
+                "shorten it, or compile with a greater --context-length if the model allows one",
+            )
         return tokens
 
+    def _preferences(
+        self, presence: float, frequency: float, bias: Mapping[int, float] | None
+    ) -> Preferences:
+        preferences, count = Preferences(presence, frequency, bias), self._vocabulary_size
+        if bias and isinstance(count, int) and max(bias) >= count:
+            raise XpucError(f"logit_bias names the token {max(bias)}", f"give ids below {count}")
+        return preferences
 
-class Generation(Iterator[str]):
-    """An iterator over pieces of new text. `LanguageModel.generate` makes one."""
+    @cached_property
+    def _call_syntax(self) -> CallSyntax:
+        arguments = {"add_generation_prompt": False}
+        return CallSyntax.of(lambda *given: render_conversation(self._language, *given, arguments))
 
-    tokens: list[int]
-    """The new tokens so far, the end token among them."""
-    stop_reason: Literal["end_token", "stop_string", "max_new_tokens", "context_length"] | None
-    """`None` until it has stopped."""
+    def _grammar(self, schema: object, tools: Sequence[Tool], must_call: bool) -> Grammar | None:
+        """With neither a schema nor a duty to call, only the calls of strict tools are held to anything."""
+        tokenizer = self._tokenizer
+        if schema is None and not must_call:
+            if not any(tool.is_strict for tool in tools):
+                return None
+            calls = [self._call_syntax.rule(tool, tokenizer) for tool in tools]
+            return LazyGrammar(calls, tokenizer, self._call_syntax.opening)
+        calls = [self._call_syntax.rule(tool, tokenizer) for tool in tools]
+        return Grammar(calls if must_call else [*calls, json_rule(schema)], tokenizer)
 
-    def __init__(
-        self,
-        decoder: Decoder,
-        tokenizer: Tokenizer,
-        language: Language,
-        settings: Settings,
-        sampler: Sampler,
-        prompt: list[int],
-        max_new_tokens: int,
-    ) -> None:
-        self.tokens, self.stop_reason = [], None
-        self._decoder, self._tokenizer, self._sampler = decoder, tokenizer, sampler
-        self._language, self._settings = language, settings
-        self._pieces = tokenizer.stream(prompt, self._continue(list(prompt), max_new_tokens))
+    def _drafter(self, draft: object) -> Drafter | None:
+        if draft is None:
+            return None
+        if not self._batches:
+            raise XpucError(
+                "this model checks one token at a time, so a draft cannot help",
+                "leave the draft out, or compile the model again if an earlier xpuc did",
+            )
+        if draft == "prompt":
+            return look_up
+        if not isinstance(draft, LanguageModel) or draft is self:
+            raise XpucError(f"the draft cannot be {draft!r}", 'give "prompt", or a smaller language model')
+        if draft._tokenizer.vocabulary != self._tokenizer.vocabulary:
+            raise XpucError("the draft model has another vocabulary", "take one with the same tokenizer")
+        return draft._guess
 
-    def __next__(self) -> str:
-        return next(self._pieces)
+    def _guess(self, text: list[int], count: int) -> list[int]:
+        """As another model's draft."""
+        found: deque[Choice] = deque()
+        limit = min(count, self.context_length - len(text))
+        search = continuation(text, limit, lambda _, logits: Choice(int(logits.argmax())), found.append)
+        return [choice.token for choice in self._engine.results(Job(search, found))]
 
-    def _continue(self, sequence: list[int], max_new_tokens: int) -> Iterator[int]:
-        room = self._language.context_length - len(sequence)
-        process = LogitsProcessor(self._settings, self._language.end_tokens, sequence, max_new_tokens)
-        for _ in range(min(max_new_tokens, room)):
-            token = self._sampler.choose(process(sequence, self._decoder.logits_after(sequence)))
-            sequence.append(token)
-            self.tokens.append(token)
-            if token in self._language.end_tokens:
-                self.stop_reason = "end_token"
-                return
-            yield token
-            if self._tokenizer.completes(sequence, self._settings.stop_strings):
-                self.stop_reason = "stop_string"
-                return
-        self.stop_reason = "max_new_tokens" if max_new_tokens <= room else "context_length"
+
+def _stop_strings(stop: object) -> Sequence[str]:
+    strings = [] if stop is None else [stop] if isinstance(stop, str) else stop
+    if not (isinstance(strings, Sequence) and all(isinstance(each, str) and each for each in strings)):
+        raise XpucError(f"stop cannot be {stop!r}", "give a string or a list of strings, none of them empty")
+    return tuple(strings)
+
+
+def _callable_tools(described: object, choice: object) -> tuple[list[Tool], bool]:
+    """Those that the model may call, and whether it must."""
+    if not isinstance(described, list | tuple | None):
+        raise XpucError(f"tools is a {type(described).__name__}", "give a list of tools")
+    tools = [Tool.of(each) for each in described or ()]
+    if choice in (None, "auto", "none"):
+        return ([] if choice == "none" else tools), False
+    name = Tool.of(choice).name if isinstance(choice, Mapping) else choice
+    if chosen := [tool for tool in tools if choice == "required" or tool.name == name]:
+        return chosen, True
+    raise XpucError(
+        f"tool_choice is {name!r}, and there is no such tool", "name one of the tools, or give auto"
+    )

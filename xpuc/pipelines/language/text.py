@@ -1,7 +1,10 @@
 """Between text and tokens."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
 
 from xpuc.support.errors import XpucError
 from xpuc.support.extras import importing_generation
@@ -10,7 +13,10 @@ _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
 class Tokenizer:
-    def __init__(self, saved: bytes, split_special_tokens: bool = False) -> None:
+    def __init__(
+        self, saved: bytes, split_special_tokens: bool = False, end_tokens: Sequence[int] = ()
+    ) -> None:
+        self._end_tokens = end_tokens
         with importing_generation():
             import tokenizers
         with _reporting(f"tokenizers {tokenizers.__version__} cannot read the artifact's tokenizer"):
@@ -29,6 +35,35 @@ class Tokenizer:
             ) from None
         with _reporting("the artifact's tokenizer fails on the prompt"):
             return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    @cached_property
+    def guidance(self) -> Any:
+        """The same tokenizer as llguidance takes it, which knows each token's bytes."""
+        with importing_generation():
+            import llguidance
+        ends = [token for token in self._end_tokens if 0 <= token < self._tokenizer.get_vocab_size()]
+        with _reporting("llguidance cannot read the artifact's tokenizer"):
+            return llguidance.LLTokenizer(self._tokenizer.to_str(), eos_token=ends or None)
+
+    @cached_property
+    def vocabulary(self) -> dict[str, int]:
+        """Without the added tokens."""
+        return dict(self._tokenizer.get_vocab(with_added_tokens=False))
+
+    def bytes_of(self, token: int) -> bytes:
+        """A model may have more logits than its tokenizer has tokens."""
+        return bytes(self.guidance.decode_bytes([token])) if token < self.guidance.vocab_size else b""
+
+    def split_at_added_tokens(self, text: str) -> list[str | int]:
+        """Runs of text, and between them the ids of those tokens."""
+        ids = {each.content: token for token, each in self._tokenizer.get_added_tokens_decoder().items()}
+        present = sorted((each for each in ids if each.strip() and each in text), key=len, reverse=True)
+        parts = re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
+        return [ids[each] if each in present else each for each in parts if each]
+
+    def without_special_tokens(self, text: str) -> str:
+        parts = self.split_at_added_tokens(text)
+        return "".join(self._tokenizer.decode([each]) if isinstance(each, int) else each for each in parts)
 
     def stream(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
         """The text that `tokens` add to `prompt`, in pieces of whole characters.

@@ -154,8 +154,8 @@ def load_reference(
 
 
 def text_context(manifest: Manifest, model: Any) -> int | None:
-    """How many tokens the KV cache holds, if the entry points are those that xpuc makes to generate text."""
-    if manifest.signatures.keys() != {PREFILL, DECODE} or not hasattr(model, "generation_config"):
+    """The context length, if the entry points are those that xpuc makes to generate text."""
+    if not {PREFILL, DECODE} <= manifest.signatures.keys() or not hasattr(model, "generation_config"):
         return None
     return manifest.signatures[DECODE].symbols[0].upper
 
@@ -178,7 +178,7 @@ def reference_for(entry: str, artifact: Artifact, model: Model) -> Model:
         from xpuc.compiler.language.step import with_cache
 
         cache = next(weight for weight in manifest.weights if weight.mutable)
-        return with_cache(model, context, getattr(torch, cache.dtype))
+        return with_cache(model, context, getattr(torch, cache.dtype), cache.shape[2] - 1)
     if Language.member in artifact.modules:
         raise XpucError(
             "the artifact generates text, and the model is not a causal language model",

@@ -1,0 +1,178 @@
+"""From texts to their next tokens' logits: which entry point runs what, step by step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from xpuc.format.dtypes import Array
+from xpuc.format.manifest import DECODE, PREFILL
+from xpuc.format.pipelines import COPY_CACHE, DECODE_BATCH
+from xpuc.pipelines.language.cache import Path, PrefixTree
+from xpuc.runtime.execution.memory import Fp16OverflowError
+from xpuc.runtime.model import CompiledModel, with_executor
+from xpuc.support.errors import XpucError
+
+_CHUNK = 256
+"""The most tokens that a step prefills. It bounds the memory, and how long other texts wait."""
+
+_FEW_TOKENS = 4
+"""So many new tokens of a text go into a batch as rows, which is cheaper than a prefill."""
+
+_WINDOW_STEP = 64
+"""Attention reads the KV cache up to a multiple of this, so one recording serves that many tokens."""
+
+_WIDER = "compile it with the precision bf16 or fp32"
+
+
+@dataclass(eq=False)
+class Query:
+    """A text whose next token's logits are wanted."""
+
+    tokens: list[int]
+    path: Path = field(default_factory=Path)
+    """What is cached of it, or at first of a text that begins alike."""
+    answer: Array | XpucError | None = None
+
+
+class Decoder:
+    """It knows which tokens the KV cache holds. One thread may use it at a time.
+
+    `prefill` and `decode` take one text, which must lie in order at the front of the cache. `decode_batch`
+    takes a token each of many texts, wherever they lie. Without it, the cache holds one text.
+    """
+
+    def __init__(self, model: CompiledModel, context_length: int) -> None:
+        self._model, self._context_length = model, context_length
+        self.batches = DECODE_BATCH in model.entries
+        self._most_rows = _upper_bound(model, DECODE_BATCH) if self.batches else 1
+        self._tree = PrefixTree(_upper_bound(model, COPY_CACHE) if self.batches else context_length)
+        self._last = Path()
+
+    def logits_after(self, tokens: Sequence[int]) -> Array:
+        query = Query(list(tokens), self._last)
+        while query.answer is None:
+            self.advance([query])
+        if isinstance(query.answer, XpucError):
+            raise query.answer
+        self._last = query.path
+        return query.answer
+
+    def advance(self, queries: Sequence[Query]) -> None:
+        """One step, which answers some of them. Where the cache cannot hold all, the first ones go first."""
+        if with_executor(self._model, lambda executor: executor.state.torn_by):
+            self._forget()
+        admitted = self._admit(queries if self.batches else queries[:1])
+        try:
+            self._run(admitted)
+        except XpucError as error:
+            self._forget()
+            if len(admitted) == 1:
+                is_overflow = isinstance(error, Fp16OverflowError)
+                admitted[0].answer = XpucError(error.message, _WIDER) if is_overflow else error
+            # Only a text that fails alone is to blame.
+            for query in admitted:
+                while query.answer is None:
+                    self.advance([query])
+        except BaseException:
+            self._tree.clear()  # It has nodes whose keys were not written.
+            raise
+
+    def _forget(self) -> None:
+        """A NaN left in the KV cache would spoil later texts too: a mask only weighs it by zero."""
+        self._tree.clear()
+        self._model.reset()
+
+    def _admit(self, queries: Sequence[Query]) -> list[Query]:
+        """Those that wait may lose their places, and are then prefilled again."""
+        tree, admitted, held, new = self._tree, [], 0, 0
+        tree.begin_step()
+        for query in queries:
+            query.path = tree.find(query.tokens, query.path)
+            unheld, missing = tree.count_unheld(query.path), len(query.tokens) - len(query.path)
+            if held + new + unheld + missing > tree.capacity:
+                break
+            tree.hold(query.path)
+            held, new = held + unheld, new + missing
+            admitted.append(query)
+        tree.make_room(new if self.batches else tree.capacity)
+        return admitted
+
+    def _run(self, queries: list[Query]) -> None:
+        if len(queries) == 1:
+            self._run_in_front(queries[0], _CHUNK)
+            return
+        rows: list[tuple[Query, int]] = []
+        prompts = []
+        for query in queries:
+            # An earlier one may have added a part of it, as the tokens of a draft do for each other.
+            query.path = self._tree.find(query.tokens, query.path)
+            if len(query.tokens) - len(query.path) > _FEW_TOKENS:
+                prompts.append(query)
+                continue
+            rows += [(query, end + 1) for end in range(_first_to_run(query), len(query.tokens))]
+            query.path = self._tree.extend(query.path, query.tokens)
+        for start in range(0, len(rows), self._most_rows):
+            self._run_batch(rows[start : start + self._most_rows])
+        left = _CHUNK
+        for query in prompts:
+            if left > _FEW_TOKENS:
+                query.path = self._tree.find(query.tokens, query.path)
+                left -= self._run_in_front(query, left)
+
+    def _run_in_front(self, query: Query, most: int) -> int:
+        """Gives the number of tokens that it ran."""
+        start, filled = _first_to_run(query), len(query.path)
+        end = min(start + most, len(query.tokens))
+        query.path = self._tree.extend(query.path, query.tokens[:end])
+        self._copy(*self._tree.bring_to_front(query.path, filled))
+        mask = (np.arange(_rounded(end, self._context_length)) < end).astype(np.int64)
+        step = self._model.entry(DECODE if end - start == 1 else PREFILL)
+        logits = _finite(step(np.array([query.tokens[start:end]], np.int64), mask[None]))
+        if end == len(query.tokens):
+            query.answer = logits[0]
+        return end - start
+
+    def _run_batch(self, rows: list[tuple[Query, int]]) -> None:
+        """A row is the last of a query's first so many tokens."""
+        rows = rows if rows[1:] else rows * 2
+        window = _rounded(max(end for _, end in rows), self._context_length)
+        places = np.full((len(rows), window), -1, np.int32)
+        for row, (query, end) in zip(places, rows, strict=True):
+            row[-end:] = self._tree.places(query.path)[:end]
+        tokens = np.array([query.tokens[end - 1 : end] for query, end in rows], np.int64)
+        logits = _finite(self._model.entry(DECODE_BATCH)(tokens, places))
+        for own, (query, end) in zip(logits, rows, strict=True):
+            if end == len(query.tokens):
+                query.answer = own
+
+    def _copy(self, sources: Array, targets: Array) -> None:
+        if count := len(sources):
+            padding = 0, _rounded(count, self._tree.capacity) - count
+            self._model.entry(COPY_CACHE)(*(np.pad(each, padding, "edge") for each in (sources, targets)))
+
+
+def _upper_bound(model: CompiledModel, entry: str) -> int:
+    """Of the first axis of the entry point's first input."""
+    signature = model.entries[entry]
+    upper = next(
+        (each.upper for each in signature.symbols if each.name == signature.inputs[0].shape[0]), None
+    )
+    if upper is None:
+        raise XpucError(f"the artifact is damaged: {entry} takes any size", "compile the model again")
+    return upper
+
+
+def _first_to_run(query: Query) -> int:
+    """The last token runs even if it is cached, since its logits are not kept."""
+    return min(len(query.path), len(query.tokens) - 1)
+
+
+def _rounded(length: int, most: int) -> int:
+    return min(length + -length % _WINDOW_STEP, most)
+
+
+def _finite(logits: Array) -> Array:
+    if not np.isfinite(logits.max(1)).all():
+        raise XpucError("the model's logits are not finite", _WIDER)
+    return logits

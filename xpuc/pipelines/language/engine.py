@@ -1,0 +1,107 @@
+"""Continuous batching: every step advances all the generations that are under way.
+
+There is no thread of its own. Whichever thread lacks a token takes the next step, for the others too.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from typing import Generic, Protocol, TypeAlias, TypeVar
+
+from xpuc.format.dtypes import Array
+from xpuc.pipelines.language.cache import Path
+from xpuc.pipelines.language.decoder import Query
+from xpuc.support import interrupts
+
+_Result = TypeVar("_Result")
+
+Search: TypeAlias = Generator[list[list[int]], Sequence[Array], _Result]
+"""A coroutine that yields texts, and is sent the logits of each one's next token, which it may overwrite."""
+
+_MOST_UNREAD = 64
+"""A generation that is so many tokens ahead of its reader sits out."""
+
+
+class Stepper(Protocol):
+    def advance(self, queries: Sequence[Query]) -> None:
+        """Do a bounded amount of work, which sooner or later answers the first of them."""
+
+
+class Job(Generic[_Result]):
+    """A search, and the queue into which it puts what it finds."""
+
+    def __init__(self, search: Search[None], found: deque[_Result]) -> None:
+        self._search, self.found = search, found
+        self.queries: list[Query] = []
+        self.is_over = False
+        self.error: Exception | None = None
+
+    def resume(self) -> None:
+        """Once all its queries have answers. What goes wrong here is raised in its reader's thread."""
+        answers = [query.answer for query in self.queries]
+        self.error = next((each for each in answers if isinstance(each, Exception)), None)
+        if self.error is None and all(each is not None for each in answers):
+            near = self.queries[-1].path if answers else Path()
+            try:
+                texts = self._search.send(answers or None)  # type: ignore[arg-type]
+                self.queries = [Query(text, near) for text in texts]
+            except StopIteration:
+                self.is_over = True
+            except Exception as error:
+                self.error = error
+        self.is_over |= self.error is not None
+
+
+class Engine:
+    def __init__(self, decoder: Stepper) -> None:
+        self._decoder = decoder
+        self._jobs: list[Job[object]] = []
+        self._changed = threading.Condition()
+        self._is_stepping = False
+
+    def results(self, job: Job[_Result]) -> Iterator[_Result]:
+        """The job joins the batch when the first is asked for, and leaves when the iterator is dropped."""
+        try:
+            with self._changed:
+                self._jobs.append(job)  # type: ignore[arg-type]
+            while job.found or not job.is_over:
+                if job.found:
+                    yield job.found.popleft()
+                else:
+                    self._wait_or_step(job)
+            if job.error:
+                raise job.error
+        finally:
+            job.is_over = True
+
+    def _wait_or_step(self, job: Job[_Result]) -> None:
+        has_turn = False
+        try:
+            with self._changed:
+                self._changed.wait_for(lambda: job.found or job.is_over or not self._is_stepping)
+                if job.found or job.is_over:
+                    return
+                has_turn = self._is_stepping = True
+                self._jobs = [each for each in self._jobs if not each.is_over]
+                jobs = [each for each in self._jobs if len(each.found) < _MOST_UNREAD]
+            self._step(jobs)
+        finally:
+            if has_turn:
+                with self._changed:
+                    self._is_stepping = False
+                    self._changed.notify_all()
+
+    def _step(self, jobs: list[Job[object]]) -> None:
+        _resume([job for job in jobs if not job.queries])
+        running = [job for job in jobs if not job.is_over]
+        if queries := [query for job in running for query in job.queries if query.answer is None]:
+            self._decoder.advance(queries)
+        _resume(running)
+
+
+def _resume(jobs: list[Job[object]]) -> None:
+    """Ctrl-C must not end another thread's search."""
+    if jobs:
+        with interrupts.held():
+            for job in jobs:
+                job.resume()
