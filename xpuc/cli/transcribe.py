@@ -20,7 +20,9 @@ from xpuc.support.progress import showing
 @click.option("--language", metavar="NAME", help="The one that is spoken, such as de.  [default: detect it]")
 @click.option("--task", type=click.Choice(TASKS), default=TASKS[0], help="translate gives English text.")
 @click.option("--prompt", metavar="TEXT", help="Text that suggests spellings and a style.")
-@click.option("--num-beams", type=int, metavar="N", help="Follow N texts at once.  [default: the checkpoint's]")
+@click.option(
+    "--num-beams", type=int, metavar="N", help="Follow N texts at once.  [default: the checkpoint's]"
+)
 @click.option("--no-timestamps", is_flag=True, help="Make one segment of each window.")
 @loading_options
 def transcribe_command(
@@ -46,7 +48,12 @@ def transcribe_command(
         for recording, file in zip(recordings, files, strict=True):
             with showing(is_command=True):
                 transcript = model.transcribe(
-                    recording, language, task, prompt=prompt, num_beams=num_beams, timestamps=not no_timestamps
+                    recording,
+                    language,
+                    task,
+                    prompt=prompt,
+                    num_beams=num_beams,
+                    timestamps=not no_timestamps,
                 )
             content = transcript.format(kind).encode()
             if file is None:
@@ -61,7 +68,9 @@ def _output_files(
 ) -> list[Path] | list[None]:
     if folder is None:
         if len(recordings) > 1 and kind in ("srt", "vtt"):
-            raise XpucError("each recording's subtitles need a file of their own", "name a folder with -o DIR")
+            raise XpucError(
+                "each recording's subtitles need a file of their own", "name a folder with -o DIR"
+            )
         return [None] * len(recordings)
     if not folder.is_dir():
         raise XpucError(f"{folder} is not a folder", "give one that exists, or redirect the output to a file")
@@ -69,7 +78,9 @@ def _output_files(
     for recording in recordings:
         file = folder / f"{recording.stem}.{kind}"
         if file in files:
-            raise XpucError(f"{files[file]} and {recording} would both be written to {file}", "rename one of them")
+            raise XpucError(
+                f"{files[file]} and {recording} would both be written to {file}", "rename one of them"
+            )
         check_output(file, [artifact, *recordings])
         files[file] = recording
     return list(files)

@@ -137,7 +137,7 @@ def test_the_settings_go_from_a_folder_through_a_file(with_settings, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"num_beams": 4}, "num_beams=4"),
+        ({"num_beams": 4, "num_beam_groups": 2}, "num_beam_groups=2"),
         ({"penalty_alpha": 0.6}, "penalty_alpha=0.6"),
         ({"guidance_scale": 2.0, "token_healing": True}, "token_healing=True.* guidance_scale=2.0"),
         ({"force_words_ids": [[3]]}, "force_words_ids"),

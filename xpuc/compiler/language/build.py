@@ -51,7 +51,7 @@ def compile_language_model(
             f"{type(model).__name__} is not a causal language model of transformers",
             "load it with AutoModelForCausalLM, or give example inputs to compile it as any other module",
         )
-    _check_lengths(model.config.get_text_config(), context_length, cache_length)
+    check_lengths(model.config.get_text_config(), context_length, cache_length)
     members = {} if tokenizer is None else _members(model, tokenizer)
     with quiet(), LargeWeights():  # type: ignore[no-untyped-call]
         step = with_cache(model, context_length, _DTYPES.get(options.precision or ""), cache_length)
@@ -82,11 +82,11 @@ def compile_language_model(
     artifact = compile_model(sources, options, progress)
     if tokenizer is None:
         return artifact
-    members |= _describe(model, tokenizer, context_length).as_members()
+    members |= describe_language(model, tokenizer, context_length).as_members()
     return replace(artifact, modules={**artifact.modules, **members})
 
 
-def _check_lengths(config: Any, context: int | None, cache: int | None) -> None:
+def check_lengths(config: Any, context: int | None, cache: int | None) -> None:
     for what, asked in ("context", context), ("cache", cache):
         if asked is not None and (not isinstance(asked, int) or asked < _SHORTEST_CONTEXT):
             raise XpucError(
@@ -106,10 +106,10 @@ def _check_lengths(config: Any, context: int | None, cache: int | None) -> None:
 def _members(model: Any, tokenizer: Any) -> dict[str, bytes]:
     """What the archive holds besides the compiled model."""
     settings = generation_settings(model.generation_config, tokenizer)
-    return {TOKENIZER: _save_tokenizer(tokenizer), SETTINGS: settings.to_bytes()}
+    return {TOKENIZER: save_tokenizer(tokenizer), SETTINGS: settings.to_bytes()}
 
 
-def _save_tokenizer(tokenizer: Any) -> bytes:
+def save_tokenizer(tokenizer: Any) -> bytes:
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
     if not hasattr(backend, "to_str"):
         raise XpucError(
@@ -119,7 +119,7 @@ def _save_tokenizer(tokenizer: Any) -> bytes:
     return str(backend.to_str()).encode()
 
 
-def _describe(model: Any, tokenizer: Any, context_length: int) -> Language:
+def describe_language(model: Any, tokenizer: Any, context_length: int) -> Language:
     ends = model.generation_config.eos_token_id
     template = getattr(tokenizer, "chat_template", None)
     templates = template if isinstance(template, dict) else {"default": template}
@@ -139,22 +139,21 @@ _FOLLOWED = {field.name for field in fields(Settings)}
 _WITHOUT_EFFECT = {
     name
     for names in (
-        # Sampling, which is the caller's choice, and the options of a beam search, which is refused.
+        # Sampling, which is the caller's choice.
         "do_sample temperature top_k top_p top_h min_p typical_p epsilon_cutoff eta_cutoff",
-        "num_return_sequences early_stopping length_penalty num_beam_groups diversity_penalty low_memory",
+        "num_return_sequences",
         # Ways to reach the same tokens sooner.
         "use_cache cache_implementation cache_config max_cache_len prefill_chunk_size compile_config",
         "disable_compile continuous_batching_config use_mtp speculation_type is_assistant target_lookbehind",
-        "num_assistant_tokens num_assistant_tokens_schedule assistant_confidence_threshold",
+        "low_memory num_assistant_tokens num_assistant_tokens_schedule assistant_confidence_threshold",
         "assistant_early_exit assistant_lookbehind prompt_lookup_num_tokens max_matching_ngram_size",
         # What else `generate` returns, and records. The end tokens are in the manifest.
         "output_attentions output_hidden_states output_scores output_logits return_dict_in_generate",
-        "renormalize_logits pad_token_id bos_token_id eos_token_id decoder_start_token_id",
+        "pad_token_id bos_token_id eos_token_id decoder_start_token_id",
         "transformers_version",
     )
     for name in names.split()
 }
-_OFF_AT_ONE = ("num_beams", "guidance_scale")
 _ONE_OR_MANY = ("stop_strings", "forced_bos_token_id", "forced_eos_token_id")
 _HINT = (
     "remove that from the checkpoint, or load the model with transformers, set it to None there, "
@@ -187,7 +186,9 @@ def _is_unsupported(name: str, given: Mapping[str, Any]) -> bool:
     if name == "penalty_alpha":
         # A contrastive search among the one likeliest token is greedy.
         return bool(value and given.get("top_k") not in (0, 1))
-    if name in _OFF_AT_ONE:
+    if name in ("num_beam_groups", "diversity_penalty"):
+        return bool(given.get("num_beam_groups", 1) > 1 and given.get("num_beams", 1) > 1)
+    if name == "guidance_scale":
         return bool(value != 1)
     return name not in _FOLLOWED | _WITHOUT_EFFECT and bool(value is not False)
 
@@ -195,7 +196,9 @@ def _is_unsupported(name: str, given: Mapping[str, Any]) -> bool:
 def _in_stored_form(name: str, value: Any) -> Any:
     if name in _ONE_OR_MANY and isinstance(value, int | str):
         return [value]
-    if name.endswith("repetition_penalty"):
+    if name == "early_stopping":
+        return str(value).lower()
+    if name.endswith("repetition_penalty") or name == "length_penalty":
         return float(value)
     if name == "exponential_decay_length_penalty":
         start, factor = value

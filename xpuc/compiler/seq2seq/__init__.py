@@ -1,4 +1,4 @@
-"""An encoder-decoder of transformers, for text or speech: its encoder runs once, and its decoder on caches."""
+"""An encoder-decoder of transformers, for text or speech: the encoder runs once, the decoder on caches."""
 
 from xpuc.compiler.seq2seq.speech import compile_speech_recognizer, is_speech_recognizer
 from xpuc.compiler.seq2seq.text import compile_text_to_text, is_text_to_text

@@ -52,4 +52,6 @@ def describe_decoder(model: Any, settings: Settings, context_length: int) -> Enc
             "set decoder_start_token_id in generation_config.json",
         )
     longest = min(settings.max_new_tokens or settings.max_length or 0, context_length)
-    return EncoderDecoder(context_length, max(_LEAST_SLOTS, context_length, settings.num_beams * longest), start)
+    return EncoderDecoder(
+        context_length, max(_LEAST_SLOTS, context_length, settings.num_beams * longest), start
+    )

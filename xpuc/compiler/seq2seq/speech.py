@@ -60,7 +60,9 @@ class LogMel(torch.nn.Module):
     def forward(self, samples: Tensor, frames: Tensor, peak: Tensor) -> tuple[Tensor, Tensor]:
         """Only the first `frames` count. `peak` is that of other windows, and the result's includes it."""
         window = self.hann_window
-        spectrum = torch.stft(samples, len(window), self._hop, window=window, center=False, return_complex=True)
+        spectrum = torch.stft(
+            samples, len(window), self._hop, window=window, center=False, return_complex=True
+        )
         power = torch.view_as_real(spectrum).square().sum(-1)
         # No matmul, which `precision` and `quantize` would narrow: the power spans fifteen decades.
         levels = (self.mel_filters[:, :, None] * power).sum(1).clamp(min=1e-10).log10()
@@ -85,7 +87,9 @@ def _parts(loaded: Loaded, options: CompileOptions) -> Parts:
     log_mel, inputs = LogMel(extractor), (noise, torch.tensor(speech.window_frames), torch.tensor(-10.0))
     sources = entry_points(model, log_mel(*inputs)[0], decoding, None, options.precision)
     members = {TOKENIZER: save_tokenizer(tokenizer), SETTINGS: settings.to_bytes()}
-    return sources | {SPECTROGRAM: Source(log_mel, inputs)}, members | speech.as_members() | decoding.as_members()
+    return sources | {
+        SPECTROGRAM: Source(log_mel, inputs)
+    }, members | speech.as_members() | decoding.as_members()
 
 
 def _feature_extractor(loaded: Loaded) -> Any:
@@ -105,7 +109,9 @@ def _feature_extractor(loaded: Loaded) -> Any:
 def _describe(model: Any, tokenizer: Any, extractor: Any) -> Speech:
     """Where an old checkpoint's settings do not name a token, its tokenizer does."""
     config, vocabulary, encoder = model.generation_config, tokenizer.get_vocab(), model.get_encoder()
-    named = {found[1]: token for text, token in vocabulary.items() if (found := re.fullmatch(r"<\|(\w+)\|>", text))}
+    named = {
+        found[1]: token for text, token in vocabulary.items() if (found := re.fullmatch(r"<\|(\w+)\|>", text))
+    }
 
     def setting(name: str, otherwise: Any = None) -> Any:
         return otherwise if (value := getattr(config, name, None)) is None else value
@@ -140,5 +146,7 @@ def _describe(model: Any, tokenizer: Any, extractor: Any) -> Speech:
     )
     problems = speech.problems() if isinstance(speech.end_token, int) else ["there are several end tokens"]
     for problem in problems:
-        raise XpucError(f"in its settings, {problem}", "take generation_config.json from the model it was tuned from")
+        raise XpucError(
+            f"in its settings, {problem}", "take generation_config.json from the model it was tuned from"
+        )
     return speech

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -29,7 +30,7 @@ _TRIAL_PADDING = 3
 def entry_points(
     model: Any, example: Tensor, settings: EncoderDecoder, longest_source: int | None, precision: str | None
 ) -> dict[str, Source]:
-    """`example` is a source. With `longest_source` it is tokens, whose number varies and which have a mask."""
+    """`example` is a source. With `longest_source` it is any number of tokens, with a mask."""
     with (
         quiet(),
         LargeWeights(),  # type: ignore[no-untyped-call]
@@ -57,14 +58,6 @@ def entry_points(
     }
 
 
-def with_module(model: Any, name: str, added: torch.nn.Module, forward: Callable[..., Any]) -> torch.nn.Module:
-    """A twin of `model`, so that its weights have the same names in every entry point."""
-    twin: torch.nn.Module = copy.copy(model)
-    modules = {**model._modules, name: added}
-    twin.__dict__.update(forward=forward, _modules=modules, _forward_hooks={}, _forward_pre_hooks={})
-    return twin
-
-
 class _LayerBuffers(torch.nn.Module):
     """Self-attention's are `[heads, slots, depth]`, and cross-attention's `[1, heads, places, depth]`."""
 
@@ -90,8 +83,11 @@ class _Steps:
         self, model: Any, example: Tensor, slots: int, longest_source: int | None, dtype: torch.dtype | None
     ) -> None:
         """Keys and values that fp16 may not hold keep the model's dtype."""
-        self._model, self._dtype = model, model.dtype
-        self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        shared = {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
+        self._model, self._dtype = copy.deepcopy(model, shared).eval(), model.dtype
+        self._cache_name = (
+            "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        )
         states, own = self._encoded(example, None), _empty_cache()
         self._state_shape = states.shape[1:]
         self._run(own, torch.tensor(_TRIAL_TOKENS[:1]), states, None)
@@ -101,16 +97,24 @@ class _Steps:
         held = [each for pair in layers for layer in pair for each in (layer.keys, layer.values)]
         if dtype is None or (dtype == torch.float16 and not all(map(fits_fp16, held))):
             dtype = model.dtype
-        self._layers: Any = torch.nn.ModuleList(_LayerBuffers(*pair, slots, longest_source, dtype) for pair in layers)
+        self._layers: Any = torch.nn.ModuleList(
+            _LayerBuffers(*pair, slots, longest_source, dtype) for pair in layers
+        )
         self._require_same_logits(example, states, has_mask=longest_source is not None)
 
     def module(self, forward: Callable[..., Any]) -> torch.nn.Module:
-        return with_module(self._model, "kv_cache", self._layers, forward)
+        """A twin of the model, so that its weights have the same names in every entry point."""
+        twin: torch.nn.Module = copy.copy(self._model)
+        modules = {**twin._modules, "kv_cache": self._layers}
+        twin.__dict__.update(forward=forward, _modules=modules, _forward_hooks={}, _forward_pre_hooks={})
+        return twin
 
     def encode(self, source: Tensor, attention_mask: Tensor | None = None) -> None:
-        """Only the decoder knows its keys and values, so it runs on a token. The rest of that is dead code."""
+        """Only the decoder knows its keys and values, so it runs on a token. The rest is dead code."""
         cache = _empty_cache()
-        self._run(cache, torch.zeros(1, 1, dtype=torch.int64), self._encoded(source, attention_mask), attention_mask)
+        self._run(
+            cache, torch.zeros(1, 1, dtype=torch.int64), self._encoded(source, attention_mask), attention_mask
+        )
         for buffers, layer in zip(self._layers, cache.cross_attention_cache.layers, strict=True):
             for buffer, new in (buffers.source_keys, layer.keys), (buffers.source_values, layer.values):
                 if attention_mask is None:
@@ -121,7 +125,7 @@ class _Steps:
     def decode(
         self, input_ids: Tensor, position: Tensor, slots: Tensor, attention_mask: Tensor | None = None
     ) -> Tensor:
-        """One token of each sequence, all at `position`. A row of `slots` says where a sequence's tokens lie."""
+        """One token of each sequence, all at `position`. A row of `slots` says where its tokens lie."""
         rows, window = slots.shape
         length, width = self._state_shape
         if attention_mask is not None:
@@ -141,7 +145,9 @@ class _Steps:
         states: Tensor = self._model.get_encoder()(source, attention_mask=mask)[0]
         return states
 
-    def _run(self, cache: Cache | None, tokens: Tensor, states: Any, mask: Tensor | None, **more: Any) -> Tensor:
+    def _run(
+        self, cache: Cache | None, tokens: Tensor, states: Any, mask: Tensor | None, **more: Any
+    ) -> Tensor:
         logits: Tensor = self._model.forward(
             encoder_outputs=BaseModelOutput(last_hidden_state=states),
             attention_mask=mask,
@@ -155,12 +161,11 @@ class _Steps:
     def _require_same_logits(self, source: Tensor, states: Tensor, has_mask: bool) -> None:
         """A model that takes a cache's size for a length, or reads padding, would compile and be wrong."""
         tokens, slots = torch.tensor(_TRIAL_TOKENS), torch.tensor(_TRIAL_SLOTS)
-        expected = self._run(None, tokens, states.expand(len(tokens), -1, -1), None)
         mask = None
         if has_mask:
             mask = (torch.arange(source.shape[1]) < source.shape[1] - _TRIAL_PADDING).long()[None]
             states = self._encoded(source[:, :-_TRIAL_PADDING], None)
-            expected = self._run(None, tokens, states.expand(len(tokens), -1, -1), None)
+        expected = self._run(None, tokens, states.expand(len(tokens), -1, -1), None)
         self.encode(source, mask)
         for position in range(tokens.shape[1]):
             found = self.decode(tokens[:, position, None], torch.tensor(position), slots, mask)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +33,8 @@ class Query:
     tokens: list[int]
     path: Path = field(default_factory=Path)
     """What is cached of it, or at first of a text that begins alike."""
+    source: Any = None
+    """What the encoder reads, in a model that has one."""
     answer: Array | XpucError | None = None
 
 

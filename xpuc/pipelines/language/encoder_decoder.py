@@ -1,10 +1,9 @@
 """Running a model whose decoder attends to a source, which its encoder reads once."""
 
-import threading
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from itertools import repeat
+from typing import ClassVar
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from xpuc.format.dtypes import Array
 from xpuc.format.manifest import DECODE
 from xpuc.format.pipelines import PipelineSettings
 from xpuc.format.schema import Int
+from xpuc.pipelines.language.decoder import Query
 from xpuc.runtime.execution.memory import Fp16OverflowError
 from xpuc.runtime.model import CompiledModel, with_executor
 from xpuc.support.errors import XpucError
@@ -25,9 +25,9 @@ BEAM_ROWS = 4
 
 _WINDOW_STEP = 32
 """Attention reads the KV cache up to a multiple of this, so one recording serves that many tokens."""
+_SOURCE_STEP = 8
+"""The same for a source, whose padding costs more: it goes through the encoder."""
 _WIDER = "compile it with the precision bf16 or fp32"
-
-_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,12 @@ class Source:
     values: Array
     mask: Array | None = None
 
+    @staticmethod
+    def of_tokens(tokens: Sequence[int], most: int) -> "Source":
+        padding = min(-len(tokens) % _SOURCE_STEP, most - len(tokens))
+        values, mask = np.pad(np.array([tokens, [1] * len(tokens)], np.int64), ((0, 0), (0, padding)))
+        return Source(values[None], mask[None])
+
     @property
     def masks(self) -> tuple[Array, ...]:
         return () if self.mask is None else (self.mask,)
@@ -65,55 +71,48 @@ class SourceDecoder:
     they have in common, and reordering them copies nothing.
     """
 
+    batches = False
+
     def __init__(self, model: CompiledModel, settings: EncoderDecoder) -> None:
         self._model, self._settings = model, settings
-        self._lock = threading.RLock()
         self._source: Source | None = None
         self._slots: dict[tuple[int, ...], Array] = {}
-        """Of the sequences that ran last."""
+        """Of the texts that ran last."""
 
-    def run(self, source: Source, search: Generator[Any, Array, _Result]) -> _Result:
-        """Answer a search until it ends, while other threads wait."""
-        with self._lock:
-            try:
-                sequences = next(search)
-                while True:
-                    sequences = search.send(self.logits(source, sequences))
-            except StopIteration as end:
-                result: _Result = end.value
-                return result
-
-    def logits(self, source: Source, sequences: Sequence[Sequence[int]]) -> Array:
-        """`float32[len(sequences), vocabulary]`, for sequences of one length."""
-        with self._lock, self._forgetting_on_failure():
-            if source is not self._source:
-                self._source, self._slots = None, {}
-                self._model.entry(ENCODE)(source.values, *source.masks)
-                self._source = source
-            texts = [tuple(each) for each in sequences]
-            cached = len(next(iter(self._slots), ()))
-            if cached >= len(texts[0]) or any(text[:cached] not in self._slots for text in texts):
-                cached, self._slots = 0, {(): np.empty(0, np.int64)}
-            for end in range(cached + 1, len(texts[0])):
-                self._extend(source, list(dict.fromkeys(text[:end] for text in texts)))
-            logits = self._extend(source, texts)
-            if not np.isfinite(logits.max()):
-                raise XpucError("the model's logits are not finite", _WIDER)
-            return logits
-
-    @contextmanager
-    def _forgetting_on_failure(self) -> Iterator[None]:
-        """A NaN left in a KV cache would spoil later sources too: a mask only weighs it by zero."""
-        if self._source is _SPOILED or with_executor(self._model, lambda executor: executor.state.torn_by):
-            self._model.reset()
-            self._source = None
+    def advance(self, queries: Sequence[Query]) -> None:
+        """They are one search's, so they have one source and one length."""
+        if with_executor(self._model, lambda executor: executor.state.torn_by):
+            self._forget()
+        answers: Iterable[Array | XpucError]
         try:
-            yield
-        except BaseException as error:
-            self._source = _SPOILED
-            if isinstance(error, Fp16OverflowError):
-                raise XpucError(error.message, _WIDER) from None
-            raise
+            answers = self._logits(queries[0].source, [tuple(query.tokens) for query in queries])
+        except XpucError as error:
+            self._forget()
+            answers = repeat(
+                XpucError(error.message, _WIDER) if isinstance(error, Fp16OverflowError) else error
+            )
+        for query, answer in zip(queries, answers, strict=False):
+            query.answer = answer
+
+    def _forget(self) -> None:
+        """A NaN left in a KV cache would spoil later sources too: a mask only weighs it by zero."""
+        self._source = None
+        self._model.reset()
+
+    def _logits(self, source: Source, texts: list[tuple[int, ...]]) -> Array:
+        if source is not self._source:
+            self._source, self._slots = None, {}
+            self._model.entry(ENCODE)(source.values, *source.masks)
+            self._source = source
+        cached = len(next(iter(self._slots), ()))
+        if not 0 < cached < len(texts[0]) or any(text[:cached] not in self._slots for text in texts):
+            cached, self._slots = 0, {(): np.empty(0, np.int64)}
+        for end in range(cached + 1, len(texts[0])):
+            self._extend(source, list(dict.fromkeys(text[:end] for text in texts)))
+        logits = self._extend(source, texts)
+        if not np.isfinite(logits.max(1)).all():
+            raise XpucError("the model's logits are not finite", _WIDER)
+        return logits
 
     def _extend(self, source: Source, texts: list[tuple[int, ...]]) -> Array:
         """Run the last token of each, in a slot that none of them needs."""
@@ -140,6 +139,3 @@ class SourceDecoder:
             parts.append(step(tokens[rows], np.array(position, np.int64), slots[rows], *source.masks)[:count])
         self._slots = dict(zip(texts, slots[:, : position + 1], strict=True))
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
-
-
-_SPOILED = Source(np.empty(0))

@@ -30,8 +30,8 @@ class Stepper(Protocol):
 class Job(Generic[_Result]):
     """A search, and the queue into which it puts what it finds."""
 
-    def __init__(self, search: Search[None], found: deque[_Result]) -> None:
-        self._search, self.found = search, found
+    def __init__(self, search: Search[None], found: deque[_Result], source: object = None) -> None:
+        self._search, self.found, self._source = search, found, source
         self.queries: list[Query] = []
         self.is_over = False
         self.error: Exception | None = None
@@ -44,7 +44,7 @@ class Job(Generic[_Result]):
             near = self.queries[-1].path if answers else Path()
             try:
                 texts = self._search.send(answers or None)  # type: ignore[arg-type]
-                self.queries = [Query(text, near) for text in texts]
+                self.queries = [Query(text, near, self._source) for text in texts]
             except StopIteration:
                 self.is_over = True
             except Exception as error:
@@ -53,8 +53,9 @@ class Job(Generic[_Result]):
 
 
 class Engine:
-    def __init__(self, decoder: Stepper) -> None:
-        self._decoder = decoder
+    def __init__(self, decoder: Stepper, *, in_turn: bool = False) -> None:
+        """With `in_turn` each job runs to its end before the next starts, for caches that hold only one."""
+        self._decoder, self._in_turn = decoder, in_turn
         self._jobs: list[Job[object]] = []
         self._changed = threading.Condition()
         self._is_stepping = False
@@ -83,7 +84,8 @@ class Engine:
                     return
                 has_turn = self._is_stepping = True
                 self._jobs = [each for each in self._jobs if not each.is_over]
-                jobs = [each for each in self._jobs if len(each.found) < _MOST_UNREAD]
+                ready = [each for each in self._jobs if len(each.found) < _MOST_UNREAD]
+                jobs = self._jobs[:1] if self._in_turn else ready
             self._step(jobs)
         finally:
             if has_turn:

@@ -27,8 +27,11 @@ class LogitsProcessor:
         prompt: Sequence[int],
         max_new_tokens: int,
         preferences: "Preferences | None" = None,
+        source: Sequence[int] | None = None,
     ) -> None:
+        """`source` is the encoder's input. In a model without one, transformers takes the prompt for that."""
         self._preferences = preferences or Preferences()
+        self._source = tuple(prompt if source is None else source)
         self._settings, self._end_tokens, self._prompt = settings, end_tokens, tuple(prompt)
         self._max_length = len(prompt) + max_new_tokens
         least_new = settings.min_new_tokens
@@ -43,13 +46,12 @@ class LogitsProcessor:
         for each in settings.sequence_bias:
             if _ends_with(text, each.tokens[:-1]):
                 logits[_known(each.tokens[-1:], logits)] += each.bias
-        # For a model without an encoder, transformers takes the prompt as the encoder's input.
-        _penalize(logits, self._prompt, 1 / settings.encoder_repetition_penalty)
+        _penalize(logits, self._source, 1 / settings.encoder_repetition_penalty)
         _penalize(logits, text, settings.repetition_penalty)
         self._preferences.apply(text[len(self._prompt) :], logits)
 
         _ban(logits, _ngram_endings(text, text, settings.no_repeat_ngram_size))
-        _ban(logits, _ngram_endings(self._prompt, text, settings.encoder_no_repeat_ngram_size))
+        _ban(logits, _ngram_endings(self._source, text, settings.encoder_no_repeat_ngram_size))
         _ban(logits, [word[-1] for word in self._bad_words if _ends_with(text, word[:-1])])
         if len(text) < self._min_length:
             _ban(logits, self._end_tokens)

@@ -4,19 +4,22 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 from xpuc.format.artifact import Artifact
 from xpuc.format.manifest import DECODE, PREFILL
 from xpuc.format.pipelines import TOKENIZER, Language
 from xpuc.format.weights import Checkpoint
+from xpuc.pipelines.language.beams import beam_search
 from xpuc.pipelines.language.chat import Conversation, render_conversation
 from xpuc.pipelines.language.decoder import Decoder
+from xpuc.pipelines.language.encoder_decoder import EncoderDecoder, Source, SourceDecoder
 from xpuc.pipelines.language.engine import Engine, Job
 from xpuc.pipelines.language.generation import Generation, Stops
 from xpuc.pipelines.language.grammar import Grammar, LazyGrammar, json_rule
 from xpuc.pipelines.language.logits import LogitsProcessor, Preferences, Sampler, check_count, check_number
+from xpuc.pipelines.language.pieces import PieceEncoder, Pieces
 from xpuc.pipelines.language.search import Choice, Chooser, Drafter, continuation, look_up
 from xpuc.pipelines.language.settings import SETTINGS, Settings
 from xpuc.pipelines.language.text import Tokenizer
@@ -41,32 +44,41 @@ def load_language_model(
     """Load a compiled language model onto a device. The arguments are those of `load_compiled`."""
     artifact = path if isinstance(path, Artifact) else Artifact.load(path)
     name = "the artifact" if isinstance(path, Artifact) else path
-    if not {PREFILL, DECODE} <= artifact.manifest.signatures.keys():
+    language, decoding = Language.of(artifact.modules), EncoderDecoder.of(artifact.modules)
+    if not ((language and decoding) or {PREFILL, DECODE} <= artifact.manifest.signatures.keys()):
         raise XpucError(
             f"{name} is not a language model: it has no entry points {PREFILL} and {DECODE}",
-            "compile a causal language model without example inputs: `xpuc compile hf:NAME`",
+            "compile a causal or text-to-text model without example inputs: `xpuc compile hf:NAME`",
         )
-    language = Language.of(artifact.modules)
     if language is None or TOKENIZER not in artifact.modules:
         raise XpucError(f"{name} has no tokenizer", "compile the model again, together with its tokenizer")
     settings = Settings.from_bytes(artifact.modules.get(SETTINGS, b"{}"))
-    tokenizer = Tokenizer(artifact.modules[TOKENIZER], settings.split_special_tokens, language.end_tokens)
+    encoder = PieceEncoder(pieces, artifact.modules) if (pieces := Pieces.of(artifact.modules)) else None
+    tokenizer = Tokenizer(
+        artifact.modules[TOKENIZER], settings.split_special_tokens, language.end_tokens, encoder
+    )
     model = load_compiled(artifact, device, target, weights, threads=threads)
-    return LanguageModel(model, tokenizer, language, settings)
+    return LanguageModel(model, tokenizer, language, settings, decoding)
 
 
 class LanguageModel(AbstractContextManager["LanguageModel"]):
     """A language model on a device. `load_language_model` makes one.
 
-    Generations that overlap, in one thread or several, run in one batch.
+    Generations that overlap, in one thread or several, run in one batch. With an encoder they take turns.
     """
 
     def __init__(
-        self, model: CompiledModel, tokenizer: Tokenizer, language: Language, settings: Settings
+        self,
+        model: CompiledModel,
+        tokenizer: Tokenizer,
+        language: Language,
+        settings: Settings,
+        decoding: EncoderDecoder | None = None,
     ) -> None:
         self._model, self._tokenizer, self._language, self._settings = model, tokenizer, language, settings
-        decoder = Decoder(model, language.context_length)
-        self._engine, self._batches = Engine(decoder), decoder.batches
+        self._decoding = decoding
+        decoder = SourceDecoder(model, decoding) if decoding else Decoder(model, language.context_length)
+        self._engine, self._batches = Engine(decoder, in_turn=bool(decoding)), decoder.batches
         self._vocabulary_size = model.entries[DECODE].outputs[0].shape[-1]
 
     @property
@@ -79,7 +91,7 @@ class LanguageModel(AbstractContextManager["LanguageModel"]):
 
     @property
     def context_length(self) -> int:
-        """The most tokens that a prompt and its continuation may have together."""
+        """The most tokens that a prompt and its continuation may have together, or with an encoder, each."""
         return self._language.context_length
 
     def generate(
@@ -97,6 +109,7 @@ class LanguageModel(AbstractContextManager["LanguageModel"]):
         frequency_penalty: float = 0.0,
         logit_bias: Mapping[int, float] | None = None,
         stop: str | Sequence[str] | None = None,
+        num_beams: int | None = None,
         logprobs: int | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
@@ -121,6 +134,8 @@ class LanguageModel(AbstractContextManager["LanguageModel"]):
             frequency_penalty: The same, for each time that it has.
             logit_bias: What to add to the logits of some tokens, by their ids.
             stop: The text ends before the first of these strings.
+            num_beams: Follow so many texts, and give the best, all at once. The default is the checkpoint's,
+                or 1 with a temperature, a schema or a forced tool.
             logprobs: Record each token's log probability, and those of so many of the likeliest.
             tools: Functions that the model may call, described as in OpenAI's protocol.
             tool_choice: `auto`, `none`, `required`, or one of `tools`, which must then be called.
@@ -136,30 +151,41 @@ class LanguageModel(AbstractContextManager["LanguageModel"]):
             check_count("logprobs", logprobs, least=0)
         sampler = Sampler(temperature, top_p, seed, top_k or 0, min_p or 0.0)
         preferences = self._preferences(presence_penalty, frequency_penalty, logit_bias)
-        settings = self._settings
+        settings = self._settings.with_beams(num_beams)
         if repetition_penalty is not None:
             check_number("the repetition penalty", repetition_penalty, lambda p: p > 1e-6, "a number above 0")
             settings = replace(settings, repetition_penalty=repetition_penalty)
         callable_tools, must_call = _callable_tools(tools, tool_choice)
 
         tokens = self._encode(prompt, tools or (), template_args)
-        limit, room = max_new_tokens or self._default_limit(len(tokens)), self.context_length - len(tokens)
+        context = [self._decoding.start_token] if self._decoding else tokens
+        limit, room = max_new_tokens or self._default_limit(len(context)), self.context_length - len(context)
         ends = self._language.end_tokens
         choose = Chooser(
-            LogitsProcessor(settings, ends, tokens, limit, preferences),
+            LogitsProcessor(settings, ends, context, limit, preferences, source=tokens),
             sampler,
             ends,
             self._grammar(json_schema, callable_tools, must_call),
             {True: 0, False: None}[logprobs] if isinstance(logprobs, bool) else logprobs,
         )
         found: deque[Choice] = deque()
-        search = continuation(
-            tokens, min(limit, room), choose, found.append, self._drafter(draft), draft_tokens
-        )
         at_limit: Any = "max_new_tokens" if limit <= room else "context_length"
         stops = Stops(_stop_strings(stop), settings.stop_strings, ends, at_limit)
+        needs_one_text = bool(temperature or choose.constraint)
+        if settings.num_beams == 1 or (needs_one_text and num_beams is None):
+            search = continuation(
+                context, min(limit, room), choose, found.append, self._drafter(draft), draft_tokens
+            )
+        elif needs_one_text or draft is not None:
+            raise XpucError(
+                "a beam search takes no temperature, schema, forced tool or draft", "give num_beams=1"
+            )
+        else:
+            has_stopped = partial(self._has_stopped, stops, len(context))
+            search = beam_search(context, min(limit, room), choose, found.append, settings, has_stopped)
+        job = Job(search, found, Source.of_tokens(tokens, self.context_length) if self._decoding else None)
         calls = CallReader(self._call_syntax, callable_tools, self._tokenizer) if callable_tools else None
-        return Generation(self._engine, Job(search, found), self._tokenizer, tokens, tokens, stops, calls)
+        return Generation(self._engine, job, self._tokenizer, tokens, context, stops, calls)
 
     def close(self) -> None:
         """Release the device now, rather than when the model is collected."""
@@ -175,6 +201,10 @@ class LanguageModel(AbstractContextManager["LanguageModel"]):
         """A `max_length` that the prompt fills already would allow no text at all, so it does not count."""
         left = max((self._settings.max_length or 0) - prompt_length, 0)
         return self._settings.max_new_tokens or left or MAX_NEW_TOKENS
+
+    def _has_stopped(self, stops: Stops, start: int, text: list[int]) -> bool:
+        completes = self._tokenizer.completes
+        return completes(text, stops.kept_strings) or completes(text[start:], stops.strings)
 
     def _encode(
         self, prompt: str | Conversation, tools: Sequence[Any], template_args: Mapping[str, Any] | None
@@ -195,7 +225,12 @@ class LanguageModel(AbstractContextManager["LanguageModel"]):
             tokens = self._tokenizer.encode(prompt, add_special_tokens=True)
         if not tokens:
             raise XpucError("the tokenizer finds no token in the prompt", "give the model other text")
-        if len(tokens) >= self.context_length:
+        if self._decoding and len(tokens) > self.context_length:
+            raise XpucError(
+                f"the prompt has {len(tokens)} tokens, and the encoder takes {self.context_length}",
+                "split it, or compile with a greater --context-length if the model allows one",
+            )
+        if not self._decoding and len(tokens) >= self.context_length:
             raise XpucError(
                 f"the prompt has {len(tokens)} tokens, which leaves no room "
                 f"in a context of {self.context_length}",
@@ -237,7 +272,7 @@ class LanguageModel(AbstractContextManager["LanguageModel"]):
             )
         if draft == "prompt":
             return look_up
-        if not isinstance(draft, LanguageModel) or draft is self:
+        if not isinstance(draft, LanguageModel) or draft is self or draft._decoding:
             raise XpucError(f"the draft cannot be {draft!r}", 'give "prompt", or a smaller language model')
         if draft._tokenizer.vocabulary != self._tokenizer.vocabulary:
             raise XpucError("the draft model has another vocabulary", "take one with the same tokenizer")

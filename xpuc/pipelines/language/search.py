@@ -1,6 +1,6 @@
 """Choosing a text's tokens one after another, with or without a draft."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from xpuc.format.dtypes import Array
 from xpuc.pipelines.language.engine import Search
-from xpuc.pipelines.language.logits import LogitsProcessor, Sampler
+from xpuc.pipelines.language.logits import Sampler
 
 Drafter: TypeAlias = Callable[[list[int], int], list[int]]
 """Guesses up to so many of the tokens that follow a text."""
@@ -38,7 +38,7 @@ class Constraint(Protocol):
 class Chooser:
     """From the model's logits to the next token of one text."""
 
-    process: LogitsProcessor
+    process: Callable[[Sequence[int], Array], Array]
     sampler: Sampler
     end_tokens: Collection[int]
     constraint: Constraint | None = None
@@ -49,7 +49,9 @@ class Chooser:
         if self.constraint and (allowed := self.constraint.allowed(len(logits))) is not None:
             # The grammar outranks a checkpoint's bans.
             scores = np.where(allowed, scores if (scores[allowed] > -np.inf).any() else logits, -np.inf)
-        token = self.sampler.choose(scores)
+        return self.record(self.sampler.choose(scores), logits)
+
+    def record(self, token: int, logits: Array) -> Choice:
         is_last = token in self.end_tokens or bool(self.constraint and self.constraint.consume(token))
         return Choice(
             token, () if self.logprobs is None else _logprobs(logits, token, self.logprobs), is_last

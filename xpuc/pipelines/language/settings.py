@@ -1,13 +1,16 @@
 """A checkpoint's settings for generating text, which travel in an archive member beside the tokenizer."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from xpuc.format.schema import Float, Int, decode, encode, parse_document
 from xpuc.support.errors import XpucError
 
 SETTINGS = "generation.json"
 """The name that the compiler gives the member."""
+MOST_BEAMS = 64
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,11 @@ class Settings:
     exponential_decay_length_penalty: tuple[Int, Float] | None = None
     suppress_tokens: tuple[Int, ...] = ()
     begin_suppress_tokens: tuple[Int, ...] = ()
+    num_beams: Int = 1
+    length_penalty: Float = 1.0
+    early_stopping: str = "false"
+    """`true`, `false` or `never`."""
+    renormalize_logits: bool = False
     split_special_tokens: bool = False
     """A setting of the tokenizer that tokenizer.json does not hold."""
 
@@ -46,8 +54,20 @@ class Settings:
         for name in ("max_new_tokens", "repetition_penalty", "encoder_repetition_penalty"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise ValueError(f"{name} is {value}, and must be above 0")
+        if not 0 < self.num_beams <= MOST_BEAMS:
+            raise ValueError(f"num_beams is {self.num_beams}, and must be from 1 to {MOST_BEAMS}")
+        if self.early_stopping not in ("true", "false", "never"):
+            raise ValueError(f"early_stopping is {self.early_stopping!r}")
         if not all([*self.bad_words_ids, *(each.tokens for each in self.sequence_bias)]):
             raise ValueError("bad_words_ids or sequence_bias has an empty sequence")
+
+    def with_beams(self, count: object) -> "Settings":
+        """The caller's `num_beams`, if it is not None."""
+        if count is None:
+            return self
+        if not (isinstance(count, int | np.integer) and 0 < count <= MOST_BEAMS):
+            raise XpucError(f"num_beams cannot be {count!r}", f"give a whole number from 1 to {MOST_BEAMS}")
+        return replace(self, num_beams=int(count))
 
     def to_bytes(self) -> bytes:
         return json.dumps(encode(self), sort_keys=True).encode()

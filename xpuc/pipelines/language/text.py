@@ -1,7 +1,7 @@
 """Between text and tokens."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -14,9 +14,14 @@ _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 class Tokenizer:
     def __init__(
-        self, saved: bytes, split_special_tokens: bool = False, end_tokens: Sequence[int] = ()
+        self,
+        saved: bytes,
+        split_special_tokens: bool = False,
+        end_tokens: Sequence[int] = (),
+        encoder: Callable[[str, bool], list[int]] | None = None,
     ) -> None:
-        self._end_tokens = end_tokens
+        """With an `encoder`, the saved tokenizer only decodes."""
+        self._end_tokens, self._encoder = end_tokens, encoder
         with importing_generation():
             import tokenizers
         with _reporting(f"tokenizers {tokenizers.__version__} cannot read the artifact's tokenizer"):
@@ -34,6 +39,8 @@ class Tokenizer:
                 f"the prompt is not valid Unicode at character {error.start}", "convert it to UTF-8"
             ) from None
         with _reporting("the artifact's tokenizer fails on the prompt"):
+            if self._encoder:
+                return self._encoder(text, add_special_tokens)
             return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
     @cached_property

@@ -36,7 +36,9 @@ def read_blocks(audio: Audio, rate: int, max_seconds: float | None = None) -> It
             count += len(block)
             # A header may state a length that is too short.
             if max(count, stated) > most:
-                raise XpucError(f"{name} is longer than the limit of {max_seconds:g} seconds", "cut it in parts")
+                raise XpucError(
+                    f"{name} is longer than the limit of {max_seconds:g} seconds", "cut it in parts"
+                )
             if not np.isfinite(block).all():
                 raise XpucError(f"{name} has samples that are NaN or infinite", "replace them with 0")
             mono = block.mean(1)
@@ -144,7 +146,9 @@ def _checked_samples(given: Any) -> Array:
     try:
         samples = np.asarray(given)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise XpucError(f"the samples are no array: {error}", "give (samples, rate), with a NumPy array") from error
+        raise XpucError(
+            f"the samples are no array: {error}", "give (samples, rate), with a NumPy array"
+        ) from error
     if not (samples.dtype.kind == "f" or (samples.dtype.kind in "iu" and samples.itemsize <= 4)):
         raise XpucError(
             f"the samples have dtype {samples.dtype}, whose full scale is not known",

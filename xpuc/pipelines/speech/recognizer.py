@@ -1,19 +1,20 @@
 """Loading a speech model, and transcribing audio window by window."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from numbers import Real
-
-import numpy as np
 
 from xpuc.format.artifact import Artifact
 from xpuc.format.dtypes import Array
 from xpuc.format.pipelines import TOKENIZER
 from xpuc.format.weights import Checkpoint
-from xpuc.pipelines.language.beams import Beams, beam_search
+from xpuc.pipelines.language.beams import beam_search
 from xpuc.pipelines.language.encoder_decoder import EncoderDecoder, Source, SourceDecoder
-from xpuc.pipelines.language.logits import LogitsProcessor
+from xpuc.pipelines.language.engine import Engine, Job
+from xpuc.pipelines.language.logits import LogitsProcessor, Sampler
+from xpuc.pipelines.language.search import Choice, Chooser, continuation
 from xpuc.pipelines.language.settings import SETTINGS, Settings
 from xpuc.pipelines.language.text import Tokenizer
 from xpuc.pipelines.load import load_compiled
@@ -74,7 +75,7 @@ class SpeechRecognizer(AbstractContextManager["SpeechRecognizer"]):
     ) -> None:
         self._model, self._tokenizer, self._speech = model, tokenizer, speech
         self._decoding, self._settings = decoding, settings
-        self._decoder = SourceDecoder(model, decoding)
+        self._engine = Engine(SourceDecoder(model, decoding), in_turn=True)
 
     @property
     def device(self) -> str:
@@ -139,7 +140,7 @@ class SpeechRecognizer(AbstractContextManager["SpeechRecognizer"]):
         """
         if not (max_seconds is None or (isinstance(max_seconds, Real) and max_seconds > 0)):
             raise XpucError(f"max_seconds cannot be {max_seconds!r}", "give a number above 0")
-        speech, beams = self._speech, self._settings.beams(num_beams)
+        speech, settings = self._speech, self._settings.with_beams(num_beams)
         code, task_tokens, context = self._code_of(language), self._task_tokens(task), self._context(prompt)
 
         stage("read the audio")
@@ -150,7 +151,7 @@ class SpeechRecognizer(AbstractContextManager["SpeechRecognizer"]):
         prefix = [*context, self._decoding.start_token]
         prefix += [speech.languages[code], *task_tokens] if code in speech.languages else []
         prefix += [] if timestamps else [speech.no_timestamps_token]
-        segments = self._segments(windows, frame, source, partial(self._search, prefix, beams, timestamps))
+        segments = self._segments(windows, frame, source, partial(self._decode, prefix, settings, timestamps))
         return Transcription(segments, code, windows.duration)
 
     def close(self) -> None:
@@ -171,7 +172,8 @@ class SpeechRecognizer(AbstractContextManager["SpeechRecognizer"]):
         code = self._speech.language_names.get(name, name)
         if code not in self.languages:
             raise XpucError(
-                f"the model does not know the language {language!r}", f"choose from {list_some(self.languages, 120)}"
+                f"the model does not know the language {language!r}",
+                f"choose from {list_some(self.languages, 120)}",
             )
         return code
 
@@ -196,15 +198,24 @@ class SpeechRecognizer(AbstractContextManager["SpeechRecognizer"]):
         if len(tokens) > most or len(text) > most * _LONGEST_TOKEN:
             raise XpucError(f"the prompt has more than {most} tokens", "shorten it")
         if max(tokens, default=0) >= self._speech.end_token:
-            raise XpucError("the prompt holds one of the model's control tokens", "leave out what is in <|...|>")
+            raise XpucError(
+                "the prompt holds one of the model's control tokens", "leave out what is in <|...|>"
+            )
         return [self._speech.prompt_token, *tokens]
 
     def _detect_language(self, source: Source) -> str:
-        (logits,) = self._decoder.logits(source, [[self._decoding.start_token]])
-        return max(self._speech.languages, key=lambda code: logits[self._speech.languages[code]])
+        codes, found = {token: code for code, token in self._speech.languages.items()}, deque[Choice]()
+        search = continuation(
+            [self._decoding.start_token],
+            1,
+            lambda _, logits: Choice(max(codes, key=logits.item)),
+            found.append,
+        )
+        (choice,) = self._engine.results(Job(search, found, source))
+        return codes[choice.token]
 
     def _segments(
-        self, windows: Windows, frame: int, source: Source | None, search: "partial[_Search]"
+        self, windows: Windows, frame: int, source: Source | None, decode: Callable[[Source], list[int]]
     ) -> Iterator[list[Segment]]:
         """Those of each window. `source` is the first, which starts at `frame`."""
         speech = self._speech
@@ -214,8 +225,7 @@ class SpeechRecognizer(AbstractContextManager["SpeechRecognizer"]):
 
         while True:
             stage(f"transcribe, {seconds(frame):.0f} of {windows.duration:.0f} s")
-            tokens = self._decoder.run(source, search()) if source else []
-            spans, frames = split_window(speech, [t for t in tokens if t != speech.end_token], windows.count(frame))
+            spans, frames = split_window(speech, decode(source) if source else [], windows.count(frame))
             yield [
                 Segment(seconds(frame + span.start), seconds(frame + span.end), text)
                 for span in spans
@@ -226,10 +236,9 @@ class SpeechRecognizer(AbstractContextManager["SpeechRecognizer"]):
                 return
             source = windows.at(frame)
 
-    def _search(self, prefix: list[int], beams: Beams, timestamps: bool) -> "_Search":
-        """For one window's tokens."""
-        settings, ends = self._settings, [self._speech.end_token]
-        room = self._decoding.context_length - len(prefix)
+    def _decode(self, prefix: list[int], settings: Settings, timestamps: bool, source: Source) -> list[int]:
+        """One window's tokens, less the end token."""
+        ends, room = [self._speech.end_token], self._decoding.context_length - len(prefix)
         limit = min(settings.max_new_tokens or settings.max_length or room, room)
         penalize = LogitsProcessor(settings, ends, prefix, limit)
 
@@ -237,16 +246,12 @@ class SpeechRecognizer(AbstractContextManager["SpeechRecognizer"]):
             logits = penalize(tokens, logits)
             return enforce_timestamps(self._speech, tokens[len(prefix) :], logits) if timestamps else logits
 
-        if beams.num_beams > 1:
-            return (yield from beam_search(prefix, beams, limit, process, ends))
-        tokens = list(prefix)
-        while len(tokens) < len(prefix) + limit and tokens[-1] not in ends:
-            (logits,) = yield [tokens]
-            tokens.append(int(np.argmax(process(tokens, logits))))
-        return tokens[len(prefix) :]
-
-
-_Search = Generator[list[list[int]], Array, list[int]]
+        choose, found = Chooser(process, Sampler(0.0, 1.0, 0), ends), deque[Choice]()
+        if settings.num_beams > 1:
+            search = beam_search(prefix, limit, choose, found.append, settings)
+        else:
+            search = continuation(prefix, limit, choose, found.append)
+        return [each.token for each in self._engine.results(Job(search, found, source)) if not each.is_last]
 
 
 class Transcription(Iterator[Segment]):

@@ -40,7 +40,9 @@ class Transcript:
             return f"{_one_line(self.text)}\n"
         if kind == "srt":
             cues = enumerate(self._cues(","), 1)
-            return "".join(f"{number}\n{times}\n{_without_markup(text)}\n\n" for number, (times, text) in cues)
+            return "".join(
+                f"{number}\n{times}\n{_without_markup(text)}\n\n" for number, (times, text) in cues
+            )
         if kind == "vtt":
             cues_text = "".join(f"{times}\n{html.escape(text, False)}\n\n" for times, text in self._cues("."))
             return f"WEBVTT\n\n{cues_text}"
