@@ -120,7 +120,7 @@ def compile(
                 return artifact
         if (tokenizer, context_length, cache_length) != (None, None, None):
             raise XpucError(
-                "a tokenizer and the context and cache lengths are for a language model that is given no inputs",
+                "a tokenizer and a context or cache length are for a language model without inputs",
                 "leave them out, or leave out the inputs",
             )
 

@@ -165,6 +165,26 @@ class Evaluator:
         return result
 
 
+class Locator(Evaluator):
+    """Finds where a read ends in a buffer when data steers it, as with a paged KV cache."""
+
+    def __init__(self, evaluator: Evaluator, buffer: ir.Value) -> None:
+        super().__init__(evaluator.k, evaluator.dispatch, evaluator.buffers, None)
+        self._evaluator, self._buffer, self._offset = evaluator, buffer, ZERO
+
+    def offset_of(self, read: Read) -> Expr:
+        self.element(read.source, read.index)
+        return self._offset
+
+    def element(self, tensor: ir.Value, index: Index) -> Value:
+        if tensor == self._buffer:
+            self._offset = self.dispatch.offset(tensor, index)
+            return self.k.constant(0, Type.of(tensor.type.element_type))
+        if is_tensor(tensor) and isinstance(tensor.type.element_type, ir.FloatType):
+            return self._compute(tensor, index)
+        return self._evaluator.element(tensor, index)
+
+
 class Body:
     """The scalars in a generic's body at one step of its loops, or those outside any body."""
 

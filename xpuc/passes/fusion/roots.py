@@ -8,6 +8,7 @@ from torch_mlir import ir
 from xpuc.ir.dialect import BUTTERFLIES, INLINE, PACKED, ROUTINE, RUNS
 from xpuc.ir.element_types import widened_by
 from xpuc.ir.functions import Function
+from xpuc.ir.generics import Generic
 from xpuc.ir.host_ops import HOST_OPS
 from xpuc.ir.ops import dependencies, is_tensor, producer
 from xpuc.ir.root_ops import ATTENTION, SCATTER, SOLITARY, Attention, Scatter
@@ -56,10 +57,12 @@ def find_roots(function: Function, shapes: Shapes) -> list[ir.Operation]:
         for value in dependencies(op):
             users.setdefault(value, []).append(op)
 
+    inline = {op for op in ops if _is_inline(op, shapes)} | set(_paged_caches(ops, shapes))
+
     def readers(value: ir.Value, repeatedly: bool) -> Iterator[_Reader]:
         for user in users.get(value, ()):
             again = repeatedly or _reads_repeatedly(user, value, shapes)
-            if is_view(user, shapes) or _is_inline(user, shapes):
+            if is_view(user, shapes) or user in inline:
                 yield from readers(user.result, again)
             else:
                 # Stored, an attention's bias could take the square of the sequence's length.
@@ -70,7 +73,7 @@ def find_roots(function: Function, shapes: Shapes) -> list[ir.Operation]:
     roots = []
     for op in ops:
         parts = [costs[value] for value in dependencies(op)]
-        work = 0 if _is_inline(op, shapes) else arithmetic_cost(op)
+        work = 0 if op in inline else arithmetic_cost(op)
         cost = _Cost(
             work + sum(part.work for part in parts),
             frozenset().union(*(part.loads for part in parts)),
@@ -95,6 +98,25 @@ def find_roots(function: Function, shapes: Shapes) -> list[ir.Operation]:
 def _is_inline(op: ir.Operation, shapes: Shapes) -> bool:
     """A widened copy, as of a KV cache, takes longer to read than the original takes to convert."""
     return INLINE.is_on(op) or widened_by(op, shapes) is not None
+
+
+def _paged_caches(ops: list[ir.Operation], shapes: Shapes) -> Iterator[ir.Operation]:
+    """Gathers of whole keys or values that decoding reads. It reads each about once, as a copy would."""
+    for attention in (Attention(op) for op in ops if op.name == ATTENTION):
+        for value in (attention.key, attention.value) if attention.has_few_rows(shapes) else ():
+            op = producer(value)
+            while op is not None and op.operands and (is_view(op, shapes) or _is_inline(op, shapes)):
+                op = producer(op.operands[0])
+            if op is not None and op.name == "linalg.generic" and _gathers_rows(shapes.generic(op)):
+                yield op
+
+
+def _gathers_rows(generic: Generic) -> bool:
+    read = producer(generic.yielded[0])
+    if generic.reduced or read is None or read.name != "tensor.extract":
+        return False
+    last = producer(read.operands[len(read.operands) - 1])
+    return last is not None and last.name == "linalg.index"
 
 
 def _pays_to_keep(op: ir.Operation, cost: _Cost, uses: list[_Reader], shapes: Shapes) -> bool:

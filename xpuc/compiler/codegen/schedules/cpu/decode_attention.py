@@ -4,7 +4,7 @@ from operator import add
 
 from torch_mlir import ir
 
-from xpuc.compiler.codegen.evaluator import Evaluator
+from xpuc.compiler.codegen.evaluator import Evaluator, Locator
 from xpuc.compiler.codegen.schedules.common.attention import LOWEST, Heads, larger, weight
 from xpuc.compiler.codegen.schedules.common.decode_attention import Decoding, Merger, Partial, Share
 from xpuc.compiler.codegen.schedules.cpu.vectors import LANES, VECTOR, RegisterTile, chunk, share, vectors
@@ -93,12 +93,13 @@ class _Item:
 
     def _prefetch(self, tensor: ir.Value, key: Expr, first: Expr, length: int) -> None:
         """Request so many elements of a key or a value. Weights have pushed them out of the caches."""
-        evaluator = self.heads.evaluator
-        for load in evaluator.dispatch.loads([self.heads.read(tensor, self.share.head, key, first)])[:1]:
-            if self.k.can_compute(load.index):
-                line = rebased(evaluator.buffers[load.tensor], load.offset)
-                for step in range(0, length, _LINE_BYTES // element_bytes(load.tensor)):
-                    line.prefetch(Expr.of(step))
+        evaluator, read = self.heads.evaluator, self.heads.read(tensor, self.share.head, key, first)
+        for load in evaluator.dispatch.loads([read])[:1]:
+            is_plain = self.k.can_compute(load.index)
+            offset = load.offset if is_plain else Locator(evaluator, load.tensor).offset_of(read)
+            line = rebased(evaluator.buffers[load.tensor], offset)
+            for step in range(0, length, _LINE_BYTES // element_bytes(load.tensor)):
+                line.prefetch(Expr.of(step))
 
     def _multiply(self, rows: list[Expr], first: Expr, count: Expr) -> None:
         """The products of the queries and the keys. Meanwhile the block's values are on their way."""

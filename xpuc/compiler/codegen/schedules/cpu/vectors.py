@@ -190,11 +190,11 @@ def following(
 @dataclass(frozen=True)
 class Prefetcher:
     streams: Sequence[PointerMemory] = ()
-    pace: int = 0
+    pace: Expr = ZERO
     """Elements for each turn of the innermost loop."""
 
     @staticmethod
-    def of(gemm: Gemm, batch: Expr, columns: Sequence[Expr], first: Expr, pace: int) -> "Prefetcher":
+    def of(gemm: Gemm, batch: Expr, columns: Sequence[Expr], first: Expr, pace: Expr) -> "Prefetcher":
         """Along the panels at `columns`, from the step `first`. It has no streams unless they are weights."""
         streams = []
         for column in columns if gemm.panel == LANES and gemm.is_stored else ():
@@ -208,13 +208,13 @@ class Prefetcher:
 
     def request(self, turn: Expr) -> None:
         for stream in self.streams:
-            for line in range(0, self.pace, LANES):
-                stream.prefetch(turn * self.pace + line)
+            for line in range(0, int(self.pace.interval[1]), LANES):
+                stream.prefetch(turn * self.pace + minimum(self.pace - 1, line))
 
 
-def pace_for(passes: int) -> int:
+def pace_for(passes: Expr | int) -> Expr:
     """That covers a block in so many passes over its depth."""
-    return -(-LANES * UNROLL // passes)
+    return ceil_div(Expr.of(LANES * UNROLL), passes)
 
 
 def prefetch(evaluator: Evaluator, tensor: ir.Value, offset: Expr) -> None:
