@@ -37,7 +37,8 @@ def save_pieces(tokenizer: Any) -> dict[str, bytes]:
     for text in (*_TRIAL_TEXTS, f"a {tokenizer.eos_token} b"):
         tokens = tokenizer(text_target=text).input_ids
         is_decoded = (
-            decoder.decode(tokens).split() == tokenizer.decode(tokens, skip_special_tokens=True).split()
+            decoder.decode(tokens).split()
+            == tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).split()
         )
         if encode(text, True) != tokenizer(text).input_ids or not is_decoded:
             raise XpucError(

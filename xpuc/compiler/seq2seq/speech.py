@@ -48,14 +48,21 @@ class LogMel(torch.nn.Module):
     """A window of Whisper's spectrogram, from samples that have been padded for its first and last frame."""
 
     hann_window: Tensor
-    mel_filters: Tensor
+    mel_bins: Tensor
+    """For each filter, a run of frequencies outside which it is zero."""
+    mel_weights: Tensor
 
     def __init__(self, extractor: Any) -> None:
         super().__init__()
         self._hop = extractor.hop_length
         self.register_buffer("hann_window", torch.hann_window(extractor.n_fft), persistent=False)
-        filters = torch.from_numpy(extractor.mel_filters).T.float().contiguous()
-        self.register_buffer("mel_filters", filters, persistent=False)
+        filters = torch.from_numpy(extractor.mel_filters).T.float()
+        width = int(filters.count_nonzero(1).max())
+        bins = (filters != 0).int().argmax(1).clamp(max=filters.shape[1] - width)[:, None] + torch.arange(
+            width
+        )
+        self.register_buffer("mel_bins", bins, persistent=False)
+        self.register_buffer("mel_weights", filters.gather(1, bins), persistent=False)
 
     def forward(self, samples: Tensor, frames: Tensor, peak: Tensor) -> tuple[Tensor, Tensor]:
         """Only the first `frames` count. `peak` is that of other windows, and the result's includes it."""
@@ -65,7 +72,7 @@ class LogMel(torch.nn.Module):
         )
         power = torch.view_as_real(spectrum).square().sum(-1)
         # No matmul, which `precision` and `quantize` would narrow: the power spans fifteen decades.
-        levels = (self.mel_filters[:, :, None] * power).sum(1).clamp(min=1e-10).log10()
+        levels = (self.mel_weights[:, :, None] * power[self.mel_bins]).sum(1).clamp(min=1e-10).log10()
         exists = torch.arange(levels.shape[1]) < frames
         peak = torch.maximum(peak, levels.where(exists, -torch.inf).amax())
         return ((torch.maximum(levels, peak - 8) + 4) / 4).where(exists, 0)[None], peak

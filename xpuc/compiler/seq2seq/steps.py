@@ -18,7 +18,8 @@ from xpuc.compiler.frontend.capture.export import quiet
 from xpuc.compiler.frontend.capture.sources import summary_of
 from xpuc.compiler.frontend.eager.large_weights import LargeWeights
 from xpuc.format.manifest import DECODE
-from xpuc.pipelines.language.encoder_decoder import BEAM_ROWS, DECODE_BEAMS, ENCODE, EncoderDecoder
+from xpuc.pipelines.language.encoder_decoder import DECODE_BEAMS, ENCODE, EncoderDecoder
+from xpuc.pipelines.language.settings import MOST_BEAMS
 from xpuc.support.errors import XpucError, explaining
 
 _CACHE_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -45,16 +46,17 @@ def entry_points(
     masks = (torch.ones_like(example),) if source else ()
     of_masks = (source,) * len(masks)
 
-    def decoding(rows: int) -> Source:
+    def decoding(rows: int, varying: dict[int, Any]) -> Source:
         tokens, slots = torch.full((rows, 1), settings.start_token), torch.arange(rows * 7).view(rows, 7)
         inputs = tokens, torch.tensor(0), slots, *masks
-        return Source(steps.module(steps.decode), inputs, dynamic_shapes=(None, None, window, *of_masks))
+        shapes = varying or None, None, varying | window, *of_masks
+        return Source(steps.module(steps.decode), inputs, dynamic_shapes=shapes)
 
     shapes = (source, source) if source else None
     return {
         ENCODE: Source(steps.module(steps.encode), (example, *masks), dynamic_shapes=shapes),
-        DECODE: decoding(1),
-        DECODE_BEAMS: decoding(BEAM_ROWS),
+        DECODE: decoding(1, {}),
+        DECODE_BEAMS: decoding(3, {0: Dim("beams", min=2, max=MOST_BEAMS)}),
     }
 
 
@@ -211,7 +213,8 @@ class _SelfAttention(_Layer):
 
     def _write(self, buffer: Tensor, states: Tensor) -> Tensor:
         buffer.index_copy_(1, self._written, states[:, :, 0].transpose(0, 1).to(buffer.dtype))
-        return buffer[:, self._slots].transpose(0, 1).to(states.dtype)
+        gathered = buffer.index_select(1, self._slots.flatten()).unflatten(1, self._slots.shape)
+        return gathered.transpose(0, 1).to(states.dtype)
 
 
 class _CrossAttention(_Layer):

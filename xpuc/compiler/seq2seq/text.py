@@ -1,6 +1,7 @@
 """From a model such as T5, BART or Marian to an artifact that generates text."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -51,6 +52,7 @@ def compile_text_to_text(
 
 def _parts(model: Any, tokenizer: Any, context_length: int, options: CompileOptions) -> Parts:
     settings = generation_settings(model.generation_config, tokenizer)
+    settings = replace(settings, clean_up_tokenization_spaces=_cleans_up(tokenizer))
     decoding = describe_decoder(model, settings, context_length)
     members = (
         save_pieces(tokenizer) if sentencepiece_of(tokenizer) else {TOKENIZER: save_tokenizer(tokenizer)}
@@ -62,3 +64,11 @@ def _parts(model: Any, tokenizer: Any, context_length: int, options: CompileOpti
         vocabulary = len(model.get_input_embeddings().weight)
         example = random_tokens(vocabulary, (1, min(EXAMPLE_TOKENS, context_length - 2)))
     return entry_points(model, example, decoding, context_length, options.precision), members
+
+
+def _cleans_up(tokenizer: Any) -> bool:
+    """Whether decoding removes the space before a full stop, which not every tokenizer does when told to."""
+    if not getattr(tokenizer, "clean_up_tokenization_spaces", False):
+        return False
+    tokens = tokenizer("a . a", add_special_tokens=False).input_ids
+    return bool(tokenizer.decode(tokens) != tokenizer.decode(tokens, clean_up_tokenization_spaces=False))

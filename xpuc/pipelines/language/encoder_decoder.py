@@ -19,9 +19,7 @@ from xpuc.support.errors import XpucError
 ENCODE = "encode"
 """The entry point that reads a source, and fills the KV cache of cross-attention."""
 DECODE_BEAMS = "decode_beams"
-"""`DECODE` for `BEAM_ROWS` sequences."""
-BEAM_ROWS = 4
-"""The most rows that a GEMV takes."""
+"""`DECODE` for two sequences or more."""
 
 _WINDOW_STEP = 32
 """Attention reads the KV cache up to a multiple of this, so one recording serves that many tokens."""
@@ -130,12 +128,7 @@ class SourceDecoder:
             )
         slots[:, position:] = free[:, None]
         tokens = np.array([text[-1:] for text in texts], np.int64)
-        parts = []
-        for first in range(0, len(texts), BEAM_ROWS):
-            count = min(len(texts) - first, BEAM_ROWS)
-            # A spare row repeats a real one, and so writes the same to the same slot.
-            rows = first + np.arange(1 if count == 1 else BEAM_ROWS) % count
-            step = self._model.entry(DECODE if count == 1 else DECODE_BEAMS)
-            parts.append(step(tokens[rows], np.array(position, np.int64), slots[rows], *source.masks)[:count])
+        step = self._model.entry(DECODE if len(texts) == 1 else DECODE_BEAMS)
+        logits: Array = step(tokens, np.array(position, np.int64), slots, *source.masks)
         self._slots = dict(zip(texts, slots[:, : position + 1], strict=True))
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return logits

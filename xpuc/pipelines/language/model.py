@@ -55,7 +55,11 @@ def load_language_model(
     settings = Settings.from_bytes(artifact.modules.get(SETTINGS, b"{}"))
     encoder = PieceEncoder(pieces, artifact.modules) if (pieces := Pieces.of(artifact.modules)) else None
     tokenizer = Tokenizer(
-        artifact.modules[TOKENIZER], settings.split_special_tokens, language.end_tokens, encoder
+        artifact.modules[TOKENIZER],
+        settings.split_special_tokens,
+        language.end_tokens,
+        encoder,
+        settings.clean_up_tokenization_spaces,
     )
     model = load_compiled(artifact, device, target, weights, threads=threads)
     return LanguageModel(model, tokenizer, language, settings, decoding)

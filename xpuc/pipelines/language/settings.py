@@ -10,7 +10,7 @@ from xpuc.support.errors import XpucError
 
 SETTINGS = "generation.json"
 """The name that the compiler gives the member."""
-MOST_BEAMS = 64
+MOST_BEAMS = 32
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,8 @@ class Settings:
     renormalize_logits: bool = False
     split_special_tokens: bool = False
     """A setting of the tokenizer that tokenizer.json does not hold."""
+    clean_up_tokenization_spaces: bool = False
+    """Another, which is followed for a model with an encoder."""
 
     def __post_init__(self) -> None:
         for name in ("max_new_tokens", "repetition_penalty", "encoder_repetition_penalty"):

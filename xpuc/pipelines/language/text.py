@@ -10,6 +10,7 @@ from xpuc.support.errors import XpucError
 from xpuc.support.extras import importing_generation
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 class Tokenizer:
@@ -19,9 +20,10 @@ class Tokenizer:
         split_special_tokens: bool = False,
         end_tokens: Sequence[int] = (),
         encoder: Callable[[str, bool], list[int]] | None = None,
+        cleans_up: bool = False,
     ) -> None:
         """With an `encoder`, the saved tokenizer only decodes."""
-        self._end_tokens, self._encoder = end_tokens, encoder
+        self._end_tokens, self._encoder, self._cleans_up = end_tokens, encoder, cleans_up
         with importing_generation():
             import tokenizers
         with _reporting(f"tokenizers {tokenizers.__version__} cannot read the artifact's tokenizer"):
@@ -73,11 +75,12 @@ class Tokenizer:
         return "".join(self._tokenizer.decode([each]) if isinstance(each, int) else each for each in parts)
 
     def stream(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-        """The text that `tokens` add to `prompt`, in pieces of whole characters.
+        """The text that `tokens` add to `prompt`, in pieces of whole characters."""
+        pieces = self._pieces(prompt, tokens)
+        return _cleaned_up(pieces) if self._cleans_up else pieces
 
-        A token's text depends on the one before it, which decides on a leading space. So each piece is
-        decoded behind the last.
-        """
+    def _pieces(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
+        """The token before decides on a token's leading space. So each piece is decoded behind the last."""
         shown, pending = list(prompt), []
         for token in tokens:
             pending.append(token)
@@ -104,6 +107,24 @@ class Tokenizer:
             before, after = self._tokenizer.decode(shown), self._tokenizer.decode(shown + pending)
             # With byte fallback, a stray byte makes replacement characters of the valid ones before it too.
             return str(after[len(before) :] if after.startswith(before) else self._tokenizer.decode(pending))
+
+
+def _cleaned_up(pieces: Iterable[str]) -> Iterator[str]:
+    """Without the spaces that transformers removes. Text that may be the start of such a run is held back."""
+
+    def clean(text: str) -> str:
+        for spaced in _SPACED:
+            text = text.replace(spaced, spaced.strip())
+        return text
+
+    held = ""
+    for piece in pieces:
+        held += piece
+        if " " not in held[1 - max(map(len, _SPACED)) :]:
+            yield clean(held)
+            held = ""
+    if held:
+        yield clean(held)
 
 
 @contextmanager
