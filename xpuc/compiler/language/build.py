@@ -67,7 +67,7 @@ def compile_language_model(
         DECODE: Source(step, step_inputs([0], 4, 5), dynamic_shapes=(None, {1: window})),
     }
     if step.batches:
-        rows, moved = Dim("rows", min=2, max=_MOST_ROWS), Dim("places", min=2, max=cache_length)
+        rows, moved = Dim("rows", min=1, max=_MOST_ROWS), Dim("places", min=2, max=cache_length)
         batch = batch_inputs([0] * 3, [range(2), range(3), range(4)], 5)
         sources |= {
             DECODE_BATCH: Source(

@@ -32,6 +32,7 @@ class Query:
     tokens: list[int]
     path: Path = field(default_factory=Path)
     """What is cached of it, or at first of a text that begins alike."""
+    is_prompt: bool = False
     answer: Array | XpucError | None = None
 
 
@@ -42,9 +43,11 @@ class Decoder:
     takes a token each of many texts, wherever they lie. Without it, the cache holds one text.
     """
 
-    def __init__(self, model: CompiledModel, context_length: int) -> None:
+    def __init__(self, model: CompiledModel, context_length: int, *, is_invariant: bool = False) -> None:
+        """If it `is_invariant`, prompts always take `prefill` and new tokens `decode_batch`, even alone."""
         self._model, self._context_length = model, context_length
         self.batches = DECODE_BATCH in model.entries
+        self._is_invariant = is_invariant and self.batches
         self._most_rows = _upper_bound(model, DECODE_BATCH) if self.batches else 1
         self._tree = PrefixTree(_upper_bound(model, COPY_CACHE) if self.batches else context_length)
         self._last = Path()
@@ -99,7 +102,7 @@ class Decoder:
         return admitted
 
     def _run(self, queries: list[Query]) -> None:
-        if len(queries) == 1:
+        if len(queries) == 1 and not self._is_invariant:
             self._run_in_front(queries[0], _CHUNK)
             return
         rows: list[tuple[Query, int]] = []
@@ -107,7 +110,8 @@ class Decoder:
         for query in queries:
             # An earlier one may have added a part of it, as the tokens of a draft do for each other.
             query.path = self._tree.find(query.tokens, query.path)
-            if len(query.tokens) - len(query.path) > _FEW_TOKENS:
+            missing = len(query.tokens) - len(query.path)
+            if missing > _FEW_TOKENS or (self._is_invariant and query.is_prompt):
                 prompts.append(query)
                 continue
             rows += [(query, end + 1) for end in range(_first_to_run(query), len(query.tokens))]
@@ -124,6 +128,7 @@ class Decoder:
         """Gives the number of tokens that it ran."""
         start, filled = _first_to_run(query), len(query.path)
         end = min(start + most, len(query.tokens))
+        start = min(start, max(end - 2, 0)) if self._is_invariant else start
         query.path = self._tree.extend(query.path, query.tokens[:end])
         self._copy(*self._tree.bring_to_front(query.path, filled))
         mask = (np.arange(_rounded(end, self._context_length)) < end).astype(np.int64)
@@ -135,7 +140,6 @@ class Decoder:
 
     def _run_batch(self, rows: list[tuple[Query, int]]) -> None:
         """A row is the last of a query's first so many tokens."""
-        rows = rows if rows[1:] else rows * 2
         window = _rounded(max(end for _, end in rows), self._context_length)
         places = np.full((len(rows), window), -1, np.int32)
         for row, (query, end) in zip(places, rows, strict=True):

@@ -44,7 +44,7 @@ class Job(Generic[_Result]):
             near = self.queries[-1].path if answers else Path()
             try:
                 texts = self._search.send(answers or None)  # type: ignore[arg-type]
-                self.queries = [Query(text, near) for text in texts]
+                self.queries = [Query(text, near, is_prompt=not answers) for text in texts]
             except StopIteration:
                 self.is_over = True
             except Exception as error:

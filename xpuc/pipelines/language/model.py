@@ -52,7 +52,18 @@ def load_language_model(
     settings = Settings.from_bytes(artifact.modules.get(SETTINGS, b"{}"))
     tokenizer = Tokenizer(artifact.modules[TOKENIZER], settings.split_special_tokens, language.end_tokens)
     model = load_compiled(artifact, device, target, weights, threads=threads)
-    return LanguageModel(model, tokenizer, language, settings)
+    decoder = Decoder(model, language.context_length, is_invariant=_can_be_invariant(artifact, model))
+    return LanguageModel(model, decoder, tokenizer, language, settings)
+
+
+def _can_be_invariant(artifact: Artifact, model: CompiledModel) -> bool:
+    """In half precision, the order of a sum can decide a token.
+
+    A CPU's batch kernels keep one order, and unless weights are quantized a lone text loses no time in them.
+    """
+    weights = artifact.manifest.weights
+    is_half = any(each.dtype in ("float16", "bfloat16") for each in weights)
+    return model.target == "cpu" and is_half and not any(each.quantization for each in weights)
 
 
 class LanguageModel(AbstractContextManager["LanguageModel"]):
@@ -62,10 +73,14 @@ class LanguageModel(AbstractContextManager["LanguageModel"]):
     """
 
     def __init__(
-        self, model: CompiledModel, tokenizer: Tokenizer, language: Language, settings: Settings
+        self,
+        model: CompiledModel,
+        decoder: Decoder,
+        tokenizer: Tokenizer,
+        language: Language,
+        settings: Settings,
     ) -> None:
         self._model, self._tokenizer, self._language, self._settings = model, tokenizer, language, settings
-        decoder = Decoder(model, language.context_length)
         self._engine, self._batches = Engine(decoder), decoder.batches
         self._vocabulary_size = model.entries[DECODE].outputs[0].shape[-1]
 

@@ -37,6 +37,8 @@ class Decoding(ABC):
     """The keys that are weighed at once. The splits take the blocks in turn."""
     splits: Expr
     """At least one, and at most one for each block."""
+    runs_backwards = False
+    """Whether the splits start from the last block."""
 
     def __init__(self, dispatch: Dispatch) -> None:
         assert dispatch.attention is not None
@@ -121,7 +123,8 @@ class Share:
     def first_key(self, block: Expr) -> Expr:
         """Of one of its own blocks."""
         plan = self.plan
-        number = self.k.index(block * plan.splits + self.split)
+        turn = block * plan.splits + self.split
+        number = self.k.index(plan.blocks - 1 - turn if plan.runs_backwards else turn)
         return self.k.bind(number, plan.blocks - 1) * plan.block
 
     def locate(self, row: Expr) -> tuple[Expr, Expr]:

@@ -15,6 +15,7 @@ from xpuc.compiler.codegen.spirv.types import F32
 from xpuc.ir.dispatches import Dispatch
 from xpuc.ir.expr import ZERO, Expr, ceil_div, maximum, minimum
 from xpuc.ir.ops import element_bytes
+from xpuc.ir.views import Read, anywhere
 from xpuc.targets.profiles import Target
 
 _KEYS = 64
@@ -22,7 +23,7 @@ _MOST_ROWS = 16
 _ACCUMULATORS = 6
 """Vectors. They take twelve of AVX2's registers."""
 _ITEMS_PER_UNIT = 4
-_MOST_SPLITS = 8
+_MOST_SPLITS, _PAGED_SPLITS = 8, 4
 _LEAST_BLOCKS = 4
 """In a split. Nothing prefetches its first."""
 _LINE_BYTES = 64
@@ -38,6 +39,9 @@ class CpuDecoding(Decoding):
         self.rows, self.block = strips * self.strip, _KEYS
         wanted = ceil_div(Expr.of(_ITEMS_PER_UNIT * target.compute_units), maximum(self.tiles, 1))
         self.splits = maximum(minimum(minimum(wanted, _MOST_SPLITS), self.blocks // _LEAST_BLOCKS), 1)
+        if _is_paged(dispatch):
+            # A text's sums then have one order, however many others the batch has, and however they pad it.
+            self.splits, self.runs_backwards = maximum(minimum(self.blocks, _PAGED_SPLITS), 1), True
 
     def attend(self, kernel: Kernel, evaluator: Evaluator) -> str:
         _Item(self, Share(self, kernel, evaluator)).emit()
@@ -55,6 +59,14 @@ class CpuDecoding(Decoding):
                 column = start + k.lane(width)
                 heads.write(head, row, column, merger.add([each.total(column) for each in partials]), weights)
         return "attention, merging splits"
+
+
+def _is_paged(dispatch: Dispatch) -> bool:
+    """Whether it finds its keys through a table of places."""
+    assert dispatch.attention is not None
+    key = dispatch.attention.key
+    loads = dispatch.loads([Read(key, anywhere(key, dispatch.shapes))])
+    return any(isinstance(load.tensor.type.element_type, ir.IntegerType) for load in loads)
 
 
 class _Item:
