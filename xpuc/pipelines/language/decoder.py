@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from xpuc.format.artifact import Artifact
 from xpuc.format.dtypes import Array
 from xpuc.format.manifest import DECODE, PREFILL
 from xpuc.format.pipelines import COPY_CACHE, DECODE_BATCH
@@ -32,6 +34,8 @@ class Query:
     tokens: list[int]
     path: Path = field(default_factory=Path)
     """What is cached of it, or at first of a text that begins alike."""
+    source: Any = None
+    """What the encoder reads, in a model that has one."""
     is_prompt: bool = False
     answer: Array | XpucError | None = None
 
@@ -54,12 +58,18 @@ class Decoder:
 
     def logits_after(self, tokens: Sequence[int]) -> Array:
         query = Query(list(tokens), self._last)
-        while query.answer is None:
-            self.advance([query])
-        if isinstance(query.answer, XpucError):
-            raise query.answer
+        (logits,) = self.answer([query])
         self._last = query.path
-        return query.answer
+        return logits
+
+    def answer(self, queries: Sequence[Query]) -> list[Array]:
+        """All of them, in as many steps as that takes."""
+        while pending := [query for query in queries if query.answer is None]:
+            self.advance(pending)
+        for query in queries:
+            if isinstance(query.answer, XpucError):
+                raise query.answer
+        return [query.answer for query in queries if isinstance(query.answer, np.ndarray)]
 
     def advance(self, queries: Sequence[Query]) -> None:
         """One step, which answers some of them. Where the cache cannot hold all, the first ones go first."""
@@ -154,6 +164,17 @@ class Decoder:
         if count := len(sources):
             padding = 0, _rounded(count, self._tree.capacity) - count
             self._model.entry(COPY_CACHE)(*(np.pad(each, padding, "edge") for each in (sources, targets)))
+
+
+def decoder_for(model: CompiledModel, artifact: Artifact, context_length: int) -> Decoder:
+    """In half precision the order of a sum can decide a token, so it is invariant where that costs nothing.
+
+    A CPU's batch kernels keep one order, and are as fast as its GEMVs unless the weights are quantized.
+    """
+    weights = artifact.manifest.weights
+    is_half = any(each.dtype in ("float16", "bfloat16") for each in weights)
+    is_free = model.target == "cpu" and not any(each.quantization for each in weights)
+    return Decoder(model, context_length, is_invariant=is_half and is_free)
 
 
 def _upper_bound(model: CompiledModel, entry: str) -> int:
