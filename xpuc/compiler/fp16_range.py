@@ -6,7 +6,7 @@ the check that the same pass puts into each conversion.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -43,13 +43,16 @@ _Place: TypeAlias = tuple[tuple[str, ...], str, str, int]
 """A call's layers, operator and line, and how many such came before it. The same in all entry points."""
 
 
-def mark_wide_calls(imported: ImportedModel) -> None:
+def mark_wide_calls(imported: ImportedModel, wide_entries: Collection[str] = ()) -> None:
     """What one entry point shows holds for all: a prompt tells more about decoding than one token does."""
     states = {name for each in imported.weights if each.mutable for name in (each.name, *each.aliases)}
     places, wide = {}, set()
     for entry, program in imported.programs.items():
         places[entry] = _places(program.graph_module)
-        wide |= {places[entry][node] for node in _measure(program, imported.examples[entry], states)}
+        nodes = (
+            places[entry] if entry in wide_entries else _measure(program, imported.examples[entry], states)
+        )
+        wide |= {places[entry][node] for node in nodes}
     with imported.module.context:
         for entry, function in functions(imported.module).items():
             # An origin numbers the calls from 1, in the order of `calls_in`.

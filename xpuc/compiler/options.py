@@ -29,6 +29,8 @@ class CompileOptions:
     """Whether `precision` leaves the stored weights as they are, so that training can give them back."""
     scales_loss: bool = False
     """Whether fp16 must overflow to infinity, which tells a loss scaler that its scale is too high."""
+    wide_entries: Sequence[str] = ()
+    """The entry points that are known to overflow fp16, and so stay in float32 under it."""
 
     def __post_init__(self) -> None:
         if not self.profiles:

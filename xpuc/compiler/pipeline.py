@@ -88,7 +88,7 @@ def compile_model(
     dumps = Dumps(options.dump_ir)
     imported = import_entries(sources, progress)
     if options.prevents_overflow:
-        mark_wide_calls(imported)
+        mark_wide_calls(imported, options.wide_entries)
     dumps.stage("imported", imported.module)
 
     report("optimize")

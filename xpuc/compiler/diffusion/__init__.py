@@ -1,9 +1,5 @@
-"""To be written."""
+"""A Stable Diffusion pipeline of diffusers as entry points, and its schedulers' settings."""
 
+from xpuc.compiler.diffusion.build import compile_image_generator, is_image_generator
 
-def is_image_generator(*args):
-    return None
-
-
-def compile_image_generator(*args):
-    raise NotImplementedError
+__all__ = ["compile_image_generator", "is_image_generator"]

@@ -121,7 +121,15 @@ def _load_pretrained(place: Path | str, trust: bool, float32: bool, kept: Collec
     with importing_hub():
         from xpuc.compiler.loading.hugging_face.diffusion import load_diffusers
         from xpuc.compiler.loading.hugging_face.model import load_pretrained
-    return load_diffusers(place, trust, float32) or load_pretrained(place, trust, float32, kept)
+    if isinstance(place, Path):
+        return load_diffusers(place) or load_pretrained(place, trust, float32, kept)
+    try:
+        return load_pretrained(place, trust, float32, kept)
+    except XpucError:
+        # Looked for only now, which spares every other model the requests.
+        if loaded := load_diffusers(place):
+            return loaded
+        raise
 
 
 def _require_no_factory(file: object, factory: object) -> None:

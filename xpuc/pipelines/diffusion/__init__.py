@@ -1,9 +1,5 @@
-"""To be written."""
+"""Drawing images from text: the denoising loop, and the schedulers' coefficients for it."""
 
+from xpuc.pipelines.diffusion.model import FlaggedImageError, ImageGenerator, load_image_generator
 
-def ImageGenerator(*args):
-    raise NotImplementedError
-
-
-def load_image_generator(*args):
-    raise NotImplementedError
+__all__ = ["FlaggedImageError", "ImageGenerator", "load_image_generator"]
