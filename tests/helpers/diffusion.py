@@ -1,4 +1,4 @@
-"""Tiny seeded Stable Diffusion pipelines. `xpuc.compile` takes one as it is, or its `save_pretrained` folder."""
+"""Tiny seeded Stable Diffusion pipelines. `xpuc.compile` takes one as it is, or its folder."""
 
 import string
 

@@ -1,5 +1,7 @@
 """What the commands share: how they fail, their common options, and the checks of their outputs."""
 
+import functools
+import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -7,9 +9,11 @@ from typing import Any, TypeAlias
 
 import click
 
-from xpuc.format.arrays import read_named_arrays, split_name
+from xpuc.format.arrays import read_named_arrays, split_name, starts_safetensors
+from xpuc.format.weights import Adapted, with_adapter
 from xpuc.support.errors import XpucError
-from xpuc.support.files import check_writable
+from xpuc.support.extras import importing_compiler
+from xpuc.support.files import check_writable, reading
 from xpuc.support.wording import printable
 from xpuc.tools.measure.subject import Request
 
@@ -58,6 +62,38 @@ def _together(*options: _Decorator) -> _Decorator:
     return decorate
 
 
+class _StateDict(dict[str, Any]):
+    """From a file of PyTorch's, whose path it stands for."""
+
+    def __init__(self, path: Path) -> None:
+        with importing_compiler():
+            from xpuc.compiler.loading.pickled.state_dicts import read_state_dict
+        super().__init__(read_state_dict(path))
+        self._path = path
+
+    def __fspath__(self) -> str:
+        return str(self._path)
+
+
+def _is_pickled(path: Path) -> bool:
+    with reading(path) as file:
+        start = file.read(16)
+    return start.startswith((b"PK", b"\x80")) and not starts_safetensors(start)
+
+
+def _joining_weights(command: Callable[..., None]) -> Callable[..., None]:
+    """The command gets `--weights` and `--adapter` as one value, which any `weights=` takes."""
+
+    @functools.wraps(command)
+    def joined(weights: Path | None, adapter: str | None, **others: Any) -> None:
+        base = (
+            _StateDict(weights) if weights and os.path.isfile(weights) and _is_pickled(weights) else weights
+        )
+        command(weights=with_adapter(base, adapter), **others)
+
+    return joined
+
+
 loading_options = _together(
     click.option(
         "--device",
@@ -65,8 +101,14 @@ loading_options = _together(
         help="level_zero[:N], xpu[:N], vulkan[:N], opencl[:N], cpu, emulator:dg2 or emulator:bmg.",
     ),
     click.option("--target", metavar="NAME", help="Run this variant instead of the best for the device."),
-    click.option("--weights", type=FILE, help="Use the weights in this safetensors file."),
+    click.option(
+        "--weights",
+        type=FILE,
+        help="Use the weights in this safetensors file, folder, index of shards or PyTorch state dict.",
+    ),
+    click.option("--adapter", metavar="FOLDER", help="Add this LoRA adapter of peft. It may be hf:NAME."),
     click.option("--threads", type=int, metavar="N", help="On the device cpu, use at most so many threads."),
+    _joining_weights,
 )
 """The `device`, `target`, `weights` and `threads` of `load_compiled`."""
 
@@ -119,11 +161,14 @@ def check_name(output: Path, *suffixes: str) -> None:
         )
 
 
-def check_output(output: Path, inputs: Iterable[Path]) -> None:
-    for path in inputs:
+def check_output(output: Path, inputs: Iterable[Path | Adapted]) -> None:
+    for each in inputs:
+        path = each.base if isinstance(each, Adapted) else each
         with suppress(OSError):
-            if output.samefile(path):
-                raise XpucError(f"the output would overwrite the input {path}", "give it another name")
+            if isinstance(path, os.PathLike) and output.samefile(path):
+                raise XpucError(
+                    f"the output would overwrite the input {os.fspath(path)}", "give it another name"
+                )
     check_writable(output)
 
 

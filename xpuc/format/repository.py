@@ -1,6 +1,7 @@
 """The files of a Hugging Face model, whether they are in a folder or on the hub."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,13 +9,24 @@ from typing import Any
 from xpuc.format.schema import check_length, check_limits
 from xpuc.support.errors import XpucError
 from xpuc.support.extras import importing_hub
-from xpuc.support.files import reading
+from xpuc.support.files import PathLike, as_path, hub_name, reading
+
+_INSIDE = "put the file itself into the folder"
 
 
 @dataclass(frozen=True)
 class Repository:
     place: Path | str
     """A folder, or a name on the hub with an optional `@revision`."""
+
+    @classmethod
+    def at(cls, given: PathLike) -> "Repository":
+        """A folder, or `hf:NAME`."""
+        path = as_path(given)
+        if (name := hub_name(given)) is None and not os.path.isdir(path):
+            problem = "is not a folder" if os.path.exists(path) else "does not exist"
+            raise XpucError(f"{path} {problem}", "give a folder from save_pretrained, or hf:NAME")
+        return cls(path if name is None else name)
 
     @property
     def name(self) -> str:
@@ -31,7 +43,7 @@ class Repository:
     def find(self, file: str) -> Path | None:
         """Fetches it from the hub if need be. None if it is not there, or the hub does not give it."""
         if isinstance(self.place, Path):
-            return self.place / file if (self.place / file).is_file() else None
+            return self.place / file if os.path.isfile(self.place / file) else None
         with importing_hub():
             from huggingface_hub import errors, hf_hub_download
         try:
@@ -41,8 +53,25 @@ class Repository:
 
     def read_json(self, file: str) -> dict[str, Any]:
         if (path := self.find(file)) is None:
-            raise XpucError(f"{self} has no {file}", "download or save the model again")
+            hint = "check the name and the network" if isinstance(self.place, str) else "check the folder"
+            raise XpucError(f"cannot find {file} in {self}", hint)
         return read_json(path)
+
+
+def file_within(folder: Path, name: object) -> Path:
+    """The file that a checkpoint names, unless that leads out of its folder.
+
+    In the hub's cache, each file of `snapshots/REVISION` is a link into `blobs` beside that.
+    """
+    if not isinstance(name, str) or Path(name).anchor or ".." in Path(name).parts:
+        raise XpucError(f"{folder} names the file {name!r}, which is not inside it", _INSIDE)
+    path, root = as_path(folder / name), Path(os.path.realpath(folder))
+    blobs = [each.with_name("blobs") for each in root.parents if each.name == "snapshots"]
+    if not any(Path(os.path.realpath(path)).is_relative_to(each) for each in (root, *blobs)):
+        raise XpucError(f"{path} is a link that leads out of its folder", _INSIDE)
+    if not os.path.isfile(path):
+        raise XpucError(f"{path} is missing, or is no regular file", "download or save the checkpoint again")
+    return path
 
 
 def read_json(path: Path) -> dict[str, Any]:

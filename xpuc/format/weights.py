@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,20 +13,42 @@ import numpy as np
 from xpuc.format.dtypes import DTYPES, Array, as_bytes, is_bfloat16
 from xpuc.format.manifest import Weight
 from xpuc.format.quantization import dequantize, quantize
+from xpuc.format.repository import file_within, read_json
 from xpuc.format.safetensors import Header, open_tensors
 from xpuc.format.tensors import to_array
 from xpuc.format.weight_store import FileTensor, Tensor, WeightStore
 from xpuc.support.errors import XpucError
-from xpuc.support.files import PathLike, as_path
+from xpuc.support.files import PathLike, as_path, reading
 from xpuc.support.wording import count, list_some
 
-Checkpoint: TypeAlias = PathLike | Mapping[str, Any]
+
+@dataclass(frozen=True)
+class Adapted:
+    """Weights with a LoRA adapter added: those of `base`, or else the artifact's own."""
+
+    adapter: PathLike
+    base: "Checkpoint | None" = None
+
+
+Checkpoint: TypeAlias = PathLike | Mapping[str, Any] | Adapted
 
 DIGEST_KEY = "xpuc.weights_digest"
 """In the metadata of an artifact's external weights."""
 CHECKPOINT_DIGEST_KEY = "xpuc.checkpoint_digest"
 """In that of a training step's checkpoint."""
 _GIVEN = "the given weights"
+_IN_A_FOLDER = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "*.safetensors.index*json",
+    "*.safetensors",
+)
+"""Where its weights are, from the first place to look."""
+
+
+def with_adapter(weights: Checkpoint | None, adapter: PathLike | None) -> Checkpoint | None:
+    """The `weights` and `adapter` of a load, as one value."""
+    return weights if adapter is None else Adapted(adapter, weights)
 
 
 def match_weights(wanted: Sequence[Weight], tensors: Mapping[str, Any]) -> dict[str, Array]:
@@ -39,15 +61,67 @@ def match_weights(wanted: Sequence[Weight], tensors: Mapping[str, Any]) -> dict[
 
 def store_weights(wanted: Sequence[Weight], checkpoint: Checkpoint) -> WeightStore:
     """As `match_weights`, but they do not follow later changes to the checkpoint."""
-    if isinstance(checkpoint, Mapping):
-        return WeightStore.of(_quantized(wanted, checkpoint, _GIVEN))
-    if isinstance(checkpoint, str | os.PathLike):
-        path = as_path(checkpoint)
-        return store_file_weights(wanted, open_weights(path), path)
-    raise XpucError(
-        f"weights cannot be of type {type(checkpoint).__name__}",
-        "pass the path of a safetensors file, or a mapping such as model.state_dict()",
+    origin = (
+        f"the weights in {os.fspath(checkpoint)}" if isinstance(checkpoint, str | os.PathLike) else _GIVEN
     )
+    return WeightStore.of(_quantized(wanted, open_checkpoint(checkpoint), origin))
+
+
+def open_checkpoint(checkpoint: Checkpoint) -> Mapping[str, Any]:
+    """The tensors of a mapping, a safetensors file, an index of such files, or a folder with either."""
+    if isinstance(checkpoint, Mapping):
+        return checkpoint
+    if not isinstance(checkpoint, str | os.PathLike):
+        raise XpucError(
+            f"weights cannot be of type {type(checkpoint).__name__}",
+            "pass the path of a safetensors file, or a mapping such as model.state_dict()",
+        )
+    path = as_path(checkpoint)
+    if os.path.isdir(path):
+        path = _weights_in(path)
+    return _open_shards(path) if path.suffix.lower() == ".json" else open_weights(path).tensors
+
+
+def _weights_in(folder: Path) -> Path:
+    for pattern in _IN_A_FOLDER:
+        names = sorted(
+            each.name for each in folder.glob(pattern) if not each.name.startswith((".", "adapter_"))
+        )
+        if len(names) == 1:
+            return file_within(folder, names[0])
+        if names:
+            raise XpucError(
+                f"{folder} holds {list_some(names)}, and nothing says which are the model",
+                "give one of the files, or put their model.safetensors.index.json beside them",
+            )
+    if (folder / "adapter_config.json").exists():
+        raise XpucError(f"{folder} is an adapter, and no whole model", "give it with adapter= or --adapter")
+    raise XpucError(f"{folder} holds no safetensors file", "save the model there with save_pretrained")
+
+
+def _open_shards(index: Path) -> dict[str, FileTensor]:
+    places = read_json(index).get("weight_map")
+    if not (isinstance(places, dict) and all(isinstance(each, str) for each in places.values())):
+        raise XpucError(
+            f"{index} is no index of shards: it has no weight_map of names and files",
+            "give model.safetensors.index.json, or its folder",
+        )
+    paths = {name: file_within(index.parent, name) for name in dict.fromkeys(places.values())}
+    # However many ways the index has to spell a file's name, it is opened once.
+    shards = {path: open_weights(path).tensors for path in dict.fromkeys(paths.values())}
+    if lacking := [name for name, file in places.items() if name not in shards[paths[file]]]:
+        raise XpucError(
+            f"the shards lack tensors that {index} lists, or hold them in a type that xpuc lacks: "
+            f"{list_some(lacking)}",
+            "download or save the whole checkpoint again",
+        )
+    return {name: shards[paths[file]][name] for name, file in places.items()}
+
+
+def unquantized(weight: Weight) -> Weight:
+    """As the model has it."""
+    form = weight.quantization
+    return replace(weight, dtype=weight.model_dtype, shape=form.shape, quantization=None) if form else weight
 
 
 def store_file_weights(wanted: Sequence[Weight], header: Header, path: Path) -> WeightStore:
@@ -57,13 +131,7 @@ def store_file_weights(wanted: Sequence[Weight], header: Header, path: Path) -> 
 def _quantized(wanted: Sequence[Weight], tensors: Mapping[str, Any], origin: str) -> dict[str, Tensor]:
     forms = {w.name: form for w in wanted if (form := w.quantization) and form.scales not in tensors}
     scales = {form.scales for form in forms.values()}
-    given = [
-        replace(weight, dtype=weight.model_dtype, shape=form.shape)
-        if (form := forms.get(weight.name))
-        else weight
-        for weight in wanted
-        if weight.name not in scales
-    ]
+    given = [unquantized(each) if each.name in forms else each for each in wanted if each.name not in scales]
     arrays = _match(given, tensors, origin)
     for name, form in forms.items():
         arrays[name], arrays[form.scales] = quantize(np.asarray(arrays[name]), form, name)
@@ -173,6 +241,11 @@ def digest_of(arrays: Mapping[str, Tensor]) -> str:
 
 def open_weights(path: Path) -> Header:
     """A safetensors file. If xpuc wrote it, it is held to the digest that it carries."""
+    with reading(path) as file:
+        if file.read(32).startswith(b"version https://git-lfs"):
+            raise XpucError(
+                f"{path} is a Git LFS pointer, not the weights", "run `git lfs pull` in its repository"
+            )
     tensors, metadata = header = open_tensors(path)
     marks = {metadata[key] for key in (DIGEST_KEY, CHECKPOINT_DIGEST_KEY) if key in metadata}
     if marks and marks != {digest_of(tensors)}:

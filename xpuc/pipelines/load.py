@@ -2,7 +2,7 @@
 
 from xpuc.format.artifact import Artifact
 from xpuc.format.pipelines import Training
-from xpuc.format.weights import Checkpoint
+from xpuc.format.weights import Checkpoint, with_adapter
 from xpuc.pipelines.training import TrainingModel
 from xpuc.runtime.model import CompiledModel, device_of
 from xpuc.runtime.placement import place
@@ -16,6 +16,7 @@ def load_compiled(
     target: str | None = None,
     weights: Checkpoint | None = None,
     *,
+    adapter: PathLike | None = None,
     seed: int | None = None,
     threads: int | None = None,
 ) -> CompiledModel:
@@ -28,8 +29,9 @@ def load_compiled(
             GPU, integrated Intel GPU, other GPU, CPU. A loaded model stands for its device, and the two
             can then exchange `DeviceTensor`s.
         target: The variant to run, instead of the best that the device can.
-        weights: A safetensors file, or a mapping such as `model.state_dict()`, to use instead of the
-            artifact's own weights.
+        weights: To use instead of the artifact's own: a safetensors file, a folder from `save_pretrained`
+            or the index of its shards, or a mapping such as `model.state_dict()`.
+        adapter: A LoRA adapter of peft to add to the weights: its folder, or `hf:NAME`.
         seed: Fixes the random numbers that the model draws. By default each load has a seed of its own.
         threads: The most threads that run kernels on the device `cpu`. The default is `XPUC_THREADS`, and
             then one for each processor that the process may use.
@@ -39,7 +41,7 @@ def load_compiled(
     name, shared = (device.device, device_of(device)) if isinstance(device, CompiledModel) else (device, None)
     try:
         artifact = path if isinstance(path, Artifact) else Artifact.load(path)
-        placement = place(artifact, name, target, weights, seed, threads)
+        placement = place(artifact, name, target, with_adapter(weights, adapter), seed, threads)
     except MemoryError as error:
         raise HostMemoryError.of(error) from error
     kind = TrainingModel if Training.member in artifact.modules else CompiledModel

@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from xpuc.format.adapters import adapted_weights
 from xpuc.format.artifact import Artifact, gather_weights
 from xpuc.format.dtypes import DTYPES, Array
 from xpuc.format.manifest import MAIN, Probe, Program, Variant
-from xpuc.format.weights import Checkpoint, seeded
+from xpuc.format.weights import Adapted, Checkpoint, seeded
 from xpuc.runtime.devices import Candidate
 from xpuc.runtime.drivers.protocol import Device
 from xpuc.runtime.execution.executor import Executor
@@ -52,7 +53,12 @@ def place(
     seed: int | None,
     threads: int | None = None,
 ) -> Placement:
-    arrays = seeded(gather_weights(artifact, weights), seed)
+    stored = (
+        adapted_weights(artifact, weights)
+        if isinstance(weights, Adapted)
+        else gather_weights(artifact, weights)
+    )
+    arrays = seeded(stored, seed)
     candidate, variant = select(artifact.manifest, device, target, artifact.skipped)
     candidate = with_threads(candidate, variant, threads)
     variant = _trusted_variant(artifact, candidate, variant, forced=target is not None)

@@ -40,7 +40,7 @@ class Encode(nn.Module):
 
 
 class Step(nn.Module):
-    """The UNet on both prompts, and the sums that xpuc/pipelines/diffusion/schedulers.py gives weights for."""
+    """The UNet on both prompts, and the sums that xpuc/pipelines/diffusion/schedulers.py weighs."""
 
     def __init__(self, unet: Any, scale: int) -> None:
         super().__init__()

@@ -119,15 +119,17 @@ def _load_pretrained(place: Path | str, trust: bool, float32: bool, kept: Collec
             "give a model file, or a folder from save_pretrained",
         )
     with importing_hub():
+        from xpuc.compiler.loading.hugging_face.adapters import load_adapter
         from xpuc.compiler.loading.hugging_face.diffusion import load_diffusers
         from xpuc.compiler.loading.hugging_face.model import load_pretrained
+    options = place, trust, float32, kept
     if isinstance(place, Path):
-        return load_diffusers(place) or load_pretrained(place, trust, float32, kept)
+        return load_diffusers(place) or load_adapter(*options) or load_pretrained(*options)
     try:
-        return load_pretrained(place, trust, float32, kept)
+        return load_pretrained(*options)
     except XpucError:
         # Looked for only now, which spares every other model the requests.
-        if loaded := load_diffusers(place):
+        if loaded := load_diffusers(place) or load_adapter(*options):
             return loaded
         raise
 

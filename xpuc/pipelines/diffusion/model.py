@@ -50,6 +50,7 @@ def load_image_generator(
     target: str | None = None,
     weights: Checkpoint | None = None,
     *,
+    adapter: PathLike | None = None,
     threads: int | None = None,
 ) -> "ImageGenerator":
     """Load a compiled Stable Diffusion model onto a device. The arguments are those of `load_compiled`."""
@@ -65,7 +66,7 @@ def load_image_generator(
             "compile a Stable Diffusion folder without example inputs: `xpuc compile hf:NAME`",
         )
     tokenizers = [Tokenizer(artifact.modules[each]) for each in members]
-    model = load_compiled(artifact, device, target, weights, threads=threads)
+    model = load_compiled(artifact, device, target, weights, adapter=adapter, threads=threads)
     return ImageGenerator(model, tokenizers, settings, safety)
 
 

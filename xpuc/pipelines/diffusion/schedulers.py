@@ -1,8 +1,8 @@
 """Euler, DDIM, DPM++ and PNDM as coefficients for one kernel.
 
-Each of their steps is a weighted sum of a few tensors, the *terms*: the latents, what the scheduler remembers,
-the UNet's two predictions, fresh noise, and one clipped sum of those. So the algorithms run here on unit
-vectors in place of tensors, which leaves the weights, and the device takes the sums.
+Each of their steps is a weighted sum of a few tensors, the *terms*: the latents, what the scheduler
+remembers, the UNet's two predictions, fresh noise, and one clipped sum of those. So the algorithms run here
+on unit vectors in place of tensors, which leaves the weights, and the device takes the sums.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,7 @@
 """A Stable Diffusion pipeline from a folder of diffusers, or from the hub.
 
-Its parts are loaded one by one, with classes from diffusers and transformers alone. So no code of the folder's
-runs, only the files that are needed are fetched, and a missing weight is an error.
+Its parts are loaded one by one, with classes from diffusers and transformers alone. So no code of the
+folder's runs, only the files that are needed are fetched, and a missing weight is an error.
 """
 
 import importlib
