@@ -60,7 +60,8 @@ def run(folder: Path, device: str = "vulkan", peer: str = "cuda", *, profiles: b
     shape = json.loads((folder / _CONFIG).read_text())
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-    unet = _unet(shape, peer).requires_grad_(False)
+    # As from a checkpoint in fp16.
+    unet = _unet(shape, peer).requires_grad_(False).half().float()
     latents = torch.randn(1, 4, *[shape["sample_size"]] * 2, device=peer)
     context = torch.randn(2, _TOKENS, shape["cross_attention_dim"], device=peer)
     scheduler = diffusers.EulerDiscreteScheduler(1000, 0.00085, 0.012, "scaled_linear")
@@ -83,7 +84,7 @@ def run(folder: Path, device: str = "vulkan", peer: str = "cuda", *, profiles: b
     print(f"{torch.cuda.get_device_name() if peer == 'cuda' else peer}, PyTorch {torch.__version__}\n")
     print_row("Program for", "Error (PyTorch's)", "Peer", "PyTorch, ms", "xpuc, ms", "Speed-up", header=True)
 
-    weights = {f"unet.{name}": each.cpu() for name, each in unet.state_dict().items()}
+    weights = {f"unet.{name}": each.half().cpu() for name, each in unet.state_dict().items()}
     first, *_ = plan_steps(Scheduler("euler", tuple(scheduler.alphas_cumprod.tolist())), _STEPS, _GUIDANCE)
     slots = np.zeros((SLOTS, *latents.shape[1:]), np.float32)
     slots[0] = latents.cpu().numpy()
