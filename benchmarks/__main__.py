@@ -7,6 +7,7 @@ import click
 import torch
 
 from benchmarks import (
+    batching,
     compilation,
     cpu,
     dynamic,
@@ -28,6 +29,13 @@ from benchmarks.other_models import OTHERS
 
 _models = click.argument("models", nargs=-1, type=click.Choice(list(CHECKPOINTS)))
 _folder = click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+_kept = click.option(
+    "--folder",
+    default="build/benchmarks",
+    show_default=True,
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Where compiled models are kept between runs. Empty it after a change to the compiler.",
+)
 
 
 @click.group(invoke_without_command=True)
@@ -131,6 +139,19 @@ def operators_command(pattern: str) -> None:
 )
 def language_command(weights: tuple[str, ...], llama_cpp: Path | None) -> None:
     language.run(weights or language.WEIGHTS, llama_cpp)
+
+
+@main.command("batching", help=batching.__doc__)
+@click.argument("weights", nargs=-1, type=click.Choice(list(batching.KINDS)))
+@_kept
+def batching_command(weights: tuple[str, ...], folder: Path) -> None:
+    batching.run(weights or list(batching.KINDS), folder / "batching")
+
+
+main.command("batching-gpu-prepare", help="Write the same programs for a GPU to FOLDER.")(
+    _folder(batching.prepare_gpu)
+)
+main.command("batching-gpu", help="Time the programs in FOLDER.")(_folder(batching.run_gpu))
 
 
 @main.command("experts", help=experts.__doc__)

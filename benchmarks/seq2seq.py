@@ -74,7 +74,10 @@ def _compare(name: str, model: xpuc.LanguageModel, options: argparse.Namespace) 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     for task, prompt in _PROMPTS.items():
         for beams in options.beams:
-            calls = [partial(_peer_tokens, peer, tokenizer, prompt, beams), partial(_our_tokens, model, prompt, beams)]
+            calls = [
+                partial(_peer_tokens, peer, tokenizer, prompt, beams),
+                partial(_our_tokens, model, prompt, beams),
+            ]
             expected, found = (call() for call in calls)
             theirs, ours = median_times(calls, options.rounds, 1)
             lengths = f"{len(tokenizer(prompt).input_ids)} to {len(found)}"
@@ -86,7 +89,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_common_options(parser, ["google-t5/t5-small", "google/flan-t5-small"], beams=[1, 4])
     options = parser.parse_args()
-    print_row("Model", "Task", "Tokens", "Beams", "Same tokens", "transformers, ms", "xpuc, ms", "Speed-up", header=True)
+    print_row(
+        "Model",
+        "Task",
+        "Tokens",
+        "Beams",
+        "Same tokens",
+        "transformers, ms",
+        "xpuc, ms",
+        "Speed-up",
+        header=True,
+    )
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.models:
             with xpuc.load_language_model(compiled(name, options.artifacts or Path(scratch)), "cpu") as model:

@@ -68,10 +68,21 @@ def main() -> None:
                 with xpuc.load_speech_recognizer(compiled(name, folder, quantize), "cpu") as model:
                     peer = _peer(name, compute_type, folder)
                     for beams in options.beams:
-                        calls = [partial(_peer_text, peer, samples, beams), partial(_our_text, model, samples, beams)]
+                        calls = [
+                            partial(_peer_text, peer, samples, beams),
+                            partial(_our_text, model, samples, beams),
+                        ]
                         words = " and ".join(str(len(call().split())) for call in calls)
                         theirs, ours = (ms / 1e3 for ms in median_times(calls, options.rounds, 1))
-                        print_row(name, precision, beams, words, f"{theirs:.2f}", f"{ours:.2f}", f"{theirs / ours:.2f}")
+                        print_row(
+                            name,
+                            precision,
+                            beams,
+                            words,
+                            f"{theirs:.2f}",
+                            f"{ours:.2f}",
+                            f"{theirs / ours:.2f}",
+                        )
 
 
 if __name__ == "__main__":

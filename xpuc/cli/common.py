@@ -53,7 +53,7 @@ class Command(click.Command):
         ctx.exit(1)
 
 
-def _together(*options: _Decorator) -> _Decorator:
+def together(*options: _Decorator) -> _Decorator:
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         for option in reversed(options):
             command = option(command)
@@ -94,7 +94,7 @@ def _joining_weights(command: Callable[..., None]) -> Callable[..., None]:
     return joined
 
 
-loading_options = _together(
+loading_options = together(
     click.option(
         "--device",
         metavar="NAME",
@@ -112,12 +112,12 @@ loading_options = _together(
 )
 """The `device`, `target`, `weights` and `threads` of `load_compiled`."""
 
-sampling_options = _together(
+sampling_options = together(
     click.option("--size", "sizes", multiple=True, metavar="NAME=N", help="Set a dynamic dimension."),
     click.option("--seed", type=int, default=0, metavar="N", help="Of the generated inputs."),
 )
 
-measuring_options = _together(
+measuring_options = together(
     click.argument("path", metavar="ARTIFACT", type=FILE),
     click.argument("inputs", nargs=-1, metavar="[[NAME=]INPUT]..."),
     sampling_options,

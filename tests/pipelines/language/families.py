@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from tests.helpers.eager import assert_same, load
-from xpuc.pipelines.language.decoder import Decoder
+from xpuc.pipelines.language.decoder import Decoder, Query
 
 CONTEXT = 80
 """More than one step of the attention window, and no multiple of it."""
@@ -105,3 +105,17 @@ def assert_same_logits(model, artifact, target, tolerance=1e-4):
         for length in (1, 7, 8, 64, 65, CONTEXT - 1, CONTEXT, 3):
             found = decoder.logits_after(tokens[0, :length].tolist())
             assert_same(found, wanted[length - 1], f"after {length} tokens", tolerance)
+        assert decoder.batches
+        assert_batch_matches(model, decoder, tolerance)
+
+
+def assert_batch_matches(model, decoder, tolerance):
+    """Texts of unlike lengths, of which two begin alike, for a few steps."""
+    texts = torch.randint(256, (3, CONTEXT), generator=torch.Generator().manual_seed(2))
+    texts[1, :9] = texts[0, :9]
+    wanted = model(texts).logits
+    for step in range(3):
+        lengths = [CONTEXT - 2 + step, 12 + step, 1 + step]
+        answers = decoder.answer([Query(text[:n].tolist()) for text, n in zip(texts, lengths, strict=True)])
+        for row, (found, length) in enumerate(zip(answers, lengths, strict=True)):
+            assert_same(found, wanted[row, length - 1], f"row {row} after {length} tokens", tolerance)

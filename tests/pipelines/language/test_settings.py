@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import xpuc
-from tests.pipelines.language.families import build, byte_tokenizer
+from tests.pipelines.language.families import byte_tokenizer
 from xpuc.compiler.language import build as building
 from xpuc.pipelines.language.settings import SETTINGS
 
@@ -15,13 +15,13 @@ TOKENIZER = byte_tokenizer()
 
 
 @pytest.fixture(scope="module")
-def model():
-    return build("llama", num_hidden_layers=1)
+def model(llama):
+    return llama
 
 
 @pytest.fixture(scope="module")
-def compiled(model):
-    return xpuc.compile(model, targets=["cpu"])
+def compiled(llama_artifact):
+    return llama_artifact
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import torch
 
 import xpuc
 from tests.helpers.eager import assert_same
-from tests.pipelines.language.families import CONTEXT, assert_same_logits, build
+from tests.pipelines.language.families import CONTEXT, FAMILIES, assert_same_logits, build
 from xpuc.compiler.language.step import step_inputs, with_cache
 
 
@@ -18,6 +18,24 @@ def test_steps_give_the_logits_of_the_whole_text(family):
     for start, end in (0, 8), (8, 9), (9, 12):
         assert_same(step(*step_inputs(tokens[start:end], end, 64)), wanted[:, end - 1], tolerance=1e-4)
     assert step.state_dict().keys() == model.state_dict().keys()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_takes_a_batch(family):
+    assert with_cache(build(family), CONTEXT, None).batches
+
+
+@pytest.mark.parametrize(
+    ("changes", "given", "lengths"),
+    [
+        ({}, (None, None), (80, 640)),
+        ({"max_position_embeddings": 2**17}, (None, None), (8192, 65536)),
+        ({"max_position_embeddings": 2**17}, (None, 1000), (1000, 1000)),
+        ({"max_position_embeddings": 2**17}, (20000, 30000), (20000, 30000)),
+    ],
+)
+def test_the_lengths_of_the_context_and_the_cache(changes, given, lengths):
+    assert with_cache(build("llama", **changes), given[0], None, given[1]).lengths == lengths
 
 
 def test_the_users_model_stays_as_it_was():
@@ -51,6 +69,7 @@ def test_what_cannot_work_is_refused(family, changes, message):
         ("gpt2", {"context_length": 81}, "positions end at 80"),
         ("phi3", {"context_length": 81}, "positions end at 80"),
         ("gpt2", {"context_length": 0}, "the context length cannot be 0"),
+        ("gpt2", {"context_length": 80, "cache_length": 40}, "cannot hold a context of 80"),
         ("gpt2", {"tokenizer": "gpt2"}, "a str is not a tokenizer"),
     ],
 )

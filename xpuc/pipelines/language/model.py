@@ -58,7 +58,9 @@ def load_language_model(
         artifact.modules[TOKENIZER], settings.split_special_tokens, language.end_tokens, encoder
     )
     model = load_compiled(artifact, device, target, weights, threads=threads)
-    decoder = SourceDecoder(model, decoding) if decoding else decoder_for(model, artifact, language.context_length)
+    decoder = (
+        SourceDecoder(model, decoding) if decoding else decoder_for(model, artifact, language.context_length)
+    )
     return LanguageModel(model, decoder, tokenizer, language, settings, decoding)
 
 

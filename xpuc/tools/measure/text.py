@@ -23,10 +23,21 @@ def format_bench(report: dict[str, Any]) -> str:
                 "throughput",
                 f"{report['calls_per_second']:,.1f} calls/s, over {count(report['calls'], 'call')}",
             ),
+            *(_generation(report["generation"]) if "generation" in report else ()),
             ("load", format_time(1e3 * report["load_ms"])),
             ("peak memory", ", ".join(peaks)),
         ]
     )
+
+
+def _generation(report: dict[str, Any]) -> list[tuple[str, str]]:
+    users = f", for each of {report['users']} users" * (report["users"] > 1)
+    prompt, new = (count(report[key], "token") + users for key in ("prompt_tokens", "new_tokens"))
+    return [
+        ("prefill", f"{report['prefill_tokens_per_second']:,.1f} tokens/s, over {prompt}"),
+        ("first token", format_time(1e3 * report["first_token_ms"])),
+        ("decoding", f"{report['decode_tokens_per_second']:,.1f} tokens/s, over {new}"),
+    ]
 
 
 def format_profile(report: dict[str, Any]) -> str:

@@ -15,6 +15,7 @@ from xpuc.format.sizes import evaluate
 from xpuc.runtime.drivers.protocol import CountingDevice
 from xpuc.support.progress import stage
 from xpuc.tools.measure.ceilings import Ceilings, measure_ceilings
+from xpuc.tools.measure.generation import Workload, time_generation
 from xpuc.tools.measure.subject import Request, Span, Subject
 
 _WARM_UP_SECONDS = 0.1
@@ -145,9 +146,15 @@ _LEAST_CALLS = 5
 _WARM_UP_SHARE = 0.1
 
 
-def bench(request: Request, seconds: float, calls: int | None = None) -> dict[str, Any]:
+def bench(
+    request: Request, seconds: float, calls: int | None = None, workload: Workload | None = None
+) -> dict[str, Any]:
     """The report that docs/guide/profiling.md describes. `calls` takes the place of `seconds`."""
     with closing(Subject(request, timed=False)) as subject:
+        is_plain = not (request.entry or request.inputs or request.sizes or subject.counter)
+        generation = (
+            time_generation(subject, workload or Workload(), request.seed) if is_plain or workload else None
+        )
         subject.warm_up(seconds * _WARM_UP_SHARE)
         times = [subject.time_call() for _ in range(calls or _LEAST_CALLS)]
         spent = sum(times)
@@ -161,6 +168,7 @@ def bench(request: Request, seconds: float, calls: int | None = None) -> dict[st
         "calls": len(times),
         "latency_ms": {**latency, "mean": 1e3 * spent / len(times)},
         "calls_per_second": len(times) / spent,
+        **({"generation": generation} if generation else {}),
         "load_ms": 1e3 * subject.load_seconds,
         "peak_host_bytes": peak_host_bytes(),
         "peak_device_bytes": subject.device.peak_bytes,

@@ -1,0 +1,125 @@
+"""Tool calls, in the forms that chat templates give them."""
+
+from dataclasses import replace
+
+import pytest
+
+import xpuc
+from tests.pipelines.language.families import byte_tokenizer
+from xpuc.format.pipelines import Language
+from xpuc.pipelines.language.chat import render_conversation
+from xpuc.pipelines.language.grammar import LazyGrammar
+from xpuc.pipelines.language.text import Tokenizer
+from xpuc.pipelines.language.tools import CallReader, CallSyntax, Tool, ToolCall
+
+PARAMETERS = {"properties": {"n": {"enum": [1, 2]}}, "required": ["n"], "additionalProperties": False}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": PARAMETERS}} for name in ("add", "add_all")
+]
+ASKED = [{"role": "user", "content": "Hi"}]
+
+# How each writes the calls `c`, as the templates of Qwen, Llama 3, and Mistral's two generations do.
+FORMS = {
+    "tagged": "{% for c in calls %}{{ '\n' if not loop.first }}<tool_call>\n"
+    '{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}\n</tool_call>{% endfor %}',
+    "bare": '{% for c in calls %}{"name": "{{ c.function.name }}", "parameters": '
+    "{{ c.function.arguments | tojson }}}{% endfor %}",
+    "listed": "[CALLS][{% for c in calls %}{{ (c.function | tojson)[:-1] }}, "
+    """"id": "{{ c.id }}"}{{ ', ' if not loop.last }}{% endfor %}]""",
+    "special": "{% for c in calls %}[CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}{% endfor %}",
+}
+
+
+def template(form):
+    return (
+        "{{ tools | length if tools }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}"
+        f"{{% if m.tool_calls %}}{{% set calls = m.tool_calls %}}{form}{{% endif %}}</s>{{% endfor %}}"
+        "{{ 'a:' if add_generation_prompt }}{{ mood }}"
+    )
+
+
+def rendering(form):
+    language = Language(80, (257,), {}, template(form))
+    return lambda *given: render_conversation(language, *given, {"add_generation_prompt": False})
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    backend = byte_tokenizer().backend_tokenizer
+    backend.add_special_tokens(["[CALLS]", "[ARGS]"])
+    backend.add_tokens(["<tool_call>", "</tool_call>"])
+    return Tokenizer(backend.to_str().encode(), end_tokens=[257])
+
+
+def read(form, tokenizer, written):
+    """The pieces of text, and the calls."""
+    reader = CallReader(CallSyntax.of(rendering(FORMS[form])), list(map(Tool.of, TOOLS)), tokenizer)
+    return list(reader.without_calls(tokenizer.stream([], tokenizer.encode(written, False)))), reader.found
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_calls_are_read_as_the_template_writes_them(form, tokenizer):
+    wanted = [ToolCall("add_all", {"n": 1}), ToolCall("add", {"text": '} "</tool_call> é'})]
+    calls = [{"id": f"call0000{n}", "function": vars(each)} for n, each in enumerate(wanted)]
+    written = rendering(FORMS[form])([{"role": "assistant", "content": "Yes. ", "tool_calls": calls}], TOOLS)
+    assert read(form, tokenizer, written.removeprefix("2a:")) == (list("Yes."), wanted)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'So {"name" is a key ',
+        '<tool_call>\n{"name": "add", "arguments": {"n": ',
+        '<tool_call>{"name": "sub", "arguments": {}}',
+    ],
+)
+def test_what_is_no_call_stays_text(tokenizer, text):
+    for form in FORMS:
+        pieces, calls = read(form, tokenizer, text)
+        assert ("".join(pieces), calls) == (text, [])
+
+
+def test_arguments_that_are_not_json_are_refused():
+    form = "{% for c in calls %}{{ c.function.name }}({{ c.function.arguments | items | first | join('=') }}){% endfor %}"
+    with pytest.raises(xpuc.XpucError, match="not in JSON"):
+        CallSyntax.of(rendering(form))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_strict_call_is_held_to_its_schema_once_it_has_begun(form, tokenizer):
+    syntax = CallSyntax.of(rendering(FORMS[form]))
+    grammar = LazyGrammar([syntax.rule(Tool.of(TOOLS[0]), tokenizer)], tokenizer, syntax.opening)
+    before, after = syntax.write("add", {"n": 2}).split("2", 1)
+    for _ in range(2):
+        for token in tokenizer.encode("So { ", False):
+            assert grammar.allowed(262) is None and not grammar.consume(token)
+        for token in tokenizer.encode(before, False):
+            grammar.consume(token)
+        assert grammar.allowed(262).nonzero()[0].tolist() == tokenizer.encode("12", False)
+        for token in tokenizer.encode("2" + after, False):
+            grammar.consume(token)
+
+
+@pytest.mark.parametrize(("choice", "names"), [("required", {"add", "add_all"}), (TOOLS[1], {"add_all"})])
+def test_a_call_can_be_required(llama_artifact, choice, names):
+    language = replace(Language.of(llama_artifact.modules), tool_template=template(FORMS["bare"]))
+    artifact = replace(llama_artifact, modules=llama_artifact.modules | language.as_members())
+    with xpuc.load_language_model(artifact, "cpu") as speaker:
+        generation = speaker.generate(ASKED, tools=TOOLS, tool_choice=choice, template_args={"mood": "!"})
+        assert list(generation) == []
+    (call,) = generation.tool_calls
+    assert call.name in names and call.arguments in ({"n": 1}, {"n": 2})
+    options = {"chat_template": language.tool_template, "add_generation_prompt": True, "mood": "!"}
+    assert (
+        generation.prompt_tokens == byte_tokenizer().apply_chat_template(ASKED, TOOLS, **options)["input_ids"]
+    )
+
+
+def test_a_template_without_tools_gets_them_in_words():
+    language = Language(80, (), {}, "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}")
+    call = {"function": {"name": "add", "arguments": {"n": 1}}}
+    messages = [*ASKED, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "7"}]
+    text = render_conversation(language, messages, TOOLS)
+    assert text.startswith("[user]You can use these tools:") and '"name": "add_all"' in text
+    written = CallSyntax().write("add", {"n": 1})
+    assert text.endswith(f"Hi[assistant]{written}[user]<tool_response>\n7\n</tool_response>")
