@@ -20,6 +20,7 @@ def test_steps_give_the_logits_of_the_whole_text(family):
     assert step.state_dict().keys() == model.state_dict().keys()
 
 
+@pytest.mark.sweep(every=6)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_takes_a_batch(family):
     assert with_cache(build(family), CONTEXT, None).batches

@@ -21,12 +21,14 @@ ASKED = [{"role": "user", "content": "Hi"}]
 # How each writes the calls `c`, as the templates of Qwen, Llama 3, and Mistral's two generations do.
 FORMS = {
     "tagged": "{% for c in calls %}{{ '\n' if not loop.first }}<tool_call>\n"
-    '{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}\n</tool_call>{% endfor %}',
+    '{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}\n'
+    "</tool_call>{% endfor %}",
     "bare": '{% for c in calls %}{"name": "{{ c.function.name }}", "parameters": '
     "{{ c.function.arguments | tojson }}}{% endfor %}",
     "listed": "[CALLS][{% for c in calls %}{{ (c.function | tojson)[:-1] }}, "
     """"id": "{{ c.id }}"}{{ ', ' if not loop.last }}{% endfor %}]""",
-    "special": "{% for c in calls %}[CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}{% endfor %}",
+    "special": "{% for c in calls %}[CALLS]{{ c.function.name }}[ARGS]"
+    "{{ c.function.arguments | tojson }}{% endfor %}",
 }
 
 
@@ -80,7 +82,7 @@ def test_what_is_no_call_stays_text(tokenizer, text):
 
 
 def test_arguments_that_are_not_json_are_refused():
-    form = "{% for c in calls %}{{ c.function.name }}({{ c.function.arguments | items | first | join('=') }}){% endfor %}"
+    form = "{{ calls[0].function.name }}({{ calls[0].function.arguments | items | first | join('=') }})"
     with pytest.raises(xpuc.XpucError, match="not in JSON"):
         CallSyntax.of(rendering(form))
 
