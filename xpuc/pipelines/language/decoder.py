@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from xpuc.format.artifact import Artifact
 from xpuc.format.dtypes import Array
 from xpuc.format.manifest import DECODE, PREFILL
 from xpuc.format.pipelines import COPY_CACHE, DECODE_BATCH
@@ -35,6 +36,7 @@ class Query:
     """What is cached of it, or at first of a text that begins alike."""
     source: Any = None
     """What the encoder reads, in a model that has one."""
+    is_prompt: bool = False
     answer: Array | XpucError | None = None
 
 
@@ -45,21 +47,29 @@ class Decoder:
     takes a token each of many texts, wherever they lie. Without it, the cache holds one text.
     """
 
-    def __init__(self, model: CompiledModel, context_length: int) -> None:
+    def __init__(self, model: CompiledModel, context_length: int, *, is_invariant: bool = False) -> None:
+        """If it `is_invariant`, prompts always take `prefill` and new tokens `decode_batch`, even alone."""
         self._model, self._context_length = model, context_length
         self.batches = DECODE_BATCH in model.entries
+        self._is_invariant = is_invariant and self.batches
         self._most_rows = _upper_bound(model, DECODE_BATCH) if self.batches else 1
         self._tree = PrefixTree(_upper_bound(model, COPY_CACHE) if self.batches else context_length)
         self._last = Path()
 
     def logits_after(self, tokens: Sequence[int]) -> Array:
         query = Query(list(tokens), self._last)
-        while query.answer is None:
-            self.advance([query])
-        if isinstance(query.answer, XpucError):
-            raise query.answer
+        (logits,) = self.answer([query])
         self._last = query.path
-        return query.answer
+        return logits
+
+    def answer(self, queries: Sequence[Query]) -> list[Array]:
+        """All of them, in as many steps as that takes."""
+        while pending := [query for query in queries if query.answer is None]:
+            self.advance(pending)
+        for query in queries:
+            if isinstance(query.answer, XpucError):
+                raise query.answer
+        return [query.answer for query in queries if isinstance(query.answer, np.ndarray)]
 
     def advance(self, queries: Sequence[Query]) -> None:
         """One step, which answers some of them. Where the cache cannot hold all, the first ones go first."""
@@ -102,7 +112,7 @@ class Decoder:
         return admitted
 
     def _run(self, queries: list[Query]) -> None:
-        if len(queries) == 1:
+        if len(queries) == 1 and not self._is_invariant:
             self._run_in_front(queries[0], _CHUNK)
             return
         rows: list[tuple[Query, int]] = []
@@ -110,7 +120,8 @@ class Decoder:
         for query in queries:
             # An earlier one may have added a part of it, as the tokens of a draft do for each other.
             query.path = self._tree.find(query.tokens, query.path)
-            if len(query.tokens) - len(query.path) > _FEW_TOKENS:
+            missing = len(query.tokens) - len(query.path)
+            if missing > _FEW_TOKENS or (self._is_invariant and query.is_prompt):
                 prompts.append(query)
                 continue
             rows += [(query, end + 1) for end in range(_first_to_run(query), len(query.tokens))]
@@ -127,6 +138,7 @@ class Decoder:
         """Gives the number of tokens that it ran."""
         start, filled = _first_to_run(query), len(query.path)
         end = min(start + most, len(query.tokens))
+        start = min(start, max(end - 2, 0)) if self._is_invariant else start
         query.path = self._tree.extend(query.path, query.tokens[:end])
         self._copy(*self._tree.bring_to_front(query.path, filled))
         mask = (np.arange(_rounded(end, self._context_length)) < end).astype(np.int64)
@@ -138,7 +150,6 @@ class Decoder:
 
     def _run_batch(self, rows: list[tuple[Query, int]]) -> None:
         """A row is the last of a query's first so many tokens."""
-        rows = rows if rows[1:] else rows * 2
         window = _rounded(max(end for _, end in rows), self._context_length)
         places = np.full((len(rows), window), -1, np.int32)
         for row, (query, end) in zip(places, rows, strict=True):
@@ -153,6 +164,17 @@ class Decoder:
         if count := len(sources):
             padding = 0, _rounded(count, self._tree.capacity) - count
             self._model.entry(COPY_CACHE)(*(np.pad(each, padding, "edge") for each in (sources, targets)))
+
+
+def decoder_for(model: CompiledModel, artifact: Artifact, context_length: int) -> Decoder:
+    """In half precision the order of a sum can decide a token, so it is invariant where that costs nothing.
+
+    A CPU's batch kernels keep one order, and are as fast as its GEMVs unless the weights are quantized.
+    """
+    weights = artifact.manifest.weights
+    is_half = any(each.dtype in ("float16", "bfloat16") for each in weights)
+    is_free = model.target == "cpu" and not any(each.quantization for each in weights)
+    return Decoder(model, context_length, is_invariant=is_half and is_free)
 
 
 def _upper_bound(model: CompiledModel, entry: str) -> int:
