@@ -20,7 +20,10 @@ _SHARED = {
 _T5 = {"d_kv": 8, "d_ff": 12, "num_layers": 1, "num_decoder_layers": 2, "num_heads": 2}
 _BART = {
     **{f"{half}_{name}": 2 for half in ("encoder", "decoder") for name in ("attention_heads", "ffn_dim")},
-    "encoder_layers": 1, "decoder_layers": 1, "max_position_embeddings": CONTEXT, "init_std": 0.4,
+    "encoder_layers": 1,
+    "decoder_layers": 1,
+    "max_position_embeddings": CONTEXT,
+    "init_std": 0.4,
 }
 FAMILIES = {
     **dict.fromkeys(["t5", "mt5", "umt5"], _T5 | {"initializer_factor": 2.0}),

@@ -39,7 +39,7 @@ TOKENIZER = build_tokenizer()
 
 def sound(samples, seed=0):
     """Noise whose level sweeps over 90 dB, so that the spectrogram's floor depends on other windows."""
-    level = 10 ** (-2.5 + 2.25 * np.sin(np.arange(samples) / 9000 + seed))
+    level = 10 ** (-1.5 + 2.25 * np.sin(np.arange(samples) / 9000 + seed))
     return (np.random.default_rng(seed).normal(size=samples) * level / 3).astype(np.float32)
 
 
@@ -51,7 +51,10 @@ def model():
     ends["decoder_start_token_id"] = TOKENS["startoftranscript"]
     config = transformers.WhisperConfig(
         **{f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()},
-        vocab_size=367, d_model=16, max_source_positions=100, max_target_positions=40,
+        vocab_size=367,
+        d_model=16,
+        max_source_positions=100,
+        max_target_positions=40,
         **{"init_std": 0.5, "begin_suppress_tokens": None, **ends},
     )
     whisper = transformers.WhisperForConditionalGeneration(config).eval()

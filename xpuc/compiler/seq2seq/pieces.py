@@ -23,6 +23,7 @@ def save_pieces(tokenizer: Any) -> dict[str, bytes]:
     """Its class may do anything, so the result is tried against it."""
     added = list(dict.fromkeys([*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens]))
     vocabulary = tokenizer.get_vocab() | dict(zip(added, tokenizer.convert_tokens_to_ids(added), strict=True))
+    vocabulary |= getattr(tokenizer, "lang_token_to_id", {})
     frame = tokenizer.build_inputs_with_special_tokens([_ANY_TOKEN])
     pieces = Pieces(
         vocabulary,

@@ -1,5 +1,6 @@
 """Between text and tokens."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -52,7 +53,12 @@ class Tokenizer:
             import llguidance
         ends = [token for token in self._end_tokens if 0 <= token < self._tokenizer.get_vocab_size()]
         with _reporting("llguidance cannot read the artifact's tokenizer"):
-            return llguidance.LLTokenizer(self._tokenizer.to_str(), eos_token=ends or None)
+            saved = json.loads(self._tokenizer.to_str())
+            if (decoder := saved["decoder"] or {}).get("type") == "Metaspace":
+                # llguidance knows that only in this longer form.
+                spaces = {"type": "Replace", "pattern": {"String": decoder["replacement"]}, "content": " "}
+                saved["decoder"] = {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}]}
+            return llguidance.LLTokenizer(json.dumps(saved), eos_token=ends or None)
 
     @cached_property
     def vocabulary(self) -> dict[str, int]:

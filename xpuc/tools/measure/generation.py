@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from xpuc.format.manifest import DECODE
+from xpuc.format.manifest import DECODE, PREFILL
 from xpuc.format.pipelines import Language
 from xpuc.format.sizes import evaluate
 from xpuc.pipelines.language.decoder import Decoder, Query, decoder_for
@@ -31,7 +31,7 @@ class Workload:
 def time_generation(subject: Subject, workload: Workload, seed: int) -> dict[str, Any] | None:
     """None for an artifact that is no causal language model. Each round has new random prompts."""
     language, signatures = Language.of(subject.artifact.modules), subject.model.entries
-    if language is None or DECODE not in signatures:
+    if language is None or PREFILL not in signatures:
         if workload != Workload():
             raise XpucError("tokens and users are for a causal language model", "leave those options out")
         return None
