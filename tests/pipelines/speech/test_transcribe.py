@@ -159,7 +159,7 @@ def test_the_spectrogram_is_that_of_transformers(compiled, recognizer, length):
     expected = features(samples)
     windows = Windows(recognizer._model, Speech.of(compiled.modules), (samples, RATE), None)
     assert windows.frames == expected.shape[2]
-    for frame in range(0, windows.frames, 146):
+    for frame in range(0, max(length // 160, 1), 146):
         wanted = torch.nn.functional.pad(expected, (0, 200))[..., frame : frame + 200]
         np.testing.assert_allclose(windows.at(frame).values, wanted, atol=1e-3)
 

@@ -28,9 +28,9 @@ class Windows:
         frame = 0
         while self._length is None or frame < self.frames:
             samples = self._read(frame)
-            # Alone, a window finds its own peak.
+            # Audio of one window gets its peak when that is asked for.
             if (self._length is None or self.frames > speech.window_frames) and self.count(frame) > 0:
-                self._peak = self._transform(samples, frame)[1]
+                self._transform(samples, frame)
             frame += speech.window_frames
         self.duration = self._length / speech.sampling_rate
         self._samples = Samples(read_blocks(audio, speech.sampling_rate))
@@ -43,13 +43,14 @@ class Windows:
     def at(self, frame: int) -> Source | None:
         """None for silence. No window starts before the one that was asked for last."""
         samples = self._read(frame)
-        return Source(self._transform(samples, frame)[0]) if np.abs(samples).max() >= _SILENCE else None
+        return Source(self._transform(samples, frame)) if np.abs(samples).max() >= _SILENCE else None
 
-    def _transform(self, samples: Array, frame: int) -> tuple[Array, Array]:
-        features, peak = self._spectrogram(samples, np.array(self.count(frame), np.int64), self._peak)
-        if not np.isfinite(peak):
+    def _transform(self, samples: Array, frame: int) -> Array:
+        features: Array
+        features, self._peak = self._spectrogram(samples, np.array(self.count(frame), np.int64), self._peak)
+        if not np.isfinite(self._peak):
             raise XpucError("the audio's samples are far too large", "scale them to lie between -1 and 1")
-        return features, peak
+        return features
 
     def _read(self, frame: int) -> Array:
         """A frame is centred on its place, so the audio is mirrored at both ends."""
