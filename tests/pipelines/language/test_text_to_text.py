@@ -226,3 +226,13 @@ def test_a_folder_keeps_its_main_entry_point(model, tokenizer, tmp_path, caplog,
         assert_same(run(**inputs)["logits"], model(**inputs).logits.detach(), "logits", 1e-4)
         assert ("encode" in run.entries) == (not settings)
     assert ("penalty_alpha=0.5" in caplog.text) == bool(settings)
+
+
+@pytest.mark.slow
+def test_the_schedules_for_a_gpu_give_the_same(tokenizer):
+    model, options = build("t5"), {"max_new_tokens": 36}
+    artifact = xpuc.compile(model, tokenizer=tokenizer, targets=["vulkan"])
+    with xpuc.load_language_model(artifact, "vulkan") as loaded:
+        for beams in 1, 5:
+            found = tokens_of(loaded.generate(PROMPTS[1], num_beams=beams, **options))
+            assert found == reference(model, tokenizer, PROMPTS[1], num_beams=beams, **options)
