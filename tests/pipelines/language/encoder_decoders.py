@@ -17,7 +17,7 @@ _SHARED = {
     "decoder_start_token_id": 59,
     "d_model": 16,
 }
-_T5 = {"d_kv": 8, "d_ff": 12, "num_layers": 1, "num_decoder_layers": 2, "num_heads": 2}
+_T5 = {"d_kv": 8, "d_ff": 12, "num_layers": 2, "num_decoder_layers": 2, "num_heads": 2}
 _BART = {
     **{f"{half}_{name}": 2 for half in ("encoder", "decoder") for name in ("attention_heads", "ffn_dim")},
     "encoder_layers": 1,

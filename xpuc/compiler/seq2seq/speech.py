@@ -110,7 +110,7 @@ def _feature_extractor(loaded: Loaded) -> Any:
             content = json.loads(Path(path).read_bytes())
             settings |= content.get(part, {}) if part else content
     names = ("feature_size", "sampling_rate", "hop_length", "n_fft", "padding_value", "dither")
-    return WhisperFeatureExtractor(**{name: settings[name] for name in names if name in settings})  # type: ignore[no-untyped-call]
+    return WhisperFeatureExtractor(**{name: settings[name] for name in names if name in settings})
 
 
 def _describe(model: Any, tokenizer: Any, extractor: Any) -> Speech:

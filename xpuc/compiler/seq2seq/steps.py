@@ -133,7 +133,7 @@ class _Steps:
         if attention_mask is not None:
             length, attention_mask = attention_mask.shape[1], attention_mask.expand(rows, -1)
         written = slots.index_select(1, position[None])[:, 0]
-        cache = EncoderDecoderCache(  # type: ignore[no-untyped-call]
+        cache = EncoderDecoderCache(
             Cache(layers=[_SelfAttention(each, position, slots, written) for each in self._layers]),
             Cache(layers=[_CrossAttention(each, rows, length, self._dtype) for each in self._layers]),
         )
@@ -213,7 +213,7 @@ class _SelfAttention(_Layer):
 
     def _write(self, buffer: Tensor, states: Tensor) -> Tensor:
         buffer.index_copy_(1, self._written, states[:, :, 0].transpose(0, 1).to(buffer.dtype))
-        gathered = buffer.index_select(1, self._slots.flatten()).unflatten(1, self._slots.shape)
+        gathered: Tensor = buffer.index_select(1, self._slots.flatten()).unflatten(1, self._slots.shape)
         return gathered.transpose(0, 1).to(states.dtype)
 
 
@@ -230,7 +230,7 @@ class _CrossAttention(_Layer):
 
 
 def _empty_cache() -> Any:
-    return EncoderDecoderCache(DynamicCache(), DynamicCache())  # type: ignore[no-untyped-call]
+    return EncoderDecoderCache(DynamicCache(), DynamicCache())
 
 
 def _refusal(reason: str) -> XpucError:

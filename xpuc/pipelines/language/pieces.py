@@ -44,7 +44,7 @@ class PieceEncoder:
         self._added = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     def __call__(self, text: str, add_special_tokens: bool) -> list[int]:
-        pieces, names = self._pieces, []
+        pieces, names = self._pieces, list[str]()
         for number, part in enumerate(self._added.split(text)):
             names += [part] if number % 2 else self._split(part)
         tokens = [pieces.vocabulary.get(name, pieces.unknown_token) for name in names]

@@ -46,11 +46,10 @@ class Windows:
         return Source(self._transform(samples, frame)) if np.abs(samples).max() >= _SILENCE else None
 
     def _transform(self, samples: Array, frame: int) -> Array:
-        features: Array
         features, self._peak = self._spectrogram(samples, np.array(self.count(frame), np.int64), self._peak)
         if not np.isfinite(self._peak):
             raise XpucError("the audio's samples are far too large", "scale them to lie between -1 and 1")
-        return features
+        return np.asarray(features)
 
     def _read(self, frame: int) -> Array:
         """A frame is centred on its place, so the audio is mirrored at both ends."""
