@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from xpuc.support import progress
-from xpuc.support.progress import add_kernels, building_kernels, expect_kernels, showing, stage
+from xpuc.support.progress import add_kernels, building_kernels, counting, expect_kernels, showing, stage
 
 ERASE_LINE = "\x1b[2K"
 
@@ -55,6 +55,15 @@ def test_off_a_terminal_a_command_prints_each_stage_as_it_starts(capsys):
         with building_kernels(2):
             add_kernels(2)
     assert capsys.readouterr().err.endswith(" s] build, 0 of 2 kernels\n")
+
+
+def test_off_a_terminal_a_count_is_printed_now_and_then(capsys, monkeypatch):
+    with showing(is_command=True), counting("embed", 8, "text") as advance:
+        advance(1)
+        monkeypatch.setattr(progress, "_REPRINT_SECONDS", 0)
+        advance(2)
+    lines = [line.partition("] ")[2] for line in capsys.readouterr().err.splitlines()]
+    assert lines == ["embed, 0 of 8 texts", "embed, 3 of 8 texts"]
 
 
 def test_off_a_terminal_a_library_call_prints_nothing(capsys, monkeypatch):

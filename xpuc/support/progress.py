@@ -1,4 +1,4 @@
-"""Showing on standard error what long work is doing: its stage, a count of kernels, and the time.
+"""Showing on standard error what long work is doing: its stage, a count of things done, and the time.
 
 Whoever starts the work opens `showing`. Code anywhere below reports with `stage` and `add_kernels`, which do
 nothing while no status is shown. A process has one status, as it has one standard error.
@@ -8,8 +8,8 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -21,33 +21,40 @@ if TYPE_CHECKING:
 QUIET_SECONDS = 1.0
 """A library call that ends sooner shows nothing, and never imports rich."""
 _REDRAW_SECONDS = 0.1
+_REPRINT_SECONDS = 10.0
 
 
 @dataclass
 class _Stage:
     name: str
     is_timed: bool = False
-    kernels: int = 0
+    done: int = 0
     total: int | None = None
+    noun: str = "kernel"
 
     def __str__(self) -> str:
         if self.total is not None:
-            return f"{self.name}, {self.kernels} of {count(self.total, 'kernel')}"
-        return f"{self.name}, {count(self.kernels, 'kernel')}" if self.kernels else self.name
+            return f"{self.name}, {self.done} of {count(self.total, self.noun)}"
+        return f"{self.name}, {count(self.done, self.noun)}" if self.done else self.name
 
 
 class _Status:
-    """Off a terminal, it prints a line as each stage starts."""
+    """Off a terminal, it prints a line as each stage starts, and now and then while it counts."""
 
     def __init__(self) -> None:
         self.stage, self._start = _Stage("start"), time.perf_counter()
+        self._printed = self._start
 
     def __str__(self) -> str:
         return f"[{time.perf_counter() - self._start:5.1f} s] {self.stage}"
 
     def begin(self, stage: _Stage) -> None:
-        self.stage = stage
+        self.stage, self._printed = stage, time.perf_counter()
         print(self, file=sys.stderr, flush=True)
+
+    def refresh(self) -> None:
+        if time.perf_counter() - self._printed >= _REPRINT_SECONDS:
+            self.begin(self.stage)
 
     def close(self) -> None:
         pass
@@ -131,19 +138,32 @@ def showing(*, is_command: bool = False) -> Iterator[None]:
 
 
 @contextmanager
-def building_kernels(total: int) -> Iterator[None]:
-    """A stage in which a driver builds kernels. It may interrupt another, which then goes on."""
+def counting(name: str, total: int | None, noun: str) -> Iterator[Callable[[int], None]]:
+    """A stage like `embed, 3 of 8 texts`, and a function that adds to its count.
+
+    It may interrupt another stage, which then goes on.
+    """
     with showing():
-        status = _status
+        status, own = _status, _Stage(name, total=total, noun=noun)
         if status is None:
-            yield
+            yield lambda number: None
             return
+
+        def advance(number: int) -> None:
+            own.done += number
+            status.refresh()
+
         interrupted = status.stage
-        status.begin(_Stage("build", total=total))
+        status.begin(own)
         try:
-            yield
+            yield advance
         finally:
             status.stage = interrupted
+
+
+def building_kernels(total: int) -> AbstractContextManager[object]:
+    """The stage in which a driver builds kernels."""
+    return counting("build", total, "kernel")
 
 
 def stage(name: str, *, is_timed: bool = False) -> None:
@@ -162,7 +182,7 @@ def add_kernels(number: int = 1) -> None:
     """Count kernels that the running stage has finished. Any thread may call it."""
     if status := _status:
         with _lock:
-            status.stage.kernels += number
+            status.stage.done += number
 
 
 def _is_terminal() -> bool:
