@@ -3,9 +3,6 @@
 import sys
 from pathlib import Path
 
-import numpy as np
-from tokenizers import Tokenizer
-
 import xpuc
 
 CHECKPOINT = "sentence-transformers/all-MiniLM-L6-v2"
@@ -19,15 +16,9 @@ if not ARTIFACT.exists():
 
 # From here on, nothing needs PyTorch. One artifact takes any number of sentences, of any length.
 query = " ".join(sys.argv[1:]) or "A cat sleeps on the sofa."
-tokenizer = Tokenizer.from_pretrained(CHECKPOINT)
-tokenizer.enable_padding()
-encoded = tokenizer.encode_batch([query, *SENTENCES])
-ids = np.array([each.ids for each in encoded], np.int64)
-mask = np.array([each.attention_mask for each in encoded], np.int64)
-with xpuc.load_compiled(ARTIFACT) as model:
-    results = model(input_ids=ids, attention_mask=mask, token_type_ids=np.zeros_like(ids))
+with xpuc.load_embedder(ARTIFACT) as model:
+    embeddings = model.encode([query, *SENTENCES])
 
-embeddings = results["sentence_embedding"]
 print(query)
 for similarity, sentence in sorted(zip(embeddings[1:] @ embeddings[0], SENTENCES, strict=True), reverse=True):
     print(f"{similarity:6.2f}  {sentence}")

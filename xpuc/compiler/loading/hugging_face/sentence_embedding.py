@@ -16,6 +16,10 @@ from xpuc.compiler.loading.examples import Finder
 from xpuc.support.errors import XpucError
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_TRANSFORMER_CONFIGS = [
+    f"sentence_{name}_config.json"
+    for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+]
 _PLAIN_TEXT = {"method": "forward", "method_output_name": "last_hidden_state"}
 _HINT = "load the model in Python, wrap it in a module that takes and returns tensors, and compile that"
 
@@ -61,10 +65,19 @@ def read_sentence_embedding(find: Finder, shown: object) -> SentenceEmbedding | 
             raise XpucError(f"{shown} has the module {entry['type']}, which xpuc cannot compile", _HINT)
     if "Pooling" not in kinds:
         raise XpucError(f"{shown} has no Pooling module, so it makes no sentence embedding", _HINT)
-    _require_plain_transformer(_read_json(find(listed[0]["path"], "sentence_bert_config.json")) or {}, shown)
+    whole, transformer = read_configs(find)
+    _require_plain_transformer(transformer, shown)
     modules = nn.ModuleDict({each["name"]: _load_module(each, find, shown) for each in listed[1:]})
-    settings = _read_json(find("", "config_sentence_transformers.json")) or {}
-    return SentenceEmbedding(listed[0]["path"], modules, settings.get("truncate_dim"))
+    return SentenceEmbedding(listed[0]["path"], modules, whole.get("truncate_dim"))
+
+
+def read_configs(find: Finder) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings of the whole model, and of its transformer. Without modules.json, neither counts."""
+    listed = _read_json(find("", "modules.json"))
+    if not listed:
+        return {}, {}
+    configs = (_read_json(find(listed[0]["path"], name)) for name in _TRANSFORMER_CONFIGS)
+    return _read_json(find("", "config_sentence_transformers.json")) or {}, next(filter(None, configs), {})
 
 
 def _kind(entry: dict[str, str]) -> str:
