@@ -72,7 +72,7 @@ def embedding_command(folder: Path, rounds: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         xpuc.compile(f"hf:{CHECKPOINT}", targets=["cpu"]).save(path)
     with xpuc.load_embedder(path, "cpu", threads=torch.get_num_threads()) as model:
-        encoders = {"xpuc": partial(model.encode, on_batch=lambda texts, tokens: None), **peers()}
+        encoders = {"xpuc": model.encode, **peers()}
         print(f"Texts a second, on {torch.get_num_threads()} threads.\n")
         print_row("Work", *encoders, "Ratio to the fastest", header=True)
         for name, work in workloads().items():

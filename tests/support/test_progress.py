@@ -7,7 +7,15 @@ import threading
 import pytest
 
 from xpuc.support import progress
-from xpuc.support.progress import add_kernels, building_kernels, counting, expect_kernels, showing, stage
+from xpuc.support.progress import (
+    add_kernels,
+    building_kernels,
+    counting,
+    expect_kernels,
+    hiding,
+    showing,
+    stage,
+)
 
 ERASE_LINE = "\x1b[2K"
 
@@ -64,6 +72,12 @@ def test_off_a_terminal_a_count_is_printed_now_and_then(capsys, monkeypatch):
         advance(2)
     lines = [line.partition("] ")[2] for line in capsys.readouterr().err.splitlines()]
     assert lines == ["embed, 0 of 8 texts", "embed, 3 of 8 texts"]
+
+
+def test_progress_can_be_hidden(capsys):
+    with hiding(), showing(is_command=True), building_kernels(2):
+        stage("read")
+    assert capsys.readouterr().err == ""
 
 
 def test_off_a_terminal_a_library_call_prints_nothing(capsys, monkeypatch):

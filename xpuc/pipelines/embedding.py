@@ -161,7 +161,6 @@ class Embedder(AbstractContextManager["Embedder"]):
             dimensions: Keep so many leading ones, for a model that was trained for it.
             normalize: Scale each row to length 1, after that.
             on_batch: Called with the numbers of texts and tokens after each batch, and may raise to stop.
-                Without it, a terminal shows the progress.
         """
         if self.is_cross_encoder:
             raise XpucError(
@@ -239,8 +238,7 @@ class Embedder(AbstractContextManager["Embedder"]):
     def _run(self, inputs: list[Any], prompt: str, verb: str, noun: str, on_batch: OnBatch | None) -> Floats:
         results = np.empty((len(inputs), self._width), np.float32)
         skipped = self._prompt_length(prompt)
-        with ExitStack() as stack:
-            advance = None if on_batch else stack.enter_context(counting(verb, len(inputs), noun))
+        with counting(verb, len(inputs), noun) as advance:
             for start in range(0, len(inputs), _SORTED_TOGETHER):
                 tokens, types = self._tokenize(inputs[start : start + _SORTED_TOGETHER])
                 lengths = np.array([len(each) for each in tokens], np.int64)
@@ -250,10 +248,9 @@ class Embedder(AbstractContextManager["Embedder"]):
                     results[start + rows] = self._call(
                         [tokens[row] for row in rows], [types[row] for row in rows], length, skipped
                     )
+                    advance(len(rows))
                     if on_batch:
                         on_batch(len(rows), int(lengths[rows].sum()))
-                    elif advance:
-                        advance(len(rows))
         return results
 
     def _tokenize(self, inputs: list[Any]) -> tuple[list[list[int]], list[list[int]]]:

@@ -112,6 +112,11 @@ class _LiveStatus(_Status):
         return line
 
 
+class _HiddenStatus(_Status):
+    def begin(self, stage: _Stage) -> None:
+        pass
+
+
 _status: _Status | None = None
 _lock = threading.Lock()
 
@@ -135,6 +140,17 @@ def showing(*, is_command: bool = False) -> Iterator[None]:
     finally:
         _status = None
         status.close()
+
+
+@contextmanager
+def hiding() -> Iterator[None]:
+    """Show no progress within the block, as in a server, where the calls of many threads overlap."""
+    global _status
+    shown, _status = _status, _HiddenStatus()
+    try:
+        yield
+    finally:
+        _status = shown
 
 
 @contextmanager
