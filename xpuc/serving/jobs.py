@@ -61,9 +61,10 @@ class ServedModel(Generic[Pipeline]):
         self._waiting[job] = None
         self._fill_slots()
 
-    def withdraw(self, job: "Job") -> None:
-        """One that is running keeps its slot until its thread has stopped."""
+    def withdraw(self, job: "Job") -> bool:
+        """False for one that is running, which keeps its slot until its thread has stopped."""
         self._waiting.pop(job, None)
+        return job not in self._running
 
     def release(self, job: "Job") -> None:
         self._running.remove(job)
@@ -90,7 +91,7 @@ class Job:
         self._model, self._work = model, work
         self._loop, self._start = asyncio.get_running_loop(), time.perf_counter()
         self._results: asyncio.Queue[Response | ApiError | bytes | None] = asyncio.Queue()
-        self._has_left = False
+        self._has_left, self._is_done = False, asyncio.Event()
         self._stop: Callable[[], object] | None = None
 
     # For the work, in its thread.
@@ -150,6 +151,7 @@ class Job:
     def _finish(self, last: Response | ApiError | None) -> None:
         """The slot is free before the client has its answer, and so before its next request."""
         self._model.release(self)
+        self._is_done.set()
         self._results.put_nowait(last)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -167,9 +169,12 @@ class Job:
             sending.cancel()
             leaving.cancel()
             self._has_left = True
-            self._model.withdraw(self)
             if self._stop:
                 self._stop()
+            is_over = self._model.withdraw(self)
+        if not is_over:
+            # The thread may still be reading the request's upload.
+            await self._is_done.wait()
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
         result = await self._results.get()
