@@ -63,29 +63,30 @@ class Embedding(PipelineSettings):
 
 
 class Batching(NamedTuple):
-    """How texts are cut into batches on a family of devices. Both numbers count tokens."""
+    """How texts are cut into batches on a family of devices. All numbers count tokens."""
 
     size: int
     padding: int
     """So much padding costs about as much as one more call with a new shape."""
+    step: int
+    """Where the padding allows it, a length is a multiple of this, so that later calls replay a recording."""
 
 
 # The CPU is at its full rate with few tokens, and pays for each. A GPU needs many, and idles between calls.
-_BATCHING = {"cpu": Batching(size=2048, padding=24), "gpu": Batching(size=16384, padding=2048)}
-_ROUND_LENGTH = 8
+_BATCHING = {
+    "cpu": Batching(size=2048, padding=24, step=4),
+    "gpu": Batching(size=16384, padding=2048, step=16),
+}
 
 
 def cut_batches(lengths: NDArray[np.int64], limits: Batching, longest: int) -> Iterator[tuple[slice, int]]:
-    """For `lengths` that fall, each batch's texts and its padded length.
-
-    Where the padding allows it, that length is a round number, so that later calls replay a recording.
-    """
+    """For `lengths` that fall, each batch's texts and its padded length."""
     start = 0
     while start < len(lengths):
         length = max(int(lengths[start]), 1)
         padding = np.cumsum(length - lengths[start : start + max(limits.size // length, 1)])
         rows = max(int(np.searchsorted(padding, limits.padding, "right")), 1)
-        extra = -length % _ROUND_LENGTH
+        extra = -length % limits.step
         if padding[rows - 1] + rows * extra <= limits.padding and length + extra <= longest:
             length += extra
         yield slice(start, start + rows), length

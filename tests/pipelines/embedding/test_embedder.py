@@ -102,7 +102,7 @@ def test_rows_keep_their_order_over_many_batches(model, saved, monkeypatch):
     assert len(batches) > 3 and np.sum(batches, 0).tolist() == [700, tokens]
 
 
-@pytest.mark.parametrize("limits", [Batching(2048, 24), Batching(16384, 2048), Batching(64, 0)])
+@pytest.mark.parametrize("limits", [Batching(2048, 24, 4), Batching(16384, 2048, 16), Batching(64, 0, 4)])
 def test_batches_hold_every_text_and_little_padding(limits):
     lengths = -np.sort(-np.random.default_rng(0).geometric(0.03, 3000).clip(max=101))
     batches = list(cut_batches(lengths, limits, longest=101))
@@ -112,7 +112,7 @@ def test_batches_hold_every_text_and_little_padding(limits):
 
 
 def test_single_texts_have_few_shapes():
-    lengths = {next(cut_batches(np.array([n]), Batching(2048, 24), 512))[1] for n in range(257)}
+    lengths = {next(cut_batches(np.array([n]), Batching(2048, 24, 8), 512))[1] for n in range(257)}
     assert lengths == set(range(8, 257, 8))
 
 
