@@ -15,7 +15,7 @@ from xpuc.format.weights import Checkpoint
 from xpuc.pipelines.load import load_compiled
 from xpuc.runtime.model import CompiledModel
 from xpuc.support.errors import XpucError, explaining
-from xpuc.support.extras import importing_generation
+from xpuc.support.extras import importing_generation, install_hint
 from xpuc.support.files import PathLike
 from xpuc.support.progress import counting
 from xpuc.support.wording import list_some
@@ -321,7 +321,7 @@ def _read_tokenizer(saved: bytes, settings: Embedding) -> Any:
     with importing_generation():
         import tokenizers
     problem = f"tokenizers {tokenizers.__version__} cannot read the artifact's tokenizer"
-    with explaining(lambda error: XpucError(f"{problem}: {error}", "upgrade tokenizers, or compile again")):
+    with explaining(lambda error: XpucError(f"{problem}: {error}", install_hint("generate"))):
         tokenizer = tokenizers.Tokenizer.from_buffer(saved)
     tokenizer.encode_special_tokens = settings.split_special_tokens
     return tokenizer
