@@ -13,7 +13,7 @@ from xpuc.format.pipelines import TOKENIZER, Language
 from xpuc.format.weights import Checkpoint
 from xpuc.pipelines.language.beams import beam_search
 from xpuc.pipelines.language.chat import Conversation, render_conversation
-from xpuc.pipelines.language.decoder import Decoder
+from xpuc.pipelines.language.decoder import Decoder, decoder_for
 from xpuc.pipelines.language.encoder_decoder import EncoderDecoder, Source, SourceDecoder
 from xpuc.pipelines.language.engine import Engine, Job
 from xpuc.pipelines.language.generation import Generation, Stops
@@ -55,10 +55,17 @@ def load_language_model(
     settings = Settings.from_bytes(artifact.modules.get(SETTINGS, b"{}"))
     encoder = PieceEncoder(pieces, artifact.modules) if (pieces := Pieces.of(artifact.modules)) else None
     tokenizer = Tokenizer(
-        artifact.modules[TOKENIZER], settings.split_special_tokens, language.end_tokens, encoder
+        artifact.modules[TOKENIZER],
+        settings.split_special_tokens,
+        language.end_tokens,
+        encoder,
+        settings.clean_up_tokenization_spaces,
     )
     model = load_compiled(artifact, device, target, weights, threads=threads)
-    return LanguageModel(model, tokenizer, language, settings, decoding)
+    decoder = (
+        SourceDecoder(model, decoding) if decoding else decoder_for(model, artifact, language.context_length)
+    )
+    return LanguageModel(model, decoder, tokenizer, language, settings, decoding)
 
 
 class LanguageModel(AbstractContextManager["LanguageModel"]):
@@ -70,6 +77,7 @@ class LanguageModel(AbstractContextManager["LanguageModel"]):
     def __init__(
         self,
         model: CompiledModel,
+        decoder: Decoder | SourceDecoder,
         tokenizer: Tokenizer,
         language: Language,
         settings: Settings,
@@ -77,7 +85,6 @@ class LanguageModel(AbstractContextManager["LanguageModel"]):
     ) -> None:
         self._model, self._tokenizer, self._language, self._settings = model, tokenizer, language, settings
         self._decoding = decoding
-        decoder = SourceDecoder(model, decoding) if decoding else Decoder(model, language.context_length)
         self._engine, self._batches = Engine(decoder, in_turn=bool(decoding)), decoder.batches
         self._vocabulary_size = model.entries[DECODE].outputs[0].shape[-1]
 
