@@ -210,6 +210,7 @@ BAD_CALL = {"id": "1", "type": "function", "function": {"name": "heat", "argumen
         ({"tool_choice": "required"}, None, "no such tool"),
         (with_schema(nested(70)), "response_format", "nested more than 64 deep"),
         (with_schema({"enum": ["x" * 2**18]}), "response_format", "more than 256.0 KiB"),
+        (with_schema({"anyOf": [{}] * 4096}), "response_format", "more than 4096 objects"),
         (with_schema({"type": "colour"}), None, "cannot be followed"),
     ],
 )

@@ -175,8 +175,9 @@ def _save_tokenizer(
     if (limit := given.get("model_max_length") or transformer.get("max_seq_length") or own) < _UNLIMITED:
         saved.enable_truncation(int(limit), direction=given.get("truncation_side", tokenizer.truncation_side))
     if transformer.get("do_lower_case"):
-        first = saved.normalizer
-        steps = list(first) if isinstance(first, normalizers.Sequence) else [] if first is None else [first]
+        first: Any = saved.normalizer
+        is_sequence = isinstance(first, normalizers.Sequence)
+        steps = list(first) if is_sequence else [] if first is None else [first]
         if not any(isinstance(step, normalizers.Lowercase) for step in steps):
             saved.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
     return str(saved.to_str()).encode()

@@ -1,7 +1,9 @@
 """The routes, and which kind of model answers each."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -81,7 +83,8 @@ class _Endpoint:
         self._answer = answer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._answer(Request(scope, receive), send)
+        with suppress(asyncio.CancelledError):  # By a second Ctrl-C, for which uvicorn would log a traceback.
+            await self._answer(Request(scope, receive), send)
 
 
 class _Api:

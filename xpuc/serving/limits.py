@@ -19,6 +19,8 @@ TOOLS = 128
 SCHEMA_BYTES = 256 * _KIB
 """Of a response format, and of all tools together."""
 SCHEMA_DEPTH = 64
+SCHEMA_NODES = 4096
+"""Objects and arrays. The time to build a grammar grows with the square of an object's properties."""
 
 TEXTS = 2048
 TEXT_LENGTH = 256 * _KIB

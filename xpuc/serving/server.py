@@ -3,7 +3,7 @@
 import signal
 import socket
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -125,7 +125,8 @@ class Server(AbstractContextManager["Server"]):
 
 def _by_name(paths: PathLike | Sequence[PathLike]) -> dict[str, Path]:
     files: dict[str, Path] = {}
-    for path in map(as_path, paths if isinstance(paths, list | tuple) else [paths]):
+    listed: Any = [paths] if isinstance(paths, str) or not isinstance(paths, Iterable) else paths
+    for path in map(as_path, listed):
         if (name := printable(path.stem)) in files:
             raise XpucError(f"{files[name]} and {path} would both have the id {name!r}", "rename one")
         files[name] = path

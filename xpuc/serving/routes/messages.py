@@ -132,12 +132,16 @@ def check_tools(tools: Sequence[dict[str, Any]]) -> None:
 
 def check_schema(schema: object, param: str) -> None:
     if len(msgspec.json.encode(schema)) > limits.SCHEMA_BYTES:
-        raise ApiError(
-            f"{param} has more than {format_bytes(limits.SCHEMA_BYTES)}", "simplify it", param=param
-        )
+        problem = f"{param} has more than {format_bytes(limits.SCHEMA_BYTES)}"
+        raise ApiError(problem, "simplify it", param=param)
     level: list[Any] = [schema] if schema else []
-    for _ in range(limits.SCHEMA_DEPTH):
+    depth = nodes = 0
+    while level:
+        depth, nodes = depth + 1, nodes + len(level)
         inner = (each.values() if isinstance(each, dict) else each for each in level)
         level = [item for items in inner for item in items if isinstance(item, dict | list)]
-    if level:
+    if depth > limits.SCHEMA_DEPTH:
         raise ApiError(f"{param} is nested more than {limits.SCHEMA_DEPTH} deep", "simplify it", param=param)
+    if nodes > limits.SCHEMA_NODES:
+        problem = f"{param} has more than {limits.SCHEMA_NODES} objects and arrays"
+        raise ApiError(problem, "simplify it", param=param)
