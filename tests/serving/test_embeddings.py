@@ -3,14 +3,15 @@ import openai
 import pytest
 from openai.types import CreateEmbeddingResponse
 
+from tests.pipelines.embedding.folders import compiled_ranker
 from tests.serving.servers import in_thread
 
 TEXTS = ["A cat.", "", "Far more words than that."]
 
 
 @pytest.fixture(scope="module")
-def server(embedder_file, ranker_file):
-    with in_thread(embedder_file, ranker_file) as server:
+def server(embedder_file, run_folder):
+    with in_thread(embedder_file, compiled_ranker(run_folder)) as server:
         yield server
 
 
@@ -25,12 +26,12 @@ def vectors(server, **options):
 def test_embeddings_are_those_of_encode(server, options):
     found, usage = vectors(server, **options)
     np.testing.assert_array_equal(found, server.models["embedder"].encode(TEXTS))
-    assert usage.prompt_tokens == usage.total_tokens == 7 + 2 + 23
+    assert usage.prompt_tokens == usage.total_tokens == 8 + 3 + 24
 
 
 def test_one_text_with_a_prompt_and_fewer_dimensions(server):
     found, _ = vectors(server, input="cat", dimensions=4, extra_body={"prompt_name": "query"})
-    wanted = server.models["embedder"].encode(["q: cat"])[:, :4]
+    wanted = server.models["embedder"].encode(["cat"], prompt="Query: ")[:, :4]
     np.testing.assert_allclose(found, wanted / np.linalg.norm(wanted), atol=1e-6)
 
 

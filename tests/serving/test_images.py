@@ -8,6 +8,7 @@ from openai.types import ImagesResponse
 from PIL import Image
 
 from tests.helpers.diffusion import tiny_pipeline
+from tests.helpers.shared_artifacts import compiled_once
 from tests.serving.servers import in_thread
 from tests.serving.test_server import post_and_hold
 
@@ -15,8 +16,8 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def server(compiled_once):
-    with in_thread(compiled_once("painter", lambda folder: tiny_pipeline())) as server:
+def server(run_folder):
+    with in_thread(compiled_once(run_folder, "painter", lambda folder: tiny_pipeline())) as server:
         yield server
 
 

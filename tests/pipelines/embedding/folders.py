@@ -9,6 +9,8 @@ import transformers
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Normalize, Pooling, Transformer
 
+from tests.helpers.shared_artifacts import compiled_once
+
 WIDTH = 16
 SMALL = {
     "hidden_size": WIDTH,
@@ -48,3 +50,24 @@ def save_embedder(folder, pooling="mean", include_prompt=True, model=None, **set
 def edit(folder, name, **changes):
     path = Path(folder, name)
     path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
+def prompted(folder):
+    prompts = {"query": "Query: ", "passage": "p "}
+    return save_embedder(folder, include_prompt=False, prompts=prompts, default_prompt_name="passage")
+
+
+def save_ranker(folder):
+    return save_plain(folder, transformers.BertForSequenceClassification, num_labels=1)
+
+
+def compiled_embedder(run_folder):
+    def source(folder):
+        edit(prompted(folder), "sentence_bert_config.json", max_seq_length=30, do_lower_case=True)
+        return folder
+
+    return compiled_once(run_folder, "embedder", source)
+
+
+def compiled_ranker(run_folder):
+    return compiled_once(run_folder, "ranker", save_ranker)

@@ -14,7 +14,16 @@ import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import xpuc
-from tests.pipelines.embedding.folders import WIDTH, edit, save_embedder, save_plain
+from tests.pipelines.embedding.folders import (
+    WIDTH,
+    compiled_embedder,
+    compiled_ranker,
+    edit,
+    prompted,
+    save_embedder,
+    save_plain,
+    save_ranker,
+)
 from xpuc.compiler import embedding as compiler
 from xpuc.compiler.loading.load import load_model
 from xpuc.format.pipelines import TOKENIZER
@@ -49,17 +58,10 @@ def with_settings_of(folder, artifact):
         return compile_folder(folder)
 
 
-def prompted(folder):
-    prompts = {"query": "Query: ", "passage": "p "}
-    return save_embedder(folder, include_prompt=False, prompts=prompts, default_prompt_name="passage")
-
-
 @pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    folder = prompted(tmp_path_factory.mktemp("embedder") / "model")
-    edit(folder, "sentence_bert_config.json", max_seq_length=30, do_lower_case=True)
-    compile_folder(folder).save(f"{folder}.xpu")
-    return Path(f"{folder}.xpu"), SentenceTransformer(folder, device="cpu")
+def saved(run_folder):
+    path = compiled_embedder(run_folder)
+    return path, SentenceTransformer(str(path.with_suffix("")), device="cpu")
 
 
 @pytest.fixture(scope="module")
@@ -69,9 +71,8 @@ def model(saved):
 
 
 @pytest.fixture(scope="module")
-def cross_encoder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cross")
-    return compile_folder(save_plain(folder, transformers.BertForSequenceClassification, num_labels=1))
+def cross_encoder(run_folder):
+    return xpuc.Artifact.load(compiled_ranker(run_folder))
 
 
 @pytest.mark.parametrize(
@@ -189,8 +190,7 @@ def test_bad_input_is_named(model, texts, options, message):
     ],
 )
 def test_a_cross_encoder_scores_and_ranks(cross_encoder, tmp_path, name, changes):
-    folder = save_plain(tmp_path, transformers.BertForSequenceClassification, num_labels=1)
-    edit(folder, name, **changes)
+    edit(folder := save_ranker(tmp_path), name, **changes)
     peer = CrossEncoder(folder, device="cpu")
     with xpuc.load_embedder(with_settings_of(folder, cross_encoder), "cpu") as model:
         assert_close(model.score(PAIRS, prompt="Q "), peer.predict(PAIRS, batch_size=1, prompt="Q "))
@@ -216,6 +216,7 @@ def test_activations_are_pytorchs(name):
     assert_close(embedding.ACTIVATIONS[name](logits), layer(torch.from_numpy(logits)).numpy(), 1e-6)
 
 
+@pytest.mark.slow
 def test_a_plain_encoder_is_averaged_and_keeps_its_results(tmp_path):
     artifact = compile_folder(folder := save_plain(tmp_path))
     assert artifact.manifest.signatures["main"].result.keys == ("last_hidden_state", "pooler_output")
