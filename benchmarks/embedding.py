@@ -65,7 +65,7 @@ def _encode_each(encode: Callable[[list[str]], Any], calls: list[list[str]]) -> 
 
 @click.command("embedding", help=__doc__)
 @click.option("--folder", type=click.Path(path_type=Path), default="build/benchmarks", show_default=True)
-@click.option("--rounds", default=3, show_default=True)
+@click.option("--rounds", default=2, show_default=True)
 def embedding_command(folder: Path, rounds: int) -> None:
     path = folder / "minilm-embedder.xpu"
     if not path.exists():
