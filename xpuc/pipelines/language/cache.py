@@ -89,11 +89,11 @@ class PrefixTree:
         """Give nodes to the rest of `tokens`, which begin with the path's. They are held."""
         nodes, node = [], int(path.nodes[-1]) if path else _ROOT
         for token in tokens[len(path) :]:
-            key, node = (node, token), self._free_node_after(node)
-            self._serial += 1
-            self._children[key], self._keys[node] = node, key
-            self._serials[node], self._last_used[node] = self._serial, self._step
-            nodes.append(node)
+            if (key := (node, token)) not in self._children:
+                self._children[key] = new = self._free_node_after(node)
+                self._serial += 1
+                self._keys[new], self._serials[new], self._last_used[new] = key, self._serial, self._step
+            nodes.append(node := self._children[key])
         return self._path(tokens, path.nodes, nodes)
 
     def places(self, path: Path) -> Array:
@@ -120,7 +120,7 @@ class PrefixTree:
         return before[moved], self._place_of[moved]
 
     def _path(self, tokens: list[int], known: Array, added: list[int]) -> Path:
-        nodes = np.concatenate([known, added]) if added else known
+        nodes = np.concatenate((known, np.array(added))) if added else known
         return Path(tokens[: len(nodes)], nodes, self._serial)
 
     def _free_node_after(self, parent: int) -> int:

@@ -39,6 +39,10 @@ class Query:
     is_prompt: bool = False
     answer: Array | XpucError | None = None
 
+    @property
+    def missing(self) -> int:
+        return len(self.tokens) - len(self.path.tokens)
+
 
 class Decoder:
     """It knows which tokens the KV cache holds. One thread may use it at a time.
@@ -102,7 +106,7 @@ class Decoder:
         tree.begin_step()
         for query in queries:
             query.path = tree.find(query.tokens, query.path)
-            unheld, missing = tree.count_unheld(query.path), len(query.tokens) - len(query.path)
+            unheld, missing = tree.count_unheld(query.path), query.missing
             if held + new + unheld + missing > tree.capacity:
                 break
             tree.hold(query.path)
@@ -118,10 +122,10 @@ class Decoder:
         rows: list[tuple[Query, int]] = []
         prompts = []
         for query in queries:
-            # An earlier one may have added a part of it, as the tokens of a draft do for each other.
-            query.path = self._tree.find(query.tokens, query.path)
-            missing = len(query.tokens) - len(query.path)
-            if missing > _FEW_TOKENS or (self._is_invariant and query.is_prompt):
+            if query.missing > 1:
+                # An earlier one may have added a part of it, as the tokens of a draft do for each other.
+                query.path = self._tree.find(query.tokens, query.path)
+            if query.missing > _FEW_TOKENS or (self._is_invariant and query.is_prompt):
                 prompts.append(query)
                 continue
             rows += [(query, end + 1) for end in range(_first_to_run(query), len(query.tokens))]

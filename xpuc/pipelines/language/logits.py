@@ -41,8 +41,8 @@ class LogitsProcessor:
         self._bad_words = [word for word in settings.bad_words_ids if word[1:] or word[0] not in end_tokens]
 
     def __call__(self, tokens: Sequence[int], logits: Array) -> Array:
-        """`tokens` are the prompt and its continuation so far."""
-        settings, text, logits = self._settings, tuple(tokens), logits.copy()
+        """`tokens` are the prompt and its continuation so far. It writes to `logits`."""
+        settings, text = self._settings, tuple(tokens)
         for each in settings.sequence_bias:
             if _ends_with(text, each.tokens[:-1]):
                 logits[_known(each.tokens[-1:], logits)] += each.bias
@@ -96,8 +96,9 @@ def _penalize(logits: Array, tokens: Iterable[int], penalty: float) -> None:
         logits[places] = np.where(logits[places] < 0, logits[places] * penalty, logits[places] / penalty)
 
 
-def _ban(logits: Array, tokens: Iterable[int]) -> None:
-    logits[_known(tokens, logits)] = -np.inf
+def _ban(logits: Array, tokens: Sequence[int]) -> None:
+    if tokens:
+        logits[_known(tokens, logits)] = -np.inf
 
 
 def _force(logits: Array, tokens: Sequence[int]) -> None:
@@ -133,8 +134,8 @@ class Preferences:
                 check_number("a bias", bias)
 
     def apply(self, new_tokens: Sequence[int], logits: Array) -> None:
-        if self.logit_bias:
-            logits[list(self.logit_bias)] += np.array(list(self.logit_bias.values()))
+        for token, bias in (self.logit_bias or {}).items():
+            logits[token] += bias
         if new_tokens and (self.presence_penalty or self.frequency_penalty):
             tokens, counts = np.unique(new_tokens, return_counts=True)
             logits[tokens] -= self.presence_penalty + self.frequency_penalty * counts

@@ -45,7 +45,8 @@ class Chooser:
     logprobs: int | None = None
 
     def __call__(self, text: list[int], logits: Array) -> Choice:
-        scores = self.process(text, logits)
+        keeps_logits = self.constraint or self.logprobs is not None
+        scores = self.process(text, logits.copy() if keeps_logits else logits)
         if self.constraint and (allowed := self.constraint.allowed(len(logits))) is not None:
             # The grammar outranks a checkpoint's bans.
             scores = np.where(allowed, scores if (scores[allowed] > -np.inf).any() else logits, -np.inf)
