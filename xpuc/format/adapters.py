@@ -48,6 +48,8 @@ _KEY = re.compile(
     r"(?P<module>.+)\.(?P<role>lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector)"
     r"(\.weight)?"
 )
+_SPARE_COPY = re.compile(r"\.(original_module|modules_to_save)\.")
+"""With `bias="all"`, peft saves a replaced layer's bias under these names too."""
 _MOST_REPEATS, _MOST_CHOICES = 4, 8
 """In a pattern of layers' names. With more, matching one name could take hours."""
 
@@ -157,7 +159,7 @@ def read_adapter(repository: Repository, tensors: Mapping[str, Tensor] | None = 
             layers.setdefault(match["module"], {})[match["role"]] = tensor
         elif ".base_layer." in name:
             adapter.bases[name.replace(".base_layer.", ".")] = tensor
-        else:
+        elif not _SPARE_COPY.search(name):
             adapter.replaced[name] = tensor
     try:
         for module, parts in layers.items():

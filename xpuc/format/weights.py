@@ -244,7 +244,8 @@ def open_weights(path: Path) -> Header:
     with reading(path) as file:
         if file.read(32).startswith(b"version https://git-lfs"):
             raise XpucError(
-                f"{path} is a Git LFS pointer, not the weights", "run `git lfs pull` in its repository"
+                f"{path} is not a whole safetensors file: it is a Git LFS pointer",
+                "run `git lfs pull` in its repository",
             )
     tensors, metadata = header = open_tensors(path)
     marks = {metadata[key] for key in (DIGEST_KEY, CHECKPOINT_DIGEST_KEY) if key in metadata}

@@ -119,8 +119,7 @@ def _dpm(scheduler: Scheduler, count: int, prediction: Array) -> Iterator[Step]:
     sigmas = _sigmas_at(scheduler, timesteps)
     if (spread := _spread_sigmas(scheduler, _all_sigmas(scheduler), count)) is not None:
         sigmas, timesteps = spread, _timesteps_at(scheduler, spread)
-        # As diffusers does. The margin keeps a whole timestep from falling short through rounding.
-        timesteps = timesteps.round() if scheduler.use_karras_sigmas else np.floor(timesteps + 1e-6)
+        timesteps = timesteps.round() if scheduler.use_karras_sigmas else np.floor(timesteps)
     ends_in_first_order = (
         scheduler.euler_at_final
         or scheduler.final_sigmas_type == "zero"
@@ -193,7 +192,8 @@ def _signal(sigma: float) -> float:
 
 
 def _all_sigmas(scheduler: Scheduler) -> Array:
-    return np.sqrt(1 / np.array(scheduler.alphas_cumprod) - 1)
+    alphas = np.array(scheduler.alphas_cumprod, np.float32)
+    return np.sqrt((1 - alphas) / alphas, dtype=np.float32).astype(float)
 
 
 def _sigmas_at(scheduler: Scheduler, timesteps: Array) -> Array:
@@ -201,7 +201,9 @@ def _sigmas_at(scheduler: Scheduler, timesteps: Array) -> Array:
 
 
 def _timesteps_at(scheduler: Scheduler, sigmas: Array) -> Array:
-    return np.interp(np.log(sigmas), np.log(_all_sigmas(scheduler)), np.arange(len(scheduler.alphas_cumprod)))
+    """The table is in float32 as in diffusers, since DPM++ cuts a timestep of 998.9999 to 998."""
+    table = np.log(_all_sigmas(scheduler).astype(np.float32))
+    return np.interp(np.log(sigmas), table, np.arange(len(table)))
 
 
 def _spread_sigmas(scheduler: Scheduler, sigmas: Array, count: int) -> Array | None:

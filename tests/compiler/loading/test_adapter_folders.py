@@ -1,0 +1,72 @@
+"""An adapter's folder as a source, against peft running it unmerged."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from tests.helpers.adapters import save_adapter
+from tests.pipelines.language.families import build, byte_tokenizer
+from xpuc import XpucError
+from xpuc.compiler.loading.load import load_model
+
+IDS = torch.arange(3, 15).view(2, 6)
+
+
+def saved(model, folder, kind=None, **options):
+    model.save_pretrained(folder)
+    return (kind or type(model)).from_pretrained(folder, **options)
+
+
+def assert_merged(folder, adapted):
+    loaded = load_model(folder)
+    torch.testing.assert_close(loaded.model(IDS).logits, adapted(IDS).logits, atol=1e-4, rtol=1e-4)
+    return loaded
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("llama", {"target_modules": "all-linear", "use_rslora": True, "rank_pattern": {"q_proj": 2}}),
+        ("llama", {"target_modules": ["q_proj", "embed_tokens"], "use_dora": True}),
+        ("llama", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("llama", {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}),
+        ("llama", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("gemma3_text", {"target_modules": ["embed_tokens"]}),
+        ("gpt2", {"target_modules": ["c_proj", "wte", "lm_head"]}),
+    ],
+)
+def test_an_adapter_is_merged_into_the_base_that_it_names(tmp_path, family, config):
+    base = saved(build(family, tie_word_embeddings=True), tmp_path / "base")
+    assert_merged(tmp_path / "lora", save_adapter(base, tmp_path / "lora", task_type="CAUSAL_LM", **config))
+
+
+def test_it_may_bring_a_tokenizer_more_tokens_and_pickled_weights(tmp_path):
+    base, folder = saved(build("llama", tie_word_embeddings=True), tmp_path / "base"), tmp_path / "lora"
+    base.resize_token_embeddings(base.config.vocab_size + 3, mean_resizing=False)
+    adapted = save_adapter(base, folder)
+    byte_tokenizer().save_pretrained(folder)
+    torch.save(load_file(file := folder / "adapter_model.safetensors"), folder / "adapter_model.bin")
+    file.unlink()
+    assert assert_merged(folder, adapted).tokenizer.chat_template
+
+
+def test_it_may_bring_a_head(tmp_path):
+    config = transformers.DistilBertConfig(vocab_size=20, dim=8, n_layers=1, n_heads=2, hidden_dim=8)
+    kind = transformers.AutoModelForSequenceClassification
+    base = saved(transformers.DistilBertForMaskedLM(config), tmp_path / "base", kind, num_labels=3)
+    adapted = save_adapter(base, tmp_path / "lora", task_type="SEQ_CLS", target_modules=["q_lin"])
+    assert_merged(tmp_path / "lora", adapted)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [(None, "does not name its base"), ("/gone/base", "a folder which is not there")]
+)
+def test_a_missing_base_is_named(tmp_path, name, cause):
+    save_adapter(build("llama"), tmp_path)
+    file = tmp_path / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": name}))
+    with pytest.raises(XpucError, match=cause):
+        load_model(tmp_path)
