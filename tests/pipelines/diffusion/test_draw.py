@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -63,7 +64,9 @@ def test_it_draws_what_diffusers_does(model, pipeline, size, negative, guidance)
     ("name", "kind"), [("euler", "EulerDiscrete"), ("ddim", "DDIM"), ("dpm++", "DPMSolverMultistep")]
 )
 def test_a_scheduler_can_be_chosen(model, pipeline, folder, monkeypatch, name, kind):
-    scheduler = getattr(diffusers, f"{kind}Scheduler").from_pretrained(folder / "scheduler", clip_sample=False)
+    scheduler = getattr(diffusers, f"{kind}Scheduler").from_pretrained(
+        folder / "scheduler", clip_sample=False
+    )
     monkeypatch.setattr(pipeline, "scheduler", scheduler)
     wanted = drawn_by_diffusers(pipeline, PROMPT, noise(), num_inference_steps=4)
     assert_same_image(model.generate(PROMPT, steps=4, latents=noise(), scheduler=name), wanted)
@@ -140,16 +143,30 @@ def edit(file, **changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
+OLDER_NAMES = {
+    "vae": {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"},
+    "text_encoder": {r"^(text_model\.)?": "text_model."},
+    "safety_checker": {r"^(vision_model\.)+": "vision_model.vision_model."},
+}
+
+
 def test_an_older_folder_in_fp16_is_read(pipeline, tmp_path):
     tiny_pipeline(safety_checker=True).to(torch.float16).save_pretrained(tmp_path, variant="fp16")
     (tmp_path / "tokenizer/tokenizer.json").unlink()
     (tmp_path / "tokenizer/vocab.json").write_text(json.dumps(VOCABULARY))
     (tmp_path / "tokenizer/merges.txt").write_text("#version: 0.2\n")
     edit(tmp_path / "model_index.json", feature_extractor=["transformers", "CLIPFeatureExtractor"])
+    for part, renamings in OLDER_NAMES.items():
+        (file,) = (tmp_path / part).glob("*.safetensors")
+        tensors = load_file(file)
+        for new, old in renamings.items():
+            tensors = {re.sub(new, old, name): each for name, each in tensors.items()}
+        save_file(tensors, file, {"format": "pt"})
     found = load_model(tmp_path).model
     assert found.tokenizer.backend_tokenizer.encode(PROMPT).ids == pipeline.tokenizer(PROMPT).input_ids
-    assert torch.equal(found.unet.conv_in.weight, pipeline.unet.conv_in.weight.half().float())
-    assert found.safety_checker is not None
+    for part in ("unet", *OLDER_NAMES):
+        wanted = {name: each.half().float() for name, each in getattr(pipeline, part).state_dict().items()}
+        torch.testing.assert_close(dict(getattr(found, part).state_dict()), wanted, atol=0, rtol=0)
 
 
 def drop_a_weight(file):
