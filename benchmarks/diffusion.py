@@ -34,9 +34,7 @@ _PROGRAM, _CONFIG = "unet.xpu", "unet.json"
 _ENTRIES = {NATIVE_STEP: "the model's own size", STEP: "any size"}
 
 
-def prepare(
-    folder: Path, shape: dict[str, Any] = SHAPE, target: str = gpu.TARGET, precision: str = "fp16"
-) -> None:
+def prepare(folder: Path, shape: dict[str, Any] = SHAPE, target: str = gpu.TARGET) -> None:
     """As `xpuc compile` makes them of a folder whose values all fit fp16."""
     from xpuc.api import fewer_collections
     from xpuc.compiler.diffusion.build import step_sources
@@ -48,7 +46,7 @@ def prepare(
     unet.load_state_dict(zeros, assign=True)
     sources = step_sources(unet, _SCALE, {"context": torch.zeros(2, _TOKENS, shape["cross_attention_dim"])})
     with fewer_collections(), mock.patch("xpuc.compiler.pipeline.mark_wide_calls"):
-        artifact = compile_model(sources, CompileOptions([target], precision=precision))
+        artifact = compile_model(sources, CompileOptions([target], precision="fp16"))
     save_programs(artifact, folder / _PROGRAM)
     (folder / _CONFIG).write_text(json.dumps(shape))
 
@@ -146,11 +144,3 @@ def gpu_prepare_command(folder: Path) -> None:
 @click.option("--profile", "profiles", is_flag=True, help="Also print the time of each kernel.")
 def gpu_command(folder: Path, profiles: bool) -> None:
     run(folder, profiles=profiles)
-
-
-@main.command("cpu", help="Time a step on the CPU, in fp32. The programs are kept in FOLDER.")
-@_folder
-def cpu_command(folder: Path) -> None:
-    if not (folder / _PROGRAM).exists():
-        prepare(folder, target="cpu", precision="fp32")
-    run(folder, "cpu", "cpu")

@@ -71,6 +71,7 @@ EVERY = ["plain.0", "plain.1", "places", "conv"]
         {"target_modules": ["plain.0"], "lora_bias": True, "bias": "all", "modules_to_save": ["norm"]},
     ],
 )
+@pytest.mark.sweep(every=2)
 def test_an_adapter_is_added_at_load(net, artifact, tmp_path, config):
     wanted = save_adapter(net, tmp_path, **config)(IDS)
     assert (wanted - net(IDS)).abs().max() > 0.1

@@ -38,6 +38,7 @@ def assert_merged(folder, adapted):
         ("gpt2", {"target_modules": ["c_proj", "wte", "lm_head"]}),
     ],
 )
+@pytest.mark.sweep(every=3)
 def test_an_adapter_is_merged_into_the_base_that_it_names(tmp_path, family, config):
     base = saved(build(family, tie_word_embeddings=True), tmp_path / "base")
     assert_merged(tmp_path / "lora", save_adapter(base, tmp_path / "lora", task_type="CAUSAL_LM", **config))

@@ -114,6 +114,7 @@ def test_bad_input_is_refused(model, options, cause):
 @pytest.mark.parametrize(
     ("margin", "care", "is_flagged"), [(-3e-3, 1, True), (3e-3, 1, False), (3e-3, -1, True)]
 )
+@pytest.mark.sweep(every=3)
 def test_the_safety_checker_flags_what_that_of_diffusers_does(path, pipeline, margin, care, is_flagged):
     """Its threshold is set just beside the image's score, so the image must be resized as it is there."""
     checker, latents = pipeline.safety_checker, noise(16, 12)
@@ -133,6 +134,7 @@ def test_the_safety_checker_flags_what_that_of_diffusers_does(path, pipeline, ma
             assert_same_image(model.generate(PROMPT, steps=2, latents=latents), np.asarray(image))
 
 
+@pytest.mark.slow
 def test_the_command_writes_the_image(cli, model, path):
     cli(f"draw {path} cat -o out.png --steps 2 --seed 3 --height 24 --device cpu")
     np.testing.assert_array_equal(Image.open("out.png"), model.generate("cat", steps=2, seed=3, height=24))

@@ -80,6 +80,7 @@ def make(kind, **config):
 @pytest.mark.parametrize(
     ("kind", "config"), [(kind, each) for kind, configs in CONFIGS.items() for each in ({}, *configs)]
 )
+@pytest.mark.sweep(every=3)
 def test_a_scheduler_follows_its_config(kind, config):
     for spacing in ("linspace", "leading", "trailing"):
         scheduler = make(kind, timestep_spacing=spacing, steps_offset=1, **config)

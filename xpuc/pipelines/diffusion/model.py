@@ -189,7 +189,6 @@ class ImageGenerator(AbstractContextManager["ImageGenerator"]):
         return slots
 
     def _decode(self, slots: Any) -> Array:
-        image: Array
         image, is_finite = self._model.entry(DECODE)(slots)
         if not is_finite:
             raise XpucError("the image's values are not finite", f"use less guidance, or {_WIDER}")
@@ -203,7 +202,7 @@ class ImageGenerator(AbstractContextManager["ImageGenerator"]):
                 raise FlaggedImageError(
                     "the model's safety checker has flagged the image", "try another prompt or seed"
                 )
-        return image
+        return np.asarray(image)
 
     def _shape_of(self, entry: str, place: int) -> list[Any]:
         return list(self._model.entries[entry].inputs[place].shape)

@@ -193,7 +193,7 @@ def _signal(sigma: float) -> float:
 
 def _all_sigmas(scheduler: Scheduler) -> Array:
     alphas = np.array(scheduler.alphas_cumprod, np.float32)
-    return np.sqrt((1 - alphas) / alphas, dtype=np.float32).astype(float)
+    return np.array(np.sqrt((1 - alphas) / alphas), float)
 
 
 def _sigmas_at(scheduler: Scheduler, timesteps: Array) -> Array:

@@ -40,7 +40,8 @@ def load_diffusers(place: Path | str) -> Loaded | None:
     if (kind := index.get("_class_name")) not in PIPELINES:
         raise other_pipeline_error(f"{repository}, a {kind},")
     with importing_diffusers():
-        import diffusers
+        diffusers = importlib.import_module("diffusers")
+    parts: tuple[str, ...]
     options: dict[str, Any]
     if kind == PIPELINES[1]:
         parts = (*_PARTS, "tokenizer_2", "text_encoder_2")
