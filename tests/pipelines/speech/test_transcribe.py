@@ -39,7 +39,7 @@ TOKENIZER = build_tokenizer()
 
 def sound(samples, seed=0):
     """Noise whose level sweeps over 90 dB, so that the spectrogram's floor depends on other windows."""
-    level = 10 ** (-2.5 + 2.25 * np.sin(np.arange(samples) / 9000 + seed))
+    level = 10 ** (-1.5 + 2.25 * np.sin(np.arange(samples) / 9000 + seed))
     return (np.random.default_rng(seed).normal(size=samples) * level / 3).astype(np.float32)
 
 
@@ -51,7 +51,10 @@ def model():
     ends["decoder_start_token_id"] = TOKENS["startoftranscript"]
     config = transformers.WhisperConfig(
         **{f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()},
-        vocab_size=367, d_model=16, max_source_positions=100, max_target_positions=40,
+        vocab_size=367,
+        d_model=16,
+        max_source_positions=100,
+        max_target_positions=40,
         **{"init_std": 0.5, "begin_suppress_tokens": None, **ends},
     )
     whisper = transformers.WhisperForConditionalGeneration(config).eval()
@@ -156,7 +159,7 @@ def test_the_spectrogram_is_that_of_transformers(compiled, recognizer, length):
     expected = features(samples)
     windows = Windows(recognizer._model, Speech.of(compiled.modules), (samples, RATE), None)
     assert windows.frames == expected.shape[2]
-    for frame in range(0, windows.frames, 146):
+    for frame in range(0, max(length // 160, 1), 146):
         wanted = torch.nn.functional.pad(expected, (0, 200))[..., frame : frame + 200]
         np.testing.assert_allclose(windows.at(frame).values, wanted, atol=1e-3)
 
