@@ -10,7 +10,9 @@ from benchmarks import (
     batching,
     compilation,
     cpu,
+    diffusion,
     dynamic,
+    embedding,
     emulator,
     experts,
     gpu,
@@ -222,5 +224,7 @@ def gpu_command(folder: Path, inductor: bool) -> None:
     workloads.run(folder)
 
 
+main.add_command(diffusion.main)
+main.add_command(embedding.embedding_command)
 main.add_command(training.main)
 main()

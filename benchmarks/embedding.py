@@ -82,7 +82,3 @@ def embedding_command(folder: Path, rounds: int) -> None:
             assert error < 1e-5, f"the embeddings are off by {error:.1e}"
             ours, *theirs = (len(found) * 1e3 / ms for ms in median_times(calls, rounds, repeats=1))
             print_row(name, *(f"{rate:.0f}" for rate in (ours, *theirs)), f"{ours / max(theirs):.2f}")
-
-
-if __name__ == "__main__":
-    embedding_command()

@@ -6,22 +6,30 @@ import inspect
 import itertools
 import json
 import re
+import subprocess
+from contextlib import ExitStack
 from dataclasses import MISSING, fields, is_dataclass
 from pathlib import Path
 from unittest import mock
 
 import click
 import numpy as np
+import openai
 import pytest
+import soundfile
 import torch
 import torch.distributed
 import transformers
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 import xpuc
+import xpuc.serving
 from benchmarks import chart
 from tests.compiler.loading.test_scripted_control_flow import Halving
+from tests.helpers.adapters import save_adapter
+from tests.helpers.diffusion import tiny_pipeline
 from tests.helpers.emulator import require_emulator
 from tests.helpers.level_zero import require_test_driver
 from tests.helpers.manual import (
@@ -36,8 +44,11 @@ from tests.helpers.manual import (
     sections,
     shows,
 )
+from tests.helpers.tools import require_program
 from tests.helpers.vulkan import require_vulkan
+from tests.pipelines.embedding.folders import save_embedder, save_plain
 from tests.pipelines.language.families import build, byte_tokenizer
+from tests.serving.servers import in_thread
 from xpuc.cli import main
 from xpuc.compiler import options
 from xpuc.compiler.frontend.decompositions import COMPOSITE_RULES
@@ -207,16 +218,77 @@ def test_page_training(run_page, tmp_path):
 
 
 def test_page_language_models(run_page, monkeypatch):
-    model, tokenizer = build("gpt2", num_hidden_layers=1), byte_tokenizer()
+    model, tokenizer = build("gpt2", num_hidden_layers=1, max_position_embeddings=640), byte_tokenizer()
     fake_hub(monkeypatch, model)
-    printed = run_page().printed
+    session = run_page()
+    assert session["reply"]["answer"] in ("yes", "no") and session["call"].name == "weather"
     messages = [{"role": "user", "content": "Name three rivers."}]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     expected = model.generate(**prompt, do_sample=False, max_new_tokens=8)[0, prompt["input_ids"].shape[1] :]
     with xpuc.load_language_model("smollm2.xpu") as loaded:
         answer = loaded.generate(messages)
-        assert printed.endswith("".join(answer))
+        assert session.printed.endswith("".join(answer))
     assert answer.tokens[:8] == expected.tolist()
+
+
+@pytest.mark.slow
+def test_page_embeddings(run_page, monkeypatch):
+    folders = {
+        "sentence-transformers/all-MiniLM-L6-v2": save_embedder("embedder"),
+        "cross-encoder/ms-marco-MiniLM-L6-v2": save_plain(
+            "ranker", transformers.BertForSequenceClassification, num_labels=1
+        ),
+    }
+    load_folder = load._load_pretrained
+    monkeypatch.setattr(load, "_load_pretrained", lambda name, *rest: load_folder(Path(folders[name]), *rest))
+    Path("texts.txt").write_text("A cat sleeps on the sofa.\n")
+    session = run_page()
+    np.testing.assert_allclose(np.load("vectors.npy"), session["vectors"][:1], atol=1e-5)
+    assert session["index"] == session["scores"].argmax()
+
+
+@pytest.mark.slow
+def test_page_serving(run_page, monkeypatch):
+    model = build("llama", num_hidden_layers=1)
+    xpuc.compile(model, tokenizer=byte_tokenizer()).save("smollm2.xpu")
+    xpuc.compile(save_embedder("embedder")).save("minilm.xpu")
+    with ExitStack() as stack:
+
+        def serve(paths, **options):
+            client = stack.enter_context(in_thread(*paths)).client
+            monkeypatch.setattr(openai, "OpenAI", lambda **given: client)
+
+        monkeypatch.setattr(xpuc.serving, "serve", serve)
+        session = run_page()
+    assert session["chunk"].choices[0].finish_reason and len(session["vector"]) == 16
+
+
+@pytest.mark.slow
+def test_page_speech(run_page):
+    speak = [require_program("espeak-ng"), "-v", "en-us", "-s", "140", "-w", "talk.wav"]
+    subprocess.run([*speak, "Hello, this is a test of speech recognition."], check=True)
+    soundfile.write("talk.mp3", *soundfile.read("talk.wav"))
+    session = run_page()
+    assert "speech recognition" in session["result"].text
+    assert session["whole"] == session["result"]
+    assert Path("talk.srt").read_text() == session["result"].format("srt")
+
+
+@pytest.mark.slow
+def test_page_images(run_page):
+    tiny_pipeline().save_pretrained("stable-diffusion-v1-5")
+    run_page()
+    assert Image.open("lighthouse.png").size == (16, 16)
+
+
+@pytest.mark.slow
+def test_page_adapters(run_page):
+    (base := build("llama")).save_pretrained("my-base")
+    byte_tokenizer().save_pretrained("my-base")
+    save_adapter(type(base).from_pretrained("my-base"), "my-lora", target_modules="all-linear")
+    printed = run_page().printed
+    with xpuc.load_language_model("tuned.xpu") as model:
+        assert "".join(model.generate("Hello", max_new_tokens=8)) in printed
 
 
 def test_page_quantization(run_page):
@@ -336,7 +408,7 @@ def test_shown_output_must_match_whole_lines_in_order():
 
 def test_no_block_escapes_the_tests_by_its_language():
     languages = {language for page in PAGES.values() for language, _ in blocks(page)}
-    assert languages <= {"python", "sh", "output", "text", "dockerfile"}
+    assert languages <= {"python", "sh", "output", "text", "dockerfile", "nginx", "yaml"}
 
 
 def test_commands_that_are_not_run_name_what_exists():
@@ -403,14 +475,15 @@ def members_of(kind):
 
 
 PUBLIC = {f"xpuc.{name}": getattr(xpuc, name) for name in xpuc.__all__ if name != "__version__"} | {
-    "xpuc.torch.distributed.DataParallel": DataParallel
+    "xpuc.torch.distributed.DataParallel": DataParallel,
+    "xpuc.serving.Server": xpuc.serving.Server,
 }
 
 
 @pytest.mark.parametrize(("name", "public"), [*PUBLIC.items(), ("xpuc.LanguageModel", Generation)])
 def test_the_api_reference_is_complete(name, public):
     text = " ".join(sections(PAGES["api.md"])[f"`{name}`"].split())
-    if inspect.isfunction(public) or public in (xpuc.Entry, DataParallel):
+    if inspect.isfunction(public) or public in (xpuc.Entry, DataParallel, xpuc.serving.Server):
         assert spelled(public.__name__, public) in text
         assert [each for each in inspect.signature(public).parameters if f"`{each}`" not in text] == []
     for member in members_of(public) if inspect.isclass(public) else ():

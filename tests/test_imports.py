@@ -55,9 +55,10 @@ def test_a_layer_imports_only_those_below_it(layer):
 
 def test_the_runtime_needs_only_the_plain_install():
     packages = {name.split(".")[0] for layer in LAYERS[: LAYERS.index("ir")] for name in imports_of(layer)}
-    for_text = {"jinja2", "tokenizers"}
-    assert packages - sys.stdlib_module_names == {"ml_dtypes", "msgspec", "numpy", "rich", "xpuc", *for_text}
-    result = python(f"import sys, xpuc.cli; assert not {for_text} & sys.modules.keys()")
+    for_text = {"huggingface_hub", "jinja2", "llguidance", "sentencepiece", "tokenizers"}
+    optional = {*for_text, "PIL", "prometheus_client", "soundfile", "soxr", "starlette", "uvicorn"}
+    assert packages - sys.stdlib_module_names == {"ml_dtypes", "msgspec", "numpy", "rich", "xpuc", *optional}
+    result = python(f"import sys, xpuc.cli; assert not {optional} & sys.modules.keys()")
     assert result.returncode == 0, result.stderr
 
 
@@ -85,15 +86,21 @@ def test_the_public_names():
         "Artifact",
         "CompiledModel",
         "DeviceTensor",
+        "Embedder",
         "Entry",
+        "ImageGenerator",
         "LanguageModel",
+        "SpeechRecognizer",
         "TrainingModel",
         "XpucError",
         "__version__",
         "compile",
         "compile_training",
         "load_compiled",
+        "load_embedder",
+        "load_image_generator",
         "load_language_model",
+        "load_speech_recognizer",
     }
     assert all(hasattr(xpuc, name) for name in xpuc.__all__)
     visible = {name for name, value in vars(xpuc).items() if name[0] != "_" and not ismodule(value)}

@@ -70,8 +70,8 @@ def compile(
         trust: Let a file run code of its own as it loads.
         mode: For a file that does not show its mode: `eval` turns dropout and batch statistics off, and
             `saved` leaves them as they were saved.
-        tokenizer: For a causal language model of transformers, which without inputs is compiled for
-            generating text. One from a folder or the hub brings its own.
+        tokenizer: For a model of transformers in memory, which without inputs is compiled for generating,
+            transcribing or embedding text. One from a folder or the hub brings its own.
         context_length: The most tokens that such a model can hold in one text, its prompt included.
         cache_length: The tokens that its KV cache holds, for all texts together.
         entries: Further entry points of a module by name, which share its weights and state. Without

@@ -275,7 +275,7 @@ def test_a_constant_size_beyond_int64_is_saved_as_an_expression(path):
 
 
 def test_the_members_of_a_later_pipeline_are_kept(path):
-    members = {"speech.json": b'{"rate":16000}', "filters.bin": bytes(9)}
+    members = {"vocoder.json": b'{"rate":16000}', "filters.bin": bytes(9)}
     replace(affine(), modules=MODULES | members).save(path)
     assert Artifact.load(path).modules == MODULES | members
 

@@ -291,6 +291,7 @@ def load_embedder(
     target: str | None = None,
     weights: Checkpoint | None = None,
     *,
+    adapter: PathLike | None = None,
     threads: int | None = None,
 ) -> Embedder:
     """Load a model that embeds texts, or a cross-encoder. The arguments are those of `load_compiled`."""
@@ -311,7 +312,9 @@ def load_embedder(
     if settings.result not in result.keys:
         raise XpucError(f"{shown} has no result {settings.result!r} to read", "compile it again")
     with ExitStack() as stack:
-        model = stack.enter_context(load_compiled(artifact, device, target, weights, threads=threads))
+        model = stack.enter_context(
+            load_compiled(artifact, device, target, weights, adapter=adapter, threads=threads)
+        )
         embedder = Embedder(model, artifact, settings)
         stack.pop_all()
     return embedder

@@ -32,7 +32,9 @@ def importing_compiler() -> Iterator[None]:
 
 
 def importing_generation() -> AbstractContextManager[None]:
-    return _importing("working with text", "generate", ("jinja2", "llguidance", "tokenizers"))
+    return _importing(
+        "working with text", "generate", ("jinja2", "llguidance", "sentencepiece", "tokenizers")
+    )
 
 
 def importing_speech() -> AbstractContextManager[None]:

@@ -116,7 +116,7 @@ def test_a_causal_model_without_inputs_is_compiled_for_generation(cli):
     config = transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=2, n_positions=32)
     transformers.GPT2LMHeadModel(config).save_pretrained("model")
     assert "positions end at 32" in cli("compile model --context-length 33", status=1).stderr
-    assert "is given no inputs" in cli("compile model --context-length 16 --input 1x4", status=1).stderr
+    assert "without inputs" in cli("compile model --context-length 16 --input 1x4", status=1).stderr
 
 
 def test_a_model_that_returns_a_cache_is_told_how_to_stop():

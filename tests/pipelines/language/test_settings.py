@@ -158,3 +158,14 @@ def test_damaged_settings_are_refused(with_settings):
     damaged = replace(artifact, modules={**artifact.modules, SETTINGS: b'{"min_length": "a"}'})
     with pytest.raises(xpuc.XpucError, match=r"damaged: generation\.json\.min_length"):
         xpuc.load_language_model(damaged, device="cpu")
+
+
+@pytest.mark.parametrize("beams", [2, 5])
+def test_a_beam_search(with_settings, beams):
+    twin, artifact = with_settings(num_beams=beams, length_penalty=0.5)
+    expected = greedy(twin, PROMPT, max_new_tokens=40)
+    assert generate(artifact, PROMPT, max_new_tokens=40).tokens == expected
+
+    stop = [letter for letter in TOKENIZER.decode(expected) if letter.isascii() and letter.isalnum()][-1]
+    stopped = generate(artifact, PROMPT, max_new_tokens=40, stop=stop)
+    assert stopped.tokens == greedy(twin, PROMPT, max_new_tokens=40, stop_strings=[stop])

@@ -41,6 +41,8 @@ class Grammar:
 
         self._tokenizer = tokenizer
         self._matcher: Any = LLMatcher(tokenizer.guidance, f"start: {' | '.join(alternatives)}", log_level=0)
+        # The first mask may take seconds, which the other texts of a batch must not wait for.
+        self._matcher.compute_logit_bias()
         self._check()
 
     def allowed(self, count: int) -> Array | None:

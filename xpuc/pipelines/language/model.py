@@ -39,6 +39,7 @@ def load_language_model(
     target: str | None = None,
     weights: Checkpoint | None = None,
     *,
+    adapter: PathLike | None = None,
     threads: int | None = None,
 ) -> "LanguageModel":
     """Load a compiled language model onto a device. The arguments are those of `load_compiled`."""
@@ -61,7 +62,7 @@ def load_language_model(
         encoder,
         settings.clean_up_tokenization_spaces,
     )
-    model = load_compiled(artifact, device, target, weights, threads=threads)
+    model = load_compiled(artifact, device, target, weights, adapter=adapter, threads=threads)
     decoder = (
         SourceDecoder(model, decoding) if decoding else decoder_for(model, artifact, language.context_length)
     )

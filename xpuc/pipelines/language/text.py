@@ -44,7 +44,10 @@ class Tokenizer:
         with _reporting("the artifact's tokenizer fails on the prompt"):
             if self._encoder:
                 return self._encoder(text, add_special_tokens)
-            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+            # Unlike `encode`, this lets other threads run.
+            return list(
+                self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+            )
 
     @cached_property
     def guidance(self) -> Any:

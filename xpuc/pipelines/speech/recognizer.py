@@ -42,6 +42,7 @@ def load_speech_recognizer(
     target: str | None = None,
     weights: Checkpoint | None = None,
     *,
+    adapter: PathLike | None = None,
     threads: int | None = None,
 ) -> "SpeechRecognizer":
     """Load a compiled speech model onto a device. The arguments are those of `load_compiled`."""
@@ -55,7 +56,7 @@ def load_speech_recognizer(
         )
     settings = Settings.from_bytes(artifact.modules.get(SETTINGS, b"{}"))
     tokenizer = Tokenizer(artifact.modules[TOKENIZER], split_special_tokens=True)
-    model = load_compiled(artifact, device, target, weights, threads=threads)
+    model = load_compiled(artifact, device, target, weights, adapter=adapter, threads=threads)
     return SpeechRecognizer(model, tokenizer, speech, decoding, settings)
 
 

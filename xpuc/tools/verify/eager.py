@@ -179,7 +179,7 @@ def reference_for(entry: str, artifact: Artifact, model: Model) -> Model:
 
         cache = next(weight for weight in manifest.weights if weight.mutable)
         return with_cache(model, context, getattr(torch, cache.dtype), cache.shape[2] - 1)
-    if Language.member in artifact.modules:
+    if Language.member in artifact.modules and entry != MAIN:
         raise XpucError(
             "the artifact generates text, and the model is not a causal language model",
             "give the Hugging Face folder or the hf:NAME that it was compiled from",
