@@ -21,6 +21,8 @@ from benchmarks import (
     large_model,
     operators,
     overhead,
+    seq2seq,
+    speech,
     startup,
     training,
     workloads,
@@ -154,6 +156,25 @@ main.command("batching-gpu-prepare", help="Write the same programs for a GPU to 
     _folder(batching.prepare_gpu)
 )
 main.command("batching-gpu", help="Time the programs in FOLDER.")(_folder(batching.run_gpu))
+
+
+_names = click.argument("names", nargs=-1)
+
+
+@main.command("seq2seq", help=seq2seq.__doc__)
+@_names
+@_kept
+def seq2seq_command(names: tuple[str, ...], folder: Path) -> None:
+    seq2seq.run(names or seq2seq.MODELS, (1, 4), folder)
+
+
+@main.command("speech", help=speech.__doc__)
+@_names
+@_kept
+@click.option("--beams", multiple=True, default=[1], show_default=True)
+@click.option("--audio", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+def speech_command(names: tuple[str, ...], folder: Path, beams: tuple[int, ...], audio: Path | None) -> None:
+    speech.run(names or speech.MODELS, beams, folder, audio)
 
 
 @main.command("experts", help=experts.__doc__)

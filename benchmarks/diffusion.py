@@ -21,8 +21,9 @@ from benchmarks import gpu
 from benchmarks.models import relative_error
 from benchmarks.timing import median_times, print_row
 from benchmarks.weightless import save_programs
+from xpuc.format.pipelines import Scheduler
+from xpuc.pipelines.diffusion.names import NATIVE_STEP, STEP
 from xpuc.pipelines.diffusion.schedulers import SLOTS, plan_steps
-from xpuc.pipelines.diffusion.settings import NATIVE_STEP, STEP, Scheduler
 from xpuc.tools.measure.subject import Request
 from xpuc.tools.measure.text import format_profile
 from xpuc.tools.measure.timing import profile

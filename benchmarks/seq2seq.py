@@ -1,18 +1,21 @@
-"""Text to text beside transformers' `generate` on the CPU, in float32: `python -m benchmarks.seq2seq`.
+"""Text to text beside transformers' `generate` on the CPU, in float32.
 
 A time is that of a whole request, from text to text.
 """
 
-import argparse
 import os
-import tempfile
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+import transformers
+
 import xpuc
 from benchmarks.timing import median_times, print_row
 
+MODELS = ("google-t5/t5-small", "google/flan-t5-small")
 ARTICLE = (
     "The committee met on Tuesday morning to discuss the new budget. Several members thought that the "
     "plan was too expensive, and asked for more time to study it. The chairman explained that the old "
@@ -30,13 +33,6 @@ _PROMPTS = {
     "summarize": f"summarize: {ARTICLE}",
 }
 _MAX_NEW_TOKENS = 64
-
-
-def add_common_options(parser: argparse.ArgumentParser, models: list[str], beams: list[int]) -> None:
-    parser.add_argument("--models", nargs="+", default=models, metavar="NAME")
-    parser.add_argument("--beams", nargs="+", type=int, default=beams, metavar="N")
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--artifacts", type=Path, metavar="DIR", help="keep what is compiled, for later runs")
 
 
 def threads() -> int:
@@ -65,46 +61,26 @@ def _peer_tokens(peer: Any, tokenizer: Any, prompt: str, beams: int) -> list[int
     return list(tokens[1:].tolist())
 
 
-def _compare(name: str, model: xpuc.LanguageModel, options: argparse.Namespace) -> None:
-    import torch
-    import transformers
-
+def _compare(name: str, model: xpuc.LanguageModel, widths: Sequence[int]) -> None:
     torch.set_num_threads(threads())
     peer = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     for task, prompt in _PROMPTS.items():
-        for beams in options.beams:
+        for beams in widths:
             calls = [
                 partial(_peer_tokens, peer, tokenizer, prompt, beams),
                 partial(_our_tokens, model, prompt, beams),
             ]
             expected, found = (call() for call in calls)
-            theirs, ours = median_times(calls, options.rounds, 1)
+            theirs, ours = median_times(calls, 3, 1)
             lengths = f"{len(tokenizer(prompt).input_ids)} to {len(found)}"
             times = f"{theirs:.0f}", f"{ours:.0f}", f"{theirs / ours:.2f}"
             print_row(name, task, lengths, beams, "yes" if found == expected else "no", *times)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add_common_options(parser, ["google-t5/t5-small", "google/flan-t5-small"], beams=[1, 4])
-    options = parser.parse_args()
-    print_row(
-        "Model",
-        "Task",
-        "Tokens",
-        "Beams",
-        "Same tokens",
-        "transformers, ms",
-        "xpuc, ms",
-        "Speed-up",
-        header=True,
-    )
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in options.models:
-            with xpuc.load_language_model(compiled(name, options.artifacts or Path(scratch)), "cpu") as model:
-                _compare(name, model, options)
-
-
-if __name__ == "__main__":
-    main()
+def run(models: Sequence[str], beams: Sequence[int], folder: Path) -> None:
+    columns = "Model", "Task", "Tokens", "Beams", "Same tokens", "transformers, ms", "xpuc, ms", "Speed-up"
+    print_row(*columns, header=True)
+    for name in models:
+        with xpuc.load_language_model(compiled(name, folder), "cpu") as model:
+            _compare(name, model, beams)

@@ -1,29 +1,31 @@
-"""Transcribing beside faster-whisper on the CPU: `python -m benchmarks.speech`.
+"""Transcribing beside faster-whisper on the CPU.
 
 Both get the same samples and the same settings, detect the language, and make timestamps. The audio is
 spoken by espeak-ng, unless `--audio` names a file.
 """
 
-import argparse
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-import soundfile
-import soxr
-
 import xpuc
-from benchmarks.seq2seq import ARTICLE, add_common_options, compiled, threads
+from benchmarks.seq2seq import ARTICLE, compiled, threads
 from benchmarks.timing import median_times, print_row
 
+MODELS = ("openai/whisper-tiny", "openai/whisper-base")
 _RATE = 16000
 _PRECISIONS = {"fp32": (None, "float32"), "int8": ("w8a8", "int8")}
 """What `quantize` and faster-whisper's `compute_type` are for each. Both round activations too."""
 
 
 def _samples(audio: Path | None) -> Any:
+    import soundfile
+    import soxr
+
     with tempfile.TemporaryDirectory() as folder:
         if audio is None:
             audio = Path(folder, "speech.wav")
@@ -51,39 +53,17 @@ def _peer_text(peer: Any, samples: Any, beams: int) -> str:
     return "".join(segment.text for segment in segments)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add_common_options(parser, ["openai/whisper-tiny", "openai/whisper-base"], beams=[1])
-    parser.add_argument("--precisions", nargs="+", choices=_PRECISIONS, default=list(_PRECISIONS))
-    parser.add_argument("--audio", type=Path)
-    options = parser.parse_args()
-    samples = _samples(options.audio)
+def run(models: Sequence[str], widths: Sequence[int], folder: Path, audio: Path | None = None) -> None:
+    samples = _samples(audio)
     print(f"{len(samples) / _RATE:.0f} s of audio, {threads()} threads\n")
     print_row("Model", "Precision", "Beams", "Words", "faster-whisper, s", "xpuc, s", "Speed-up", header=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = options.artifacts or Path(scratch)
-        for name in options.models:
-            for precision in options.precisions:
-                quantize, compute_type = _PRECISIONS[precision]
-                with xpuc.load_speech_recognizer(compiled(name, folder, quantize), "cpu") as model:
-                    peer = _peer(name, compute_type, folder)
-                    for beams in options.beams:
-                        calls = [
-                            partial(_peer_text, peer, samples, beams),
-                            partial(_our_text, model, samples, beams),
-                        ]
-                        words = " and ".join(str(len(call().split())) for call in calls)
-                        theirs, ours = (ms / 1e3 for ms in median_times(calls, options.rounds, 1))
-                        print_row(
-                            name,
-                            precision,
-                            beams,
-                            words,
-                            f"{theirs:.2f}",
-                            f"{ours:.2f}",
-                            f"{theirs / ours:.2f}",
-                        )
-
-
-if __name__ == "__main__":
-    main()
+    for name, (precision, (quantize, compute_type)) in product(models, _PRECISIONS.items()):
+        with xpuc.load_speech_recognizer(compiled(name, folder, quantize), "cpu") as model:
+            peer = _peer(name, compute_type, folder)
+            for beams in widths:
+                calls = [partial(_peer_text, peer, samples, beams), partial(_our_text, model, samples, beams)]
+                words = " and ".join(str(len(call().split())) for call in calls)
+                theirs, ours = (ms / 1e3 for ms in median_times(calls, 1, 1))
+                print_row(
+                    name, precision, beams, words, *(f"{each:.2f}" for each in (theirs, ours, theirs / ours))
+                )

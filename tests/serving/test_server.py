@@ -16,7 +16,7 @@ from openai.types import Model
 import xpuc
 from tests.serving.servers import NO_END, in_process, in_thread, wait_until
 from tests.serving.test_text import HELLO, chat, direct, with_schema
-from xpuc.pipelines.embedding import Embedding
+from xpuc.format.pipelines import Embedding
 from xpuc.pipelines.language.decoder import Decoder
 from xpuc.runtime.drivers.native import DEVICE_LOST_HINT
 from xpuc.serving import Server, limits

@@ -29,8 +29,8 @@ from xpuc.compiler.options import CompileOptions
 from xpuc.compiler.pipeline import compile_model
 from xpuc.format.artifact import Artifact
 from xpuc.format.manifest import MAIN
-from xpuc.format.pipelines import TOKENIZER
-from xpuc.pipelines.embedding import ACTIVATIONS, POOL, Embedding
+from xpuc.format.pipelines import TOKENIZER, Embedding
+from xpuc.pipelines.embedding import ACTIVATIONS, POOL
 
 _INPUTS = {"input_ids", "attention_mask", "token_type_ids", PROMPT_LENGTH}
 _UNLIMITED = 2**31
@@ -150,7 +150,7 @@ def _require_followed(transformer: Mapping[str, Any], tokenizing: Mapping[str, A
         raise _UnsupportedError("its texts go through a chat template, which xpuc cannot follow")
 
 
-def _activation(config: Any, whole: Mapping[str, Any]) -> str:
+def _activation(config: Any, whole: Mapping[str, Any]) -> Any:
     """Releases of sentence-transformers have kept it in three places."""
     path = (
         whole.get("activation_fn")

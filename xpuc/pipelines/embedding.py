@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from xpuc.format.artifact import Artifact
-from xpuc.format.pipelines import TOKENIZER, PipelineSettings
-from xpuc.format.schema import Int
+from xpuc.format.pipelines import TOKENIZER, Embedding
 from xpuc.format.weights import Checkpoint
 from xpuc.pipelines.load import load_compiled
 from xpuc.runtime.model import CompiledModel
@@ -38,28 +36,6 @@ ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
 
 _SORTED_TOGETHER = 16384
 """Texts. It bounds the memory for tokens, and how long progress stands still."""
-
-
-@dataclass(frozen=True)
-class Embedding(PipelineSettings):
-    """What it takes to embed texts or to score pairs. The tokenizer itself truncates and lower-cases."""
-
-    member: ClassVar[str] = "embedding.json"
-    result: Literal["sentence_embedding", "last_hidden_state", "logits"]
-    """The one to read: an embedding, the tokens' for the entry point `pool`, or a cross-encoder's."""
-    pad_token: Int | None = None
-    """It goes on the right. Without one, only texts of equal length share a batch."""
-    special_tokens: tuple[Int, ...] = ()
-    split_special_tokens: bool = False
-    prompts: dict[str, str] = field(default_factory=dict)
-    default_prompt: str = ""
-    activation: str = "Identity"
-    refusal: str = ""
-    """Why the folder's way with texts cannot be followed, though its model is compiled."""
-
-    def problems(self) -> Iterator[str]:
-        if self.activation not in ACTIVATIONS:
-            yield f"the activation {self.activation!r} is unknown"
 
 
 class Batching(NamedTuple):

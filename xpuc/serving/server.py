@@ -11,13 +11,11 @@ from typing import Any
 import uvicorn
 
 from xpuc.format.artifact import Artifact
-from xpuc.format.pipelines import Language
+from xpuc.format.pipelines import Diffusion, Embedding, Language, Speech
 from xpuc.pipelines.diffusion import load_image_generator
-from xpuc.pipelines.diffusion.settings import Diffusion
-from xpuc.pipelines.embedding import Embedding, load_embedder
+from xpuc.pipelines.embedding import load_embedder
 from xpuc.pipelines.language import load_language_model
 from xpuc.pipelines.speech import load_speech_recognizer
-from xpuc.pipelines.speech.settings import Speech
 from xpuc.serving.access import is_loopback
 from xpuc.serving.app import create_app
 from xpuc.serving.jobs import ServedModel

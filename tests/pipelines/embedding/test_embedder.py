@@ -26,9 +26,9 @@ from tests.pipelines.embedding.folders import (
 )
 from xpuc.compiler import embedding as compiler
 from xpuc.compiler.loading.load import load_model
-from xpuc.format.pipelines import TOKENIZER
+from xpuc.format.pipelines import TOKENIZER, Embedding
 from xpuc.pipelines import embedding
-from xpuc.pipelines.embedding import Batching, Embedding, cut_batches
+from xpuc.pipelines.embedding import Batching, cut_batches
 
 TEXTS = [
     "A cat sleeps.",

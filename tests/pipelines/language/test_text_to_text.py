@@ -25,8 +25,8 @@ from xpuc.compiler.seq2seq import build as building
 from xpuc.compiler.seq2seq import text as compiling
 from xpuc.compiler.seq2seq.pieces import save_pieces
 from xpuc.compiler.seq2seq.steps import entry_points
-from xpuc.pipelines.language.encoder_decoder import EncoderDecoder
-from xpuc.pipelines.language.pieces import PieceEncoder, Pieces
+from xpuc.format.pipelines import EncoderDecoder, Pieces
+from xpuc.pipelines.language.pieces import PieceEncoder
 from xpuc.pipelines.language.text import Tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:Recommended. pip install sacremoses")

@@ -16,7 +16,7 @@ import transformers
 
 import xpuc
 from xpuc.compiler.seq2seq import build as building
-from xpuc.pipelines.speech.settings import Speech
+from xpuc.format.pipelines import Speech
 from xpuc.pipelines.speech.windows import Windows
 
 RATE, WINDOW = 16000, 32000

@@ -16,17 +16,9 @@ from xpuc.compiler.loading.examples import Loaded
 from xpuc.compiler.options import CompileOptions
 from xpuc.compiler.pipeline import compile_model
 from xpuc.format.artifact import Artifact
+from xpuc.format.pipelines import Diffusion, SafetyCheck
+from xpuc.pipelines.diffusion.names import CHECK, DECODE, ENCODE, NATIVE_STEP, STEP, tokenizer_member
 from xpuc.pipelines.diffusion.schedulers import SLOTS, TERMS
-from xpuc.pipelines.diffusion.settings import (
-    CHECK,
-    DECODE,
-    ENCODE,
-    NATIVE_STEP,
-    STEP,
-    Diffusion,
-    SafetyCheck,
-    tokenizer_member,
-)
 from xpuc.support.errors import XpucError, warn_once
 
 PIPELINES = ("StableDiffusionPipeline", "StableDiffusionXLPipeline")

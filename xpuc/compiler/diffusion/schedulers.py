@@ -5,8 +5,8 @@ import math
 from dataclasses import fields
 from typing import Any
 
+from xpuc.format.pipelines import Scheduler
 from xpuc.format.schema import ManifestError, decode
-from xpuc.pipelines.diffusion.settings import Scheduler
 from xpuc.support.errors import XpucError
 from xpuc.support.wording import list_some
 

@@ -10,7 +10,7 @@ from xpuc.compiler.options import CompileOptions
 from xpuc.compiler.pipeline import compile_model
 from xpuc.format.artifact import Artifact
 from xpuc.format.manifest import MAIN
-from xpuc.pipelines.language.encoder_decoder import EncoderDecoder
+from xpuc.format.pipelines import EncoderDecoder
 from xpuc.pipelines.language.settings import Settings
 from xpuc.support.errors import XpucError, warn_once
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models
 
-from xpuc.format.pipelines import TOKENIZER
-from xpuc.pipelines.language.pieces import PIECES_MODEL, PieceEncoder, Pieces
+from xpuc.format.pipelines import TOKENIZER, Pieces
+from xpuc.pipelines.language.pieces import PIECES_MODEL, PieceEncoder
 from xpuc.support.errors import XpucError
 
 _TRIAL_TEXTS = ("Hello, World!", ">>fr<< It's  \N{LATIN SMALL LIGATURE FI}ne:\n3½ Äpfel, 猫 ", " the end")

@@ -18,7 +18,8 @@ from xpuc.compiler.frontend.capture.export import quiet
 from xpuc.compiler.frontend.capture.sources import summary_of
 from xpuc.compiler.frontend.eager.large_weights import LargeWeights
 from xpuc.format.manifest import DECODE
-from xpuc.pipelines.language.encoder_decoder import DECODE_BEAMS, ENCODE, EncoderDecoder
+from xpuc.format.pipelines import EncoderDecoder
+from xpuc.pipelines.language.encoder_decoder import DECODE_BEAMS, ENCODE
 from xpuc.pipelines.language.settings import MOST_BEAMS
 from xpuc.support.errors import XpucError, explaining
 

@@ -10,20 +10,11 @@ import numpy as np
 
 from xpuc.format.artifact import Artifact
 from xpuc.format.dtypes import Array
+from xpuc.format.pipelines import Diffusion, SafetyCheck, Scheduler
 from xpuc.format.tensors import to_array
 from xpuc.format.weights import Checkpoint, checked_seed
+from xpuc.pipelines.diffusion.names import CHECK, DECODE, ENCODE, NATIVE_STEP, STEP, tokenizer_member
 from xpuc.pipelines.diffusion.schedulers import SLOTS, Step, plan_steps
-from xpuc.pipelines.diffusion.settings import (
-    CHECK,
-    DECODE,
-    ENCODE,
-    NATIVE_STEP,
-    STEP,
-    Diffusion,
-    SafetyCheck,
-    Scheduler,
-    tokenizer_member,
-)
 from xpuc.pipelines.language.text import Tokenizer
 from xpuc.pipelines.load import load_compiled
 from xpuc.runtime.execution.memory import Fp16OverflowError

@@ -12,7 +12,7 @@ from itertools import pairwise
 import numpy as np
 
 from xpuc.format.dtypes import Array
-from xpuc.pipelines.diffusion.settings import Scheduler
+from xpuc.format.pipelines import Scheduler
 from xpuc.support.errors import XpucError
 
 SLOTS = 4

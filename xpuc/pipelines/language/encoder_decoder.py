@@ -1,16 +1,14 @@
 """Running a model whose decoder attends to a source, which its encoder reads once."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import repeat
-from typing import ClassVar
 
 import numpy as np
 
 from xpuc.format.dtypes import Array
 from xpuc.format.manifest import DECODE
-from xpuc.format.pipelines import PipelineSettings
-from xpuc.format.schema import Int
+from xpuc.format.pipelines import EncoderDecoder
 from xpuc.pipelines.language.decoder import Query
 from xpuc.runtime.execution.memory import Fp16OverflowError
 from xpuc.runtime.model import CompiledModel, with_executor
@@ -26,22 +24,6 @@ _WINDOW_STEP = 32
 _SOURCE_STEP = 8
 """The same for a source, whose padding costs more: it goes through the encoder."""
 _WIDER = "compile it with the precision bf16 or fp32"
-
-
-@dataclass(frozen=True)
-class EncoderDecoder(PipelineSettings):
-    """What it takes to call the entry points of an encoder-decoder model."""
-
-    member: ClassVar[str] = "encoder_decoder.json"
-    context_length: Int
-    """The most tokens in one sequence of the decoder."""
-    slots: Int
-    """How many tokens the KV cache of self-attention holds, for all beams together."""
-    start_token: Int
-
-    def problems(self) -> Iterator[str]:
-        if not 0 < self.context_length <= self.slots:
-            yield "the KV cache does not hold the decoder's context"
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,17 +9,17 @@ from typing import Any, Literal
 
 from xpuc.format.artifact import Artifact
 from xpuc.format.manifest import DECODE, PREFILL
-from xpuc.format.pipelines import TOKENIZER, Language
+from xpuc.format.pipelines import TOKENIZER, EncoderDecoder, Language, Pieces
 from xpuc.format.weights import Checkpoint
 from xpuc.pipelines.language.beams import beam_search
 from xpuc.pipelines.language.chat import Conversation, render_conversation
 from xpuc.pipelines.language.decoder import Decoder, decoder_for
-from xpuc.pipelines.language.encoder_decoder import EncoderDecoder, Source, SourceDecoder
+from xpuc.pipelines.language.encoder_decoder import Source, SourceDecoder
 from xpuc.pipelines.language.engine import Engine, Job
 from xpuc.pipelines.language.generation import Generation, Stops
 from xpuc.pipelines.language.grammar import Grammar, LazyGrammar, json_rule
 from xpuc.pipelines.language.logits import LogitsProcessor, Preferences, Sampler, check_count, check_number
-from xpuc.pipelines.language.pieces import PieceEncoder, Pieces
+from xpuc.pipelines.language.pieces import PieceEncoder
 from xpuc.pipelines.language.search import Choice, Chooser, Drafter, continuation, look_up
 from xpuc.pipelines.language.settings import SETTINGS, Settings
 from xpuc.pipelines.language.text import Tokenizer

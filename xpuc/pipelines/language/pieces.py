@@ -2,11 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import ClassVar
 
-from xpuc.format.pipelines import PipelineSettings
-from xpuc.format.schema import Int
+from xpuc.format.pipelines import Pieces
 from xpuc.support.errors import XpucError, explaining
 from xpuc.support.extras import importing_generation
 
@@ -14,21 +11,6 @@ PIECES_MODEL = "source.spm"
 """The archive member that holds SentencePiece's model."""
 
 _LANGUAGE_TAG = re.compile(r"(>>.*?<<)?(.*)", re.DOTALL)
-
-
-@dataclass(frozen=True)
-class Pieces(PipelineSettings):
-    """How the pieces become tokens. The model numbers them otherwise than SentencePiece does."""
-
-    member: ClassVar[str] = "pieces.json"
-    vocabulary: dict[str, Int]
-    unknown_token: Int
-    added_tokens: tuple[str, ...]
-    """Those of the vocabulary that stand for themselves wherever they are written."""
-    prefix: tuple[Int, ...]
-    suffix: tuple[Int, ...]
-    has_language_tags: bool
-    """Whether a text may begin with one, such as `>>fr<<`."""
 
 
 class PieceEncoder:

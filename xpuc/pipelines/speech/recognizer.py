@@ -8,10 +8,10 @@ from numbers import Real
 
 from xpuc.format.artifact import Artifact
 from xpuc.format.dtypes import Array
-from xpuc.format.pipelines import TOKENIZER
+from xpuc.format.pipelines import TOKENIZER, EncoderDecoder, Speech
 from xpuc.format.weights import Checkpoint
 from xpuc.pipelines.language.beams import beam_search
-from xpuc.pipelines.language.encoder_decoder import EncoderDecoder, Source, SourceDecoder
+from xpuc.pipelines.language.encoder_decoder import Source, SourceDecoder
 from xpuc.pipelines.language.engine import Engine, Job
 from xpuc.pipelines.language.logits import LogitsProcessor, Sampler
 from xpuc.pipelines.language.search import Choice, Chooser, continuation
@@ -19,7 +19,6 @@ from xpuc.pipelines.language.settings import SETTINGS, Settings
 from xpuc.pipelines.language.text import Tokenizer
 from xpuc.pipelines.load import load_compiled
 from xpuc.pipelines.speech.audio import Audio
-from xpuc.pipelines.speech.settings import Speech
 from xpuc.pipelines.speech.timestamps import enforce_timestamps, split_window
 from xpuc.pipelines.speech.transcript import Segment, Transcript
 from xpuc.pipelines.speech.windows import Windows

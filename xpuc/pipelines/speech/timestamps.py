@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from xpuc.format.dtypes import Array
-from xpuc.pipelines.speech.settings import Speech
+from xpuc.format.pipelines import Speech
 
 
 class Span(NamedTuple):

@@ -3,9 +3,9 @@
 import numpy as np
 
 from xpuc.format.dtypes import Array
+from xpuc.format.pipelines import SPECTROGRAM, Speech
 from xpuc.pipelines.language.encoder_decoder import Source
 from xpuc.pipelines.speech.audio import Audio, Samples, read_blocks
-from xpuc.pipelines.speech.settings import SPECTROGRAM, Speech
 from xpuc.runtime.model import CompiledModel
 from xpuc.support.errors import XpucError
 
