@@ -1,5 +1,6 @@
 """Tool calls, in the forms that chat templates give them."""
 
+from collections import deque
 from dataclasses import replace
 
 import pytest
@@ -8,9 +9,12 @@ import xpuc
 from tests.pipelines.language.families import byte_tokenizer
 from xpuc.format.pipelines import Language
 from xpuc.pipelines.language.chat import render_conversation
+from xpuc.pipelines.language.engine import Engine, Job
+from xpuc.pipelines.language.generation import Generation, Stops
 from xpuc.pipelines.language.grammar import LazyGrammar
+from xpuc.pipelines.language.search import Choice
 from xpuc.pipelines.language.text import Tokenizer
-from xpuc.pipelines.language.tools import CallReader, CallSyntax, Tool, ToolCall
+from xpuc.pipelines.language.tools import CallSyntax, Tool, ToolCall
 
 PARAMETERS = {"properties": {"n": {"enum": [1, 2]}}, "required": ["n"], "additionalProperties": False}
 TOOLS = [
@@ -34,7 +38,7 @@ FORMS = {
 
 def template(form):
     return (
-        "{{ tools | length if tools }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}"
+        "{{ tools[0].function.name if tools }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}"
         f"{{% if m.tool_calls %}}{{% set calls = m.tool_calls %}}{form}{{% endif %}}</s>{{% endfor %}}"
         "{{ 'a:' if add_generation_prompt }}{{ mood }}"
     )
@@ -53,24 +57,64 @@ def tokenizer():
     return Tokenizer(backend.to_str().encode(), end_tokens=[257])
 
 
+def generated(tokenizer, written, stop=(), syntax=None):
+    """As if a model had written it."""
+    job = Job(None, deque(map(Choice, tokenizer.encode(written, False))))
+    job.is_over = True
+    stops = Stops(stop, (), [257], "max_new_tokens")
+    return Generation(Engine(None), job, tokenizer, [], [], stops, list(map(Tool.of, TOOLS)), syntax)
+
+
 def read(form, tokenizer, written):
     """The pieces of text, and the calls."""
-    reader = CallReader(CallSyntax.of(rendering(FORMS[form])), list(map(Tool.of, TOOLS)), tokenizer)
-    return list(reader.without_calls(tokenizer.stream([], tokenizer.encode(written, False)))), reader.found
+    generation = generated(tokenizer, written, syntax=CallSyntax.of(rendering(FORMS[form])))
+    return list(generation), generation.tool_calls
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_calls_are_read_as_the_template_writes_them(form, tokenizer):
     wanted = [ToolCall("add_all", {"n": 1}), ToolCall("add", {"text": '} "</tool_call> é'})]
     calls = [{"id": f"call0000{n}", "function": vars(each)} for n, each in enumerate(wanted)]
-    written = rendering(FORMS[form])([{"role": "assistant", "content": "Yes. ", "tool_calls": calls}], TOOLS)
-    assert read(form, tokenizer, written.removeprefix("2a:")) == (list("Yes."), wanted)
+    words = "" if form == "bare" else "Yes."
+    written = rendering(FORMS[form])(
+        [{"role": "assistant", "content": f"{words} ", "tool_calls": calls}], TOOLS
+    )
+    assert read(form, tokenizer, written.partition("a:")[2]) == (list(words), wanted)
+
+
+ADD = '{"name": "add", "arguments": {"n": 1}}'
+
+
+@pytest.mark.parametrize(
+    ("form", "written", "count"),
+    [
+        ("listed", f"[CALLS][{ADD}, {ADD}]", 2),
+        ("tagged", '<tool_call>{"arguments": {"n": 1}, "name": "add"}</tool_call>', 1),
+        ("tagged", f"[ARGS][{ADD}]", 1),
+        ("bare", '{"type": "function", "name": "add", "parameters": {"n": 1}}; ' + ADD, 2),
+    ],
+)
+def test_a_model_may_spell_a_call_otherwise(tokenizer, form, written, count):
+    assert read(form, tokenizer, written) == ([], [ToolCall("add", {"n": 1})] * count)
+
+
+def test_a_stop_string_may_be_a_special_token(tokenizer):
+    generation = generated(tokenizer, "Hi[ARGS] there[CALLS]more", stop=["[CALLS]"])
+    assert ("".join(generation), generation.stop_reason) == ("Hi there", "stop_string")
+
+
+def test_a_tools_name_holds_no_stream_back(tokenizer):
+    assert read("special", tokenizer, "add{it}up") == (list("add{it}up"), [])
+    assert read("special", tokenizer, "[CALLS]add_none[ARGS]{}")[1] == []
 
 
 @pytest.mark.parametrize(
     "text",
     [
         'So {"name" is a key ',
+        f'You could write add {{"n": 1}}, or {ADD}',
+        f"<think>Maybe <tool_call>{ADD}</tool_call>, but no.</think>No",
+        f"Maybe <tool_call>{ADD}</tool_call></think>No",
         '<tool_call>\n{"name": "add", "arguments": {"n": ',
         '<tool_call>{"name": "sub", "arguments": {}}',
     ],

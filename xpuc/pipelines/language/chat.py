@@ -1,14 +1,13 @@
 """A conversation as the text that the model was tuned on, rendered as `apply_chat_template` does."""
 
 import dataclasses
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from xpuc.format.pipelines import Language
-from xpuc.pipelines.language.tools import with_tools_in_words
+from xpuc.pipelines.language.tools import adapted_to
 from xpuc.support.errors import XpucError
 from xpuc.support.extras import importing_generation
 
@@ -43,12 +42,14 @@ def render_conversation(
 
     source = (tools and language.tool_template) or language.chat_template
     listed, copies = _as_json(list(tools)), [_normalized(each) for each in copies]
-    usual = {"add_generation_prompt": True, "tools": listed or None, "documents": None}
-    try:
-        if listed and not re.search(r"\btools\b", source):
-            copies = with_tools_in_words(copies, listed)
+
+    def render(turns: list[dict[str, Any]], offered: list[Any]) -> str:
+        usual = {"add_generation_prompt": True, "tools": offered or None, "documents": None}
         variables = language.special_tokens | usual | _as_json(arguments or {})
-        return compile_template(source).render(variables, messages=copies)
+        return compile_template(source).render(variables, messages=turns)
+
+    try:
+        return render(adapted_to(render, copies, listed) if listed else copies, listed)
     except Exception as error:  # A template is a program, and may fail in any way.
         raise XpucError(
             f"the model's chat template failed: {error}", "change the messages, or give plain text"

@@ -133,7 +133,7 @@ class Decoder:
         for start in range(0, len(rows), self._most_rows):
             self._run_batch(rows[start : start + self._most_rows])
         left = _CHUNK
-        for query in prompts:
+        for query in sorted(prompts, key=lambda each: each.missing > _CHUNK):
             if left > _FEW_TOKENS:
                 query.path = self._tree.find(query.tokens, query.path)
                 left -= self._run_in_front(query, left)

@@ -65,7 +65,7 @@ class Engine:
         try:
             with self._changed:
                 self._jobs.append(job)  # type: ignore[arg-type]
-            while job.found or not job.is_over:
+            while not job.is_over or job.found:
                 if job.found:
                     yield job.found.popleft()
                 else:

@@ -1,13 +1,13 @@
 """What `generate` returns: the chosen tokens as text, up to a stop string and without the tool calls."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Literal
 
 from xpuc.pipelines.language.engine import Engine, Job
 from xpuc.pipelines.language.search import Choice
-from xpuc.pipelines.language.text import Tokenizer
-from xpuc.pipelines.language.tools import CallReader, ToolCall
+from xpuc.pipelines.language.text import Marks, Tokenizer
+from xpuc.pipelines.language.tools import CallReader, CallSyntax, Tool, ToolCall
 
 StopReason = Literal["end_token", "stop_string", "max_new_tokens", "context_length", "closed"]
 
@@ -54,15 +54,18 @@ class Generation(Iterator[str]):
         prompt: list[int],
         context: list[int],
         stops: Stops,
-        calls: CallReader | None = None,
+        tools: Sequence[Tool] = (),
+        syntax: CallSyntax | None = None,
     ) -> None:
         """`context` are the tokens that the new ones follow, which with an encoder are not the prompt."""
         # The generators must not refer to this object, so that dropping it ends the job at once.
         self._job, self._reader = job, _Reader(tokenizer, context, stops)
         self.prompt_tokens, self.tokens, self.logprobs = prompt, self._reader.tokens, self._reader.logprobs
-        self.tool_calls = calls.found if calls else []
-        pieces = self._reader.pieces(engine, job)
-        self._pieces = calls.without_calls(pieces) if calls else pieces
+        marks = tokenizer.marks_for([*stops.strings, *(astuple(syntax) if syntax else ())])
+        pieces, self.tool_calls = self._reader.pieces(engine, job, marks), []
+        if syntax:
+            pieces = CallReader(syntax, tools, marks).without_calls(pieces, self.tool_calls)
+        self._pieces = marks.removed_from(pieces)
 
     @property
     def stop_reason(self) -> StopReason | None:
@@ -87,11 +90,11 @@ class _Reader:
         self.logprobs: list[Logprob] = []
         self.stop_reason: StopReason | None = None
 
-    def pieces(self, engine: Engine, job: Job[Choice]) -> Iterator[str]:
+    def pieces(self, engine: Engine, job: Job[Choice], marks: Marks) -> Iterator[str]:
         """Text that may be the start of a stop string is held back until that is known."""
-        strings, held = self._stops.strings, ""
+        strings, held = [*self._stops.strings, *map(marks.put_into, self._stops.strings)], ""
         try:
-            for piece in self._tokenizer.stream(self._context, self._tokens_of(engine.results(job))):
+            for piece in self._tokenizer.stream(self._context, self._tokens_of(engine.results(job)), marks):
                 held += piece
                 if places := [held.index(each) for each in strings if each in held]:
                     held, self.stop_reason = held[: min(places)], "stop_string"

@@ -23,7 +23,7 @@ from xpuc.pipelines.language.pieces import PieceEncoder
 from xpuc.pipelines.language.search import Choice, Chooser, Drafter, continuation, look_up
 from xpuc.pipelines.language.settings import SETTINGS, Settings
 from xpuc.pipelines.language.text import Tokenizer
-from xpuc.pipelines.language.tools import CallReader, CallSyntax, Tool
+from xpuc.pipelines.language.tools import CallSyntax, Tool
 from xpuc.pipelines.load import load_compiled
 from xpuc.runtime.model import CompiledModel
 from xpuc.support.errors import XpucError
@@ -192,8 +192,8 @@ class LanguageModel(AbstractContextManager["LanguageModel"]):
             has_stopped = partial(self._has_stopped, stops, len(context))
             search = beam_search(context, min(limit, room), choose, found.append, settings, has_stopped)
         job = Job(search, found, Source.of_tokens(tokens, self.context_length) if self._decoding else None)
-        calls = CallReader(self._call_syntax, callable_tools, self._tokenizer) if callable_tools else None
-        return Generation(self._engine, job, self._tokenizer, tokens, context, stops, calls)
+        syntax = self._call_syntax if callable_tools else None
+        return Generation(self._engine, job, self._tokenizer, tokens, context, stops, callable_tools, syntax)
 
     def close(self) -> None:
         """Release the device now, rather than when the model is collected."""

@@ -79,19 +79,26 @@ class Tokenizer:
         parts = re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
         return [ids[each] if each in present else each for each in parts if each]
 
-    def without_special_tokens(self, text: str) -> str:
-        parts = self.split_at_added_tokens(text)
-        return "".join(self._tokenizer.decode([each]) if isinstance(each, int) else each for each in parts)
+    def marks_for(self, texts: Iterable[str]) -> "Marks":
+        """For the special tokens that are spelled out in them."""
+        added = self._tokenizer.get_added_tokens_decoder() if (joined := "\0".join(texts)) else {}
+        return Marks(
+            {each.content: token for token, each in added.items() if each.special and each.content in joined}
+        )
 
-    def stream(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-        """The text that `tokens` add to `prompt`, in pieces of whole characters."""
-        pieces = self._pieces(prompt, tokens)
+    def stream(
+        self, prompt: Sequence[int], tokens: Iterable[int], marks: "Marks | None" = None
+    ) -> Iterator[str]:
+        """The text that `tokens` add to `prompt`, in pieces of whole characters, without special tokens."""
+        pieces = self._pieces(prompt, tokens, marks.by_token if marks else {})
         return _cleaned_up(pieces) if self._cleans_up else pieces
 
-    def _pieces(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
+    def _pieces(self, prompt: Sequence[int], tokens: Iterable[int], marks: dict[int, str]) -> Iterator[str]:
         """The token before decides on a token's leading space. So each piece is decoded behind the last."""
         shown, pending = list(prompt), []
         for token in tokens:
+            if token in marks:
+                yield marks[token]
             pending.append(token)
             piece = self._added_text(shown, pending)
             if piece and not piece.endswith(_INCOMPLETE):
@@ -116,6 +123,25 @@ class Tokenizer:
             before, after = self._tokenizer.decode(shown), self._tokenizer.decode(shown + pending)
             # With byte fallback, a stray byte makes replacement characters of the valid ones before it too.
             return str(after[len(before) :] if after.startswith(before) else self._tokenizer.decode(pending))
+
+
+class Marks:
+    """Characters that stand for special tokens in a stream of text: surrogates, which no text holds."""
+
+    PATTERN = "[\ud800-\udfff]"
+
+    def __init__(self, tokens: dict[str, int]) -> None:
+        longest_first = sorted(tokens, key=len, reverse=True)
+        self._by_name = dict(zip(longest_first, map(chr, range(0xD800, 0xE000)), strict=False))
+        self.by_token = {tokens[name]: mark for name, mark in self._by_name.items()}
+
+    def put_into(self, text: str) -> str:
+        for name, mark in self._by_name.items():
+            text = text.replace(name, mark)
+        return text
+
+    def removed_from(self, pieces: Iterable[str]) -> Iterator[str]:
+        return filter(None, (re.sub(self.PATTERN, "", piece) for piece in pieces))
 
 
 def _cleaned_up(pieces: Iterable[str]) -> Iterator[str]:
