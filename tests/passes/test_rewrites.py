@@ -148,7 +148,7 @@ def test_quantize_takes_codes_and_scales_and_expands_them_inline():
     // CHECK: %arg1: tensor<32x64xi8> {xpuc.quantization = {axis = 1 : i64, bits = 8 : i64, dtype = "float32",
     // CHECK-SAME: group = 64 : i64, scales = "w.scales", shape = [32, 64]}, xpuc.weight = "w"}
     // CHECK-SAME: %arg2: tensor<32x1xbf16> {xpuc.weight = "w.scales"}
-    // CHECK: [[WIDE:%\\w+]] = linalg.generic {{.*}}d1 floordiv 64{{.*}} ins(%arg1, %arg2 {{.*}} {xpuc.inline}
+    // CHECK: [[WIDE:%\\w+]] = linalg.generic {{.*}}d1 floordiv 64{{.*}} ins(%arg1, %arg2 {{.*}} xpuc.inline}
     // CHECK: arith.sitofp
     // CHECK: arith.mulf
     // CHECK: ins([[WIDE]] : tensor<32x64xf32>)

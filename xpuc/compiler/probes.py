@@ -6,10 +6,11 @@ from typing import Literal
 from torch_mlir import ir
 from torch_mlir.dialects import arith
 
+from xpuc.ir.coding import GROUPS
 from xpuc.ir.dialect import PROBE, ValueAttributes
 from xpuc.ir.dispatches import dispatches_of
 from xpuc.ir.element_types import convert
-from xpuc.ir.expansions import GROUPS, make_expansion, make_inline
+from xpuc.ir.expansions import make_expansion, make_inline
 from xpuc.ir.expr import Expr
 from xpuc.ir.functions import programs
 from xpuc.ir.generics import make_generic

@@ -11,6 +11,7 @@ import msgspec
 from torch_mlir import ir
 
 from xpuc.format.manifest import Quantization
+from xpuc.ir.coding import Coding
 from xpuc.ir.layout import Layout
 from xpuc.ir.ops import create, data_of, from_attribute, to_attribute
 
@@ -31,6 +32,8 @@ BUTTERFLIES = "xpuc.butterflies"
 """An op for one stage of a fast Fourier transform, which `root_ops.Butterflies` describes."""
 ROUTINE = "xpuc.routine"
 """An op for a sequential algorithm on each problem of a batch, which `root_ops.Routine` describes."""
+EXPAND_CODES = "xpuc.expand_codes"
+"""An op that gives a weight in f32, from the planes of its codes and then its other parts."""
 
 
 def make_size_op(size: Size) -> ir.Value:
@@ -80,6 +83,7 @@ ALGORITHM = Attribute[tuple[str, tuple[int, ...]]]("xpuc.algorithm", ROUTINE)
 """Its name and its options."""
 STANDS_FOR = Attribute[tuple[str, tuple[int, ...]]]("xpuc.stands_for", "linalg.generic")
 """The algorithm of the routine that a generic stands in for, while torch-mlir lowers the module."""
+ARRIVES_AS = Attribute[Coding]("xpuc.arrives_as", EXPAND_CODES)
 WIDE_CALLS = Attribute[tuple[int, ...]]("xpuc.wide_calls", PROGRAM)
 """The operator calls whose operands stay in f32 under fp16, each by its `Origin.call`."""
 SCALE = Attribute[float]("xpuc.scale", "tm_tensor.attention")
@@ -106,6 +110,8 @@ CHECKS = Attribute[tuple[tuple[Size, str], ...]]("xpuc.checks", PROGRAM)
 """Sizes that must not be negative in a call, each with the message of the host's check."""
 INLINE = Attribute[bool]("xpuc.inline", "linalg.generic")
 """It is computed wherever it is read: neither hoisting nor fusion stores its result."""
+CODING = Attribute[Coding]("xpuc.coding", "linalg.generic")
+"""It is an expansion, whose first operands are the planes and the parts that this names."""
 PAIRED = Attribute[bool]("xpuc.paired", "linalg.generic")
 """It is a GEMV with the loops of its dispatch's first, and reads nothing that the other computes."""
 

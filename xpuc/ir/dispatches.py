@@ -133,7 +133,7 @@ class Dispatch:
             return ()
         (left, right), roles = self.expansions(self.products[0]), Roles.of(self.products[0], self.extents)
         codes = (
-            (f"i{right.bits}",)
+            (f"i{right.coding.word_bits}",)
             if right and roles.columns and (left or roles.has_few_rows(self.extents))
             else ()
         )
@@ -147,7 +147,7 @@ class Dispatch:
             found = Expansion.behind(self._operand(product, place), self.shapes)
             if not found or not found.is_grouped_along(self.loops[last]):
                 return None
-            return None if windows and self.extents[last].content % found.group else found
+            return None if windows and self.extents[last].content % found.coding.run else found
 
         return [grouped(0), grouped(1)]
 

@@ -13,6 +13,8 @@ from xpuc.ir.host_ops import HOST_OPS, host_op
 from xpuc.ir.ops import is_tensor, operations, walk
 from xpuc.support.errors import XpucError
 
+_TENSOR_OPS = (dialect.BUTTERFLIES, dialect.EXPAND_CODES, dialect.FENCE, dialect.ROUTINE)
+
 
 class InvalidModule(XpucError):
     """A module that breaks an invariant. In a compile that is a fault in xpuc, and is reported as one."""
@@ -41,7 +43,7 @@ def _dialect_mistakes(module: ir.Module) -> Iterator[str]:
             yield from _type_mistakes(f"the value of {kind}", dialect.size_of, op)
         elif kind in HOST_OPS:
             yield from _type_mistakes(f"an attribute of {kind}", host_op, op)
-        elif kind.startswith(PREFIX) and kind not in (dialect.BUTTERFLIES, dialect.FENCE, dialect.ROUTINE):
+        elif kind.startswith(PREFIX) and kind not in _TENSOR_OPS:
             yield f"the unknown op {kind}"
 
 

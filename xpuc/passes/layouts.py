@@ -116,8 +116,11 @@ class Layouts(Pass):
         depth = len(dims_of(roles.depth))
         is_operand = load.tensor == product.operands[1]
         panels = matrix_panels(self.target, dispatch.matrix_elements)
-        panel = panels[0] if panels and (is_operand or dispatch.expansions(product)[1]) else self.panel
-        if depth and ((panels and is_operand) or element_of(load.tensor) == "i8"):
+        expansion = dispatch.expansions(product)[1]
+        panel = panels[0] if panels and (is_operand or expansion) else self.panel
+        shared = [each.source for each in expansion.parts.values()] if expansion else []
+        is_codes = element_of(load.tensor) == "i8" and load.tensor not in shared
+        if depth and ((panels and is_operand) or is_codes):
             per_word = 4 // element_bytes(load.tensor)
             return Layout((*order[:-depth], *others, *order[-depth:]), panel, depth, per_word, len(stack))
         return Layout((*order, *others), panel, stacked=len(stack))

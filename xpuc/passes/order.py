@@ -5,6 +5,7 @@ from xpuc.passes.choose_scatters import ChooseScatters
 from xpuc.passes.defer_norms import DeferNorms
 from xpuc.passes.eliminate_fp64 import EliminateFp64
 from xpuc.passes.erase_fences import EraseFences
+from xpuc.passes.expand_codes import ExpandCodes
 from xpuc.passes.expand_fourier import ExpandFourier
 from xpuc.passes.expand_scans import ExpandScans
 from xpuc.passes.fusion.fuse import Fuse
@@ -35,6 +36,7 @@ OPTIMIZING = (
     GuardIndices,
     ExpandScans,
     LowerPrecision,
+    ExpandCodes,
     Quantize,
     DeferNorms,
     SplitK,

@@ -9,23 +9,24 @@ from torch_mlir.dialects import arith, math
 
 from xpuc.format.manifest import Quantization
 from xpuc.format.quantization import stored_shapes
+from xpuc.ir.coding import GROUPS
 from xpuc.ir.dialect import ValueAttributes
-from xpuc.ir.element_types import FLOAT_CONVERSIONS, convert, convert_scalar, view_again
-from xpuc.ir.expansions import GROUPS, make_expansion, make_inline
+from xpuc.ir.element_types import convert
+from xpuc.ir.expansions import Expansion, make_expansion
 from xpuc.ir.expr import ZERO, Expr
 from xpuc.ir.functions import Function, programs
-from xpuc.ir.generics import Generic, Roles, make_generic
+from xpuc.ir.generics import Roles, make_generic
 from xpuc.ir.ops import dependencies, element_of, erase_unused, producer, walk
 from xpuc.ir.origin import origins_of
 from xpuc.ir.root_ops import domain_loops
 from xpuc.ir.shapes import Shapes, make_accumulator, make_empty, tensor_type
 from xpuc.ir.verifier import GENERICS, RESOLVED_SHAPES, TENSORS_ONLY, UNFUSED
-from xpuc.ir.views import Read, is_view, make_cut, make_joined, make_slice, make_zero_padded, trace
+from xpuc.ir.views import Read, make_cut, make_joined, make_slice, make_zero_padded, trace
+from xpuc.ir.weight_uses import FLOATS, Use, WeightUses, feed_gemm
 from xpuc.passes.base import Pass
 
 _SHORTEST_AXIS = 8
 """With fewer elements to a scale, little would be saved."""
-_FLOATS = ("f32", "f16", "bf16")
 _TINY = 2.0**-120
 """The least peak of a group of activations whose inverse scale is finite."""
 
@@ -35,6 +36,7 @@ class Quantize(Pass):
     """It takes the weights that are only multiplied or embedded, but no exact one, constant or router.
 
     The argument becomes the codes, with the attribute `xpuc.quantization`, and a new one brings the scales.
+    A weight that arrived as codes stays as it is.
     """
 
     name = "quantize"
@@ -50,7 +52,7 @@ class Quantize(Pass):
         for program in found:
             order = {op: place for place, op in enumerate(walk(program.op))}
             for weight, each in program.takes.items():
-                if each.weight and not (each.exact or each.constant) and element_of(weight) in _FLOATS:
+                if each.weight and not (each.exact or each.constant) and element_of(weight) in FLOATS:
                     argument = _WeightArgument(program, weight, shapes, order)
                     arguments.setdefault(each.weight, []).append(argument)
         forms = {
@@ -59,6 +61,9 @@ class Quantize(Pass):
             if not any(use.op in routers for argument in each for use in argument.uses)
         }
         lefts = _Activations(shapes)
+        for program in found if self.activations else ():
+            for op, run in list(_coded_gemms(program, shapes)):
+                lefts.quantize(op, run)
         for name, form in forms.items():
             if form:
                 for argument in arguments[name]:
@@ -88,6 +93,15 @@ class Quantize(Pass):
         )
 
 
+def _coded_gemms(program: Function, shapes: Shapes) -> Iterator[tuple[ir.Operation, int]]:
+    """Those whose weight arrived as integer codes, with the steps of K that a kernel sums together."""
+    for gemm in filter(None, map(shapes.gemm, program.operations)):
+        loops, depth = domain_loops(shapes.extents(gemm)), shapes.roles(gemm).depth
+        right = Expansion.behind(Read(gemm.operands[1], gemm.index(1, loops)), shapes)
+        if right and depth and right.is_grouped_along(loops[depth[-1]]) and not right.coding.float_type:
+            yield gemm.op, right.coding.run
+
+
 def _routers(program: Function, shapes: Shapes) -> Iterator[ir.Operation]:
     """The GEMMs that score a mixture's experts. They are small, and an error there picks another expert."""
     for gemm in shapes.generics(program):
@@ -104,50 +118,22 @@ def _routers(program: Function, shapes: Shapes) -> Iterator[ir.Operation]:
                 yield op
 
 
-@dataclass(frozen=True)
-class _Use:
-    """An op that computes with `tensor`, which shows a weight through views and conversions."""
-
-    op: ir.Operation
-    place: int
-    tensor: ir.Value
-    element: ir.Type
-    """That of `tensor` before the pass."""
-
-    @property
-    def is_lookup(self) -> bool:
-        return bool(self.op.name == "tensor.extract")
-
-
-class _WeightArgument:
+class _WeightArgument(WeightUses):
     """An entry point's argument for a weight."""
 
     def __init__(
         self, program: Function, weight: ir.Value, shapes: Shapes, order: Mapping[ir.Operation, int]
     ) -> None:
-        self.program, self.weight, self.shapes = program, weight, shapes
-        self.uses = sorted(self._uses_of(weight), key=lambda use: order[use.op])
-        self._wide: dict[ir.Value, ir.Value] = {}
-
-    def _passes_on(self, op: ir.Operation) -> bool:
-        if is_view(op, self.shapes) and op.name != "tensor.pad":
-            return True
-        return op.name == "linalg.generic" and _is_conversion(self.shapes.generic(op))
-
-    def _uses_of(self, tensor: ir.Value) -> Iterator[_Use]:
-        for use in tensor.uses:
-            op = use.owner.operation
-            if use.operand_number == 0 and self._passes_on(op):
-                yield from self._uses_of(op.result)
-            else:
-                yield _Use(op, use.operand_number, tensor, tensor.type.element_type)
+        super().__init__(weight, shapes)
+        self.program = program
+        self.uses.sort(key=lambda use: order[use.op])
 
     def _is_weight(self, tensor: ir.Value) -> bool:
         if (op := producer(tensor)) is None:
             return bool(self.program.argument_attributes[tensor.arg_number].weight)
         return self._passes_on(op) and self._is_weight(op.operands[0])
 
-    def axis(self, use: _Use) -> int | None:
+    def axis(self, use: Use) -> int | None:
         """The weight's axis that the use sums over or copies along, if it tolerates quantization."""
         if use.is_lookup:
             is_embedding = any(origin.operator == "aten.embedding" for origin in origins_of(use.op))
@@ -174,44 +160,8 @@ class _WeightArgument:
         )
         with ir.InsertionPoint.at_block_begin(self.program.body):
             shape, axis = tuple(map(Expr.of, form.shape)), form.axis
-            self._wide[self.weight] = make_expansion(
-                self.weight, scales, shape, axis, form.bits, form.group, axis
-            )
-        for use in self.uses:
-            self._feed(use, self._widened(use.tensor))
-
-    def _widened(self, tensor: ir.Value) -> ir.Value:
-        """The same view of the expanded weight, in f32."""
-        if tensor not in self._wide:
-            op = tensor.owner.operation
-            source = self._widened(op.operands[0])
-            with ir.InsertionPoint(op), op.location:
-                self._wide[tensor] = (
-                    view_again(op, source, self.shapes) if is_view(op, self.shapes) else source
-                )
-        return self._wide[tensor]
-
-    def _feed(self, use: _Use, wide: ir.Value) -> None:
-        op, narrow = use.op, use.element
-        if not use.is_lookup:
-            _feed_gemm(self.shapes.generic(op), use.place, wide, self.shapes)
-            return
-        op.operands[use.place] = wide
-        if str(narrow) != "f32":
-            op.result.set_type(ir.F32Type.get())
-            with ir.InsertionPoint.after(op), op.location:
-                rounded = convert_scalar(op.result, narrow)
-            op.result.replace_all_uses_except(rounded, producer(rounded))
-
-
-def _is_conversion(generic: Generic) -> bool:
-    """Whether it only converts between float types. A check for overflow is dropped: quantizing has one."""
-    last = producer(generic.yielded[0])
-    if generic.inputs != 1 or last is None or last.name not in FLOAT_CONVERSIONS:
-        return False
-    if last.operands[0] != generic.body.arguments[0]:
-        return False
-    return generic.maps[0] == generic.maps[1] and element_of(generic.op.result) in _FLOATS
+            expansion = make_expansion(self.weight, scales, shape, axis, form.bits, form.group, axis)
+        self.feed(expansion)
 
 
 class _Activations:
@@ -240,7 +190,7 @@ class _Activations:
                 self._expansions[left, axis, group] = make_expansion(
                     *parts, shapes.of(left), axis, 8, group, 0
                 )
-        _feed_gemm(gemm, 0, self._expansions[left, axis, group], shapes)
+        feed_gemm(gemm, 0, self._expansions[left, axis, group], shapes)
 
 
 def _codes_and_scales(values: ir.Value, axis: int, group: int, shapes: Shapes) -> tuple[ir.Value, ir.Value]:
@@ -273,21 +223,3 @@ def _codes_and_scales(values: ir.Value, axis: int, group: int, shapes: Shapes) -
     scales = make_generic([peaks], empty, lambda peak, _: arith.mulf(peak, arith.constant(f32, 1 / 127)))
     codes = make_joined(codes, axis, shapes)
     return make_slice(codes, (ZERO,) * len(shape), shape) if extent % group else codes, scales
-
-
-def _feed_gemm(gemm: Generic, place: int, wide: ir.Value, shapes: Shapes) -> None:
-    """Make the f32 tensor `wide` an operand, in the type that the GEMM multiplies in."""
-    op, factor = gemm.op, gemm.body.arguments[place]
-    op.operands[place] = wide
-    if element_of(factor) == "f32":
-        return
-    extents = shapes.extents(gemm)
-    if (roles := Roles.of(gemm, extents)).is_contraction and not roles.has_few_rows(extents):
-        with ir.InsertionPoint(op), op.location:
-            op.operands[place] = make_inline(convert(wide, factor.type, shapes))
-    else:
-        # A unit for halves would gain nothing here, so narrowing would only cost time.
-        factor.set_type(ir.F32Type.get())
-        for widening in [each.owner.operation for each in factor.uses]:
-            widening.result.replace_all_uses_with(factor)
-            widening.erase()

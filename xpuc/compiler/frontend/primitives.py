@@ -81,6 +81,13 @@ attention = _define(
 """What `root_ops.Attention` describes. The bias is float32, and the last axis of the others is static."""
 
 
+expand_codes = _define(
+    "expand_codes(Tensor[] tensors, int[] shape, str coding) -> Tensor",
+    lambda tensors, shape, coding: tensors[0].new_empty(shape, dtype=torch.float32),
+)
+"""The weight that a `Coding`, given as JSON, describes. This one does run: `coded_weights` has the code."""
+
+
 def _multiplied(x: Tensor, weights: Tensor, *_: Any) -> Tensor:
     return x.new_empty(*x.shape[:-1], weights.shape[-1], dtype=torch.float32)
 

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils.weak import WeakIdKeyDictionary
 
 from xpuc.compiler.frontend.capture.data_access import is_data_access
+from xpuc.compiler.frontend.primitives import expand_codes
 
 aten = torch.ops.aten
 
@@ -88,7 +89,8 @@ class KnownValues(TorchFunctionMode):
         may_read = scalars and not isinstance(func, torch._ops.HigherOrderOperator)
         with _Items(scalars, self._read) if may_read else contextlib.nullcontext():
             result = func(*args, **kwargs)
-        if is_closed and (func is Tensor.__setitem__ or _is_small(result)):
+        # A model's expanded weights would add up to all of it in floats.
+        if is_closed and func is not expand_codes and (func is Tensor.__setitem__ or _is_small(result)):
             self._follow(func, args, kwargs, result)
         if is_data_access(func) and self._knows(args[0]):
             # No version counts a write through `.data`.

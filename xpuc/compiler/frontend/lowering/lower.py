@@ -17,7 +17,7 @@ from xpuc.compiler.frontend.lowering.direct.routines import restore_routines
 from xpuc.compiler.frontend.lowering.importer import import_graph
 from xpuc.compiler.frontend.sizes.symbols import Symbols
 from xpuc.compiler.frontend.tracing.templates import HOST
-from xpuc.ir.dialect import FENCE, ROUTINE, SIZE
+from xpuc.ir.dialect import EXPAND_CODES, FENCE, ROUTINE, SIZE
 from xpuc.ir.host_ops import HOST_OPS
 from xpuc.ir.ops import new_context, run_upstream, walk
 from xpuc.ir.origin import Origin, origins_of
@@ -29,7 +29,7 @@ _CONTRACT = ",torch-verify-linalg-on-tensors-backend-contract"
 """The last pass of that, which would reject xpuc's own ops. `_is_left_over` does its job."""
 _CLEANING = ("lower-affine", "symbol-dce", "canonicalize", "cse")
 _DIALECTS = {"arith", "complex", "func", "linalg", "math", "tensor", "tm_tensor"}
-_OTHER_OPS = {"builtin.module", "cf.assert", FENCE, ROUTINE, SIZE, *HOST_OPS}
+_OTHER_OPS = {"builtin.module", "cf.assert", EXPAND_CODES, FENCE, ROUTINE, SIZE, *HOST_OPS}
 _REFUSED_OPS = {"tm_tensor.sort", "tm_tensor.topk", "tensor.insert", "tensor.generate"}
 
 

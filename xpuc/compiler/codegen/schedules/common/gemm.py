@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial, reduce
 from itertools import product
+from operator import add, or_
 from typing import TypeAlias, TypeVar
 
 from xpuc.compiler.codegen.evaluator import Evaluator
+from xpuc.compiler.codegen.math import integers
 from xpuc.compiler.codegen.schedules.common.experts import SortedRows, choose_expert
 from xpuc.compiler.codegen.schedules.common.space import Space, likely_sizes, loops_at, spell_sizes
 from xpuc.compiler.codegen.spirv.builder import Value, vector
 from xpuc.compiler.codegen.spirv.memory import Memory
+from xpuc.ir.coding import FLOAT_CODES, GROUPS, Coding, Part
 from xpuc.ir.dispatches import Access, Dispatch
 from xpuc.ir.expansions import Expansion
 from xpuc.ir.expr import ONE, ZERO, Expr, Index, ceil_div, maximum, variable
@@ -89,7 +92,8 @@ class Gemm:
         sizes = spell_sizes(self._sizes)
         ways = "".join("d" if self.runs_along_depth(operand) else "s" for operand in range(2))
         types = (
-            f"i{codes.bits}" if codes else own for codes, own in zip(self.codes, self.elements, strict=True)
+            f"i{codes.coding.bits}" if codes else own
+            for codes, own in zip(self.codes, self.elements, strict=True)
         )
         return f"{'*'.join(types)} {sizes} {ways}" + " windowed" * (len(self.depth.dims) > 1)
 
@@ -133,20 +137,18 @@ class Gemm:
     def codes(self) -> list["Codes | None"]:
         """For each operand, its codes and scales, if it has any and they can be read in words."""
         found = [
-            each and Codes(self, operand, each.bits, each.group)
+            each and Codes(self, operand, each.coding.word_bits, each.coding)
             for operand, each in enumerate(self.dispatch.expansions(self.generic))
         ]
         return [each if each and each.lie_in_words() else None for each in found]
 
-    def load_run(self, batch: Expr, column: Expr, depths: Sequence[Expr]) -> tuple[list[Value], Value | None]:
-        """Steps of the right operand in f32, or their codes and scale if they are words of one group."""
-        codes, count = self.codes[1], len(depths)
-        if codes and count % codes.per_word == codes.group % count == depths[0].content % count == 0:
-            words = [codes.words(batch, column, depth) for depth in depths[:: codes.per_word]]
-            return [code for word in words for code in codes.unpack(word)], codes.scales(
-                batch, column, depths[0]
-            )
-        return [self.load(1, batch, column, depth).to("f32") for depth in depths], None
+    @property
+    def is_in_integers(self) -> bool:
+        """Whether the left operand is int8 in the groups of the right, whose codes are integers too."""
+        left, right = self.codes
+        if not (left and right) or left.group != right.group or right.coding.float_type:
+            return False
+        return left.coding == Coding(8, left.coding.axis, left.group)
 
     def read(self, operand: int, batch: Expr, along: Expr, depth: Expr) -> Read:
         index = self.generic.index(operand, self._loops(operand, batch, along, depth))
@@ -194,9 +196,13 @@ class Words:
 
     def lie_in_words(self) -> bool:
         batch, along, word = (variable(name, 0, None) for name in ("batch", "along", "word"))
-        first, last = (self._access(batch, along, word * self.per_word + at) for at in (0, self.per_word - 1))
-        count, is_static = 4 // element_bytes(first.tensor), self.gemm.depth.size.constant is not None
-        return is_static and first.offset.content % count == 0 and last.offset - first.offset == count - 1
+        ends = (self._accesses(batch, along, word * self.per_word + at) for at in (0, self.per_word - 1))
+
+        def is_word(first: Access, last: Access) -> bool:
+            count = 4 // element_bytes(first.tensor)
+            return first.offset.content % count == 0 and last.offset - first.offset == count - 1
+
+        return self.gemm.depth.size.constant is not None and all(map(is_word, *ends))
 
     def offset(self, batch: Expr, along: Expr, depth: Expr) -> Expr:
         """In `memory`, of the word that starts at `depth`."""
@@ -219,39 +225,83 @@ class Words:
         return [vector([pair.lane(step) for pair in pairs]) for step in range(self.per_word)]
 
     def _access(self, batch: Expr, along: Expr, depth: Expr) -> Access:
-        (access,) = self.gemm.accesses(self.operand, batch, along, depth)
+        (access,) = self._accesses(batch, along, depth)
         return access
+
+    def _accesses(self, batch: Expr, along: Expr, depth: Expr) -> list[Access]:
+        return self.gemm.accesses(self.operand, batch, along, depth)
 
 
 @dataclass(frozen=True)
 class Codes(Words):
-    """A quantized operand."""
+    """A quantized operand. An element is its code in a word times a scale, plus an offset if it has any."""
 
-    group: int
-    """The steps of the depth that share a scale."""
+    coding: Coding
+
+    @property
+    def group(self) -> int:
+        """The steps of the depth that share a scale."""
+        return self.coding.run
 
     @property
     def padded_depth(self) -> Expr:
         """In whole groups."""
         return ceil_div(self.gemm.depth.size, self.group) * self.group
 
+    @cached_property
+    def scale_type(self) -> str:
+        """That of `stored_scales`."""
+        is_stored = "block_scales" not in self.coding.parts and not self.coding.has_planes
+        return element_of(self._element(ZERO, ZERO, ZERO).parts["scales"].source) if is_stored else "f32"
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is integers as they lie in memory, times halves: all that some matrix schedules take."""
+        coding = self.coding
+        is_short = self.scale_type in ("f16", "bf16")
+        return is_short and self.group >= GROUPS[4] and not (coding.is_shifted or coding.float_type)
+
+    def words(self, batch: Expr, along: Expr, depth: Expr) -> Value:
+        if not self.coding.has_planes:
+            return super().words(batch, along, depth)
+        evaluator, element, fields = self.gemm.evaluator, self._element(batch, along, depth), []
+        for byte, (width, lowest) in zip(element.planes, self.coding.planes, strict=True):
+            offset = self.gemm.dispatch.offset(byte.source, byte.index) // 4
+            load = partial(evaluator.buffers[byte.source].words.load, offset)
+            shift = evaluator.k.index(element.index[self.coding.axis] // 4 % (8 // width) * width)
+            field = evaluator.k.once((byte.source, offset), load).shift_in_zeros(shift)
+            fields.append((field & (2**width - 1) * 0x01010101) << lowest + 8 - self.coding.bits)
+        return reduce(or_, fields)
+
     def bytes(self, batch: Expr, along: Expr, depth: Expr) -> Value:
-        code = self._element(batch, along, depth).code
+        (code,) = self._element(batch, along, depth).planes
         return self.gemm.evaluator.element(code.source, code.index)
 
     def scales(self, batch: Expr, along: Expr, depth: Expr) -> Value:
         return self.stored_scales(batch, along, depth).to("f32")
 
     def stored_scales(self, batch: Expr, along: Expr, depth: Expr) -> Value:
-        scale = self._element(batch, along, depth).scale
-        return self.gemm.evaluator.element(scale.source, scale.index)
+        scales = self._product(self._element(batch, along, depth), "scales", "block_scales")
+        return scales.to("f32") * 2.0 ** (self.coding.bits - 8) if self.coding.has_planes else scales
+
+    def offsets(self, batch: Expr, along: Expr, depth: Expr) -> Value | None:
+        """What a code of 0 stands for."""
+        element, bias, terms = self._element(batch, along, depth), self.coding.bias, []
+        if "zeros" in element.parts or bias:
+            zeros = self._product(element, "zeros").to("f32") if "zeros" in element.parts else 0
+            terms.append(self._product(element, "scales", "block_scales").to("f32") * (bias - zeros))
+        if "offsets" in element.parts:
+            terms.append(self._product(element, "offsets", "block_offsets").to("f32"))
+        return reduce(add, terms) if terms else None
 
     def scale_access(self, batch: Expr, along: Expr, depth: Expr) -> Access:
-        (access,) = self.gemm.dispatch.loads([self._element(batch, along, depth).scale])
+        (access,) = self.gemm.dispatch.loads([self._element(batch, along, depth).parts["scales"]])
         return access
 
     def unpack(self, words: Value) -> list[Value]:
         """Each step's codes as f32. A code is put into a float's mantissa, since converting is slower."""
+        if self.coding.float_type:
+            return [self.step(words, number) for number in range(self.per_word)]
         codes, half = [], 1 << self.bits - 1
         for source, at in product((words, words.shift_in_zeros(16)), range(0, 16, self.bits)):
             # The float in which bit `at` counts one. Flipping a code's sign bit adds `half` to it.
@@ -260,14 +310,32 @@ class Codes(Words):
             codes.append(biased.bitcast("f32") - (base + half))
         return codes
 
+    def step(self, words: Value, number: int) -> Value:
+        """One step's codes as f32. On a CPU two shifts and a conversion are faster than `unpack`."""
+        top = words << 32 - self.bits * (number + 1)
+        if not self.coding.float_type:
+            return (top >> 32 - self.bits).to("f32")
+        mantissa, bias = FLOAT_CODES[self.coding.float_type]
+        normal = (((top & 0x7F000000) >> 1 + mantissa) + (127 - bias << 23)).bitcast("f32")
+        subnormal = normal.fma(2, -(2.0 ** (1 - bias)))
+        return (integers.minimum(normal.bitcast("i32"), subnormal.bitcast("i32")) | top & 1 << 31).bitcast(
+            "f32"
+        )
+
+    def _product(self, element: Expansion, *parts: Part) -> Value:
+        """A single part stays in its own type."""
+        reads = [read for part, read in element.parts.items() if part in parts]
+        factors = [self.gemm.evaluator.element(read.source, read.index) for read in reads]
+        return reduce(lambda first, second: first.to("f32") * second.to("f32"), factors)
+
     def _element(self, batch: Expr, along: Expr, depth: Expr) -> Expansion:
         found = Expansion.behind(self.gemm.read(self.operand, batch, along, depth), self.gemm.dispatch.shapes)
         assert found is not None
         return found
 
-    def _access(self, batch: Expr, along: Expr, depth: Expr) -> Access:
-        (access,) = self.gemm.dispatch.loads([self._element(batch, along, depth).code])
-        return access
+    def _accesses(self, batch: Expr, along: Expr, depth: Expr) -> list[Access]:
+        planes = self._element(batch, along, depth).planes
+        return [access for plane in planes for access in self.gemm.dispatch.loads([plane])]
 
 
 def steadiest_first(tiles: Sequence[T], costs: Sequence[Callable[[T], float]]) -> list[T]:

@@ -32,7 +32,7 @@ class DotProduct(ABC):
     @staticmethod
     def of(gemm: Gemm) -> "DotProduct | None":
         left, right = gemm.codes
-        if not (left and right and gemm.panel == LANES and (left.bits, left.group) == (8, right.group)):
+        if not (left and right and gemm.is_in_integers and gemm.panel == LANES):
             return None
         return _Int8(left, right) if right.bits == 8 else _Int4(left, right)
 

@@ -1,7 +1,9 @@
 """A work-item's part of a GEMV on a CPU: its accumulators stay in registers while the weights stream past."""
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import product
+from operator import add
 
 from xpuc.compiler.codegen.schedules.common.gemm import Codes
 from xpuc.compiler.codegen.schedules.cpu.blocks import Block, Stretch
@@ -46,7 +48,15 @@ class GemvBlock(Block):
                 part = run.totals[row, panel].get()
                 scale = grouped.scales(self.batch, columns[panel], first) if grouped else None
                 total.set(part.fma(scale, total.get()) if scale else part + total.get())
+                if grouped and (offset := grouped.offsets(self.batch, columns[panel], first)):
+                    total.set(offset.fma(self._sum_of(row, start, count), total.get()))
         self._keep(column, totals, stretch)
+
+    def _sum_of(self, row: Expr, start: Expr, count: int) -> Value:
+        """Of the left operand's steps in a group, each of which meets the weights' offset."""
+        k, first = self.k, row * staggered(self.tile.depth) + start
+        vectors = (self.left.load(first + at + k.lane(LANES)) for at in range(0, count, LANES))
+        return k.once((self, first), lambda: reduce(add, vectors).fold(add))
 
     def _add_steps(
         self,
@@ -70,8 +80,7 @@ class GemvBlock(Block):
         def right(panel: Expr, step: Expr) -> Value:
             if not codes:
                 return self._load_right(ZERO, panel, stretch, start + step)
-            # On a CPU two shifts and a conversion are faster than `Codes.unpack`.
-            return (words[panel] << 32 - codes.bits * (step.offset + 1) >> 32 - codes.bits).to("f32")
+            return codes.step(words[panel], step.offset)
 
         run.add([Expr.of(step) for step in range(count)], left, right)
 

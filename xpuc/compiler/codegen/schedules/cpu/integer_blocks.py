@@ -33,6 +33,8 @@ class IntegerBlock(Block):
         self.left = private_memory(k, _WORDS, tile.rows * groups * 2 * dot.words)
         self.left_scales = private_memory(k, VECTOR, tile.rows * groups)
         self.excesses = private_memory(k, _WORDS, tile.rows * groups) if dot.bias else None
+        self.sums = private_memory(k, VECTOR, tile.rows * groups) if dot.right.coding.is_shifted else None
+        """Of each group of activations, which the weights' offset multiplies."""
         self.right = (
             private_memory(k, _WORDS, groups * 2 * dot.words * PAIR) if tile.rows > tile.strip else None
         )
@@ -51,9 +53,9 @@ class IntegerBlock(Block):
             source = minimum(self.row + row, self.gemm.rows.size - 1)
             slot, first = self._slot(row, group), stretch.first + group * dot.group
             self.left_scales.store(slot, dot.left.scales(self.batch, source, first) * dot.unit)
-            halves = []
-            for start in range(0, dot.group, _RUN):
-                steps = first + start + 4 * k.lane(_RUN // 4)
+            halves, run = [], min(_RUN, dot.group)
+            for start in range(0, dot.group, run):
+                steps = first + start + 4 * k.lane(run // 4)
                 pairs = dot.left.words(self.batch, source, steps).reinterpret("i16")
                 halves += [pairs << 8 >> 8, pairs >> 8]
                 for half, packed in enumerate(map(dot.pack_activations, halves[-2:])):
@@ -61,6 +63,9 @@ class IntegerBlock(Block):
                     self.left.store((2 * slot + half) * dot.words + word, packed)
             if self.excesses:
                 self.excesses.store(slot, reduce(add, halves).fold(add).to("i32") * dot.bias)
+            if self.sums:
+                scale = dot.left.scales(self.batch, source, first)
+                self.sums.store(slot, reduce(add, halves).fold(add).to("f32") * scale)
 
     def _weights(self, columns: Expr, stretch: Stretch, word: Expr) -> list[Value]:
         """A short last group repeats its last word. The activations there are zeros."""
@@ -88,13 +93,16 @@ class IntegerBlock(Block):
             with k.loop(self._groups(stretch)) as group:
                 sums = self._sum_group(rows, columns, stretch, group)
                 for panel in panels:
-                    scales = dot.right.scales(self.batch, columns[panel], stretch.first + group * dot.group)
+                    place = self.batch, columns[panel], stretch.first + group * dot.group
+                    scales, offsets = dot.right.scales(*place), dot.right.offsets(*place)
                     for row in rows:
                         slot, total = self._slot(row, group), totals[row, panel]
                         exact = dot.finish(sums[row, panel].get())
                         if self.excesses:
                             exact -= self.excesses.load(slot)
                         total.set((exact.to("f32") * self.left_scales.load(slot)).fma(scales, total.get()))
+                        if offsets and self.sums:
+                            total.set(offsets.fma(self.sums.load(slot), total.get()))
             self._keep(column, totals, stretch)
 
     def _sum_group(

@@ -111,14 +111,14 @@ class _Strip:
         self.totals = [Variable(self.k.constant(0, F32.with_lanes(_LANES))) for _ in self.rows]
 
     def load(self, first: Expr) -> list[Value]:
-        """A run as it is stored: the weight, its scales if it has any, and then each row."""
+        """A run as it is stored: the weight, its scales and offsets if it has any, and then each row."""
         gemm, words, place = self.gemm, self.words, (self.batch, self.columns)
         loaded = [
             words.words(*place, first + at) if words else gemm.load(1, *place, first + at)
             for at in self.steps
         ]
         if isinstance(words, Codes):
-            loaded.append(words.stored_scales(*place, first))
+            loaded += filter(None, (words.stored_scales(*place, first), words.offsets(*place, first)))
         depths = [first + at + self.k.lane(self.lanes) for at in range(0, self.run, self.lanes)]
         lefts = [gemm.load(0, self.batch, row, depth) for row in self.rows for depth in depths]
         # Conversions at the end of a turn make NVIDIA's driver issue a pair's loads at its start.
@@ -131,12 +131,15 @@ class _Strip:
         stored = islice(loaded, len(self.steps))
         rights = [each for value in stored for each in (words.unpack(value) if words else [value.to("f32")])]
         scale = next(loaded).to("f32") if isinstance(words, Codes) else None
+        offset = next(loaded) if isinstance(words, Codes) and words.coding.is_shifted else None
         for total in self.totals:
             vectors = [each.to("f32") for each in islice(loaded, self.run // self.lanes)]
             before = total.get()
             after = add_run(
                 before, [each.lane(n) for each in vectors for n in range(self.lanes)], rights, scale
             )
+            if offset:
+                after = offset.fma(reduce(add, vectors).fold(add), after)
             total.set(exists.select(after, before) if exists else after)
 
 

@@ -37,7 +37,10 @@ _BALANCE = 0x00808080
 def emit_xmx_gemv(kernel: Kernel, evaluator: Evaluator) -> str:
     k, gemm = kernel.k, Gemm(evaluator)
     codes = gemm.codes[1]
-    if not (codes and (instruction := k.target.instruction("i8", f"i{codes.bits}"))):
+    if (
+        not (codes and (instruction := k.target.instruction("i8", f"i{codes.bits}")))
+        or codes.coding.float_type
+    ):
         return emit_gpu_gemv(kernel, evaluator)
     rows, count = gemm.most_rows, (gemm.batch.size * gemm.columns.size).typical
     most = min(count // (instruction.width * k.target.compute_units), 2 * _PANELS[0] // rows)
@@ -71,6 +74,8 @@ class _Strip:
             at: within(first_column + at + unit.item, width, self.gemm.readable(1))[0]
             for at in range(0, width, unit.n)
         }
+        self.span = max(codes.group, unit.depth)
+        """The steps of the left operand that share a scale: a group, or an instruction if that is longer."""
         zero = self.k.constant(0, F32)
         self.totals = {(row, at): Variable(zero) for row in range(self.gemm.most_rows) for at in self.columns}
 
@@ -81,7 +86,17 @@ class _Strip:
         lefts = {
             (row, at): self._left(row, first + at, stride)
             for row in range(self.gemm.most_rows)
-            for at in groups
+            for at in range(0, _RUN, self.span)
+        }
+        pairs = [
+            (row, at, *lefts[row, at - at % self.span]) for row in range(self.gemm.most_rows) for at in groups
+        ]
+        ones = [k.constant((2**32 - 1) // (2**codes.bits - 1), I32.with_lanes(per_step))] * (
+            _RUN // unit.depth
+        )
+        sums = {
+            (row, at): self._joined(self._multiply(steps, ones, at)) * scale
+            for row, at, steps, scale in (pairs if codes.coding.is_shifted else ())
         }
         block = WORDS_PER_STEP * codes.per_word
         starts = [
@@ -89,24 +104,51 @@ class _Strip:
         ]
         every_group, _ = within(first + k.lane(len(groups)) * codes.group, stride, codes.padded_depth)
         for place, column in self.columns.items():
-            blocks = [self._block(column, at + k.lane(WORDS_PER_STEP) * codes.per_word) for at in starts]
+            blocks = [self._block(column, at) for at in starts]
             rights = [
                 each.shuffle(range(at, at + per_step))
                 for each in blocks
                 for at in range(0, WORDS_PER_STEP, per_step)
             ]
-            access = codes.scale_access(self.batch, column, every_group)
-            scales = read_lanes(self.gemm.evaluator.buffers[access.tensor], access.offset, unit.item, unit.n)
-            for (row, at), (steps, scale) in lefts.items():
-                result: Fragment = (k.constant(0, I32.with_lanes(steps[0].type.lanes)),)
-                for left, right in zip(steps, rights[at // unit.depth :], strict=False):
-                    result = unit.multiply((left,), (right,), result)
+            scales, offsets = (
+                self._scales(column, every_group),
+                codes.offsets(self.batch, column, every_group),
+            )
+            for row, at, steps, scale in pairs:
+                result = self._multiply(steps, rights, at)
                 total, both = self.totals[row, place], scales.lane(at // codes.group).to("f32") * scale
-                total.set(self._joined(*result).fma(both, total.get()))
+                total.set(self._joined(result).fma(both, total.get()))
+                if offsets:
+                    total.set(offsets.lane(at // codes.group).fma(sums[row, at], total.get()))
 
-    def _block(self, column: Expr, depth: Expr) -> Value:
+    def _multiply(self, steps: list[Value], rights: list[Value], at: int) -> Value:
+        """The sums of the group at `at`. If it is part of an instruction, the other words become zeros."""
+        k, unit, codes = self.k, self.unit, self.codes
+        result: Fragment = (k.constant(0, I32.with_lanes(steps[0].type.lanes)),)
+        for left, right in zip(steps, rights[at // unit.depth :], strict=False):
+            if codes.group < unit.depth:
+                starts = range(at - at % unit.depth, _RUN, codes.per_word)[: right.type.lanes]
+                right &= k.constant(tuple(-(at <= each < at + codes.group) for each in starts), right.type)
+            result = unit.multiply((left,), (right,), result)
+        return result[0]
+
+    def _scales(self, column: Expr, depth: Expr) -> Value:
+        if self.codes.scale_type == "f32":
+            return self.codes.scales(self.batch, column, depth)
+        access = self.codes.scale_access(self.batch, column, depth)
+        return read_lanes(
+            self.gemm.evaluator.buffers[access.tensor], access.offset, self.unit.item, self.unit.n
+        )
+
+    def _block(self, column: Expr, first: Expr) -> Value:
         codes, unit = self.codes, self.unit
-        words = read_lanes(codes.memory, codes.offset(self.batch, column, depth), unit.item, unit.n)
+        depth = first + self.k.lane(WORDS_PER_STEP) * codes.per_word
+        if codes.coding.has_planes:
+            words = vector(
+                [codes.words(self.batch, column, first + at * codes.per_word) for at in range(WORDS_PER_STEP)]
+            )
+        else:
+            words = read_lanes(codes.memory, codes.offset(self.batch, column, depth), unit.item, unit.n)
         is_whole = divides(WORDS_PER_STEP * codes.per_word, self.gemm.depth.size)
         return words if is_whole else codes.without_padding(words, depth)
 
@@ -114,9 +156,7 @@ class _Strip:
         """A group's fragments and its scale. Past the end of the depth it is zero."""
         k, gemm, unit, own = self.k, self.gemm, self.unit, self.gemm.codes[LEFT]
         along, lanes = within(Expr.of(row), gemm.most_rows, gemm.rows.size)[0], unit.depth // unit.n
-        steps = [
-            first + at + unit.item * lanes + k.lane(lanes) for at in range(0, self.codes.group, unit.depth)
-        ]
+        steps = [first + at + unit.item * lanes + k.lane(lanes) for at in range(0, self.span, unit.depth)]
         values = []
         for step, conditions in (within(each, stride, gemm.depth.size) for each in steps):
             value = (
@@ -132,8 +172,7 @@ class _Strip:
 
     @property
     def _is_int8(self) -> bool:
-        own = self.gemm.codes[LEFT]
-        return own is not None and own.group == self.codes.group
+        return self.gemm.is_in_integers and self.codes.group == self.span
 
     def _digits(self, values: list[Value]) -> tuple[list[Value], Value]:
         """An infinity or a NaN in the group makes its scale a NaN."""

@@ -274,7 +274,8 @@ class CodeLoader(TileLoader):
         return math.gcd(WORDS.lanes, max(share // _HALVES, 1)), _HALVES
 
     def _types(self) -> list[Type]:
-        return [I32.with_lanes(self.wide)] * (_HALVES // self._codes.per_word) + [Type("f32", self.wide)]
+        shared = [Type("f32", self.wide)] * (1 + self._codes.coding.is_shifted)
+        return [I32.with_lanes(self.wide)] * (_HALVES // self._codes.per_word) + shared
 
     def _load(self, along: Expr, step: Expr) -> list[Value]:
         shape, operand = self.tile.shape, self.operand
@@ -286,12 +287,16 @@ class CodeLoader(TileLoader):
         words = [operand.load(column, depth) for depth in depths]
         if operand.depth != self._codes.gemm.depth.size:
             words = list(map(self._codes.without_padding, words, depths))
-        return [*words, self._codes.scales(self._batch, column, depths[0])]
+        place = self._batch, column, depths[0]
+        return [*words, *filter(None, (self._codes.scales(*place), self._codes.offsets(*place)))]
 
     def _store(self, corner: tuple[Expr, Expr], loaded: list[Value], shift: Expr) -> None:
-        *words, scales = loaded
+        count = _HALVES // self._codes.per_word
+        words, (scales, *offsets) = loaded[:count], loaded[count:]
         steps = [
-            (code * scales).to(self.operand.element) for word in words for code in self._codes.unpack(word)
+            (code.fma(scales, *offsets) if offsets else code * scales).to(self.operand.element)
+            for word in words
+            for code in self._codes.unpack(word)
         ]
         block = {(lane, at): each.lane(lane) for at, each in enumerate(steps) for lane in range(self.wide)}
         self.tile.store(*corner, block, shift)

@@ -88,7 +88,7 @@ class Patch:
         sums, totals = self._multiply(steps, dict.fromkeys(self._totals, start)), self._get()
         of_rows = {row: self._of_rows(row, row_scales) for row in self.rows}
         for (row, column), (biased,) in sums.items():
-            # The addend is exact: the bias has 12 bits, and a weight's scale 8.
+            # The addend is exact: the bias has 12 bits, and a weight's scale 11 at most.
             scale = column_scales[column]
             scaled = biased.bitcast("f32").fma(scale, -scale * bias.bitcast("f32"))
             totals[row, column] = (scaled.fma(*of_rows[row], *totals[row, column]),)

@@ -295,7 +295,8 @@ class Expanded(Packed):
         k, half, (byte, at) = self.k, 1 << bits - 1, divmod(place * bits, 8)
         codes = words[number].lane(lane).shift_in_zeros(byte * 8) & (2 * half - 1 << at) * 0x10001
         biased = (codes ^ k.second_constant((0x6400 + (half << at)) * 0x10001)).reinterpret("f16")
-        raised = k.once((self, scales), lambda: (scales.reinterpret("bf16").to("f32") * half).to("f16"))
+        stored = self.words.scale_type
+        raised = k.once((self, scales), lambda: (scales.reinterpret(stored).to("f32") * half).to("f16"))
         return biased.fma(1 / (half << at), -1024 / (half << at) - 1) * raised.lane(lane)
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgspec
 import sympy
 import torch
 from torch import fx
@@ -21,7 +22,20 @@ from xpuc.compiler.frontend.lowering.direct.builder import (
     shape_of,
 )
 from xpuc.compiler.frontend.primitives import ITERATIONS, correlate, random_bits, route
-from xpuc.ir.dialect import CAUSAL, EITHER, EXPERTS, FENCE, FOURIER, IN_ORDER, RUNS, SCALE, make_size_op
+from xpuc.ir.coding import Coding
+from xpuc.ir.dialect import (
+    ARRIVES_AS,
+    CAUSAL,
+    EITHER,
+    EXPAND_CODES,
+    EXPERTS,
+    FENCE,
+    FOURIER,
+    IN_ORDER,
+    RUNS,
+    SCALE,
+    make_size_op,
+)
 from xpuc.ir.generics import make_generic, make_neutral, make_scan
 from xpuc.ir.ops import create
 from xpuc.ir.root_ops import ATTENTION
@@ -155,6 +169,13 @@ def _checked(b: Builder, node: fx.Node, x: fx.Node, holds: fx.Node, fault: str) 
     loops = range(len(shape))
     inputs = [(b.tensor(x), loops), (b.tensor(holds), broadcast_loops(shape_of(holds), shape))]
     return b.generic([*inputs, (b.empty(shape, b.type_of(node).element_type), loops)], len(shape), pass_on)
+
+
+@lowers(primitives.expand_codes)
+def _expand_codes(b: Builder, node: fx.Node, tensors: Sequence[fx.Node], _: Any, coding: str) -> ir.Value:
+    op = create(EXPAND_CODES, b.type_of(node), *map(b.tensor, tensors))
+    ARRIVES_AS.set(op, msgspec.json.decode(coding, type=Coding))
+    return op.result
 
 
 @lowers(primitives.resized)
