@@ -36,6 +36,8 @@ class Coding(msgspec.Struct, frozen=True, omit_defaults=True):
     bias: int = 0
     float_type: str = ""
     """If the codes are floats, a key of `FLOAT_CODES`."""
+    has_long_scales: bool = False
+    """Whether a scale may have more bits than a half type holds."""
 
     @property
     def has_planes(self) -> bool:
@@ -60,6 +62,12 @@ class Coding(msgspec.Struct, frozen=True, omit_defaults=True):
     def is_shifted(self) -> bool:
         """Whether a code of 0 may stand for another value."""
         return bool(self.bias) or "zeros" in self.parts or "offsets" in self.parts
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is integers as they lie in memory, times halves: all that some matrix schedules take."""
+        is_odd = self.has_planes or self.is_shifted or self.has_long_scales or self.float_type
+        return self.run >= GROUPS[4] and not is_odd
 
     def sharing(self, part: Part) -> int:
         return self.block if part.startswith("block_") else self.group

@@ -67,7 +67,8 @@ class CodedWeight(nn.Module):
             "block_offsets": block_offsets,
         }
         parts = {part: each for part, each in given.items() if each is not None}
-        self.coding = coding = Coding(bits, codes.ndim - 1, group, tuple(parts), block, bias, float_type)
+        is_long = block_scales is not None or scales.dtype not in (torch.float16, torch.bfloat16)
+        coding = Coding(bits, codes.ndim - 1, group, tuple(parts), block, bias, float_type, is_long)
         planes = _packed(signed, coding)
         names = ["codes", "lower_bits", "lowest_bits"][: len(planes)]
         for name, plane in zip(names, planes, strict=True):

@@ -13,7 +13,7 @@ from xpuc.compiler.codegen.schedules.common.experts import SortedRows, choose_ex
 from xpuc.compiler.codegen.schedules.common.space import Space, likely_sizes, loops_at, spell_sizes
 from xpuc.compiler.codegen.spirv.builder import Value, vector
 from xpuc.compiler.codegen.spirv.memory import Memory
-from xpuc.ir.coding import FLOAT_CODES, GROUPS, Coding, Part
+from xpuc.ir.coding import FLOAT_CODES, Coding, Part
 from xpuc.ir.dispatches import Access, Dispatch
 from xpuc.ir.expansions import Expansion
 from xpuc.ir.expr import ONE, ZERO, Expr, Index, ceil_div, maximum, variable
@@ -247,19 +247,6 @@ class Codes(Words):
     def padded_depth(self) -> Expr:
         """In whole groups."""
         return ceil_div(self.gemm.depth.size, self.group) * self.group
-
-    @cached_property
-    def scale_type(self) -> str:
-        """That of `stored_scales`."""
-        is_stored = "block_scales" not in self.coding.parts and not self.coding.has_planes
-        return element_of(self._element(ZERO, ZERO, ZERO).parts["scales"].source) if is_stored else "f32"
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether it is integers as they lie in memory, times halves: all that some matrix schedules take."""
-        coding = self.coding
-        is_short = self.scale_type in ("f16", "bf16")
-        return is_short and self.group >= GROUPS[4] and not (coding.is_shifted or coding.float_type)
 
     def words(self, batch: Expr, along: Expr, depth: Expr) -> Value:
         if not self.coding.has_planes:

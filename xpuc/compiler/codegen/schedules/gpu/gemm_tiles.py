@@ -258,7 +258,7 @@ class Planner:
         right = gemm.codes[RIGHT]
         integer = (
             target.instruction("i8", f"i{right.bits}")
-            if right and right.is_plain and gemm.is_in_integers
+            if right and right.coding.is_plain and gemm.is_in_integers
             else None
         )
         self.instruction = integer or target.instruction(*gemm.elements) or fma()
@@ -273,7 +273,7 @@ class Planner:
             for role in (LEFT, RIGHT)
         ]
         is_plain = Operand.of(gemm, LEFT, ZERO).along_depth and Expanded.suits(self.instruction)
-        self.expanded = right if is_plain and right and right.is_plain else None
+        self.expanded = right if is_plain and right and right.coding.is_plain else None
         """The right operand's codes, if each team expands its own."""
         self._along_depth = [
             Operand.of(gemm, LEFT, ZERO).along_depth,

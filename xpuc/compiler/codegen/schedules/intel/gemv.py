@@ -91,13 +91,10 @@ class _Strip:
         pairs = [
             (row, at, *lefts[row, at - at % self.span]) for row in range(self.gemm.most_rows) for at in groups
         ]
-        ones = [k.constant((2**32 - 1) // (2**codes.bits - 1), I32.with_lanes(per_step))] * (
-            _RUN // unit.depth
-        )
-        sums = {
-            (row, at): self._joined(self._multiply(steps, ones, at)) * scale
-            for row, at, steps, scale in (pairs if codes.coding.is_shifted else ())
-        }
+        sums = {}
+        for row, at, steps, scale in pairs if codes.coding.is_shifted else ():
+            ones = k.constant((2**32 - 1) // (2**codes.bits - 1), I32.with_lanes(per_step))
+            sums[row, at] = self._joined(self._multiply(steps, [ones] * (_RUN // unit.depth), at)) * scale
         block = WORDS_PER_STEP * codes.per_word
         starts = [
             within(first + at, stride, ceil_div(depth, block) * block)[0] for at in range(0, _RUN, block)
@@ -133,7 +130,7 @@ class _Strip:
         return result[0]
 
     def _scales(self, column: Expr, depth: Expr) -> Value:
-        if self.codes.scale_type == "f32":
+        if self.codes.coding.has_planes or self.codes.coding.has_long_scales:
             return self.codes.scales(self.batch, column, depth)
         access = self.codes.scale_access(self.batch, column, depth)
         return read_lanes(

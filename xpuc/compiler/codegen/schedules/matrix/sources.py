@@ -14,6 +14,7 @@ from xpuc.compiler.codegen.schedules.matrix.unit import Fragment, MatrixUnit
 from xpuc.compiler.codegen.spirv.builder import Value, Variable, vector
 from xpuc.ir.expr import ZERO, Expr, ceil_div
 from xpuc.ir.layout import WORDS_PER_STEP
+from xpuc.ir.ops import element_of
 from xpuc.targets.matrices import LEFT, RIGHT, MatrixInstruction
 
 
@@ -246,6 +247,7 @@ class Expanded(Packed):
 
     def __init__(self, share: Share, codes: Codes, batch: Expr, order: Interleaving) -> None:
         super().__init__(share, codes, batch, order, self.RUN)
+        self._scale_type = element_of(codes.scale_access(batch, ZERO, ZERO).tensor)
 
     @staticmethod
     def suits(instruction: MatrixInstruction) -> bool:
@@ -295,8 +297,9 @@ class Expanded(Packed):
         k, half, (byte, at) = self.k, 1 << bits - 1, divmod(place * bits, 8)
         codes = words[number].lane(lane).shift_in_zeros(byte * 8) & (2 * half - 1 << at) * 0x10001
         biased = (codes ^ k.second_constant((0x6400 + (half << at)) * 0x10001)).reinterpret("f16")
-        stored = self.words.scale_type
-        raised = k.once((self, scales), lambda: (scales.reinterpret(stored).to("f32") * half).to("f16"))
+        raised = k.once(
+            (self, scales), lambda: (scales.reinterpret(self._scale_type).to("f32") * half).to("f16")
+        )
         return biased.fma(1 / (half << at), -1024 / (half << at) - 1) * raised.lane(lane)
 
 
