@@ -25,7 +25,9 @@ ALIGNMENT = 64
 _KINDS = {"bfloat": "BF", "float": "F", "uint": "U", "int": "I", "complex": "C", "bool": "BOOL"}
 _CODES = {name: re.sub("[a-z]+", lambda kind: _KINDS[kind[0]], name) for name in DTYPES}
 """The format has no code of its own for complex128, so other readers do not know `C128`."""
-_NAMES = {code: name for name, code in _CODES.items()}
+_FLOAT8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+"""A checkpoint may have them, though no artifact does."""
+_NAMES = {code: name for name, code in _CODES.items()} | _FLOAT8
 
 
 class Loaded(NamedTuple):
@@ -119,7 +121,7 @@ def _locate(name: str, entry: Mapping[str, Any], file: OpenFile, data: range) ->
     begin, end = span
     if end > len(data):
         raise ValueError(f"it ends before {name!r} does")
-    dtype = DTYPES[_NAMES[entry["dtype"]]]
+    dtype = _dtype_of(entry["dtype"])
     try:
         nbytes = np.broadcast_to(np.empty((), dtype), shape).nbytes  # NumPy has limits on shapes.
     except (ValueError, OverflowError):
@@ -127,6 +129,14 @@ def _locate(name: str, entry: Mapping[str, Any], file: OpenFile, data: range) ->
     if nbytes != end - begin:
         raise ValueError(f"the bytes of {name!r} do not fit its shape")
     return FileTensor(file, data[begin:end], dtype, tuple(shape))
+
+
+def _dtype_of(code: str) -> np.dtype[Any]:
+    if code not in _FLOAT8:
+        return DTYPES[_NAMES[code]]
+    import ml_dtypes  # It can take longer to load than a model.
+
+    return np.dtype(getattr(ml_dtypes, _FLOAT8[code]))
 
 
 def _are_counts(values: object) -> bool:

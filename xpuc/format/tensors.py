@@ -48,6 +48,8 @@ def to_torch(array: Array) -> Any:
     torch = sys.modules["torch"]
     if is_bfloat16(array.dtype):
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if array.itemsize == 1 and (name := array.dtype.type.__name__).startswith("float8"):
+        return torch.from_numpy(array.view(np.int8)).view(getattr(torch, name))
     return torch.from_numpy(array)
 
 

@@ -6,6 +6,8 @@ In a compiled model the kernels that read it expand it, and only the codes are s
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 import torch
@@ -86,6 +88,17 @@ class CodedWeight(nn.Module):
         return expand_codes([getattr(self, name) for name in self._names], self.shape, self._spelled)
 
 
+class HalfWeight(nn.Module):
+    """A weight that is stored in a half type, in a model that computes in float32."""
+
+    def __init__(self, values: Tensor) -> None:
+        super().__init__()
+        self.shape, self.values = values.shape, nn.Parameter(values, requires_grad=False)
+
+    def forward(self) -> Tensor:
+        return self.values
+
+
 def attach(module: nn.Module, name: str, source: nn.Module, dtype: torch.dtype = torch.float32) -> None:
     """From now on the parameter `name` of `module` is what a call of `source` gives, in `dtype`."""
     del module._parameters[name]
@@ -94,9 +107,29 @@ def attach(module: nn.Module, name: str, source: nn.Module, dtype: torch.dtype =
 
 
 @functools.cache
-def _computing(kind: type, name: str, dtype: torch.dtype) -> type:
-    computed = property(lambda module: getattr(module, f"stored_{name}")().to(dtype))
-    return type(kind.__name__, (kind,), {name: computed, "__module__": kind.__module__})
+def _computing(kind: Any, name: str, dtype: torch.dtype) -> type:
+    members = {name: _Computed(name, dtype), "__module__": kind.__module__}
+    if name != "weight":
+        # A loop over a mixture's experts reads their one tensor for each of them.
+        @functools.wraps(kind.forward)
+        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            vars(module)[name] = getattr(module, name)
+            try:
+                return kind.forward(module, *args, **kwargs)
+            finally:
+                del vars(module)[name]
+
+        members["forward"] = forward
+    return type(kind.__name__, (kind,), members)
+
+
+@dataclass(frozen=True)
+class _Computed:
+    name: str
+    dtype: torch.dtype
+
+    def __get__(self, module: nn.Module | None, _: type) -> Any:
+        return self if module is None else getattr(module, f"stored_{self.name}")().to(self.dtype)
 
 
 def _check(codes: Tensor, bits: int, float_type: str) -> None:

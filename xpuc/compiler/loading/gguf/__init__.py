@@ -1,5 +1,5 @@
-"""To be written."""
+"""llama.cpp's GGUF files: `reader` opens one, and `config`, `blocks` and `tokenizer` make a `model`."""
 
+from xpuc.compiler.loading.gguf.model import load_gguf
 
-def load_gguf(*args):
-    raise NotImplementedError
+__all__ = ["load_gguf"]

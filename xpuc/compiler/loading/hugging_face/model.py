@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -12,15 +12,19 @@ import torch
 import transformers
 from transformers.utils.hub import cached_file
 
+from xpuc.compiler.frontend import Source
 from xpuc.compiler.frontend.capture.sources import summary_of
 from xpuc.compiler.frontend.capture.weights import dtype_name
 from xpuc.compiler.frontend.sizes.ranges import Range
 from xpuc.compiler.language import is_causal_language_model
 from xpuc.compiler.loading.errors import needs_trust
 from xpuc.compiler.loading.examples import Loaded, source_for
+from xpuc.compiler.loading.hugging_face.quantized import check_method, load_quantized, stray_scales
 from xpuc.compiler.loading.hugging_face.sentence_embedding import PROMPT_LENGTH, read_sentence_embedding
 from xpuc.compiler.loading.kinds import recognize
 from xpuc.compiler.loading.shape_syntax import Input
+from xpuc.format.repository import read_json
+from xpuc.format.weights import open_checkpoint
 from xpuc.support.errors import XpucError, explaining
 from xpuc.support.wording import list_some
 
@@ -35,7 +39,7 @@ def load_pretrained(place: Path | str, trust: bool, float32: bool, kept: Collect
     shown = place if isinstance(place, Path) else f"hf:{place}"
     options: dict[str, Any] = {"revision": revision or None, "trust_remote_code": trust}
     find = partial(_find, name, options["revision"])
-    with _silent(), explaining(lambda error: _explain(error, place, shown)):
+    with silent(), explaining(lambda error: _explain(error, place, shown)):
         embedding = read_sentence_embedding(find, shown)
         folder = options["subfolder"] = embedding.transformer_folder if embedding else ""
         load = partial(_load_model, name, shown, options, has_head=embedding is None)
@@ -48,19 +52,27 @@ def load_pretrained(place: Path | str, trust: bool, float32: bool, kept: Collect
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options) if has_tokenizer else None
         processor = find(folder, "preprocessor_config.json")
         settings = json.loads(Path(processor).read_bytes()) if processor else {}
-    inputs = default_inputs(model, tokenizer, settings)
-    return Loaded(model, source_for(model, inputs) if inputs else None, tokenizer, find)
+    return Loaded(model, default_source(model, tokenizer, settings), tokenizer, find)
 
 
 def _load_model(name: str, shown: object, options: dict[str, Any], dtype: Any, has_head: bool) -> Any:
     config = transformers.AutoConfig.from_pretrained(name, **options)
-    if getattr(config, "quantization_config", None):
-        raise XpucError(f"{shown} is quantized already", "compile the original model, with --quantize")
+    if quantization := vars(config).pop("quantization_config", None):
+        check_method(quantization, shown)
     # A configuration may name kernels on the hub, which transformers would fetch and run.
     config._attn_implementation = config._experts_implementation = None
-    model, report = (_model_class if has_head else _encoder_class)(config).from_pretrained(
-        name, config=config, dtype=dtype, output_loading_info=True, **options
-    )
+    model_class = (_model_class if has_head else _encoder_class)(config)
+    if not quantization:
+        model, report = model_class.from_pretrained(
+            name, config=config, dtype=dtype, output_loading_info=True, **options
+        )
+        # Some tools save scales beside float8 weights, and do not say so in the configuration.
+        quantization = stray_scales(model, report["unexpected_keys"]) and {"quant_method": "fp8"}
+    if quantization:
+        find = partial(_find, name, options["revision"], options["subfolder"])
+        model, report = load_quantized(model_class, config, quantization, _tensors(find, shown), dtype, shown)
+        if find("generation_config.json"):
+            model.generation_config = transformers.GenerationConfig.from_pretrained(name, **options)
     missing = sorted(key for key in report["missing_keys"] if not key.endswith(_PRETRAINING_ONLY))
     if missing and not has_head and all(key.startswith("pooler.") for key in missing):
         # A checkpoint that was saved from a masked language model has none, and an embedding needs none.
@@ -75,6 +87,19 @@ def _load_model(name: str, shown: object, options: dict[str, Any], dtype: Any, h
         if getattr(getattr(module, "config", None), "use_cache", False):
             module.config.use_cache = False
     return model.eval()
+
+
+def _tensors(find: Callable[[str], str | None], shown: object) -> Mapping[str, Any]:
+    """Those of a checkpoint, still in their files."""
+    if not (path := find("model.safetensors") or find("model.safetensors.index.json")):
+        raise XpucError(
+            f"{shown} is quantized, and has neither model.safetensors nor an index of such files",
+            "give its safetensors file that name",
+        )
+    if path.endswith(".json") and not isinstance(shown, Path):
+        for shard in set(read_json(Path(path))["weight_map"].values()):
+            find(shard)  # Fetches it from the hub.
+    return open_checkpoint(path)
 
 
 def _model_class(config: Any) -> Any:
@@ -132,7 +157,7 @@ def _explain(error: Exception, place: Path | str, shown: object) -> XpucError:
 
 
 @contextmanager
-def _silent() -> Iterator[None]:
+def silent() -> Iterator[None]:
     logging: Any = transformers.logging
     shown = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
@@ -149,6 +174,11 @@ _BATCH = Range("batch", required=False)
 _IMAGE_SIZE = 224
 _SHORTEST_SOUND = 1600
 """A tenth of a second at 16 kHz, which is more than a speech model's convolutions span."""
+
+
+def default_source(model: Any, tokenizer: Any, processor: Mapping[str, Any]) -> Source | None:
+    inputs = default_inputs(model, tokenizer, processor)
+    return source_for(model, inputs) if inputs else None
 
 
 def default_inputs(model: Any, tokenizer: Any, processor: Mapping[str, Any]) -> list[Input]:

@@ -13,6 +13,7 @@ from xpuc.compiler.frontend.capture.sources import summary_of
 from xpuc.compiler.loading.errors import flags
 from xpuc.compiler.loading.modes import Mode, resolve_built_module_mode, resolve_module_mode
 from xpuc.compiler.loading.pickled.user_code import Factory
+from xpuc.format.scaled_weights import with_scales_applied
 from xpuc.support.errors import XpucError
 from xpuc.support.wording import count, list_some
 
@@ -125,7 +126,10 @@ def _other_shapes(state: Mapping[str, Any], expected: Mapping[str, Any]) -> list
 
 
 def _load_weights(module: nn.Module, state: Mapping[str, Any], factory: Factory, path: Path) -> None:
-    problems = _other_shapes(state, module.state_dict(keep_vars=True))
+    expected = module.state_dict(keep_vars=True)
+    applied = with_scales_applied(state, expected)
+    state = {name: each if each is state[name] else torch.from_numpy(each) for name, each in applied.items()}
+    problems = _other_shapes(state, expected)
     lines = [f"shapes differ: {list_some(problems, limit=4)}"] if problems else _load(module, state, path)
     if lines:
         raise XpucError(

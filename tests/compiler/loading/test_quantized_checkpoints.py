@@ -1,0 +1,250 @@
+"""GPTQ, AWQ, compressed-tensors and fp8 checkpoints, written here bit by bit as their tools do."""
+
+import copy
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import nn
+
+import xpuc
+from tests.helpers.eager import assert_same
+from xpuc import XpucError
+from xpuc.compiler.loading.hugging_face.activations import RoundedInput
+from xpuc.compiler.loading.load import load_model
+
+TOKENS = torch.arange(40).view(2, 20)
+E4M3 = torch.float8_e4m3fn
+
+
+def packed(codes, bits):
+    """Each row as a stream of bits in int32 words."""
+    stream = np.unpackbits(codes.byte().numpy()[..., None], -1, bits, "little").reshape(len(codes), -1)
+    stream = np.pad(stream, [(0, 0), (0, -stream.shape[1] % 32)])
+    return torch.from_numpy(np.ascontiguousarray(np.packbits(stream, -1, "little")).view("i4"))
+
+
+def integers(shape, bits, group, is_shuffled=False, is_symmetric=False):
+    """Unsigned codes, zeros, scales, each column's group, and the weight."""
+    groups = torch.arange(shape[1]) // group
+    groups, shared = groups[torch.randperm(shape[1])] if is_shuffled else groups, (shape[0], groups[-1] + 1)
+    codes, scales = torch.randint(2**bits, shape), ((torch.rand(shared) + 1) / 2**bits / 8).half()
+    zeros = torch.full(shared, 2 ** (bits - 1)) if is_symmetric else torch.randint(2**bits, shared)
+    return codes, zeros, scales, groups.int(), (codes - zeros[:, groups]) * scales[:, groups].float()
+
+
+def gptq(shape, bits=4, group_size=64, desc_act=False, sym=False, checkpoint_format="gptq", **_):
+    codes, zeros, scales, groups, weight = integers(shape, bits, group_size % 999, desc_act, sym)
+    zeros = (zeros - (checkpoint_format == "gptq")) % 2**bits
+    tensors = {"qweight": packed(codes, bits).T, "qzeros": packed(zeros.T, bits), "scales": scales.T}
+    return weight, tensors | {"g_idx": groups, "bias": torch.zeros(shape[0])}
+
+
+def awq(shape, **_):
+    codes, zeros, scales, _, weight = integers(shape, 4, 32)
+    order = torch.arange(shape[0]).view(-1, 4, 2).mT.flatten()
+    return weight, {
+        "qweight": packed(codes[order].T, 4),
+        "qzeros": packed(zeros[order].T, 4),
+        "scales": scales.T,
+    }
+
+
+def compressed(shape, config_groups, format, **_):
+    scheme = config_groups["group_0"]["weights"]
+    bits, is_shuffled, is_symmetric = scheme["num_bits"], "actorder" in scheme, scheme.get("symmetric", True)
+    codes, zeros, scales, groups, weight = integers(
+        shape, bits, scheme.get("group_size", 999), is_shuffled, is_symmetric
+    )
+    tensors = {"weight_scale": scales} | ({"weight_g_idx": groups} if is_shuffled else {})
+    if format == "pack-quantized":
+        tensors |= {"weight_packed": packed(codes, bits), "weight_shape": torch.tensor(shape)}
+        zeros = packed(zeros.T, bits).T
+    else:
+        tensors["weight"], zeros = ((each - 2 ** (bits - 1)).to(torch.int8) for each in (codes, zeros))
+    return weight, tensors | ({} if is_symmetric else {"weight_zero_point": zeros})
+
+
+def fp8(shape, weight_block_size=None, quant_method=None, **_):
+    codes = (torch.randn(shape) * 100).clamp(-448, 448).to(E4M3)
+    rows, columns = weight_block_size or ((1, 999) if quant_method == "fbgemm_fp8" else (999, 999))
+    scales = (torch.rand(-(-shape[0] // rows), -(-shape[1] // columns)) + 1) / 4000
+    spread = scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[: shape[0], : shape[1]]
+    name = "weight_scale_inv" if weight_block_size else "weight_scale"
+    return codes.float() * spread, {
+        "weight": codes,
+        name: scales.squeeze() if scales.numel() == 1 else scales,
+    }
+
+
+def in_groups(format, inputs=None, **weights):
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": {"group_0": group}}
+
+
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64}
+CASES = {
+    "gptq": (gptq, GPTQ),
+    "gptq, symmetric": (gptq, GPTQ | {"sym": True}),
+    "gptq, act-order": (gptq, GPTQ | {"desc_act": True}),
+    "gptq, act-order with a short group": (gptq, GPTQ | {"desc_act": True, "group_size": 128}),
+    "gptq, version 2": (gptq, GPTQ | {"checkpoint_format": "gptq_v2", "bits": 2}),
+    "gptq, 3 bits": (gptq, GPTQ | {"bits": 3}),
+    "gptq, 8 bits a row": (gptq, GPTQ | {"bits": 8, "group_size": -1}),
+    "awq": (awq, {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}),
+    "compressed int4": (compressed, in_groups("pack-quantized", num_bits=4, group_size=32)),
+    "compressed int4, with all": (
+        compressed,
+        in_groups("pack-quantized", num_bits=4, group_size=64, symmetric=False, actorder="group"),
+    ),
+    "compressed int8, packed": (compressed, in_groups("pack-quantized", num_bits=8)),
+    "compressed int8": (compressed, in_groups("int-quantized", num_bits=8, symmetric=False)),
+    "compressed fp8": (fp8, in_groups("float-quantized", num_bits=8, type="float")),
+    "fp8 in blocks": (fp8, {"quant_method": "fp8", "weight_block_size": [128, 128]}),
+    "fp8 a tensor": (fp8, {"quant_method": "fp8"}),
+    "fp8 a row": (fp8, {"quant_method": "fbgemm_fp8"}),
+    "fp8 without settings": (fp8, {}),
+}
+
+
+def save(quantize, settings, change=lambda tensors: None):
+    """Writes the folder `model`, in two shards. Returns the model with the same values."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(vocab_size=40, tie_word_embeddings=True, **sizes)
+    model = transformers.LlamaForCausalLM(config).eval().requires_grad_(False)
+    model.generation_config.repetition_penalty = 1.5
+    model.save_pretrained("model")
+    tensors = {name: each.data for name, each in model.named_parameters()}
+    for name, layer in model.named_modules():
+        if name.endswith("proj"):
+            layer.weight.data, own = quantize(tensors.pop(f"{name}.weight").shape, **settings)
+            tensors |= {f"{name}.{key}": each.contiguous() for key, each in own.items()}
+    change(tensors)
+    places = {name: f"{number % 2}.safetensors" for number, name in enumerate(tensors)}
+    for file in set(places.values()):
+        save_file({name: tensors[name] for name in places if places[name] == file}, f"model/{file}")
+    Path("model/model.safetensors").unlink()
+    Path("model/model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    stated = json.loads(Path("model/config.json").read_text())
+    Path("model/config.json").write_text(
+        json.dumps(stated | ({"quantization_config": settings} if settings else {}))
+    )
+    return model
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_checkpoint_keeps_its_values_and_its_codes(case):
+    model, loaded = save(*CASES[case]), load_model("model").model
+    with torch.no_grad():
+        assert_same(loaded(TOKENS).logits, model(TOKENS).logits)
+    assert loaded.generation_config.repetition_penalty == 1.5
+    held, stored = (
+        (each.nbytes for each in loaded.model.state_dict().values()),
+        Path("model").glob("*.safetensors"),
+    )
+    assert sum(held) <= 1.05 * sum(each.stat().st_size for each in stored)
+
+
+@pytest.mark.parametrize("case", ["gptq, act-order", pytest.param("fp8 in blocks", marks=pytest.mark.slow)])
+def test_a_checkpoint_compiles_and_is_not_quantized_again(case):
+    model = save(*CASES[case])
+    artifact = xpuc.compile("model", (TOKENS,), targets=["cpu"], quantize="int8")
+    (table,) = (each for each in artifact.manifest.weights if each.quantization)
+    with xpuc.load_compiled(artifact, "cpu") as run:
+        model.lm_head.weight.copy_(torch.from_numpy(run.state_dict()[table.name]))
+        assert_same(run(TOKENS)["logits"], model(TOKENS).logits, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "given", "scale"),
+    [
+        ({"strategy": "token", "dynamic": True}, None, lambda x: x.abs().amax(-1, True) / 127.5),
+        ({"strategy": "tensor"}, torch.tensor([0.01]), lambda x: 0.01),
+        ({"strategy": "tensor", "type": "float"}, torch.tensor([2.0**-7]), lambda x: 2.0**-7),
+        (
+            {"strategy": "token", "dynamic": True, "type": "float"},
+            None,
+            lambda x: x.abs().amax(-1, True) / 448,
+        ),
+    ],
+)
+def test_inputs_are_rounded_as_the_checkpoint_says(settings, given, scale):
+    x = torch.randn(3, 200, generator=torch.Generator().manual_seed(0)) ** 5
+    codes = x / scale(x)
+    codes = codes.clamp(-448, 448).to(E4M3).float() if "type" in settings else codes.round().clamp(-128, 127)
+    assert_same(RoundedInput(settings | {"num_bits": 8}, given)(x), codes * scale(x))
+
+
+def test_rounded_inputs_reach_the_compiled_model():
+    rounding = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
+    model = save(fp8, in_groups("float-quantized", rounding, num_bits=8, type="float"))
+    layer, plain = load_model("model").model.model.layers[0].mlp.up_proj, model.model.layers[0].mlp.up_proj
+    x = torch.randn(2, 128)
+    with xpuc.load_compiled(xpuc.compile(nn.Sequential(layer), (x,), targets=["cpu"]), "cpu") as run:
+        assert_same(run(x), plain(RoundedInput(rounding)(x)))
+
+
+UP = "model.layers.0.mlp.up_proj"
+
+
+@pytest.mark.parametrize(
+    ("case", "settings", "tensors", "message"),
+    [
+        ("gptq", {"quant_method": "bitsandbytes"}, {}, "quantized with bitsandbytes, which xpuc cannot keep"),
+        ("gptq", {"checkpoint_format": "marlin"}, {}, "gptq with checkpoint_format='marlin'"),
+        ("awq", {"version": "gemv"}, {}, "awq with version='gemv'"),
+        ("compressed int4", {"kv_cache_scheme": {"num_bits": 8}}, {}, "with kv_cache_scheme="),
+        ("gptq", {}, {f"{UP}.g_idx": torch.zeros(128).int()}, "its g_idx does not make groups of 64"),
+        ("gptq", {}, {f"{UP}.scales": torch.ones(5, 192)}, "up_proj is not stored as gptq has it"),
+        ("gptq", {}, {f"{UP}.bias": torch.ones(192)}, f"does not know: {UP}.bias"),
+        ("awq", {}, {"model.layers.0.mlp.act_fn.scales": torch.ones(192)}, "does not know: .*act_fn.scales"),
+        ("compressed int4", {}, {f"{UP}.weight_shape": torch.tensor([2**40] * 2)}, "is not rows of"),
+        ("fp8 in blocks", {}, {f"{UP}.weight_scale_inv": torch.ones(7, 1)}, "7 scales do not fit an axis"),
+        ("fp8 a tensor", {}, {f"{UP}.weight_scale_2": torch.ones(1)}, "does not know: .*weight_scale_2"),
+        ("fp8 in blocks", {}, {f"{UP}.weight_scale_inv": None}, "up_proj is not stored as fp8 has it"),
+    ],
+)
+def test_what_cannot_be_kept_is_refused(case, settings, tensors, message):
+    def change(own):
+        own |= tensors
+        for name in (name for name, each in tensors.items() if each is None):
+            del own[name]
+
+    save(CASES[case][0], CASES[case][1] | settings, change)
+    with pytest.raises(XpucError, match=message):
+        load_model("model")
+
+
+def layer_in_fp8(dtype, **options):
+    layer = nn.Linear(200, 130).requires_grad_(False)
+    layer.weight.data, tensors = fp8(layer.weight.shape, **options)
+    tensors |= {"weight": tensors["weight"].to(dtype), "bias": layer.bias.data}
+    save_file(tensors, "weights.safetensors")
+    torch.save(tensors, "weights.pt")
+    return layer, tensors
+
+
+@pytest.mark.parametrize("file", ["weights.safetensors", "weights.pt"])
+@pytest.mark.parametrize("options", [{}, {"weight_block_size": [128, 128]}, {"quant_method": "fbgemm_fp8"}])
+def test_a_file_of_weights_is_read_with_its_scales(file, options):
+    layer, _ = layer_in_fp8(E4M3, **options)
+    loaded = load_model(file, lambda: nn.Linear(200, 130)).model
+    assert torch.equal(loaded.weight, layer.weight)
+
+
+def test_other_weights_are_read_with_their_scales():
+    artifact = xpuc.compile(nn.Linear(200, 130), (torch.zeros(1, 200),), targets=["cpu"])
+    for dtype in E4M3, torch.bfloat16:
+        layer, tensors = layer_in_fp8(dtype, weight_block_size=[128, 128])
+        for weights in "weights.safetensors", tensors:
+            with xpuc.load_compiled(artifact, "cpu", weights=weights) as run:
+                assert np.array_equal(run.state_dict()["weight"], layer.weight)
+    tensors = copy.copy(layer_in_fp8(torch.float8_e5m2)[1])
+    tensors["dequant_scale"] = tensors.pop("weight_scale")
+    with pytest.raises(XpucError, match="comes with 'dequant_scale'"):
+        xpuc.load_compiled(artifact, "cpu", weights=tensors)
