@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import xpuc
-from tests.pipelines.language.families import build, byte_tokenizer
+from tests.pipelines.language.families import byte_tokenizer
 from xpuc.compiler.language import build as building
 from xpuc.pipelines.language.settings import SETTINGS
 
@@ -15,13 +15,13 @@ TOKENIZER = byte_tokenizer()
 
 
 @pytest.fixture(scope="module")
-def model():
-    return build("llama", num_hidden_layers=1)
+def model(llama):
+    return llama
 
 
 @pytest.fixture(scope="module")
-def compiled(model):
-    return xpuc.compile(model, targets=["cpu"])
+def compiled(llama_artifact):
+    return llama_artifact
 
 
 @pytest.fixture
@@ -137,7 +137,7 @@ def test_the_settings_go_from_a_folder_through_a_file(with_settings, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"num_beams": 4}, "num_beams=4"),
+        ({"num_beams": 4, "num_beam_groups": 2}, "num_beam_groups=2"),
         ({"penalty_alpha": 0.6}, "penalty_alpha=0.6"),
         ({"guidance_scale": 2.0, "token_healing": True}, "token_healing=True.* guidance_scale=2.0"),
         ({"force_words_ids": [[3]]}, "force_words_ids"),
