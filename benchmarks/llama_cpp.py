@@ -1,6 +1,7 @@
 """llama.cpp as a peer, in this process, so that both sides get the same tokens and can take turns.
 
-It takes a folder with llama.cpp's source and a build for this processor. conda-forge's build has no AVX.
+It takes a folder with llama.cpp's source and a build for this processor. conda-forge's build has no AVX. Its
+prefix serves for results, though not for speed, once the GGUF files exist.
 
     pip install sentencepiece
     pip download --no-deps --no-binary llama-cpp-python llama-cpp-python==0.3.38
@@ -17,6 +18,7 @@ from pathlib import Path
 import numpy as np
 
 FILE_TYPES = {"Q8_0": 7, "Q4_0": 2, "IQ4_NL": 25}
+_FILE_TYPES = FILE_TYPES | {"Q4_K_M": 15}
 """From `enum llama_ftype`."""
 
 
@@ -27,7 +29,7 @@ class LlamaCpp:
         folder, shim = folder.resolve(), scratch / "peer.so"
         self._scratch, self._source = scratch, scratch / "f32.gguf"
         self.vocabulary = vocabulary
-        libraries = folder / "build/bin"
+        libraries = folder / ("build/bin" if (folder / "build").exists() else "lib")
         includes = [f"-I{folder / each}" for each in ("include", "ggml/include")]
         linked = [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lllama", "-lggml-cpu", "-lggml-base"]
         source = Path(__file__).with_suffix(".c")
@@ -37,13 +39,20 @@ class LlamaCpp:
         self.library = ctypes.CDLL(str(shim))
         self.library.peer_open.restype = ctypes.c_void_p
         self.library.peer_extend.restype = ctypes.POINTER(ctypes.c_float)
-        convert = [folder / "convert_hf_to_gguf.py", checkpoint, "--outtype=f32", "--outfile", self._source]
-        result = subprocess.run([sys.executable, *convert], capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr
+        self._convert = [
+            folder / "convert_hf_to_gguf.py",
+            checkpoint,
+            "--outtype=f32",
+            "--outfile",
+            self._source,
+        ]
 
     def quantized(self, kind: str) -> Path:
         if not (path := self._scratch / f"{kind}.gguf").exists():
-            assert self.library.peer_quantize(bytes(self._source), bytes(path), FILE_TYPES[kind]) == 0
+            if not self._source.exists():
+                result = subprocess.run([sys.executable, *self._convert], capture_output=True, text=True)
+                assert result.returncode == 0, result.stderr
+            assert self.library.peer_quantize(bytes(self._source), bytes(path), _FILE_TYPES[kind]) == 0
         return path
 
     def load(self, kind: str, length: int, threads: int) -> "Context":

@@ -1,6 +1,6 @@
 """Weights that a checkpoint stores divided by a scale, as is usual for float8."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from xpuc.format.weight_store import FileTensor
 from xpuc.support.errors import XpucError
 
 _USUAL_BLOCK = 128
+_OTHER_PARTS = ("zero_point", "g_idx", "scale_2", "global_scale")
 
 
 def scale_of(name: str, names: Container[str]) -> str | None:
@@ -46,38 +47,43 @@ def _sharing(extent: int, count: int, stated: int | None) -> int:
     raise ValueError(f"{count} scales do not fit an axis of {extent}")
 
 
-def with_scales_applied(tensors: Mapping[str, Any], own: Container[str]) -> dict[str, Any]:
-    """The tensors with each scaled or float8 weight in float32. The names in `own` are the model's."""
-    applied = dict(tensors)
-    for name, tensor in tensors.items():
-        scale = scale_of(name, tensors) if name in own else None
-        if scale and scale not in own:
-            if others := [each for each in (f"{name}_zero_point", f"{name}_g_idx") if each in tensors]:
-                raise XpucError(
-                    f"the weight {name!r} comes with {others[0]}", "compile the checkpoint's folder"
-                )
-            values = _widened(tensor, name)
+def with_scales_applied(tensors: Mapping[str, Any], own: Collection[str]) -> Mapping[str, Any]:
+    """The tensors with each scaled or float8 weight in float32, and None for the scales that were used.
+
+    `own` are the model's names, of which none is such a scale.
+    """
+    changes: dict[str, Any] = {}
+    for name in filter(tensors.__contains__, own):
+        if (scale := scale_of(name, tensors)) and scale not in own:
+            _refuse_any(name, [f"{name}_{key}" for key in _OTHER_PARTS if f"{name}_{key}" in tensors])
+            values = _widened(tensors[name], name)
             try:
-                scales, group = scales_by_row(_widened(applied.pop(scale), scale), values.shape)
+                scales, group = scales_by_row(_widened(tensors[scale], scale), values.shape)
             except ValueError as error:
                 raise XpucError(
                     f"{scale!r} does not fit {name!r}: {error}", "save the checkpoint again"
                 ) from None
-            applied[name] = values * scales.repeat(group, -1)[..., : values.shape[-1]]
-        elif name in own and _is_float8(tensor):
+            changes |= {name: values * scales.repeat(group, -1)[..., : values.shape[-1]], scale: None}
+        elif is_float8(tensors[name]):
             # Without a scale it is only a narrow float. But one may be there under a name that is not known.
-            prefix = name.rpartition(".")[0]
-            beside = (each for each in tensors if each.rpartition(".")[0] == prefix and each not in own)
-            if other := next((each for each in beside if "scale" in each.removeprefix(prefix)), None):
-                raise XpucError(
-                    f"the float8 weight {name!r} comes with {other!r}, whose meaning xpuc does not know",
-                    f"if the weight is to be multiplied by it, name it {name}_scale",
-                )
-            applied[name] = _widened(tensor, name)
-    return applied
+            layer = name.rpartition(".")[0]
+            beside = (
+                each for each in map(str, tensors) if each.rpartition(".")[0] == layer and each not in own
+            )
+            _refuse_any(name, [each for each in beside if "scale" in each.removeprefix(layer)])
+            changes[name] = _widened(tensors[name], name)
+    return {**tensors, **changes} if changes else tensors
 
 
-def _is_float8(tensor: object) -> bool:
+def _refuse_any(name: str, others: Sequence[str]) -> None:
+    if others:
+        raise XpucError(
+            f"the weight {name!r} comes with {others[0]!r}, which xpuc cannot apply here",
+            f"compile the checkpoint's folder; or, if that is the weight's one factor, name it {name}_scale",
+        )
+
+
+def is_float8(tensor: object) -> bool:
     return "float8" in str(getattr(tensor, "dtype", ""))
 
 

@@ -70,7 +70,7 @@ def test_a_file_compiles_to_a_language_model(cli, family, kinds, options):
     assert sum(each.nbytes for each in kept) <= stored * (1.04 if len(kinds) < 4 else 1.3)
     with xpuc.load_language_model("my model.xpu", "cpu") as language:
         expected = greedy(model, load_model("my model.gguf").tokenizer, "the cat, 123", 12)
-        assert language.generate("the cat, 123", max_new_tokens=12, temperature=0) == expected
+        assert "".join(language.generate("the cat, 123", max_new_tokens=12, temperature=0)) == expected
 
 
 def test_a_fused_qkv_is_taken_apart():
@@ -87,7 +87,7 @@ def test_any_part_of_a_split_file_leads_to_the_others():
     first, second, third = sorted(Path().glob("model-*"))
     assert_same_logits(second, model)
     third.unlink()
-    with pytest.raises(XpucError, match="model-00003-of-00003.gguf is missing"):
+    with pytest.raises(XpucError, match=r"model-00003-of-00003\.gguf is missing"):
         load_model(first)
     third.write_bytes(second.read_bytes())
     with pytest.raises(XpucError, match="it is not part 3 of 3"):

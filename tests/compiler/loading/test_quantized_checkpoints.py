@@ -39,7 +39,7 @@ def integers(shape, bits, group, is_shuffled=False, is_symmetric=False):
 
 def gptq(shape, bits=4, group_size=64, desc_act=False, sym=False, checkpoint_format="gptq", **_):
     codes, zeros, scales, groups, weight = integers(shape, bits, group_size % 999, desc_act, sym)
-    zeros = (zeros - (checkpoint_format == "gptq")) % 2**bits
+    zeros = (zeros - int(checkpoint_format == "gptq")) % 2**bits
     tensors = {"qweight": packed(codes, bits).T, "qzeros": packed(zeros.T, bits), "scales": scales.T}
     return weight, tensors | {"g_idx": groups, "bias": torch.zeros(shape[0])}
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from xpuc.compiler.frontend.coded_weights import CodedWeight
 from xpuc.compiler.loading.hugging_face.activations import ReorderedInput, RoundedInput
 from xpuc.compiler.loading.hugging_face.assembly import assemble
-from xpuc.format.scaled_weights import scale_of, scales_by_row
+from xpuc.format.scaled_weights import is_float8, scale_of, scales_by_row
 from xpuc.format.tensors import to_array, to_torch
 from xpuc.support.errors import XpucError
 from xpuc.support.wording import list_some
@@ -88,16 +88,13 @@ def load_quantized(
         layer = _Layer(prefix, left)
         try:
             coded = reader(layer, settings)
+            if is_float8(left.get(f"{prefix}.weight")):
+                raise ValueError("its float8 weight has no scale")
         except (ValueError, LookupError, RuntimeError, TypeError, ArithmeticError) as error:
             raise XpucError(
                 f"in {shown}, {prefix} is not stored as {settings['quant_method']} has it: {error}",
                 "download the checkpoint again, or else " + _HINT,
             ) from error
-        if "float8" in str(getattr(left.get(f"{prefix}.weight"), "dtype", "")):
-            raise XpucError(
-                f"in {shown}, {prefix} is not stored as {settings['quant_method']} has it: it lacks its scale",
-                _HINT,
-            )
         if coded and re.search(r"\.experts\.\d+\.", prefix):
             raise XpucError(f"{shown} has quantized experts, which xpuc keeps only from a GGUF file", _HINT)
         if coded:

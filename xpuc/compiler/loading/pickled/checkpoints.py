@@ -128,7 +128,8 @@ def _other_shapes(state: Mapping[str, Any], expected: Mapping[str, Any]) -> list
 def _load_weights(module: nn.Module, state: Mapping[str, Any], factory: Factory, path: Path) -> None:
     expected = module.state_dict(keep_vars=True)
     applied = with_scales_applied(state, expected)
-    state = {name: each if each is state[name] else torch.from_numpy(each) for name, each in applied.items()}
+    kept = {name: each for name, each in applied.items() if each is not None}
+    state = {name: each if each is state[name] else torch.from_numpy(each) for name, each in kept.items()}
     problems = _other_shapes(state, expected)
     lines = [f"shapes differ: {list_some(problems, limit=4)}"] if problems else _load(module, state, path)
     if lines:
