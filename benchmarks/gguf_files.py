@@ -43,6 +43,8 @@ def run(kinds: Sequence[str], llama_cpp: Path, folder: Path) -> None:
     tokens = tokenizer(_prose(), verbose=False).input_ids
     windows = [tokens[start : start + _WINDOW] for start in range(0, _WINDOW * _WINDOWS, _WINDOW)]
     print(f"CPU, {threads} threads, {_WINDOWS} windows of {_WINDOW} tokens\n")
+    if not (llama_cpp / "build").exists():
+        print("This llama.cpp was not built for this processor, so its speed says nothing.\n")
     titles = (
         "GGUF, MB",
         "Artifact, MB",

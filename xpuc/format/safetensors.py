@@ -136,7 +136,8 @@ def _dtype_of(code: str) -> np.dtype[Any]:
         return DTYPES[_NAMES[code]]
     import ml_dtypes  # It can take longer to load than a model.
 
-    return np.dtype(getattr(ml_dtypes, _FLOAT8[code]))
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, _FLOAT8[code]))
+    return dtype
 
 
 def _are_counts(values: object) -> bool:

@@ -27,11 +27,6 @@ def assert_same_logits(path, model):
         assert_same(load_model(path).model(TOKENS).logits, model(TOKENS).logits, tolerance=1e-4)
 
 
-def greedy(model, tokenizer, prompt, count):
-    tokens = tokenizer(prompt, return_tensors="pt").input_ids
-    return tokenizer.decode(model.generate(tokens, max_new_tokens=count)[0, tokens.shape[1] :], True)
-
-
 @pytest.mark.parametrize("kind", CODED, ids=lambda kind: kind.name)
 def test_each_type_keeps_its_values_and_about_its_size(kind):
     blocks = random_blocks(kind, (3, 2, 512))
@@ -68,9 +63,34 @@ def test_a_file_compiles_to_a_language_model(cli, family, kinds, options):
     artifact, stored = xpuc.Artifact.load("my model.xpu"), sum(each.nbytes for each, _ in tensors.values())
     kept = [artifact.weights[each.name] for each in artifact.manifest.weights if each.persistent]
     assert sum(each.nbytes for each in kept) <= stored * (1.04 if len(kinds) < 4 else 1.3)
+    (variant,) = artifact.manifest.variants
+    for launch in (each for program in variant.programs.values() for each in program.launches):
+        if "xpuc.expand_codes" in launch.operators and "aten.embedding" not in launch.operators:
+            assert variant.kernels[launch.kernel].schedule.startswith("GEM")
     with xpuc.load_language_model("my model.xpu", "cpu") as language:
-        expected = greedy(model, load_model("my model.gguf").tokenizer, "the cat, 123", 12)
-        assert "".join(language.generate("the cat, 123", max_new_tokens=12, temperature=0)) == expected
+        generation = language.generate("the cat, 123", max_new_tokens=12, temperature=0, logprobs=0)
+        list(generation)
+    tokens, first = (
+        torch.tensor([generation.prompt_tokens + generation.tokens]),
+        len(generation.prompt_tokens),
+    )
+    expected, likeliest = model(tokens).logits[0, first - 1 : -1].log_softmax(-1).max(-1)
+    assert generation.tokens == likeliest.tolist()
+    assert_same(torch.tensor([each.logprob for each in generation.logprobs]), expected, tolerance=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("options", "bits"), [({"precision": "fp16"}, 16), ({"quantize": "int8"}, 8.25)])
+def test_the_options_apply_to_tensors_that_are_floats(options, bits):
+    metadata, tensors, model = contents("qwen2", (Kind.F16,))
+    artifact = xpuc.compile(write("model.gguf", metadata, tensors), (TOKENS,), targets=["cpu"], **options)
+    (variant,) = artifact.manifest.variants
+    kept = [
+        each for each in map(variant.buffers.__getitem__, variant.entry_buffers()) if each.kind != "arena"
+    ]
+    assert sum(each.nbytes for each in kept) <= 1.05 * model.num_parameters() * bits / 8
+    with xpuc.load_compiled(artifact, "cpu") as run:
+        assert_same(run(TOKENS)["logits"], model(TOKENS).logits, tolerance=0.2 if bits < 16 else 0.02)
 
 
 def test_a_fused_qkv_is_taken_apart():

@@ -5,10 +5,13 @@ import torch
 from torch import nn
 from torch.export import Dim
 
+from tests.helpers import matrices, vulkan
 from tests.helpers.coded import KINDS, Layers, coded_weight
 from tests.helpers.eager import assert_matches_eager, assert_same, compile_checked, load
 from tests.helpers.tiles import launched
+from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import GpuTile, Planner
 from xpuc.compiler.frontend.coded_weights import CodedWeight, attach
+from xpuc.targets.profiles import TARGETS
 
 COMMON = ("4 bits in blocks", "6 bits in blocks", "4 bits with zeros")
 
@@ -125,3 +128,36 @@ def test_any_other_use_of_a_coded_weight():
             return x @ weight, weight.half() * 2, nn.functional.conv2d(image, filters), weight
 
     assert_matches_eager(Uses(), torch.randn(2, 6), torch.randn(1, 8, 5, 5), targets=["cpu"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["4 bits", "8 bits", "6 bits in blocks", "4 bits with zeros"])
+def test_cooperative_matrices(kind, monkeypatch, tmp_path):
+    """Plain codes are expanded in registers, and the others on their way to shared local memory."""
+    matrices.simulate(TARGETS, monkeypatch.setitem)
+    direct, staged = (
+        GpuTile(16, 32, 32, 1, 16, 16, buffers=2, direct=(False, True)),
+        GpuTile(16, 16, 32, 1, 16, 16),
+    )
+    monkeypatch.setattr(Planner, "ranked", lambda planner: [direct if planner.expanded else staged])
+    model, x = Layers([kind], 203, 53), torch.randn(20, 203)
+    artifact = compile_checked(model, x, targets=[matrices.LAID_OUT], precision="fp16")
+    (kernel,) = launched(artifact.manifest.variants[0], "GEMM")
+    assert kernel.schedule.endswith("matrix unit") and ("direct" in kernel.schedule) == kind.endswith("bits")
+    assert_same(vulkan.run_with_matrices(artifact, [x], tmp_path), tuple(model(x)), tolerance=4e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kinds", [("5 bits with offsets", "4 bits in blocks"), ("2 bits in blocks",) * 2])
+def test_a_pair_of_gemvs(kinds, monkeypatch, tmp_path):
+    class Gated(Layers):
+        def forward(self, x):
+            gate, up = super().forward(x)
+            return (gate.sigmoid() * up,)
+
+    matrices.simulate(TARGETS, monkeypatch.setitem)
+    model, x = Gated(kinds, 1024, 48), torch.randn(1, 1024)
+    artifact = compile_checked(model, x, targets=[matrices.LAID_OUT])
+    (kernel,) = launched(artifact.manifest.variants[0], "GEMV")
+    assert kernel.schedule.endswith("a pair")
+    assert_same(vulkan.run_with_matrices(artifact, [x], tmp_path), model(x))

@@ -20,6 +20,7 @@ from xpuc.support.errors import XpucError
 _CHUNK = 2**19
 """Elements that are expanded at a time, so that the steps stay in the cache."""
 _EACH_BYTE = 0x01010101
+_FACTORS: dict[Part, Part] = {"scales": "block_scales", "offsets": "block_offsets"}
 
 
 class CodedWeight(nn.Module):
@@ -103,7 +104,8 @@ def attach(module: nn.Module, name: str, source: nn.Module, dtype: torch.dtype =
     """From now on the parameter `name` of `module` is what a call of `source` gives, in `dtype`."""
     del module._parameters[name]
     module.add_module(f"stored_{name}", source)
-    module.__class__ = _computing(module.__class__, name, dtype)
+    kind: Any = type(module)
+    module.__class__ = _computing(kind, name, dtype)
 
 
 @functools.cache
@@ -188,7 +190,7 @@ def _unpacked(planes: Sequence[Tensor], coding: Coding) -> Tensor:
 
 
 def _mask(width: int) -> int:
-    return (2**width - 1) * _EACH_BYTE
+    return ((1 << width) - 1) * _EACH_BYTE
 
 
 @torch.library.impl("xpuc::expand_codes", "CPU")
@@ -199,7 +201,7 @@ def _expand_in_pytorch(tensors: list[Tensor], shape: list[int], spelled: str) ->
     pieces = (each.reshape(-1, each.shape[-1]).split(step) for each in (weight, *tensors))
     for rows, *own in zip(*pieces, strict=True):
         parts = {part: each.float() for part, each in zip(coding.parts, own[count:], strict=True)}
-        for part, factor in ("scales", "block_scales"), ("offsets", "block_offsets"):
+        for part, factor in _FACTORS.items():
             if factor in parts:
                 spread = parts[factor].repeat_interleave(coding.block // coding.group, -1)
                 parts[part] = parts[part] * spread[:, : parts[part].shape[1]]

@@ -42,7 +42,7 @@ def _half(field: Array) -> Array:
 
 def _fields(packed: Array, width: int, run: int) -> Array:
     """Of `width` bits. In each `run` of bytes, the lowest fields of all come first, then the next."""
-    shifts = np.arange(0, 8, width, np.uint8)[:, None]
+    shifts = np.arange(0, 8, width, dtype=np.uint8)[:, None]
     fields: Array = packed.reshape(len(packed), -1, 1, run) >> shifts & 2**width - 1
     return fields.reshape(len(packed), -1)
 

@@ -76,7 +76,8 @@ class _Keys:
 
 
 def _common(keys: _Keys) -> Fields:
-    file, names = keys.file, GGUF_CONFIG_MAPPING["llama"]
+    file = keys.file
+    names: Any = GGUF_CONFIG_MAPPING["llama"]
     fields = {names[key]: keys(key, Count) for key in _SIZES}
     heads, table = fields["num_attention_heads"], file.tensors.get("token_embd.weight")
     if table is None or fields["num_hidden_layers"] > len(file.tensors):

@@ -48,7 +48,7 @@ def load_gguf(path: Path) -> Loaded:
             rotary, factors = model.base_model.rotary_emb, torch.from_numpy(rope_factors(file, ROPE_FACTORS))
             rotary.inv_freq /= factors
             rotary.original_inv_freq /= factors
-    model.generation_config = transformers.GenerationConfig(  # type: ignore[no-untyped-call]
+    model.generation_config = transformers.GenerationConfig(
         eos_token_id=vocabulary.ends,
         repetition_penalty=file.get("general.sampling.penalty_repeat", Positive, None),
     )
@@ -157,8 +157,7 @@ class _Tensors:
         except ValueError as error:
             raise damaged(self._file.path, f"in {self._sources[name][0]}, {error}") from None
         if len(shape) > 1:
-            is_half = isinstance(weight, Tensor) and weight.dtype != torch.float32
-            return HalfWeight(weight) if is_half else weight
+            return HalfWeight(weight) if isinstance(weight, Tensor) and weight.itemsize == 2 else weight
         vector: Tensor = (weight if isinstance(weight, Tensor) else weight()).float()
         # Gemma's norms multiply by one plus their weight, and a file has the sum.
         return vector - 1 if self._architecture.startswith("gemma") and role.endswith("norm") else vector

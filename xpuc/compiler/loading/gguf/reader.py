@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 import msgspec
 from gguf.constants import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
@@ -21,8 +21,6 @@ from xpuc.format.weight_store import FileTensor
 from xpuc.support.errors import XpucError
 from xpuc.support.files import reading
 from xpuc.support.open_files import WatchedFile
-
-T = TypeVar("T")
 
 _VERSIONS = (2, 3)
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -52,16 +50,15 @@ class GgufFile:
     metadata: Mapping[str, Any]
     tensors: Mapping[str, StoredTensor]
 
-    def get(self, key: str, kind: type[T] | Any, default: T = _REQUIRED) -> T:
+    def get(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
         if key not in self.metadata:
             if default is _REQUIRED:
                 raise damaged(self.path, f"it lacks {key}")
             return default
         try:
-            value: T = msgspec.convert(self.metadata[key], kind)
+            return msgspec.convert(self.metadata[key], kind)
         except msgspec.ValidationError as error:
             raise damaged(self.path, f"its {key} is not valid: {error}") from None
-        return value
 
 
 def damaged(path: Path, reason: str) -> XpucError:

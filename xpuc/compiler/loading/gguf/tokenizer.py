@@ -76,7 +76,7 @@ class Vocabulary:
         added = [role for role, is_added in around.items() if is_added and role in self._named]
         template = [each for each in ("bos", "$A", "eos") if each in (*added, "$A")]
         special = [{"id": role, "ids": [self._named[role]], "tokens": [self._text(role)]} for role in added]
-        tokenizer = transformers.PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
+        tokenizer = transformers.PreTrainedTokenizerFast(
             tokenizer_object=backend,
             bos_token=self._text("bos"),
             eos_token=self._text("eos"),
@@ -100,7 +100,7 @@ class Vocabulary:
             if piece[:cut] in ids and piece[cut:] in ids
         ]
         backend = Tokenizer(models.BPE(ids, merges, unk_token=self._text("unknown"), byte_fallback=True))
-        encoding = [normalizers.Replace(" ", _SPACE)]
+        encoding: list[Any] = [normalizers.Replace(" ", _SPACE)]
         decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         if self._get("add_space_prefix", bool, True):
             encoding.append(normalizers.Prepend(_SPACE))

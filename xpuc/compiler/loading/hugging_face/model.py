@@ -57,7 +57,9 @@ def load_pretrained(place: Path | str, trust: bool, float32: bool, kept: Collect
 
 def _load_model(name: str, shown: object, options: dict[str, Any], dtype: Any, has_head: bool) -> Any:
     config = transformers.AutoConfig.from_pretrained(name, **options)
-    if quantization := vars(config).pop("quantization_config", None):
+    parts = config, getattr(config, "text_config", None) or config
+    stated = [vars(each).pop("quantization_config", None) for each in parts]
+    if quantization := stated[0] or stated[1]:
         check_method(quantization, shown)
     # A configuration may name kernels on the hub, which transformers would fetch and run.
     config._attn_implementation = config._experts_implementation = None

@@ -21,6 +21,8 @@ Settings = Mapping[str, Any]
 """A checkpoint's `quantization_config`, or a part of it."""
 
 _HINT = "compile the original model, with --quantize"
+_MISFITS = (ValueError, LookupError, RuntimeError, TypeError, ArithmeticError, AttributeError, re.error)
+"""What tensors of the wrong shapes, and settings of the wrong types, lead to."""
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 """Where in a word each of its eight columns lies."""
 _OF_A_WEIGHT = re.compile(r"weight_(\w*scale\w*|zero_point|g_idx)|scale_weight|\w+_proj_scale\w*|SCB")
@@ -53,7 +55,7 @@ _SUPPORTED: dict[str, dict[str, tuple[object, ...]]] = {
 
 def check_method(settings: Settings, shown: object) -> None:
     """Before anything is downloaded."""
-    if (method := settings.get("quant_method")) not in _SUPPORTED:
+    if (method := str(settings.get("quant_method", ""))) not in _SUPPORTED:
         raise XpucError(
             f"{shown} is quantized with {method or 'an unnamed method'}, which xpuc cannot keep",
             f"{_HINT}, or take one in {', '.join(_SUPPORTED)}",
@@ -80,26 +82,7 @@ def load_quantized(
     model_class: Any, config: Any, settings: Settings, files: Mapping[str, Any], dtype: Any, shown: object
 ) -> tuple[Any, dict[str, Any]]:
     """As `assemble`. `files` has the checkpoint's tensors, which are read one layer at a time."""
-    reader = {"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed}.get(
-        settings["quant_method"], _fp8
-    )
-    left, weights, inputs = dict(files), dict[str, Tensor | nn.Module](), {}
-    for prefix in dict.fromkeys(name.rpartition(".")[0] for name in files):
-        layer = _Layer(prefix, left)
-        try:
-            coded = reader(layer, settings)
-            if is_float8(left.get(f"{prefix}.weight")):
-                raise ValueError("its float8 weight has no scale")
-        except (ValueError, LookupError, RuntimeError, TypeError, ArithmeticError) as error:
-            raise XpucError(
-                f"in {shown}, {prefix} is not stored as {settings['quant_method']} has it: {error}",
-                "download the checkpoint again, or else " + _HINT,
-            ) from error
-        if coded and re.search(r"\.experts\.\d+\.", prefix):
-            raise XpucError(f"{shown} has quantized experts, which xpuc keeps only from a GGUF file", _HINT)
-        if coded:
-            weights[f"{prefix}.weight"], inputs[coded] = coded, layer.inputs
-    weights |= {name: to_torch(np.asarray(each)) for name, each in left.items()}
+    weights, inputs = read_layers(files, settings, shown)
     if dtype == "auto":
         dtype = config.dtype if config.dtype in (torch.float16, torch.bfloat16) else torch.float32
     model, report = assemble(model_class, config, weights, dtype, shown)
@@ -116,6 +99,33 @@ def load_quantized(
     if stray := stray_scales(model, report["unexpected_keys"]) + biases:
         raise XpucError(f"{shown} has tensors whose meaning xpuc does not know: {list_some(stray)}", _HINT)
     return model, report
+
+
+def read_layers(
+    files: Mapping[str, Any], settings: Settings, shown: object
+) -> tuple[dict[str, Any], dict[CodedWeight, list[nn.Module]]]:
+    """The tensors and the coded weights by name, and for each of these what its input goes through."""
+    reader = {"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed}.get(
+        settings["quant_method"], _fp8
+    )
+    left, weights, inputs = dict(files), dict[str, Any](), {}
+    for prefix in dict.fromkeys(name.rpartition(".")[0] for name in files):
+        layer = _Layer(prefix, left)
+        try:
+            coded = reader(layer, settings)
+            if is_float8(left.get(f"{prefix}.weight")):
+                raise ValueError("its float8 weight has no scale")
+        except _MISFITS as error:
+            raise XpucError(
+                f"in {shown}, {prefix} is not stored as {settings['quant_method']} has it: {error}",
+                "download the checkpoint again, or else " + _HINT,
+            ) from error
+        if coded and re.search(r"\.experts\.\d+\.", prefix):
+            raise XpucError(f"{shown} has quantized experts, which xpuc keeps only from a GGUF file", _HINT)
+        if coded:
+            weights[f"{prefix}.weight"], inputs[coded] = coded, layer.inputs
+    weights |= {name: to_torch(np.asarray(each)) for name, each in left.items()}
+    return weights, inputs
 
 
 def _prepare_inputs(module: nn.Module, steps: list[nn.Module], shown: object) -> None:
@@ -180,7 +190,7 @@ def _unpacked(words: Tensor, bits: int, count: int) -> Tensor:
     for byte, shift in (divmod(place * bits, 8) for place in range(8)):
         code = octets[..., byte] >> shift
         codes.append(code | octets[..., byte + 1] << 8 - shift if shift + bits > 8 else code)
-    return torch.stack(codes, -1).flatten(1)[:, :count] & 2**bits - 1
+    return torch.stack(codes, -1).flatten(1)[:, :count] & (1 << bits) - 1
 
 
 def _group_of(length: int, scales: Tensor, stated: object) -> int:

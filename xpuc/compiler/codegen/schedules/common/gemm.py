@@ -251,7 +251,8 @@ class Codes(Words):
     def words(self, batch: Expr, along: Expr, depth: Expr) -> Value:
         if not self.coding.has_planes:
             return super().words(batch, along, depth)
-        evaluator, element, fields = self.gemm.evaluator, self._element(batch, along, depth), []
+        evaluator, element = self.gemm.evaluator, self._element(batch, along, depth)
+        fields: list[Value] = []
         for byte, (width, lowest) in zip(element.planes, self.coding.planes, strict=True):
             offset = self.gemm.dispatch.offset(byte.source, byte.index) // 4
             load = partial(evaluator.buffers[byte.source].words.load, offset)
