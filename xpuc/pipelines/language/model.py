@@ -39,6 +39,7 @@ def load_language_model(
     target: str | None = None,
     weights: Checkpoint | None = None,
     *,
+    adapter: PathLike | None = None,
     threads: int | None = None,
 ) -> "LanguageModel":
     """Load a compiled language model onto a device. The arguments are those of `load_compiled`."""
@@ -55,9 +56,13 @@ def load_language_model(
     settings = Settings.from_bytes(artifact.modules.get(SETTINGS, b"{}"))
     encoder = PieceEncoder(pieces, artifact.modules) if (pieces := Pieces.of(artifact.modules)) else None
     tokenizer = Tokenizer(
-        artifact.modules[TOKENIZER], settings.split_special_tokens, language.end_tokens, encoder
+        artifact.modules[TOKENIZER],
+        settings.split_special_tokens,
+        language.end_tokens,
+        encoder,
+        settings.clean_up_tokenization_spaces,
     )
-    model = load_compiled(artifact, device, target, weights, threads=threads)
+    model = load_compiled(artifact, device, target, weights, adapter=adapter, threads=threads)
     decoder = (
         SourceDecoder(model, decoding) if decoding else decoder_for(model, artifact, language.context_length)
     )
