@@ -38,8 +38,8 @@ HAND_WRITTEN = {
 }
 
 AFTER_FUSION = ["layouts", "plan-memory"]
-NEED_TENSORS = ["quantize", "defer-norms", "split-k", "hoist", "pack-filters", "fuse"]
-NEED_SIZES = ["quantize", "defer-norms", "split-k", "pack-filters", "fuse"]
+NEED_TENSORS = ["expand-codes", "quantize", "defer-norms", "split-k", "hoist", "pack-filters", "fuse"]
+NEED_SIZES = ["expand-codes", "quantize", "defer-norms", "split-k", "pack-filters", "fuse"]
 READ_SYMBOLS = [
     "choose-scatters",
     "widen-halves",

@@ -12,6 +12,7 @@ from xpuc.format.artifact import Artifact, gather_weights
 from xpuc.format.dtypes import Array, count_bytes
 from xpuc.format.manifest import Weight
 from xpuc.format.repository import Repository, file_within
+from xpuc.format.scaled_weights import with_scales_applied
 from xpuc.format.weight_store import Tensor, WeightStore
 from xpuc.format.weights import (
     Adapted,
@@ -221,7 +222,9 @@ def adapted_weights(artifact: Artifact, asked: Adapted) -> WeightStore:
     if asked.base is None:
         base = kept = gather_weights(artifact)
     else:
-        base, made = open_checkpoint(asked.base), {*changed, *(each.name for each in scales.values())}
+        own = {name for weight in persistent for name in (weight.name, *weight.aliases)}
+        base = with_scales_applied(open_checkpoint(asked.base), own)
+        made = {*changed, *(each.name for each in scales.values())}
         others = [weight for weight in persistent if weight.name not in made]
         kept = WeightStore.of(artifact.weights) | store_weights(others, base)
     if coded := [name for name, each in scales.items() if each.name in base]:
@@ -233,7 +236,9 @@ def adapted_weights(artifact: Artifact, asked: Adapted) -> WeightStore:
 
     def arrays() -> Iterator[tuple[str, Array]]:
         for name, weight in changed.items():
-            (value,) = match_weights([unquantized(weight)], base).values()
+            # Or another weight of the model could pass for this one's scale.
+            alone = {key: base[key] for key in (name, *weight.aliases) if key in base}
+            (value,) = match_weights([unquantized(weight)], alone).values()
             forms = [weight, scales[name]] if name in scales else [weight]
             stored = match_weights(forms, {name: _for_all_uses(adapter, prefix, weight, value, by_name)})
             yield from ((each.name, as_stored(stored[each.name], each)) for each in forms)

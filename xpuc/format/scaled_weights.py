@@ -54,7 +54,7 @@ def with_scales_applied(tensors: Mapping[str, Any], own: Collection[str]) -> Map
     """
     changes: dict[str, Any] = {}
     for name in filter(tensors.__contains__, own):
-        if (scale := scale_of(name, tensors)) and scale not in own:
+        if (scale := scale_of(name, tensors)) and scale not in own and tensors[scale] is not None:
             _refuse_any(name, [f"{name}_{key}" for key in _OTHER_PARTS if f"{name}_{key}" in tensors])
             values = _widened(tensors[name], name)
             try:

@@ -15,6 +15,7 @@ from xpuc.format.manifest import Weight
 from xpuc.format.quantization import dequantize, quantize
 from xpuc.format.repository import file_within, read_json
 from xpuc.format.safetensors import Header, open_tensors
+from xpuc.format.scaled_weights import with_scales_applied
 from xpuc.format.tensors import to_array
 from xpuc.format.weight_store import FileTensor, Tensor, WeightStore
 from xpuc.support.errors import XpucError
@@ -132,7 +133,8 @@ def _quantized(wanted: Sequence[Weight], tensors: Mapping[str, Any], origin: str
     forms = {w.name: form for w in wanted if (form := w.quantization) and form.scales not in tensors}
     scales = {form.scales for form in forms.values()}
     given = [unquantized(each) if each.name in forms else each for each in wanted if each.name not in scales]
-    arrays = _match(given, tensors, origin)
+    own = {name for weight in wanted for name in (weight.name, *weight.aliases)}
+    arrays = _match(given, with_scales_applied(tensors, own), origin)
     for name, form in forms.items():
         arrays[name], arrays[form.scales] = quantize(np.asarray(arrays[name]), form, name)
     fixed = (weight for weight in wanted if weight.digest)

@@ -10,7 +10,7 @@ from xpuc.ir.expansions import make_coded
 from xpuc.ir.functions import programs
 from xpuc.ir.ops import erase_unused, producer
 from xpuc.ir.shapes import Shapes
-from xpuc.ir.verifier import GENERICS, RESOLVED_SHAPES, UNFUSED
+from xpuc.ir.verifier import GENERICS, RESOLVED_SHAPES, TENSORS_ONLY, UNFUSED
 from xpuc.ir.weight_uses import WeightUses
 from xpuc.passes.base import Pass
 
@@ -20,7 +20,7 @@ class ExpandCodes(Pass):
     """Until here each is one opaque op, so that no pass narrows its scales or stores its result."""
 
     name = "expand-codes"
-    needs = (GENERICS, RESOLVED_SHAPES, UNFUSED)
+    needs = (GENERICS, RESOLVED_SHAPES, UNFUSED, TENSORS_ONLY)
 
     def apply(self, module: ir.Module) -> None:
         shapes = Shapes(module)

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -129,6 +130,12 @@ UP = "model.layers.0.mlp.up_proj"
         ("compressed int4", {}, {f"{UP}.weight_shape": torch.tensor([2**40] * 2)}, "is not rows of"),
         ("fp8 in blocks", {}, {f"{UP}.weight_scale_inv": torch.ones(7, 1)}, "7 scales do not fit an axis"),
         ("fp8 a tensor", {}, {f"{UP}.weight_scale_2": torch.ones(1)}, "does not know: .*weight_scale_2"),
+        (
+            "fp8 without settings",
+            {},
+            {f"{UP}.weight_scale": None, f"{UP}.dequant_scale": torch.ones(1)},
+            "its float8 weight has no scale",
+        ),
         ("fp8 in blocks", {}, {f"{UP}.weight_scale_inv": None}, "up_proj is not stored as fp8 has it"),
     ],
 )
@@ -141,6 +148,14 @@ def test_what_cannot_be_kept_is_refused(case, settings, tensors, message):
     save(CASES[case][0], CASES[case][1] | settings, change)
     with pytest.raises(XpucError, match=message):
         load_model("model")
+
+
+def test_an_adapter_is_not_added_to_codes():
+    adapted = peft.get_peft_model(save(*CASES["fp8 a tensor"]), peft.LoraConfig(target_modules=["up_proj"]))
+    adapted.peft_config["default"].base_model_name_or_path = "model"
+    adapted.save_pretrained("adapter")
+    with pytest.raises(XpucError, match="whose quantized weights cannot be changed"):
+        load_model("adapter")
 
 
 def layer_in_fp8(dtype, **options):

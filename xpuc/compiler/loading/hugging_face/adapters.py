@@ -13,6 +13,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from xpuc.compiler.frontend.capture.sources import summary_of
+from xpuc.compiler.frontend.coded_weights import CodedWeight
 from xpuc.compiler.loading.examples import Loaded, source_for
 from xpuc.compiler.loading.hugging_face.model import default_inputs, load_pretrained
 from xpuc.compiler.loading.pickled.state_dicts import read_state_dict
@@ -49,6 +50,11 @@ def load_adapter(place: Path | str, trust: bool, float32: bool, kept: Collection
             f"the adapter {repository} names the base {base}: {error.message}",
             f"{error.hint}; or set base_model_name_or_path in {CONFIG}",
         ) from error
+    if any(isinstance(each, CodedWeight) for each in loaded.model.modules()):
+        raise XpucError(
+            f"the adapter {repository} names the base {base}, whose quantized weights cannot be changed",
+            f"set base_model_name_or_path in {CONFIG} to the original model, and compile with --quantize",
+        )
     with explaining(lambda error: XpucError(f"cannot load {repository}: {summary_of(error)}", MERGE_HINT)):
         if repository.find("tokenizer_config.json"):
             options = {"revision": repository.revision, "trust_remote_code": trust}

@@ -16,6 +16,7 @@ import transformers
 from xpuc.compiler.diffusion.build import PIPELINES, other_pipeline_error
 from xpuc.compiler.frontend.capture.sources import summary_of
 from xpuc.compiler.loading.examples import Loaded
+from xpuc.compiler.loading.hugging_face.quantized import stray_scales
 from xpuc.compiler.loading.kinds import recognize
 from xpuc.format.repository import Repository
 from xpuc.support.errors import XpucError, explaining, warn_once
@@ -113,6 +114,11 @@ def _from_pretrained(kind: Any, repository: Repository, part: str) -> Any:
     model, report = kind.from_pretrained(repository.name, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
         raise XpucError(f"the {part} of {repository} lacks the weights {list_some(missing)}", _AGAIN)
+    if stray := stray_scales(model, report["unexpected_keys"]):
+        raise XpucError(
+            f"the {part} of {repository} is quantized, with the scales {list_some(stray)}",
+            "compile the original model, with --quantize",
+        )
     return model
 
 

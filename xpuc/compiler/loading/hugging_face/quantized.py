@@ -25,8 +25,9 @@ _MISFITS = (ValueError, LookupError, RuntimeError, TypeError, ArithmeticError, A
 """What tensors of the wrong shapes, and settings of the wrong types, lead to."""
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 """Where in a word each of its eight columns lies."""
-_OF_A_WEIGHT = re.compile(r"weight_(\w*scale\w*|zero_point|g_idx)|scale_weight|\w+_proj_scale\w*|SCB")
-"""Unlike these, an `input_scale` of fp8 only tells a GPU's kernels how to round, and cancels."""
+_OF_A_WEIGHT = re.compile(r"weight_(\w*scale\w*|zero_point|g_idx)|\w+_proj_scale\w*|SCB")
+_OF_ACTIVATIONS = re.compile(r"(input|output|activation|prob|[kvq]|kv)_scale(_ub)?|scale_input")
+"""They only tell a GPU's fp8 kernels how to round, and cancel."""
 _SUPPORTED: dict[str, dict[str, tuple[object, ...]]] = {
     "gptq": {
         "checkpoint_format": ("gptq", "gptq_v2"),
@@ -68,12 +69,16 @@ def check_method(settings: Settings, shown: object) -> None:
 
 def stray_scales(model: nn.Module, unexpected: Iterable[str]) -> list[str]:
     """Among the keys that the model has no place for, those without which its weights are wrong."""
-    layers = dict(model.named_modules())
+    leaves = {
+        name
+        for name, each in model.named_modules()
+        if isinstance(each, nn.Linear | nn.Embedding) or not each._modules
+    }
 
     def is_stray(layer: str, _: str, key: str) -> bool:
-        # AWQ divides some activation functions by `scales`.
-        is_bare = key in ("scale", "scales") and layer in layers
-        return is_bare or bool(_OF_A_WEIGHT.fullmatch(key))
+        # Not only a weight may have one: AWQ divides some activation functions by `scales`.
+        scales_layer = "scale" in key and layer in leaves
+        return bool(_OF_A_WEIGHT.fullmatch(key) or (scales_layer and not _OF_ACTIVATIONS.fullmatch(key)))
 
     return sorted(key for key in unexpected if is_stray(*key.rpartition(".")))
 
