@@ -20,10 +20,9 @@ from xpuc.compiler.options import CompileOptions
 from xpuc.compiler.seq2seq.build import Parts, compile_with, describe_decoder
 from xpuc.compiler.seq2seq.steps import entry_points
 from xpuc.format.artifact import Artifact
-from xpuc.format.pipelines import TOKENIZER
+from xpuc.format.pipelines import SPECTROGRAM, TOKENIZER, Speech
 from xpuc.pipelines.language.settings import SETTINGS
 from xpuc.pipelines.speech.recognizer import TASKS
-from xpuc.pipelines.speech.settings import SPECTROGRAM, Speech
 from xpuc.support.errors import XpucError
 
 _LACKING = (
@@ -110,7 +109,7 @@ def _feature_extractor(loaded: Loaded) -> Any:
             content = json.loads(Path(path).read_bytes())
             settings |= content.get(part, {}) if part else content
     names = ("feature_size", "sampling_rate", "hop_length", "n_fft", "padding_value", "dither")
-    return WhisperFeatureExtractor(**{name: settings[name] for name in names if name in settings})  # type: ignore[no-untyped-call]
+    return WhisperFeatureExtractor(**{name: settings[name] for name in names if name in settings})
 
 
 def _describe(model: Any, tokenizer: Any, extractor: Any) -> Speech:

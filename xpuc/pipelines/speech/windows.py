@@ -3,9 +3,9 @@
 import numpy as np
 
 from xpuc.format.dtypes import Array
+from xpuc.format.pipelines import SPECTROGRAM, Speech
 from xpuc.pipelines.language.encoder_decoder import Source
 from xpuc.pipelines.speech.audio import Audio, Samples, read_blocks
-from xpuc.pipelines.speech.settings import SPECTROGRAM, Speech
 from xpuc.runtime.model import CompiledModel
 from xpuc.support.errors import XpucError
 
@@ -46,11 +46,10 @@ class Windows:
         return Source(self._transform(samples, frame)) if np.abs(samples).max() >= _SILENCE else None
 
     def _transform(self, samples: Array, frame: int) -> Array:
-        features: Array
         features, self._peak = self._spectrogram(samples, np.array(self.count(frame), np.int64), self._peak)
         if not np.isfinite(self._peak):
             raise XpucError("the audio's samples are far too large", "scale them to lie between -1 and 1")
-        return features
+        return np.asarray(features)
 
     def _read(self, frame: int) -> Array:
         """A frame is centred on its place, so the audio is mirrored at both ends."""
