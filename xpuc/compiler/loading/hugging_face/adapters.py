@@ -50,7 +50,8 @@ def load_adapter(place: Path | str, trust: bool, float32: bool, kept: Collection
             f"the adapter {repository} names the base {base}: {error.message}",
             f"{error.hint}; or set base_model_name_or_path in {CONFIG}",
         ) from error
-    if any(isinstance(each, CodedWeight) for each in loaded.model.modules()):
+    layers = loaded.model.modules() if isinstance(loaded.model, nn.Module) else ()
+    if any(isinstance(each, CodedWeight) for each in layers):
         raise XpucError(
             f"the adapter {repository} names the base {base}, whose quantized weights cannot be changed",
             f"set base_model_name_or_path in {CONFIG} to the original model, and compile with --quantize",
