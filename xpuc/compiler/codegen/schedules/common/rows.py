@@ -59,9 +59,7 @@ class Walk:
             dense = [rows for rows, each in orders if rows.is_contiguous(each)]
             rows = dense[0] if dense else orders[0][0]
             return Walk(rows, Space(dispatch, dispatch.reduced), False, False, offsets, bool(dense))
-        # A load may stand still mid-domain, as all but one piece of a concatenation do.
-        moving = (each for each in offsets if any(dispatch.stride(each, dim) for dim in dispatch.reduced))
-        main = next(moving, (loads + stores if dispatch.reduced else stores)[0].offset)
+        main = _main_offset(dispatch, offsets, len(loads))
         any_order = all(reduction.fold for reduction in dispatch.reductions)
         steps = (
             Space.by_stride(dispatch, dispatch.reduced, main)
@@ -82,6 +80,23 @@ class Walk:
             if 1 in strides and strides[-1] >= _SHORTEST_RUN:
                 return Space(dispatch, dims[len(dims) - strides[::-1].index(1) :]).size.constant
         return None
+
+
+def _main_offset(dispatch: Dispatch, offsets: Sequence[Expr], loads: int) -> Expr:
+    """The one to walk in order, of those of so many loads and then of the stores.
+
+    All but one piece of a concatenation stand still mid-domain, and tell nothing of how that loop lies.
+    """
+
+    def loops_in(offset: Expr) -> list[int]:
+        return [dim for dim, loop in enumerate(dispatch.loops) if offset.depends_on(loop)]
+
+    moving = (each for each in offsets if any(dispatch.stride(each, dim) for dim in dispatch.reduced))
+    if (first := next(moving, None)) is None:
+        return offsets[0 if dispatch.reduced else loads]
+    dims = loops_in(first)
+    alike = [first, *(each for each in offsets[:loads] if loops_in(each) == dims)]
+    return max(alike, key=lambda each: sum(dispatch.stride(each, dim) > 0 for dim in dims))
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from xpuc.ir.dispatches import Dispatch
-from xpuc.ir.expr import ZERO, Expr, Index, delinearize, product, variable
+from xpuc.ir.expr import ZERO, Atom, Expr, Index, delinearize, product, variable
 
 Place: TypeAlias = dict[int, Expr]
 """The values of some of the domain's loops."""
@@ -65,9 +65,17 @@ def likely_sizes(sizes: Sequence[Expr]) -> list[tuple[int, ...]]:
 
 
 def _near(size: Expr, length: int) -> int:
-    """With its widest-ranging symbol at `length`. Any other, such as a batch, stays small."""
+    """With its widest-ranging symbol at `length`. Any other, such as a batch, stays small.
+
+    Symbols that were given the same short range, as an image's sides are, grow together.
+    """
     ranked = sorted(size.variables, key=lambda symbol: (symbol.interval[1], symbol.name))
-    wanted = {symbol: length if symbol is ranked[-1] else 1 for symbol in ranked}
+
+    def grows(symbol: Atom) -> bool:
+        is_side = symbol.interval == ranked[-1].interval and symbol.interval[1] <= _LIKELY_LENGTHS[-1]
+        return is_side or symbol is ranked[-1]
+
+    wanted = {symbol: length if grows(symbol) else 1 for symbol in ranked}
     values = {
         each: Expr.of(int(min(max(n, each.interval[0]), each.interval[1]))) for each, n in wanted.items()
     }

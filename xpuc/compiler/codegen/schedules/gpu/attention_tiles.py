@@ -9,7 +9,7 @@ from typing import Literal, get_args
 
 from xpuc.compiler.codegen.schedules.common.attention import Heads
 from xpuc.compiler.codegen.schedules.common.gemm import steadiest_first
-from xpuc.compiler.codegen.schedules.common.space import likely_sizes, spell_sizes
+from xpuc.compiler.codegen.schedules.common.space import likely_sizes, next_power_of_two, spell_sizes
 from xpuc.compiler.codegen.schedules.matrix.local_tiles import TileShape
 from xpuc.compiler.codegen.schedules.matrix.rates import RATES, XMX_REGISTERS, Load
 from xpuc.compiler.codegen.spirv.types import Type
@@ -25,6 +25,8 @@ _BLOCK_INSTRUCTIONS = 128
 """For each row and block of keys, besides one to rescale each result."""
 _BLOCK_READ_COST = 0.4
 """Of keys and values from shared local memory, beside a GEMM's reads: they overlap with softmax."""
+_UNEVEN_BLOCK_READ_COST = 2.0
+"""The same for cooperative matrices, if the head size is no power of two. Fitted on 40, 80 and 160."""
 _OTHER_REGISTERS = 44
 """Of a work-item: the operands' fragments, addresses and each row's sums."""
 _UNPAIRED_REGISTERS = 36
@@ -195,10 +197,12 @@ class AttentionPlanner:
         multiplying += tile.rows * (tile.columns + _BLOCK_INSTRUCTIONS) / rates.instructions
         if instruction.kind == "fma":
             multiplying *= 1 + 1 / tile.patch_rows
+        is_uneven = instruction.kind == "cooperative" and heads.depth != next_power_of_two(heads.depth)
+        read_cost = _UNEVEN_BLOCK_READ_COST if is_uneven else _BLOCK_READ_COST
         busy = (
             multiplying
             + tile.keys * width * self._bytes / rates.loaded_bytes
-            + _BLOCK_READ_COST * lines * self._bytes / rates.cached_bytes
+            + read_cost * lines * self._bytes / rates.cached_bytes
         )
         alone = multiplying * max(_BUSY_TEAMS * 32 / tile.group_size - 1, 0)
         stages = depth // tile.depth + tile.columns // tile.value_columns
