@@ -111,6 +111,6 @@ def test_a_sub_group_of_long_attention_has_two_instructions_of_rows(size):
 
 def test_the_sides_of_an_image_grow_together_but_a_batch_stays_small():
     height, width, batch = variable("height", 9, 128), variable("width", 9, 128), variable("batch", 1, 64)
-    assert likely_sizes([batch * height * width]) == [(16 * 16,), (128 * 128,)]
-    rows, tokens = variable("rows", 1, None), variable("tokens", 1, None)
+    assert likely_sizes([batch * height * width]) == [(32 * 32,), (64 * 64,), (128 * 128,)]
+    rows, tokens = variable("rows", 1, 1024), variable("tokens", 1, 1024)
     assert likely_sizes([rows * tokens]) == [(16,), (128,), (1024,)]

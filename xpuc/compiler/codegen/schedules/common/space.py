@@ -12,7 +12,9 @@ from xpuc.ir.expr import ZERO, Atom, Expr, Index, delinearize, product, variable
 Place: TypeAlias = dict[int, Expr]
 """The values of some of the domain's loops."""
 
-_LIKELY_LENGTHS = (16, 128, 1024)
+_LIKELY = ((16, 0.25), (128, 0.5), (1024, 1.0))
+"""Lengths of a sequence, each with a share of an image's largest side."""
+_LONGEST_SIDE = 4096
 
 
 @dataclass(frozen=True)
@@ -61,21 +63,19 @@ def loops_at(dispatch: Dispatch, *places: Mapping[int, Expr]) -> Index:
 
 def likely_sizes(sizes: Sequence[Expr]) -> list[tuple[int, ...]]:
     """The values of `sizes` to tune for: one set, or three that span the dynamic ranges."""
-    return list(dict.fromkeys(tuple(_near(size, length) for size in sizes) for length in _LIKELY_LENGTHS))
+    return list(dict.fromkeys(tuple(_near(size, *likely) for size in sizes) for likely in _LIKELY))
 
 
-def _near(size: Expr, length: int) -> int:
+def _near(size: Expr, length: int, share: float) -> int:
     """With its widest-ranging symbol at `length`. Any other, such as a batch, stays small.
 
-    Symbols that were given the same short range, as an image's sides are, grow together.
+    Several with the same range, which starts above a batch's, are an image's sides: at `share` of their most.
     """
     ranked = sorted(size.variables, key=lambda symbol: (symbol.interval[1], symbol.name))
-
-    def grows(symbol: Atom) -> bool:
-        is_side = symbol.interval == ranked[-1].interval and symbol.interval[1] <= _LIKELY_LENGTHS[-1]
-        return is_side or symbol is ranked[-1]
-
-    wanted = {symbol: length if grows(symbol) else 1 for symbol in ranked}
+    wanted: dict[Atom, float] = {symbol: length if symbol is ranked[-1] else 1 for symbol in ranked}
+    sides = [symbol for symbol in ranked if symbol.interval == ranked[-1].interval]
+    if sides[1:] and sides[0].interval[0] > 2 and (most := sides[0].interval[1]) <= _LONGEST_SIDE:
+        wanted |= dict.fromkeys(sides, share * most)
     values = {
         each: Expr.of(int(min(max(n, each.interval[0]), each.interval[1]))) for each, n in wanted.items()
     }
