@@ -15,6 +15,7 @@ from benchmarks import (
     embedding,
     emulator,
     experts,
+    gguf_files,
     gpu,
     growth,
     language,
@@ -175,6 +176,21 @@ def seq2seq_command(names: tuple[str, ...], folder: Path) -> None:
 @click.option("--audio", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 def speech_command(names: tuple[str, ...], folder: Path, beams: tuple[int, ...], audio: Path | None) -> None:
     speech.run(names or speech.MODELS, beams, folder, audio)
+
+
+@main.command("gguf", help="SmolLM2's GGUF files against LLAMA_CPP, which benchmarks/llama_cpp.py describes.")
+@click.argument("llama_cpp", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.argument("kinds", nargs=-1, type=click.Choice(["Q8_0", *gguf_files.KINDS]))
+@_kept
+def gguf_command(llama_cpp: Path, kinds: tuple[str, ...], folder: Path) -> None:
+    gguf_files.run(kinds or gguf_files.KINDS, llama_cpp, folder / "gguf")
+
+
+@main.command("gguf-types", help="Linear layers in each of GGUF's types, against xpuc's own int4 and int8.")
+@click.argument("types", nargs=-1, type=click.Choice(gguf_files.TYPES))
+@_kept
+def gguf_types_command(types: tuple[str, ...], folder: Path) -> None:
+    gguf_files.run_types(types or gguf_files.TYPES, folder / "gguf")
 
 
 @main.command("experts", help=experts.__doc__)

@@ -56,7 +56,7 @@ def test_a_pass_runs_on_a_file_or_on_standard_input(cli):
         ("in.mlir --pass lower-precision{element=fp16}", "choose from f16, bf16"),
         ("in.mlir --pass eliminate-fp64{mode=drop}", "choose from auto, emulate"),
         ("in.mlir --pass eliminate-fp64{target=dg2}", "use --target"),
-        ("in.mlir --pass fuse{greedy=1}", "it takes none"),
+        ("in.mlir --pass hoist{greedy=1}", "it takes none"),
         ("in.mlir --pass 'layouts{panel=4 panel=8}'", "given twice"),
         ("in.mlir --target tpu", "unknown target 'tpu'"),
         ("--pass eliminate-fp64", "no file"),
