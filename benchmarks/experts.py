@@ -10,7 +10,7 @@ import xpuc
 from benchmarks.language import _compile, _decoding, _in_turn, _rates
 from benchmarks.models import relative_error
 from benchmarks.timing import print_row
-from xpuc.pipelines.language.decoder import Decoder
+from xpuc.pipelines.decoding.decoder import Decoder
 
 _EXPERTS, _CHOSEN, _EXPERT_WIDTH = 32, 8, 512
 _SHAPE = {

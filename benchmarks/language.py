@@ -18,7 +18,7 @@ import transformers
 import xpuc
 from benchmarks.llama_cpp import FILE_TYPES, Context, LlamaCpp
 from benchmarks.timing import median_times, print_row
-from xpuc.pipelines.language.decoder import Decoder
+from xpuc.pipelines.decoding.decoder import Decoder
 
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WEIGHTS = ("fp32", "int8", "w8a8", "int4", "w4a8")

@@ -17,7 +17,7 @@ from benchmarks.weightless import SPREAD, compile_zeros, save_programs, seed_wei
 from xpuc.format.dtypes import DTYPES, count_bytes
 from xpuc.format.manifest import DECODE, Manifest, Weight
 from xpuc.format.safetensors import write_tensors
-from xpuc.pipelines.language.decoder import Decoder
+from xpuc.pipelines.decoding.decoder import Decoder
 
 SHAPE: dict[str, Any] = {
     "num_hidden_layers": 32,
@@ -36,7 +36,7 @@ _PROGRAM, _CONFIG = "llama-8b.xpu", "llama-8b.json"
 
 _LOAD = """
 import sys, numpy, xpuc
-from xpuc.pipelines.language.decoder import Decoder
+from xpuc.pipelines.decoding.decoder import Decoder
 with xpuc.load_compiled(sys.argv[1], "cpu") as model:
     decoder = Decoder(model, 64)
     assert all(numpy.ptp(decoder.logits_after(range(count))) > 0 for count in (4, 5))

@@ -55,6 +55,7 @@ from xpuc.compiler.frontend.decompositions import COMPOSITE_RULES
 from xpuc.compiler.loading import load
 from xpuc.format import manifest, pipelines
 from xpuc.passes.order import PASSES
+from xpuc.pipelines.base import Pipeline
 from xpuc.pipelines.language.generation import Generation
 from xpuc.targets.profiles import DEFAULT_TARGETS, TARGETS
 from xpuc.tools import self_test
@@ -469,7 +470,8 @@ def members_of(kind):
     """A class's own public methods and properties, and the attributes that its `__init__` sets."""
     source = inspect.getsource(kind)
     stored = re.findall(r"self\.([a-z]\w*)(?=[\w., ]* = )", source)
-    own = [name for name in vars(kind) if not name.startswith("_")]
+    shared = vars(Pipeline) if issubclass(kind, Pipeline) else ()
+    own = [name for name in (*vars(kind), *shared) if not name.startswith("_")]
     declared = getattr(kind, "__dataclass_fields__", ())
     return [name for name in (*own, *stored) if name not in declared]
 

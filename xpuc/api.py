@@ -70,8 +70,8 @@ def compile(
         trust: Let a file run code of its own as it loads.
         mode: For a file that does not show its mode: `eval` turns dropout and batch statistics off, and
             `saved` leaves them as they were saved.
-        tokenizer: For a model of transformers in memory, which without inputs is compiled for generating,
-            transcribing or embedding text. One from a folder or the hub brings its own.
+        tokenizer: For a model of transformers in memory, which without inputs is compiled for generating
+            or transcribing text. One from a folder or the hub brings its own, and only those embed texts.
         context_length: The most tokens that such a model can hold in one text, its prompt included.
         cache_length: The tokens that its KV cache holds, for all texts together.
         entries: Further entry points of a module by name, which share its weights and state. Without
@@ -100,10 +100,10 @@ def compile(
 
         described = parse_inputs(inputs or ())
         has_inputs = bool(described) or args is not None or kwargs is not None
-        is_job = not (has_inputs or entries or dynamic_shapes)
+        for_pipeline = not (has_inputs or entries or dynamic_shapes)
         if isinstance(model, str | os.PathLike):
             report("read")
-            kept = options.widened_dtypes if quantize and is_job else ()
+            kept = options.widened_dtypes if quantize and for_pipeline else ()
             loaded = load_model(model, factory, trust, float32=precision is not None, mode=mode, kept=kept)
         elif factory is not None:
             raise XpucError("a factory makes the module for a file of weights", "pass the file's path")
@@ -112,12 +112,23 @@ def compile(
         else:
             loaded = Loaded(model)
 
-        if is_job and "transformers" in sys.modules:
-            from xpuc.compiler.jobs import compile_job
+        if for_pipeline and "transformers" in sys.modules:
+            from xpuc.compiler.pipeline_choice import compile_for_pipeline
 
             whole = loaded if tokenizer is None else replace(loaded, tokenizer=tokenizer)
-            if artifact := compile_job(whole, options, context_length, cache_length, report):
+            if artifact := compile_for_pipeline(whole, options, context_length, cache_length, report):
                 return artifact
+        if for_pipeline and tokenizer is not None:
+            raise XpucError(
+                "a tokenizer is for a model that generates or transcribes text, "
+                f"which this {type(loaded.model).__name__} does not",
+                "to embed texts, save both in one folder and compile that; or leave it out, and give inputs",
+            )
+        if for_pipeline and (context_length, cache_length) != (None, None):
+            raise XpucError(
+                "a context or cache length is for a causal model, or a text-to-text model with its tokenizer",
+                "leave it out",
+            )
         if (tokenizer, context_length, cache_length) != (None, None, None):
             raise XpucError(
                 "a tokenizer and a context or cache length are for a language model without inputs",

@@ -17,7 +17,7 @@ from benchmarks.zoo.models import ZOO, Writer
 from xpuc.compiler.language import compile_language_model
 from xpuc.compiler.options import CompileOptions
 from xpuc.format.manifest import DECODE, MAIN
-from xpuc.pipelines.language.decoder import Decoder
+from xpuc.pipelines.decoding.decoder import Decoder
 
 PROMPT = "The history of the printing press begins"
 NEW_TOKENS = 64

@@ -5,7 +5,7 @@ import pytest
 
 from tests.runtime.models import affine
 from xpuc import XpucError, load_compiled
-from xpuc.pipelines.language.logits import Sampler
+from xpuc.pipelines.decoding.logits import Sampler
 
 
 @pytest.mark.usefixtures("machine")

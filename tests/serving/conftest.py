@@ -6,7 +6,7 @@ from tests.helpers.shared_artifacts import compiled_once
 from tests.pipelines.embedding.folders import compiled_embedder
 from tests.pipelines.language.families import build, byte_tokenizer
 from tests.serving.servers import CONTEXT, in_thread
-from xpuc.pipelines.language.decoder import Decoder
+from xpuc.pipelines.decoding.decoder import Decoder
 
 
 @pytest.fixture(scope="session")

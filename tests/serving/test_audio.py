@@ -112,3 +112,14 @@ def test_transcribing_stops_when_the_client_leaves(server, caplog):
         server.wait_for("xpuc_requests_running", 1)
     server.wait_for("xpuc_requests_total", 1, status="499")
     assert server.metric("xpuc_requests_running") == 0 and "failed" not in caplog.text
+
+
+def test_an_upload_is_read_only_if_the_queue_has_room(compiled, tmp_path):
+    compiled.save(path := tmp_path / "whisper.xpu")
+    begun = {"length": 2**20, "kind": "multipart/form-data; boundary=x"}
+    with in_thread(path, slots=1, queue=0) as server, post_and_hold(server, ROUTE, **begun):
+        server.metric("xpuc_requests_waiting")  # By its answer, the server has seen the other request.
+        with post_and_hold(server, ROUTE, **begun) as connection:
+            assert connection.recv(12) == b"HTTP/1.1 429"
+        with pytest.raises(openai.RateLimitError):
+            transcribe(server, encoded(200))

@@ -42,7 +42,7 @@ def test_one_text_with_a_prompt_and_fewer_dimensions(server):
         ({"input": []}, ">= 1"),
         ({"input": ["a"] * 2049}, "<= 2048"),
         ({"input": "a" * (2**18 + 1)}, "<= 262144"),
-        ({"dimensions": 17}, "give 1 to 16"),
+        ({"dimensions": 17}, "from 1 to 16"),
         ({"model": "ranker"}, "of another kind; choose from embedder"),
     ],
 )

@@ -9,16 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import openai
 import pytest
 from openai.types import Model
 
 import xpuc
-from tests.serving.servers import NO_END, in_process, in_thread, wait_until
+from tests.serving.servers import CONTEXT, NO_END, Remote, in_process, in_thread, wait_until
 from tests.serving.test_text import HELLO, chat, direct, with_schema
 from xpuc.format.pipelines import Embedding
-from xpuc.pipelines.language.decoder import Decoder
+from xpuc.pipelines.decoding.decoder import Decoder
 from xpuc.runtime.drivers.native import DEVICE_LOST_HINT
+from xpuc.runtime.execution.memory import OVERFLOW, Fp16OverflowError
 from xpuc.serving import Server, limits
 
 CHAT = "/v1/chat/completions"
@@ -185,6 +187,80 @@ def test_a_client_that_does_not_read_holds_no_slot(server):
     with post_and_hold(server, CHAT, request):
         server.wait_for("xpuc_tokens_total", before + 500, kind="completion")
         server.wait_for("xpuc_requests_running", 0)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_stops_reading_cannot_hold_up_the_end(chat_file, monkeypatch, stream):
+    monkeypatch.setattr(limits, "SEND_PAUSE_SECONDS", 0.3)
+    request = LONG | {"stream": stream, "max_tokens": 400, "logprobs": True, "top_logprobs": 20}
+    with Server(chat_file, port=0, device="cpu") as server:
+        # Connections inherit it, so that a short answer fills the buffers.
+        server._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        (thread := threading.Thread(target=server.run)).start()
+        remote = Remote(server.url)
+        with post_and_hold(remote, CHAT, request | {"n": 4}) as connection:
+            try:
+                assert connection.recv(12) == b"HTTP/1.1 200"
+            finally:
+                server.stop()
+                thread.join(20)
+            has_hung = thread.is_alive()
+        thread.join()
+        remote.close()
+    assert not has_hung
+    if stream:
+        counted = {"route": CHAT, "status": "499"}
+        assert server.models["chat"].metrics.registry.get_sample_value("xpuc_requests_total", counted) == 1
+
+
+def test_a_body_is_read_only_if_the_queue_has_room(chat_file, steps):
+    with in_thread(chat_file, slots=1, queue=1) as server, post_and_hold(server, CHAT, LONG):
+        server.wait_for("xpuc_requests_running", 1)
+        with post_and_hold(server, CHAT, content=b"{", length=9):
+            server.metric("xpuc_requests_waiting")  # By its answer, the server has seen the other request.
+            for path, status in (CHAT, b"429"), ("/v1/audio/transcriptions", b"400"):
+                with post_and_hold(server, path, length=2**20) as connection:
+                    assert connection.recv(12) == b"HTTP/1.1 " + status
+        server.wait_for("xpuc_requests_total", 1, status="499")
+        steps.release(10**4)
+        assert chat(server).choices[0].message.content == direct(server)[0]
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (Fp16OverflowError(OVERFLOW), "the largest fp16\nhint: compile it with the precision bf16"),
+        (xpuc.XpucError("the driver failed"), "the driver failed"),
+        (None, "logits are not finite"),
+    ],
+)
+def test_a_models_fault_is_the_servers_and_is_logged(
+    chat_file, embedder_file, monkeypatch, caplog, fault, words
+):
+    def call(*args, **kwargs):
+        if fault:
+            raise fault
+        return np.full((1, 258), np.nan, np.float32)
+
+    requests = {CHAT: {"messages": HELLO}} | ({"/v1/embeddings": {"input": "Hello"}} if fault else {})
+    with in_thread(chat_file, embedder_file) as server:
+        monkeypatch.setattr(xpuc.CompiledModel, "_call", call)
+        for path, request in requests.items():
+            assert error_of(server.http.post(path, json=request), 500)["type"] == "server_error"
+    assert caplog.text.count(words) == len(requests) and "Hello" not in caplog.text
+
+
+def test_the_code_of_a_long_prompt_does_not_hang_on_wording(server, monkeypatch):
+    request = {"prompt": "a" * CONTEXT}
+    assert (
+        error_of(server.http.post("/v1/completions", json=request), 400)["code"] == "context_length_exceeded"
+    )
+
+    def refuse(*args, **kwargs):
+        raise xpuc.XpucError("the prompt has another fault")
+
+    monkeypatch.setattr(xpuc.LanguageModel, "generate", refuse)
+    assert error_of(server.http.post("/v1/completions", json=request), 400)["code"] is None
 
 
 def test_a_failure_reaches_its_client_and_not_the_log(server, monkeypatch, caplog):

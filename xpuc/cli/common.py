@@ -9,13 +9,13 @@ from typing import Any, TypeAlias
 
 import click
 
-from xpuc.format.arrays import read_named_arrays, split_name, starts_safetensors
+from xpuc.format.arrays import read_named_arrays, split_name
 from xpuc.format.weights import Adapted, with_adapter
 from xpuc.support.errors import XpucError
-from xpuc.support.extras import importing_compiler
-from xpuc.support.files import check_writable, reading
+from xpuc.support.files import check_writable
 from xpuc.support.wording import printable
 from xpuc.tools.measure.subject import Request
+from xpuc.tools.weight_files import as_checkpoint
 
 _Decorator: TypeAlias = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -62,34 +62,12 @@ def together(*options: _Decorator) -> _Decorator:
     return decorate
 
 
-class _StateDict(dict[str, Any]):
-    """From a file of PyTorch's, whose path it stands for."""
-
-    def __init__(self, path: Path) -> None:
-        with importing_compiler():
-            from xpuc.compiler.loading.pickled.state_dicts import read_state_dict
-        super().__init__(read_state_dict(path))
-        self._path = path
-
-    def __fspath__(self) -> str:
-        return str(self._path)
-
-
-def _is_pickled(path: Path) -> bool:
-    with reading(path) as file:
-        start = file.read(16)
-    return start.startswith((b"PK", b"\x80")) and not starts_safetensors(start)
-
-
 def _joining_weights(command: Callable[..., None]) -> Callable[..., None]:
     """The command gets `--weights` and `--adapter` as one value, which any `weights=` takes."""
 
     @functools.wraps(command)
     def joined(weights: Path | None, adapter: str | None, **others: Any) -> None:
-        base = (
-            _StateDict(weights) if weights and os.path.isfile(weights) and _is_pickled(weights) else weights
-        )
-        command(weights=with_adapter(base, adapter), **others)
+        command(weights=with_adapter(as_checkpoint(weights) if weights else None, adapter), **others)
 
     return joined
 

@@ -1,4 +1,4 @@
-"""The settings of the jobs that loop around entry points. Each kind travels in an archive member of its own.
+"""The settings of the pipelines. Each kind travels in an archive member of its own.
 
 The manifest knows none of them, and a reader keeps a member that it does not know. So a new pipeline needs
 only a class here, and may add any other members to the artifact's `modules`.
@@ -73,7 +73,7 @@ class EncoderDecoder(PipelineSettings):
     context_length: Int
     """The most tokens in one sequence of the decoder."""
     slots: Int
-    """How many tokens the KV cache of self-attention holds, for all beams together."""
+    """How many places the KV cache of self-attention has, for all beams together."""
     start_token: Int
 
     def problems(self) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Texts to vectors, and pairs of texts to scores, as sentence-transformers computes them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 from xpuc.format.artifact import Artifact
 from xpuc.format.pipelines import TOKENIZER, Embedding
 from xpuc.format.weights import Checkpoint
-from xpuc.pipelines.load import load_compiled
+from xpuc.pipelines.base import Pipeline, inferring
+from xpuc.pipelines.checks import check_count
+from xpuc.pipelines.load import load_compiled, open_artifact
+from xpuc.pipelines.tokenizer import check_text, read_tokenizer, reporting
 from xpuc.runtime.model import CompiledModel
-from xpuc.support.errors import XpucError, explaining
-from xpuc.support.extras import importing_generation, install_hint
+from xpuc.support.errors import XpucError
 from xpuc.support.files import PathLike
 from xpuc.support.progress import counting
 from xpuc.support.wording import list_some
@@ -69,15 +71,16 @@ def cut_batches(lengths: NDArray[np.int64], limits: Batching, longest: int) -> I
         start += rows
 
 
-class Embedder(AbstractContextManager["Embedder"]):
+class Embedder(Pipeline):
     """A model that embeds texts, or a cross-encoder, which scores pairs. `load_embedder` makes one.
 
     Threads may share it; their batches take turns.
     """
 
     def __init__(self, model: CompiledModel, artifact: Artifact, settings: Embedding) -> None:
-        self._model, self._settings = model, settings
-        self._tokenizer = _read_tokenizer(artifact.modules[TOKENIZER], settings)
+        super().__init__(model)
+        self._settings = settings
+        self._tokenizer = read_tokenizer(artifact.modules[TOKENIZER], settings.split_special_tokens)
         self._inputs = [spec.name for spec in model.signature.inputs]
         family = next(each.family for each in artifact.manifest.variants if each.target == model.target)
         self._batching = _BATCHING[family]
@@ -91,14 +94,6 @@ class Embedder(AbstractContextManager["Embedder"]):
         result = model.signature.result
         output = result.children[result.keys.index(settings.result)].index
         self._width = int(model.signature.outputs[output].shape[-1])  # type: ignore[arg-type]
-
-    @property
-    def device(self) -> str:
-        return self._model.device
-
-    @property
-    def target(self) -> str:
-        return self._model.target
 
     @property
     def is_cross_encoder(self) -> bool:
@@ -143,11 +138,11 @@ class Embedder(AbstractContextManager["Embedder"]):
             raise XpucError(
                 "the model is a cross-encoder, which makes no embeddings", "use its `score` or `rank`"
             )
-        if dimensions is not None and not (_is_whole(dimensions) and 1 <= dimensions <= self._width):
-            raise XpucError(f"dimensions cannot be {dimensions!r}", f"give 1 to {self._width}")
+        if dimensions is not None:
+            check_count("dimensions", dimensions, most=self._width)
         prefix = self._prompt(prompt_name, prompt)
         listed = [texts] if isinstance(texts, str) else _as_list(texts, "texts")
-        inputs = [prefix + _checked(text, f"text {number}") for number, text in enumerate(listed)]
+        inputs = [prefix + check_text(text, f"text {number}") for number, text in enumerate(listed)]
         rows = np.ascontiguousarray(self._run(inputs, prefix, "embed", "text", on_batch)[:, :dimensions])
         if normalize:
             rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
@@ -173,7 +168,7 @@ class Embedder(AbstractContextManager["Embedder"]):
         for number, pair in enumerate(_as_list(pairs, "pairs")):
             if not isinstance(pair, tuple | list | np.ndarray) or len(pair) != 2:
                 raise XpucError(f"pair {number} is not two texts", "give a list like [(query, document)]")
-            first, second = (_checked(text, f"a text of pair {number}") for text in pair)
+            first, second = (check_text(text, f"a text of pair {number}") for text in pair)
             inputs.append((prefix + first, second))
         scores = ACTIVATIONS[self._settings.activation](self._run(inputs, prefix, "score", "pair", on_batch))
         return scores[:, 0] if self._width == 1 else scores
@@ -184,24 +179,14 @@ class Embedder(AbstractContextManager["Embedder"]):
         """The index and the score of each document, the best first. `options` are those of `score`."""
         if self.is_cross_encoder and self._width != 1:
             raise XpucError(f"the model has {self._width} labels, and ranking needs one", "use its `score`")
-        if top_k is not None and not (_is_whole(top_k) and top_k > 0):
-            raise XpucError(f"top_k cannot be {top_k!r}", "give a whole number above 0")
+        if top_k is not None:
+            check_count("top_k", top_k)
         scores = self.score([(query, each) for each in _as_list(documents, "documents")], **options)
         return [(int(index), float(scores[index])) for index in np.argsort(-scores, kind="stable")[:top_k]]
 
-    def close(self) -> None:
-        """Release the device now, rather than when the model is collected."""
-        self._model.close()
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __repr__(self) -> str:
-        return f"<xpuc.Embedder for {self.target} on {self.device}>"
-
     def _prompt(self, name: str | None, text: str | None) -> str:
         if name is None:
-            return self._settings.default_prompt if text is None else _checked(text, "the prompt")
+            return self._settings.default_prompt if text is None else check_text(text, "the prompt")
         if text is not None:
             raise XpucError("both a prompt and a prompt's name are given", "leave one out")
         if not isinstance(name, str) or name not in self._settings.prompts:
@@ -233,7 +218,7 @@ class Embedder(AbstractContextManager["Embedder"]):
     def _tokenize(self, inputs: list[Any]) -> tuple[list[list[int]], list[list[int]]]:
         """The tokens of each, and their types. An encoding holds all that was cut off, and is not kept."""
         tokens, types = [], []
-        with explaining(lambda error: XpucError(f"the model's tokenizer fails on a text: {error}")):
+        with reporting("the artifact's tokenizer fails on a text"):
             for start in range(0, len(inputs), 256):
                 for encoding in self._tokenizer.encode_batch_fast(inputs[start : start + 256]):
                     tokens.append(encoding.ids)
@@ -255,9 +240,10 @@ class Embedder(AbstractContextManager["Embedder"]):
         }
         arrays["input_ids"][mask] = np.concatenate(tokens)
         arrays["token_type_ids"][mask] = np.concatenate(types)
-        result = self._model(**{name: arrays[name] for name in self._inputs})[self._settings.result]
-        if self._settings.result == "last_hidden_state":
-            return self._model.entry(POOL)(result, arrays["attention_mask"])
+        with inferring():
+            result = self._model(**{name: arrays[name] for name in self._inputs})[self._settings.result]
+            if self._settings.result == "last_hidden_state":
+                return self._model.entry(POOL)(result, arrays["attention_mask"])
         return result
 
 
@@ -271,22 +257,21 @@ def load_embedder(
     threads: int | None = None,
 ) -> Embedder:
     """Load a model that embeds texts, or a cross-encoder. The arguments are those of `load_compiled`."""
-    artifact = path if isinstance(path, Artifact) else Artifact.load(path)
-    shown = "the artifact" if isinstance(path, Artifact) else path
+    artifact, name = open_artifact(path)
     settings = Embedding.of(artifact.modules)
     if settings is not None and settings.refusal:
         raise XpucError(
-            f"{shown} cannot take texts: {settings.refusal}",
+            f"{name} cannot take texts: {settings.refusal}",
             "tokenize them yourself, and call the model from `load_compiled`",
         )
     if settings is None or TOKENIZER not in artifact.modules:
         raise XpucError(
-            f"{shown} was not compiled to embed texts, or by an older xpuc",
+            f"{name} was not compiled to embed texts, or by an older xpuc",
             "compile again, without --input, from a model of sentence-transformers with its tokenizer",
         )
     result = artifact.manifest.signatures[artifact.manifest.main].result
     if settings.result not in result.keys:
-        raise XpucError(f"{shown} has no result {settings.result!r} to read", "compile it again")
+        raise XpucError(f"{name} has no result {settings.result!r} to read", "compile it again")
     with ExitStack() as stack:
         model = stack.enter_context(
             load_compiled(artifact, device, target, weights, adapter=adapter, threads=threads)
@@ -296,32 +281,7 @@ def load_embedder(
     return embedder
 
 
-def _read_tokenizer(saved: bytes, settings: Embedding) -> Any:
-    with importing_generation():
-        import tokenizers
-    problem = f"tokenizers {tokenizers.__version__} cannot read the artifact's tokenizer"
-    with explaining(lambda error: XpucError(f"{problem}: {error}", install_hint("generate"))):
-        tokenizer = tokenizers.Tokenizer.from_buffer(saved)
-    tokenizer.encode_special_tokens = settings.split_special_tokens
-    return tokenizer
-
-
-def _is_whole(number: object) -> bool:
-    return isinstance(number, int | np.integer) and not isinstance(number, bool)
-
-
 def _as_list(items: Iterable[Any], what: str) -> list[Any]:
     if isinstance(items, str | bytes) or not isinstance(items, Iterable):
         raise XpucError(f"the {what} are a {type(items).__name__}", "give a list")
     return list(items)
-
-
-def _checked(text: object, what: str) -> str:
-    if not isinstance(text, str):
-        raise XpucError(f"{what} is a {type(text).__name__}", "give a string")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        problem = f"{what} is not valid Unicode at character {error.start}"
-        raise XpucError(problem, "convert it to UTF-8") from None
-    return text

@@ -10,6 +10,11 @@ from xpuc.support.errors import HostMemoryError, XpucError
 from xpuc.support.files import PathLike
 
 
+def open_artifact(path: PathLike | Artifact) -> tuple[Artifact, str]:
+    """With what a message calls it."""
+    return (path, "the artifact") if isinstance(path, Artifact) else (Artifact.load(path), str(path))
+
+
 def load_compiled(
     path: PathLike | Artifact,
     device: str | CompiledModel | None = None,
@@ -40,7 +45,7 @@ def load_compiled(
         raise XpucError("models that share a device share its threads", "give `threads` to the first of them")
     name, shared = (device.device, device_of(device)) if isinstance(device, CompiledModel) else (device, None)
     try:
-        artifact = path if isinstance(path, Artifact) else Artifact.load(path)
+        artifact, _ = open_artifact(path)
         placement = place(artifact, name, target, with_adapter(weights, adapter), seed, threads)
     except MemoryError as error:
         raise HostMemoryError.of(error) from error

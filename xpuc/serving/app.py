@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Collection, Mapping
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -90,6 +91,8 @@ class _Endpoint:
 class _Api:
     def __init__(self, models: Mapping[str, ServedModel[Any]], metrics: Metrics) -> None:
         self._models, self._metrics, self._created = models, metrics, int(time.time())
+        self._arriving = Counter[object]()
+        """For each kind of model, the requests whose bodies are being read."""
 
     async def from_json(
         self,
@@ -99,17 +102,22 @@ class _Api:
         request: Request,
         send: Send,
     ) -> None:
-        body = kind.from_json(await limited(request, limits.JSON_BYTES).body())
+        within_limit = limited(request, limits.JSON_BYTES)
+        with self._place_in_queue(suits):
+            body = kind.from_json(await within_limit.body())
         model = self._choose(body.model, suits)
         await Job(model, prepare(body, model))(request.scope, request.receive, send)
 
     async def from_audio(self, task: str, request: Request, send: Send) -> None:
-        async with limited(request, limits.UPLOAD_BYTES).form(
-            max_files=1, max_fields=_MOST_FORM_FIELDS
-        ) as form:
+        within_limit = limited(request, limits.UPLOAD_BYTES)
+        with self._place_in_queue(_transcribes):
+            form = await within_limit.form(max_files=1, max_fields=_MOST_FORM_FIELDS)
+        try:
             body, file = audio.read_form(form)
             model = self._choose(body.model, _transcribes)
             await Job(model, audio.transcribe(body, file, task, model))(request.scope, request.receive, send)
+        finally:
+            await form.close()
 
     async def list_models(self, request: Request) -> Response:
         return json_response({"object": "list", "data": list(map(self._describe, self._models))})
@@ -128,12 +136,26 @@ class _Api:
     def _describe(self, name: str) -> dict[str, Any]:
         return {"id": name, "object": "model", "created": self._created, "owned_by": "xpuc"}
 
+    @contextmanager
+    def _place_in_queue(self, suits: Callable[[object], bool]) -> Iterator[None]:
+        """Held while a body is read. Only that names the model, so the place is with any that suits."""
+        suitable = [model for model in self._models.values() if suits(model.pipeline)]
+        if not suitable:
+            raise ApiError("the server has no model for this route", "start it with one", param="model")
+        if self._arriving[suits] >= sum(model.room for model in suitable):
+            raise suitable[0].busy_error()
+        self._arriving[suits] += 1
+        try:
+            yield
+        finally:
+            self._arriving[suits] -= 1
+
     def _choose(self, name: str | None, suits: Callable[[object], bool]) -> ServedModel[Any]:
         """A request may leave the name out where only one model suits its route."""
         suitable = [each for each, model in self._models.items() if suits(model.pipeline)]
         if name in suitable or (name is None and len(suitable) == 1):
             return self._models[name or suitable[0]]
-        hint = f"choose from {list_some(suitable)}" if suitable else "the server has no model for this route"
+        hint = f"choose from {list_some(suitable)}"
         if name is None:
             raise ApiError("the request names no model", hint, param="model")
         if name in self._models:

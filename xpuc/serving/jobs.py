@@ -15,12 +15,13 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from xpuc.pipelines.base import InferenceError, Pipeline
 from xpuc.runtime.drivers.native import DEVICE_LOST_HINT
 from xpuc.serving.metrics import LEFT, OUTCOME, Metrics, log
 from xpuc.serving.protocol import ApiError
 from xpuc.support.errors import XpucError
 
-Pipeline = TypeVar("Pipeline")
+_Pipeline = TypeVar("_Pipeline", bound=Pipeline)
 
 Work: TypeAlias = Callable[["Job"], Response | Iterator[object]]
 """It gives the whole answer, or the events of a stream. Until it returns, an error has its own status."""
@@ -36,10 +37,10 @@ class ClientLeft(Exception):
     """Ends the work for a client that is gone."""
 
 
-class ServedModel(Generic[Pipeline]):
+class ServedModel(Generic[_Pipeline]):
     """A loaded pipeline with its slots, which are threads, and its queue. Only the event loop admits jobs."""
 
-    def __init__(self, name: str, pipeline: Pipeline, slots: int, queue: int, metrics: Metrics) -> None:
+    def __init__(self, name: str, pipeline: _Pipeline, slots: int, queue: int, metrics: Metrics) -> None:
         self.name, self.pipeline, self.metrics = name, pipeline, metrics
         self.has_lost_device = False
         self._slots, self._queue = slots, queue
@@ -49,15 +50,23 @@ class ServedModel(Generic[Pipeline]):
         metrics.running.labels(name).set_function(lambda: len(self._running))
         metrics.waiting.labels(name).set_function(lambda: len(self._waiting))
 
+    @property
+    def room(self) -> int:
+        """How many more jobs it would admit."""
+        return self._slots + self._queue - len(self._running) - len(self._waiting)
+
+    def busy_error(self) -> ApiError:
+        return ApiError(
+            f"the model {self.name!r} is busy, and its queue of {self._queue} is full",
+            "try again shortly",
+            status=429,
+            code="rate_limit_exceeded",
+            headers={"Retry-After": "1"},
+        )
+
     def admit(self, job: "Job") -> None:
-        if len(self._running) + len(self._waiting) >= self._slots + self._queue:
-            raise ApiError(
-                f"the model {self.name!r} is busy, and its queue of {self._queue} is full",
-                "try again shortly",
-                status=429,
-                code="rate_limit_exceeded",
-                headers={"Retry-After": "1"},
-            )
+        if self.room <= 0:
+            raise self.busy_error()
         self._waiting[job] = None
         self._fill_slots()
 
@@ -139,6 +148,9 @@ class Job:
             self._model.has_lost_device = True
             log.error("%s: %s", self._model.name, error)
             return ApiError("the model's device is lost", "the server must be restarted", status=503)
+        if isinstance(error, InferenceError):
+            log.error("%s: %s", self._model.name, error)
+            return ApiError("the model has failed", "the server's log says why", status=500)
         if isinstance(error, XpucError):
             return ApiError(error.message, error.hint)
         # The error's own text may quote the prompt.
@@ -157,11 +169,17 @@ class Job:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._model.admit(self)
         sending = asyncio.create_task(self._send(scope, receive, send))
-        # The body has been read, so the next message is the disconnection.
-        leaving = asyncio.ensure_future(receive())
+
+        async def notice_leaving() -> None:
+            # The body has been read, so the next message is the disconnection.
+            await receive()
+            # At once, or `send` would drop the rest without a word, and the answer would seem whole.
+            sending.cancel()
+
+        leaving = asyncio.create_task(notice_leaving())
         try:
             await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if sending.done():
+            if sending.done() and not sending.cancelled():
                 sending.result()
             else:
                 scope[OUTCOME] = LEFT

@@ -6,6 +6,8 @@ JSON_BYTES = 8 * _MIB
 UPLOAD_BYTES = 128 * _MIB
 BODY_PAUSE_SECONDS = 30.0
 """Between two parts of a body."""
+SEND_PAUSE_SECONDS = 30.0
+"""In which a client takes none of an answer that is waiting for it."""
 
 PROMPT_BYTES_PER_TOKEN = 32
 PROMPT_SPARE_BYTES = 64 * _KIB

@@ -18,7 +18,7 @@ _LABELS = ("user", "metadata", "safety_identifier")
 
 
 class ApiError(XpucError):
-    """A refusal with its HTTP status. Any other `XpucError` from a request's work is a 400."""
+    """A refusal with its HTTP status. Any other `XpucError` is a 400, unless the model failed."""
 
     def __init__(
         self,

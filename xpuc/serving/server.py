@@ -12,12 +12,14 @@ import uvicorn
 
 from xpuc.format.artifact import Artifact
 from xpuc.format.pipelines import Diffusion, Embedding, Language, Speech
+from xpuc.pipelines.checks import check_count
 from xpuc.pipelines.diffusion import load_image_generator
 from xpuc.pipelines.embedding import load_embedder
 from xpuc.pipelines.language import load_language_model
 from xpuc.pipelines.speech import load_speech_recognizer
 from xpuc.serving.access import is_loopback
 from xpuc.serving.app import create_app
+from xpuc.serving.connection import Connection
 from xpuc.serving.jobs import ServedModel
 from xpuc.serving.metrics import Metrics, log
 from xpuc.support import progress
@@ -70,9 +72,8 @@ class Server(AbstractContextManager["Server"]):
         threads: int | None = None,
     ) -> None:
         files, key = _by_name(paths), _checked_key(api_key)
-        for name, number, least in ("slots", 1 if slots is None else slots, 1), ("queue", queue, 0):
-            if not isinstance(number, int) or number < least:
-                raise XpucError(f"{name} cannot be {number!r}", f"give a whole number, {least} or more")
+        check_count("slots", 1 if slots is None else slots)
+        check_count("queue", queue, least=0)
         metrics = Metrics()
         self.models: dict[str, ServedModel[Any]] = {}
         with ExitStack() as stack:
@@ -86,6 +87,7 @@ class Server(AbstractContextManager["Server"]):
             config = uvicorn.Config(
                 create_app(self.models, metrics, key, own_names={host.lower()}),
                 interface="asgi3",
+                http=Connection,
                 lifespan="off",
                 ws="none",
                 log_config=None,

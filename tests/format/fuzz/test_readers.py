@@ -23,7 +23,7 @@ from xpuc.format.arrays import read_arrays
 from xpuc.format.artifact import gather_weights
 from xpuc.format.pipelines import Language, Training
 from xpuc.format.safetensors import read_tensors
-from xpuc.pipelines.language.text import Tokenizer
+from xpuc.pipelines.tokenizer import Tokenizer
 from xpuc.pipelines.training.model import read_checkpoint, saved_weights
 from xpuc.support import interrupts
 from xpuc.targets.tuning import merged, read_tuning

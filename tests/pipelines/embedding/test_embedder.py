@@ -172,7 +172,8 @@ def test_an_artifact_from_before_the_pipeline_must_be_compiled_again(saved):
         (["a\ud800"], {}, "text 0 is not valid Unicode at character 1"),
         (["a"], {"prompt_name": "qeury"}, "choose from document, passage, query"),
         (["a"], {"prompt_name": "query", "prompt": "q"}, "leave one out"),
-        (["a"], {"dimensions": WIDTH + 1}, f"give 1 to {WIDTH}"),
+        (["a"], {"dimensions": WIDTH + 1}, f"from 1 to {WIDTH}"),
+        (["a"], {"dimensions": True}, "dimensions cannot be True"),
     ],
 )
 def test_bad_input_is_named(model, texts, options, message):
@@ -262,6 +263,18 @@ def test_the_command_refuses_what_it_would_get_wrong(cli, saved, content, output
     Path("texts.txt").write_bytes(content)
     assert message in cli(f"embed {saved[0]} texts.txt -o {output}", status=1).stderr
     assert [path.read_bytes() for path in Path().iterdir()] == [content]
+
+
+def test_only_a_folder_is_compiled_to_embed_and_it_sets_the_length(saved):
+    encoder = saved[1][0].auto_model
+    with pytest.raises(
+        xpuc.XpucError, match="BertModel does not\nhint: to embed texts, save both in one folder"
+    ):
+        xpuc.compile(encoder, tokenizer=saved[1].tokenizer)
+    with pytest.raises(xpuc.XpucError, match="is for a causal model, or a text-to-text model"):
+        xpuc.compile(encoder, context_length=16)
+    with pytest.raises(xpuc.XpucError, match="an embedding model has no context length to set"):
+        xpuc.compile(saved[0].with_suffix(""), context_length=16)
 
 
 def test_embedding_needs_no_pytorch(saved):

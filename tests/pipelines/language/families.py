@@ -5,7 +5,8 @@ import torch
 import transformers
 
 from tests.helpers.eager import assert_same, load
-from xpuc.pipelines.language.decoder import Decoder, Query
+from xpuc.pipelines.decoding.decoder import Decoder
+from xpuc.pipelines.decoding.stepper import Query
 
 CONTEXT = 80
 """More than one step of the attention window, and no multiple of it."""

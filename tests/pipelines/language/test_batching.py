@@ -14,9 +14,10 @@ from hypothesis import strategies as st
 import xpuc
 from tests.pipelines.language.families import CONTEXT, build, byte_tokenizer
 from xpuc.format.pipelines import COPY_CACHE, DECODE_BATCH
-from xpuc.pipelines.language import decoder as decoding
-from xpuc.pipelines.language.decoder import Decoder, Query
-from xpuc.pipelines.language.search import look_up
+from xpuc.pipelines.decoding import decoder as decoding
+from xpuc.pipelines.decoding.decoder import Decoder
+from xpuc.pipelines.decoding.search import look_up
+from xpuc.pipelines.decoding.stepper import Query
 from xpuc.runtime.model import CompiledModel
 
 PROMPTS = [f"{'The same start. ' * (n % 3)}{n} and {n * n}" for n in range(12)]
@@ -162,7 +163,7 @@ def test_any_texts_find_their_own_keys_in_a_small_cache(rounds, capacity, batche
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(decoding, "with_executor", lambda *_: "")
         patch.setattr(decoding, "_CHUNK", 9)
-        patch.setattr("xpuc.pipelines.language.cache._SLACK", 3)
+        patch.setattr("xpuc.pipelines.decoding.cache._SLACK", 3)
         decoder = Decoder(Ledger(capacity, batches), 28, is_invariant=is_invariant)
         for texts in rounds:
             queries = [Query(text, is_prompt=True) for text in texts]

@@ -11,8 +11,8 @@ import xpuc
 from tests.helpers.eager import TARGETS, assert_valid
 from tests.pipelines.language.families import CONTEXT, assert_same_logits, build, byte_tokenizer
 from xpuc.format.pipelines import TOKENIZER, Language
-from xpuc.pipelines.language.logits import Sampler
-from xpuc.pipelines.language.text import Tokenizer
+from xpuc.pipelines.decoding.logits import Sampler
+from xpuc.pipelines.tokenizer import Tokenizer
 
 PROMPT = "Grüße, 世界"
 
@@ -54,7 +54,7 @@ def test_the_weights_keep_their_names(model, artifact):
 
 
 def test_greedy_text_is_that_of_transformers(model, tokenizer, writer, monkeypatch):
-    monkeypatch.setattr("xpuc.pipelines.language.decoder._CHUNK", 7)
+    monkeypatch.setattr("xpuc.pipelines.decoding.decoder._CHUNK", 7)
     wanted = greedy(model, tokenizer.encode(PROMPT), 64)
     generation = writer.generate(PROMPT, max_new_tokens=64)
     assert "".join(generation) == tokenizer.decode(wanted, skip_special_tokens=True)
@@ -100,6 +100,7 @@ def test_it_stops_when_the_context_is_full(writer):
     [
         ("x" * CONTEXT, {}, "the prompt has 80 tokens, which leaves no room in a context of 80"),
         ("", {}, "the prompt is empty"),
+        ("a", {"max_new_tokens": True}, "the token limit cannot be True"),
         ("a\udcff", {}, "not valid Unicode at character 1"),
         (["hello"], {}, "a conversation is a list of messages"),
         (7, {}, "give text"),

@@ -10,7 +10,7 @@ import transformers
 
 import xpuc
 from tests.pipelines.language.families import byte_tokenizer
-from xpuc.pipelines.language.logits import Sampler
+from xpuc.pipelines.decoding.logits import Sampler
 
 PROMPT = "The quick brown fox"
 IDS = torch.tensor([byte_tokenizer().encode(PROMPT)])

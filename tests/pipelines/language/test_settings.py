@@ -8,7 +8,7 @@ import pytest
 import xpuc
 from tests.pipelines.language.families import byte_tokenizer
 from xpuc.compiler.language import build as building
-from xpuc.pipelines.language.settings import SETTINGS
+from xpuc.pipelines.decoding.settings import SETTINGS
 
 PROMPT = "The quick brown fox, 0123456789"
 TOKENIZER = byte_tokenizer()

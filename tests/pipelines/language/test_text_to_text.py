@@ -27,7 +27,7 @@ from xpuc.compiler.seq2seq.pieces import save_pieces
 from xpuc.compiler.seq2seq.steps import entry_points
 from xpuc.format.pipelines import EncoderDecoder, Pieces
 from xpuc.pipelines.language.pieces import PieceEncoder
-from xpuc.pipelines.language.text import Tokenizer
+from xpuc.pipelines.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:Recommended. pip install sacremoses")
 
@@ -139,9 +139,9 @@ def test_bad_options_are_refused(writer, options, message):
         writer.generate("a", **options)
 
 
-def test_beams_reuse_slots_until_they_do_not_fit(writer, compiled):
-    def generate(slots):
-        modules = {**compiled.modules, **EncoderDecoder(32, slots, 59).as_members()}
+def test_beams_reuse_places_until_they_do_not_fit(writer, compiled):
+    def generate(places):
+        modules = {**compiled.modules, **EncoderDecoder(32, places, 59).as_members()}
         with xpuc.load_language_model(replace(compiled, modules=modules), "cpu") as loaded:
             return tokens_of(loaded.generate(PROMPTS[0], max_new_tokens=30, num_beams=8))
 
@@ -191,6 +191,13 @@ def test_a_family_runs_on_the_caches_in_pytorch(family):
         build(family), torch.arange(2, 12)[None], EncoderDecoder(CONTEXT, 64, 59), CONTEXT, None
     )
     assert list(sources) == ["encode", "decode", "decode_beams"]
+
+
+def test_a_cache_length_is_refused_with_its_reason(model, tokenizer):
+    with pytest.raises(
+        xpuc.XpucError, match=r"text-to-text model has no cache length.*\n.*out --cache-length"
+    ):
+        xpuc.compile(model, tokenizer=tokenizer, context_length=16, cache_length=64)
 
 
 def test_a_model_that_reads_padding_is_refused(tokenizer):

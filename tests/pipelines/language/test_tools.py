@@ -8,13 +8,13 @@ import pytest
 import xpuc
 from tests.pipelines.language.families import byte_tokenizer
 from xpuc.format.pipelines import Language
+from xpuc.pipelines.decoding.engine import ActiveSearch, Engine
+from xpuc.pipelines.decoding.search import Choice
 from xpuc.pipelines.language.chat import render_conversation
-from xpuc.pipelines.language.engine import Engine, Job
 from xpuc.pipelines.language.generation import Generation, Stops
 from xpuc.pipelines.language.grammar import LazyGrammar
-from xpuc.pipelines.language.search import Choice
-from xpuc.pipelines.language.text import Tokenizer
 from xpuc.pipelines.language.tools import CallSyntax, Tool, ToolCall
+from xpuc.pipelines.tokenizer import Tokenizer
 
 PARAMETERS = {"properties": {"n": {"enum": [1, 2]}}, "required": ["n"], "additionalProperties": False}
 TOOLS = [
@@ -59,10 +59,10 @@ def tokenizer():
 
 def generated(tokenizer, written, stop=(), syntax=None):
     """As if a model had written it."""
-    job = Job(None, deque(map(Choice, tokenizer.encode(written, False))))
-    job.is_over = True
+    search = ActiveSearch(None, deque(map(Choice, tokenizer.encode(written, False))))
+    search.is_over = True
     stops = Stops(stop, (), [257], "max_new_tokens")
-    return Generation(Engine(None), job, tokenizer, [], [], stops, list(map(Tool.of, TOOLS)), syntax)
+    return Generation(Engine(None), search, tokenizer, [], [], stops, list(map(Tool.of, TOOLS)), syntax)
 
 
 def read(form, tokenizer, written):

@@ -265,3 +265,9 @@ def test_the_spectrogram_is_never_narrowed(model, options):
         windows = Windows(loaded._model, Speech.of(artifact.modules), (samples, RATE), None)
         np.testing.assert_allclose(windows.at(0).values, features(samples), atol=1e-3)
         assert loaded.transcribe((samples, RATE)).segments
+
+
+@pytest.mark.parametrize("name", ["context", "cache"])
+def test_a_length_is_refused_with_its_reason(model, name):
+    with pytest.raises(xpuc.XpucError, match=f"speech model has no {name} length.*\n.*out --{name}-length"):
+        xpuc.compile(model, tokenizer=TOKENIZER, **{f"{name}_length": 64})

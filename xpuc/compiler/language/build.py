@@ -18,7 +18,7 @@ from xpuc.format.artifact import Artifact
 from xpuc.format.manifest import DECODE, PREFILL
 from xpuc.format.pipelines import COPY_CACHE, DECODE_BATCH, TOKENIZER, Language
 from xpuc.format.schema import decode, encode
-from xpuc.pipelines.language.settings import SETTINGS, Settings
+from xpuc.pipelines.decoding.settings import SETTINGS, Settings
 from xpuc.support.errors import XpucError
 from xpuc.support.wording import list_some
 

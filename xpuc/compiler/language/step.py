@@ -1,8 +1,6 @@
 """One step of a language model as a module: new tokens in, the next one's logits out, the past in buffers."""
 
-import copy
 import inspect
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +8,6 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import (
     Cache,
-    CacheLayerMixin,
     DynamicCache,
     DynamicLayer,
     DynamicSlidingWindowLayer,
@@ -18,6 +15,14 @@ from transformers.cache_utils import (
 
 from xpuc.compiler.fp16_range import fits_fp16, random_tokens
 from xpuc.compiler.frontend.capture.sources import summary_of
+from xpuc.compiler.language.kv_cache import (
+    FixedLayer,
+    cache_parameter,
+    gather_places,
+    trial_tolerance,
+    twin_of,
+    windowed_buffer,
+)
 from xpuc.support.errors import XpucError
 
 
@@ -31,42 +36,27 @@ class LayerBuffers(torch.nn.Module):
         """`keys` and `values` are examples, of any length."""
         super().__init__()
         for name, example in ("key_cache", keys), ("value_cache", values):
-            # A spare place: export will not let a window be the whole buffer at some sizes and not at others.
-            shape = (*example.shape[:2], length + 1, example.shape[3])
-            self.register_buffer(name, torch.zeros(shape, dtype=dtype or example.dtype), persistent=False)
+            buffer = windowed_buffer(example, length, dtype or example.dtype)
+            self.register_buffer(name, buffer, persistent=False)
 
 
-class _Layer(CacheLayerMixin):
+class _Layer(FixedLayer):
     """For one call, which writes at `positions` and attends to the first `window` places.
 
     A layer with a sliding window also keeps every token: the model's mask hides the old ones.
     """
 
-    is_compileable = True
-    """Or transformers would drop the mask of a single query, though the window has places not yet filled."""
-    is_sliding = False
-
     def __init__(self, buffers: Any, positions: Tensor, window: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._buffers, self._positions, self._window = buffers, positions, window
-        self.is_initialized = True
-
-    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        """The buffers exist already."""
+        super().__init__(window)
+        self._buffers, self._positions = buffers, positions
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         self.keys = self._write(self._buffers.key_cache, key_states)
         self.values = self._write(self._buffers.value_cache, value_states)
         return self.keys, self.values
 
-    def get_mask_sizes(self, query_length: Any) -> tuple[int, int]:
-        return self._window, 0
-
     def get_seq_length(self) -> Any:
         return self._positions[0]
-
-    def get_max_length(self) -> int:
-        return self._window
 
     def _write(self, buffer: Tensor, states: Tensor) -> Tensor:
         buffer.index_copy_(2, self._positions, states.to(buffer.dtype))
@@ -86,8 +76,7 @@ class _PagedLayer(_Layer):
     def _write(self, buffer: Tensor, states: Tensor) -> Tensor:
         """All rows write before any reads, so a row may follow on from another."""
         buffer.index_copy_(2, self._positions, states.transpose(0, 2).to(buffer.dtype))
-        gathered = buffer[0].index_select(1, self._places.flatten()).unflatten(1, self._places.shape)
-        return gathered.transpose(0, 1).to(states.dtype)
+        return gather_places(buffer[0], self._places).to(states.dtype)
 
 
 _LONG_CONTEXT, _SHORT_CONTEXT = 8192, 4096
@@ -124,8 +113,7 @@ def with_cache(
     Its `lengths` are those of the context and of the cache. If it `batches`, its `decode_batch` takes
     `batch_inputs`. Keys and values that fp16 may not hold are kept in float32.
     """
-    shared = {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
-    twin = copy.deepcopy(model, shared).eval()
+    twin = twin_of(model)
     _fix_frequencies(twin)
     if getattr(twin.config, "_experts_implementation", None):
         # It takes any sizes and copies no weights. Export captures another in its place.
@@ -187,7 +175,7 @@ class _Runner:
     def __init__(self, model: Any) -> None:
         self._forward = model.forward
         self._parameters = inspect.signature(model.forward).parameters
-        self._cache_name = "cache" if "cache" in self._parameters else "past_key_values"
+        self._cache_name = cache_parameter(model)
 
     def __call__(self, cache: Any, input_ids: Tensor, **optional: Any) -> Tensor:
         optional["logits_to_keep"] = 1
@@ -223,10 +211,10 @@ def _try_out(step: Any, expected: Tensor) -> None:
     """A model that takes the cache's size for the text's length would compile, and be wrong."""
     count, window = len(_TRIAL_TOKENS), step.lengths[0]
     buffers = list(step.kv_cache.buffers())
-    rounding = max(torch.finfo(each.dtype).eps for each in (step, expected, *buffers))
+    tolerance = trial_tolerance(expected, *(each.dtype for each in (step, *buffers)))
 
     def is_expected(found: Tensor) -> bool:
-        return not (found - expected).norm() > rounding**0.5 * expected.norm()
+        return not (found - expected).norm() > tolerance
 
     step(*step_inputs(_TRIAL_TOKENS[:-1], count - 1, window))
     if not is_expected(step(*step_inputs(_TRIAL_TOKENS[-1:], count, window))):

@@ -11,30 +11,30 @@ from xpuc.compiler.pipeline import compile_model
 from xpuc.format.artifact import Artifact
 from xpuc.format.manifest import MAIN
 from xpuc.format.pipelines import EncoderDecoder
-from xpuc.pipelines.language.settings import Settings
+from xpuc.pipelines.decoding.settings import Settings
 from xpuc.support.errors import XpucError, warn_once
 
 Parts: TypeAlias = tuple[dict[str, Source], dict[str, bytes]]
 """A pipeline's entry points, and its members of the archive."""
 
-_LEAST_SLOTS = 5 * 512
+_LEAST_PLACES = 5 * 512
 """Five beams of 512 tokens fit, even if they share none."""
 
 
 def compile_with(
     loaded: Loaded,
     make_parts: Callable[[], Parts],
-    job: str,
+    purpose: str,
     options: CompileOptions,
     progress: Callable[[str], None],
 ) -> Artifact:
-    """A model that cannot do the `job` is still compiled as a module, if it has default inputs."""
+    """A model that cannot serve the `purpose` is still compiled as a module, if it has default inputs."""
     main = {MAIN: loaded.default} if loaded.default else {}
     try:
         sources, members = make_parts()
         artifact = compile_model(main | sources, options, progress)
     except XpucError as error:
-        problem = f"{type(loaded.model).__name__} cannot be compiled to {job}: {error.message}"
+        problem = f"{type(loaded.model).__name__} cannot be compiled to {purpose}: {error.message}"
         if not main:
             raise XpucError(problem, error.hint) from error
         artifact = compile_model(main, options, progress)
@@ -53,5 +53,5 @@ def describe_decoder(model: Any, settings: Settings, context_length: int) -> Enc
         )
     longest = min(settings.max_new_tokens or settings.max_length or 0, context_length)
     return EncoderDecoder(
-        context_length, max(_LEAST_SLOTS, context_length, settings.num_beams * longest), start
+        context_length, max(_LEAST_PLACES, context_length, settings.num_beams * longest), start
     )

@@ -21,7 +21,7 @@ from xpuc.compiler.seq2seq.build import Parts, compile_with, describe_decoder
 from xpuc.compiler.seq2seq.steps import entry_points
 from xpuc.format.artifact import Artifact
 from xpuc.format.pipelines import SPECTROGRAM, TOKENIZER, Speech
-from xpuc.pipelines.language.settings import SETTINGS
+from xpuc.pipelines.decoding.settings import SETTINGS
 from xpuc.pipelines.speech.recognizer import TASKS
 from xpuc.support.errors import XpucError
 

@@ -1,15 +1,13 @@
 """An encoder-decoder of transformers as entry points over two KV caches, made from its own `forward`."""
 
 import copy
-import inspect
-import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.export import Dim
-from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache, EncoderDecoderCache
+from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from xpuc.compiler.fp16_range import fits_fp16
@@ -17,15 +15,23 @@ from xpuc.compiler.frontend import Source
 from xpuc.compiler.frontend.capture.export import quiet
 from xpuc.compiler.frontend.capture.sources import summary_of
 from xpuc.compiler.frontend.eager.large_weights import LargeWeights
+from xpuc.compiler.language.kv_cache import (
+    FixedLayer,
+    cache_parameter,
+    gather_places,
+    trial_tolerance,
+    twin_of,
+    windowed_buffer,
+)
 from xpuc.format.manifest import DECODE
 from xpuc.format.pipelines import EncoderDecoder
-from xpuc.pipelines.language.encoder_decoder import DECODE_BEAMS, ENCODE
-from xpuc.pipelines.language.settings import MOST_BEAMS
+from xpuc.pipelines.decoding.encoder_decoder import DECODE_BEAMS, ENCODE
+from xpuc.pipelines.decoding.settings import MOST_BEAMS
 from xpuc.support.errors import XpucError, explaining
 
 _CACHE_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _TRIAL_TOKENS = [[5, 3, 7, 4], [5, 3, 6, 8]]
-_TRIAL_SLOTS = [[6, 2, 4, 1, 0, 0, 0], [6, 2, 3, 5, 0, 0, 0]]
+_TRIAL_PLACES = [[6, 2, 4, 1, 0, 0, 0], [6, 2, 3, 5, 0, 0, 0]]
 _TRIAL_PADDING = 3
 
 
@@ -48,8 +54,8 @@ def entry_points(
     of_masks = (source,) * len(masks)
 
     def decoding(rows: int, varying: dict[int, Any]) -> Source:
-        tokens, slots = torch.full((rows, 1), settings.start_token), torch.arange(rows * 7).view(rows, 7)
-        inputs = tokens, torch.tensor(0), slots, *masks
+        tokens, places = torch.full((rows, 1), settings.start_token), torch.arange(rows * 7).view(rows, 7)
+        inputs = tokens, torch.tensor(0), places, *masks
         shapes = varying or None, None, varying | window, *of_masks
         return Source(steps.module(steps.decode), inputs, dynamic_shapes=shapes)
 
@@ -62,35 +68,36 @@ def entry_points(
 
 
 class _LayerBuffers(torch.nn.Module):
-    """Self-attention's are `[heads, slots, depth]`, and cross-attention's `[1, heads, places, depth]`."""
+    """Self-attention's are `[heads, places, depth]`, and cross-attention's `[1, heads, tokens, depth]`."""
 
     keys: Tensor
     values: Tensor
     source_keys: Tensor
     source_values: Tensor
 
-    def __init__(self, own: Any, cross: Any, slots: int, places: int | None, dtype: torch.dtype) -> None:
+    def __init__(
+        self, own: Any, cross: Any, places: int, longest_source: int | None, dtype: torch.dtype
+    ) -> None:
         """`own` and `cross` are layers of transformers' caches, as examples."""
         super().__init__()
         for name in ("keys", "values"):
             _, heads, _, depth = getattr(own, name).shape
-            self.register_buffer(name, torch.zeros(heads, slots, depth, dtype=dtype), persistent=False)
-            _, heads, length, depth = getattr(cross, name).shape
-            # A spare place: export will not let a part be the whole buffer at some sizes and not at others.
-            zeros = torch.zeros(1, heads, places + 1 if places else length, depth, dtype=dtype)
+            self.register_buffer(name, torch.zeros(heads, places, depth, dtype=dtype), persistent=False)
+            example = getattr(cross, name)
+            zeros = (
+                windowed_buffer(example, longest_source, dtype)
+                if longest_source
+                else torch.zeros(example.shape, dtype=dtype)
+            )
             self.register_buffer(f"source_{name}", zeros, persistent=False)
 
 
 class _Steps:
     def __init__(
-        self, model: Any, example: Tensor, slots: int, longest_source: int | None, dtype: torch.dtype | None
+        self, model: Any, example: Tensor, places: int, longest_source: int | None, dtype: torch.dtype | None
     ) -> None:
         """Keys and values that fp16 may not hold keep the model's dtype."""
-        shared = {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
-        self._model, self._dtype = copy.deepcopy(model, shared).eval(), model.dtype
-        self._cache_name = (
-            "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-        )
+        self._model, self._dtype, self._cache_name = twin_of(model), model.dtype, cache_parameter(model)
         states, own = self._encoded(example, None), _empty_cache()
         self._state_shape = states.shape[1:]
         self._run(own, torch.tensor(_TRIAL_TOKENS[:1]), states, None)
@@ -101,7 +108,7 @@ class _Steps:
         if dtype is None or (dtype == torch.float16 and not all(map(fits_fp16, held))):
             dtype = model.dtype
         self._layers: Any = torch.nn.ModuleList(
-            _LayerBuffers(*pair, slots, longest_source, dtype) for pair in layers
+            _LayerBuffers(*pair, places, longest_source, dtype) for pair in layers
         )
         self._require_same_logits(example, states, has_mask=longest_source is not None)
 
@@ -126,16 +133,16 @@ class _Steps:
                     buffer.index_copy_(2, torch.arange(new.shape[2]), new.to(buffer.dtype))
 
     def decode(
-        self, input_ids: Tensor, position: Tensor, slots: Tensor, attention_mask: Tensor | None = None
+        self, input_ids: Tensor, position: Tensor, places: Tensor, attention_mask: Tensor | None = None
     ) -> Tensor:
-        """One token of each sequence, all at `position`. A row of `slots` says where its tokens lie."""
-        rows, window = slots.shape
+        """One token of each sequence, all at `position`. A row of `places` says where its tokens lie."""
+        rows, window = places.shape
         length, width = self._state_shape
         if attention_mask is not None:
             length, attention_mask = attention_mask.shape[1], attention_mask.expand(rows, -1)
-        written = slots.index_select(1, position[None])[:, 0]
+        written = places.index_select(1, position[None])[:, 0]
         cache = EncoderDecoderCache(
-            Cache(layers=[_SelfAttention(each, position, slots, written) for each in self._layers]),
+            Cache(layers=[_SelfAttention(each, position, places, written) for each in self._layers]),
             Cache(layers=[_CrossAttention(each, rows, length, self._dtype) for each in self._layers]),
         )
         # With both caches filled, only the shape of the encoder's result matters.
@@ -163,7 +170,7 @@ class _Steps:
 
     def _require_same_logits(self, source: Tensor, states: Tensor, has_mask: bool) -> None:
         """A model that takes a cache's size for a length, or reads padding, would compile and be wrong."""
-        tokens, slots = torch.tensor(_TRIAL_TOKENS), torch.tensor(_TRIAL_SLOTS)
+        tokens, places = torch.tensor(_TRIAL_TOKENS), torch.tensor(_TRIAL_PLACES)
         mask = None
         if has_mask:
             mask = (torch.arange(source.shape[1]) < source.shape[1] - _TRIAL_PADDING).long()[None]
@@ -171,60 +178,40 @@ class _Steps:
         expected = self._run(None, tokens, states.expand(len(tokens), -1, -1), None)
         self.encode(source, mask)
         for position in range(tokens.shape[1]):
-            found = self.decode(tokens[:, position, None], torch.tensor(position), slots, mask)
+            found = self.decode(tokens[:, position, None], torch.tensor(position), places, mask)
         buffers = list(self._layers.buffers())
         for buffer in buffers:
             buffer.zero_()
-        rounding = max(torch.finfo(each).eps for each in (self._dtype, buffers[0].dtype, found.dtype))
-        if not (found - expected).norm() <= rounding**0.5 * expected.norm():
+        if not (found - expected).norm() <= trial_tolerance(expected, self._dtype, buffers[0].dtype):
             raise _refusal("its results change when its caches have room to spare")
 
 
-class _Layer(CacheLayerMixin):
-    """A layer of one of the caches, for one call."""
-
-    is_compileable = True
-    """Or transformers would drop the mask of a single query, though the window has places not yet filled."""
-    is_sliding = False
-
-    def __init__(self, filled: Any, window: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._filled, self._window, self.is_initialized = filled, window, True
-
-    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        """The buffers exist already."""
-
-    def get_mask_sizes(self, query_length: Any) -> tuple[int, int]:
-        return self._window, 0
+class _SelfAttention(FixedLayer):
+    def __init__(self, buffers: _LayerBuffers, position: Tensor, places: Tensor, written: Tensor) -> None:
+        super().__init__(places.shape[1])
+        self._buffers, self._position, self._places, self._written = buffers, position, places, written
 
     def get_seq_length(self) -> Any:
-        return self._filled
-
-    def get_max_length(self) -> int:
-        return self._window
-
-
-class _SelfAttention(_Layer):
-    def __init__(self, buffers: _LayerBuffers, position: Tensor, slots: Tensor, written: Tensor) -> None:
-        super().__init__(position, slots.shape[1])
-        self._buffers, self._slots, self._written = buffers, slots, written
+        return self._position
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return self._write(self._buffers.keys, key_states), self._write(self._buffers.values, value_states)
 
     def _write(self, buffer: Tensor, states: Tensor) -> Tensor:
         buffer.index_copy_(1, self._written, states[:, :, 0].transpose(0, 1).to(buffer.dtype))
-        gathered: Tensor = buffer.index_select(1, self._slots.flatten()).unflatten(1, self._slots.shape)
-        return gathered.transpose(0, 1).to(states.dtype)
+        return gather_places(buffer, self._places).to(states.dtype)
 
 
-class _CrossAttention(_Layer):
+class _CrossAttention(FixedLayer):
     def __init__(self, buffers: _LayerBuffers, rows: int, length: int, dtype: torch.dtype) -> None:
-        super().__init__(length, length)
+        super().__init__(length)
         self.keys, self.values = (
             each.narrow(2, 0, length).to(dtype).expand(rows, -1, -1, -1)
             for each in (buffers.source_keys, buffers.source_values)
         )
+
+    def get_seq_length(self) -> Any:
+        return self._window
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         raise _refusal("it computes the source's keys and values again for each token")

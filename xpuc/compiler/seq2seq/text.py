@@ -18,7 +18,7 @@ from xpuc.compiler.seq2seq.pieces import save_pieces, sentencepiece_of
 from xpuc.compiler.seq2seq.steps import entry_points
 from xpuc.format.artifact import Artifact
 from xpuc.format.pipelines import TOKENIZER
-from xpuc.pipelines.language.settings import SETTINGS
+from xpuc.pipelines.decoding.settings import SETTINGS
 
 _DEFAULT_CONTEXT = 2048
 """For a model with relative positions, which never end."""

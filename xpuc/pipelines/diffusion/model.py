@@ -3,7 +3,6 @@
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,12 @@ from xpuc.format.dtypes import Array
 from xpuc.format.pipelines import Diffusion, SafetyCheck, Scheduler
 from xpuc.format.tensors import to_array
 from xpuc.format.weights import Checkpoint, checked_seed
+from xpuc.pipelines.base import WIDER_PRECISION, InferenceError, Pipeline, inferring
+from xpuc.pipelines.checks import check_count, is_whole
 from xpuc.pipelines.diffusion.names import CHECK, DECODE, ENCODE, NATIVE_STEP, STEP, tokenizer_member
 from xpuc.pipelines.diffusion.schedulers import SLOTS, Step, plan_steps
-from xpuc.pipelines.language.text import Tokenizer
-from xpuc.pipelines.load import load_compiled
-from xpuc.runtime.execution.memory import Fp16OverflowError
+from xpuc.pipelines.load import load_compiled, open_artifact
+from xpuc.pipelines.tokenizer import Tokenizer
 from xpuc.runtime.model import CompiledModel
 from xpuc.support.errors import XpucError
 from xpuc.support.files import PathLike
@@ -28,7 +28,6 @@ STEPS = 50
 _PIXEL_MULTIPLE = 8
 _MOST_CHARACTERS = 20_000
 """A longer prompt is refused before it is tokenized."""
-_WIDER = "compile the model with the precision bf16 or fp32"
 
 
 class FlaggedImageError(XpucError):
@@ -45,7 +44,7 @@ def load_image_generator(
     threads: int | None = None,
 ) -> "ImageGenerator":
     """Load a compiled Stable Diffusion model onto a device. The arguments are those of `load_compiled`."""
-    artifact = path if isinstance(path, Artifact) else Artifact.load(path)
+    artifact, name = open_artifact(path)
     settings, safety = Diffusion.of(artifact.modules), SafetyCheck.of(artifact.modules)
     members = [tokenizer_member(each) for each in range(len(settings.pad_tokens) if settings else 0)]
     entries = {ENCODE, STEP, NATIVE_STEP, DECODE, *[CHECK] * bool(safety)}
@@ -53,7 +52,7 @@ def load_image_generator(
         settings and entries == set(artifact.manifest.signatures) and set(members) <= set(artifact.modules)
     ):
         raise XpucError(
-            f"{'the artifact' if isinstance(path, Artifact) else path} is not an image generator",
+            f"{name} is not an image generator",
             "compile a Stable Diffusion folder without example inputs: `xpuc compile hf:NAME`",
         )
     tokenizers = [Tokenizer(artifact.modules[each]) for each in members]
@@ -61,7 +60,7 @@ def load_image_generator(
     return ImageGenerator(model, tokenizers, settings, safety)
 
 
-class ImageGenerator(AbstractContextManager["ImageGenerator"]):
+class ImageGenerator(Pipeline):
     """A diffusion model on a device. `load_image_generator` makes one.
 
     Threads may share it. Each image has latents of its own, and their steps take turns.
@@ -74,16 +73,9 @@ class ImageGenerator(AbstractContextManager["ImageGenerator"]):
         settings: Diffusion,
         safety: SafetyCheck | None,
     ) -> None:
-        self._model, self._tokenizers, self._settings, self._safety = model, tokenizers, settings, safety
+        super().__init__(model)
+        self._tokenizers, self._settings, self._safety = tokenizers, settings, safety
         _, self._channels, *self._native = self._shape_of(NATIVE_STEP, 0)
-
-    @property
-    def device(self) -> str:
-        return self._model.device
-
-    @property
-    def target(self) -> str:
-        return self._model.target
 
     @property
     def size(self) -> tuple[int, int]:
@@ -133,32 +125,21 @@ class ImageGenerator(AbstractContextManager["ImageGenerator"]):
             on_step: Called after each run of the UNet, with how many are done and how many there are in all.
                 An exception from it stops the work.
         """
-        plan = plan_steps(self._scheduler(scheduler), _checked_steps(steps), self._guidance(guidance))
+        if steps is not None:
+            check_count("the number of steps", steps)
+        plan = plan_steps(self._scheduler(scheduler), int(steps or STEPS), self._guidance(guidance))
         negative = "" if negative_prompt is None else negative_prompt
         tokens = np.stack([self._tokens(negative, "negative prompt"), self._tokens(prompt, "prompt")], 1)
         has_negative = negative_prompt is not None or not self._settings.zero_negative
         random = np.random.default_rng(None if seed is None else checked_seed(seed))
         slots = self._first_slots(latents, height, width, random)
-        try:
-            with showing():
-                stage("encode the prompt")
-                encode = self._model.entry(ENCODE, on_device=True)
-                conditions = encode(tokens, np.array([has_negative, True]))
-                denoised = self._denoise(slots, conditions, plan, random, on_step)
-                stage("decode the image")
-                return self._decode(denoised)
-        except Fp16OverflowError as error:
-            raise XpucError(error.message, _WIDER) from None
-
-    def close(self) -> None:
-        """Release the device now, rather than when the model is collected."""
-        self._model.close()
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __repr__(self) -> str:
-        return f"<xpuc.ImageGenerator for {self.target} on {self.device}>"
+        with showing():
+            stage("encode the prompt")
+            with inferring():
+                conditions = self._model.entry(ENCODE, on_device=True)(tokens, np.array([has_negative, True]))
+            denoised = self._denoise(slots, conditions, plan, random, on_step)
+            stage("decode the image")
+            return self._decode(denoised)
 
     def _denoise(
         self,
@@ -174,22 +155,28 @@ class ImageGenerator(AbstractContextManager["ImageGenerator"]):
         for done, step in enumerate(plan, 1):
             stage(f"denoise, step {done} of {len(plan)}")
             noise = random.standard_normal(shape, np.float32) if step.draws_noise else silence
-            slots = run(slots=slots, noise=noise, **step.as_inputs(), **conditions)
+            with inferring():
+                slots = run(slots=slots, noise=noise, **step.as_inputs(), **conditions)
             if on_step is not None:
                 on_step(done, len(plan))
         return slots
 
     def _decode(self, slots: Any) -> Array:
-        image, is_finite = self._model.entry(DECODE)(slots)
+        with inferring():
+            image, is_finite = self._model.entry(DECODE)(slots)
         if not is_finite:
-            raise XpucError("the image's values are not finite", f"use less guidance, or {_WIDER}")
+            raise InferenceError(
+                "the image's values are not finite", f"use less guidance, or {WIDER_PRECISION}"
+            )
         if self._safety is not None:
             sides, edge = image.shape[:2], self._safety.shortest_edge
             filters = (
                 _bicubic_filter(side, edge * side // min(sides), self._shape_of(CHECK, place)[0])
                 for place, side in enumerate(sides, 1)
             )
-            if self._model.entry(CHECK)(image, *filters):
+            with inferring():
+                is_flagged = self._model.entry(CHECK)(image, *filters)
+            if is_flagged:
                 raise FlaggedImageError(
                     "the model's safety checker has flagged the image", "try another prompt or seed"
                 )
@@ -240,7 +227,7 @@ class ImageGenerator(AbstractContextManager["ImageGenerator"]):
         size = tuple(defaults[n] * scale if side is None else side for n, side in enumerate((height, width)))
         shape = [self._channels]
         for name, side in zip(("height", "width"), size, strict=True):
-            if not (_is_whole(side) and (int(side) in sides or size == self.size)):
+            if not (is_whole(side) and (int(side) in sides or size == self.size)):
                 raise XpucError(
                     f"the {name} cannot be {side!r}",
                     f"give a multiple of {sides.step} from {sides[0]} to {sides[-1]}",
@@ -253,16 +240,6 @@ class ImageGenerator(AbstractContextManager["ImageGenerator"]):
         slots = np.zeros((SLOTS, *shape), np.float32)
         slots[0] = random.standard_normal(shape, np.float32) if given is None else given
         return slots
-
-
-def _is_whole(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
-def _checked_steps(steps: int | None) -> int:
-    if not (steps is None or (_is_whole(steps) and steps > 0)):
-        raise XpucError(f"the number of steps cannot be {steps!r}", "give a whole number above 0")
-    return int(steps or STEPS)
 
 
 def _bicubic_filter(side: int, resized: int, kept: int) -> Array:

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
 from typing import Literal
 
-from xpuc.pipelines.language.engine import Engine, Job
-from xpuc.pipelines.language.search import Choice
-from xpuc.pipelines.language.text import Marks, Tokenizer
+from xpuc.pipelines.decoding.engine import ActiveSearch, Engine
+from xpuc.pipelines.decoding.search import Choice
 from xpuc.pipelines.language.tools import CallReader, CallSyntax, Tool, ToolCall
+from xpuc.pipelines.tokenizer import Marks, Tokenizer
 
 StopReason = Literal["end_token", "stop_string", "max_new_tokens", "context_length", "closed"]
 
@@ -49,7 +49,7 @@ class Generation(Iterator[str]):
     def __init__(
         self,
         engine: Engine,
-        job: Job[Choice],
+        search: ActiveSearch[Choice],
         tokenizer: Tokenizer,
         prompt: list[int],
         context: list[int],
@@ -58,11 +58,11 @@ class Generation(Iterator[str]):
         syntax: CallSyntax | None = None,
     ) -> None:
         """`context` are the tokens that the new ones follow, which with an encoder are not the prompt."""
-        # The generators must not refer to this object, so that dropping it ends the job at once.
-        self._job, self._reader = job, _Reader(tokenizer, context, stops)
+        # The generators must not refer to this object, so that dropping it ends the search at once.
+        self._search, self._reader = search, _Reader(tokenizer, context, stops)
         self.prompt_tokens, self.tokens, self.logprobs = prompt, self._reader.tokens, self._reader.logprobs
         marks = tokenizer.marks_for([*stops.strings, *(astuple(syntax) if syntax else ())])
-        pieces, self.tool_calls = self._reader.pieces(engine, job, marks), []
+        pieces, self.tool_calls = self._reader.pieces(engine, search, marks), []
         if syntax:
             pieces = CallReader(syntax, tools, marks).without_calls(pieces, self.tool_calls)
         self._pieces = marks.removed_from(pieces)
@@ -80,7 +80,7 @@ class Generation(Iterator[str]):
     def close(self) -> None:
         """Stop early, and leave the batch. Any thread may call it."""
         self._reader.stop_reason = self.stop_reason or "closed"
-        self._job.is_over = True
+        self._search.is_over = True
 
 
 class _Reader:
@@ -90,11 +90,13 @@ class _Reader:
         self.logprobs: list[Logprob] = []
         self.stop_reason: StopReason | None = None
 
-    def pieces(self, engine: Engine, job: Job[Choice], marks: Marks) -> Iterator[str]:
+    def pieces(self, engine: Engine, search: ActiveSearch[Choice], marks: Marks) -> Iterator[str]:
         """Text that may be the start of a stop string is held back until that is known."""
         strings, held = [*self._stops.strings, *map(marks.put_into, self._stops.strings)], ""
         try:
-            for piece in self._tokenizer.stream(self._context, self._tokens_of(engine.results(job)), marks):
+            for piece in self._tokenizer.stream(
+                self._context, self._tokens_of(engine.results(search)), marks
+            ):
                 held += piece
                 if places := [held.index(each) for each in strings if each in held]:
                     held, self.stop_reason = held[: min(places)], "stop_string"
@@ -103,7 +105,7 @@ class _Reader:
                     yield held[:safe]
                     held = held[safe:]
         finally:
-            job.is_over = True
+            search.is_over = True
         if held:
             yield held
 

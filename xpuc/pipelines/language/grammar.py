@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from xpuc.format.dtypes import Array
-from xpuc.pipelines.language.text import Tokenizer
+from xpuc.pipelines.tokenizer import Tokenizer
 from xpuc.support.errors import XpucError
 
 _FORMAT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?", "lenient": False}

@@ -1,8 +1,7 @@
-"""Loading a language model, and turning a request for text into a job for its engine."""
+"""Loading a language model, and turning a request for text into a search for its engine."""
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Literal
@@ -11,26 +10,33 @@ from xpuc.format.artifact import Artifact
 from xpuc.format.manifest import DECODE, PREFILL
 from xpuc.format.pipelines import TOKENIZER, EncoderDecoder, Language, Pieces
 from xpuc.format.weights import Checkpoint
-from xpuc.pipelines.language.beams import beam_search
+from xpuc.pipelines.base import Pipeline
+from xpuc.pipelines.checks import check_count, check_number
+from xpuc.pipelines.decoding.beams import beam_search
+from xpuc.pipelines.decoding.decoder import decoder_for
+from xpuc.pipelines.decoding.encoder_decoder import EncoderInput, SourceDecoder
+from xpuc.pipelines.decoding.engine import ActiveSearch, Engine
+from xpuc.pipelines.decoding.logits import LogitsProcessor, Preferences, Sampler
+from xpuc.pipelines.decoding.search import Choice, Chooser, Drafter, continuation, look_up
+from xpuc.pipelines.decoding.settings import SETTINGS, Settings
+from xpuc.pipelines.decoding.stepper import Stepper
 from xpuc.pipelines.language.chat import Conversation, render_conversation
-from xpuc.pipelines.language.decoder import Decoder, decoder_for
-from xpuc.pipelines.language.encoder_decoder import Source, SourceDecoder
-from xpuc.pipelines.language.engine import Engine, Job
 from xpuc.pipelines.language.generation import Generation, Stops
 from xpuc.pipelines.language.grammar import Grammar, LazyGrammar, json_rule
-from xpuc.pipelines.language.logits import LogitsProcessor, Preferences, Sampler, check_count, check_number
 from xpuc.pipelines.language.pieces import PieceEncoder
-from xpuc.pipelines.language.search import Choice, Chooser, Drafter, continuation, look_up
-from xpuc.pipelines.language.settings import SETTINGS, Settings
-from xpuc.pipelines.language.text import Tokenizer
 from xpuc.pipelines.language.tools import CallSyntax, Tool
-from xpuc.pipelines.load import load_compiled
+from xpuc.pipelines.load import load_compiled, open_artifact
+from xpuc.pipelines.tokenizer import Tokenizer
 from xpuc.runtime.model import CompiledModel
 from xpuc.support.errors import XpucError
 from xpuc.support.files import PathLike
 
 MAX_NEW_TOKENS = 256
 """The limit where neither the caller nor the checkpoint sets one."""
+
+
+class PromptTooLongError(XpucError):
+    """It does not fit the model's context."""
 
 
 def load_language_model(
@@ -43,8 +49,7 @@ def load_language_model(
     threads: int | None = None,
 ) -> "LanguageModel":
     """Load a compiled language model onto a device. The arguments are those of `load_compiled`."""
-    artifact = path if isinstance(path, Artifact) else Artifact.load(path)
-    name = "the artifact" if isinstance(path, Artifact) else path
+    artifact, name = open_artifact(path)
     language, decoding = Language.of(artifact.modules), EncoderDecoder.of(artifact.modules)
     if not ((language and decoding) or {PREFILL, DECODE} <= artifact.manifest.signatures.keys()):
         raise XpucError(
@@ -69,7 +74,7 @@ def load_language_model(
     return LanguageModel(model, decoder, tokenizer, language, settings, decoding)
 
 
-class LanguageModel(AbstractContextManager["LanguageModel"]):
+class LanguageModel(Pipeline):
     """A language model on a device. `load_language_model` makes one.
 
     Generations that overlap, in one thread or several, run in one batch. With an encoder they take turns.
@@ -78,24 +83,17 @@ class LanguageModel(AbstractContextManager["LanguageModel"]):
     def __init__(
         self,
         model: CompiledModel,
-        decoder: Decoder | SourceDecoder,
+        decoder: Stepper,
         tokenizer: Tokenizer,
         language: Language,
         settings: Settings,
         decoding: EncoderDecoder | None = None,
     ) -> None:
-        self._model, self._tokenizer, self._language, self._settings = model, tokenizer, language, settings
+        super().__init__(model)
+        self._tokenizer, self._language, self._settings = tokenizer, language, settings
         self._decoding = decoding
         self._engine, self._batches = Engine(decoder, in_turn=bool(decoding)), decoder.batches
         self._vocabulary_size = model.entries[DECODE].outputs[0].shape[-1]
-
-    @property
-    def device(self) -> str:
-        return self._model.device
-
-    @property
-    def target(self) -> str:
-        return self._model.target
 
     @property
     def context_length(self) -> int:
@@ -155,7 +153,7 @@ class LanguageModel(AbstractContextManager["LanguageModel"]):
         for what, count in ("the token limit", max_new_tokens), ("draft_tokens", draft_tokens):
             if count is not None:
                 check_count(what, count)
-        if logprobs is not None and logprobs is not False:
+        if not isinstance(logprobs, bool | None):
             check_count("logprobs", logprobs, least=0)
         sampler = Sampler(temperature, top_p, seed, top_k or 0, min_p or 0.0)
         preferences = self._preferences(presence_penalty, frequency_penalty, logit_bias)
@@ -191,19 +189,13 @@ class LanguageModel(AbstractContextManager["LanguageModel"]):
         else:
             has_stopped = partial(self._has_stopped, stops, len(context))
             search = beam_search(context, min(limit, room), choose, found.append, settings, has_stopped)
-        job = Job(search, found, Source.of_tokens(tokens, self.context_length) if self._decoding else None)
+        active = ActiveSearch(
+            search, found, EncoderInput.of_tokens(tokens, self.context_length) if self._decoding else None
+        )
         syntax = self._call_syntax if callable_tools else None
-        return Generation(self._engine, job, self._tokenizer, tokens, context, stops, callable_tools, syntax)
-
-    def close(self) -> None:
-        """Release the device now, rather than when the model is collected."""
-        self._model.close()
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __repr__(self) -> str:
-        return f"<xpuc.LanguageModel for {self.target} on {self.device}>"
+        return Generation(
+            self._engine, active, self._tokenizer, tokens, context, stops, callable_tools, syntax
+        )
 
     def _default_limit(self, prompt_length: int) -> int:
         """A `max_length` that the prompt fills already would allow no text at all, so it does not count."""
@@ -234,12 +226,12 @@ class LanguageModel(AbstractContextManager["LanguageModel"]):
         if not tokens:
             raise XpucError("the tokenizer finds no token in the prompt", "give the model other text")
         if self._decoding and len(tokens) > self.context_length:
-            raise XpucError(
+            raise PromptTooLongError(
                 f"the prompt has {len(tokens)} tokens, and the encoder takes {self.context_length}",
                 "split it, or compile with a greater --context-length if the model allows one",
             )
         if not self._decoding and len(tokens) >= self.context_length:
-            raise XpucError(
+            raise PromptTooLongError(
                 f"the prompt has {len(tokens)} tokens, which leaves no room "
                 f"in a context of {self.context_length}",
                 "shorten it, or compile with a greater --context-length if the model allows one",
@@ -291,7 +283,7 @@ class LanguageModel(AbstractContextManager["LanguageModel"]):
         found: deque[Choice] = deque()
         limit = min(count, self.context_length - len(text))
         search = continuation(text, limit, lambda _, logits: Choice(int(logits.argmax())), found.append)
-        return [choice.token for choice in self._engine.results(Job(search, found))]
+        return [choice.token for choice in self._engine.results(ActiveSearch(search, found))]
 
 
 def _stop_strings(stop: object) -> Sequence[str]:

@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Any, TypeAlias
 
 from xpuc.pipelines.language.grammar import json_rule, text_rule
-from xpuc.pipelines.language.text import Marks, Tokenizer
+from xpuc.pipelines.tokenizer import Marks, Tokenizer
 from xpuc.support.errors import XpucError
 
 Render: TypeAlias = Callable[[list[dict[str, Any]], list[Any]], str]

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from functools import partial
 from numbers import Real
 
@@ -10,18 +9,19 @@ from xpuc.format.artifact import Artifact
 from xpuc.format.dtypes import Array
 from xpuc.format.pipelines import TOKENIZER, EncoderDecoder, Speech
 from xpuc.format.weights import Checkpoint
-from xpuc.pipelines.language.beams import beam_search
-from xpuc.pipelines.language.encoder_decoder import Source, SourceDecoder
-from xpuc.pipelines.language.engine import Engine, Job
-from xpuc.pipelines.language.logits import LogitsProcessor, Sampler
-from xpuc.pipelines.language.search import Choice, Chooser, continuation
-from xpuc.pipelines.language.settings import SETTINGS, Settings
-from xpuc.pipelines.language.text import Tokenizer
-from xpuc.pipelines.load import load_compiled
+from xpuc.pipelines.base import Pipeline
+from xpuc.pipelines.decoding.beams import beam_search
+from xpuc.pipelines.decoding.encoder_decoder import EncoderInput, SourceDecoder
+from xpuc.pipelines.decoding.engine import ActiveSearch, Engine
+from xpuc.pipelines.decoding.logits import LogitsProcessor, Sampler
+from xpuc.pipelines.decoding.search import Choice, Chooser, continuation
+from xpuc.pipelines.decoding.settings import SETTINGS, Settings
+from xpuc.pipelines.load import load_compiled, open_artifact
 from xpuc.pipelines.speech.audio import Audio
 from xpuc.pipelines.speech.timestamps import enforce_timestamps, split_window
 from xpuc.pipelines.speech.transcript import Segment, Transcript
 from xpuc.pipelines.speech.windows import Windows
+from xpuc.pipelines.tokenizer import Tokenizer
 from xpuc.runtime.model import CompiledModel
 from xpuc.support.errors import XpucError
 from xpuc.support.files import PathLike
@@ -45,11 +45,11 @@ def load_speech_recognizer(
     threads: int | None = None,
 ) -> "SpeechRecognizer":
     """Load a compiled speech model onto a device. The arguments are those of `load_compiled`."""
-    artifact = path if isinstance(path, Artifact) else Artifact.load(path)
+    artifact, name = open_artifact(path)
     speech, decoding = Speech.of(artifact.modules), EncoderDecoder.of(artifact.modules)
     if speech is None or decoding is None or TOKENIZER not in artifact.modules:
         raise XpucError(
-            f"{'the artifact' if isinstance(path, Artifact) else path} is not a speech recognizer",
+            f"{name} is not a speech recognizer",
             "compile a Whisper model and its tokenizer without example inputs: "
             "`xpuc compile hf:openai/whisper-base`",
         )
@@ -59,7 +59,7 @@ def load_speech_recognizer(
     return SpeechRecognizer(model, tokenizer, speech, decoding, settings)
 
 
-class SpeechRecognizer(AbstractContextManager["SpeechRecognizer"]):
+class SpeechRecognizer(Pipeline):
     """A speech model on a device. `load_speech_recognizer` makes one.
 
     Transcriptions may overlap, in one thread or several. They take turns, a window at a time.
@@ -73,17 +73,10 @@ class SpeechRecognizer(AbstractContextManager["SpeechRecognizer"]):
         decoding: EncoderDecoder,
         settings: Settings,
     ) -> None:
-        self._model, self._tokenizer, self._speech = model, tokenizer, speech
+        super().__init__(model)
+        self._tokenizer, self._speech = tokenizer, speech
         self._decoding, self._settings = decoding, settings
         self._engine = Engine(SourceDecoder(model, decoding), in_turn=True)
-
-    @property
-    def device(self) -> str:
-        return self._model.device
-
-    @property
-    def target(self) -> str:
-        return self._model.target
 
     @property
     def languages(self) -> list[str]:
@@ -154,16 +147,6 @@ class SpeechRecognizer(AbstractContextManager["SpeechRecognizer"]):
         segments = self._segments(windows, frame, source, partial(self._decode, prefix, settings, timestamps))
         return Transcription(segments, code, windows.duration)
 
-    def close(self) -> None:
-        """Release the device now, rather than when the model is collected."""
-        self._model.close()
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __repr__(self) -> str:
-        return f"<xpuc.SpeechRecognizer for {self.target} on {self.device}>"
-
     def _code_of(self, language: str | None) -> str | None:
         """None if it is to be detected."""
         if language is None:
@@ -203,7 +186,7 @@ class SpeechRecognizer(AbstractContextManager["SpeechRecognizer"]):
             )
         return [self._speech.prompt_token, *tokens]
 
-    def _detect_language(self, source: Source) -> str:
+    def _detect_language(self, source: EncoderInput) -> str:
         codes, found = {token: code for code, token in self._speech.languages.items()}, deque[Choice]()
         search = continuation(
             [self._decoding.start_token],
@@ -211,11 +194,15 @@ class SpeechRecognizer(AbstractContextManager["SpeechRecognizer"]):
             lambda _, logits: Choice(max(codes, key=logits.item)),
             found.append,
         )
-        (choice,) = self._engine.results(Job(search, found, source))
+        (choice,) = self._engine.results(ActiveSearch(search, found, source))
         return codes[choice.token]
 
     def _segments(
-        self, windows: Windows, frame: int, source: Source | None, decode: Callable[[Source], list[int]]
+        self,
+        windows: Windows,
+        frame: int,
+        source: EncoderInput | None,
+        decode: Callable[[EncoderInput], list[int]],
     ) -> Iterator[list[Segment]]:
         """Those of each window. `source` is the first, which starts at `frame`."""
         speech = self._speech
@@ -236,7 +223,9 @@ class SpeechRecognizer(AbstractContextManager["SpeechRecognizer"]):
                 return
             source = windows.at(frame)
 
-    def _decode(self, prefix: list[int], settings: Settings, timestamps: bool, source: Source) -> list[int]:
+    def _decode(
+        self, prefix: list[int], settings: Settings, timestamps: bool, source: EncoderInput
+    ) -> list[int]:
         """One window's tokens, less the end token."""
         ends, room = [self._speech.end_token], self._decoding.context_length - len(prefix)
         limit = min(settings.max_new_tokens or settings.max_length or room, room)
@@ -251,7 +240,11 @@ class SpeechRecognizer(AbstractContextManager["SpeechRecognizer"]):
             search = beam_search(prefix, limit, choose, found.append, settings)
         else:
             search = continuation(prefix, limit, choose, found.append)
-        return [each.token for each in self._engine.results(Job(search, found, source)) if not each.is_last]
+        return [
+            each.token
+            for each in self._engine.results(ActiveSearch(search, found, source))
+            if not each.is_last
+        ]
 
 
 class Transcription(Iterator[Segment]):

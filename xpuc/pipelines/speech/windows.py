@@ -4,7 +4,8 @@ import numpy as np
 
 from xpuc.format.dtypes import Array
 from xpuc.format.pipelines import SPECTROGRAM, Speech
-from xpuc.pipelines.language.encoder_decoder import Source
+from xpuc.pipelines.base import inferring
+from xpuc.pipelines.decoding.encoder_decoder import EncoderInput
 from xpuc.pipelines.speech.audio import Audio, Samples, read_blocks
 from xpuc.runtime.model import CompiledModel
 from xpuc.support.errors import XpucError
@@ -40,13 +41,15 @@ class Windows:
         whole = self._speech.window_frames
         return whole if self._length is None else min(self.frames - frame, whole)
 
-    def at(self, frame: int) -> Source | None:
+    def at(self, frame: int) -> EncoderInput | None:
         """None for silence. No window starts before the one that was asked for last."""
         samples = self._read(frame)
-        return Source(self._transform(samples, frame)) if np.abs(samples).max() >= _SILENCE else None
+        return EncoderInput(self._transform(samples, frame)) if np.abs(samples).max() >= _SILENCE else None
 
     def _transform(self, samples: Array, frame: int) -> Array:
-        features, self._peak = self._spectrogram(samples, np.array(self.count(frame), np.int64), self._peak)
+        count = np.array(self.count(frame), np.int64)
+        with inferring():
+            features, self._peak = self._spectrogram(samples, count, self._peak)
         if not np.isfinite(self._peak):
             raise XpucError("the audio's samples are far too large", "scale them to lie between -1 and 1")
         return np.asarray(features)

@@ -11,13 +11,12 @@ import msgspec
 from msgspec import Meta
 from starlette.responses import Response
 
-from xpuc.pipelines.language import LanguageModel
+from xpuc.pipelines.language import LanguageModel, PromptTooLongError
 from xpuc.pipelines.language.generation import Generation, Logprob
 from xpuc.serving import limits
 from xpuc.serving.jobs import Job, ServedModel, Work
 from xpuc.serving.protocol import ApiError, Body, Strict, json_response
 from xpuc.serving.routes.messages import Message, NamedTool, ResponseFormat, check_schema, check_tools
-from xpuc.support.errors import XpucError
 
 _Count: TypeAlias = Annotated[int, Meta(ge=1)]
 _Share: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
@@ -190,9 +189,8 @@ class _Answer(ABC):
     def _generate(self, prompt: Any, choice: int) -> Generation:
         try:
             return self.model.pipeline.generate(prompt, **self.request.options(choice), **self.options)
-        except XpucError as error:
-            code = "context_length_exceeded" if error.message.startswith("the prompt has ") else None
-            raise ApiError(error.message, error.hint, code=code) from None
+        except PromptTooLongError as error:
+            raise ApiError(error.message, error.hint, code="context_length_exceeded") from None
 
     def _chunks(self, head: dict[str, Any], choices: Iterator[object], usage: object) -> Iterator[object]:
         has_usage = self.request.stream_options and self.request.stream_options.include_usage

@@ -10,7 +10,8 @@ import numpy as np
 from xpuc.format.manifest import DECODE, PREFILL
 from xpuc.format.pipelines import Language
 from xpuc.format.sizes import evaluate
-from xpuc.pipelines.language.decoder import Decoder, Query, decoder_for
+from xpuc.pipelines.decoding.decoder import Decoder, decoder_for
+from xpuc.pipelines.decoding.stepper import Query
 from xpuc.support.errors import XpucError
 from xpuc.support.progress import stage
 from xpuc.tools.measure.subject import Subject

@@ -14,6 +14,27 @@ _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
+def read_tokenizer(saved: bytes, split_special_tokens: bool) -> Any:
+    """The library's own object, which pads and truncates as it was saved."""
+    with importing_generation():
+        import tokenizers
+    with reporting(f"tokenizers {tokenizers.__version__} cannot read the artifact's tokenizer"):
+        tokenizer = tokenizers.Tokenizer.from_buffer(saved)
+    tokenizer.encode_special_tokens = split_special_tokens
+    return tokenizer
+
+
+def check_text(text: object, what: str) -> str:
+    if not isinstance(text, str):
+        raise XpucError(f"{what} is a {type(text).__name__}", "give a string")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        problem = f"{what} is not valid Unicode at character {error.start}"
+        raise XpucError(problem, "convert it to UTF-8") from None
+    return text
+
+
 class Tokenizer:
     def __init__(
         self,
@@ -25,23 +46,14 @@ class Tokenizer:
     ) -> None:
         """With an `encoder`, the saved tokenizer only decodes."""
         self._end_tokens, self._encoder, self._cleans_up = end_tokens, encoder, cleans_up
-        with importing_generation():
-            import tokenizers
-        with _reporting(f"tokenizers {tokenizers.__version__} cannot read the artifact's tokenizer"):
-            self._tokenizer = tokenizers.Tokenizer.from_buffer(saved)
+        self._tokenizer = read_tokenizer(saved, split_special_tokens)
         # A tokenizer remembers both from its last use, and would cut a long prompt without a word.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        self._tokenizer.encode_special_tokens = split_special_tokens
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise XpucError(
-                f"the prompt is not valid Unicode at character {error.start}", "convert it to UTF-8"
-            ) from None
-        with _reporting("the artifact's tokenizer fails on the prompt"):
+        check_text(text, "the prompt")
+        with reporting("the artifact's tokenizer fails on the prompt"):
             if self._encoder:
                 return self._encoder(text, add_special_tokens)
             # Unlike `encode`, this lets other threads run.
@@ -55,7 +67,7 @@ class Tokenizer:
         with importing_generation():
             import llguidance
         ends = [token for token in self._end_tokens if 0 <= token < self._tokenizer.get_vocab_size()]
-        with _reporting("llguidance cannot read the artifact's tokenizer"):
+        with reporting("llguidance cannot read the artifact's tokenizer"):
             saved = json.loads(self._tokenizer.to_str())
             if (decoder := saved["decoder"] or {}).get("type") == "Metaspace":
                 # llguidance knows that only in this longer form.
@@ -111,7 +123,7 @@ class Tokenizer:
         """Whether one of `strings` ends within the text of the last token. It may begin in any before."""
         if not strings:
             return False
-        with _reporting("the artifact's tokenizer fails on the model's tokens"):
+        with reporting("the artifact's tokenizer fails on the model's tokens"):
             before, after = (
                 self._tokenizer.decode(each, skip_special_tokens=False) for each in (tokens[:-1], tokens)
             )
@@ -119,7 +131,7 @@ class Tokenizer:
         return any(each in after[max(start - len(each) + 1, 0) :] for each in strings if each)
 
     def _added_text(self, shown: list[int], pending: list[int]) -> str:
-        with _reporting("the artifact's tokenizer fails on the model's tokens"):
+        with reporting("the artifact's tokenizer fails on the model's tokens"):
             before, after = self._tokenizer.decode(shown), self._tokenizer.decode(shown + pending)
             # With byte fallback, a stray byte makes replacement characters of the valid ones before it too.
             return str(after[len(before) :] if after.startswith(before) else self._tokenizer.decode(pending))
@@ -163,7 +175,7 @@ def _cleaned_up(pieces: Iterable[str]) -> Iterator[str]:
 
 
 @contextmanager
-def _reporting(problem: str) -> Iterator[None]:
+def reporting(problem: str) -> Iterator[None]:
     try:
         yield
     except BaseException as error:

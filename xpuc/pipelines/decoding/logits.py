@@ -1,20 +1,16 @@
 """From logits to the next token: what a checkpoint's settings do to them, and sampling."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from xpuc.format.dtypes import Array
 from xpuc.format.weights import checked_seed
-from xpuc.pipelines.language.settings import Settings
+from xpuc.pipelines.checks import check_count, check_number
+from xpuc.pipelines.decoding.settings import Settings
 from xpuc.support.errors import XpucError
-
-_NUMBER = (int, float, np.integer, np.floating)
-_LARGEST = 1e30
-"""For an option. Logits are float32, and must stay finite."""
 
 
 class LogitsProcessor:
@@ -139,18 +135,6 @@ class Preferences:
         if new_tokens and (self.presence_penalty or self.frequency_penalty):
             tokens, counts = np.unique(new_tokens, return_counts=True)
             logits[tokens] -= self.presence_penalty + self.frequency_penalty * counts
-
-
-def check_number(
-    what: str, value: object, fits: Callable[[Any], bool] = math.isfinite, hint: str = "a finite number"
-) -> None:
-    if not (isinstance(value, _NUMBER) and abs(value) < _LARGEST and fits(value)):
-        raise XpucError(f"{what} cannot be {value!r}", f"give {hint}")
-
-
-def check_count(what: str, value: object, least: int = 1) -> None:
-    if not (isinstance(value, int | np.integer) and value >= least):
-        raise XpucError(f"{what} cannot be {value!r}", f"give a whole number, {least} or more")
 
 
 class Sampler:

@@ -7,8 +7,8 @@ from typing import Protocol, TypeAlias
 import numpy as np
 
 from xpuc.format.dtypes import Array
-from xpuc.pipelines.language.engine import Search
-from xpuc.pipelines.language.logits import Sampler
+from xpuc.pipelines.decoding.engine import Search
+from xpuc.pipelines.decoding.logits import Sampler
 
 Drafter: TypeAlias = Callable[[list[int], int], list[int]]
 """Guesses up to so many of the tokens that follow a text."""

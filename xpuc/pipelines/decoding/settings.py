@@ -3,9 +3,8 @@
 import json
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from xpuc.format.schema import Float, Int, decode, encode, parse_document
+from xpuc.pipelines.checks import check_count
 from xpuc.support.errors import XpucError
 
 SETTINGS = "generation.json"
@@ -63,12 +62,11 @@ class Settings:
         if not all([*self.bad_words_ids, *(each.tokens for each in self.sequence_bias)]):
             raise ValueError("bad_words_ids or sequence_bias has an empty sequence")
 
-    def with_beams(self, count: object) -> "Settings":
+    def with_beams(self, count: int | None) -> "Settings":
         """The caller's `num_beams`, if it is not None."""
         if count is None:
             return self
-        if not (isinstance(count, int | np.integer) and 0 < count <= MOST_BEAMS):
-            raise XpucError(f"num_beams cannot be {count!r}", f"give a whole number from 1 to {MOST_BEAMS}")
+        check_count("num_beams", count, most=MOST_BEAMS)
         return replace(self, num_beams=int(count))
 
     def to_bytes(self) -> bytes:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from xpuc.format.dtypes import Array
-from xpuc.pipelines.language.engine import Search
-from xpuc.pipelines.language.search import Choice, Chooser
-from xpuc.pipelines.language.settings import Settings
+from xpuc.pipelines.decoding.engine import Search
+from xpuc.pipelines.decoding.search import Choice, Chooser
+from xpuc.pipelines.decoding.settings import Settings
 
 
 class _Beam(NamedTuple):

@@ -1,8 +1,6 @@
 """From texts to their next tokens' logits: which entry point runs what, step by step."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -10,9 +8,9 @@ from xpuc.format.artifact import Artifact
 from xpuc.format.dtypes import Array
 from xpuc.format.manifest import DECODE, PREFILL
 from xpuc.format.pipelines import COPY_CACHE, DECODE_BATCH
-from xpuc.pipelines.language.cache import Path, PrefixTree
-from xpuc.runtime.execution.memory import Fp16OverflowError
-from xpuc.runtime.model import CompiledModel, with_executor
+from xpuc.pipelines.decoding.cache import Path, PrefixTree
+from xpuc.pipelines.decoding.stepper import Query, Stepper, finite
+from xpuc.runtime.model import CompiledModel
 from xpuc.support.errors import XpucError
 
 _CHUNK = 256
@@ -24,28 +22,9 @@ _FEW_TOKENS = 4
 _WINDOW_STEP = 64
 """Attention reads the KV cache up to a multiple of this, so one recording serves that many tokens."""
 
-_WIDER = "compile it with the precision bf16 or fp32"
 
-
-@dataclass(eq=False)
-class Query:
-    """A text whose next token's logits are wanted."""
-
-    tokens: list[int]
-    path: Path = field(default_factory=Path)
-    """What is cached of it, or at first of a text that begins alike."""
-    source: Any = None
-    """What the encoder reads, in a model that has one."""
-    is_prompt: bool = False
-    answer: Array | XpucError | None = None
-
-    @property
-    def missing(self) -> int:
-        return len(self.tokens) - len(self.path.tokens)
-
-
-class Decoder:
-    """It knows which tokens the KV cache holds. One thread may use it at a time.
+class Decoder(Stepper):
+    """For a causal model.
 
     `prefill` and `decode` take one text, which must lie in order at the front of the cache. `decode_batch`
     takes a token each of many texts, wherever they lie. Without it, the cache holds one text.
@@ -53,7 +32,8 @@ class Decoder:
 
     def __init__(self, model: CompiledModel, context_length: int, *, is_invariant: bool = False) -> None:
         """If it `is_invariant`, prompts always take `prefill` and new tokens `decode_batch`, even alone."""
-        self._model, self._context_length = model, context_length
+        super().__init__(model)
+        self._context_length = context_length
         self.batches = DECODE_BATCH in model.entries
         self._is_invariant = is_invariant and self.batches
         self._most_rows = _upper_bound(model, DECODE_BATCH) if self.batches else 1
@@ -75,18 +55,15 @@ class Decoder:
                 raise query.answer
         return [query.answer for query in queries if isinstance(query.answer, np.ndarray)]
 
-    def advance(self, queries: Sequence[Query]) -> None:
-        """One step, which answers some of them. Where the cache cannot hold all, the first ones go first."""
-        if with_executor(self._model, lambda executor: executor.state.torn_by):
-            self._forget()
+    def _step(self, queries: Sequence[Query]) -> None:
+        """Where the cache cannot hold all, the first ones go first."""
         admitted = self._admit(queries if self.batches else queries[:1])
         try:
             self._run(admitted)
         except XpucError as error:
             self._forget()
             if len(admitted) == 1:
-                is_overflow = isinstance(error, Fp16OverflowError)
-                admitted[0].answer = XpucError(error.message, _WIDER) if is_overflow else error
+                admitted[0].answer = error
             # Only a text that fails alone is to blame.
             for query in admitted:
                 while query.answer is None:
@@ -95,10 +72,8 @@ class Decoder:
             self._tree.clear()  # It has nodes whose keys were not written.
             raise
 
-    def _forget(self) -> None:
-        """A NaN left in the KV cache would spoil later texts too: a mask only weighs it by zero."""
+    def _clear(self) -> None:
         self._tree.clear()
-        self._model.reset()
 
     def _admit(self, queries: Sequence[Query]) -> list[Query]:
         """Those that wait may lose their places, and are then prefilled again."""
@@ -146,8 +121,8 @@ class Decoder:
         query.path = self._tree.extend(query.path, query.tokens[:end])
         self._copy(*self._tree.bring_to_front(query.path, filled))
         mask = (np.arange(_rounded(end, self._context_length)) < end).astype(np.int64)
-        step = self._model.entry(DECODE if end - start == 1 else PREFILL)
-        logits = _finite(step(np.array([query.tokens[start:end]], np.int64), mask[None]))
+        entry = DECODE if end - start == 1 else PREFILL
+        logits = finite(self._call(entry, np.array([query.tokens[start:end]], np.int64), mask[None]))
         if end == len(query.tokens):
             query.answer = logits[0]
         return end - start
@@ -159,7 +134,7 @@ class Decoder:
         for row, (query, end) in zip(places, rows, strict=True):
             row[-end:] = self._tree.places(query.path)[:end]
         tokens = np.array([query.tokens[end - 1 : end] for query, end in rows], np.int64)
-        logits = _finite(self._model.entry(DECODE_BATCH)(tokens, places))
+        logits = finite(self._call(DECODE_BATCH, tokens, places))
         for own, (query, end) in zip(logits, rows, strict=True):
             if end == len(query.tokens):
                 query.answer = own
@@ -167,7 +142,7 @@ class Decoder:
     def _copy(self, sources: Array, targets: Array) -> None:
         if count := len(sources):
             padding = 0, _rounded(count, self._tree.capacity) - count
-            self._model.entry(COPY_CACHE)(*(np.pad(each, padding, "edge") for each in (sources, targets)))
+            self._call(COPY_CACHE, *(np.pad(each, padding, "edge") for each in (sources, targets)))
 
 
 def decoder_for(model: CompiledModel, artifact: Artifact, context_length: int) -> Decoder:
@@ -199,9 +174,3 @@ def _first_to_run(query: Query) -> int:
 
 def _rounded(length: int, most: int) -> int:
     return min(length + -length % _WINDOW_STEP, most)
-
-
-def _finite(logits: Array) -> Array:
-    if not np.isfinite(logits.max(1)).all():
-        raise XpucError("the model's logits are not finite", _WIDER)
-    return logits

@@ -6,11 +6,11 @@ There is no thread of its own. Whichever thread lacks a token takes the next ste
 import threading
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from typing import Generic, Protocol, TypeAlias, TypeVar
+from typing import Generic, TypeAlias, TypeVar
 
 from xpuc.format.dtypes import Array
-from xpuc.pipelines.language.cache import Path
-from xpuc.pipelines.language.decoder import Query
+from xpuc.pipelines.decoding.cache import Path
+from xpuc.pipelines.decoding.stepper import Query, Stepper
 from xpuc.support import interrupts
 
 _Result = TypeVar("_Result")
@@ -22,16 +22,11 @@ _MOST_UNREAD = 64
 """A generation that is so many tokens ahead of its reader sits out."""
 
 
-class Stepper(Protocol):
-    def advance(self, queries: Sequence[Query]) -> None:
-        """Do a bounded amount of work, which sooner or later answers the first of them."""
-
-
-class Job(Generic[_Result]):
+class ActiveSearch(Generic[_Result]):
     """A search, and the queue into which it puts what it finds."""
 
     def __init__(self, search: Search[None], found: deque[_Result], source: object = None) -> None:
-        self._search, self.found, self._source = search, found, source
+        self._coroutine, self.found, self._source = search, found, source
         self.queries: list[Query] = []
         self.is_over = False
         self.error: Exception | None = None
@@ -43,7 +38,7 @@ class Job(Generic[_Result]):
         if self.error is None and all(each is not None for each in answers):
             near = self.queries[-1].path if answers else Path()
             try:
-                texts = self._search.send(answers or None)  # type: ignore[arg-type]
+                texts = self._coroutine.send(answers or None)  # type: ignore[arg-type]
                 self.queries = [Query(text, near, self._source, is_prompt=not answers) for text in texts]
             except StopIteration:
                 self.is_over = True
@@ -54,56 +49,56 @@ class Job(Generic[_Result]):
 
 class Engine:
     def __init__(self, decoder: Stepper, *, in_turn: bool = False) -> None:
-        """With `in_turn` each job runs to its end before the next starts, for caches that hold only one."""
+        """With `in_turn` each search ends before the next starts, for caches that hold only one."""
         self._decoder, self._in_turn = decoder, in_turn
-        self._jobs: list[Job[object]] = []
+        self._searches: list[ActiveSearch[object]] = []
         self._changed = threading.Condition()
         self._is_stepping = False
 
-    def results(self, job: Job[_Result]) -> Iterator[_Result]:
-        """The job joins the batch when the first is asked for, and leaves when the iterator is dropped."""
+    def results(self, search: ActiveSearch[_Result]) -> Iterator[_Result]:
+        """It joins the batch when the first is asked for, and leaves when the iterator is dropped."""
         try:
             with self._changed:
-                self._jobs.append(job)  # type: ignore[arg-type]
-            while not job.is_over or job.found:
-                if job.found:
-                    yield job.found.popleft()
+                self._searches.append(search)  # type: ignore[arg-type]
+            while not search.is_over or search.found:
+                if search.found:
+                    yield search.found.popleft()
                 else:
-                    self._wait_or_step(job)
-            if job.error:
-                raise job.error
+                    self._wait_or_step(search)
+            if search.error:
+                raise search.error
         finally:
-            job.is_over = True
+            search.is_over = True
 
-    def _wait_or_step(self, job: Job[_Result]) -> None:
+    def _wait_or_step(self, search: ActiveSearch[_Result]) -> None:
         has_turn = False
         try:
             with self._changed:
-                self._changed.wait_for(lambda: job.found or job.is_over or not self._is_stepping)
-                if job.found or job.is_over:
+                self._changed.wait_for(lambda: search.found or search.is_over or not self._is_stepping)
+                if search.found or search.is_over:
                     return
                 has_turn = self._is_stepping = True
-                self._jobs = [each for each in self._jobs if not each.is_over]
-                ready = [each for each in self._jobs if len(each.found) < _MOST_UNREAD]
-                jobs = self._jobs[:1] if self._in_turn else ready
-            self._step(jobs)
+                self._searches = [each for each in self._searches if not each.is_over]
+                ready = [each for each in self._searches if len(each.found) < _MOST_UNREAD]
+                searches = self._searches[:1] if self._in_turn else ready
+            self._step(searches)
         finally:
             if has_turn:
                 with self._changed:
                     self._is_stepping = False
                     self._changed.notify_all()
 
-    def _step(self, jobs: list[Job[object]]) -> None:
-        _resume([job for job in jobs if not job.queries])
-        running = [job for job in jobs if not job.is_over]
-        if queries := [query for job in running for query in job.queries if query.answer is None]:
+    def _step(self, searches: list[ActiveSearch[object]]) -> None:
+        _resume([search for search in searches if not search.queries])
+        running = [search for search in searches if not search.is_over]
+        if queries := [query for search in running for query in search.queries if query.answer is None]:
             self._decoder.advance(queries)
         _resume(running)
 
 
-def _resume(jobs: list[Job[object]]) -> None:
+def _resume(searches: list[ActiveSearch[object]]) -> None:
     """Ctrl-C must not end another thread's search."""
-    if jobs:
+    if searches:
         with interrupts.held():
-            for job in jobs:
-                job.resume()
+            for search in searches:
+                search.resume()

@@ -1,0 +1,1 @@
+"""From tokens to the tokens that follow, for the pipelines that write text: searches, engine and decoders."""
