@@ -28,6 +28,7 @@ import xpuc
 import xpuc.serving
 from benchmarks import chart
 from tests.compiler.loading.test_scripted_control_flow import Halving
+from tests.helpers import gguf_files
 from tests.helpers.adapters import save_adapter
 from tests.helpers.diffusion import tiny_pipeline
 from tests.helpers.emulator import require_emulator
@@ -290,6 +291,16 @@ def test_page_adapters(run_page):
     printed = run_page().printed
     with xpuc.load_language_model("tuned.xpu") as model:
         assert "".join(model.generate("Hello", max_new_tokens=8)) in printed
+
+
+@pytest.mark.slow
+def test_page_gguf(run_page):
+    gguf_files.write("model.gguf", *gguf_files.contents()[:2])
+    run_page()
+    assert xpuc.Artifact.load("model.xpu").weights["model.embed_tokens.stored_weight.codes"].shape == (
+        272,
+        128,
+    )
 
 
 def test_page_quantization(run_page):

@@ -55,11 +55,11 @@ def generating(
         sys.stdout.reconfigure(errors="replace")
     with ExitStack() as stack:
         model = stack.enter_context(load_language_model(path, **options))
+        drafter: Any = draft
         if draft not in (None, "prompt"):
             smaller = load_language_model(Path(draft), model.device, threads=options["threads"])
-            yield model, partial(model.generate, draft=stack.enter_context(smaller), **sampling)
-        else:
-            yield model, partial(model.generate, draft=draft, **sampling)
+            drafter = stack.enter_context(smaller)
+        yield model, partial(model.generate, draft=drafter, **sampling)
 
 
 def print_pieces(generation: Generation, printed: list[str]) -> None:

@@ -24,7 +24,7 @@ def check_count(what: str, value: Any, least: int = 1, most: int | None = None) 
 
 
 def check_number(
-    what: str, value: object, fits: Callable[[Any], bool] = math.isfinite, hint: str = "a finite number"
+    what: str, value: Any, fits: Callable[[Any], bool] = math.isfinite, hint: str = "a finite number"
 ) -> None:
-    if not (isinstance(value, _NUMBER) and abs(value) < _LARGEST and fits(value)):
+    if not (isinstance(value, _NUMBER) and -_LARGEST < value < _LARGEST and fits(value)):
         raise XpucError(f"{what} cannot be {value!r}", f"give {hint}")

@@ -249,7 +249,7 @@ class LanguageModel(Pipeline):
     @cached_property
     def _call_syntax(self) -> CallSyntax:
         arguments = {"add_generation_prompt": False}
-        return CallSyntax.of(lambda *given: render_conversation(self._language, *given, arguments))
+        return CallSyntax.of(partial(render_conversation, self._language, arguments=arguments))
 
     def _grammar(self, schema: object, tools: Sequence[Tool], must_call: bool) -> Grammar | None:
         """With neither a schema nor a duty to call, only the calls of strict tools are held to anything."""

@@ -206,10 +206,8 @@ class CallReader:
         calls = []
         for each in value if isinstance(value, list) else [value]:
             fields = each if isinstance(each, dict) else {}
-            name, arguments = (
-                fields.get(self._object[1]),
-                next((fields[k] for k in self._keys if k in fields), {}),
-            )
+            name = fields.get(self._object[1])
+            arguments: object = next((fields[key] for key in self._keys if key in fields), {})
             if not (isinstance(name, str) and name in self._names and isinstance(arguments, dict)):
                 return [], end
             calls.append(ToolCall(name, arguments))
