@@ -30,12 +30,13 @@ def page_with_tables(sweeps):
 
 
 def _rates(results):
-    yield _row("Sweep", "Entries run", "Rate", *(outcome.value.capitalize() for outcome in Outcome))
-    yield "|---" * (3 + len(Outcome)) + "|"
+    outcomes = [each for each in Outcome if each is not Outcome.ROUNDING]
+    yield _row("Sweep", "Entries run", "Rate", *(outcome.value.capitalize() for outcome in outcomes))
+    yield "|---" * (3 + len(outcomes)) + "|"
     for sweep, entries in results.items():
         counts = Counter(result.outcome for result in entries.values())
         rate = f"{counts[Outcome.PASS] / len(entries):.1%}" if entries else "not run"
-        yield _row(sweep, len(entries), rate, *(counts[outcome] for outcome in Outcome))
+        yield _row(sweep, len(entries), rate, *(counts[outcome] for outcome in outcomes))
 
 
 def _failures(results):

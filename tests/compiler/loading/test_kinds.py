@@ -242,7 +242,7 @@ def zipped(**members):
         (b'{"error": "gated"}', "server's error message"),
         (b"\x1f\x8b\x08", "is compressed"),
         (bytes(100), "unfinished download"),
-        (b"\x08\x08\x12\x07pytorch", "ONNX"),
+        (b"\x08\x08\x12\x07pytorch", "cut short"),
         (b"weights", "is not a model file"),
         (zipped(other=""), "zip archive of something else"),
         (zipped(manifest=""), "already compiled"),

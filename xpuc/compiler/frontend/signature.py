@@ -21,7 +21,10 @@ from xpuc.support.errors import XpucError
 def describe_signature(program: ExportedProgram, traced: Trace, symbols: Symbols, model: object) -> Signature:
     inputs, outputs = _Tensors(symbols), _Tensors(symbols)
     leaves = iter(user_inputs(program).values())
-    arguments = {name: inputs.tree(spec, leaves, name) for name, spec in parameter_specs(program).items()}
+    # The inputs of an ONNX file may have names that no parameter can.
+    public = getattr(model, "public_names", {})
+    specs = parameter_specs(program).items()
+    arguments = {name: inputs.tree(spec, leaves, public.get(name, name)) for name, spec in specs}
     if isinstance(model, torch.nn.Module):
         arguments = _in_declared_order(arguments, model, program.call_spec.in_spec.child(0).num_children)
     result = outputs.tree(program.call_spec.out_spec, iter(traced.results), "")
@@ -34,7 +37,7 @@ def describe_signature(program: ExportedProgram, traced: Trace, symbols: Symbols
     return Signature(
         tuple(inputs.specs),
         tuple(outputs.specs),
-        Tree("dict", children=tuple(arguments.values()), keys=tuple(arguments)),
+        Tree("dict", children=tuple(arguments.values()), keys=tuple(public.get(n, n) for n in arguments)),
         result,
         tuple(mutations),
         symbols.bounds(),

@@ -30,7 +30,9 @@ def source_for(
     """An input without a dtype takes that of its place in `like`, or else that of the model's weights."""
     if isinstance(model, ExportedProgram):
         return replace(like or Source(model), dynamic_shapes=_ranges_in_program(model, inputs))
-    inputs = _bound_to_parameters(model, inputs)
+    # An ONNX file declares its inputs, and `inputs` only narrow those.
+    declared = getattr(model, "complete_inputs", None)
+    inputs = declared(inputs) if declared else _bound_to_parameters(model, inputs)
     known = _dtypes_by_parameter(model, like)
     places = [*_parameters(model), *[""] * len(inputs)]
     sizes: dict[object, int] = {}

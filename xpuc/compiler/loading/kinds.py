@@ -24,7 +24,10 @@ class Kind(Enum):
     ONNX = auto()
 
 
-_GIVE_A_MODEL = "give a file from torch.export.save, torch.jit.save or torch.save, or a Hugging Face folder"
+_GIVE_A_MODEL = (
+    "give a file from torch.export.save, torch.jit.save or torch.save, an ONNX or GGUF file, "
+    "or a Hugging Face folder"
+)
 _DOWNLOAD = "download the file itself; on the Hugging Face hub, its address has /resolve/ and not /blob/"
 _FOREIGN = [
     (rb"\Z", "is empty", "download, copy or save it again"),
@@ -65,7 +68,8 @@ def recognize(path: Path) -> Kind:
         return Kind.PICKLED
     if start.startswith(b"GGUF"):
         return Kind.GGUF
-    if re.match(rb"\x08[\x01-\x20][\x12\x3a]", start):
+    # The version of its format comes first, and then any other field of ONNX's `ModelProto`.
+    if re.match(rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", start):
         return Kind.ONNX
     text = start.removeprefix(b"\xef\xbb\xbf")
     problem, hint = next((problem, hint) for pattern, problem, hint in _FOREIGN if re.match(pattern, text))

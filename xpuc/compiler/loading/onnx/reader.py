@@ -1,0 +1,98 @@
+"""Reading a file and its tensors, of which none may lie outside its folder or claim more than is there."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
+
+from xpuc.compiler.frontend.capture.weights import dtype_name
+from xpuc.compiler.loading.errors import cut_short
+from xpuc.compiler.loading.onnx.values import is_narrow, torch_dtype, type_name
+from xpuc.format.dtypes import DTYPES, Array
+from xpuc.support.errors import XpucError, explaining
+from xpuc.support.files import reading
+
+_LARGEST_MESSAGE = 2**31
+"""Bytes. It is Protocol Buffers' limit."""
+_MOST_SPARSE = 2**26
+"""Elements. A sparse tensor is made dense, and its file does not bound that size."""
+_LFS = b"version https://git-lfs"
+_BITS = {"int2": 2, "int4": 4, "float4": 4, "float6": 6}
+
+
+def read_model(path: Path) -> ModelProto:
+    with reading(path) as file:
+        if path.stat().st_size >= _LARGEST_MESSAGE:
+            raise XpucError(f"{path} is too large for an ONNX file", "save its weights as external data")
+        try:
+            model = ModelProto.FromString(file.read())
+        except DecodeError:
+            raise cut_short(path) from None
+    # Both follow all but a few bytes of the file, so one that ends between two fields lacks them.
+    if not (model.HasField("graph") and model.opset_import):
+        raise cut_short(path)
+    return model
+
+
+def read_tensor(proto: TensorProto | SparseTensorProto, path: Path) -> Array:
+    """`path` is the model's. A narrow type is widened."""
+    with explaining(lambda _: cut_short(path)):
+        return _sparse(proto, path) if isinstance(proto, SparseTensorProto) else _dense(proto, path)
+
+
+def _dense(proto: TensorProto, path: Path) -> Array:
+    kind, shape = proto.data_type, tuple(proto.dims)
+    dtype = DTYPES[dtype_name(torch_dtype(kind))]
+    bits = next((n for name, n in _BITS.items() if name in type_name(kind)), None)
+    bits = bits or 8 * onnx.helper.tensor_dtype_to_np_dtype(kind).itemsize
+    nbytes = -(-math.prod(shape) * bits // 8)
+    if min(shape, default=0) < 0:
+        raise cut_short(path)
+    if proto.data_location == TensorProto.EXTERNAL:
+        data = _external(proto, nbytes, path)
+        if not is_narrow(kind):
+            return np.require(data.view(dtype).reshape(shape), requirements="A")
+        proto = TensorProto(data_type=kind, dims=shape, raw_data=data.tobytes())
+    elif is_narrow(kind) and max(len(proto.raw_data), len(proto.int32_data)) < nbytes:
+        raise cut_short(path)
+    return numpy_helper.to_array(proto).astype(dtype)
+
+
+def _sparse(proto: SparseTensorProto, path: Path) -> Array:
+    if math.prod(proto.dims) > _MOST_SPARSE:
+        raise XpucError(f"{path} has a sparse tensor of {list(proto.dims)}", "save it as a dense one")
+    values, indices = _dense(proto.values, path), _dense(proto.indices, path)
+    dense = np.zeros(tuple(proto.dims), values.dtype)
+    if indices.ndim == 1:
+        dense.flat[indices] = values
+    else:
+        dense[tuple(indices.T)] = values
+    return dense
+
+
+def _external(proto: TensorProto, nbytes: int, path: Path) -> Array:
+    fields = {entry.key: entry.value for entry in proto.external_data}
+    location, offset = Path(fields["location"]), int(fields.get("offset", 0))
+    place = path.parent / location
+    # In the hub's cache, the model and its data are both links into one other folder.
+    folders = path.parent.resolve(), path.resolve().parent
+    is_plain = not location.is_absolute() and ".." not in location.parts
+    if not (is_plain and any(map(place.resolve().is_relative_to, folders))):
+        raise XpucError(
+            f"{path} keeps the tensor {proto.name!r} in {str(location)!r}, which is outside its folder",
+            "save the model again with its external data beside it",
+        )
+    if not place.is_file():
+        raise XpucError(f"{path} needs {place}, which is missing", "download or copy that file too")
+    with reading(place) as file:
+        if file.read(len(_LFS)) == _LFS:
+            raise XpucError(f"{place} is a Git LFS pointer", "run `git lfs pull` in its repository")
+        if not 0 <= offset <= place.stat().st_size - nbytes or int(fields.get("length", 0)) not in (
+            0,
+            nbytes,
+        ):
+            raise cut_short(place)
+        return np.asarray(np.memmap(file, np.uint8, "c", offset, nbytes)) if nbytes else np.empty(0, np.uint8)
