@@ -31,7 +31,7 @@ from xpuc.format.tensors import to_array, to_torch
 
 SWEEP = "onnx"
 _DRAWING = ("Bernoulli", "RandomUniformLike")
-_MOST_NODES = 150
+_MOST_NODES = 80
 """In one artifact. An operator that ONNX defines by a function counts as several."""
 _FORKING = ("If", "Loop", "Scan", "CumSum", "CumProd", "DFT", "LinearAttention")
 """A branch or a loop has its model exported again, with all that shares it."""

@@ -55,7 +55,8 @@ def verify_command(
 ) -> None:
     """Compare ARTIFACT with MODEL in eager PyTorch, and name the first kernel that diverges.
 
-    MODEL is anything that `xpuc compile` takes. Inputs that are not given are generated.
+    MODEL is anything that `xpuc compile` takes. An ONNX file is run by ONNX Runtime.
+    Inputs that are not given are generated.
     """
     for name in ("rtol", "atol"):
         if not 0 <= (options[name] or 0) < math.inf:

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -35,6 +36,8 @@ from xpuc.support.errors import XpucError
 
 
 class Eager:
+    name = "eager PyTorch"
+
     def __init__(self, model: Model) -> None:
         self._model = model
         self.module: nn.Module = model.module() if isinstance(model, ExportedProgram) else model
@@ -192,6 +195,16 @@ def reference_for(entry: str, artifact: Artifact, model: Model) -> Model:
             "with --model, give a module that has one of that name",
         )
     return calling(model, entry)
+
+
+def eager_for(model: Model, path: Path) -> Eager:
+    """The package `onnx` is imported only if the model came from such a file."""
+    loader = sys.modules.get("xpuc.compiler.loading.onnx")
+    if loader and isinstance(model, loader.OnnxModule):
+        from xpuc.tools.verify.onnx_reference import OnnxReference
+
+        return OnnxReference(model, path)
+    return Eager(model)
 
 
 def differing_weights(manifest: Manifest, arrays: Mapping[str, Array], eager: Eager) -> list[str]:

@@ -18,9 +18,9 @@ from xpuc.support.errors import XpucError
 from xpuc.support.progress import stage
 from xpuc.tools.verify.differences import TOLERANCES, Tolerance, coarsest, compare
 from xpuc.tools.verify.eager import (
-    Eager,
     choose_entry,
     differing_weights,
+    eager_for,
     load_reference,
     reference_for,
     text_context,
@@ -65,7 +65,7 @@ def verify(artifact: Artifact, path: Path, options: VerifyOptions) -> Report:
     with quiet(), CompiledModel(placement) as compiled:
         compiled.entry(entry)
         stage("compare")
-        eager = Eager(reference_for(entry, artifact, model))
+        eager = eager_for(reference_for(entry, artifact, model), path)
         differing = differing_weights(manifest, placement.arrays, eager)
         pair = Pair(compiled, placement, eager)
         if context := text_context(manifest, model):
@@ -81,7 +81,7 @@ def verify(artifact: Artifact, path: Path, options: VerifyOptions) -> Report:
         raise pair.overflow
     if pair.is_random and not compared:
         raise XpucError(
-            "all of the model's results depend on random numbers, which cannot be compared with PyTorch's",
+            "all of the model's results depend on random numbers, which cannot be compared with the model's",
             "compile it in eval mode, or let it take the random numbers as an input",
         )
     return {
@@ -89,6 +89,7 @@ def verify(artifact: Artifact, path: Path, options: VerifyOptions) -> Report:
         "device": placement.candidate.name,
         "device_name": placement.candidate.info.name,
         "target": placement.variant.target,
+        "reference": eager.name,
         "precision": run.precision(),
         **asdict(run.tolerance()),
         "differing_weights": differing,
@@ -221,7 +222,7 @@ def _notes(artifact: Artifact, pair: Pair, calls: Sequence[Report]) -> Iterator[
     elif others := sorted(manifest.signatures.keys() - {call["entry"] for call in calls}):
         yield f"--entry chooses another entry point: {', '.join(others)}"
     if "random" in statuses:
-        yield "results that depend on random numbers cannot be compared: xpuc draws others than PyTorch"
+        yield "results that depend on random numbers cannot be compared: xpuc draws others than the reference"
     elif pair.is_random and "mismatch" in statuses and not trains:
         yield "the artifact draws random numbers and the model does not: was it compiled in training mode?"
     if any("expected_shape" in row for row in rows):

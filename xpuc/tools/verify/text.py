@@ -94,10 +94,10 @@ def _kernel_rows(finding: Report) -> Iterator[tuple[str, str]]:
 
 def _verdict(report: Report) -> str:
     if report["ok"]:
-        return f"ok: the artifact agrees with eager PyTorch in {count(len(report['calls']), 'call')}"
+        return f"ok: the artifact agrees with {report['reference']} in {count(len(report['calls']), 'call')}"
     if differing := report["differing_weights"]:
         return f"FAILED: the artifact has other weights than the model: {list_some(differing, 3)}"
-    return "FAILED: the artifact does not agree with eager PyTorch"
+    return f"FAILED: the artifact does not agree with {report['reference']}"
 
 
 def _mismatches(difference: Report) -> str:

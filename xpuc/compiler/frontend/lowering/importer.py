@@ -9,7 +9,12 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 from torch_mlir import ir
-from torch_mlir.extras.fx_importer import ContextCache, FxImporter, GraphNodeImporter
+from torch_mlir.extras.fx_importer import (
+    TORCH_DTYPE_TO_MLIR_TYPE_ASM,
+    ContextCache,
+    FxImporter,
+    GraphNodeImporter,
+)
 
 from xpuc.compiler.frontend.lowering.direct import LOWERINGS, Builder, cast, shape_of
 from xpuc.compiler.frontend.sizes.symbols import Symbols, expression_of, refusing_the_inexpressible
@@ -19,6 +24,8 @@ from xpuc.ir.host_ops import Else, End, Get, If, Read, While
 aten = torch.ops.aten
 
 _IDENTITIES = (aten.clone.default, aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default)
+
+TORCH_DTYPE_TO_MLIR_TYPE_ASM.update({torch.uint16: "ui16", torch.uint64: "ui64"})
 
 
 def import_graph(graph: fx.Graph, symbols: Symbols, context: ir.Context) -> ir.Module:
@@ -52,6 +59,7 @@ class _NodeImporter(GraphNodeImporter):  # type: ignore[misc]
                     continue
                 value = self._import_directly(node)
             if value is None:
+                _refuse_widest_unsigned(node)
                 super().import_nodes([node], **options)
             else:
                 self.bind_node_value(node, value)
@@ -134,6 +142,12 @@ def widen_integers(graph: fx.Graph) -> None:
         operands = [each for each in node.all_input_nodes if _dtype_of(each) in _WIDER]
         if operands and _is_left_to_torch_mlir(node):
             _widen(node, operands)
+
+
+def _refuse_widest_unsigned(node: fx.Node) -> None:
+    has_uint64 = torch.uint64 in map(_dtype_of, (node, *node.all_input_nodes))
+    if has_uint64 and _is_left_to_torch_mlir(node):
+        raise NotImplementedError("no signed dtype holds uint64")
 
 
 def _is_left_to_torch_mlir(node: fx.Node) -> bool:

@@ -6,6 +6,7 @@ that were computed before the branch. So the pass that does this is left out of 
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -106,9 +107,31 @@ def _may_follow_running_operator(node: fx.Node) -> bool:
     return not isinstance(node.meta.get("val"), torch.Tensor | list | tuple)
 
 
+def _applied(rounding: Any, x: Any) -> Any:
+    return (
+        x.tracer.create_proxy("call_function", rounding, (x,), {}) if isinstance(x, fx.Proxy) else rounding(x)
+    )
+
+
+class _Arithmetic(PythonReferenceAnalysis):
+    """The module `math` takes no proxies."""
+
+    @staticmethod
+    def ceil_to_int(x: Any, dtype: Any) -> Any:
+        return _applied(math.ceil, x)
+
+    @staticmethod
+    def floor_to_int(x: Any, dtype: Any) -> Any:
+        return _applied(math.floor, x)
+
+    @staticmethod
+    def trunc_to_int(x: Any, dtype: Any) -> Any:
+        return _applied(math.trunc, x)
+
+
 def computed(expression: sympy.Basic, symbols: dict[sympy.Symbol, fx.Proxy]) -> Any:
     """Adds the nodes that compute it to the graph of the symbols."""
-    return sympy_interp(PythonReferenceAnalysis, symbols, expression)
+    return sympy_interp(_Arithmetic, symbols, expression)
 
 
 def flatten_contexts(graph: fx.Graph) -> None:

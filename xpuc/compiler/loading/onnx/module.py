@@ -77,6 +77,10 @@ class OnnxModule(nn.Module):
         owner.register_parameter(last, nn.Parameter(weight, weight.is_floating_point()))
         return ".".join([*path, last])
 
+    def float(self) -> "OnnxModule":
+        """The graph fixes each weight's type, whatever its inputs' are."""
+        return self
+
     def complete_inputs(self, given: Sequence[Input]) -> list[Input]:
         """All inputs, in order. What `given` says of a named dimension holds wherever the file has it."""
         names = [each.name for each in self.inputs]

@@ -11,14 +11,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
+import sympy
 import torch
 from onnx import TensorProto
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.types import py_sym_types
 from torch.utils._python_dispatch import _disable_current_modes
 
 from xpuc.compiler.frontend.capture.weights import dtype_name
+from xpuc.compiler.frontend.sizes.symbols import expression_of
 from xpuc.format.dtypes import DTYPES, Array
 from xpuc.format.tensors import to_array, to_torch
 from xpuc.ir.shapes import LARGEST_INDEX
@@ -190,7 +191,9 @@ def sizes(value: Value) -> list[Size]:
 
 def bounded(shape: Sequence[Size]) -> Sequence[Size]:
     """Asked before a node makes a tensor larger than its operands, since PyTorch would allocate it."""
-    if math.prod(each for each in shape if isinstance(each, int)) > LARGEST_INDEX and 0 not in shape:
+    if math.prod(each for each in shape if isinstance(each, int)) > LARGEST_INDEX and not any(
+        is_same(n, 0) for n in shape
+    ):
         raise XpucError(f"a tensor of {list(shape)} is too large: it may have {LARGEST_INDEX} elements")
     return shape
 
@@ -206,7 +209,10 @@ def require(condition: Any, message: str) -> None:
 
 
 def is_same(a: Size, b: Size) -> bool:
-    return statically_known_true(a == b)
+    """Whether they are in every call. Unlike `==`, it does not count as a branch of the model."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a == b
+    return bool(sympy.expand(expression_of(a) - expression_of(b)) == 0)
 
 
 def axis_of(axis: Value, rank: int, but_last: bool = False) -> int:

@@ -282,6 +282,12 @@ def average_pool(
         return F.avg_pool2d(
             x, window.kernel, window.strides, window.before, bool(ceil_mode), bool(count_include_pad)
         )
+    if ceil_mode and count_include_pad and window.spans != window.kernel:
+        # ONNX's reference counts what a last window overhangs, and ONNX Runtime does not. Without dilations,
+        # PyTorch and the others that export such a node are with ONNX Runtime.
+        raise unsupported(
+            "a dilated AveragePool with both ceil_mode and count_include_pad, which is ambiguous,"
+        )
     padded = window.padded(widen(x), ceil_mode)
     counted = padded.new_ones(())
     for axis, (n, a, b) in enumerate(zip(x.shape[2:], window.before, window.after, strict=True), 2):

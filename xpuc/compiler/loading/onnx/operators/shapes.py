@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from xpuc.compiler.frontend.decompositions.rules import widen
 from xpuc.compiler.loading.onnx.operators.rules import ALL, Operand, choose, computable, rule
+from xpuc.compiler.loading.onnx.operators.sizes import whole
 from xpuc.compiler.loading.onnx.values import (
     Known,
     Narrow,
@@ -301,12 +302,11 @@ def eye_like(x: Tensor, *, dtype: int = 0, k: int = 0) -> Tensor:
 def range_(start: Operand, limit: Operand, delta: Operand, *, stash_type: int = 1) -> Tensor:
     dtype, operands = start.dtype, (start, limit, delta)
     if all(isinstance(each, Known) for each in operands) and delta.is_constant:
-        first, last, step = map(number, operands)
+        first, last, step = (whole(number(each)) for each in operands)
         require(step != 0, "the step of a range is 0")
-        span = last - first if step > 0 else first - last
-        count = (
-            math.ceil(span / abs(step)) if dtype.is_floating_point else (span + abs(step) - 1) // abs(step)
-        )
+        span, gap = last - first if step > 0 else first - last, abs(step)
+        is_whole = isinstance(span, int | torch.SymInt) and isinstance(gap, int)
+        count = (span + gap - 1) // gap if is_whole else math.ceil(span / gap)
         (count,) = bounded([count if statically_known_true(count >= 0) else torch.sym_max(count, 0)])
         if not dtype.is_floating_point:
             return (torch.arange(count) * step + first).to(dtype)

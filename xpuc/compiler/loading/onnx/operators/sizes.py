@@ -31,7 +31,7 @@ def size(x: Operand) -> Known:
 
 def _elementwise(function: Callable[..., Any], dtype: torch.dtype | None, *operands: Known) -> Value:
     arrays = np.broadcast_arrays(*(each.array for each in operands))
-    results = list(map(function, *(each.ravel().tolist() for each in arrays)))
+    results = list(map(function, *(map(whole, each.ravel().tolist()) for each in arrays)))
     # The host computes in float64, so a float stays a size only while float32 would give the same.
     is_exact = all(exact_quotient(each.node.expr) for each in results if isinstance(each, torch.SymFloat))
     if not is_exact or any(each is NotImplemented for each in results):
@@ -39,8 +39,11 @@ def _elementwise(function: Callable[..., Any], dtype: torch.dtype | None, *opera
     return Known.of(results, arrays[0].shape, dtype or operands[-1].dtype)
 
 
-def _is_float(number: Any) -> bool:
-    return isinstance(number, float | torch.SymFloat)
+def whole(number: Any) -> Any:
+    """A float that is a whole number is held as one, since only sums and products of those simplify."""
+    return (
+        int(number) if isinstance(number, float) and number.is_integer() and abs(number) <= 2**24 else number
+    )
 
 
 def _is_natural(a: Any, b: Any) -> bool:
@@ -52,11 +55,11 @@ def _magnitude(number: Any) -> Any:
     return torch.sym_max(number, -number)
 
 
-def _divide(a: Any, b: Any) -> Any:
-    if _is_float(a):
-        return a / b if isinstance(b, torch.SymFloat) or b else NotImplemented
+def _divide(is_float: bool, a: Any, b: Any) -> Any:
     if not statically_known_true(b > 0):
         return NotImplemented
+    if is_float:
+        return a / b
     return a // b if _is_natural(a, b) else torch.sym_max(a, 0) // b - torch.sym_max(-a, 0) // b
 
 
@@ -80,14 +83,13 @@ def _choose(condition: Any, a: Any, b: Any) -> Any:
 
 
 def _rounding(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda a: torch.sym_float(function(a)) if isinstance(a, torch.SymFloat) or math.isfinite(a) else a
+    return lambda a: a if isinstance(a, float) and not math.isfinite(a) else function(a)
 
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
-    "Div": _divide,
     "Neg": operator.neg,
     "Abs": _magnitude,
     "Min": lambda *each: reduce(torch.sym_min, each),
@@ -110,10 +112,14 @@ ON_SIZES |= {name: partial(_elementwise, each, None) for name, each in _ARITHMET
 ON_SIZES |= {name: partial(_elementwise, each, torch.bool) for name, each in _LOGIC.items()}
 
 
+def _div(a: Known, b: Known) -> Value:
+    return _elementwise(partial(_divide, a.dtype.is_floating_point), None, a, b)
+
+
 def _mod(a: Known, b: Known, fmod: int = 0) -> Value:
-    return _elementwise(
-        lambda x, y: x % y if not _is_float(x) and _is_natural(x, y) else NotImplemented, None, a, b
-    )
+    if a.dtype.is_floating_point:
+        return NotImplemented
+    return _elementwise(lambda x, y: x % y if _is_natural(x, y) else NotImplemented, None, a, b)
 
 
 def _cast(x: Known, to: int, **_: Any) -> Value:
@@ -125,7 +131,7 @@ def _cast(x: Known, to: int, **_: Any) -> Value:
         if dtype == torch.bool:
             return number if x.dtype == dtype else _comparing(operator.ne)(number, 0)
         number = _choose(number, 1, 0) if x.dtype == torch.bool else number
-        return torch.sym_float(number) if dtype.is_floating_point else torch.sym_int(number)
+        return number if dtype.is_floating_point else torch.sym_int(number)
 
     return _elementwise(converted, dtype, x)
 
@@ -141,6 +147,7 @@ def _reducing(combine: Callable[[Any, Any], Any]) -> Callable[..., Value]:
 
 
 ON_SIZES |= {
+    "Div": _div,
     "Mod": _mod,
     "Cast": _cast,
     "ReduceProd": _reducing(operator.mul),
