@@ -15,7 +15,8 @@ from xpuc.compiler.loading.onnx.operators.rules import Rule
 from xpuc.format.manifest import Launch
 
 LAYER = """
-layer (float[batch, tokens, 8] "input:0", int64[batch, tokens] "mask.1") => (float[?, ?, ?] "out/y", int64[1] count)
+layer (float[batch, tokens, 8] "input:0", int64[batch, tokens] "mask.1")
+=> (float[?, ?, ?] "out/y", int64[1] count)
 <int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[2] heads = {2, 4}, float half = {0.5}> {
     projected = MatMul("input:0", "encoder.0.weight")
     shifted = Add(projected, "onnx::Add_7")
@@ -100,7 +101,8 @@ def test_half_weights_stay_so_beside_float_inputs():
 def test_a_loop_with_a_branch_takes_its_count_from_the_data():
     text = """
     g (float[n] x, int64 most) => (float[?] last, float[?] sums) <bool yes = {1}, float one = {1}> {
-        last, sums = Loop(most, yes, x) <body = body (int64 i, bool going, float[?] now) => (bool again, float[?] next, float sum) {
+        last, sums = Loop(most, yes, x) <body = body (int64 i, bool going, float[?] now)
+        => (bool again, float[?] next, float sum) {
             sum = ReduceSum<keepdims = 0>(now)
             is_negative = Less(sum, one)
             next = If(is_negative) <
@@ -118,9 +120,11 @@ def test_a_loop_with_a_branch_takes_its_count_from_the_data():
 
 def test_scan_and_recurrent_layers_take_any_length():
     text = """
-    g (float[time, 2, 3] x, int32[2] lengths) => (float[?, ?, ?, ?] y, float[?, ?, ?] h, float[?, ?, ?] sums) {
+    g (float[time, 2, 3] x, int32[2] lengths)
+    => (float[?, ?, ?, ?] y, float[?, ?, ?] h, float[?, ?, ?] sums) {
         y, h = LSTM<hidden_size = 4, direction = "bidirectional">(x, w, r, b, lengths)
-        total, sums = Scan(first, x) <num_scan_inputs = 1, scan_input_directions = [1], scan_output_axes = [1],
+        total, sums = Scan(first, x) <num_scan_inputs = 1, scan_input_directions = [1],
+            scan_output_axes = [1],
             body = body (float[2, 3] old, float[2, 3] row) => (float[2, 3] new, float[2, 3] shown) {
                 new = Add(old, row)
                 shown = Mul(new, first)
@@ -152,22 +156,35 @@ def test_functions_quantization_and_suppression():
     check(path, *calls)
 
 
+def test_a_loop_that_the_example_never_ends_is_compiled():
+    text = """
+    g (int64 x) => (int64 y) <bool yes = {1}, int64 zero = {0}, int64 two = {2}> {
+        y = Loop("", yes, x) <body = body (int64 i, bool going, int64 now) => (bool again, int64 next) {
+            next = Sub(now, two)
+            ends = Equal(next, zero)
+            again = Not(ends)
+        }>
+    }"""
+    check(saved(text), {"x": np.array(6)})
+
+
 def test_a_cache_may_start_empty():
     text = """
-    g (float[1, past_length, 4] past, float[1, length, 4] x, float[1, total_length, 1] mask) => (float[?, ?, ?] y) {
+    g (float[1, past_length, 4] past, float[1, length, 4] x, float[1, total_length, 1] mask)
+    => (float[?, ?, ?] y) {
         present = Concat<axis = 1>(past, x)
         y = Mul(present, mask)
     }"""
     sizes = (0, 5), (5, 1), (1, 1), (0, 1)
     calls = ({"past": floats(1, a, 4), "x": floats(1, b, 4), "mask": floats(1, a + b, 1)} for a, b in sizes)
-    check(saved(text), *calls, inputs=["past=1,0..,4"])
+    check(saved(text), *calls)
 
 
 def test_a_shape_from_data_is_checked_in_each_call():
     path = saved("g (float[2, 6] x, int64[2] shape) => (float[?, ?] y) { y = Reshape(x, shape) }")
     with xpuc.load_compiled(xpuc.compile(path, targets=["cpu"]), device="cpu") as model:
         assert model(floats(2, 6), np.array([-1, 4]))["y"].shape == (3, 4)
-        with pytest.raises(xpuc.XpucError, match="as many elements"):
+        with pytest.raises(xpuc.XpucError, match=r"== 12.*Reshape"):
             model(floats(2, 6), np.array([5, 2]))
 
 
@@ -274,7 +291,8 @@ def test_a_tensor_cannot_claim_more_than_it_holds(kind):
         ("g (string[2] x) => (string[2] y) { y = Identity(x) }", "strings"),
         ("g (seq(float[2]) x) => (int64 y) { y = SequenceLength(x) }", "'x' is of the type sequence"),
         (
-            'g (float[2] x) => (float[2] y) { y = local.F(x) } <domain: "local"> F (x) => (y) { y = local.F(x) }',
+            "g (float[2] x) => (float[2] y) { y = local.F(x) }"
+            '<domain: "local"> F (x) => (y) { y = local.F(x) }',
             "calls itself",
         ),
     ],

@@ -182,6 +182,19 @@ CASES = {
         np.array([1, 4, 14, 5]),
         coordinate_transformation_mode="pytorch_half_pixel",
     ),
+    "bilinear": node("Resize", IMAGE, None, np.float32([1, 1, 2, 3]), mode="linear"),
+    "bilinear_corners": node(
+        "Resize",
+        IMAGE,
+        None,
+        None,
+        np.array([1, 4, 4, 12]),
+        mode="linear",
+        coordinate_transformation_mode="align_corners",
+    ),
+    "repeated_pixels": node("Resize", IMAGE, None, np.float32([1, 2, 3, 2])),
+    "short_frames": node("STFT", floats(2, 40, 1) / 9, np.array(5), floats(20)),
+    "long_frames": node("STFT", floats(2, 100, 1) / 9, np.array(7), floats(80)),
     "resize_by_odd_scale": node(
         "Resize", floats(1, 1, 10, 10), None, np.float32([1, 1, 0.7, 1.3]), mode="linear"
     ),

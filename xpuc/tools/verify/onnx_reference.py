@@ -12,8 +12,9 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 
 from xpuc.compiler.frontend.capture.sources import summary_of
+from xpuc.compiler.frontend.capture.weights import dtype_name
 from xpuc.compiler.loading.onnx import OnnxModule
-from xpuc.compiler.loading.onnx.values import is_narrow
+from xpuc.compiler.loading.onnx.values import is_narrow, torch_dtype
 from xpuc.format.dtypes import Array
 from xpuc.format.manifest import Signature
 from xpuc.support.errors import XpucError, explaining
@@ -37,16 +38,18 @@ class OnnxReference(Eager):
         self._replaced: dict[str, Array] = {}
 
     def call(self, signature: Signature, inputs: Sequence[Array]) -> list[Any]:
-        translated = super().call(signature, inputs)
+        # The translation shows which types the graph computes in.
+        with suppress(XpucError):
+            super().call(signature, inputs)
         feeds = {
             each.name: np.array(array, onnx.helper.tensor_dtype_to_np_dtype(each.type), order="C")
             for each, array in zip(self._onnx.inputs, inputs, strict=True)
         }
         with explaining(self._failure):
             results = dict(zip((each.name for each in self._onnx.outputs), self._run(feeds), strict=True))
-        narrow = {each.name for each in self._onnx.outputs if each.type and is_narrow(each.type)}
-        pairs = zip(results.items(), translated, strict=True)
-        return [np.asarray(each, own.dtype if name in narrow else None) for (name, each), own in pairs]
+        narrow = (each for each in self._onnx.outputs if each.type and is_narrow(each.type))
+        wider = {each.name: dtype_name(torch_dtype(each.type)) for each in narrow}
+        return [np.asarray(each, wider.get(name)) for name, each in results.items()]
 
     def write(self, arrays: Mapping[str, Array]) -> None:
         super().write(arrays)

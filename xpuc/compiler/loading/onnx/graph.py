@@ -63,9 +63,9 @@ class GraphBuilder:
         ]
         self._unsupported.clear()
         if rows:
+            operators = count(len({row[0] for row in rows}), "operator")
             raise XpucError(
-                f"{count(len({row[0] for row in rows}), 'operator')} of {self._path.name} cannot be compiled\n"
-                + format_table(rows, "  "),
+                f"{operators} of {self._path.name} cannot be compiled\n{format_table(rows, '  ')}",
                 "export the model without them, or cut it there with onnx.utils.extract_model",
             )
 

@@ -28,6 +28,8 @@ from xpuc.support.wording import count, list_some
 
 _MOST_IN_EXAMPLE = 2**28
 """Elements. A file's word alone does not make xpuc allocate more for an input."""
+_TYPICAL = 96
+"""About what a dynamic dimension of an image is in the example."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,8 @@ def load_onnx(path: Path) -> Loaded:
     largest = max((math.prod(n for n in each or () if isinstance(n, int)) for each in shapes), default=0)
     if largest > _MOST_IN_EXAMPLE:
         raise XpucError(f"{path} declares an input of {largest} elements", "export it for a smaller one")
-    return Loaded(module, source_for(module, []))
+    examples = (math.prod(n if isinstance(n, int) else _TYPICAL for n in each or ()) for each in shapes)
+    return Loaded(module, source_for(module, []) if sum(examples) <= 4 * _MOST_IN_EXAMPLE else None)
 
 
 def _forward(graph: Graph, parameters: Sequence[str], weights: Mapping[str, int]) -> Any:
@@ -175,7 +178,11 @@ def _extent(dim: Any) -> int | Range:
     if dim.HasField("dim_value") and dim.dim_value >= 0:
         return int(dim.dim_value)
     is_named = any(map(str.isalpha, dim.dim_param)) and dim.dim_param != "None"
-    return Range(_identifier(dim.dim_param) if is_named else None, required=False)
+    # Exporters call the length of a KV cache so, and it is empty in the first call.
+    may_be_empty = re.fullmatch(r"past\w*", dim.dim_param)
+    return Range(
+        _identifier(dim.dim_param) if is_named else None, 0 if may_be_empty else None, required=False
+    )
 
 
 def _narrowing(declared: Declared, given: Input) -> Iterator[tuple[str, int | Range]]:
@@ -183,8 +190,9 @@ def _narrowing(declared: Declared, given: Input) -> Iterator[tuple[str, int | Ra
     pairs = list(zip(shape or (), given.shape, strict=False))
     fits = all(extent == fixed for fixed, extent in pairs if isinstance(fixed, int))
     if not fits or (shape is not None and len(shape) != len(given.shape)) or given.dtype not in (None, dtype):
+        own = Input(declared.name, shape or given.shape, dtype)
         raise XpucError(
-            f"the file declares {Input(declared.name, shape or given.shape, dtype)}, which {given} does not fit",
+            f"the file declares {own}, which {given} does not fit",
             "--input can only narrow the dimensions that the file leaves open",
         )
     for open_, extent in pairs:

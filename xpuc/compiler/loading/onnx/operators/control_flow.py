@@ -32,6 +32,8 @@ Step: TypeAlias = Callable[[Size, list[Value], list[Value]], tuple[Value, Sequen
 RowsLike: TypeAlias = Callable[[], Sequence[Value]]
 
 _LONGEST_UNROLLED = 8
+_LONGEST_IN_PYTHON = 2000
+"""This also ends the call in PyTorch that precedes export, whose made-up inputs may never end a loop."""
 _ENDLESS = 2**62
 ALWAYS = Known.of([True], [], torch.bool)
 
@@ -107,7 +109,7 @@ def iterate(
 ) -> tuple[list[Value], list[Value]]:
     """The last state, and the stacked rows. `step` may read no traced value but those that it is given.
 
-    A loop that `is_counted` always runs to its limit. `rows_like` is asked only where no iteration shows them.
+    A loop that `is_counted` always runs to its limit. `rows_like` gives examples of the rows.
     """
     is_short = is_counted and isinstance(limit, int) and limit <= _LONGEST_UNROLLED
     # A sequence cannot be a loop's variable, since it may grow.
@@ -116,6 +118,8 @@ def iterate(
         return _trace(key, step, limit, going, state, fixed, is_counted, rows_like())
     iteration, steps = 0, []
     while _truth(going) and iteration < limit:
+        if iteration == _LONGEST_IN_PYTHON:
+            raise unsupported(f"a loop that fills a sequence in more than {iteration} iterations")
         going, new, rows = step(iteration, state, fixed)
         if get_proxy_mode() and not (
             isinstance(going, Known) and isinstance(limit, int) and limit < _ENDLESS

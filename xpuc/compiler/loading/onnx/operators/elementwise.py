@@ -103,10 +103,9 @@ def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
 
 @rule("Pow")
 def power(x: Tensor, exponent: Operand) -> Tensor:
-    if isinstance(exponent, Known) and exponent.is_constant and x.is_floating_point():
-        # PyTorch takes a root for 0.5, which differs for minus infinity as it does in ONNX Runtime.
-        if exponent.array.size == 1 and len(exponent.shape) <= x.ndim:
-            return x ** float(number(exponent))
+    is_number = isinstance(exponent, Known) and exponent.is_constant and exponent.array.size == 1
+    if is_number and x.is_floating_point() and len(exponent.shape) <= x.ndim:
+        return x ** float(number(exponent))
     y = computable(tensor(exponent))
     if y.is_floating_point() and not x.is_floating_point():
         return (x.double() ** y.double()).to(x.dtype)

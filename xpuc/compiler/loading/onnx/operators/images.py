@@ -64,11 +64,18 @@ class _Stretch:
     @property
     def factor(self) -> int | None:
         """The scale, if it is a whole number in every call."""
-        if isinstance(self.top, Tensor) or isinstance(self.top, float):
+        if isinstance(self.top, Tensor | float):
             return None
         ratio = self.top // self.bottom
         ratio = ratio if isinstance(ratio, int) else ratio.node.maybe_as_int()
         return ratio if ratio and is_same(self.top, ratio * self.bottom) else None
+
+    def suits_pytorch(self, mode: str) -> bool:
+        """Whether `interpolate` reads the same pixels, which it finds from the two sizes alone."""
+        if isinstance(self.top, Tensor | float) or not is_same(self.top * self.old, self.bottom * self.new):
+            return False
+        is_longer = bool(self.factor) or (isinstance(self.new, int) and self.new > 1)
+        return mode in ("half_pixel", "align_corners") or (mode == "pytorch_half_pixel" and is_longer)
 
     def sources(self, mode: str, start: Any, end: Any) -> Tensor:
         """Where each new pixel lies among the old ones."""
@@ -181,6 +188,12 @@ def resize(
         "half_pixel" in places and "tf" not in places and "round" in nearest_mode
     )
     y = computable(x) if mode == "nearest" else widen(x) if x.is_floating_point() else x.float()
+    changed = {axis: each for axis, each in zip(named, stretches, strict=True) if each.factor != 1}
+    is_bilinear = mode == "linear" and x.ndim == 4 and changed.keys() == {2, 3} and not antialias
+    if is_bilinear and x.is_floating_point() and all(each.suits_pytorch(places) for each in changed.values()):
+        return F.interpolate(
+            x, (changed[2].new, changed[3].new), mode="bilinear", align_corners=places == "align_corners"
+        )
     for axis, stretch, (start, end) in zip(named, stretches, regions, strict=True):
         if stretch.factor == 1 and "tf" not in places:
             continue
@@ -281,7 +294,7 @@ def roi_align(
 
 @torch.library.custom_op("xpuc::unsuppressed", mutates_args=())
 def _unsuppressed(tables: Tensor, limit: Tensor) -> Tensor:
-    """What the routine `suppress` gives: each table has rows of corners, areas and classes, best box first."""
+    """As the routine `suppress`: a table has rows of corners, areas and classes, the best box first."""
     kept = torch.ones(tables.shape[0], tables.shape[2], dtype=torch.bool)
     for best in range(tables.shape[2]):
         own, others = tables[..., best, None], tables[..., best + 1 :]

@@ -1,5 +1,6 @@
 """Casts, also to the types that PyTorch lacks, and quantized arithmetic."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -155,7 +156,7 @@ def _exact(product: Callable[[int, int], Tensor], depth: Any, terms: int = 1) ->
         raise unsupported("a product of integers whose inner size varies")
     parts = -(-depth // max(_EXACT_TERMS // terms, 1)) or 1
     ends = [depth * each // parts for each in range(parts + 1)]
-    first, *others = (product(a, b - a).int() for a, b in zip(ends, ends[1:], strict=False))
+    first, *others = (product(a, b - a).int() for a, b in itertools.pairwise(ends))
     return sum(others, first)
 
 

@@ -2,12 +2,29 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from xpuc.compiler.frontend.decompositions.rules import widen
 from xpuc.compiler.loading.onnx.operators.rules import Operand, rule
-from xpuc.compiler.loading.onnx.values import axis_of, bounded, is_same, require, sizes, torch_dtype
+from xpuc.compiler.loading.onnx.values import (
+    Known,
+    axis_of,
+    bounded,
+    is_same,
+    require,
+    sizes,
+    tensor,
+    torch_dtype,
+)
+
+_LONGEST_PRODUCT = 64
+"""Frames up to this length are transformed by one GEMM, where an FFT takes a kernel for each stage.
+
+Its sums also do not cancel exactly, as an FFT's do for a steady signal. Vocoders count on that: ONNX has no
+`atan2`, so they take a phase from a quotient, which would be 0 / 0.
+"""
 
 
 def _complex(x: Tensor) -> Tensor:
@@ -50,7 +67,15 @@ def stft(
     require((hop > 0) & (width > 0) & (width <= x.shape[1]), "the frames of an STFT do not fit its signal")
     places = torch.arange((x.shape[1] - width) // hop + 1)[:, None] * hop + torch.arange(width)
     frames = (x[..., None] if x.ndim == 2 else x)[:, places]
-    return dft(frames if window is None else frames * window[:, None], axis=2, onesided=onesided, version=20)
+    frames = frames if window is None else frames * window[:, None]
+    if not (isinstance(width, int) and width <= _LONGEST_PRODUCT and is_same(frames.shape[3], 1)):
+        return dft(frames, axis=2, onesided=onesided, version=20)
+    angles = np.outer(np.arange(width), np.arange(width // 2 + 1 if onesided else width)) * (
+        -2 * math.pi / width
+    )
+    waves = np.stack([np.cos(angles), np.sin(angles)], 2).reshape(width, -1)
+    wide = widen(frames[..., 0])
+    return (wide @ tensor(Known.of(waves.flat, waves.shape, wide.dtype))).unflatten(2, (-1, 2)).to(x.dtype)
 
 
 @rule("MelWeightMatrix")
