@@ -142,7 +142,9 @@ class PointerMemory(Memory):
     def prefetch(self, offset: Expr) -> None:
         """Have a CPU bring a line of a buffer to its second cache. It need not lie within the buffer."""
         k = self.k
-        pointer = k.op("Bitcast", k.types.pointer(I32, self._storage), self.pointer(offset, 1)).result
+        pointer = self.pointer(offset, 1)
+        if self.stored != I32:
+            pointer = k.op("Bitcast", k.types.pointer(I32, self._storage), pointer).result
         to_read, second_cache, data = (k.constant(number, I32).handle for number in (0, 2, 1))
         k.call_imported(PREFETCH, None, pointer, to_read, second_cache, data)
 
