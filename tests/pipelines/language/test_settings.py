@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import xpuc
-from tests.pipelines.language.families import build, byte_tokenizer
+from tests.pipelines.language.families import byte_tokenizer
 from xpuc.compiler.language import build as building
 from xpuc.pipelines.language.settings import SETTINGS
 
@@ -15,13 +15,13 @@ TOKENIZER = byte_tokenizer()
 
 
 @pytest.fixture(scope="module")
-def model():
-    return build("llama", num_hidden_layers=1)
+def model(llama):
+    return llama
 
 
 @pytest.fixture(scope="module")
-def compiled(model):
-    return xpuc.compile(model, targets=["cpu"])
+def compiled(llama_artifact):
+    return llama_artifact
 
 
 @pytest.fixture
@@ -137,7 +137,7 @@ def test_the_settings_go_from_a_folder_through_a_file(with_settings, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"num_beams": 4}, "num_beams=4"),
+        ({"num_beams": 4, "num_beam_groups": 2}, "num_beam_groups=2"),
         ({"penalty_alpha": 0.6}, "penalty_alpha=0.6"),
         ({"guidance_scale": 2.0, "token_healing": True}, "token_healing=True.* guidance_scale=2.0"),
         ({"force_words_ids": [[3]]}, "force_words_ids"),
@@ -158,3 +158,14 @@ def test_damaged_settings_are_refused(with_settings):
     damaged = replace(artifact, modules={**artifact.modules, SETTINGS: b'{"min_length": "a"}'})
     with pytest.raises(xpuc.XpucError, match=r"damaged: generation\.json\.min_length"):
         xpuc.load_language_model(damaged, device="cpu")
+
+
+@pytest.mark.parametrize("beams", [2, 5])
+def test_a_beam_search(with_settings, beams):
+    twin, artifact = with_settings(num_beams=beams, length_penalty=0.5)
+    expected = greedy(twin, PROMPT, max_new_tokens=40)
+    assert generate(artifact, PROMPT, max_new_tokens=40).tokens == expected
+
+    stop = [letter for letter in TOKENIZER.decode(expected) if letter.isascii() and letter.isalnum()][-1]
+    stopped = generate(artifact, PROMPT, max_new_tokens=40, stop=stop)
+    assert stopped.tokens == greedy(twin, PROMPT, max_new_tokens=40, stop_strings=[stop])

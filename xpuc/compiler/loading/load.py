@@ -119,9 +119,19 @@ def _load_pretrained(place: Path | str, trust: bool, float32: bool, kept: Collec
             "give a model file, or a folder from save_pretrained",
         )
     with importing_hub():
+        from xpuc.compiler.loading.hugging_face.adapters import load_adapter
         from xpuc.compiler.loading.hugging_face.diffusion import load_diffusers
         from xpuc.compiler.loading.hugging_face.model import load_pretrained
-    return load_diffusers(place, trust, float32) or load_pretrained(place, trust, float32, kept)
+    options = place, trust, float32, kept
+    if isinstance(place, Path):
+        return load_diffusers(place) or load_adapter(*options) or load_pretrained(*options)
+    try:
+        return load_pretrained(*options)
+    except XpucError:
+        # Looked for only now, which spares every other model the requests.
+        if loaded := load_diffusers(place) or load_adapter(*options):
+            return loaded
+        raise
 
 
 def _require_no_factory(file: object, factory: object) -> None:

@@ -27,8 +27,11 @@ class LogitsProcessor:
         prompt: Sequence[int],
         max_new_tokens: int,
         preferences: "Preferences | None" = None,
+        source: Sequence[int] | None = None,
     ) -> None:
+        """`source` is the encoder's input. In a model without one, transformers takes the prompt for that."""
         self._preferences = preferences or Preferences()
+        self._source = tuple(prompt if source is None else source)
         self._settings, self._end_tokens, self._prompt = settings, end_tokens, tuple(prompt)
         self._max_length = len(prompt) + max_new_tokens
         least_new = settings.min_new_tokens
@@ -38,18 +41,17 @@ class LogitsProcessor:
         self._bad_words = [word for word in settings.bad_words_ids if word[1:] or word[0] not in end_tokens]
 
     def __call__(self, tokens: Sequence[int], logits: Array) -> Array:
-        """`tokens` are the prompt and its continuation so far."""
-        settings, text, logits = self._settings, tuple(tokens), logits.copy()
+        """`tokens` are the prompt and its continuation so far. It writes to `logits`."""
+        settings, text = self._settings, tuple(tokens)
         for each in settings.sequence_bias:
             if _ends_with(text, each.tokens[:-1]):
                 logits[_known(each.tokens[-1:], logits)] += each.bias
-        # For a model without an encoder, transformers takes the prompt as the encoder's input.
-        _penalize(logits, self._prompt, 1 / settings.encoder_repetition_penalty)
+        _penalize(logits, self._source, 1 / settings.encoder_repetition_penalty)
         _penalize(logits, text, settings.repetition_penalty)
         self._preferences.apply(text[len(self._prompt) :], logits)
 
         _ban(logits, _ngram_endings(text, text, settings.no_repeat_ngram_size))
-        _ban(logits, _ngram_endings(self._prompt, text, settings.encoder_no_repeat_ngram_size))
+        _ban(logits, _ngram_endings(self._source, text, settings.encoder_no_repeat_ngram_size))
         _ban(logits, [word[-1] for word in self._bad_words if _ends_with(text, word[:-1])])
         if len(text) < self._min_length:
             _ban(logits, self._end_tokens)
@@ -94,8 +96,9 @@ def _penalize(logits: Array, tokens: Iterable[int], penalty: float) -> None:
         logits[places] = np.where(logits[places] < 0, logits[places] * penalty, logits[places] / penalty)
 
 
-def _ban(logits: Array, tokens: Iterable[int]) -> None:
-    logits[_known(tokens, logits)] = -np.inf
+def _ban(logits: Array, tokens: Sequence[int]) -> None:
+    if tokens:
+        logits[_known(tokens, logits)] = -np.inf
 
 
 def _force(logits: Array, tokens: Sequence[int]) -> None:
@@ -131,8 +134,8 @@ class Preferences:
                 check_number("a bias", bias)
 
     def apply(self, new_tokens: Sequence[int], logits: Array) -> None:
-        if self.logit_bias:
-            logits[list(self.logit_bias)] += np.array(list(self.logit_bias.values()))
+        for token, bias in (self.logit_bias or {}).items():
+            logits[token] += bias
         if new_tokens and (self.presence_penalty or self.frequency_penalty):
             tokens, counts = np.unique(new_tokens, return_counts=True)
             logits[tokens] -= self.presence_penalty + self.frequency_penalty * counts

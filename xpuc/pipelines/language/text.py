@@ -1,7 +1,8 @@
 """Between text and tokens."""
 
+import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -10,13 +11,20 @@ from xpuc.support.errors import XpucError
 from xpuc.support.extras import importing_generation
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 class Tokenizer:
     def __init__(
-        self, saved: bytes, split_special_tokens: bool = False, end_tokens: Sequence[int] = ()
+        self,
+        saved: bytes,
+        split_special_tokens: bool = False,
+        end_tokens: Sequence[int] = (),
+        encoder: Callable[[str, bool], list[int]] | None = None,
+        cleans_up: bool = False,
     ) -> None:
-        self._end_tokens = end_tokens
+        """With an `encoder`, the saved tokenizer only decodes."""
+        self._end_tokens, self._encoder, self._cleans_up = end_tokens, encoder, cleans_up
         with importing_generation():
             import tokenizers
         with _reporting(f"tokenizers {tokenizers.__version__} cannot read the artifact's tokenizer"):
@@ -34,7 +42,12 @@ class Tokenizer:
                 f"the prompt is not valid Unicode at character {error.start}", "convert it to UTF-8"
             ) from None
         with _reporting("the artifact's tokenizer fails on the prompt"):
-            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+            if self._encoder:
+                return self._encoder(text, add_special_tokens)
+            # Unlike `encode`, this lets other threads run.
+            return list(
+                self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+            )
 
     @cached_property
     def guidance(self) -> Any:
@@ -43,7 +56,12 @@ class Tokenizer:
             import llguidance
         ends = [token for token in self._end_tokens if 0 <= token < self._tokenizer.get_vocab_size()]
         with _reporting("llguidance cannot read the artifact's tokenizer"):
-            return llguidance.LLTokenizer(self._tokenizer.to_str(), eos_token=ends or None)
+            saved = json.loads(self._tokenizer.to_str())
+            if (decoder := saved["decoder"] or {}).get("type") == "Metaspace":
+                # llguidance knows that only in this longer form.
+                spaces = {"type": "Replace", "pattern": {"String": decoder["replacement"]}, "content": " "}
+                saved["decoder"] = {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}]}
+            return llguidance.LLTokenizer(json.dumps(saved), eos_token=ends or None)
 
     @cached_property
     def vocabulary(self) -> dict[str, int]:
@@ -66,11 +84,12 @@ class Tokenizer:
         return "".join(self._tokenizer.decode([each]) if isinstance(each, int) else each for each in parts)
 
     def stream(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-        """The text that `tokens` add to `prompt`, in pieces of whole characters.
+        """The text that `tokens` add to `prompt`, in pieces of whole characters."""
+        pieces = self._pieces(prompt, tokens)
+        return _cleaned_up(pieces) if self._cleans_up else pieces
 
-        A token's text depends on the one before it, which decides on a leading space. So each piece is
-        decoded behind the last.
-        """
+    def _pieces(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
+        """The token before decides on a token's leading space. So each piece is decoded behind the last."""
         shown, pending = list(prompt), []
         for token in tokens:
             pending.append(token)
@@ -97,6 +116,24 @@ class Tokenizer:
             before, after = self._tokenizer.decode(shown), self._tokenizer.decode(shown + pending)
             # With byte fallback, a stray byte makes replacement characters of the valid ones before it too.
             return str(after[len(before) :] if after.startswith(before) else self._tokenizer.decode(pending))
+
+
+def _cleaned_up(pieces: Iterable[str]) -> Iterator[str]:
+    """Without the spaces that transformers removes. Text that may be the start of such a run is held back."""
+
+    def clean(text: str) -> str:
+        for spaced in _SPACED:
+            text = text.replace(spaced, spaced.strip())
+        return text
+
+    held = ""
+    for piece in pieces:
+        held += piece
+        if " " not in held[1 - max(map(len, _SPACED)) :]:
+            yield clean(held)
+            held = ""
+    if held:
+        yield clean(held)
 
 
 @contextmanager
