@@ -12,6 +12,7 @@ from tests.helpers.onnx_files import assert_same, floats, in_runtime, integers, 
 from xpuc.compiler.loading.onnx import load_onnx
 from xpuc.compiler.loading.onnx.operators import RULES
 from xpuc.compiler.loading.onnx.operators.rules import Rule
+from xpuc.format.dtypes import count_bytes
 from xpuc.format.manifest import Launch
 
 LAYER = """
@@ -166,6 +167,42 @@ def test_a_loop_that_the_example_never_ends_is_compiled():
         }>
     }"""
     check(saved(text), {"x": np.array(6)})
+
+
+def test_four_bit_weights_keep_their_size():
+    text = """
+    g (float[n, 256] x) => (float[?, ?] y) {
+        y = com.microsoft.MatMulNBits<K = 256, N = 64, bits = 4, block_size = 32>(x, codes, scales)
+    }"""
+    path = saved(text, codes=integers(256, 64, 8, 16, dtype=np.uint8), scales=floats(64, 8) / 99)
+    manifest = check(path, {"x": floats(1, 256)}, {"x": floats(9, 256)})
+    assert sum(count_bytes(each.dtype, each.shape) for each in manifest.weights) == 64 * (128 + 8 * 4)
+
+
+@pytest.mark.slow
+def test_a_decoder_with_grouped_attention_goes_on_from_its_cache():
+    text = """
+    g (float[batch, length, 128] x, int64[batch, total] mask, float[batch, 2, past_length, 16] k,
+       float[batch, 2, past_length, 16] v)
+    => (float[?, ?, ?] y, float[?, ?, ?, ?] keys, float[?, ?, ?, ?] values)
+    <int64[1] axes = {1}, int64 one = {1}> {
+        lengths = ReduceSum(mask, axes)
+        lasts = Sub(lengths, one)
+        lasts32 = Cast<to = 6>(lasts)
+        shape = Shape(mask)
+        total = Gather(shape, one)
+        total32 = Cast<to = 6>(total)
+        y, keys, values = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2, do_rotary = 1>(
+            x, "", "", k, v, lasts32, total32, cos, sin)
+    }"""
+
+    def inputs(batch, length, past):
+        cache = floats(batch, 2, past, 16)
+        mask = np.ones((batch, past + length), np.int64)
+        return {"x": floats(batch, length, 128), "mask": mask, "k": cache, "v": -cache}
+
+    path = saved(text, cos=np.cos(floats(64, 8)), sin=np.sin(floats(64, 8)))
+    check(path, inputs(1, 7, 0), inputs(2, 1, 7), inputs(1, 3, 40), inputs(1, 1, 0))
 
 
 def test_a_cache_may_start_empty():

@@ -134,6 +134,18 @@ CASES = {
         block_size=16,
         bits=4,
     ),
+    "four_bits_as_inputs": microsoft(
+        "MatMulNBits",
+        floats(3, 48),
+        codes(6, 3, 8),
+        floats(6, 3) / 8,
+        codes(6, 2),
+        K=48,
+        N=6,
+        block_size=16,
+        fixed=4,
+        bits=4,
+    ),
     "eight_bits": microsoft(
         "MatMulNBits", floats(3, 32), codes(6, 1, 32), floats(6, 1) / 99, K=32, N=6, block_size=32, bits=8
     ),

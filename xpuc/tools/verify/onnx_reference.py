@@ -70,7 +70,7 @@ class OnnxReference(Eager):
         # It would else report its use over the network.
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         with importing_onnx():
-            import onnxruntime
+            import onnxruntime  # type: ignore[import-untyped]
         ends = [each.type for each in (*self._onnx.inputs, *self._onnx.outputs) if each.type]
         if not any(each == onnx.TensorProto.BFLOAT16 or is_narrow(each) for each in ends):
             # Its errors for an opset or a type that it lacks share no base class.

@@ -13,8 +13,11 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto
 from onnx.defs import OpSchema
 
+from xpuc.compiler.frontend.coded_weights import CodedWeight
 from xpuc.compiler.loading.onnx.interpreter import Graph, Node
 from xpuc.compiler.loading.onnx.operators import NEWEST_OPSET, RULES
+from xpuc.compiler.loading.onnx.operators.rules import MICROSOFT
+from xpuc.compiler.loading.onnx.operators.runtime_fusions import coded_weight
 from xpuc.compiler.loading.onnx.reader import read_tensor
 from xpuc.compiler.loading.onnx.values import Known, Value, torch_dtype, type_of, typed
 from xpuc.format.dtypes import Array
@@ -48,7 +51,8 @@ class GraphBuilder:
         self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
         self._unsupported: dict[tuple[str, str], list[str]] = defaultdict(list)
         self._count = 0
-        self.weights: list[tuple[str, Array, int]] = []
+        self._coded_names: set[str] = set()
+        self.weights: list[tuple[str, Array | CodedWeight, int]] = []
         """Each with its name in the file and its type."""
 
     def build(self) -> Graph:
@@ -103,6 +107,7 @@ class GraphBuilder:
             else:
                 site = scope.site or Site(self._path.name, place, "_".join(label.split()))
                 nodes.append(self._node(proto, attributes, site, scope))
+        coded = {name: each for node in nodes for name, each in self._coded(node, stored)}
         settings = {
             name
             for each in protos
@@ -121,8 +126,25 @@ class GraphBuilder:
             else:
                 graph.weights[name] = len(self.weights)
                 self.weights.append((name, array, kind))
+        for name, each in coded.items():
+            graph.weights[name] = len(self.weights)
+            self.weights.append((name, each, TensorProto.FLOAT))
         graph.all_weights = range(first, len(self.weights))
         return graph
+
+    def _coded(self, node: Node, stored: Mapping[str, Any]) -> Iterator[tuple[str, CodedWeight]]:
+        """Gives a `MatMulNBits` one operand for its codes, scales and zeros, which kernels expand."""
+        parts = [name for name in node.inputs[1:4] if name]
+        is_product = node.rule is not None and node.operator == f"{MICROSOFT}.MatMulNBits"
+        if is_product and not any(node.inputs[4:5]) and all(name in stored for name in parts):
+            tensors = (to_torch(read_tensor(stored[name], self._path)) for name in parts)
+            name = (
+                f"{parts[0]}.of.{node.outputs[0]}" if parts[0] in self._coded_names else f"{parts[0]}.coded"
+            )
+            self._coded_names.add(parts[0])
+            node.inputs[1:4] = name, "", ""
+            node.reads = [each for each in node.inputs if each]
+            yield name, coded_weight(*tensors, **node.attributes)
 
     def _node(self, proto: NodeProto, given: dict[str, AttributeProto], site: Site, scope: _Scope) -> Node:
         domain, outputs = _domain(proto), list(proto.output)
@@ -164,7 +186,7 @@ class GraphBuilder:
         return self._body(list(proto.input), {}, proto.node, wanted, inner)
 
     def _definition(
-        self, schema: OpSchema, proto: NodeProto, given: Mapping[str, AttributeProto], scope: _Scope
+        self, schema: Any, proto: NodeProto, given: Mapping[str, AttributeProto], scope: _Scope
     ) -> Callable[[Sequence[Value]], Graph]:
         """The function that ONNX defines the operator by. It may depend on the types of the operands."""
         defaults = {key: each.default_value for key, each in schema.attributes.items()}
@@ -174,18 +196,17 @@ class GraphBuilder:
             call.attribute.append(each)
             call.attribute[-1].name = key
         opset = scope.opsets.get(_domain(proto), 1)
-        native: Any = schema
 
         @cache
         def for_types(*types: bytes) -> Graph:
-            versions = native.context_dependent_function_opset_versions or native.function_opset_versions
+            versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions
             version = max((each for each in versions if each <= opset), default=min(versions))
             if schema.has_context_dependent_function:
-                text = native.get_context_dependent_function_with_opset_version(
+                text = schema.get_context_dependent_function_with_opset_version(
                     version, call.SerializeToString(), list(types)
                 )
             else:
-                text = native.get_function_with_opset_version(version)
+                text = schema.get_function_with_opset_version(version)
             if not text:
                 raise XpucError(f"ONNX does not define {proto.op_type} for these operands and attributes")
             self._count = 0
@@ -218,7 +239,7 @@ def _opsets(proto: ModelProto | FunctionProto) -> dict[str, int]:
 
 
 @cache
-def _schema(operator: str, opset: int, domain: str) -> OpSchema | None:
+def _schema(operator: str, opset: int, domain: str) -> Any:
     return onnx.defs.get_schema(operator, opset, domain) if onnx.defs.has(operator, opset, domain) else None
 
 

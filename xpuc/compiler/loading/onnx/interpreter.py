@@ -58,11 +58,10 @@ class Closure:
 
     def __call__(self, *operands: Value) -> list[Value]:
         graph, captured = self.graph, self.captured
-        own: dict[str | int, Value] = dict.fromkeys(graph.inputs) | dict(
-            zip(graph.inputs, operands, strict=False)
-        )
-        own |= graph.constants | {name: captured[place] for name, place in graph.weights.items()}
-        values = ChainMap(own, captured, {"": None})  # type: ignore[arg-type]
+        own: dict[Any, Value] = {"": None, **dict.fromkeys(graph.inputs), **graph.constants}
+        own.update(zip(graph.inputs, operands, strict=False))
+        own.update((name, captured[place]) for name, place in graph.weights.items())
+        values = ChainMap(own, dict(captured))
         last_readers = {
             name: node for node in graph.nodes for name in node.reads if name not in graph.outputs
         }
@@ -93,7 +92,7 @@ def _run(node: Node, values: Mapping[str | int, Value]) -> Sequence[Value]:
         raise XpucError(
             f"the output {name!r} of {node.operator} cannot be compiled", "export the model without it"
         )
-    return results  # type: ignore[no-any-return]
+    return list(results)
 
 
 def _apply(node: Node, rule: Rule, operands: list[Value], values: Mapping[str | int, Value]) -> Any:
@@ -103,7 +102,7 @@ def _apply(node: Node, rule: Rule, operands: list[Value], values: Mapping[str | 
             attributes[key] = Closure(each, {name: values[name] for name in (*node.reads, *each.all_weights)})
     wanted = max((place + 1 for place, name in enumerate(node.outputs) if name), default=0)
     results = rule(operands, attributes, version=node.version, outputs=wanted, slots=len(node.outputs))
-    source = operands[node.type_source] if node.type_source in range(len(operands)) else None  # type: ignore[index]
+    source = next((each for place, each in enumerate(operands) if place == node.type_source), None)
     if results is NotImplemented or not isinstance(source, Narrow) or rule.minds_types:
         return results
     return [Narrow(each, source.type) for each in results]

@@ -61,7 +61,7 @@ class OnnxModule(nn.Module):
         self.__class__ = type(_identifiers([path.stem])[0], (OnnxModule,), {"forward": forward})
         self.eval()
 
-    def _add_weight(self, name: str, array: Array) -> str:
+    def _add_weight(self, name: str, array: Array | nn.Module) -> str:
         """Under that name, as far as an attribute can have it. Export writes these names into source code."""
         *steps, last = (re.sub(r"[^\w:/@#+=,()\[\] -]", "_", step) or "_" for step in name.split("."))
         owner: nn.Module = self
@@ -75,8 +75,11 @@ class OnnxModule(nn.Module):
             path.append(step)
         while _is_taken(owner, last):
             last += "_"
-        weight = to_torch(array)
-        owner.register_parameter(last, nn.Parameter(weight, weight.is_floating_point()))
+        if isinstance(array, nn.Module):
+            owner.add_module(last, array)
+        else:
+            weight = to_torch(array)
+            owner.register_parameter(last, nn.Parameter(weight, weight.is_floating_point()))
         return ".".join([*path, last])
 
     def float(self) -> "OnnxModule":
@@ -201,8 +204,9 @@ def _narrowing(declared: Declared, given: Input) -> Iterator[tuple[str, int | Ra
 
 
 def _named(extent: int | Range, declared: int | Range) -> int | Range:
-    is_unnamed = isinstance(extent, Range) and not extent.name
-    return replace(extent, name=declared.name) if is_unnamed and isinstance(declared, Range) else extent  # type: ignore[type-var]
+    if isinstance(extent, Range) and isinstance(declared, Range):
+        return replace(extent, name=extent.name or declared.name)
+    return extent
 
 
 def _completed(declared: Declared, given: Input | None, narrowed: Mapping[str | None, int | Range]) -> Input:

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
 
 from xpuc.compiler.frontend.capture.weights import dtype_name
@@ -27,10 +26,9 @@ def read_model(path: Path) -> ModelProto:
     with reading(path) as file:
         if path.stat().st_size >= _LARGEST_MESSAGE:
             raise XpucError(f"{path} is too large for an ONNX file", "save its weights as external data")
-        try:
-            model = ModelProto.FromString(file.read())
-        except DecodeError:
-            raise cut_short(path) from None
+        content = file.read()
+    with explaining(lambda _: cut_short(path)):
+        model: ModelProto = ModelProto.FromString(content)
     # Both follow all but a few bytes of the file, so one that ends between two fields lacks them.
     if not (model.HasField("graph") and model.opset_import):
         raise cut_short(path)

@@ -59,7 +59,8 @@ class _Stretch:
                 return _Stretch(old, old * top // bottom, top, bottom)
             if isinstance(old, int):
                 return _Stretch(old, int(np.float32(old) * np.float32(scale)), scale, 1)
-        return _Stretch(old, *read_sizes((_real(old) * scale).long()), scale, 1)
+        (new,) = read_sizes((_real(old) * scale).long())
+        return _Stretch(old, new, scale, 1)
 
     @property
     def factor(self) -> int | None:
@@ -97,7 +98,8 @@ class _Stretch:
                 return places * (old - 1) / gaps
             case "tf_crop_and_resize":
                 shares = torch.where(new > 1, places / gaps, 0.5)
-                return (start + shares * (end - start)) * (old - 1)
+                sources: Tensor = (start + shares * (end - start)) * (old - 1)
+                return sources
         raise unsupported(f"the coordinate_transformation_mode {mode!r}")
 
 
@@ -153,7 +155,8 @@ def _filtered(
         weights = torch.where((taps >= 0) & (taps < stretch.old), weights, 0)
     if antialias or exclude_outside:
         weights = weights / weights.sum(1, keepdim=True)
-    pixels = x[(*[slice(None)] * axis, taps.long().clamp(0, stretch.old - 1))]
+    index: Any = *[slice(None)] * axis, taps.long().clamp(0, stretch.old - 1)
+    pixels = x[index]
     weights = along(weights, axis, x.ndim)
     return torch.where(weights != 0, pixels * weights, 0).sum(axis + 1)
 
@@ -182,7 +185,7 @@ def resize(
     named = [axis_of(each, x.ndim) for each in axes or range(x.ndim)]
     stretches = _stretches([x.shape[axis] for axis in named], scales, sizes, keep_aspect_ratio_policy)
     bounded([each.new for each in stretches])
-    regions = tensor(roi).float().view(2, -1).unbind(1) if crops else [(0, 1)] * len(named)
+    regions: Any = tensor(roi).float().view(2, -1).unbind(1) if crops else [(0, 1)] * len(named)
     cubic = choose({"nearest": None, "linear": None, "cubic": cubic_coeff_a}, mode, "mode")
     repeats = (places, nearest_mode) == ("asymmetric", "floor") or (
         "half_pixel" in places and "tf" not in places and "round" in nearest_mode

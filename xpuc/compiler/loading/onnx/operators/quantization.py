@@ -31,8 +31,13 @@ _EXACT_TERMS = 256
 _EXPONENT = 0x7F800000
 
 
+def _info(kind: int) -> Any:
+    describe: Any = ml_dtypes.finfo if torch_dtype(kind).is_floating_point else ml_dtypes.iinfo
+    return describe(onnx.helper.tensor_dtype_to_np_dtype(kind))
+
+
 def _limits(kind: int) -> tuple[int, int]:
-    info = ml_dtypes.iinfo(onnx.helper.tensor_dtype_to_np_dtype(kind))
+    info = _info(kind)
     return int(info.min), int(info.max)
 
 
@@ -42,7 +47,7 @@ def _power_below(x: Tensor) -> Tensor:
 
 def _to_small_float(x: Tensor, kind: int, saturate: int, round_mode: str = "up") -> Tensor:
     """The nearest value of a float type with eight bits or fewer."""
-    info, name, x = ml_dtypes.finfo(onnx.helper.tensor_dtype_to_np_dtype(kind)), type_name(kind), x.float()
+    info, name, x = _info(kind), type_name(kind), x.float()
     largest, least = float(info.max), float(info.smallest_normal)
     if kind == TensorProto.FLOAT8E8M0:
         step = _power_below(x.abs()).clamp(least, largest)
@@ -257,8 +262,9 @@ def quantized_conv(
     return requantize(sums, x_scale * spread(weight_scale, sums, 1) / scale, zero)
 
 
-def unpacked(codes: Tensor, bits: int, count: int) -> Tensor:
+def unpacked(codes: Tensor, bits: int, count: int | None = None) -> Tensor:
     """The first `count` numbers in each row of bytes, which has them from the lowest bits up."""
     per_byte = choose({2: 4, 4: 2, 8: 1}, bits, "number of bits")
-    numbers = (codes.int()[..., None] >> torch.arange(per_byte, dtype=torch.int32) * bits) & (2**bits - 1)
-    return numbers.flatten(-2)[..., :count]
+    numbers = (codes[..., None] >> torch.arange(per_byte, dtype=torch.uint8) * bits) & (2**bits - 1)
+    first: Tensor = numbers.flatten(-2)[..., :count]
+    return first

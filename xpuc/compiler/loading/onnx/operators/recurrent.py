@@ -122,9 +122,8 @@ def _layer(
 ) -> tuple[Tensor, ...]:
     directions = choose({"forward": [0], "reverse": [1], "bidirectional": [0, 1]}, direction, "direction")
     acts = tuple(_listed(activations or [*usual] * len(directions), activation_alpha, activation_beta, clip))
-    x, *firsts = (
-        each.transpose(0, 1) if layout and each is not None else each for each in (x, first_h, first_c)
-    )
+    x = x.transpose(0, 1) if layout else x
+    firsts = [each.transpose(0, 1) if layout and each is not None else each for each in (first_h, first_c)]
     zeros, flag = x.new_zeros(x.shape[1], of_state.shape[2]), input_forget or linear_before_reset
     biases = x.new_zeros(len(directions), 2 * of_state.shape[1]) if biases is None else biases
     if lengths is not None:

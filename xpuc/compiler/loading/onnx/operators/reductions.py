@@ -1,7 +1,7 @@
 """Reductions, scans, softmax and the norms."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -30,31 +30,31 @@ from xpuc.compiler.loading.onnx.values import (
     sizes,
 )
 
-_Reduction: TypeAlias = Callable[[Tensor, Sequence[int]], Tensor]
+_Reduction: TypeAlias = Callable[[Tensor, list[int]], Tensor]
 
 
 def _real(x: Tensor) -> Tensor:
     return widen(x) if x.is_floating_point() else x.double()
 
 
-def _sum(x: Tensor, axes: Sequence[int]) -> Tensor:
+def _sum(x: Tensor, axes: list[int]) -> Tensor:
     return computable(x).sum(axes)
 
 
-def _mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+def _mean(x: Tensor, axes: list[int]) -> Tensor:
     if x.is_floating_point():
         return x.mean(axes)
     return _sum(x, axes).div(math.prod(x.shape[axis] for axis in axes), rounding_mode="trunc")
 
 
-def _product(x: Tensor, axes: Sequence[int]) -> Tensor:
+def _product(x: Tensor, axes: list[int]) -> Tensor:
     y = widen(computable(x))
     for axis in sorted(axes, reverse=True):
         y = y.prod(axis)
     return y
 
 
-def _extremum(is_largest: bool, x: Tensor, axes: Sequence[int]) -> Tensor:
+def _extremum(is_largest: bool, x: Tensor, axes: list[int]) -> Tensor:
     if x.dtype == torch.bool:
         return x.any(axes) if is_largest else x.all(axes)
     y = ordered(x)
@@ -142,8 +142,8 @@ def _scan(scan: Any, first: int, x: Tensor, axis: Operand, *, exclusive: int = 0
     y = y.flip(axis) if reverse else y
     if exclusive:
         y = F.pad(y, [*[0, 0] * (x.ndim - 1 - axis), 1, 0], value=first).narrow(axis, 0, x.shape[axis])
-    y = scan(y, axis).to(x.dtype)
-    return y.flip(axis) if reverse else y
+    scanned: Tensor = scan(y, axis).to(x.dtype)
+    return scanned.flip(axis) if reverse else scanned
 
 
 rule("CumSum")(partial(_scan, torch.cumsum, 0))

@@ -61,7 +61,7 @@ class Rule:
     def __call__(self, operands: Sequence[Value], attributes: Mapping[str, Any], **facts: int) -> Any:
         """A list of results. `facts` about the node go to the rules that name them."""
         options = {**attributes, **{key: each for key, each in facts.items() if key in self._parameters}}
-        given = [each.wide if isinstance(each, Narrow) else each for each in operands if each is not None]
+        given: list[Value] = [_wide(each) for each in operands if each is not None]
         if self.folds and given and all(isinstance(each, Known) for each in given):
             is_constant = all(each.is_constant for each in given)
             results = (self._fold if is_constant else self._on_sizes)(operands, options)
@@ -81,7 +81,7 @@ class Rule:
 
     def _fold(self, operands: Sequence[Value], options: Mapping[str, Any]) -> Any:
         with untraced():
-            results = self._call(operands, options, lambda each: getattr(each, "wide", each).real())
+            results = self._call(operands, options, lambda each: _wide(each).real())
             if results is NotImplemented or any(each.numel() > MOST_KNOWN for each in _tensors(results)):
                 return NotImplemented
             return _as_known(results)
@@ -104,10 +104,14 @@ class Rule:
         return [Known.of((pool[n] for n in each.elements), each.shape, moved[0].dtype) for each in results]
 
 
+def _wide(value: Value) -> Value:
+    return value.wide if isinstance(value, Narrow) else value
+
+
 def _tensors(value: Value) -> Iterator[Tensor]:
     if isinstance(value, list):
         yield from (each for item in value for each in _tensors(item))
-    elif isinstance(wide := getattr(value, "wide", value), Tensor):
+    elif isinstance(wide := _wide(value), Tensor):
         yield wide
 
 

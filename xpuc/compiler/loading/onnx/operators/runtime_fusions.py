@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xpuc.compiler.frontend.coded_weights import CodedWeight
 from xpuc.compiler.frontend.decompositions.rules import widen
 from xpuc.compiler.loading.onnx.operators.indexing import gather
 from xpuc.compiler.loading.onnx.operators.quantization import (
@@ -127,11 +128,39 @@ def group_norm(
 # Quantized weights.
 
 
-@_microsoft("MatMulNBits")
-def matmul_n_bits(
-    x: Tensor,
+def _in_blocks(
+    codes: Tensor, scales: Tensor, zeros: Tensor | None, rows: int, blocks: int, bits: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The operands of `MatMulNBits`, with a row for each result and a byte for each code."""
+    if zeros is None:
+        zeros = torch.full((rows, blocks), 2 ** (bits - 1))
+    elif not zeros.is_floating_point():
+        zeros = unpacked(zeros.reshape(rows, -1), bits, blocks)
+    numbers = unpacked(codes.reshape(rows, -1), bits)
+    return numbers, scales.reshape(rows, blocks), zeros.reshape(rows, blocks)
+
+
+def coded_weight(
     codes: Tensor,
     scales: Tensor,
+    zeros: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+) -> CodedWeight:
+    """What a `MatMulNBits` whose operands are initializers gets in their place."""
+    numbers, scales, zeros = _in_blocks(codes, scales, zeros, N, -(-K // block_size), bits)
+    return CodedWeight(numbers[:, :K], bits, scales, block_size, zeros=zeros)
+
+
+@rule(f"{MICROSOFT}.MatMulNBits", folds=False)
+def matmul_n_bits(
+    x: Tensor,
+    codes: Operand,
+    scales: Tensor | None = None,
     zeros: Tensor | None = None,
     groups: Tensor | None = None,
     bias: Tensor | None = None,
@@ -143,22 +172,11 @@ def matmul_n_bits(
     accuracy_level: int = 0,
 ) -> Tensor:
     """`accuracy_level` only allows less precision."""
-    blocks = -(-K // block_size)
-    numbers, scales = (
-        unpacked(codes.reshape(N, blocks, -1), bits, block_size),
-        widen(scales.reshape(N, blocks)),
-    )
-    if zeros is None:
-        zeros = scales.new_full((N, blocks), 2 ** (bits - 1))
-    zeros = (
-        zeros.reshape(N, blocks)
-        if zeros.is_floating_point()
-        else unpacked(zeros.reshape(N, -1), bits, blocks)
-    )
-    if groups is None:
-        weight = ((numbers - zeros[..., None].float()) * scales[..., None]).flatten(1)[:, :K]
-    else:
-        weight = (numbers.flatten(1)[:, :K] - zeros[:, groups[:K]].float()) * scales[:, groups[:K]]
+    if scales is None:
+        return F.linear(x, codes().to(x.dtype), bias)
+    numbers, scales, zeros = _in_blocks(tensor(codes), scales, zeros, N, -(-K // block_size), bits)
+    which = torch.arange(K) // block_size if groups is None else groups[:K]
+    weight = (numbers[:, :K] - zeros[:, which].float()) * scales[:, which]
     return F.linear(x, weight.to(x.dtype), bias)
 
 
@@ -178,7 +196,7 @@ def gather_block_quantized(
     codes = tensor(table)
     rows, axis = axis_of(gather_axis, codes.ndim), axis_of(quantize_axis, codes.ndim)
     if not isinstance(table, Narrow):
-        codes = unpacked(codes, bits, codes.shape[-1] * 8 // bits)
+        codes = unpacked(codes, bits)
         usual = torch.full(scales.shape, 2 ** (bits - 1))
         zeros = usual if zeros is None else unpacked(zeros, bits, scales.shape[-1])
     whole = dequantize(codes, scales, zeros, axis=axis, block_size=block_size or codes.shape[axis])
@@ -234,7 +252,7 @@ def quantized_gemm(
 
 def _in_floats(function: Callable[..., Tensor], count: int, *operands: Any) -> Any:
     """Each of `count` operands comes with its scale and zero point, and then come those of the result."""
-    listed = [*operands, *[None] * (3 * count + 2 - len(operands))]
+    listed: list[Any] = [*operands, *[None] * (3 * count + 2 - len(operands))]
     y = function(*(dequantize(*listed[3 * each : 3 * each + 3]) for each in range(count)))
     return quantize(y, listed[-2], operands[0].new_zeros(()) if listed[-1] is None else listed[-1])
 

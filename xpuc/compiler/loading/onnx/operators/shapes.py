@@ -116,7 +116,7 @@ def expand(x: Tensor, shape: Operand) -> Tensor:
     if is_data(shape):
         wanted, has = F.pad(shape.reshape(-1), (rank - shape.numel(), 0), value=1), as_vector(own)
         require((wanted == has) | (wanted == 1) | (has == 1), "a tensor does not broadcast to a shape")
-        extents = [
+        extents: list[Size] = [
             sizes(wanted[n])[0] if is_same(e, 1) else e if isinstance(e, int) else None
             for n, e in enumerate(own)
         ]
@@ -205,7 +205,8 @@ def _slice_by_data(x: Tensor, starts: Tensor, ends: Tensor, axes: Value, steps: 
 
 def _reflected(places: Tensor, extent: Size) -> Tensor:
     period = torch.sym_max(2 * extent - 2, 1)
-    return (places % period).minimum(-places % period)
+    mirrored: Tensor = (places % period).minimum(-places % period)
+    return mirrored
 
 
 _PADDING = {
@@ -309,7 +310,8 @@ def range_(start: Operand, limit: Operand, delta: Operand, *, stash_type: int = 
         count = (span + gap - 1) // gap if is_whole else math.ceil(span / gap)
         (count,) = bounded([count if statically_known_true(count >= 0) else torch.sym_max(count, 0)])
         if not dtype.is_floating_point:
-            return (torch.arange(count) * step + first).to(dtype)
+            counted: Tensor = (torch.arange(count) * step + first).to(dtype)
+            return counted
     else:
         first, last, step = (tensor(each).reshape(()) for each in operands)
         require(step != 0, "the step of a range is 0")

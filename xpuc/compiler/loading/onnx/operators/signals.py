@@ -75,7 +75,10 @@ def stft(
     )
     waves = np.stack([np.cos(angles), np.sin(angles)], 2).reshape(width, -1)
     wide = widen(frames[..., 0])
-    return (wide @ tensor(Known.of(waves.flat, waves.shape, wide.dtype))).unflatten(2, (-1, 2)).to(x.dtype)
+    spectra: Tensor = (
+        (wide @ tensor(Known.of(waves.flat, waves.shape, wide.dtype))).unflatten(2, (-1, 2)).to(x.dtype)
+    )
+    return spectra
 
 
 @rule("MelWeightMatrix")
