@@ -9,21 +9,21 @@ from typing import Any, Literal
 
 from xpuc.format.artifact import Artifact
 from xpuc.format.manifest import DECODE, PREFILL
-from xpuc.format.pipelines import TOKENIZER, Language
+from xpuc.format.pipelines import TOKENIZER, EncoderDecoder, Language, Pieces
 from xpuc.format.weights import Checkpoint
 from xpuc.pipelines.language.beams import beam_search
 from xpuc.pipelines.language.chat import Conversation, render_conversation
 from xpuc.pipelines.language.decoder import Decoder, decoder_for
-from xpuc.pipelines.language.encoder_decoder import EncoderDecoder, Source, SourceDecoder
+from xpuc.pipelines.language.encoder_decoder import Source, SourceDecoder
 from xpuc.pipelines.language.engine import Engine, Job
 from xpuc.pipelines.language.generation import Generation, Stops
 from xpuc.pipelines.language.grammar import Grammar, LazyGrammar, json_rule
 from xpuc.pipelines.language.logits import LogitsProcessor, Preferences, Sampler, check_count, check_number
-from xpuc.pipelines.language.pieces import PieceEncoder, Pieces
+from xpuc.pipelines.language.pieces import PieceEncoder
 from xpuc.pipelines.language.search import Choice, Chooser, Drafter, continuation, look_up
 from xpuc.pipelines.language.settings import SETTINGS, Settings
 from xpuc.pipelines.language.text import Tokenizer
-from xpuc.pipelines.language.tools import CallReader, CallSyntax, Tool
+from xpuc.pipelines.language.tools import CallSyntax, Tool
 from xpuc.pipelines.load import load_compiled
 from xpuc.runtime.model import CompiledModel
 from xpuc.support.errors import XpucError
@@ -192,8 +192,8 @@ class LanguageModel(AbstractContextManager["LanguageModel"]):
             has_stopped = partial(self._has_stopped, stops, len(context))
             search = beam_search(context, min(limit, room), choose, found.append, settings, has_stopped)
         job = Job(search, found, Source.of_tokens(tokens, self.context_length) if self._decoding else None)
-        calls = CallReader(self._call_syntax, callable_tools, self._tokenizer) if callable_tools else None
-        return Generation(self._engine, job, self._tokenizer, tokens, context, stops, calls)
+        syntax = self._call_syntax if callable_tools else None
+        return Generation(self._engine, job, self._tokenizer, tokens, context, stops, callable_tools, syntax)
 
     def close(self) -> None:
         """Release the device now, rather than when the model is collected."""
