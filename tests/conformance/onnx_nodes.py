@@ -8,6 +8,7 @@ import argparse
 import collections
 import fnmatch
 import os
+import re
 import sys
 import tempfile
 import traceback
@@ -160,6 +161,7 @@ def run_cases(chosen, target="cpu"):
 def _failure(error):
     is_refusal = isinstance(error, xpuc.XpucError) and "internal error" not in str(error)
     text = " ".join(getattr(error, "message", repr(error)).split())
+    text = re.sub(r"^torch.export cannot capture .*? in |\d+ operators? of \S+ |hint: .*", "", text).strip()
     return Result(
         Outcome.REFUSED if is_refusal else Outcome.ERROR,
         text[:200],
@@ -171,7 +173,9 @@ def _batches(chosen):
     batch, weight = {}, 0
     for name, case in chosen.items():
         operators = [node.op_type for node in case.model.graph.node]
-        if any(each in _FORKING for each in operators):
+        # Many sizes from data in one model take longer than the same apart.
+        has_axes = any(each.name == "axes" for each in case.model.graph.input)
+        if has_axes or any(each in _FORKING for each in operators):
             yield {name: case}
             continue
         batch[name], weight = case, weight + 4 + len(operators) // 4
