@@ -225,6 +225,21 @@ def test_a_shape_from_data_is_checked_in_each_call():
             model(floats(2, 6), np.array([5, 2]))
 
 
+def test_a_size_from_data_may_be_rounded():
+    text = """
+    g (int64[n] x) => (int64[?] y) <float two = {2}, int64[1] zero = {0}, int64[1] flat = {-1}> {
+        found = NonZero(x)
+        places = Reshape(found, flat)
+        count = Shape(places)
+        real = Cast<to = 1>(count)
+        half = Div(real, two)
+        rounded = Ceil(half)
+        end = Cast<to = 7>(rounded)
+        y, others = TopK(places, end)
+    }"""
+    check(saved(text), {"x": np.array([1, 0, 2, 3])}, {"x": np.array([0, 5])})
+
+
 def test_names_that_python_cannot_have_stay_text():
     model = model_of("g (float[2] a, float[2] b) => (float[2] y) { y = Sum(a, b, c, d, e, f) }")
     names = ["self", "x'); raise SystemExit #\n", "in.0", "in", "training", 'a."\\\n..b']
