@@ -45,6 +45,7 @@ build/zoo/.installed: benchmarks/zoo/requirements.txt
 # PyTorch's operator database against eager. OPTIONS=--record takes the outcomes as the new expectation.
 conformance: $(VENV)/.installed
 	$(BIN)/python -m tests.conformance --jobs 2 $(OPTIONS)
+	$(BIN)/python -m tests.conformance.onnx_nodes --jobs 2
 	$(BIN)/pytest tests/compiler/operators/sweep_numerics.py
 
 # The same on the emulator, with the machine code for Arc A and Arc B.

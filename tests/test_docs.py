@@ -28,7 +28,7 @@ import xpuc
 import xpuc.serving
 from benchmarks import chart
 from tests.compiler.loading.test_scripted_control_flow import Halving
-from tests.helpers import gguf_files
+from tests.helpers import gguf_files, onnx_files
 from tests.helpers.adapters import save_adapter
 from tests.helpers.diffusion import tiny_pipeline
 from tests.helpers.emulator import require_emulator
@@ -291,6 +291,34 @@ def test_page_adapters(run_page):
     printed = run_page().printed
     with xpuc.load_language_model("tuned.xpu") as model:
         assert "".join(model.generate("Hello", max_new_tokens=8)) in printed
+
+
+@pytest.mark.slow
+def test_page_gguf(run_page):
+    gguf_files.write("model.gguf", *gguf_files.contents()[:2])
+    run_page()
+    assert xpuc.Artifact.load("model.xpu").weights["model.embed_tokens.stored_weight.codes"].shape == (
+        272,
+        128,
+    )
+
+
+def test_page_onnx(run_page):
+    encoder = """
+    g (int64[batch, tokens] input_ids, int64[batch, tokens] attention_mask)
+    => (float[batch, tokens, 8] last_hidden_state) <int64[1] last = {-1}> {
+        rows = Gather(table, input_ids)
+        mask = Cast<to = 1>(attention_mask)
+        column = Unsqueeze(mask, last)
+        last_hidden_state = Mul(rows, column)
+    }"""
+    search = "g (int32[1, n] x) => (int32[1, ?] y) { [search] y = com.microsoft.BeamSearch(x) }"
+    onnx_files.saved(encoder, "encoder.onnx", table=onnx_files.floats(30, 8))
+    onnx_files.saved(search, "search.onnx")
+    assert "agrees with ONNX Runtime" in run_page().printed
+    ids = np.array([[3, 1, 4]])
+    found = compiled("short.xpu", ids, np.ones_like(ids))["last_hidden_state"]
+    assert_close(found, onnx_files.floats(30, 8)[ids])
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 import click
@@ -11,7 +12,7 @@ from xpuc.cli.common import FILE, Command, printable_lines
 from xpuc.cli.generate import generating, generating_options, print_pieces
 from xpuc.support.errors import XpucError
 
-_NEW = "/new"
+_NEW, _EXIT = "/new", "/exit"
 
 
 @click.command("chat", cls=Command)
@@ -30,8 +31,8 @@ def chat_command(system: str | None, max_new_tokens: int | None, **options: Any)
         # It starts no work, but finds a bad option or a missing template before anything is typed.
         generate([*start, {"role": "user", "content": "."}], max_new_tokens=limit)
         if is_terminal:
-            click.echo(f"{_NEW} starts again, Ctrl-C stops an answer, and Ctrl-D ends.", err=True)
-        for line in _lines(is_terminal):
+            click.echo(f"{_NEW} starts again, Ctrl-C stops an answer, and {_EXIT} or Ctrl-D ends.", err=True)
+        for line in takewhile(_EXIT.__ne__, _lines(is_terminal)):
             if line == _NEW:
                 messages = start
                 continue
@@ -59,5 +60,12 @@ def _lines(is_terminal: bool) -> Iterator[str]:
             import readline  # noqa: F401  It gives `input` editing and a history.
     with suppress(EOFError):
         while True:
-            if line := input("> " * is_terminal).removeprefix("\N{BYTE ORDER MARK}").strip():
+            try:
+                line = input("> " * is_terminal).removeprefix("\N{BYTE ORDER MARK}").strip()
+            except KeyboardInterrupt:
+                if not is_terminal:
+                    raise
+                print()  # As in a shell, it drops what has been typed.
+                continue
+            if line:
                 yield line

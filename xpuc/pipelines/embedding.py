@@ -257,7 +257,7 @@ def load_embedder(
     threads: int | None = None,
 ) -> Embedder:
     """Load a model that embeds texts, or a cross-encoder. The arguments are those of `load_compiled`."""
-    artifact, name = open_artifact(path)
+    artifact, name = open_artifact(path, Embedding)
     settings = Embedding.of(artifact.modules)
     if settings is not None and settings.refusal:
         raise XpucError(

@@ -1,18 +1,37 @@
 """Loading an artifact onto a device."""
 
 from xpuc.format.artifact import Artifact
-from xpuc.format.pipelines import Training
+from xpuc.format.pipelines import Diffusion, Embedding, Language, PipelineSettings, Speech, Training
 from xpuc.format.weights import Checkpoint, with_adapter
 from xpuc.pipelines.training import TrainingModel
 from xpuc.runtime.model import CompiledModel, device_of
 from xpuc.runtime.placement import place
 from xpuc.support.errors import HostMemoryError, XpucError
-from xpuc.support.files import PathLike
+from xpuc.support.files import PathLike, hub_name
+
+_USES: dict[type[PipelineSettings], tuple[str, str]] = {
+    Language: ("a language model", "`xpuc generate` or load_language_model"),
+    Speech: ("a speech recognizer", "`xpuc transcribe` or load_speech_recognizer"),
+    Embedding: ("an embedder", "`xpuc embed` or load_embedder"),
+    Diffusion: ("an image generator", "`xpuc draw` or load_image_generator"),
+}
 
 
-def open_artifact(path: PathLike | Artifact) -> tuple[Artifact, str]:
-    """With what a message calls it."""
-    return (path, "the artifact") if isinstance(path, Artifact) else (Artifact.load(path), str(path))
+def open_artifact(
+    path: PathLike | Artifact, kind: type[PipelineSettings] | None = None
+) -> tuple[Artifact, str]:
+    """With what a message calls it. One that is for another pipeline than `kind` is refused."""
+    if not isinstance(path, Artifact) and hub_name(path) is not None:
+        raise XpucError(
+            f"{path} is a model on the hub, not an artifact", "compile it first, with `xpuc compile`"
+        )
+    artifact, name = (
+        (path, "the artifact") if isinstance(path, Artifact) else (Artifact.load(path), str(path))
+    )
+    for other, (what, use) in _USES.items():
+        if kind and kind.member not in artifact.modules and other.member in artifact.modules:
+            raise XpucError(f"{name} is not {_USES[kind][0]}, but {what}", f"use {use}")
+    return artifact, name
 
 
 def load_compiled(

@@ -167,7 +167,11 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         return Response(status_code=LEFT)
     if isinstance(error, HTTPException):
-        hint = "see the manual for the routes; the base URL ends in /v1" if error.status_code == 404 else None
+        hint = (
+            "the base URL ends in /v1, and chat is at /v1/chat/completions"
+            if error.status_code == 404
+            else None
+        )
         return ApiError(error.detail, hint, status=error.status_code, headers=error.headers).response()
     if isinstance(error, ApiError):
         return error.response()

@@ -82,7 +82,7 @@ SCHEMA = {
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 3, "seed": 1}, {"draft": "prompt"}])
 def test_the_text_meets_a_schema(speaker, options):
-    text, generation = finished(speaker, json_schema=SCHEMA, **options)
+    text, generation = finished(speaker, json_schema=SCHEMA, max_new_tokens=60, **options)
     jsonschema.validate(json.loads(text), SCHEMA)
     assert generation.stop_reason == "end_token"
 
@@ -117,7 +117,7 @@ def test_bad_options(speaker, options, message):
 def test_chat_keeps_the_conversation(cli, llama_artifact, speaker):
     llama_artifact.save("model.xpu")
     printed = cli(
-        "chat model.xpu --system S -n 4", stdin="\ufeffone\r\n\r\ntwo\r\n/new\r\none"
+        "chat model.xpu --system S -n 4", stdin="\ufeffone\r\n\r\ntwo\r\n/new\r\none\n/exit\nmore"
     ).stdout_bytes.decode()
     messages, answers = [{"role": "system", "content": "S"}], []
     for turn in ("one", "two"):
@@ -126,6 +126,14 @@ def test_chat_keeps_the_conversation(cli, llama_artifact, speaker):
         messages.append({"role": "assistant", "content": answers[-1]})
     assert printed == "".join(f"{each}\n" for each in (*answers, answers[0]))
     assert "leaves no room" in cli("chat model.xpu", status=1, stdin="x" * 100).stderr
+
+
+def test_the_wrong_kind_of_artifact_is_named(cli, llama_artifact):
+    llama_artifact.save("model.xpu")
+    assert (
+        "but a language model\nhint: use `xpuc generate`" in cli("draw model.xpu x -o x.png", status=1).stderr
+    )
+    assert "compile it first" in cli("chat hf:owner/name", status=1).stderr
 
 
 def test_the_command_takes_a_schema_and_a_draft(cli, llama_artifact, speaker, tmp_path):

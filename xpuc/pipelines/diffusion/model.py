@@ -44,7 +44,7 @@ def load_image_generator(
     threads: int | None = None,
 ) -> "ImageGenerator":
     """Load a compiled Stable Diffusion model onto a device. The arguments are those of `load_compiled`."""
-    artifact, name = open_artifact(path)
+    artifact, name = open_artifact(path, Diffusion)
     settings, safety = Diffusion.of(artifact.modules), SafetyCheck.of(artifact.modules)
     members = [tokenizer_member(each) for each in range(len(settings.pad_tokens) if settings else 0)]
     entries = {ENCODE, STEP, NATIVE_STEP, DECODE, *[CHECK] * bool(safety)}

@@ -10,8 +10,8 @@ from xpuc.format.dtypes import Array
 from xpuc.pipelines.tokenizer import Tokenizer
 from xpuc.support.errors import XpucError
 
-_FORMAT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?", "lenient": False}
-"""On one line, since a model that may write any white space can go on doing so until its limit."""
+_FORMAT = {"whitespace_pattern": r" |\n[ \t]{0,24}", "lenient": False}
+"""A model needs room for its own layout. But one that may write any white space can go on until its limit."""
 
 
 def json_rule(schema: object) -> str:

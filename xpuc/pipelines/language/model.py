@@ -49,7 +49,7 @@ def load_language_model(
     threads: int | None = None,
 ) -> "LanguageModel":
     """Load a compiled language model onto a device. The arguments are those of `load_compiled`."""
-    artifact, name = open_artifact(path)
+    artifact, name = open_artifact(path, Language)
     language, decoding = Language.of(artifact.modules), EncoderDecoder.of(artifact.modules)
     if not ((language and decoding) or {PREFILL, DECODE} <= artifact.manifest.signatures.keys()):
         raise XpucError(

@@ -73,7 +73,9 @@ class CallSyntax:
     """What stands between one call's arguments and the next one's name."""
 
     def write(self, name: str, arguments: object) -> str:
-        return f"{self.opening}{name}{self.middle}{json.dumps(arguments, ensure_ascii=False)}{self.closing}"
+        """OpenAI's clients hold the arguments as JSON already."""
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        return f"{self.opening}{name}{self.middle}{text}{self.closing}"
 
     def rule(self, tool: Tool, tokenizer: Tokenizer) -> str:
         before, after = (

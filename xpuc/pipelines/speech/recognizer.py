@@ -45,7 +45,7 @@ def load_speech_recognizer(
     threads: int | None = None,
 ) -> "SpeechRecognizer":
     """Load a compiled speech model onto a device. The arguments are those of `load_compiled`."""
-    artifact, name = open_artifact(path)
+    artifact, name = open_artifact(path, Speech)
     speech, decoding = Speech.of(artifact.modules), EncoderDecoder.of(artifact.modules)
     if speech is None or decoding is None or TOKENIZER not in artifact.modules:
         raise XpucError(
