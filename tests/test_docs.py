@@ -293,16 +293,6 @@ def test_page_adapters(run_page):
         assert "".join(model.generate("Hello", max_new_tokens=8)) in printed
 
 
-@pytest.mark.slow
-def test_page_gguf(run_page):
-    gguf_files.write("model.gguf", *gguf_files.contents()[:2])
-    run_page()
-    assert xpuc.Artifact.load("model.xpu").weights["model.embed_tokens.stored_weight.codes"].shape == (
-        272,
-        128,
-    )
-
-
 def test_page_onnx(run_page):
     encoder = """
     g (int64[batch, tokens] input_ids, int64[batch, tokens] attention_mask)

@@ -1,4 +1,4 @@
-"""The container, as ggml's docs/gguf.md specifies it.
+"""The container, as ggml's gguf.md specifies it.
 
 `gguf.GGUFReader` makes arrays for each token, which takes seconds, and it believes any count in a file.
 """
