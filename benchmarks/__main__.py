@@ -20,6 +20,7 @@ from benchmarks import (
     growth,
     language,
     large_model,
+    onnx_models,
     operators,
     overhead,
     seq2seq,
@@ -263,5 +264,6 @@ def gpu_command(folder: Path, inductor: bool) -> None:
 
 main.add_command(diffusion.main)
 main.add_command(embedding.embedding_command)
+main.add_command(onnx_models.main)
 main.add_command(training.main)
 main()

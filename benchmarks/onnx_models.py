@@ -78,7 +78,7 @@ def compare(name: str, source: Path, artifact: Path, calls: dict[str, Callable[[
             print_row(name, label, f"{error:.1e}", f"{theirs:.1f}", f"{ours:.1f}", f"{theirs / ours:.2f}")
 
 
-@click.command(help=__doc__)
+@click.command("onnx", help=__doc__)
 @click.option("--folder", type=Path, default="build/onnx", show_default=True, help="Keeps the artifacts.")
 @click.option(
     "--vision-python", default="build/zoo/bin/python", show_default=True, help="Has ultralytics and onnx."
@@ -96,7 +96,3 @@ def main(folder: Path, vision_python: str) -> None:
     print_row("Model", "Input", "Error", "ONNX Runtime, ms", "xpuc, ms", "Speed-up", header=True)
     for name, (source, calls) in models.items():
         compare(name, Path(source), folder / f"{Path(source).stem}.xpu", calls)
-
-
-if __name__ == "__main__":
-    main()

@@ -181,7 +181,8 @@ def reference_for(entry: str, artifact: Artifact, model: Model) -> Model:
         from xpuc.compiler.language.step import with_cache
 
         cache = next(weight for weight in manifest.weights if weight.mutable)
-        return with_cache(model, context, getattr(torch, cache.dtype), cache.shape[2] - 1)
+        step: nn.Module = with_cache(model, context, getattr(torch, cache.dtype), cache.shape[2] - 1)
+        return step
     if Language.member in artifact.modules and entry != MAIN:
         raise XpucError(
             "the artifact generates text, and the model is not a causal language model",
