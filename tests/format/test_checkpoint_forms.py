@@ -8,14 +8,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 import xpuc
 from tests.format.fuzz.mutations import fuzzed, spoiled_json
+from tests.helpers.adapters import save_adapter
+from tests.helpers.checkpoints import fp8, in_hub_cache
 from xpuc import XpucError
-from xpuc.format.weights import open_checkpoint
+from xpuc.format.manifest import Weight
+from xpuc.format.weights import open_checkpoint, store_weights
 
 STATE = {"weight": torch.arange(6.0).view(2, 3), "bias": torch.ones(2)}
 X, WANTED = np.ones((1, 3), np.float32), [[4, 13]]
@@ -38,11 +42,7 @@ def shards(folder, **places):
 
 def test_weights_may_be_a_folder_or_an_index(artifact, tmp_path):
     save_file(STATE, tmp_path / "model.safetensors")
-    cached, blobs = shards(tmp_path / "hub/snapshots/0abc"), tmp_path / "hub/blobs"
-    blobs.mkdir()
-    for number, file in enumerate(list(cached.iterdir())):
-        file.rename(blobs / str(number))
-        file.symlink_to(f"../../blobs/{number}")
+    cached = in_hub_cache(shards(tmp_path / "fetched"), tmp_path / "hub")
     for weights in (tmp_path, shards(tmp_path / "a [b]"), tmp_path / "a [b]" / INDEX, cached, cached / INDEX):
         with xpuc.load_compiled(artifact, "cpu", weights=weights) as model:
             np.testing.assert_array_equal(model(X), WANTED)
@@ -68,6 +68,56 @@ def test_a_bad_shard_is_refused(artifact, tmp_path, name, cause):
     (folder / "cut").write_bytes(outside.read_bytes()[:-1])
     with pytest.raises(XpucError, match=cause):
         xpuc.load_compiled(artifact, "cpu", weights=folder)
+
+
+def tiny(family, **options):
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "num_experts_per_tok": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "use_cache": False}
+    config = transformers.AutoConfig.for_model(family, vocab_size=40, **sizes, **heads, **options)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def weights_of(model):
+    return [Weight(name, "float32", tuple(x.shape), "float32") for name, x in model.state_dict().items()]
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("mixtral", {"num_local_experts": 11}), ("qwen3_moe", {"num_experts": 3, "moe_intermediate_size": 16})],
+)
+def test_experts_that_are_saved_one_by_one_are_stacked(family, options):
+    (model := tiny(family, **options)).save_pretrained("model")
+    stored = store_weights(weights_of(model), "model")
+    assert all(np.array_equal(stored[name], each) for name, each in model.state_dict().items())
+
+
+def test_an_expert_is_read_with_its_scale():
+    wanted = [Weight("mlp.experts.down_proj", "float32", (2, 4, 6), "float32")]
+    values, saved = zip(fp8((4, 6)), fp8((4, 6)), strict=True)
+    tensors = {f"mlp.experts.{n}.w2.{key}": x for n, own in enumerate(saved) for key, x in own.items()}
+    assert np.array_equal(store_weights(wanted, tensors)[wanted[0].name], torch.stack(values))
+    with pytest.raises(XpucError, match="not matrices of one shape"):
+        store_weights(wanted, tensors | {"mlp.experts.2.w2.weight": torch.ones(2)})
+
+
+def test_the_error_for_other_renamed_weights_names_a_way_out():
+    (model := tiny("phimoe", num_local_experts=2)).save_pretrained("model")
+    with pytest.raises(XpucError, match="save_original_format=False"):
+        store_weights(weights_of(model), "model")
+    model.save_pretrained("model", save_original_format=False)
+    assert store_weights(weights_of(model), "model").keys() == model.state_dict().keys()
+
+
+@pytest.mark.slow
+def test_a_quantized_mixture_takes_an_adapter_with_its_folder():
+    (model := tiny("mixtral", num_local_experts=4)).save_pretrained("model")
+    ids, merged = torch.arange(6)[None], save_adapter(model, "lora", target_modules=["q_proj"])
+    artifact = xpuc.compile("model", (ids,), targets=["cpu"], quantize="int8")
+    with (
+        xpuc.load_compiled(artifact, "cpu", weights="model", adapter="lora") as found,
+        xpuc.load_compiled(artifact, "cpu", weights=merged.merge_and_unload().state_dict()) as wanted,
+    ):
+        torch.testing.assert_close(found(ids)["logits"], wanted(ids)["logits"], atol=1e-3, rtol=1e-3)
 
 
 @fuzzed

@@ -6,6 +6,21 @@ import torch
 E4M3 = torch.float8_e4m3fn
 
 
+def in_hub_cache(folder, cache):
+    """Moves its files there, and returns the snapshot. All but the first go to the shared blobs."""
+    snapshot, blobs = cache / "models--a--b/snapshots/0abc", cache / "models--a--b/blobs"
+    snapshot.mkdir(parents=True)
+    blobs.mkdir()
+    for number, file in enumerate(sorted(folder.iterdir())):
+        (snapshot / file.name).symlink_to(f"../../blobs/{number}")
+        file.rename(blobs / str(number))
+        if number:
+            (cache / f"blobs/{number:02}").mkdir(parents=True)
+            (blobs / str(number)).rename(cache / f"blobs/{number:02}/hash")
+            (blobs / str(number)).symlink_to(f"../../blobs/{number:02}/hash")
+    return snapshot
+
+
 def packed(codes, bits):
     """Each row as a stream of bits in int32 words."""
     stream = np.unpackbits(codes.byte().numpy()[..., None], -1, bits, "little").reshape(len(codes), -1)
@@ -24,8 +39,10 @@ def integers(shape, bits, group, is_shuffled=False, is_symmetric=False):
 
 def gptq(shape, bits=4, group_size=64, desc_act=False, sym=False, checkpoint_format="gptq", **_):
     codes, zeros, scales, groups, weight = integers(shape, bits, group_size % 999, desc_act, sym)
-    zeros = (zeros - int(checkpoint_format == "gptq")) % 2**bits
-    tensors = {"qweight": packed(codes, bits).T, "qzeros": packed(zeros.T, bits), "scales": scales.T}
+    less = torch.full_like(zeros.T, checkpoint_format == "gptq")
+    # As GPTQModel has it: from each zero of 3 bits, and from whole words of the others.
+    words = packed((zeros.T - less) % 8, 3) if bits == 3 else packed(zeros.T, bits) - packed(less, bits)
+    tensors = {"qweight": packed(codes, bits).T, "qzeros": words, "scales": scales.T}
     return weight, tensors | {"g_idx": groups, "bias": torch.zeros(shape[0])}
 
 
@@ -72,6 +89,7 @@ def in_groups(format, inputs=None, **weights):
 
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64}
+FROM_GPTQMODEL = {"meta": {"quantizer": ["gptqmodel:2.2.0"]}}
 CASES = {
     "gptq": (gptq, GPTQ),
     "gptq, symmetric": (gptq, GPTQ | {"sym": True}),
@@ -79,6 +97,7 @@ CASES = {
     "gptq, act-order with a short group": (gptq, GPTQ | {"desc_act": True, "group_size": 128}),
     "gptq, version 2": (gptq, GPTQ | {"checkpoint_format": "gptq_v2", "bits": 2}),
     "gptq, 3 bits": (gptq, GPTQ | {"bits": 3}),
+    "gptq, 3 bits from GPTQModel": (gptq, GPTQ | {"bits": 3, "sym": True} | FROM_GPTQMODEL),
     "gptq, 8 bits a row": (gptq, GPTQ | {"bits": 8, "group_size": -1}),
     "awq": (awq, {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}),
     "compressed int4": (compressed, in_groups("pack-quantized", num_bits=4, group_size=32)),

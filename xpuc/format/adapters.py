@@ -10,6 +10,7 @@ import numpy as np
 
 from xpuc.format.artifact import Artifact, gather_weights
 from xpuc.format.dtypes import Array, count_bytes
+from xpuc.format.experts import with_experts_stacked
 from xpuc.format.manifest import Weight
 from xpuc.format.repository import Repository, file_within
 from xpuc.format.scaled_weights import with_scales_applied
@@ -20,6 +21,7 @@ from xpuc.format.weights import (
     match_weights,
     open_checkpoint,
     open_weights,
+    refuse_changes,
     same_values,
     store_weights,
     unquantized,
@@ -215,6 +217,7 @@ def adapted_weights(artifact: Artifact, asked: Adapted) -> WeightStore:
     adapter = read_adapter(Repository.at(asked.adapter))
     persistent = [weight for weight in artifact.manifest.weights if weight.persistent]
     by_name = {name: weight for weight in persistent for name in (weight.name, *weight.aliases)}
+    refuse_changes(persistent, adapter.names)
     prefix = adapter.prefix_in(list(by_name))
     changed = {by_name[prefix + name].name: by_name[prefix + name] for name in adapter.names}
     scales = {name: by_name[w.quantization.scales] for name, w in changed.items() if w.quantization}
@@ -222,8 +225,7 @@ def adapted_weights(artifact: Artifact, asked: Adapted) -> WeightStore:
     if asked.base is None:
         base = kept = gather_weights(artifact)
     else:
-        own = {name for weight in persistent for name in (weight.name, *weight.aliases)}
-        base = with_scales_applied(open_checkpoint(asked.base), own)
+        base = with_scales_applied(with_experts_stacked(open_checkpoint(asked.base), by_name), by_name)
         made = {*changed, *(each.name for each in scales.values())}
         others = [weight for weight in persistent if weight.name not in made]
         kept = WeightStore.of(artifact.weights) | store_weights(others, base)

@@ -61,16 +61,19 @@ class Repository:
 def file_within(folder: Path, name: object) -> Path:
     """The file that a checkpoint names, unless that leads out of its folder.
 
-    In the hub's cache, each file of `snapshots/REVISION` is a link into `blobs` beside that.
+    In the hub's cache, each file of `snapshots/REVISION` is a link into `blobs` beside that. From there it
+    may lead on to the `blobs` that all of the cache's models share.
     """
     if not isinstance(name, str) or Path(name).anchor or ".." in Path(name).parts:
         raise XpucError(f"{folder} names the file {name!r}, which is not inside it", _INSIDE)
     path, root = as_path(folder / name), Path(os.path.realpath(folder))
-    blobs = [each.with_name("blobs") for each in root.parents if each.name == "snapshots"]
+    models = [each.parent for each in root.parents if each.name == "snapshots"]
+    caches = [each.parent for each in models if each.name.startswith("models--")]
+    blobs = [each / "blobs" for each in (*models, *caches)]
     if not any(Path(os.path.realpath(path)).is_relative_to(each) for each in (root, *blobs)):
         raise XpucError(f"{path} is a link that leads out of its folder", _INSIDE)
     if not os.path.isfile(path):
-        raise XpucError(f"{path} is missing, or is no regular file", "download or save the checkpoint again")
+        raise XpucError(f"{path} is missing, or is no regular file", "download, copy or save it again")
     return path
 
 

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -11,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from xpuc.format.dtypes import DTYPES, Array, as_bytes, is_bfloat16
+from xpuc.format.experts import with_experts_stacked
 from xpuc.format.manifest import Weight
 from xpuc.format.quantization import dequantize, quantize
 from xpuc.format.repository import file_within, read_json
@@ -38,6 +40,7 @@ DIGEST_KEY = "xpuc.weights_digest"
 CHECKPOINT_DIGEST_KEY = "xpuc.checkpoint_digest"
 """In that of a training step's checkpoint."""
 _GIVEN = "the given weights"
+_RENAMED = "; transformers keeps them with save_pretrained(FOLDER, save_original_format=False)"
 _IN_A_FOLDER = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -45,6 +48,10 @@ _IN_A_FOLDER = (
     "*.safetensors",
 )
 """Where its weights are, from the first place to look."""
+_STORED = re.compile(
+    r"(?:(.+\.)?stored_(\w+)|(.+)\.coded)\.(?:codes|\w+_bits|\w*scales|zeros|\w*offsets|values)"
+)
+"""A part of a weight that a GGUF file, a quantized checkpoint or an ONNX file had in a form of its own."""
 
 
 def with_adapter(weights: Checkpoint | None, adapter: PathLike | None) -> Checkpoint | None:
@@ -125,6 +132,25 @@ def unquantized(weight: Weight) -> Weight:
     return replace(weight, dtype=weight.model_dtype, shape=form.shape, quantization=None) if form else weight
 
 
+def parts_by_weight(weights: Sequence[Weight]) -> dict[str, list[str]]:
+    """For each that is kept in the form that its file had, the names of its codes, scales and the like."""
+    found: dict[str, list[str]] = {}
+    for weight in weights:
+        if match := _STORED.fullmatch(weight.name):
+            found.setdefault("".join(match.groups("")), []).append(weight.name)
+    return found
+
+
+def refuse_changes(weights: Sequence[Weight], names: Iterable[str]) -> None:
+    """If any of these names is that of a weight which is kept in parts."""
+    if kept := list(filter(parts_by_weight(weights).__contains__, names)):
+        raise XpucError(
+            f"the artifact holds {list_some(kept, 3)} as the file that it was compiled from had them, "
+            "and they cannot be changed",
+            "compile the other file, or compile the original model with --quantize",
+        )
+
+
 def store_file_weights(wanted: Sequence[Weight], header: Header, path: Path) -> WeightStore:
     return WeightStore.of(_quantized(wanted, header.tensors, f"the weights in {path}"))
 
@@ -134,7 +160,7 @@ def _quantized(wanted: Sequence[Weight], tensors: Mapping[str, Any], origin: str
     scales = {form.scales for form in forms.values()}
     given = [unquantized(each) if each.name in forms else each for each in wanted if each.name not in scales]
     own = {name for weight in wanted for name in (weight.name, *weight.aliases)}
-    arrays = _match(given, with_scales_applied(tensors, own), origin)
+    arrays = _match(given, with_scales_applied(with_experts_stacked(tensors, own), own), origin)
     for name, form in forms.items():
         arrays[name], arrays[form.scales] = quantize(np.asarray(arrays[name]), form, name)
     fixed = (weight for weight in wanted if weight.digest)
@@ -203,6 +229,7 @@ def _match(wanted: Sequence[Weight], tensors: Mapping[str, Any], origin: str) ->
             unfit.append(f"{' and '.join(names)} are tied in the model, but differ")
 
     if missing:
+        refuse_changes(wanted, tensors)
         known = {name for weight in wanted for name in (weight.name, *weight.aliases)}
         unused = [name for name in tensors if name not in known]
         unfit.append(f"{count(len(missing), 'weight')} missing: {list_some(missing)}")
@@ -211,7 +238,7 @@ def _match(wanted: Sequence[Weight], tensors: Mapping[str, Any], origin: str) ->
         lines = unfit if len(unfit) <= 12 else [*unfit[:9], f"({len(unfit) - 11} more)", *unfit[-2:]]
         raise XpucError(
             "\n  ".join([f"{origin} do not fit the model", *lines]),
-            "use the names and shapes of the compiled model's state_dict()",
+            "use the names and shapes of the compiled model's state_dict()" + _RENAMED * bool(missing),
         )
     return arrays
 

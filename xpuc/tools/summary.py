@@ -10,6 +10,7 @@ from xpuc.format.dtypes import count_bytes
 from xpuc.format.manifest import Manifest, TensorSpec, Variant
 from xpuc.format.schema import encode
 from xpuc.format.sizes import evaluate_or_zero, format_size, symbols_in
+from xpuc.format.weights import parts_by_weight
 from xpuc.support.wording import count, format_bytes, format_table, printable
 from xpuc.targets.intel_gpus import FAMILIES
 from xpuc.tools.listing import list_instructions
@@ -24,6 +25,9 @@ def summarize(artifact: Artifact) -> dict[str, Any]:
     manifest = artifact.manifest
     signature = manifest.signatures[manifest.main]
     quantized = {w.name: f"int{w.quantization.bits}" for w in manifest.weights if w.quantization}
+    parts = parts_by_weight(manifest.weights)
+    further = len(quantized) + sum(len(each) - 1 for each in parts.values())
+    quantized |= {name: "codes" for name, each in parts.items() if any(n.endswith(".codes") for n in each)}
     return {
         "format_version": manifest.format_version,
         "tools": manifest.tools,
@@ -35,7 +39,7 @@ def summarize(artifact: Artifact) -> dict[str, Any]:
         "symbols": encode(signature.symbols),
         "data_symbols": encode(signature.data_symbols),
         "weights": {
-            "count": len(manifest.weights) - len(quantized),
+            "count": len(manifest.weights) - further,
             "bytes": sum(count_bytes(weight.dtype, weight.shape) for weight in manifest.weights),
             "mutable": [weight.name for weight in manifest.weights if weight.mutable],
             "quantized": quantized,

@@ -20,7 +20,7 @@ class _StateDict(dict[str, Any]):
 
     def __init__(self, path: Path) -> None:
         with importing_compiler():
-            from xpuc.compiler.loading.pickled.state_dicts import read_state_dict
+            from xpuc.compiler.loading.pickled.checkpoints import read_state_dict
         super().__init__(read_state_dict(path))
         self._path = path
 

@@ -8,12 +8,14 @@ import onnx
 import pytest
 
 import xpuc
+from tests.helpers.checkpoints import in_hub_cache
 from tests.helpers.onnx_files import assert_same, floats, in_runtime, integers, model_of, saved
 from xpuc.compiler.loading.onnx import load_onnx
 from xpuc.compiler.loading.onnx.operators import RULES
 from xpuc.compiler.loading.onnx.operators.rules import Rule
 from xpuc.format.dtypes import count_bytes
 from xpuc.format.manifest import Launch
+from xpuc.format.weights import parts_by_weight
 
 LAYER = """
 layer (float[batch, tokens, 8] "input:0", int64[batch, tokens] "mask.1")
@@ -177,6 +179,7 @@ def test_four_bit_weights_keep_their_size():
     path = saved(text, codes=integers(256, 64, 8, 16, dtype=np.uint8), scales=floats(64, 8) / 99)
     manifest = check(path, {"x": floats(1, 256)}, {"x": floats(9, 256)})
     assert sum(count_bytes(each.dtype, each.shape) for each in manifest.weights) == 64 * (128 + 8 * 4)
+    assert list(parts_by_weight(manifest.weights)) == ["codes"]
 
 
 @pytest.mark.slow
@@ -240,6 +243,40 @@ def test_a_size_from_data_may_be_rounded():
     check(saved(text), {"x": np.array([1, 0, 2, 3])}, {"x": np.array([0, 5])})
 
 
+def test_a_loop_without_a_condition_ends_when_its_body_says_so():
+    text = """
+    g (float[2] x, int64 n) => (float[2] y) <int64 two = {2}> {
+        y = Loop<body = b (int64 i, bool c, float[2] s) => (bool d, float[2] t) {
+            d = Less(i, two)
+            t = Add(s, s)
+        }>(n, "", x)
+    }"""
+    check(saved(text), *({"x": floats(2), "n": np.array(n)} for n in (5, 1)))
+
+
+def test_an_early_prelu_has_a_slope_for_each_channel():
+    x, slope = floats(1, 3, 3, 3), floats(3)
+    path = saved("g (float[1, 3, 3, 3] x) => (float[?, ?, ?, ?] y) { y = PRelu(x, s) }", opset=6, s=slope)
+    with xpuc.load_compiled(xpuc.compile(path, targets=["cpu"]), device="cpu") as model:
+        assert_same(model(x), {"y": np.where(x < 0, x * slope[:, None, None], x)})
+
+
+def test_forms_that_are_undefined_are_refused():
+    text = """
+    g (float[1, 2, 8] q, float[1, 5, 8] k) => (float[?, ?, ?] y) {
+        y = com.microsoft.MultiHeadAttention<num_heads = 2, unidirectional = 1>(q, k, k)
+    }"""
+    with pytest.raises(xpuc.XpucError, match="several queries, and not as many new keys"):
+        xpuc.compile(saved(text), targets=["cpu"])
+    path = saved("g (float[7] x, float[1] s) => (float[?] y) { y = Resize(x, s) }", opset=10)
+    artifact = xpuc.compile(path, (floats(7), np.float32([2])), targets=["cpu"])
+    with (
+        xpuc.load_compiled(artifact, device="cpu") as model,
+        pytest.raises(xpuc.XpucError, match="shrinking"),
+    ):
+        model(floats(7), np.float32([0.6]))
+
+
 def test_names_that_python_cannot_have_stay_text():
     model = model_of("g (float[2] a, float[2] b) => (float[2] y) { y = Sum(a, b, c, d, e, f) }")
     names = ["self", "x'); raise SystemExit #\n", "in.0", "in", "training", 'a."\\\n..b']
@@ -291,22 +328,20 @@ def with_external_data(path, location, dims=(3,), **fields):
 
 
 def test_external_data_is_read_also_through_the_links_of_the_hubs_cache():
-    with_external_data("blobs/1", "model.onnx_data", offset=2, length=12)
-    Path("blobs/2").write_bytes(b"--" + np.float32([1, 2, 3]).tobytes())
-    Path("snapshot").mkdir()
-    Path("snapshot/model.onnx").symlink_to("../blobs/1")
-    Path("snapshot/model.onnx_data").symlink_to("../blobs/2")
-    with xpuc.load_compiled(xpuc.compile("snapshot/model.onnx", targets=["cpu"]), device="cpu") as model:
+    with_external_data("folder/model.onnx", "model.onnx_data", offset=2, length=12)
+    Path("folder/model.onnx_data").write_bytes(b"--" + np.float32([1, 2, 3]).tobytes())
+    path = in_hub_cache(Path("folder"), Path("hub")) / "model.onnx"
+    with xpuc.load_compiled(xpuc.compile(path, targets=["cpu"]), device="cpu") as model:
         assert model(np.ones(3, np.float32))["y"].tolist() == [2, 3, 4]
 
 
 @pytest.mark.parametrize(
     ("location", "fields", "message"),
     [
-        ("../private", {}, "outside its folder"),
-        ("{cwd}/private", {}, "outside its folder"),
-        ("link", {}, "outside its folder"),
-        ("absent", {}, "needs .*absent, which is missing"),
+        ("../private", {}, "not inside it"),
+        ("{cwd}/private", {}, "not inside it"),
+        ("link", {}, "leads out of its folder"),
+        ("absent", {}, "absent is missing"),
         ("pointer", {}, "Git LFS pointer"),
         ("data", {"offset": 4}, "data is cut short"),
         ("data", {"offset": -1}, "data is cut short"),

@@ -111,6 +111,7 @@ CASES = {
         scale=0.2,
         outputs="y,k,v",
     ),
+    "multi_head_one_query": microsoft("MultiHeadAttention", X[:, :1], X, X, num_heads=2, unidirectional=1),
     "grouped_prompt": grouped(5, 0, [4, 4], do_rotary=1, outputs="y,k,v"),
     "grouped_token": grouped(1, 6, [6, 3], packed=True, do_rotary=1, rotary_interleaved=1, outputs="y,k,v"),
     "grouped_window": grouped(6, 0, [5, 5], local_window_size=2, softcap=2.0, outputs="y,k,v"),

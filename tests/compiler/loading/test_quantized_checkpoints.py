@@ -13,11 +13,13 @@ from safetensors.torch import save_file
 from torch import nn
 
 import xpuc
-from tests.helpers.checkpoints import CASES, E4M3, fp8, in_groups
+from tests.helpers.adapters import save_adapter
+from tests.helpers.checkpoints import CASES, E4M3, FROM_GPTQMODEL, fp8, in_groups
 from tests.helpers.eager import assert_same
 from xpuc import XpucError
 from xpuc.compiler.loading.hugging_face.activations import RoundedInput
 from xpuc.compiler.loading.load import load_model
+from xpuc.tools.summary import describe_weights, summarize
 
 TOKENS = torch.arange(40).view(2, 20)
 
@@ -66,6 +68,11 @@ def test_a_checkpoint_compiles_and_is_not_quantized_again(case):
     model = save(*CASES[case])
     artifact = xpuc.compile("model", (TOKENS,), targets=["cpu"], quantize="int8")
     (table,) = (each for each in artifact.manifest.weights if each.quantization)
+    assert describe_weights(summarize(artifact)).endswith("7 as codes, 1 as int8")
+    save_adapter(model, "lora", target_modules=["up_proj"])
+    for other in {"weights": model.state_dict()}, {"adapter": "lora"}:
+        with pytest.raises(XpucError, match=r"holds .*_proj\.weight.* as the file that it was compiled from"):
+            xpuc.load_compiled(artifact, "cpu", **other)
     with xpuc.load_compiled(artifact, "cpu") as run:
         model.lm_head.weight.copy_(torch.from_numpy(run.state_dict()[table.name]))
         assert_same(run(TOKENS)["logits"], model(TOKENS).logits, tolerance=1e-4)
@@ -104,6 +111,17 @@ def test_inputs_are_rounded_as_the_checkpoint_says(settings, given, scale):
     assert_same(RoundedInput(settings | {"num_bits": 8}, given)(x), codes * scale(x))
 
 
+def test_a_weight_in_act_order_may_be_read_without_calling_its_layer():
+    class Both(nn.Sequential):
+        def forward(self, x):
+            return self[0](x), x @ self[0].weight.T
+
+    plain = save(*CASES["gptq, act-order"]).get_submodule(UP)
+    model, x = Both(load_model("model").model.get_submodule(UP)), torch.randn(2, 128)
+    with xpuc.load_compiled(xpuc.compile(model, (x,), targets=["cpu"]), "cpu") as run:
+        assert_same(run(x), Both(plain)(x))
+
+
 def test_rounded_inputs_reach_the_compiled_model():
     rounding = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
     model = save(fp8, in_groups("float-quantized", rounding, num_bits=8, type="float"))
@@ -121,6 +139,7 @@ UP = "model.layers.0.mlp.up_proj"
     [
         ("gptq", {"quant_method": "bitsandbytes"}, {}, "quantized with bitsandbytes, which xpuc cannot keep"),
         ("gptq", {"checkpoint_format": "marlin"}, {}, "gptq with checkpoint_format='marlin'"),
+        ("gptq, 3 bits", FROM_GPTQMODEL, {}, "releases of GPTQModel store in different ways"),
         ("awq", {"version": "gemv"}, {}, "awq with version='gemv'"),
         ("compressed int4", {"kv_cache_scheme": {"num_bits": 8}}, {}, "with kv_cache_scheme="),
         ("gptq", {}, {f"{UP}.g_idx": torch.zeros(128).int()}, "its g_idx does not make groups of 64"),

@@ -1,6 +1,7 @@
 """What a quantized checkpoint does to a layer's input before it is multiplied."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,32 @@ from torch import Tensor, nn
 
 _E4M3 = torch.finfo(torch.float8_e4m3fn)
 _EXPONENT_BITS = 0x7F800000
+
+
+def prepare_input(layer: nn.Module, steps: Sequence[nn.Module]) -> None:
+    """From now on its input goes through `steps` first."""
+    layer.add_module("before", nn.Sequential(*steps))
+    kind: Any = type(layer)
+    layer.__class__ = _preparing(kind)
+
+
+@functools.cache
+def _preparing(kind: Any) -> type:
+    def forward(layer: Any, x: Tensor) -> Any:
+        vars(layer)["is_called"] = True
+        try:
+            return kind.forward(layer, layer.before(x))
+        finally:
+            del vars(layer)["is_called"]
+
+    def weight(layer: Any) -> Any:
+        """Some models multiply by it without calling its layer, and need its columns in their own order."""
+        stored, last = kind.weight.__get__(layer, kind), layer.before[-1]
+        is_sorted = isinstance(last, ReorderedInput) and "is_called" not in vars(layer)
+        return stored.index_select(1, last.order.argsort()) if is_sorted else stored
+
+    members = {"forward": forward, "weight": property(weight), "__module__": kind.__module__}
+    return type(kind.__name__, (kind,), members)
 
 
 class ReorderedInput(nn.Module):

@@ -16,7 +16,7 @@ from xpuc.compiler.frontend.capture.sources import summary_of
 from xpuc.compiler.frontend.coded_weights import CodedWeight
 from xpuc.compiler.loading.examples import Loaded, source_for
 from xpuc.compiler.loading.hugging_face.model import default_inputs, load_pretrained
-from xpuc.compiler.loading.pickled.state_dicts import read_state_dict
+from xpuc.compiler.loading.pickled.checkpoints import read_state_dict
 from xpuc.format.adapters import CONFIG, MERGE_HINT, WEIGHTS, Adapter, read_adapter
 from xpuc.format.repository import Repository, file_within
 from xpuc.format.tensors import to_array, to_torch

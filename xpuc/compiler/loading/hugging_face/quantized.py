@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from xpuc.compiler.frontend.coded_weights import CodedWeight
-from xpuc.compiler.loading.hugging_face.activations import ReorderedInput, RoundedInput
+from xpuc.compiler.loading.hugging_face.activations import ReorderedInput, RoundedInput, prepare_input
 from xpuc.compiler.loading.hugging_face.assembly import assemble
 from xpuc.format.scaled_weights import is_float8, scale_of, scales_by_row
 from xpuc.format.tensors import to_array, to_torch
@@ -139,8 +139,7 @@ def _prepare_inputs(module: nn.Module, steps: list[nn.Module], shown: object) ->
             f"{shown} has a quantized {type(module).__name__}, and xpuc keeps linear layers", _HINT
         )
     if steps:
-        module.add_module("before", nn.Sequential(*steps))
-        module.register_forward_pre_hook(lambda layer, arguments: layer.before(*arguments))
+        prepare_input(module, steps)
 
 
 class _Layer:
@@ -212,16 +211,30 @@ def _gptq(layer: _Layer, settings: Settings) -> CodedWeight | None:
     bits = packed_zeros[0].nbytes * 8 // len(scales)
     if bits not in (2, 3, 4, 8):
         raise ValueError(f"its codes have {bits} bits")
-    codes, zeros = (
-        _unpacked(words, bits, words[0].nbytes * 8 // bits),
-        _unpacked(packed_zeros, bits, len(scales)).T,
-    )
-    if "gptq_v2" not in (settings.get("checkpoint_format"), settings.get("format")):
-        zeros = zeros + 1 & 2**bits - 1
+    codes = _unpacked(words, bits, words[0].nbytes * 8 // bits)
+    zeros = _gptq_zeros(packed_zeros, bits, len(scales), settings).T
     group = _group_of(codes.shape[1], scales, settings.get("group_size"))
     if settings.get("desc_act") and "g_idx" not in layer and scales.shape[1] > 1:
         raise ValueError("it lacks g_idx")
     return CodedWeight(layer.grouped(codes, "g_idx", group), bits, scales, group, zeros=zeros)
+
+
+def _gptq_zeros(words: Tensor, bits: int, count: int, settings: Settings) -> Tensor:
+    """The first version of the format stores each less one."""
+    if "gptq_v2" in (settings.get("checkpoint_format"), settings.get("format")):
+        return _unpacked(words, bits, count)
+    if bits != 3:
+        # GPTQModel subtracts from whole words, so a zero of 0 has borrowed from its neighbour.
+        ones = sum(1 << shift for shift in range(0, 8 * words.itemsize, bits))
+        return _unpacked(words + ones, bits, count)
+    zeros = _unpacked(words, bits, count) + 1 & 7
+    # Its earlier releases subtracted other numbers from these words. Only symmetric zeros show which it was.
+    if "gptqmodel" in str(settings.get("meta")) and (zeros != 4).any():
+        raise XpucError(
+            "the checkpoint has zeros of 3 bits, which releases of GPTQModel store in different ways",
+            f"have the release that wrote it save it as gptq_v2, or else {_HINT}",
+        )
+    return zeros
 
 
 def _awq(layer: _Layer, settings: Settings) -> CodedWeight | None:

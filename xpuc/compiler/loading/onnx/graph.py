@@ -138,9 +138,7 @@ class GraphBuilder:
         is_product = node.rule is not None and node.operator == f"{MICROSOFT}.MatMulNBits"
         if is_product and not any(node.inputs[4:5]) and all(name in stored for name in parts):
             tensors = (to_torch(read_tensor(stored[name], self._path)) for name in parts)
-            name = (
-                f"{parts[0]}.of.{node.outputs[0]}" if parts[0] in self._coded_names else f"{parts[0]}.coded"
-            )
+            name = parts[0] + f".of.{node.outputs[0]}" * (parts[0] in self._coded_names) + ".coded"
             self._coded_names.add(parts[0])
             node.inputs[1:4] = name, "", ""
             node.reads = [each for each in node.inputs if each]

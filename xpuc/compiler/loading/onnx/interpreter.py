@@ -7,7 +7,7 @@ from typing import Any
 
 from xpuc.compiler.frontend.capture.interception import INTERPRETERS
 from xpuc.compiler.loading.onnx.operators.rules import Rule
-from xpuc.compiler.loading.onnx.values import Narrow, Value
+from xpuc.compiler.loading.onnx.values import Narrow, Value, number
 from xpuc.support.errors import XpucError
 from xpuc.support.sites import Site
 
@@ -44,9 +44,10 @@ class Graph:
     """Those places, with the ones of the graphs inside it."""
 
     def keeps_going(self) -> bool:
-        """Whether, as a loop's body, it only passes on the condition that it is given."""
+        """Whether, as a loop's body, it gives the condition that it is given, or a constant true."""
         copies = {node.outputs[0]: node.inputs[0] for node in self.nodes if node.operator == "Identity"}
-        return copies.get(self.outputs[0], self.outputs[0]) == self.inputs[1]
+        name = copies.get(self.outputs[0], self.outputs[0])
+        return name == self.inputs[1] or (name in self.constants and bool(number(self.constants[name])))
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from xpuc.compiler.frontend.capture.weights import dtype_name
 from xpuc.compiler.loading.errors import cut_short
 from xpuc.compiler.loading.onnx.values import is_narrow, torch_dtype, type_name
 from xpuc.format.dtypes import DTYPES, Array
+from xpuc.format.repository import file_within
 from xpuc.support.errors import XpucError, explaining
 from xpuc.support.files import reading
 
@@ -73,24 +74,11 @@ def _sparse(proto: SparseTensorProto, path: Path) -> Array:
 
 def _external(proto: TensorProto, nbytes: int, path: Path) -> Array:
     fields = {entry.key: entry.value for entry in proto.external_data}
-    location, offset = Path(fields["location"]), int(fields.get("offset", 0))
-    place = path.parent / location
-    # In the hub's cache, the model and its data are both links into one other folder.
-    folders = path.parent.resolve(), path.resolve().parent
-    is_plain = not location.is_absolute() and ".." not in location.parts
-    if not (is_plain and any(map(place.resolve().is_relative_to, folders))):
-        raise XpucError(
-            f"{path} keeps the tensor {proto.name!r} in {str(location)!r}, which is outside its folder",
-            "save the model again with its external data beside it",
-        )
-    if not place.is_file():
-        raise XpucError(f"{path} needs {place}, which is missing", "download or copy that file too")
+    place, offset = file_within(path.parent, fields["location"]), int(fields.get("offset", 0))
     with reading(place) as file:
         if file.read(len(_LFS)) == _LFS:
             raise XpucError(f"{place} is a Git LFS pointer", "run `git lfs pull` in its repository")
-        if not 0 <= offset <= place.stat().st_size - nbytes or int(fields.get("length", 0)) not in (
-            0,
-            nbytes,
-        ):
+        length = int(fields.get("length", 0)) or nbytes
+        if length != nbytes or not 0 <= offset <= place.stat().st_size - nbytes:
             raise cut_short(place)
         return np.asarray(np.memmap(file, np.uint8, "c", offset, nbytes)) if nbytes else np.empty(0, np.uint8)

@@ -11,10 +11,13 @@ from torch import nn
 
 from xpuc.compiler.frontend.capture.sources import summary_of
 from xpuc.compiler.loading.errors import flags
+from xpuc.compiler.loading.kinds import Kind, recognize
 from xpuc.compiler.loading.modes import Mode, resolve_built_module_mode, resolve_module_mode
+from xpuc.compiler.loading.pickled.reader import Reader
 from xpuc.compiler.loading.pickled.user_code import Factory
 from xpuc.format.scaled_weights import with_scales_applied
 from xpuc.support.errors import XpucError
+from xpuc.support.files import reading
 from xpuc.support.wording import count, list_some
 
 # YOLO's own loaders take the averaged module, and most other projects' the plain state dict.
@@ -22,6 +25,7 @@ _MODULE_KEYS = ("ema", "model", "module", "net", "network")
 _STATE_KEYS = ("state_dict", "model_state_dict", "model", "module", "net", "network")
 _WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
 _DEEPEST = 3
+_BY_ITSELF = "save the weights by themselves: torch.save(model.state_dict(), path)"
 _TRAINING_STATE = "xpuc:"
 """The prefix of what `save_checkpoint` writes beside the model's weights."""
 
@@ -46,6 +50,26 @@ def module_in(content: Any, path: Path, factory: Factory | None, mode: Mode) -> 
     _load_weights(module, state, factory, path)
     resolve_built_module_mode(module, path, mode)
     return module
+
+
+def read_state_dict(path: Path) -> dict[str, Any]:
+    """It runs no code of the file's. A name that a wrapper has prefixed is also there without that."""
+    if recognize(path) is not Kind.PICKLED:
+        raise XpucError(f"{path} is no state dict", _BY_ITSELF)
+    try:
+        with reading(path) as file:
+            found = dict(_candidates(Reader(path, trust=False).read(file)))
+    except XpucError as error:
+        # The reader's own way out is to trust the file, which is for compiling alone.
+        raise XpucError(error.message, _BY_ITSELF if "--trust" in str(error.hint) else error.hint) from error
+    if not found:
+        raise XpucError(f"{path} holds no state dict", _BY_ITSELF)
+    best = min(found, key=lambda key: _rank(key, _STATE_KEYS))
+    if best not in _STATE_KEYS and len(found) > 1:
+        raise XpucError(f"{path} holds several state dicts: {list_some(found)}", _BY_ITSELF)
+    state = found[best].state_dict() if isinstance(found[best], nn.Module) else found[best]
+    tensors = {str(name): each for name, each in state.items() if isinstance(each, torch.Tensor)}
+    return {_WRAPPERS.sub("", name): each for name, each in tensors.items()} | tensors
 
 
 def _candidates(content: Any, key: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:

@@ -194,7 +194,13 @@ def multi_head_attention(
         hidden = _padding_bias(padding, q, keys.shape[2], mask_filter_value)
         mask = hidden if mask is None else mask + hidden
     if unidirectional:
-        mask = _only(_causal(q.shape[2], keys.shape[2], 0 if past_key is None else past_key.shape[2]), mask)
+        count, earlier = q.shape[2], 0 if past_key is None else past_key.shape[2]
+        if not is_same(count + earlier, keys.shape[2]):
+            # One query sees all keys. For several, nothing says how they line up with them.
+            is_plain = (count == 1) | (count + earlier == keys.shape[2])
+            require(is_plain, "unidirectional attention has several queries, and not as many new keys")
+            earlier = keys.shape[2] - count
+        mask = _only(_causal(count, keys.shape[2], earlier), mask)
     return _joined(_attend(q, keys, values, mask, scale or None)), keys, values
 
 

@@ -195,7 +195,8 @@ def loop(count: Operand = None, going: Operand = None, *state: Operand, body: "C
     is_always = going is None or (isinstance(going, Known) and going.is_constant and number(going))
     if count is None and going is None:
         raise unsupported("a loop with neither a count nor a condition")
-    is_counted = count is not None and (going is None or (is_always and graph.keeps_going()))
+    # The body's condition counts even if the node has none, as in ONNX Runtime.
+    is_counted = count is not None and is_always and graph.keeps_going()
 
     def step(iteration: Size, now: list[Value], outer: list[Value]) -> Any:
         again, *results = remade(outer)(Known.of([iteration], []), ALWAYS, *now)

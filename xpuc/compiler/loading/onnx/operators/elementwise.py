@@ -20,7 +20,7 @@ from xpuc.compiler.loading.onnx.operators.rules import (
     rule,
     unsupported,
 )
-from xpuc.compiler.loading.onnx.values import Known, bounded, number, require, tensor, torch_dtype
+from xpuc.compiler.loading.onnx.values import Known, along, bounded, number, require, tensor, torch_dtype
 
 _SAME_NAMES = (
     *("Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Erf", "Exp", "Expm1"),
@@ -47,7 +47,6 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "Mish": F.mish,
     "Softplus": F.softplus,
     "Softsign": F.softsign,
-    "PRelu": lambda x, slope: torch.where(x < 0, x * slope, x),
 }
 _COMPARISONS: dict[str, Callable[..., Tensor]] = {
     "Equal": torch.eq,
@@ -147,6 +146,13 @@ def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
 
 
 # Activations.
+
+
+@rule("PRelu")
+def prelu(x: Tensor, slope: Tensor, *, version: int) -> Tensor:
+    """Before opset 7, a vector has a slope for each channel."""
+    slope = along(slope, 1, x.ndim) if version < 7 and slope.ndim == 1 < x.ndim else slope
+    return _in_own_type(lambda y, factor: torch.where(y < 0, y * factor, y), x, slope)
 
 
 @rule("LeakyRelu")

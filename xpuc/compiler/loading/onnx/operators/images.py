@@ -111,10 +111,13 @@ def _is_given(value: Value) -> bool:
     return value is not None and (isinstance(value, list) or not is_same(math.prod(value.shape), 0))
 
 
+def _is_constant(value: Value) -> bool:
+    return isinstance(value, list) or (isinstance(value, Known) and value.is_constant)
+
+
 def _stretches(extents: Sequence[Size], scales: Value, sizes: Value, policy: str) -> list[_Stretch]:
     if not _is_given(sizes):
-        is_constant = isinstance(scales, list) or (isinstance(scales, Known) and scales.is_constant)
-        factors = numbers(scales) if is_constant else tensor(scales).unbind()
+        factors = numbers(scales) if _is_constant(scales) else tensor(scales).unbind()
         return [_Stretch.by_scale(*pair) for pair in zip(extents, factors, strict=True)]
     if policy == "stretch":
         return [_Stretch(old, new, new, old) for old, new in zip(extents, read_sizes(sizes), strict=True)]
@@ -224,8 +227,9 @@ def resize(
 
 @rule("Upsample")
 def upsample(x: Tensor, scales: Operand, *, mode: str = "nearest") -> Tensor:
-    if mode == "nearest" and isinstance(scales, Known) and scales.is_constant and min(numbers(scales)) < 1:
-        raise unsupported("shrinking to the nearest pixel before opset 11")
+    if mode == "nearest":
+        grows = min(numbers(scales)) >= 1 if _is_constant(scales) else tensor(scales) >= 1
+        require(grows, "shrinking to the nearest pixel is undefined before opset 11")
     return resize(
         x, None, scales, coordinate_transformation_mode="asymmetric", mode=mode, nearest_mode="floor"
     )
