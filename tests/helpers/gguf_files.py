@@ -28,6 +28,25 @@ FAMILIES = {
     "llama": ("llama", "llama", {"rope_parameters": _LLAMA3, "tie_word_embeddings": True}, _RMS),
     "llama with biases": ("llama", "llama", {"attention_bias": True, "head_dim": 32}, _RMS | _WIDE_HEADS),
     "mixtral": ("llama", "mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}, _RMS | _EXPERTS),
+    "mistral": ("llama", "mistral", {"sliding_window": 4}, _RMS | {"attention.sliding_window": 4}),
+    "mistral3": (
+        "mistral3",
+        "ministral3",
+        {
+            "head_dim": 32,
+            "rope_parameters": _YARN | {"llama_4_scaling_beta": 0.5, "mscale": 1.0, "mscale_all_dim": 1.0},
+        },
+        _RMS
+        | _WIDE_HEADS
+        | _YARN_KEYS
+        | {"attention.temperature_scale": 0.5, "rope.scaling.yarn_log_multiplier": 1.0},
+    ),
+    "qwen2moe": (
+        "qwen2moe",
+        "qwen2_moe",
+        _QWEN_EXPERTS | {"shared_expert_intermediate_size": 512},
+        _RMS | _EXPERTS | {"expert_feed_forward_length": 256, "expert_shared_feed_forward_length": 512},
+    ),
     "qwen2": ("qwen2", "qwen2", {"rope_parameters": _YARN}, _RMS | _YARN_KEYS),
     "qwen3": ("qwen3", "qwen3", {"head_dim": 32}, _RMS | _WIDE_HEADS),
     "qwen3moe": (
@@ -150,7 +169,7 @@ def _tensors(model, architecture, kinds):
             stored = random_blocks(kind, parameter.shape, seed)
         parameter.copy_(torch.from_numpy(gguf.dequantize(stored, kind)))
         stem, _, last = name.rpartition(".")
-        if architecture == "llama" and stem.endswith(("q_proj", "k_proj")):
+        if architecture in ("llama", "mistral3") and stem.endswith(("q_proj", "k_proj")):
             head = model.config.head_dim or model.config.hidden_size // 4
             stored = stored.reshape(-1, 2, head // 2, *stored.shape[1:]).swapaxes(1, 2).reshape(stored.shape)
         if architecture.startswith("gemma") and stem.endswith("norm"):

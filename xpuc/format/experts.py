@@ -12,7 +12,7 @@ from xpuc.format.tensors import to_array
 from xpuc.format.weight_store import FileTensor, WeightStore
 from xpuc.support.errors import XpucError
 
-_LAYERS = {
+_LAYERS: dict[str, list[tuple[str, ...]]] = {
     "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")],
     "up_proj": [("up_proj",)],
     "down_proj": [("down_proj",), ("w2",)],

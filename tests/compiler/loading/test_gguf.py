@@ -189,6 +189,7 @@ def test_keys_that_cannot_be_followed_are_refused(keys, message):
         ("blk.0.ffn_up.weight", (np.zeros((256, 136), "u1"), Kind.MXFP4), "1 tensor in MXFP4"),
         ("blk.0.ffn_up.weight", (np.zeros((256, 66), "u1"), Kind.IQ2_XXS), "1 tensor in IQ2_XXS"),
         ("blk.0.ffn_up.weight", (np.full((256, 144), 255, "u1"), Kind.Q4_0), "ffn_up.weight, it has a scale"),
+        ("rope_factors_short.weight", (np.ones(32, "f4"), Kind.F32), "only half of LongRoPE's factors"),
         ("blk.0.ffn_up.scale", (np.ones(1, "f4"), Kind.F32), "no place .* 1 tensor: blk.0.ffn_up.scale"),
     ],
 )

@@ -107,7 +107,12 @@ def _rope(keys: _Keys, context: int) -> Fields:
         "original_max_position_embeddings": keys("rope.scaling.original_context_length", Count, context)
     }
     rope = {"rope_type": "default", "rope_theta": keys("rope.freq_base", Positive, 10000.0)}
-    if all(map(keys.has, ROPE_TENSORS[1:])):
+    if any(map(keys.has, ROPE_TENSORS[1:])):
+        if [*map(keys.has, ROPE_TENSORS)] != [False, True, True] or (kind != "none" and factor != 1):
+            raise XpucError(
+                f"{keys.file.path} has only half of LongRoPE's factors, or another rotary scaling with them",
+                "compile the model's Hugging Face checkpoint instead",
+            )
         short, long = (rope_factors(keys.file, name).tolist() for name in ROPE_TENSORS[1:])
         return (
             rope
