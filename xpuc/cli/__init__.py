@@ -9,6 +9,7 @@ from xpuc.cli.devices import devices_command
 from xpuc.cli.doctor import doctor_command
 from xpuc.cli.draw import draw_command
 from xpuc.cli.embed import embed_command
+from xpuc.cli.export import export_command
 from xpuc.cli.generate import generate_command
 from xpuc.cli.inspect import inspect_command
 from xpuc.cli.opt import opt_command
@@ -32,6 +33,7 @@ from xpuc.version import __version__
         transcribe_command,
         draw_command,
         serve_command,
+        export_command,
         inspect_command,
         verify_command,
         bench_command,

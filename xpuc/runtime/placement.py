@@ -63,7 +63,7 @@ def place(
     candidate = with_threads(candidate, variant, threads)
     variant = _trusted_variant(artifact, candidate, variant, forced=target is not None)
     if variant.probes:
-        variant = _with_programs(variant, variant.init, variant.programs)
+        variant = with_programs(variant, variant.init, variant.programs)
     return Placement(artifact, candidate, variant, arrays)
 
 
@@ -100,7 +100,7 @@ def _portable_variant(artifact: Artifact, candidate: Candidate) -> Variant | Non
 def _find_failure(artifact: Artifact, candidate: Candidate, variant: Variant) -> _Failure | None:
     """How the device fails the variant's probes. Equal probes give a result once on a device in a process."""
     for probe in variant.probes:
-        alone = _with_programs(variant, probe.init, {MAIN: probe.program})
+        alone = with_programs(variant, probe.init, {MAIN: probe.program})
         code = tuple((bytes(artifact.modules[k.module]), k.native is not None) for k in alone.kernels)
         key = (candidate.info, code)
         with _lock:
@@ -120,7 +120,7 @@ def _find_failure(artifact: Artifact, candidate: Candidate, variant: Variant) ->
     return None
 
 
-def _with_programs(variant: Variant, init: Program, programs: dict[str, Program]) -> Variant:
+def with_programs(variant: Variant, init: Program, programs: dict[str, Program]) -> Variant:
     """The variant with only these programs and the kernels that they launch, and without probes."""
     used = sorted({launch.kernel for program in (init, *programs.values()) for launch in program.launches})
     numbers = {old: new for new, old in enumerate(used)}
@@ -138,7 +138,7 @@ def _with_programs(variant: Variant, init: Program, programs: dict[str, Program]
 
 
 def _run_probe(device: Device, artifact: Artifact, variant: Variant, probe: Probe) -> _Failure | None:
-    left, right = _operand((probe.rows, probe.depth), 7), _operand(probe.weight.shape, 11)
+    left, right = probe_operands(probe)
     weights = {probe.weight.name: right.astype(DTYPES[probe.dtype])}
     manifest = replace(
         artifact.manifest,
@@ -156,6 +156,11 @@ def _run_probe(device: Device, artifact: Artifact, variant: Variant, probe: Prob
     if wrong := np.count_nonzero(product != left @ right):
         return _Failure(f"{wrong} of the {product.size} elements of a {probe.dtype} product are wrong")
     return None
+
+
+def probe_operands(probe: Probe) -> tuple[Array, Array]:
+    """Its input and its weight, as int32."""
+    return _operand((probe.rows, probe.depth), 7), _operand(probe.weight.shape, 11)
 
 
 def _operand(shape: Sequence[int], seed: int) -> Array:

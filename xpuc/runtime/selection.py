@@ -32,7 +32,7 @@ def select(
 
     `device` and `target` are the user's choices, if any. `skipped` is the artifact's, for the messages.
     """
-    variants = manifest.variants if target is None else (_find_variant(manifest, target, skipped),)
+    variants = manifest.variants if target is None else (find_variant(manifest, target, skipped),)
     device = requested_device(device)
     absences: list[str] = []
     refused: list[_Refusal] = []
@@ -89,7 +89,7 @@ def with_threads(candidate: Candidate, variant: Variant, threads: int | None) ->
     return replace(candidate, info=replace(candidate.info, threads=limit))
 
 
-def _find_variant(manifest: Manifest, target: str, skipped: Mapping[str, str]) -> Variant:
+def find_variant(manifest: Manifest, target: str, skipped: Mapping[str, str]) -> Variant:
     variants = {variant.target: variant for variant in manifest.variants}
     # An artifact may hold a target that this version has no profile for.
     listed = isinstance(target, str) and (target in variants or target in skipped)

@@ -50,7 +50,7 @@ def initialize(
 
     lasting = {index for index in variant.entry_buffers() if variant.buffers[index].kind != "arena"}
     check_launches(variant.init.launches, SizeValues({}), device.info)
-    chunks = list(_split(variant.init.launches, sizes))
+    chunks = list(split_init(variant.init.launches, sizes))
     last_use = {index: chunk for chunk in chunks for launch in chunk for index in launch.buffers}
     for chunk in chunks:
         used = {index for launch in chunk for index in launch.buffers}
@@ -66,7 +66,8 @@ def initialize(
         raise fault_error(variant.init.faults, code)
 
 
-def _split(launches: Sequence[Launch], sizes: Sequence[int]) -> Iterator[list[Launch]]:
+def split_init(launches: Sequence[Launch], sizes: Sequence[int]) -> Iterator[list[Launch]]:
+    """The launches of each submission. `sizes` are the buffers' bytes."""
     chunk: list[Launch] = []
     seen: set[int] = set()
     total = 0

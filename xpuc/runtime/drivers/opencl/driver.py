@@ -154,7 +154,7 @@ _LIBRARY = "intelocl64.dll" if sys.platform == "win32" else "libintelocl.so"
 _FOLDER = "Library/bin" if sys.platform == "win32" else "lib"
 
 _OPTIONS = "CL_CONFIG_LLVM_OPTIONS"
-_WORKAROUNDS = {
+WORKAROUNDS = {
     # With AVX-512, this pass gets a constant of all ones wrong when it moves int64 work to vectors.
     "2026.2": ["-disable-x86-scalar-to-vector"],
 }
@@ -198,14 +198,14 @@ def load_cpu_runtime() -> ctypes.CDLL:
 
 def _apply_workarounds() -> None:
     release = _installed_release()
-    if release not in _WORKAROUNDS:
+    if release not in WORKAROUNDS:
         warn_once(
-            f"xpuc: Intel's CPU runtime is {release}, and xpuc knows the faults of {', '.join(_WORKAROUNDS)} "
+            f"xpuc: Intel's CPU runtime is {release}, and xpuc knows the faults of {', '.join(WORKAROUNDS)} "
             f"only; check its results with `xpuc verify`, or {INSTALL_HINT}"
         )
         return
     options = os.environ.get(_OPTIONS, "").split()
-    os.environ[_OPTIONS] = " ".join(options + [each for each in _WORKAROUNDS[release] if each not in options])
+    os.environ[_OPTIONS] = " ".join(options + [each for each in WORKAROUNDS[release] if each not in options])
 
 
 def _installed_release() -> str:

@@ -1,0 +1,48 @@
+/* All that the library needs beyond C11. Another operating system takes another platform.c. */
+#pragma once
+
+#include <stdio.h>
+
+#include "support.h"
+
+extern const char LEVEL_ZERO_LOADER[], OPENCL_LOADER[], CPU_RUNTIME[];
+
+/* It stays loaded, since a driver's threads outlive its contexts. */
+int load_library(const char *name, void **library);
+/* Fills a struct of function pointers, in the order of `names`, which ends with NULL. */
+int load_functions(void *library, const char *const *names, void *functions);
+
+/* Calls `consider` with each folder that may hold the CPU runtime, until it returns true. */
+bool search_library_folders(bool (*consider)(const char *folder, void *context), void *context);
+/* Whether a file in `folder` matches a pattern with `*`. */
+bool has_match(const char *folder, const char *pattern);
+
+int open_file(const char *path, FILE **file, Size *nbytes);
+bool read_at(FILE *file, Size offset, void *into, Size nbytes);
+/* Makes the folders that lead to a file, for this user alone. */
+void make_parents(char *path);
+/* Where the user's caches are. `folder` is a text of MESSAGE_BYTES. */
+bool find_cache_home(char *folder);
+
+void set_variable(const char *name, const char *value);
+/* A checksum of the environment variables whose names start with `prefix`, in any order. */
+uint64_t checksum_variables(const char *prefix);
+int draw_random(uint64_t *value);
+long process_id(void);
+
+typedef struct Mutex Mutex;
+Mutex *create_mutex(void);
+/* For what the whole process shares. */
+Mutex *process_mutex(void);
+void lock_mutex(Mutex *mutex);
+void unlock_mutex(Mutex *mutex);
+void destroy_mutex(Mutex *mutex);
+
+/* Calls `job` with each number below `count`, on all cores. Gives the first failure, with its message. */
+int run_together(int (*job)(void *context, size_t number), void *context, size_t count);
+/* The system's function that offers a thread's core to others. */
+intptr_t yield_address(void);
+
+/* A program that was linked with -ffast-math flushes denormals, and kernels on its threads must not. */
+unsigned use_default_floats(void);
+void restore_floats(unsigned mode);
