@@ -8,6 +8,7 @@ import torch
 
 from benchmarks import (
     batching,
+    c_export,
     compilation,
     cpu,
     diffusion,
@@ -90,6 +91,12 @@ def others_command(models: tuple[str, ...]) -> None:
 
 for _part in (startup, overhead, growth, dynamic, emulator):
     main.command(_part.__name__.removeprefix("benchmarks."), help=_part.__doc__)(_part.run)
+
+
+@main.command("c-export", help=c_export.__doc__)
+@_kept
+def c_export_command(folder: Path) -> None:
+    c_export.run(folder / "c-export")
 
 
 _words = click.argument("words", nargs=-1)

@@ -36,7 +36,7 @@ y = xpuc.load_compiled("model.xpu", device="cpu")(x)""",
 }
 
 
-class _Logits(torch.nn.Module):
+class Logits(torch.nn.Module):
     """A plain tensor for a result, so that PyTorch's side need not import `transformers`."""
 
     def __init__(self, module: torch.nn.Module) -> None:
@@ -51,7 +51,7 @@ def run() -> None:
     case = pretrained("resnet-50")
     print("From process start to the first result on the CPU, with warm caches and the default targets.\n")
     print_row("Model", "torch.export.load, s", "xpuc, s", "Sooner", header=True)
-    compare("resnet-50", _Logits(case.module).eval(), case.inputs["pixel_values"])
+    compare("resnet-50", Logits(case.module).eval(), case.inputs["pixel_values"])
 
 
 def compare(name: str, module: torch.nn.Module, x: torch.Tensor) -> None:

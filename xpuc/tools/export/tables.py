@@ -56,7 +56,8 @@ class ModelTables:
     def write(self, file: BinaryIO, data_name: str) -> str:
         """Write the data file, and give the C."""
         source, library = self._source, find_library()
-        playing = self._kernel(Kernel("", player.ENTRY.decode(), 1, 0, ""), player.read_module())
+        spirv, entry = player.read_module(), self._data.text(player.ENTRY.decode())
+        playing = syntax.record(id=_id_of(spirv), spirv=self._data.span(spirv), entry=entry, group_size=1)
         products = [
             syntax.row(f"{device_id:#x}", place, device_id not in family.other_chips)
             for place, family in enumerate(FAMILIES)
@@ -201,10 +202,9 @@ class ModelTables:
 
     def _describe_module(self, spirv: bytes) -> tuple[str, str, str, bool]:
         """Its id, its spans as a kernel and as a function, and whether it has a barrier."""
-        digest = hashlib.sha256(spirv + player.CONVENTION.encode()).hexdigest()
         function = self._data.span(player.as_function(spirv)) if player.is_playable(spirv) else _NO_SPAN
         has_barrier = any(each.opcode == Op.ControlBarrier for each in instructions(spirv))
-        return f"0x{digest[:16]}u", self._data.span(spirv), function, has_barrier
+        return _id_of(spirv), self._data.span(spirv), function, has_barrier
 
     def _probe(self, variant: Variant, probe: Probe) -> str:
         left, right = probe_operands(probe)
@@ -218,6 +218,10 @@ class ModelTables:
         tables = address, self._source.table("Entry", "entries", [entry.row])
         spans = (self._data.span(each.tobytes()) for each in arrays)
         return syntax.row(syntax.string(probe.dtype), *tables, probe.rows, probe.depth, *spans)
+
+
+def _id_of(spirv: bytes) -> str:
+    return f"0x{hashlib.sha256(spirv + player.CONVENTION.encode()).hexdigest()[:16]}u"
 
 
 def _family_row(family: GpuFamily) -> str:

@@ -78,8 +78,9 @@ typedef struct {
  * caller has one way to release it. */
 struct Driver {
     const char *name;
-    /* Adds a DeviceInfo for each device. When there is none, the failure says why. */
-    int (*list)(List *devices);
+    /* Fills an empty list with DeviceInfos. When there is none, the failure says why. With `is_cpu_enough`,
+     * it may stop at Intel's CPU runtime, and spare the start of the GPUs' drivers. */
+    int (*list)(List *devices, bool is_cpu_enough);
     /* Also builds the kernels. `info` outlives the device. */
     int (*open)(const DeviceInfo *info, const Sources *sources, void **device);
     void (*close)(void *device);

@@ -20,7 +20,7 @@ typedef struct {
     Size allocated;
 } LevelZeroDevice;
 
-int list_level_zero_devices(List *devices);
+int list_level_zero_devices(List *devices, bool is_cpu_enough);
 int check_level_zero(uint32_t result, const char *function);
 #define ZE(function, ...) check_level_zero(ze.function(__VA_ARGS__), #function)
 

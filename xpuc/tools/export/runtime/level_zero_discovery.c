@@ -101,11 +101,11 @@ static int start_loader(void) {
     return OK;
 }
 
-int list_level_zero_devices(List *devices) {
+int list_level_zero_devices(List *devices, bool is_cpu_enough) {
+    (void)is_cpu_enough;
     TRY(start_loader());
     void *drivers[MOST_HANDLES], *handles[MOST_HANDLES];
     uint32_t driver_count = 0;
-    size_t first = devices->count;
     int found = 0;
     TRY(ZE(zeDriverGet, &driver_count, NULL));
     driver_count = (uint32_t)smaller(driver_count, MOST_HANDLES);
@@ -125,7 +125,7 @@ int list_level_zero_devices(List *devices) {
                 TRY(append_items(devices, &info, 1, sizeof info));
         }
     }
-    if (devices->count > first)
+    if (devices->count)
         return OK;
     return fail(NO_DEVICE, found ? "the driver is too old to read SPIR-V 1.2 (" NEWER_DRIVER ")"
                                  : "Level Zero found no GPU");

@@ -26,7 +26,7 @@ typedef struct {
     int kernel_count;
 } OpenCLDevice;
 
-int list_opencl_devices(List *devices);
+int list_opencl_devices(List *devices, bool is_cpu_enough);
 int check_opencl(int32_t status, const char *function);
 #define CL(function, ...) check_opencl(device->cl->function(__VA_ARGS__), #function)
 

@@ -9,7 +9,6 @@ enum {
     CL_OUT_OF_RESOURCES = -5,
     CL_OUT_OF_HOST_MEMORY = -6,
     CL_DEVICE_NOT_AVAILABLE = -2,
-    CL_PLATFORM_NAME = 0x0902,
     CL_DEVICE_TYPE_CPU = 2,
     CL_DEVICE_TYPE_GPU = 4,
     CL_DEVICE_TYPE = 0x1000,
@@ -44,7 +43,6 @@ enum {
 /* clang-format off */
 #define OPENCL_FUNCTIONS(F) \
     F(int32_t, clGetPlatformIDs, uint32_t, void **, uint32_t *) \
-    F(int32_t, clGetPlatformInfo, void *, ANSWER) \
     F(int32_t, clGetDeviceIDs, void *, uint64_t, uint32_t, void **, uint32_t *) \
     F(int32_t, clGetDeviceInfo, void *, ANSWER) \
     F(void *, clCreateContext, const void *, uint32_t, void *const *, void *, void *, int32_t *) \

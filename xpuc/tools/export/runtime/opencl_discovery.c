@@ -112,11 +112,11 @@ static DeviceInfo describe(OpenCL *cl, void *device) {
     return info;
 }
 
-static int add_devices(OpenCL *cl, List *devices, size_t first) {
+static int add_devices(OpenCL *cl, List *devices) {
     void *platforms[MOST_HANDLES], *handles[MOST_HANDLES];
     uint32_t platform_count = 0;
     /* The loader lists Intel's CPU runtime too, where someone has registered it. */
-    bool has_cpu_runtime = devices->count > first;
+    bool has_cpu_runtime = devices->count;
     if (cl->clGetPlatformIDs(MOST_HANDLES, platforms, &platform_count))
         return OK;
     for (Size p = 0; p < smaller(platform_count, MOST_HANDLES); p++) {
@@ -132,27 +132,26 @@ static int add_devices(OpenCL *cl, List *devices, size_t first) {
             if (info.threads && !knows_cpu_runtime)
                 print_warning("Intel's CPU runtime is %s, whose faults xpuc does not know; check its results",
                               info.version);
-            snprintf(info.label, sizeof info.label, "opencl:%d", (int)(devices->count - first));
+            snprintf(info.label, sizeof info.label, "opencl:%d", (int)devices->count);
             TRY(append_items(devices, &info, 1, sizeof info));
         }
     }
     return OK;
 }
 
-int list_opencl_devices(List *devices) {
+int list_opencl_devices(List *devices, bool is_cpu_enough) {
 #define NAME(result, name, ...) #name,
     static const char *const names[] = {OPENCL_FUNCTIONS(NAME) NULL};
     static int (*const loads[])(void **) = {load_cpu_runtime, load_system_loader};
     static OpenCL libraries[COUNT(loads)];
 
     char reasons[MESSAGE_BYTES] = "no OpenCL device takes SPIR-V";
-    size_t first = devices->count;
-    for (size_t i = 0; i < COUNT(loads); i++) {
+    for (size_t i = 0; i < COUNT(loads) && !(is_cpu_enough && devices->count); i++) {
         void *library;
         if (!libraries[i].clFinish && (loads[i](&library) || load_functions(library, names, &libraries[i])))
             append_text(reasons, "; %s", last_message());
         else
-            TRY(add_devices(&libraries[i], devices, first));
+            TRY(add_devices(&libraries[i], devices));
     }
-    return devices->count > first ? OK : fail(NO_DEVICE, "%s", reasons);
+    return devices->count ? OK : fail(NO_DEVICE, "%s", reasons);
 }

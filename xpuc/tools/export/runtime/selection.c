@@ -100,7 +100,7 @@ static int rank_device(const DeviceInfo *info) {
 }
 
 /* A driver's devices, best first. */
-static int list_devices(const Driver *driver, List *devices) {
+static int list_devices(const Driver *driver, bool is_cpu_enough, List *devices) {
     /* Drivers do not survive a fork: their threads are gone, and their handles are still the parent's. */
     static long started_in;
     if (started_in && started_in != process_id())
@@ -108,7 +108,7 @@ static int list_devices(const Driver *driver, List *devices) {
                     "a driver was started before this process was forked, and cannot be used here\n"
                     "hint: fork first, and open the model in each process");
     lock_mutex(process_mutex());
-    int status = driver->list(devices);
+    int status = driver->list(devices, is_cpu_enough);
     if (!status && !started_in)
         started_in = process_id();
     unlock_mutex(process_mutex());
@@ -203,7 +203,7 @@ int select_device(const char *name, DeviceInfo *device, const Variant **variant)
         if (request.driver && request.driver != drivers[i])
             continue;
         List devices = {0};
-        int status = list_devices(drivers[i], &devices);
+        int status = list_devices(drivers[i], strcmp(request.label, "cpu") == 0, &devices);
         if (status)
             append_text(reasons, "\n  %s: %s", drivers[i]->name, last_message());
         *variant = status ? NULL : choose_device(&devices, &request, device, reasons);
