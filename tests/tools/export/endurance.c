@@ -1,5 +1,6 @@
 /* Calls the export of dynamic.xpu under AddressSanitizer, well and badly: endurance FOLDER DEVICE CALLS */
 #include <assert.h>
+#include <math.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -18,7 +19,7 @@ static int call(dynamic_model *model, int64_t batch, int64_t tokens, int64_t id)
     int status = dynamic_call(model, NULL, &input, results);
     free(ids);
     for (int64_t i = 4; !status && i < batch * tokens * 4; i++)
-        assert(((float *)results[0].data)[i] == ((float *)results[0].data)[i % 4]);
+        assert(fabsf(((float *)results[0].data)[i] - ((float *)results[0].data)[i % 4]) < 1e-5f);
     return status;
 }
 

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "platform.h"
 #include "program.h"
 
 /* A loop's stretch ends with the iteration that reaches so many steps. */
@@ -47,17 +48,27 @@ int end_iteration(Executor *e) {
     return e->stretch_steps < MOST_UNROLLED ? check_defined(e) : submit(e, false);
 }
 
+static int fill_if_new(void *executor, size_t index) {
+    Executor *e = executor;
+    const Buffer *buffer = &e->variant->buffers[index];
+    bool is_new = buffer->first_part == e->part && buffer->kind != ARENA && buffer->kind != DERIVED;
+    return is_new ? fill_buffer(e, (int)index) : OK;
+}
+
 /* Most weights are read once, by the launch that packs them. Bringing each just before that and freeing it
  * just after keeps the device's peak near one copy of the model. */
 int submit_part(Executor *e) {
     const Buffer *buffers = e->variant->buffers;
-    for (int i = 0; i < e->inbox; i++) {
-        if (buffers[i].first_part != e->part)
-            continue;
-        TRY(allocate_buffer(e, i, buffers[i].nbytes));
-        if (buffers[i].kind != ARENA && buffers[i].kind != DERIVED)
-            TRY(fill_buffer(e, i));
-    }
+    for (int i = 0; i < e->inbox; i++)
+        if (buffers[i].first_part == e->part)
+            TRY(allocate_buffer(e, i, buffers[i].nbytes));
+    /* On a processor the weights are read straight into their buffers. Otherwise all pass through the inbox.
+     */
+    if (e->info.threads > 1)
+        TRY(run_together(fill_if_new, e, (size_t)e->inbox));
+    else
+        for (int i = 0; i < e->inbox; i++)
+            TRY(fill_if_new(e, (size_t)i));
     TRY(submit(e, false));
     forget_recordings(e);
     for (int i = 0; i < e->inbox; i++)

@@ -24,6 +24,8 @@ typedef struct {
     /* The variant's, and then the player. */
     OpenCLKernel *kernels;
     int kernel_count;
+    /* Then no buffer needs to be known to OpenCL. */
+    bool has_only_functions;
 } OpenCLDevice;
 
 int list_opencl_devices(List *devices, bool is_cpu_enough);

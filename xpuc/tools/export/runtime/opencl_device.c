@@ -93,8 +93,8 @@ static int build_program(OpenCLDevice *device, const Kernel *source, const char 
 
 static int allocate(void *opened, Size nbytes, bool is_for_transfers, Memory *memory) {
     OpenCLDevice *device = opened;
-    if (is_for_transfers)
-        return (memory->host = aligned_alloc(ALIGNMENT, (size_t)nbytes)) ? OK : lack_memory();
+    if (is_for_transfers || device->has_only_functions)
+        return (memory->host = allocate_aligned(nbytes)) ? OK : lack_memory();
     int32_t result;
     memory->handle =
         device->cl->clCreateBuffer(device->context, CL_MEM_READ_WRITE, (size_t)nbytes, NULL, &result);
@@ -114,23 +114,42 @@ static void release(void *opened, Memory *memory) {
     if (memory->handle)
         device->cl->clReleaseMemObject(memory->handle);
     else
-        free(memory->host);
+        free_aligned(memory->host);
+}
+
+/* With `is_local`, Intel's CPU runtime runs its commands on the calling thread. */
+static int create_queue(OpenCLDevice *device, bool is_local, void **queue) {
+    uint64_t properties[] = {CL_QUEUE_PROPERTIES, is_local ? CL_QUEUE_THREAD_LOCAL_EXEC_ENABLE_INTEL : 0, 0};
+    int32_t result;
+    *queue = device->cl->clCreateCommandQueueWithProperties(device->context, device->info->handle, properties,
+                                                            &result);
+    return check_opencl(result, "clCreateCommandQueueWithProperties");
+}
+
+static int ask_address(OpenCLDevice *device, OpenCLKernel *kernel, void **queue, void **answer,
+                       void **instance) {
+    int32_t result;
+    size_t one = 1, nbytes = sizeof kernel->function;
+    TRY(create_queue(device, true, queue));
+    *answer = device->cl->clCreateBuffer(device->context, CL_MEM_READ_WRITE, nbytes, NULL, &result);
+    TRY(check_opencl(result, "clCreateBuffer"));
+    *instance = device->cl->clCreateKernel(kernel->program, kernel->entry, &result);
+    TRY(check_opencl(result, "clCreateKernel"));
+    TRY(CL(clSetKernelArg, *instance, 0, sizeof *answer, answer));
+    TRY(CL(clEnqueueNDRangeKernel, *queue, *instance, 1, NULL, &one, &one, NO_EVENTS));
+    return CL(clEnqueueReadBuffer, *queue, *answer, true, 0, nbytes, &kernel->function, NO_EVENTS);
 }
 
 /* The kernel of a function only stores that function's address. */
-static int find_function(OpenCLDevice *device, OpenCLKernel *kernel, const Memory *answer) {
-    int32_t result;
-    void *instance = device->cl->clCreateKernel(kernel->program, kernel->entry, &result);
-    TRY(check_opencl(result, "clCreateKernel"));
-    size_t one = 1;
-    int status = CL(clSetKernelArg, instance, 0, sizeof answer->handle, &answer->handle);
-    if (!status)
-        status = CL(clEnqueueNDRangeKernel, device->queue, instance, 1, NULL, &one, &one, NO_EVENTS);
-    if (!status)
-        status = CL(clFinish, device->queue);
-    device->cl->clReleaseKernel(instance);
-    if (!status)
-        memcpy(&kernel->function, answer->host, sizeof kernel->function);
+static int find_function(OpenCLDevice *device, OpenCLKernel *kernel) {
+    void *queue = NULL, *answer = NULL, *instance = NULL;
+    int status = ask_address(device, kernel, &queue, &answer, &instance);
+    if (instance)
+        device->cl->clReleaseKernel(instance);
+    if (answer)
+        device->cl->clReleaseMemObject(answer);
+    if (queue)
+        device->cl->clReleaseCommandQueue(queue);
     return status;
 }
 
@@ -153,8 +172,9 @@ static int build_kernel(void *context, size_t number) {
         return lack_memory();
     strcpy(kernel->entry, entry);
     kernel->group_size = source->group_size;
-    return build_program(build->device, source, sources->code, is_function(build->device, source),
-                         &kernel->program);
+    bool as_function = is_function(build->device, source);
+    TRY(build_program(build->device, source, sources->code, as_function, &kernel->program));
+    return as_function ? find_function(build->device, kernel) : OK;
 }
 
 static int open_device(const DeviceInfo *info, const Sources *sources, void **opened) {
@@ -164,25 +184,16 @@ static int open_device(const DeviceInfo *info, const Sources *sources, void **op
     device->cl = info->parent;
     device->info = info;
     device->kernel_count = sources->count + (info->threads > 1);
+    device->has_only_functions = info->threads;
+    for (int i = 0; i < sources->count; i++)
+        device->has_only_functions &= is_function(device, &sources->kernels[i]);
 
     int32_t result;
     device->context = device->cl->clCreateContext(NULL, 1, &info->handle, NULL, NULL, &result);
     TRY(check_opencl(result, "clCreateContext"));
     /* Otherwise a second thread would spin beside the one that works. */
-    uint64_t properties[] = {CL_QUEUE_PROPERTIES,
-                             info->threads == 1 ? CL_QUEUE_THREAD_LOCAL_EXEC_ENABLE_INTEL : 0, 0};
-    device->queue =
-        device->cl->clCreateCommandQueueWithProperties(device->context, info->handle, properties, &result);
-    TRY(check_opencl(result, "clCreateCommandQueueWithProperties"));
-    TRY(run_together(build_kernel, &(Build){device, sources}, (size_t)device->kernel_count));
-
-    Memory answer = {0};
-    int status = allocate(device, ALIGNMENT, false, &answer);
-    for (int i = 0; !status && i < sources->count; i++)
-        if (is_function(device, &sources->kernels[i]))
-            status = find_function(device, &device->kernels[i], &answer);
-    release(device, &answer);
-    return status;
+    TRY(create_queue(device, info->threads == 1, &device->queue));
+    return run_together(build_kernel, &(Build){device, sources}, (size_t)device->kernel_count);
 }
 
 static void close_device(void *opened) {

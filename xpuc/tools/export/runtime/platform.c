@@ -1,5 +1,5 @@
 /* For POSIX. */
-#define _POSIX_C_SOURCE 200809L
+#define _DEFAULT_SOURCE
 
 #include "platform.h"
 
@@ -12,6 +12,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 #ifdef __SSE__
@@ -68,6 +69,23 @@ bool has_match(const char *folder, const char *pattern) {
     bool matches = glob(whole, 0, NULL, &found) == 0;
     globfree(&found);
     return matches;
+}
+
+void *allocate_aligned(Size nbytes) {
+    enum { HUGE_PAGE = 2 << 20 };
+    void *memory;
+    if (posix_memalign(&memory, nbytes < HUGE_PAGE ? ALIGNMENT : HUGE_PAGE, (size_t)nbytes))
+        return NULL;
+#ifdef MADV_HUGEPAGE
+    /* Faults on small pages would take as long as reading the weights. */
+    if (nbytes >= HUGE_PAGE)
+        madvise(memory, (size_t)nbytes / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+#endif
+    return memory;
+}
+
+void free_aligned(void *memory) {
+    free(memory);
 }
 
 int open_file(const char *path, FILE **file, Size *nbytes) {

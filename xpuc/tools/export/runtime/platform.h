@@ -17,6 +17,10 @@ bool search_library_folders(bool (*consider)(const char *folder, void *context),
 /* Whether a file in `folder` matches a pattern with `*`. */
 bool has_match(const char *folder, const char *pattern);
 
+/* At a multiple of ALIGNMENT, which `nbytes` is too, or NULL. */
+void *allocate_aligned(Size nbytes);
+void free_aligned(void *memory);
+
 int open_file(const char *path, FILE **file, Size *nbytes);
 bool read_at(FILE *file, Size offset, void *into, Size nbytes);
 /* Makes the folders that lead to a file, for this user alone. */
