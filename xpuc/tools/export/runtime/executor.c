@@ -55,13 +55,31 @@ static int fill_if_new(void *executor, size_t index) {
     return is_new ? fill_buffer(e, (int)index) : OK;
 }
 
-/* Most weights are read once, by the launch that packs them. Bringing each just before that and freeing it
- * just after keeps the device's peak near one copy of the model. */
-int submit_part(Executor *e) {
+/* A buffer that this part makes takes over one of its size that the last part was done with, since fresh
+ * pages cost as much as reading a weight does. The others of those are freed. */
+static int exchange_buffers(Executor *e) {
     const Buffer *buffers = e->variant->buffers;
+    for (int old = 0; old < e->inbox; old++) {
+        if (buffers[old].last_part + 1 != e->part)
+            continue;
+        for (int i = 0; i < e->inbox && e->memory[old].nbytes; i++)
+            if (buffers[i].first_part == e->part && buffers[i].nbytes == buffers[old].nbytes &&
+                !e->memory[i].nbytes) {
+                e->memory[i] = e->memory[old];
+                e->memory[old] = (Memory){0};
+            }
+        release_buffer(e, old);
+    }
     for (int i = 0; i < e->inbox; i++)
-        if (buffers[i].first_part == e->part)
+        if (buffers[i].first_part == e->part && !e->memory[i].nbytes)
             TRY(allocate_buffer(e, i, buffers[i].nbytes));
+    return OK;
+}
+
+/* Most weights are read once, by the launch that packs them. Bringing each just before that and freeing it
+ * just after keeps the device's peak near one copy of the model. The last part launches nothing. */
+int submit_part(Executor *e) {
+    TRY(exchange_buffers(e));
     /* On a processor the weights are read straight into their buffers. Otherwise all pass through the inbox.
      */
     if (e->info.threads > 1)
@@ -71,9 +89,6 @@ int submit_part(Executor *e) {
             TRY(fill_if_new(e, (size_t)i));
     TRY(submit(e, false));
     forget_recordings(e);
-    for (int i = 0; i < e->inbox; i++)
-        if (buffers[i].last_part == e->part)
-            release_buffer(e, i);
     e->part++;
     return OK;
 }
