@@ -2,7 +2,7 @@
 
 Every call goes to both, and must give the same bits or fail in both. As a plugin, it does so for any tests:
 
-    pytest -p tests.helpers.c_twins tests/compiler/ops
+    pytest -p tests.helpers.c_twins tests/compiler/operators
 """
 
 from collections import Counter

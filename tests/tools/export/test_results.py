@@ -12,10 +12,11 @@ import torch
 import xpuc
 from tests.helpers import c_twins, level_zero
 from tests.helpers.c_export import BAD_ARGUMENT, MODEL_FAULT, CError, Library, assert_same_bits
-from tests.runtime.models import sequence, signature, vector
+from tests.runtime.models import counting, sequence, signature, vector
 from tests.tools.export.conftest import RELEASED
 from xpuc.format.dtypes import DTYPES
 from xpuc.format.manifest import Buffer, Check, Layout, Let, Program, Read, Symbol, TensorSpec, Tree, While
+from xpuc.runtime.execution.interpreter import MOST_UNROLLED
 
 DEVICES = ("cpu", "level_zero")
 
@@ -54,6 +55,24 @@ def test_released_artifacts(compared, name, device):
                 model(*inputs)
             model.reset()
     assert compared == {"results": 2 * len(calls)}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("level_zero", marks=pytest.mark.slow)])
+def test_slices_submissions_and_long_loops(compared, device):
+    """On `cpu` the kernels for GPUs are launched one by one. A GPU takes these launches for long ones."""
+    artifact = xpuc.Artifact.load(RELEASED / "dynamic.xpu")
+    variant = artifact.manifest.variants[1]
+    program = variant.programs["main"].map_launches(lambda launch: replace(launch, work=2**38))
+    first = replace(variant.programs["main"].launches[0], barrier=True)
+    times = ("*", MOST_UNROLLED + 9, ("fequal", "tokens", 1))
+    looping = replace(program, instructions=(*counting(times, first), *program.instructions))
+    variants = (replace(variant, programs={"main": looping}),)
+    with xpuc.load_compiled(
+        replace(artifact, manifest=replace(artifact.manifest, variants=variants)), device
+    ) as model:
+        for shape in ((8, 300), (2, 1)):
+            model(np.random.default_rng(0).integers(10, size=shape))
+    assert compared == {"results": 2}
 
 
 @pytest.mark.slow
@@ -170,16 +189,14 @@ def test_shapes_checks_and_hostile_names(tmp_path):
         layouts=(Layout(1, (1, HOSTILE)),),
         data_symbols=(Symbol("int", 0, None),),
     )
-    counting = Let("int", 0), While(("fless", "int", HOSTILE), (Let("int", ("+", "int", 1)),))
+    loop = Let("int", 0), While(("fless", "int", HOSTILE), (Let("int", ("+", "int", 1)),))
     linear = signature(
         [vector("x", ("+", ("*", 3, "n"), 2))],
         [],
         result=Tree("size", size="n"),
         symbols=(Symbol("n", 0, None),),
     )
-    artifact = host_only(
-        **{HOSTILE: (odd, (*counting, Check("int", "<", 7, HOSTILE))), "linear": (linear, ())}
-    )
+    artifact = host_only(**{HOSTILE: (odd, (*loop, Check("int", "<", 7, HOSTILE))), "linear": (linear, ())})
     artifact.save(path := tmp_path / "3d * modèle.v2.xpu")
     library = Library(path, tmp_path / "a [folder]")
     assert library.name == "model_3d_mod_le_v2"

@@ -110,6 +110,16 @@ def test_intels_driver_takes_the_native_binaries(released, tmp_path):
     assert not list(tmp_path.glob("cache/c/*"))
 
 
+@pytest.mark.slow
+def test_intels_driver_takes_it_through_opencl(released, tmp_path):
+    folder, root = released("dynamic").folder, level_zero.current_driver()
+    program = link(folder, "dynamic", tmp_path / "example", folder / "dynamic_example.c")
+    command = [*level_zero.python_with_driver(root)[:-1], program, folder, "opencl"]
+    environment = level_zero.simulated_dg2_environment() | level_zero.opencl_variables(root)
+    done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.startswith("ran intel-gpu on opencl:1"), done.stderr
+
+
 def test_the_cpu_runtime_is_told_by_its_files():
     assert RUNTIME_FILES.keys() == WORKAROUNDS.keys()
     assert any((find_library().parent / name).exists() for name in RUNTIME_FILES.values())

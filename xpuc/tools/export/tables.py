@@ -9,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from xpuc.format.artifact import Artifact, gather_weights
-from xpuc.format.dtypes import DTYPES, Array, as_bytes, count_bytes
+from xpuc.format.dtypes import DTYPES, Array, count_bytes
 from xpuc.format.manifest import MAIN, Kernel, Probe, Variant, Weight
 from xpuc.format.sizes import evaluate_or_zero
 from xpuc.format.spirv import Op, instructions
@@ -184,7 +184,7 @@ class ModelTables:
         """The kind of a weight's buffer, and what fills it."""
         if weight.name == RANDOM_STATE.name:
             return "RANDOM_STATE", syntax.NONE
-        if weight.mutable and not as_bytes(read(weight.name)).any():
+        if weight.name in self._manifest.zeros:
             return "STATE", syntax.NONE
         place = self._data.weight((read, weight), lambda: as_stored(read(weight.name), weight))
         return "STATE" if weight.mutable else "CONSTANT", place

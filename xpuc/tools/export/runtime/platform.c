@@ -25,6 +25,11 @@ const char LEVEL_ZERO_LOADER[] = "libze_loader.so.1", OPENCL_LOADER[] = "libOpen
            CPU_RUNTIME[] = "libintelocl.so";
 
 int load_library(const char *name, void **library) {
+#ifdef __SANITIZE_ADDRESS__
+    /* Intel's GPU driver loads its parts with RTLD_DEEPBIND, for which AddressSanitizer ends the process. */
+    setenv("NEOReadDebugKeys", "1", 0);
+    setenv("DisableDeepBind", "1", 0);
+#endif
     *library = dlopen(name, RTLD_NOW | RTLD_LOCAL);
     return *library ? OK : fail(NO_DEVICE, "cannot load %s (%s)", name, dlerror());
 }
