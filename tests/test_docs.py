@@ -28,6 +28,7 @@ import xpuc
 import xpuc.serving
 from benchmarks import chart
 from tests.compiler.loading.test_scripted_control_flow import Halving
+from tests.helpers import gguf_files, onnx_files
 from tests.helpers.adapters import save_adapter
 from tests.helpers.diffusion import tiny_pipeline
 from tests.helpers.emulator import require_emulator
@@ -55,6 +56,7 @@ from xpuc.compiler.frontend.decompositions import COMPOSITE_RULES
 from xpuc.compiler.loading import load
 from xpuc.format import manifest, pipelines
 from xpuc.passes.order import PASSES
+from xpuc.pipelines.base import Pipeline
 from xpuc.pipelines.language.generation import Generation
 from xpuc.targets.profiles import DEFAULT_TARGETS, TARGETS
 from xpuc.tools import self_test
@@ -291,6 +293,34 @@ def test_page_adapters(run_page):
         assert "".join(model.generate("Hello", max_new_tokens=8)) in printed
 
 
+def test_page_onnx(run_page):
+    encoder = """
+    g (int64[batch, tokens] input_ids, int64[batch, tokens] attention_mask)
+    => (float[batch, tokens, 8] last_hidden_state) <int64[1] last = {-1}> {
+        rows = Gather(table, input_ids)
+        mask = Cast<to = 1>(attention_mask)
+        column = Unsqueeze(mask, last)
+        last_hidden_state = Mul(rows, column)
+    }"""
+    search = "g (int32[1, n] x) => (int32[1, ?] y) { [search] y = com.microsoft.BeamSearch(x) }"
+    onnx_files.saved(encoder, "encoder.onnx", table=onnx_files.floats(30, 8))
+    onnx_files.saved(search, "search.onnx")
+    assert "agrees with ONNX Runtime" in run_page().printed
+    ids = np.array([[3, 1, 4]])
+    found = compiled("short.xpu", ids, np.ones_like(ids))["last_hidden_state"]
+    assert_close(found, onnx_files.floats(30, 8)[ids])
+
+
+@pytest.mark.slow
+def test_page_gguf(run_page):
+    gguf_files.write("model.gguf", *gguf_files.contents()[:2])
+    run_page()
+    assert xpuc.Artifact.load("model.xpu").weights["model.embed_tokens.stored_weight.codes"].shape == (
+        272,
+        128,
+    )
+
+
 def test_page_quantization(run_page):
     model, token = run_page()["model"], torch.tensor([7])
     assert Path("small.xpu").stat().st_size < sum(each.nbytes for each in model.parameters()) / 3
@@ -469,7 +499,8 @@ def members_of(kind):
     """A class's own public methods and properties, and the attributes that its `__init__` sets."""
     source = inspect.getsource(kind)
     stored = re.findall(r"self\.([a-z]\w*)(?=[\w., ]* = )", source)
-    own = [name for name in vars(kind) if not name.startswith("_")]
+    shared = vars(Pipeline) if issubclass(kind, Pipeline) else ()
+    own = [name for name in (*vars(kind), *shared) if not name.startswith("_")]
     declared = getattr(kind, "__dataclass_fields__", ())
     return [name for name in (*own, *stored) if name not in declared]
 

@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Any, TypeAlias
 
 from xpuc.pipelines.language.grammar import json_rule, text_rule
-from xpuc.pipelines.language.text import Marks, Tokenizer
+from xpuc.pipelines.tokenizer import Marks, Tokenizer
 from xpuc.support.errors import XpucError
 
 Render: TypeAlias = Callable[[list[dict[str, Any]], list[Any]], str]
@@ -73,7 +73,9 @@ class CallSyntax:
     """What stands between one call's arguments and the next one's name."""
 
     def write(self, name: str, arguments: object) -> str:
-        return f"{self.opening}{name}{self.middle}{json.dumps(arguments, ensure_ascii=False)}{self.closing}"
+        """OpenAI's clients hold the arguments as JSON already."""
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        return f"{self.opening}{name}{self.middle}{text}{self.closing}"
 
     def rule(self, tool: Tool, tokenizer: Tokenizer) -> str:
         before, after = (
@@ -206,10 +208,8 @@ class CallReader:
         calls = []
         for each in value if isinstance(value, list) else [value]:
             fields = each if isinstance(each, dict) else {}
-            name, arguments = (
-                fields.get(self._object[1]),
-                next((fields[k] for k in self._keys if k in fields), {}),
-            )
+            name = fields.get(self._object[1])
+            arguments: object = next((fields[key] for key in self._keys if key in fields), {})
             if not (isinstance(name, str) and name in self._names and isinstance(arguments, dict)):
                 return [], end
             calls.append(ToolCall(name, arguments))
