@@ -1,5 +1,5 @@
 /* For POSIX. */
-#define _DEFAULT_SOURCE
+#define _POSIX_C_SOURCE 200809L
 
 #include "platform.h"
 
@@ -12,7 +12,6 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 #ifdef __SSE__
@@ -77,16 +76,7 @@ bool has_match(const char *folder, const char *pattern) {
 }
 
 void *allocate_aligned(Size nbytes) {
-    enum { HUGE_PAGE = 2 << 20 };
-    void *memory;
-    if (posix_memalign(&memory, nbytes < HUGE_PAGE ? ALIGNMENT : HUGE_PAGE, (size_t)nbytes))
-        return NULL;
-#ifdef MADV_HUGEPAGE
-    /* Faults on small pages would take as long as reading the weights. */
-    if (nbytes >= HUGE_PAGE)
-        madvise(memory, (size_t)nbytes / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
-#endif
-    return memory;
+    return aligned_alloc(ALIGNMENT, (size_t)nbytes);
 }
 
 void free_aligned(void *memory) {
