@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from tests.helpers import eager
 from tests.helpers.emulator import assembly
 from tests.helpers.tiles import launched
-from xpuc.ir.coding import GROUPS
+from xpuc.format.quantization import GROUPS
 
 
 class SideBySide(nn.ModuleList):

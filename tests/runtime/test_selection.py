@@ -234,7 +234,7 @@ def test_a_gpu_that_no_variant_suits_is_passed_over_aloud(machine, caplog):
         ({"max_group_size": 32}, {}, "work-groups of 64"),
         ({"local_memory": 512}, {}, "1024 bytes of local memory"),
         ({"max_allocation": 8}, {}, "an allocation of 16 B for the weight 'bias'"),
-        ({"memory": 40}, {}, r"needs 48 B of memory, and the device has 40 B(?s:.*)precision='fp16'"),
+        ({"memory": 40}, {}, r"needs 48 B of memory, and the device has 40 B(?s:.*)for smaller inputs"),
     ],
 )
 def test_a_variant_that_cannot_run_never_reaches_the_driver(machine, device, variant, message):

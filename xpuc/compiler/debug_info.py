@@ -1,7 +1,10 @@
 """Recording what the compiler knows of each launch's results, for a variant's debug member."""
 
+import functools
+import hashlib
 from collections.abc import Iterator, Sequence
 
+import torch
 from msgspec.structs import replace
 from torch_mlir import ir
 
@@ -14,7 +17,7 @@ from xpuc.ir.functions import callee_of
 from xpuc.ir.ops import dtype_of, producer
 from xpuc.ir.origin import Origin, origins_of
 from xpuc.ir.shapes import Shapes
-from xpuc.ir.views import VIEWS
+from xpuc.ir.views import RESHAPES, VIEWS
 
 _CONVERSIONS = ("arith.truncf", "arith.extf")
 
@@ -51,7 +54,7 @@ def _shape_if(is_written: Expr, shape: Index) -> tuple[Size, ...]:
 def _describe(dispatch: Dispatch, result: ir.Value, in_program: ir.Value) -> LaunchResult:
     shapes, layout = dispatch.shapes, dispatch.layout(result)
     origins = set(origins_of(_computing_op(result, shapes)))
-    return LaunchResult(
+    described = LaunchResult(
         dtype_of(result),
         tuple(map(to_size, shapes.of(result))),
         tuple(layout.order),
@@ -60,6 +63,32 @@ def _describe(dispatch: Dispatch, result: ir.Value, in_program: ir.Value) -> Lau
         stacked=layout.stacked,
         is_partial=not origins.isdisjoint(_origins_of_readers(in_program, shapes)),
     )
+    if described.is_partial or not (origin := _pointwise_call(result, shapes)):
+        return described
+    # The file's folder is left out, since it differs between machines.
+    key = repr((origin.operator, origin.call, origin.site, described))
+    return replace(described, value=hashlib.blake2b(key.encode(), digest_size=6).hexdigest())
+
+
+def _pointwise_call(result: ir.Value, shapes: Shapes) -> Origin | None:
+    """The call whose op computes it. Such an operator has one result, which no target's passes rearrange."""
+    op = producer(result)
+    while op is not None and op.name in RESHAPES:
+        op = producer(op.operands[0])
+    if op is None or (op.name in VIEWS) or len(origins := origins_of(op)) != 1:
+        return None
+    if (source := _copied_operand(op, shapes)) is not None:
+        maps = shapes.generic(op).maps
+        return _pointwise_call(source, shapes) if all(each == maps[-1] for each in maps) else None
+    return origins[0] if origins[0].call and _is_pointwise(origins[0].operator) else None
+
+
+@functools.cache
+def _is_pointwise(operator: str) -> bool:
+    namespace, _, name = operator.partition(".")
+    packet = getattr(torch.ops.aten, name, None) if namespace == "aten" else None
+    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
+    return any(torch.Tag.pointwise in overload.tags for overload in overloads)
 
 
 def _origins_of_readers(value: ir.Value, shapes: Shapes) -> Iterator[Origin]:

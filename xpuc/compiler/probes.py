@@ -6,7 +6,7 @@ from typing import Literal
 from torch_mlir import ir
 from torch_mlir.dialects import arith
 
-from xpuc.ir.coding import GROUPS
+from xpuc.format.quantization import GROUPS
 from xpuc.ir.dialect import PROBE, ValueAttributes
 from xpuc.ir.dispatches import dispatches_of
 from xpuc.ir.element_types import convert

@@ -1,6 +1,6 @@
 """A variant's debug member: the dtype, shape and layout of every launch's results, for `xpuc verify`.
 
-It is optional. Loading a model carries it along as bytes, and only tools decode it.
+It is optional. Loading a model carries it along as bytes, unless its layers are split between variants.
 """
 
 from typing import Any
@@ -29,6 +29,8 @@ class LaunchResult(msgspec.Struct, frozen=True, omit_defaults=True):
     """True if it is a step inside an operator, which a later launch completes."""
     stacked: int = 0
     """So many of the outermost dimensions lie outside the panels, which then cut the next one."""
+    value: str = ""
+    """If set, a result of this entry point that has the same, in any variant, can stand in for it."""
 
 
 class DebugInfo(msgspec.Struct, frozen=True):

@@ -11,6 +11,9 @@ from xpuc.format.manifest import Quantization
 from xpuc.support.errors import XpucError
 from xpuc.support.workers import run_together
 
+GROUPS = {8: 64, 4: 32}
+"""By the bits of a word's codes, how many of them a kernel takes together, and `quantize` gives one scale."""
+
 _PEAK_CODES = (-8, -7, -7.5, -8.5, -6.5)
 """Where a group's largest element may land in int4. Clipping it further costs more than finer steps gain."""
 

@@ -5,8 +5,7 @@ from typing import Literal
 
 import msgspec
 
-GROUPS = {8: 64, 4: 32}
-"""By the bits of a word's codes, how many of them a kernel takes together, and `quantize` gives one scale."""
+from xpuc.format.quantization import GROUPS
 
 FLOAT_CODES = {"float8_e4m3fn": (3, 7), "float8_e5m2": (2, 15)}
 """For each type, the bits of its mantissa and the bias of its exponent."""

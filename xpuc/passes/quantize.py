@@ -8,8 +8,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith, math
 
 from xpuc.format.manifest import Quantization
-from xpuc.format.quantization import stored_shapes
-from xpuc.ir.coding import GROUPS
+from xpuc.format.quantization import GROUPS, stored_shapes
 from xpuc.ir.dialect import ValueAttributes
 from xpuc.ir.element_types import convert
 from xpuc.ir.expansions import Expansion, make_expansion

@@ -1,11 +1,14 @@
 """Loading an artifact onto a device."""
 
 from xpuc.format.artifact import Artifact
+from xpuc.format.manifest import DECODE
 from xpuc.format.pipelines import Diffusion, Embedding, Language, PipelineSettings, Speech, Training
 from xpuc.format.weights import Checkpoint, with_adapter
 from xpuc.pipelines.training import TrainingModel
 from xpuc.runtime.model import CompiledModel, device_of
 from xpuc.runtime.placement import place
+from xpuc.runtime.selection import requested_device
+from xpuc.runtime.splitting.model import SplitModel, place_layers
 from xpuc.support.errors import HostMemoryError, XpucError
 from xpuc.support.files import PathLike, hub_name
 
@@ -51,7 +54,7 @@ def load_compiled(
         device: `level_zero[:N]` (or `xpu[:N]`), `vulkan[:N]`, `opencl[:N]`, `cpu`, `emulator:dg2` or
             `emulator:bmg`. The default is `XPUC_DEVICE`, and then the first to suit of: discrete Intel
             GPU, integrated Intel GPU, other GPU, CPU. A loaded model stands for its device, and the two
-            can then exchange `DeviceTensor`s.
+            can then exchange `DeviceTensor`s. A list such as `xpu:0,xpu:1` splits a language model's layers.
         target: The variant to run, instead of the best that the device can.
         weights: To use instead of the artifact's own: a safetensors file, a folder from `save_pretrained`
             or the index of its shards, or a mapping such as `model.state_dict()`.
@@ -62,10 +65,16 @@ def load_compiled(
     """
     if threads is not None and isinstance(device, CompiledModel):
         raise XpucError("models that share a device share its threads", "give `threads` to the first of them")
-    name, shared = (device.device, device_of(device)) if isinstance(device, CompiledModel) else (device, None)
+    name, shared = (
+        device_of(device) if isinstance(device, CompiledModel) else (requested_device(device), None)
+    )
     try:
         artifact, _ = open_artifact(path)
-        placement = place(artifact, name, target, with_adapter(weights, adapter), seed, threads)
+        checkpoint = with_adapter(weights, adapter)
+        if name and "," in name and DECODE in artifact.manifest.signatures:
+            stages = place_layers(artifact, name.split(","), target, checkpoint, seed, threads)
+            return SplitModel(artifact.manifest, stages)
+        placement = place(artifact, name, target, checkpoint, seed, threads)
     except MemoryError as error:
         raise HostMemoryError.of(error) from error
     kind = TrainingModel if Training.member in artifact.modules else CompiledModel

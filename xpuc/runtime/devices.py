@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from xpuc.runtime import drivers
 from xpuc.runtime.drivers.native import check_driver, note_start
-from xpuc.runtime.drivers.protocol import DeviceInfo, TimingDevice
+from xpuc.runtime.drivers.protocol import BudgetingDriver, DeviceInfo, TimingDevice
 from xpuc.support import interrupts
 from xpuc.support.errors import XpucError
 from xpuc.targets.intel_gpus import VENDOR_ID
@@ -33,6 +33,10 @@ class Candidate:
     def open(self) -> TimingDevice:
         return drivers.load_driver(self.info.driver).open(self.info)
 
+    def free_memory(self) -> int:
+        driver = drivers.load_driver(self.info.driver)
+        return driver.free_memory(self.info) if isinstance(driver, BudgetingDriver) else self.info.memory
+
 
 def named_devices(name: str) -> list[Candidate]:
     """What `name` may mean, best first: a driver's name without an index means any of its devices."""
@@ -43,6 +47,10 @@ def named_devices(name: str) -> list[Candidate]:
             raise XpucError("the device 'cpu' is not available", "install xpuc with the extra `cpu`")
         return [cpu]
 
+    if "," in spelling:
+        raise XpucError(
+            f"{name!r} is a list of devices, which serves only to load and run a language model", "choose one"
+        )
     match = _NAME.fullmatch(spelling)
     if match is None:
         raise XpucError(

@@ -157,6 +157,9 @@ class CompiledModel(AbstractContextManager["CompiledModel"]):
         """
         with_executor(self, lambda executor: executor.reset(seed))
 
+    def _is_torn(self) -> bool:
+        return bool(with_executor(self, lambda executor: executor.state.torn_by))
+
     def close(self) -> None:
         """Release the device now, rather than when the model is collected."""
         self._shared.take_turn(self._release)
@@ -184,8 +187,14 @@ def with_executor(model: CompiledModel, work: Callable[[Executor], _Result]) -> 
     return model._shared.take_turn(lambda: work(model._open_executor()))
 
 
-def device_of(model: CompiledModel) -> SharedDevice:
-    return model._shared
+def is_torn(model: CompiledModel) -> bool:
+    """Whether its state is half written, so that it takes no call before a reset."""
+    return model._is_torn()
+
+
+def device_of(model: CompiledModel) -> tuple[str, SharedDevice]:
+    """The device that has its results, by name and as it was opened."""
+    return model._device_name, model._shared
 
 
 def _view(value: object, spec: TensorSpec) -> Array | DeviceTensor:

@@ -20,6 +20,7 @@ from xpuc.format.weights import Adapted, Checkpoint, seeded
 from xpuc.runtime.devices import Candidate
 from xpuc.runtime.drivers.protocol import Device
 from xpuc.runtime.execution.executor import Executor
+from xpuc.runtime.fit import check_free_memory
 from xpuc.runtime.selection import portable_target, select, with_threads
 from xpuc.support import interrupts
 from xpuc.support.errors import XpucError, warn_once
@@ -53,18 +54,26 @@ def place(
     seed: int | None,
     threads: int | None = None,
 ) -> Placement:
-    stored = (
-        adapted_weights(artifact, weights)
-        if isinstance(weights, Adapted)
-        else gather_weights(artifact, weights)
-    )
-    arrays = seeded(stored, seed)
-    candidate, variant = select(artifact.manifest, device, target, artifact.skipped)
+    arrays = weights_for(artifact, weights, seed)
+    candidate, variant = choose(artifact, device, target, threads)
+    check_free_memory(variant, artifact.manifest, candidate)
+    return Placement(artifact, candidate, variant, arrays)
+
+
+def weights_for(artifact: Artifact, weights: Checkpoint | None, seed: int | None) -> Mapping[str, Array]:
+    if isinstance(weights, Adapted):
+        return seeded(adapted_weights(artifact, weights), seed)
+    return seeded(gather_weights(artifact, weights), seed)
+
+
+def choose(
+    artifact: Artifact, device: str | None, target: str | None, threads: int | None, *, is_whole: bool = True
+) -> tuple[Candidate, Variant]:
+    """As `select` does, and then as the known-answer tests allow."""
+    candidate, variant = select(artifact.manifest, device, target, artifact.skipped, is_whole=is_whole)
     candidate = with_threads(candidate, variant, threads)
     variant = _trusted_variant(artifact, candidate, variant, forced=target is not None)
-    if variant.probes:
-        variant = with_programs(variant, variant.init, variant.programs)
-    return Placement(artifact, candidate, variant, arrays)
+    return candidate, with_programs(variant, variant.init, variant.programs) if variant.probes else variant
 
 
 def _trusted_variant(artifact: Artifact, candidate: Candidate, variant: Variant, *, forced: bool) -> Variant:
@@ -92,7 +101,9 @@ def _trusted_variant(artifact: Artifact, candidate: Candidate, variant: Variant,
 def _portable_variant(artifact: Artifact, candidate: Candidate) -> Variant | None:
     others = tuple(variant for variant in artifact.manifest.variants if not variant.probes)
     try:
-        return select(replace(artifact.manifest, variants=others), candidate.name, None, {})[1]
+        return select(replace(artifact.manifest, variants=others), candidate.name, None, {}, is_whole=False)[
+            1
+        ]
     except XpucError:
         return None
 

@@ -8,13 +8,10 @@ from typing import NamedTuple
 
 from xpuc.format.archive import NEWER_XPUC, describe_skipped
 from xpuc.format.manifest import Manifest, Variant
-from xpuc.format.sizes import evaluate_or_zero
-from xpuc.format.symbols import smallest_symbols
 from xpuc.runtime.devices import Candidate, default_devices, named_devices
 from xpuc.runtime.drivers.protocol import DeviceInfo
-from xpuc.runtime.execution.memory import describe_buffer
+from xpuc.runtime.fit import find_shortage, ways_to_fit
 from xpuc.support.errors import XpucError, warn_once
-from xpuc.support.wording import format_bytes
 from xpuc.targets.intel_gpus import FAMILIES, NEWER_DRIVER, family_of, family_of_chip, may_be_chip
 from xpuc.targets.profiles import DEFAULT_TARGETS, TARGETS, Target, find_target
 
@@ -26,11 +23,17 @@ class _Refusal(NamedTuple):
 
 
 def select(
-    manifest: Manifest, device: str | None, target: str | None, skipped: Mapping[str, str]
+    manifest: Manifest,
+    device: str | None,
+    target: str | None,
+    skipped: Mapping[str, str],
+    *,
+    is_whole: bool = True,
 ) -> tuple[Candidate, Variant]:
     """The first device that can run a variant, and the best variant for it.
 
     `device` and `target` are the user's choices, if any. `skipped` is the artifact's, for the messages.
+    Unless the model `is_whole` on the device, memory is no concern.
     """
     variants = manifest.variants if target is None else (find_variant(manifest, target, skipped),)
     device = requested_device(device)
@@ -41,9 +44,10 @@ def select(
         obstacles = {}
         for variant in sorted(variants, key=lambda variant: _fitness(variant, info), reverse=True):
             misfit = _other_family(variant, info) if target is None else None
-            obstacle = _find_obstacle(variant, manifest, info) or misfit
+            shortage = find_shortage(variant, manifest, info) if is_whole else None
+            obstacle = _find_obstacle(variant, manifest, info) or shortage or misfit
             if obstacle is None:
-                _announce(candidate, refused, is_default=device is None)
+                _announce(candidate, refused, variants, manifest, is_default=device is None)
                 tried = [*(each.device for each in refused), candidate]
                 if outdated := [each for each in tried if _awaits_driver(each.info, variants, manifest)]:
                     announce_matrix_problem(outdated[0], variant.target)
@@ -167,27 +171,7 @@ def _find_obstacle(variant: Variant, manifest: Manifest, info: DeviceInfo) -> st
         return f"needs {local_memory} bytes of local memory, and the device has {info.local_memory}"
     if variant.matrix is not None and info.matrix_problem:
         return f"needs a newer driver: {info.matrix_problem}"
-    return _find_shortage(variant, manifest, info)
-
-
-def _find_shortage(variant: Variant, manifest: Manifest, info: DeviceInfo) -> str | None:
-    """The memory that the device lacks, even for the smallest inputs."""
-    symbols = smallest_symbols(manifest.signatures)
-    sizes = [evaluate_or_zero(buffer.nbytes, symbols) for buffer in variant.buffers]
-    if (largest := max(sizes, default=0)) > info.max_allocation:
-        name = describe_buffer(variant, manifest, sizes.index(largest))
-        return (
-            f"needs an allocation of {_exactly(largest)} for {name}, "
-            f"and the device allows {_exactly(info.max_allocation)}"
-        )
-    if (needed := sum(sizes[index] for index in variant.entry_buffers())) > info.memory:
-        return f"needs {_exactly(needed)} of memory, and the device has {_exactly(info.memory)}"
     return None
-
-
-def _exactly(nbytes: int) -> str:
-    """With the count, since a need and a limit may round alike."""
-    return format_bytes(nbytes) + (f" ({nbytes:,} bytes)" if nbytes >= 2**10 else "")
 
 
 def _has_binaries_for(info: DeviceInfo, variant: Variant, manifest: Manifest) -> bool:
@@ -224,7 +208,13 @@ def native_problem(variant: Variant, chip: str, ocloc_version: str) -> str | Non
 # What the user is told.
 
 
-def _announce(chosen: Candidate, refused: Sequence[_Refusal], is_default: bool) -> None:
+def _announce(
+    chosen: Candidate,
+    refused: Sequence[_Refusal],
+    variants: Sequence[Variant],
+    manifest: Manifest,
+    is_default: bool,
+) -> None:
     """Say so when the model runs on a slower kind of device than the user may expect."""
     kind = chosen.info.kind
     faster = [each for each in refused if each.device.info.kind not in (kind, "cpu") and kind != "discrete"]
@@ -232,7 +222,9 @@ def _announce(chosen: Candidate, refused: Sequence[_Refusal], is_default: bool) 
     if faster:
         names = ", ".join(str(each.device) for each in faster)
         heading = f"xpuc: no variant of the artifact suits {names}, so running on {where}"
-        warn_once("\n".join([heading, *(reason for each in faster for reason in each.reasons[:1])]))
+        lines = [heading, *(reason for each in faster for reason in each.reasons[:1])]
+        advice = _memory_advice(faster[0].device, variants, manifest)
+        warn_once("\n".join(lines) + f"\nhint: {advice}" * bool(advice))
     elif is_default and kind == "cpu":
         warn_once(f"xpuc: no GPU found, so running on {where}")
 
@@ -261,14 +253,21 @@ def _advice(best: Candidate, variants: Sequence[Variant], manifest: Manifest) ->
         has_portable = any(variant.target == portable for variant in manifest.variants)
         remedy = "leave out the target" if has_portable else f"compile with --target {portable} too"
         return f"{NEWER_DRIVER}, or {remedy} to run without the matrix unit"
-    for variant in variants:
-        shortage = _find_shortage(variant, manifest, best.info)
-        if shortage and shortage == _find_obstacle(variant, manifest, best.info):
-            return "compile with precision='fp16' or for smaller inputs, or choose a device with more memory"
+    if advice := _memory_advice(best, variants, manifest):
+        return advice
     advice = f"choose another device, or compile with --target {best_target(best.info)} for {best.name}"
     if all(variant.family == "cpu" for variant in variants):
         return f"use the device cpu, which the extra `cpu` installs; or {advice}"
     return advice
+
+
+def _memory_advice(device: Candidate, variants: Sequence[Variant], manifest: Manifest) -> str | None:
+    """If memory is all that keeps one of the variants from the device."""
+    info = device.info
+    for variant in sorted(variants, key=lambda variant: _fitness(variant, info), reverse=True):
+        if find_shortage(variant, manifest, info) and not _find_obstacle(variant, manifest, info):
+            return ways_to_fit(variant, manifest, device.free_memory())
+    return None
 
 
 # The other way round: the target to compile for, given a device.

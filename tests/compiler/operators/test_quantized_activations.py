@@ -10,7 +10,7 @@ from tests.helpers.eager import TARGETS, assert_same, compile_checked, load
 from tests.helpers.emulator import EMULATED
 from tests.helpers.tiles import force_xmx_tile
 from tests.helpers.xmx import SideBySide, assert_no_spills, has_integer_dpas, in_float64, listings, with_codes
-from xpuc.ir.coding import GROUPS
+from xpuc.format.quantization import GROUPS
 
 
 def activations(*shape, group):

@@ -69,7 +69,7 @@ def test_a_shared_beginning_is_prefilled_once(speaker, calls):
 
 
 def test_a_long_prompt_is_prefilled_between_steps(speaker, calls, monkeypatch):
-    monkeypatch.setattr(decoding, "_CHUNK", 16)
+    monkeypatch.setattr(decoding, "PREFILL_CHUNK", 16)
     running = speaker.generate("a", max_new_tokens=60)
     next(running)
     calls.clear()
@@ -162,7 +162,7 @@ TEXTS = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=24), min_size=
 def test_any_texts_find_their_own_keys_in_a_small_cache(rounds, capacity, batches, is_invariant):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("xpuc.pipelines.decoding.stepper.with_executor", lambda *_: "")
-        patch.setattr(decoding, "_CHUNK", 9)
+        patch.setattr(decoding, "PREFILL_CHUNK", 9)
         patch.setattr("xpuc.pipelines.decoding.cache._SLACK", 3)
         decoder = Decoder(Ledger(capacity, batches), 28, is_invariant=is_invariant)
         for texts in rounds:

@@ -54,7 +54,7 @@ def test_the_weights_keep_their_names(model, artifact):
 
 
 def test_greedy_text_is_that_of_transformers(model, tokenizer, writer, monkeypatch):
-    monkeypatch.setattr("xpuc.pipelines.decoding.decoder._CHUNK", 7)
+    monkeypatch.setattr("xpuc.pipelines.decoding.decoder.PREFILL_CHUNK", 7)
     wanted = greedy(model, tokenizer.encode(PROMPT), 64)
     generation = writer.generate(PROMPT, max_new_tokens=64)
     assert "".join(generation) == tokenizer.decode(wanted, skip_special_tokens=True)

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from xpuc.compiler.frontend.primitives import expand_codes
-from xpuc.ir.coding import FLOAT_CODES, GROUPS, PLANE_PADDING, Coding, Part
+from xpuc.format.quantization import GROUPS
+from xpuc.ir.coding import FLOAT_CODES, PLANE_PADDING, Coding, Part
 from xpuc.support.errors import XpucError
 
 _CHUNK = 2**19

@@ -10,11 +10,9 @@ from xpuc.format.manifest import DECODE, PREFILL
 from xpuc.format.pipelines import COPY_CACHE, DECODE_BATCH
 from xpuc.pipelines.decoding.cache import Path, PrefixTree
 from xpuc.pipelines.decoding.stepper import Query, Stepper, finite
+from xpuc.runtime.fit import PREFILL_CHUNK
 from xpuc.runtime.model import CompiledModel
 from xpuc.support.errors import XpucError
-
-_CHUNK = 256
-"""The most tokens that a step prefills. It bounds the memory, and how long other texts wait."""
 
 _FEW_TOKENS = 4
 """So many new tokens of a text go into a batch as rows, which is cheaper than a prefill."""
@@ -92,7 +90,7 @@ class Decoder(Stepper):
 
     def _run(self, queries: list[Query]) -> None:
         if len(queries) == 1 and not self._is_invariant:
-            self._run_in_front(queries[0], _CHUNK)
+            self._run_in_front(queries[0], PREFILL_CHUNK)
             return
         rows: list[tuple[Query, int]] = []
         prompts = []
@@ -107,8 +105,8 @@ class Decoder(Stepper):
             query.path = self._tree.extend(query.path, query.tokens)
         for start in range(0, len(rows), self._most_rows):
             self._run_batch(rows[start : start + self._most_rows])
-        left = _CHUNK
-        for query in sorted(prompts, key=lambda each: each.missing > _CHUNK):
+        left = PREFILL_CHUNK
+        for query in sorted(prompts, key=lambda each: each.missing > PREFILL_CHUNK):
             if left > _FEW_TOKENS:
                 query.path = self._tree.find(query.tokens, query.path)
                 left -= self._run_in_front(query, left)

@@ -10,7 +10,7 @@ import numpy as np
 from xpuc.format.dtypes import Array
 from xpuc.pipelines.base import WIDER_PRECISION, InferenceError, inferring
 from xpuc.pipelines.decoding.cache import Path
-from xpuc.runtime.model import CompiledModel, with_executor
+from xpuc.runtime.model import CompiledModel, is_torn
 from xpuc.support.errors import XpucError
 
 
@@ -43,7 +43,7 @@ class Stepper(ABC):
     def advance(self, queries: Sequence[Query]) -> None:
         """Do a bounded amount of work, which sooner or later answers the first of them."""
         with inferring():
-            if with_executor(self._model, lambda executor: executor.state.torn_by):
+            if is_torn(self._model):
                 self._forget()
         self._step(queries)
 

@@ -239,3 +239,9 @@ class Driver(Protocol):
         """The usable devices. When there are none, an `XpucError` says why and what to install."""
 
     def open(self, info: DeviceInfo) -> TimingDevice: ...
+
+
+@runtime_checkable
+class BudgetingDriver(Protocol):
+    def free_memory(self, info: DeviceInfo) -> int:
+        """What this and other processes have left of `info.memory`, as far as the driver tells."""

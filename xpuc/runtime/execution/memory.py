@@ -89,7 +89,7 @@ def describe_buffer(variant: Variant, manifest: Manifest, index: int) -> str:
     buffer = variant.buffers[index]
     if buffer.kind == "weight":
         return f"the weight {buffer.name!r}"
-    if buffer.kind == "derived" and (sources := _weights_behind(variant, index)):
+    if buffer.kind == "derived" and (sources := weights_behind(variant, index)):
         return f"the repacked weight {list_some(map(repr, sources))}"
     for entry, program in variant.programs.items():
         signature = manifest.signatures[entry]
@@ -104,7 +104,7 @@ def describe_buffer(variant: Variant, manifest: Manifest, index: int) -> str:
     return "an intermediate tensor" + (f" of {list_some(operators)}" if operators else "")
 
 
-def _weights_behind(variant: Variant, index: int) -> list[str]:
+def weights_behind(variant: Variant, index: int) -> list[str]:
     first = next((launch.buffers for launch in variant.init.launches if index in launch.buffers), ())
     return [variant.buffers[other].name for other in first if variant.buffers[other].kind == "weight"]
 

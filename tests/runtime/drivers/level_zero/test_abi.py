@@ -10,8 +10,8 @@ HEADERS = ["level_zero/loader/ze_loader.h"]
 
 
 def standard(declarations):
-    """No package has Intel's own header, so `test_driver_releases.py` tries its part on the driver."""
-    return {name: value for name, value in declarations.items() if "_intel_" not in name.lower()}
+    """Debian 12 has no header with the others, so `test_driver_releases.py` tries them on the driver."""
+    return {name: each for name, each in declarations.items() if not re.search("(?i)_intel_|usablemem", name)}
 
 
 def test_structures_and_their_tags():

@@ -97,6 +97,10 @@ class ze_device_properties_t(Chained, tag=0x3):
     )
 
 
+class ze_device_usablemem_size_ext_properties_t(Chained, tag=0x20041):
+    _fields_ = fields(currUsableMemSize=c_uint64)
+
+
 class ze_device_compute_properties_t(Chained, tag=0x4):
     _fields_ = fields(
         "maxTotalGroupSize maxGroupSizeX maxGroupSizeY maxGroupSizeZ maxGroupCountX maxGroupCountY",

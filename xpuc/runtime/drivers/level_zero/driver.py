@@ -6,7 +6,7 @@ from xpuc.runtime.drivers.level_zero.context import Context
 from xpuc.runtime.drivers.level_zero.discovery import Gpu, usable_gpus
 from xpuc.runtime.drivers.level_zero.kernel import build_kernels
 from xpuc.runtime.drivers.level_zero.loader import Loader
-from xpuc.runtime.drivers.level_zero.memory import LevelZeroBuffer, Transfers
+from xpuc.runtime.drivers.level_zero.memory import LevelZeroBuffer, Transfers, free_memory
 from xpuc.runtime.drivers.level_zero.recording import LevelZeroRecording, LevelZeroTimedRecording
 from xpuc.runtime.drivers.protocol import (
     Command,
@@ -27,10 +27,18 @@ class LevelZeroDriver:
 
     def open(self, info: DeviceInfo) -> TimingDevice:
         loader = Loader()
-        for gpu in usable_gpus(loader):
-            if (gpu.info.driver, gpu.info.index) == (info.driver, info.index):
-                return LevelZeroDevice(loader, gpu)
-        raise XpucError(f"Level Zero has no device {info.driver}:{info.index}", "`xpuc devices` lists them")
+        return LevelZeroDevice(loader, _find(loader, info))
+
+    def free_memory(self, info: DeviceInfo) -> int:
+        loader = Loader()
+        return free_memory(loader, _find(loader, info))
+
+
+def _find(loader: Loader, info: DeviceInfo) -> Gpu:
+    for gpu in usable_gpus(loader):
+        if (gpu.info.driver, gpu.info.index) == (info.driver, info.index):
+            return gpu
+    raise XpucError(f"Level Zero has no device {info.driver}:{info.index}", "`xpuc devices` lists them")
 
 
 class LevelZeroDevice:

@@ -10,7 +10,8 @@ from xpuc.format.dtypes import HostBytes
 from xpuc.runtime.drivers.level_zero import abi
 from xpuc.runtime.drivers.level_zero.abi import Result
 from xpuc.runtime.drivers.level_zero.context import Child, CommandList, Context
-from xpuc.runtime.drivers.level_zero.loader import FREE_DEVICE_MEMORY, failure
+from xpuc.runtime.drivers.level_zero.discovery import Gpu
+from xpuc.runtime.drivers.level_zero.loader import FREE_DEVICE_MEMORY, Loader, failure
 from xpuc.runtime.drivers.native import Resource, check_allocation, check_fits, view_memory
 from xpuc.runtime.drivers.protocol import BUFFER_ALIGNMENT, DeviceInfo
 from xpuc.support.errors import XpucError
@@ -108,6 +109,14 @@ class LevelZeroBuffer(Child):
         if result in (Result.ERROR_OUT_OF_DEVICE_MEMORY, Result.ERROR_OUT_OF_HOST_MEMORY):
             raise failure("zeContextMakeMemoryResident", result)
         return address
+
+
+def free_memory(loader: Loader, gpu: Gpu) -> int:
+    """An older driver leaves its answer at 0, and then only this process's models count."""
+    usable = abi.ze_device_usablemem_size_ext_properties_t()
+    loader.query("zeDeviceGetProperties", gpu.handle, abi.ze_device_properties_t, usable)
+    unreserved = gpu.info.memory - _allocated[gpu.info]
+    return min(usable.currUsableMemSize or unreserved, unreserved)
 
 
 def _reserve(info: DeviceInfo, nbytes: int) -> None:

@@ -85,6 +85,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "vkGetPhysicalDeviceProperties2": (None, _P, _P),
     "vkGetPhysicalDeviceFeatures2": (None, _P, _P),
     "vkGetPhysicalDeviceMemoryProperties": (None, _P, _P),
+    "vkGetPhysicalDeviceMemoryProperties2": (None, _P, _P),
     "vkGetPhysicalDeviceQueueFamilyProperties": (None, _P, _P, _P),
     "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR": (_RESULT, _P, _P, _P),
     "vkCreateDevice": _CREATE,

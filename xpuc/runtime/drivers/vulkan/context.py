@@ -76,6 +76,7 @@ ALIGNMENT = 256
 
 _SIZE_CONTROL = b"VK_EXT_subgroup_size_control"
 _MATRICES = b"VK_KHR_cooperative_matrix"
+_BUDGET = b"VK_EXT_memory_budget"
 
 _KINDS: dict[int, Literal["discrete", "integrated", "cpu"]] = {
     vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "discrete",
@@ -120,8 +121,7 @@ class Adapter:
 
     def describe(self, index: int) -> DeviceInfo:
         limits, driver = self.properties.limits, self._driver
-        heaps = self.memory.memoryHeaps[: self.memory.memoryHeapCount]
-        memory = max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
+        memory = self.memory.memoryHeaps[self._main_heap()].size
         return DeviceInfo(
             driver="vulkan",
             index=index,
@@ -141,6 +141,20 @@ class Adapter:
             memory=memory,
             max_iterations=lavapipe.MOST_ITERATIONS if self.is_faulty_lavapipe else None,
         )
+
+    def free_memory(self) -> int:
+        heap = self._main_heap()
+        if _BUDGET not in self.extensions:
+            return int(self.memory.memoryHeaps[heap].size)
+        budget = structs.VkPhysicalDeviceMemoryBudgetPropertiesEXT()
+        request = structs.VkPhysicalDeviceMemoryProperties2(pNext=structs.ref(budget))
+        self._ask("vkGetPhysicalDeviceMemoryProperties2", request)
+        return int(max(budget.heapBudget[heap] - budget.heapUsage[heap], 0))
+
+    def _main_heap(self) -> int:
+        heaps = self.memory.memoryHeaps[: self.memory.memoryHeapCount]
+        local = (i for i, heap in enumerate(heaps) if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
+        return max(local, key=lambda index: heaps[index].size)
 
     def _ask(self, function: str, answer: S) -> S:
         self.instance.api.call(function, self.handle, byref(answer))
@@ -167,7 +181,7 @@ class Adapter:
     def _choose_extensions(self) -> list[bytes]:
         function = "vkEnumerateDeviceExtensionProperties"
         offered = self.instance.enumerate(function, structs.VkExtensionProperties, self.handle, None)
-        wanted = [_MATRICES] if self._has_1_3 else [_MATRICES, _SIZE_CONTROL]
+        wanted = [_MATRICES, _BUDGET] if self._has_1_3 else [_MATRICES, _BUDGET, _SIZE_CONTROL]
         return [extension.extensionName for extension in offered if extension.extensionName in wanted]
 
     def _choose_features(self) -> None:

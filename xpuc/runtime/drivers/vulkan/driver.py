@@ -257,10 +257,17 @@ class VulkanDriver:
         return [adapter.describe(index) for index, adapter in enumerate(_find_adapters())]
 
     def open(self, info: DeviceInfo) -> TimingDevice:
-        for index, adapter in enumerate(_find_adapters()):
-            if adapter.describe(index) == info:
-                return VulkanDevice(adapter, info)
-        raise XpucError(f"Vulkan has no device {info.index} named {info.name!r}", "see `xpuc devices`")
+        return VulkanDevice(_adapter_of(info), info)
+
+    def free_memory(self, info: DeviceInfo) -> int:
+        return _adapter_of(info).free_memory()
+
+
+def _adapter_of(info: DeviceInfo) -> Adapter:
+    for index, adapter in enumerate(_find_adapters()):
+        if adapter.describe(index) == info:
+            return adapter
+    raise XpucError(f"Vulkan has no device {info.index} named {info.name!r}", "see `xpuc devices`")
 
 
 @functools.cache

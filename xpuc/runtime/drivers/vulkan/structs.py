@@ -178,6 +178,14 @@ class VkPhysicalDeviceMemoryProperties(Structure):
     )
 
 
+class VkPhysicalDeviceMemoryProperties2(Chained, tag=1000059006):
+    _fields_ = fields(memoryProperties=VkPhysicalDeviceMemoryProperties)
+
+
+class VkPhysicalDeviceMemoryBudgetPropertiesEXT(Chained, tag=1000237000):
+    _fields_ = fields(heapBudget=U64 * 16, heapUsage=U64 * 16)
+
+
 class VkDeviceQueueCreateInfo(Chained, tag=2):
     _fields_ = fields(flags=U32, queueFamilyIndex=U32, queueCount=U32, pQueuePriorities=POINTER)
 

@@ -55,6 +55,13 @@ static ze_result_t get_devices(ze_driver_handle_t driver, uint32_t *count, ze_de
     return ZE_RESULT_SUCCESS;
 }
 
+/* From the extension ZE_extension_device_usablemem_size_properties, which is newer than Debian 12's headers. */
+enum { USABLE_MEMORY_PROPERTIES = 0x20041 };
+typedef struct {
+    ze_base_properties_t base;
+    uint64_t nbytes;
+} UsableMemory;
+
 static ze_result_t get_device_properties(ze_device_handle_t device, ze_device_properties_t *properties) {
     bool wants_rate = properties && properties->stype == ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES_1_2;
     if (!wants_rate)
@@ -72,6 +79,9 @@ static ze_result_t get_device_properties(ze_device_handle_t device, ze_device_pr
     };
     /* What Intel's driver calls a GPU whose name it does not know. */
     snprintf(properties->name, sizeof properties->name, "Intel(R) Graphics [0x%04x]", device->profile.id);
+    for (ze_base_properties_t *extension = properties->pNext; extension; extension = extension->pNext)
+        if ((int)extension->stype == USABLE_MEMORY_PROPERTIES && knows_usable_memory())
+            ((UsableMemory *)extension)->nbytes = device->memory - device->allocated;
     return ZE_RESULT_SUCCESS;
 }
 

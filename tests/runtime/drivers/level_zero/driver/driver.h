@@ -48,6 +48,7 @@ uint32_t driver_build(void);
 
 /* Whether it is new enough to say which dot products a GPU has. */
 bool knows_dot_products(void);
+bool knows_usable_memory(void);
 
 /* An array of `*count` devices. */
 ze_device_handle_t visible_gpus(uint32_t *count);

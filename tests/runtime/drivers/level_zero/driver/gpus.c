@@ -2,6 +2,7 @@
  *
  *   XPUC_TEST_GPUS           PCI ids from the table below, in the order to list them; by default 56a0
  *   XPUC_TEST_GPU_MEMORY     the bytes of memory that each has
+ *   XPUC_TEST_TAKEN_MEMORY   the bytes that other programs hold of each, in the same order
  *   XPUC_TEST_SPIRV_VERSION  the newest that the driver reads, as in 0x10002
  *   XPUC_TEST_DRIVER_BUILD   the build of Intel's driver to act as: 39122 is 26.27, and 24595 is 22.43
  *   ZE_AFFINITY_MASK         the places of those to show; as in Intel's driver, it does not reorder them
@@ -42,6 +43,10 @@ bool knows_dot_products(void) {
     return driver_build() == 0 || driver_build() >= 28454;
 }
 
+bool knows_usable_memory(void) {
+    return driver_build() == 0 || driver_build() >= 39122;
+}
+
 /* Takes the next number from a list with commas. */
 static bool next_number(const char **list, int base, unsigned long *number) {
     char *end;
@@ -71,14 +76,15 @@ static Profile find_profile(unsigned long id) {
 }
 
 static void read_settings(void) {
-    const char *ids = setting("XPUC_TEST_GPUS", "56a0");
-    unsigned long id;
+    const char *ids = setting("XPUC_TEST_GPUS", "56a0"), *taken = setting("XPUC_TEST_TAKEN_MEMORY", "");
+    unsigned long id, nbytes;
     for (unsigned long place = 0; place < MAX_GPUS && next_number(&ids, 16, &id); place++) {
         if (!is_in_mask(place))
             continue;
         ze_device_handle_t gpu = &gpus[gpu_count++];
         gpu->profile = find_profile(id);
         gpu->memory = strtoull(setting("XPUC_TEST_GPU_MEMORY", "0x200000000"), NULL, 0);
+        gpu->allocated = next_number(&taken, 10, &nbytes) ? nbytes : 0;
         gpu->spirv_version = strtoul(setting("XPUC_TEST_SPIRV_VERSION", "0x10002"), NULL, 0);
     }
 }

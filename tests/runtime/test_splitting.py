@@ -1,0 +1,206 @@
+"""A language model's layers over several devices, and what a model that does not fit is told."""
+
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import xpuc
+from tests.helpers import level_zero
+from tests.helpers.eager import assert_same
+from tests.helpers.vulkan import require_vulkan
+from tests.pipelines.language import encoder_decoders
+from tests.pipelines.language.families import CONTEXT, FAMILIES, assert_batch_matches, build, byte_tokenizer
+from xpuc.format.pipelines import EncoderDecoder
+from xpuc.pipelines.decoding.decoder import Decoder
+from xpuc.pipelines.decoding.encoder_decoder import EncoderInput, SourceDecoder
+from xpuc.pipelines.decoding.stepper import Query
+from xpuc.runtime import devices
+from xpuc.runtime.splitting.model import Room, share_layers
+
+LAYERS = 4
+
+
+def test_cards_fill_alike_and_a_processor_takes_what_is_left():
+    def shares(*rooms):
+        layers = [30, *[10] * 10, 30]
+        return [len(span) for span in share_layers([Room(n, is_cpu, layers) for n, is_cpu in rooms])]
+
+    assert shares((200, False), (200, False)) == [6, 6]
+    assert shares((300, False), (100, False)) == [10, 2]
+    assert shares((60, False), (40, False), (60, False)) == [4, 4, 4]
+    assert shares((1000, True), (1000, False)) == [1, 11]
+    assert shares((1000, True), (100, False)) == [5, 7]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return build("llama", num_hidden_layers=LAYERS)
+
+
+@pytest.fixture(scope="module")
+def artifact(model):
+    return xpuc.compile(model, tokenizer=byte_tokenizer(), targets=["cpu", "intel-gpu", "vulkan"])
+
+
+def answers(artifact, device):
+    """One text, and then two at once, of which one begins as the first did."""
+    with xpuc.load_language_model(artifact, device) as loaded:
+        alone = loaded.generate("Hello there", max_new_tokens=12)
+        "".join(alone)
+        together = [loaded.generate(text, max_new_tokens=8) for text in ("Hello you", "Good morning")]
+        list(zip(*together, strict=False))
+        list(map(list, together))
+        return [each.tokens for each in (alone, *together)]
+
+
+@torch.no_grad()
+def assert_right_logits(model, artifact, device, tolerance=1e-4):
+    tokens = torch.randint(256, (1, CONTEXT), generator=torch.Generator().manual_seed(1))
+    wanted = model(tokens).logits[0]
+    with xpuc.load_compiled(artifact, device) as run:
+        decoder = Decoder(run, CONTEXT)
+        for length in (1, 7, 8, 65, CONTEXT, 3):
+            found = decoder.logits_after(tokens[0, :length].tolist())
+            assert_same(found, wanted[length - 1], f"after {length} tokens", tolerance)
+        assert_batch_matches(model, decoder, tolerance)
+        return run.target
+
+
+def test_one_variant_gives_the_same_bits_when_split(artifact):
+    ids, mask = np.array([[5, 3, 7]]), np.array([[1, 1, 1, 0]])
+    with xpuc.load_compiled(artifact, "cpu") as whole, xpuc.load_compiled(artifact, "cpu, cpu,CPU") as split:
+        assert (split.device, split.target, split.entries) == ("cpu,cpu,cpu", "cpu", whole.entries)
+        np.testing.assert_array_equal(split.entry("prefill")(ids, mask), whole.entry("prefill")(ids, mask))
+        np.testing.assert_equal(split.state_dict(), whole.state_dict())
+        split.reset()
+        whole.reset()
+        with pytest.raises(xpuc.XpucError, match="embedding"):
+            split.entry("prefill")(ids + 1000, mask)
+        found = split.entry("decode", on_device=True)(ids[:, :1], mask)
+        np.testing.assert_array_equal(found.numpy(), whole.entry("decode")(ids[:, :1], mask))
+    with pytest.raises(xpuc.XpucError, match="the model is closed"):
+        split.entry("decode")(ids[:, :1], mask)
+
+
+def test_across_drivers_each_device_runs_its_own_variant(model, artifact):
+    level_zero.require_test_driver()
+    require_vulkan()
+    assert assert_right_logits(model, artifact, "xpu:0,vulkan,cpu") == "intel-gpu,vulkan,cpu"
+    assert answers(artifact, "cpu,xpu:0") == answers(artifact, "cpu")
+
+
+def test_variants_that_name_no_tensors_need_a_common_target(model, artifact):
+    level_zero.require_test_driver()
+    bare = replace(artifact, modules={k: v for k, v in artifact.modules.items() if "debug" not in k})
+    with pytest.raises(xpuc.XpucError, match=r"(?s)share too few tensors.*give a target"):
+        xpuc.load_compiled(bare, "xpu:0,cpu")
+    xpuc.load_compiled(bare, "xpu:0,cpu", "intel-gpu").close()
+
+
+@pytest.mark.parametrize(
+    ("device", "message"), [(",".join(["cpu"] * 5), "4 layers, too few for 5"), ("cpu,", "unknown device ''")]
+)
+def test_a_list_that_cannot_serve_is_refused(artifact, device, message):
+    with pytest.raises(xpuc.XpucError, match=message):
+        xpuc.load_language_model(artifact, device)
+
+
+def test_only_a_language_model_is_split():
+    other = xpuc.compile(torch.nn.ReLU(), (torch.ones(2),), targets=["cpu"])
+    with pytest.raises(xpuc.XpucError, match="serves only to load and run a language model"):
+        xpuc.load_compiled(other, "cpu,cpu")
+
+
+def test_a_model_too_large_for_one_card_goes_over_three_by_their_free_memory(artifact, tmp_path):
+    artifact.save(tmp_path / "model.xpu")
+    script = f"""if True:
+        import logging, sys, pytest, xpuc
+        from xpuc.runtime.devices import named_devices
+        logging.basicConfig(stream=sys.stdout, format="%(message)s", level="INFO")
+        def free():
+            return [each.free_memory() for each in named_devices("xpu")]
+        before = free()
+        with pytest.raises(xpuc.XpucError, match="(?s)does not fit level_zero:0.* free.*--device xpu"):
+            xpuc.load_language_model("model.xpu", "xpu:0")
+        with xpuc.load_language_model("model.xpu", "xpu:0,xpu:1,xpu:2") as model:
+            assert all(now < then for now, then in zip(free(), before))
+            "".join(answer := model.generate("Hello there", max_new_tokens=12))
+        assert answer.tokens == {answers(artifact, "cpu")[0]} and free() == before
+    """
+    taken = ",".join(str(2**24 - free) for free in (1_600_000, 2_400_000, 1_600_000))
+    memory = {"XPUC_TEST_GPU_MEMORY": str(2**24), "XPUC_TEST_TAKEN_MEMORY": taken}
+    environment = level_zero.environment("56a0,e20b,5690") | memory
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=environment, cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert re.findall(r"takes (\d) layers? of 4", done.stdout) == ["1", "2", "1"]
+
+
+@pytest.mark.slow
+def test_every_way_that_the_message_names_does_fit(monkeypatch):
+    model = build(
+        "llama", hidden_size=512, intermediate_size=2048, head_dim=128, max_position_embeddings=4096
+    )
+    compiled = xpuc.compile(model, targets=["cpu"], cache_length=4096)
+    [cpu] = devices.named_devices("cpu")
+    small = replace(cpu.info, memory=20 * 2**20)
+    monkeypatch.setattr(devices, "find_cpu", lambda _: devices.Candidate("cpu", small))
+    with pytest.raises(xpuc.XpucError, match=r"needs 4\d\.\d MiB") as refusal:
+        xpuc.load_compiled(compiled, "cpu")
+    monkeypatch.undo()
+    ways = re.findall(r"(--.*?) \(about ([\d.]+) MiB\)", refusal.value.hint)
+    assert "--quantize" in ways[-1][0] and any("--context-length" in way for way, _ in ways)
+    for way, estimate in ways:
+        pairs = re.findall(r"--(\S+) (\S+)", way)
+        options = {name.replace("-", "_"): int(each) if each.isdigit() else each for name, each in pairs}
+        smaller = xpuc.compile(model, targets=["cpu"], **{"cache_length": 4096} | options)
+        with xpuc.load_compiled(smaller, "cpu") as run:
+            Decoder(run, options.get("context_length", 4096)).logits_after([1] * 256)
+            held = sum(run._executor.memory.capacities.values())
+        assert held < min(small.memory, 1.05 * float(estimate) * 2**20)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_splits_between_variants(family):
+    require_vulkan()
+    model = build(family)
+    assert_right_logits(model, xpuc.compile(model, targets=["cpu", "vulkan"]), "vulkan,cpu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options", [{"precision": "fp16"}, {"precision": "fp16", "quantize": "w4a8"}], ids=str
+)
+def test_arc_a_and_arc_b_share_a_model_in_half_precision(options):
+    level_zero.require_test_driver()
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "head_dim": 64, "initializer_range": 0.02}
+    model = build("llama", **sizes)
+    compiled = xpuc.compile(model, targets=["cpu", "dg2", "bmg"], **options)
+    ids, mask = np.arange(20)[None], (np.arange(64) < 20).astype(np.int64)[None]
+    found = []
+    for device in ("cpu", "emulator:dg2,emulator:bmg", "emulator:bmg,cpu"):
+        with xpuc.load_compiled(compiled, device) as run:
+            found.append([run.entry("prefill")(ids, mask), run.entry("decode")(ids[:, :1], mask)])
+    for each in found[1:]:
+        assert_same(np.array(each), torch.tensor(np.array(found[0])), "logits", 3e-2)
+
+
+@pytest.mark.slow
+def test_an_encoder_decoder_splits_by_the_layers_of_its_decoder():
+    require_vulkan()
+    compiled = xpuc.compile(encoder_decoders.build("t5"), targets=["cpu", "vulkan"])
+    source, found = EncoderInput.of_tokens([5, 3, 7, 0], 44), []
+    for device in ("cpu", "cpu,cpu", "vulkan,cpu"):
+        with xpuc.load_compiled(compiled, device) as run:
+            queries = [Query([59, 4, last], source=source) for last in (8, 9)]
+            SourceDecoder(run, EncoderDecoder.of(compiled.modules)).advance(queries)
+            found.append(np.array([query.answer for query in queries]))
+    np.testing.assert_array_equal(found[1], found[0])
+    np.testing.assert_allclose(found[2], found[0], rtol=1e-4, atol=1e-4)
