@@ -14,7 +14,7 @@ from xpuc.format.sizes import Size
 from xpuc.ir.dispatches import Dispatch
 from xpuc.ir.expr import Expr, Index, to_size
 from xpuc.ir.functions import callee_of
-from xpuc.ir.ops import dtype_of, producer
+from xpuc.ir.ops import dtype_of, is_tensor, producer
 from xpuc.ir.origin import Origin, origins_of
 from xpuc.ir.shapes import Shapes
 from xpuc.ir.views import RESHAPES, VIEWS
@@ -63,32 +63,36 @@ def _describe(dispatch: Dispatch, result: ir.Value, in_program: ir.Value) -> Lau
         stacked=layout.stacked,
         is_partial=not origins.isdisjoint(_origins_of_readers(in_program, shapes)),
     )
-    if described.is_partial or not (origin := _pointwise_call(result, shapes)):
+    if described.is_partial or not (origin := _computing_call(result, shapes)):
         return described
-    # The file's folder is left out, since it differs between machines.
     key = repr((origin.operator, origin.call, origin.site, described))
     return replace(described, value=hashlib.blake2b(key.encode(), digest_size=6).hexdigest())
 
 
-def _pointwise_call(result: ir.Value, shapes: Shapes) -> Origin | None:
-    """The call whose op computes it. Such an operator has one result, which no target's passes rearrange."""
+def _computing_call(result: ir.Value, shapes: Shapes) -> Origin | None:
+    """The call whose op computes it, in the order in which it lies, if that call can have no other result."""
     op = producer(result)
     while op is not None and op.name in RESHAPES:
         op = producer(op.operands[0])
-    if op is None or (op.name in VIEWS) or len(origins := origins_of(op)) != 1:
+    if op is None or op.name in VIEWS or len(op.results) != 1 or len(origins := origins_of(op)) != 1:
         return None
-    if (source := _copied_operand(op, shapes)) is not None:
-        maps = shapes.generic(op).maps
-        return _pointwise_call(source, shapes) if all(each == maps[-1] for each in maps) else None
-    return origins[0] if origins[0].call and _is_pointwise(origins[0].operator) else None
+    if op.name == "linalg.generic":
+        generic = shapes.generic(op)
+        if (source := _copied_operand(op, shapes)) is not None:
+            is_in_order = all(each == generic.maps[-1] for each in generic.maps)
+            return _computing_call(source, shapes) if is_in_order else None
+        # Equal fills are one op, with the first one's origin.
+        if not any(generic.reads(place) and is_tensor(each) for place, each in enumerate(generic.operands)):
+            return None
+    return origins[0] if origins[0].call and _has_one_result(origins[0].operator) else None
 
 
 @functools.cache
-def _is_pointwise(operator: str) -> bool:
+def _has_one_result(operator: str) -> bool:
     namespace, _, name = operator.partition(".")
     packet = getattr(torch.ops.aten, name, None) if namespace == "aten" else None
-    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
-    return any(torch.Tag.pointwise in overload.tags for overload in overloads)
+    returns = [getattr(packet, each)._schema.returns for each in packet.overloads()] if packet else [[]]
+    return all(len(each) == 1 and str(each[0].type) != "List[Tensor]" for each in returns)
 
 
 def _origins_of_readers(value: ir.Value, shapes: Shapes) -> Iterator[Origin]:

@@ -59,6 +59,30 @@ class Scatter:
         self._indexing = self.indices.type.rank - 1
         """How many of the loops move through `indices`."""
 
+    @property
+    def is_sole_user(self) -> bool:
+        """Of its destination."""
+        return len(list(self.destination.uses)) == 1
+
+    def is_last_user(self) -> bool:
+        """Whether all else that reads its destination serves only to compute its `values`."""
+        pending, seen = [self.destination], set()
+        while pending:
+            value = pending.pop()
+            for use in value.uses:
+                user = use.owner.operation
+                while user.parent != self.op.parent:
+                    user = user.parent
+                if user == self.op:
+                    if use.operand_number == 2:
+                        return False
+                elif not user.results or user.name == SCATTER:
+                    return False
+                elif user not in seen:
+                    seen.add(user)
+                    pending += user.results
+        return True
+
     def indices_at(self, loops: Index) -> list[Index]:
         """Where `indices` has the place along each of `dims`."""
         return [(*loops[: self._indexing], Expr.of(column)) for column in range(len(self.dims))]

@@ -88,6 +88,25 @@ def _copied_states(artifact):
     return [u for v in artifact.manifest.variants for u in v.programs["main"].updates if u.source != u.state]
 
 
+class Moves(nn.Module):
+    """Both move rows within a buffer. The rows that `kept` had are also a result."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("moved", torch.randn(400, 48))
+        self.register_buffer("kept", torch.randn(400, 48))
+
+    def forward(self, sources, targets):
+        self.moved[targets] = self.moved[sources] + self.moved[:3]
+        self.kept[targets] = rows = self.kept[sources]
+        return rows, self.moved.sum(1), self.kept.sum(1)
+
+
+def test_rows_move_within_a_large_buffer_without_a_copy_of_it():
+    artifact = assert_matches_eager(Moves(), torch.tensor([0, 1, 2]), torch.tensor([1, 2, 0]))
+    assert len(_copied_states(artifact)) == len(TARGETS)
+
+
 def test_a_large_cache_is_written_in_place_and_a_fault_leaves_it_alone():
     length = {0: torch.export.Dim("length", max=64)}
     tokens, places = torch.tensor([1, 2, 3]), torch.tensor([199, 4, 0])

@@ -78,22 +78,23 @@ def _copy_destinations(program: Function, shapes: Shapes) -> None:
     """A scatter writes into a copy, unless the original is expendable. Most of these copies fuse away."""
     expendable = _expendable_destinations(program)
     for scatter in [Scatter(op) for op in program.operations if op.name == SCATTER]:
-        if scatter.destination not in expendable:
-            with ir.InsertionPoint(scatter.op), scatter.op.location:
+        with ir.InsertionPoint(scatter.op), scatter.op.location:
+            if scatter.destination not in expendable:
                 scatter.op.operands[1] = make_copy(scatter.destination, shapes)
+            elif not scatter.is_sole_user:
+                scatter.op.operands[0] = make_copy(scatter.values, shapes)
 
 
 def _expendable_destinations(program: Function) -> set[ir.Value]:
-    """Destinations that nothing else reads: a scatter's result, or state or a variable that it renews.
+    """Destinations that nothing reads later: a scatter's result, or state or a variable that it renews.
 
     A scatter that combines gets a copy of state, so that a call that faults can be made again.
     """
     scopes = scopes_of(program.operations)
     unshared = {
-        destination
-        for op in scopes
-        if op.name == SCATTER and len(list((destination := Scatter(op).destination).uses)) == 1
-        if scopes[op] == scopes.get(producer(destination), ())
+        scatter.destination
+        for scatter in (Scatter(op) for op in scopes if op.name == SCATTER)
+        if scopes[scatter.op] == scopes.get(producer(scatter.destination), ()) and scatter.is_last_user()
     }
     found = set(filter(scatter_of, unshared))
     for op, place, variable in assignments(program.operations):

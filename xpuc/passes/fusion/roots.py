@@ -49,8 +49,10 @@ class _Reader:
 def find_roots(function: Function, shapes: Shapes) -> list[ir.Operation]:
     """The ops whose results are stored or accumulated, and those of the host, in program order."""
     ops, returned = function.operations, set(function.results)
-    # A scatter writes into its destination, which must therefore lie in memory.
-    stored = returned | {Scatter(op).destination for op in ops if op.name == SCATTER}
+    # A scatter writes into its destination, which must therefore lie in memory. So must values read from it.
+    scatters = [Scatter(op) for op in ops if op.name == SCATTER]
+    stored = returned | {each.destination for each in scatters}
+    stored |= {each.values for each in scatters if not each.is_sole_user}
     stored |= {value for op in ops if op.name in HOST_OPS for value in op.operands if producer(value)}
     users: dict[ir.Value, list[ir.Operation]] = {}
     for op in ops:

@@ -44,17 +44,23 @@ class Stage:
 def find_layers(artifact: Artifact, variant: Variant) -> list[set[str]]:
     """The states of each layer, whose names have its number. Layers that share a state count as one."""
     _require_dataflow(variant)
-    tasks = Dataflow(variant, variant.programs[DECODE], _states(artifact.manifest)).tasks
-    numbers = {state: tuple(re.findall(r"\.(\d+)", state)) for task in tasks for state in task.states}
-    last_use = {numbers[state]: place for place, task in enumerate(tasks) for state in task.states}
+    flows = {
+        entry: Dataflow(variant, each, _states(artifact.manifest)) for entry, each in variant.programs.items()
+    }
+    numbered: dict[tuple[str, ...], set[str]] = {}
+    for state in (state for task in flows[DECODE].tasks for state in sorted(task.states)):
+        numbered.setdefault(tuple(re.findall(r"\.(\d+)", state)), set()).add(state)
+    owners = {state: number for number, states in enumerate(numbered.values()) for state in states}
+    joined = {
+        number
+        for flow in flows.values()
+        for task, stage in _earliest_stages(flow, owners).items()
+        for state in task.states
+        for number in range(owners.get(state, 0) + 1, stage + 1)
+    }
     layers: list[set[str]] = []
-    end = -1
-    for place, task in enumerate(tasks):
-        if task.states:
-            if place > end:
-                layers.append(set())
-            layers[-1] |= task.states
-            end = max(end, *(last_use[numbers[state]] for state in task.states))
+    for number, states in enumerate(numbered.values()):
+        layers.append(layers.pop() | states if number in joined else states)
     return layers
 
 
