@@ -17,6 +17,7 @@ from xpuc.runtime.arguments import build_tree
 from xpuc.runtime.execution.memory import Fp16OverflowError
 from xpuc.runtime.model import CompiledModel
 from xpuc.support.errors import XpucError
+from xpuc.support.wording import list_some
 
 _EXTENTS = (64, 224, 256, 60, 1, 2, 3)
 """For a dynamic dimension that is no batch, in the order that they are tried against the model's checks."""
@@ -60,17 +61,18 @@ def sample_inputs(
     free = [
         place for place, spec in enumerate(signature.inputs) if _is_index(spec) and spec.name not in given
     ]
+    sizes_are_made_up = signature.symbols and any(spec.name not in given for spec in signature.inputs)
     refusals = []
-    for integers in _NARROW_RANGES:
+    for integers in _NARROW_RANGES if free else _NARROW_RANGES[:1]:
         try:
             arrays = accepted([drawn(place, integers) for place in range(len(shapes))])
             break
         except XpucError as error:
-            if not free:
+            if not free and not sizes_are_made_up:
                 raise
             refusals.append(error.message)
     else:
-        raise XpucError(f"the model refuses generated inputs: {refusals[0]}", "give it inputs from files")
+        raise XpucError(f"the model refuses generated inputs: {refusals[0]}", inputs_hint(signature))
     for place in free:
         for integers in _WIDE_RANGES:
             with suppress(XpucError):
@@ -78,6 +80,12 @@ def sample_inputs(
                 break
     model.reset()
     return arrays
+
+
+def inputs_hint(signature: Signature) -> str:
+    """For generated inputs that do not suit the model."""
+    names = list_some((symbol.name for symbol in signature.symbols), 8)
+    return "give it inputs from files" + (f", or set sizes with --size NAME=N: {names}" if names else "")
 
 
 def default_inputs(artifact: Artifact, entry: str) -> dict[str, Array]:
@@ -120,6 +128,7 @@ def sample_shapes(signature: Signature, sizes: Mapping[str, int], given: Mapping
         for symbol in signature.symbols:
             value = max(extent if symbol.name in inner else batch, symbol.lower)
             symbols[symbol.name] = fixed.get(symbol.name, min(value, symbol.upper or value))
+        _solve_sums(signature, symbols, fixed)
         shapes = [
             given[spec.name].shape if spec.name in given else tuple(evaluate(n, symbols) for n in spec.shape)
             for spec in signature.inputs
@@ -133,6 +142,23 @@ def sample_shapes(signature: Signature, sizes: Mapping[str, int], given: Mapping
             return shapes
         errors.append(XpucError(f"an input has a negative extent for {format_symbols(symbols)}"))
     raise errors[0]
+
+
+def _solve_sums(signature: Signature, symbols: dict[str, int], fixed: Mapping[str, int]) -> None:
+    """Where a symbol must be a sum, it is set to that. If it is fixed, a term makes up the difference."""
+    for check in signature.checks:
+        match check.left, check.relation, check.right:
+            case str(total), "==", ("+", *terms):
+                excess = symbols[total] - evaluate(check.right, symbols)
+                free = [each for each in terms if isinstance(each, str) and each not in fixed]
+                if total not in fixed:
+                    symbols[total] -= excess
+                    continue
+                lowest = {symbol.name: symbol.lower for symbol in signature.symbols}
+                for name in free:
+                    change = max(excess, lowest[name] - symbols[name])
+                    symbols[name] += change
+                    excess -= change
 
 
 def _is_index(spec: TensorSpec) -> bool:

@@ -10,9 +10,11 @@ import pytest
 import xpuc
 from tests.helpers.checkpoints import in_hub_cache
 from tests.helpers.onnx_files import assert_same, floats, in_runtime, integers, model_of, saved
+from xpuc.compiler.loading.examples import source_for
 from xpuc.compiler.loading.onnx import load_onnx
 from xpuc.compiler.loading.onnx.operators import RULES
 from xpuc.compiler.loading.onnx.operators.rules import Rule
+from xpuc.compiler.loading.shape_syntax import parse_inputs
 from xpuc.format.dtypes import count_bytes
 from xpuc.format.manifest import Launch
 from xpuc.format.weights import parts_by_weight
@@ -400,6 +402,83 @@ def test_a_file_that_is_cut_anywhere_is_refused():
             load_onnx(Path("model.onnx"))
 
 
+# Sizes
+
+DECODER = """
+g (int64[batch, length] ids, float[batch, "past_length + length"] mask, float[batch, 2, past_length, 4] k,
+   float[batch, 2, past_length, 4] v)
+=> (float[?, ?] y, float[?, ?, ?, ?] keys)
+<int64[2] rows = {-1, 8}, int64[2] heads = {2, 4}, int64[2] middle = {1, 2}, int64[1] rest = {-1}> {
+    x = Gather(table, ids)
+    leading = Shape(ids)
+    apart = Concat<axis = 0>(leading, heads)
+    split = Reshape(x, apart)
+    q = Transpose<perm = [0, 2, 1, 3]>(split)
+    keys = Concat<axis = 2>(k, q)
+    values = Concat<axis = 2>(v, q)
+    last = Shape<start = 2>(keys)
+    merged = Concat<axis = 0>(rest, last)
+    flat = Reshape(keys, merged)
+    turned = Transpose<perm = [0, 2, 1]>(flat)
+    first = Shape<end = 2>(keys)
+    swapped = Shape<start = 1>(turned)
+    whole = Concat<axis = 0>(first, swapped)
+    columns = Reshape(turned, whole)
+    scores = MatMul(q, columns)
+    bias = Unsqueeze(mask, middle)
+    masked = Add(scores, bias)
+    weights = Softmax(masked)
+    mixed = MatMul(weights, values)
+    back = Transpose<perm = [0, 2, 1, 3]>(mixed)
+    y = Reshape(back, rows)
+}"""
+
+
+def test_a_decoder_takes_any_batch_and_steps_of_one_token(cli):
+    path = saved(DECODER, table=floats(9, 8))
+    cli("compile model.onnx --target cpu")
+    with xpuc.load_compiled("model.xpu", "cpu") as model:
+        for batch, length, past in (1, 1, 0), (1, 1, 5), (1, 3, 0), (2, 1, 1), (3, 2, 4):
+            inputs = {"ids": integers(9, batch, length), "mask": floats(batch, past + length)}
+            inputs |= {"k": floats(batch, 2, past, 4), "v": -floats(batch, 2, past, 4)}
+            assert_same(model(**inputs), in_runtime(path, inputs))
+    for size, wanted in ("length=3", 67), ("past_length_length=10", 10):
+        report = json.loads(cli(f"verify model.xpu model.onnx --device cpu --json --size {size}").stdout)
+        assert report["ok"] and report["calls"][0]["sizes"]["past_length_length"] == wanted
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs", "terms"),
+    [
+        ("a + b", [], ("a", "b")),
+        ("a+b", ["x=4", "y=n:1..9"], (4, "n")),
+        ("a + c", [], ()),
+        # optimum's name for the length of a mask, with any number of new tokens.
+        ("a + 1", [], ()),
+    ],
+)
+def test_an_axis_may_be_named_as_a_sum(name, inputs, terms):
+    text = f'g (float["{name}"] z, float[a] x, float[b] y) => (float[?] c) {{ c = Sum(x, y, z) }}'
+    source = source_for(load_onnx(saved(text)).model, parse_inputs(inputs))
+    z, x, y = map(len, source.args)
+    assert source.dynamic_shapes.tensors[0][0].terms == terms and (z == x + y) == bool(terms)
+
+
+def test_a_quantized_image_may_have_any_size():
+    text = """
+    g (float[batch, 3, height, width] x) => (float[?, ?] y)
+    <float scale = {0.25}, int8 zero = {3}, int64[2] rows = {-1, 4}> {
+        pooled = MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(x)
+        features = Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(pooled, w)
+        codes = QuantizeLinear(features, scale, zero)
+        rounded = DequantizeLinear(codes, scale, zero)
+        last = Transpose<perm = [0, 2, 3, 1]>(rounded)
+        y = Reshape(last, rows)
+    }"""
+    sizes = (1, 3, 1, 1), (1, 3, 2, 9), (2, 3, 9, 2), (2, 3, 20, 17)
+    check(saved(text, w=floats(4, 3, 3, 3)), *({"x": floats(*each)} for each in sizes))
+
+
 # xpuc verify
 
 
@@ -422,3 +501,10 @@ def test_verify_takes_onnxs_evaluator_for_what_the_runtime_cannot_run(cli):
     saved("g (bfloat16[3] x) => (int4[3] y) { z = Abs(x) y = Cast<to = 22>(z) }")
     cli("compile model.onnx --target cpu")
     assert "agrees with ONNX's reference evaluator" in cli("verify model.xpu model.onnx --device cpu").stdout
+
+
+def test_verify_suggests_sizes_if_its_own_do_not_suit(cli):
+    saved("g (float[n] x) => (float[?] y) <int64[1] place = {70}> { y = Gather(x, place) }")
+    cli("compile model.onnx --target cpu --input 1..100")
+    assert "--size NAME=N: n" in cli("verify model.xpu model.onnx --device cpu", 1).output
+    cli("verify model.xpu model.onnx --device cpu --size n=71")

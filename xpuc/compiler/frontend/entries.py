@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from xpuc.compiler.frontend.capture.shared_memory import shared_memory_error, sh
 from xpuc.compiler.frontend.eager.dry_run import DryRun, EagerCall
 from xpuc.compiler.frontend.eager.python_state import refuse_kept_sizes, refuse_python_state
 from xpuc.compiler.frontend.model import ImportedModel, import_entry
+from xpuc.compiler.frontend.sizes.strides import ignoring_strides
 from xpuc.format.dtypes import Array
 from xpuc.format.manifest import MAIN, Weight
 from xpuc.format.weights import same_values
@@ -59,7 +61,10 @@ def import_entries(
             )
     context, report = new_context(), progress or (lambda step: None)
     dry_run = dry_run_of(sources)
-    parts = {name: import_entry(each, name, dry_run, context, report) for name, each in sources.items()}
+    parts = {}
+    for name, each in sources.items():
+        with nullcontext() if getattr(each.model, "sees_strides", True) else ignoring_strides():
+            parts[name] = import_entry(each, name, dry_run, context, report)
     refuse_kept_sizes(dry_run)
     _refuse_shared_state(list(parts.values()))
     weights: dict[str, Weight] = {}

@@ -35,14 +35,13 @@ def source_for(
     inputs = declared(inputs) if declared else _bound_to_parameters(model, inputs)
     known = _dtypes_by_parameter(model, like)
     places = [*_parameters(model), *[""] * len(inputs)]
-    sizes: dict[object, int] = {}
     generator = torch.Generator().manual_seed(0)
     args, kwargs = [], {}
-    for place, each in zip(places, inputs, strict=False):
+    for place, each, shape in zip(places, inputs, _example_shapes(inputs), strict=False):
         dtype = (
             getattr(torch, each.dtype) if each.dtype else known.get(each.name or place, float_dtype(model))
         )
-        example = _example(each, dtype, sizes, generator)
+        example = _example(each, shape, dtype, generator)
         if each.name:
             kwargs[each.name] = example
         else:
@@ -109,19 +108,26 @@ def _ranges(each: Input) -> dict[int, Range]:
     return {axis: extent for axis, extent in enumerate(each.shape) if isinstance(extent, Range)}
 
 
-def _example(each: Input, dtype: torch.dtype, sizes: dict[object, int], generator: torch.Generator) -> Any:
-    if each.values is not None:
-        return to_torch(each.values.astype(each.values.dtype.newbyteorder("="), order="C"))
-    shape = list(each.shape)
-    for axis, extent in _ranges(each).items():
+def _example_shapes(inputs: Sequence[Input]) -> list[list[Any]]:
+    shapes: list[list[Any]] = [list(each.shape) for each in inputs]
+    sizes: dict[object, int] = {}
+    dynamic = [(shapes[n], *pair) for n, each in enumerate(inputs) for pair in _ranges(each).items()]
+    for shape, axis, extent in sorted(dynamic, key=lambda each: bool(each[2].terms)):
         key = extent.name or object()
         if key not in sizes:
             step = 1 if axis == 0 else 32 if len(shape) >= _IMAGE_RANK else 4
-            sizes[key] = _example_size(extent, step, set(sizes.values()))
+            total = sum(term if isinstance(term, int) else sizes[term] for term in extent.terms)
+            is_sum = max(extent.lower or 0, 2) <= total <= (extent.upper or total)
+            sizes[key] = total if is_sum else _example_size(extent, step, set(sizes.values()))
         shape[axis] = sizes[key]
-    extents: Any = shape
+    return shapes
+
+
+def _example(each: Input, shape: list[int], dtype: torch.dtype, generator: torch.Generator) -> Any:
+    if each.values is not None:
+        return to_torch(each.values.astype(each.values.dtype.newbyteorder("="), order="C"))
     try:
-        return made_up_tensor(extents, dtype, generator)
+        return made_up_tensor(shape, dtype, generator)
     except (RuntimeError, TypeError, ValueError):
         raise XpucError(f"the input {each} is too large to make", "check its shape") from None
 
@@ -197,3 +203,7 @@ class Loaded:
     tokenizer: Any = None
     find: Finder | None = None
     """For a model from a folder or the hub, the way to its other files."""
+    adapter: str = ""
+    """The name of the one that is merged into the model."""
+    warning: str = ""
+    """For the user. Logging is off while a model loads."""

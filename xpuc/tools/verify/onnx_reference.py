@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -19,6 +19,7 @@ from xpuc.format.dtypes import Array
 from xpuc.format.manifest import Signature
 from xpuc.support.errors import XpucError, explaining
 from xpuc.support.extras import importing_onnx
+from xpuc.tools.sample_inputs import inputs_hint
 from xpuc.tools.verify.eager import Eager
 
 _Run: TypeAlias = Callable[[dict[str, Array]], Sequence[Any]]
@@ -45,7 +46,7 @@ class OnnxReference(Eager):
             each.name: np.array(array, onnx.helper.tensor_dtype_to_np_dtype(each.type), order="C")
             for each, array in zip(self._onnx.inputs, inputs, strict=True)
         }
-        with explaining(self._failure):
+        with explaining(partial(self._failure, signature)):
             results = dict(zip((each.name for each in self._onnx.outputs), self._run(feeds), strict=True))
         narrow = (each for each in self._onnx.outputs if each.type and is_narrow(each.type))
         wider = {each.name: dtype_name(torch_dtype(each.type)) for each in narrow}
@@ -59,10 +60,10 @@ class OnnxReference(Eager):
             }
             vars(self).pop("_run", None)
 
-    def _failure(self, error: Exception) -> XpucError:
+    def _failure(self, signature: Signature, error: Exception) -> XpucError:
         return XpucError(
             f"{self.name} cannot run {self._path} on these inputs: {summary_of(error)}",
-            "give inputs that the model is meant for, as files",
+            inputs_hint(signature),
         )
 
     @cached_property

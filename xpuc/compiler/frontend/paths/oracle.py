@@ -104,7 +104,9 @@ class Oracle:
                 return module, signature
             if self._markers:
                 self._markers.drop_facts()
-            return insert(module, signature)
+            # The pass runs the assertions that it adds, and those are no further facts.
+            with replacing(SymNode, "expect_true", expect):
+                return insert(module, signature)
 
         with (
             replacing(ShapeEnv, "evaluate_sym_node", evaluated),

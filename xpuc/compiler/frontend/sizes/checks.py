@@ -72,7 +72,8 @@ def describe_checks(
                 f"the model takes only sizes where {symbols.describe(part)}, and not their whole range",
                 "give one size; what fixes a size is int(n), a loop over that axis, max_pool1d or the like",
             )
-    return tuple(dict.fromkeys(_as_check(part, symbols) for part in binding))
+    sums = (Check(name, "==", total, "its file declares that sum") for name, total in symbols.sums())
+    return tuple(dict.fromkeys([*sums, *(_as_check(part, symbols) for part in binding)]))
 
 
 def _fixes_a_size(condition: sympy.Basic) -> bool:

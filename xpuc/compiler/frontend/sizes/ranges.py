@@ -29,6 +29,8 @@ class Range:
     upper: int | None = None
     required: bool = True
     """Whether it is an error if the model allows less."""
+    terms: tuple[int | str, ...] = ()
+    """If it is the sum of other dimensions, their names or their fixed extents."""
 
     def __str__(self) -> str:
         bounds = "..".join("" if each is None else str(each) for each in (self.lower, self.upper))

@@ -150,6 +150,13 @@ class Symbols:
     def _named(self, name: str) -> list[sympy.Symbol]:
         return [symbol for symbol, each in self._names.items() if each == name]
 
+    def sums(self) -> Iterator[tuple[str, Size]]:
+        """The symbols that were declared as a sum of others, unless the model has fixed one of those."""
+        for name, asked in self._asked.items():
+            for terms in dict.fromkeys(each.terms for each in asked if each.terms):
+                if all(isinstance(term, int) or term in self._names.values() for term in terms):
+                    yield name, ("+", *terms)
+
     def is_required(self, symbol: sympy.Symbol) -> bool:
         """Whether the user asked for its range, rather than leaving it to the model."""
         return (

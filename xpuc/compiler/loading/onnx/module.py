@@ -44,6 +44,8 @@ class Declared:
 class OnnxModule(nn.Module):
     """It takes the graph's inputs in order, and gives a dict of its outputs."""
 
+    sees_strides = False
+
     def __init__(self, model: ModelProto, path: Path) -> None:
         super().__init__()
         builder = GraphBuilder(model, path)
@@ -102,7 +104,8 @@ class OnnxModule(nn.Module):
             if declared.name in chosen:
                 for name, extent in _narrowing(declared, chosen[declared.name]):
                     narrowed.setdefault(name, extent)
-        return [_completed(each, chosen.get(each.name), narrowed) for each in self.inputs]
+        completed = [_completed(each, chosen.get(each.name), narrowed) for each in self.inputs]
+        return _with_sums(self.inputs, completed)
 
 
 def load_onnx(path: Path) -> Loaded:
@@ -183,9 +186,11 @@ def _extent(dim: Any) -> int | Range:
     is_named = any(map(str.isalpha, dim.dim_param)) and dim.dim_param != "None"
     # Exporters call the length of a KV cache so, and it is empty in the first call.
     may_be_empty = re.fullmatch(r"past\w*", dim.dim_param)
-    return Range(
-        _identifier(dim.dim_param) if is_named else None, 0 if may_be_empty else None, required=False
-    )
+    # `past_sequence_length + 1` does not count: optimum calls a mask's length so, whatever the new tokens.
+    names = [each.strip() for each in dim.dim_param.split("+")]
+    terms = tuple(map(_identifier, names)) if names[1:] and all(map(str.isidentifier, names)) else ()
+    name = _identifier(dim.dim_param) if is_named else None
+    return Range(name, 0 if may_be_empty else None, required=False, terms=terms)
 
 
 def _narrowing(declared: Declared, given: Input) -> Iterator[tuple[str, int | Range]]:
@@ -225,3 +230,28 @@ def _completed(declared: Declared, given: Input | None, narrowed: Mapping[str | 
     completed = Input(None, tuple(shape), dtype, given.values if given else None)
     bounded([each for each in completed.shape if isinstance(each, int)])
     return completed
+
+
+def _with_sums(declared: Sequence[Declared], inputs: Sequence[Input]) -> list[Input]:
+    """An axis that the file calls `past + length` gets what `--input` has made of those two."""
+    axes = [
+        list(zip(own.shape or [0] * len(each.shape), each.shape, strict=True))
+        for own, each in zip(declared, inputs, strict=True)
+    ]
+    plain: dict[object, Any] = {
+        own.name: extent.name if isinstance(extent, Range) else extent
+        for pairs in axes
+        for own, extent in pairs
+        if isinstance(own, Range) and own.name and not own.terms
+    }
+
+    def summed(own: int | Range, extent: int | Range) -> int | Range:
+        if not (isinstance(own, Range) and isinstance(extent, Range)):
+            return extent
+        is_known = plain.keys() >= set(own.terms)
+        return replace(extent, terms=tuple(plain[term] for term in own.terms) if is_known else ())
+
+    return [
+        replace(each, shape=tuple(summed(*pair) for pair in pairs))
+        for each, pairs in zip(inputs, axes, strict=True)
+    ]
