@@ -94,7 +94,7 @@ def compile(
             stage("import PyTorch")
             from xpuc.compiler.frontend import Source, calling
             from xpuc.compiler.loading.examples import Loaded
-            from xpuc.compiler.loading.load import load_model, with_inputs
+            from xpuc.compiler.loading.load import load_model, with_inputs, with_origin
             from xpuc.compiler.loading.shape_syntax import parse_inputs
             from xpuc.compiler.pipeline import compile_model
 
@@ -117,7 +117,7 @@ def compile(
 
             whole = loaded if tokenizer is None else replace(loaded, tokenizer=tokenizer)
             if artifact := compile_for_pipeline(whole, options, context_length, cache_length, report):
-                return artifact
+                return with_origin(artifact, loaded)
         if for_pipeline and tokenizer is not None:
             raise XpucError(
                 "a tokenizer is for a model that generates or transcribes text, "
@@ -141,7 +141,7 @@ def compile(
         for name, entry in _checked_entries(entries, taken=sources).items():
             method = calling(loaded.model, entry.method or ("forward" if name == MAIN else str(name)))
             sources[name] = Source(method, entry.args, entry.kwargs, entry.dynamic_shapes)
-        return compile_model(sources, options, report)
+        return with_origin(compile_model(sources, options, report), loaded)
 
 
 def compile_training(
@@ -219,11 +219,11 @@ def compile_training(
 
 def check_model_file(model: PathLike) -> None:
     """Refuse a file that is missing or is no model, without importing PyTorch."""
-    from xpuc.compiler.loading.kinds import recognize
+    from xpuc.compiler.loading.kinds import check_folder, recognize
 
     path = as_path(model)
-    if hub_name(model) is None and not path.is_dir():
-        recognize(path)
+    if hub_name(model) is None:
+        (check_folder if path.is_dir() else recognize)(path)
 
 
 @contextmanager

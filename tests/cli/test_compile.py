@@ -62,6 +62,27 @@ def test_the_options_reach_the_compiler(cli, model):
 
 
 @pytest.mark.parametrize(
+    ("files", "given", "hint"),
+    [
+        (["m.onnx.data"], "m.onnx.data", "give m.onnx, and keep"),
+        (["m.onnx_data_1"], "m.onnx_data_1", "give m.onnx, and keep"),
+        (["f/model.onnx"], "f", "give f/model.onnx"),
+        (
+            ["f/config.json", "f/onnx/a.onnx", "f/onnx/b.onnx"],
+            "f",
+            "give one of f/onnx/a.onnx, f/onnx/b.onnx",
+        ),
+        (["f/m-00001-of-00002.gguf", "f/m-00002-of-00002.gguf"], "f", "give f/m-00001-of-00002.gguf\n"),
+    ],
+)
+def test_what_lies_near_a_model_points_to_it(cli, files, given, hint):
+    for file in map(Path, files):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(b"\x80\x02")
+    assert hint in cli(f"compile {given}", status=1).output.replace("\\", "/")
+
+
+@pytest.mark.parametrize(
     ("line", "message"),
     [
         ("none.pt", "none.pt does not exist"),

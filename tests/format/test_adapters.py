@@ -16,6 +16,8 @@ import xpuc
 from tests.format.fuzz.mutations import fuzzed, spoiled_bytes, spoiled_json
 from tests.helpers.adapters import save_adapter
 from xpuc import XpucError
+from xpuc.compiler.loading.examples import Loaded
+from xpuc.compiler.loading.load import with_origin
 from xpuc.format.adapters import adapted_weights
 from xpuc.format.weights import Adapted
 
@@ -76,6 +78,15 @@ def test_an_adapter_is_added_at_load(net, artifact, tmp_path, config):
     wanted = save_adapter(net, tmp_path, **config)(IDS)
     assert (wanted - net(IDS)).abs().max() > 0.1
     with xpuc.load_compiled(artifact, "cpu", adapter=tmp_path) as model:
+        torch.testing.assert_close(model(IDS), wanted, atol=2e-4, rtol=1e-4)
+
+
+def test_none_is_added_on_top_of_one_that_was_compiled_in(net, artifact, tmp_path):
+    tuned = with_origin(artifact, Loaded(net, adapter="first"))
+    wanted = save_adapter(net, tmp_path, target_modules=EVERY)(IDS)
+    with pytest.raises(XpucError, match="has the adapter first merged in already"):
+        xpuc.load_compiled(tuned, "cpu", adapter=tmp_path)
+    with xpuc.load_compiled(tuned, "cpu", weights=net.state_dict(), adapter=tmp_path) as model:
         torch.testing.assert_close(model(IDS), wanted, atol=2e-4, rtol=1e-4)
 
 

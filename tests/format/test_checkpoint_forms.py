@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,12 +19,19 @@ from tests.format.fuzz.mutations import fuzzed, spoiled_json
 from tests.helpers.adapters import save_adapter
 from tests.helpers.checkpoints import fp8, in_hub_cache
 from xpuc import XpucError
-from xpuc.format.manifest import Weight
+from xpuc.compiler.loading.hugging_face.saved_names import with_saved_names
+from xpuc.format.manifest import Manifest, Weight
+from xpuc.format.saved_names import with_model_names
 from xpuc.format.weights import open_checkpoint, store_weights
 
 STATE = {"weight": torch.arange(6.0).view(2, 3), "bias": torch.ones(2)}
 X, WANTED = np.ones((1, 3), np.float32), [[4, 13]]
 INDEX = "model.safetensors.index.json"
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="module")
@@ -106,6 +114,57 @@ def test_the_error_for_other_renamed_weights_names_a_way_out():
         store_weights(weights_of(model), "model")
     model.save_pretrained("model", save_original_format=False)
     assert store_weights(weights_of(model), "model").keys() == model.state_dict().keys()
+
+
+def small(family, kind=transformers.AutoModel):
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(family, **sizes, vocab_size=20, image_size=16, use_cache=False)
+    return kind.from_config(config).eval()
+
+
+@pytest.mark.parametrize(
+    ("make", "saved", "compiled"),
+    [
+        (lambda: small("vit", transformers.AutoModelForImageClassification), "", ""),
+        (lambda: small("vit", transformers.AutoModelForImageClassification), "", "vit"),
+        (lambda: small("gpt2", transformers.AutoModelForCausalLM), "transformer", ""),
+        (lambda: small("bert", transformers.AutoModelForMaskedLM), "", "bert"),
+        (lambda: tiny("phimoe", num_local_experts=2), "", ""),
+    ],
+    ids=["renamed", "renamed and with a head", "without its head", "with a head", "experts"],
+)
+def test_weights_are_found_under_the_names_that_transformers_saves(make, saved, compiled):
+    whole = make()
+    whole.get_submodule(saved).save_pretrained("model")
+    state, wanted = (model := whole.get_submodule(compiled)).state_dict(), weights_of(model)
+    if "lm_head.weight" in state and model.config.tie_word_embeddings:
+        wanted = [replace(wanted[0], aliases=("lm_head.weight",)), *wanted[1:-1]]
+    manifest = with_saved_names(Manifest({}, {}, {}, tuple(wanted), ()), model)
+    for checkpoint in "model", state:
+        stored = store_weights(wanted, checkpoint, manifest)
+        assert all(np.array_equal(stored[each.name], state[each.name]) for each in wanted)
+
+
+def test_a_saved_name_may_be_that_of_another_weight():
+    wanted = tuple(Weight(f"norm{n}.weight", "float32", (), "float32") for n in (1, 2))
+    pairs = ("norm1.weight", "norm0.weight"), ("norm2.weight", "norm1.weight")
+    saved = {
+        "norm0.weight": np.float32(1),
+        "norm1.weight": np.float32(2),
+        "norm1.weight_scale": np.float32(3),
+    }
+    found = with_model_names(saved, Manifest({}, {}, {}, wanted, (), saved_names=pairs))
+    assert found == {"norm1.weight": 1, "norm2.weight": 2, "norm2.weight_scale": 3}
+
+
+@pytest.mark.slow
+def test_an_artifact_of_vit_takes_another_folder():
+    first, second = (small("vit", transformers.AutoModelForImageClassification) for _ in range(2))
+    first.save_pretrained("first")
+    second.save_pretrained("second")
+    xpuc.compile("first", (x := torch.randn(1, 3, 16, 16),), targets=["cpu"]).save("vit.xpu")
+    with xpuc.load_compiled("vit.xpu", "cpu", weights="second") as model:
+        torch.testing.assert_close(model(x)["logits"], second(x).logits)
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ import click
 import xpuc
 from xpuc.api import fewer_collections
 from xpuc.cli.common import FILE, Command, check_name, check_output, mode_option
+from xpuc.compiler.loading.kinds import SPLIT_GGUF
 from xpuc.format.arrays import split_name
 from xpuc.format.artifact import weights_beside
 from xpuc.support.files import hub_name
@@ -83,7 +84,7 @@ def compile_command(
     tuning: Path | None,
     dump_ir: Path | None,
 ) -> None:
-    """Compile MODEL, a file that PyTorch or safetensors saved, a Hugging Face folder, or hf:NAME."""
+    """Compile MODEL, a file of PyTorch, safetensors, ONNX or GGUF, a Hugging Face folder, or hf:NAME."""
     output = output or _default_output(model)
     sources = [
         model,
@@ -129,4 +130,6 @@ def _default_output(model: Path) -> Path:
         return Path(f"{name.partition('@')[0].rpartition('/')[2]}.xpu")
     if model.is_dir():
         return Path(f"{os.path.abspath(model) if model.name in ('', '..') else model}.xpu")
+    if part := SPLIT_GGUF.fullmatch(model.name):
+        return model.with_name(f"{part[1]}.xpu")
     return model.with_suffix(".xpu") if model.exists() else Path("model.xpu")

@@ -12,7 +12,8 @@ from xpuc.format.artifact import Artifact, gather_weights
 from xpuc.format.dtypes import Array, count_bytes
 from xpuc.format.experts import with_experts_stacked
 from xpuc.format.manifest import Weight
-from xpuc.format.repository import Repository, file_within
+from xpuc.format.repository import ADAPTER_CONFIG, Repository, file_within
+from xpuc.format.saved_names import with_model_names
 from xpuc.format.scaled_weights import with_scales_applied
 from xpuc.format.weight_store import Tensor, WeightStore
 from xpuc.format.weights import (
@@ -29,7 +30,7 @@ from xpuc.format.weights import (
 from xpuc.support.errors import XpucError
 from xpuc.support.wording import list_some
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+WEIGHTS = "adapter_model.safetensors"
 MERGE_HINT = "merge it into its base with peft's merge_and_unload(), and compile the result"
 
 _KNOWN = {
@@ -140,7 +141,7 @@ def _wide(tensor: Tensor) -> Array:
 
 def read_adapter(repository: Repository, tensors: Mapping[str, Tensor] | None = None) -> Adapter:
     """`tensors` take the place of its safetensors file. A setting that a later peft adds is refused."""
-    config = repository.read_json(CONFIG)
+    config = repository.read_json(ADAPTER_CONFIG)
     lacking = [f"{name}={value!r}" for name, value in config.items() if name not in _KNOWN and value]
     if config.get("peft_type") != "LORA":
         lacking = [f"peft_type={config.get('peft_type')!r}"]
@@ -215,6 +216,11 @@ def _by_pattern(patterns: Mapping[str, Any] | None, module: str, default: Any) -
 def adapted_weights(artifact: Artifact, asked: Adapted) -> WeightStore:
     """As `gather_weights`. The changed weights are made one at a time."""
     adapter = read_adapter(Repository.at(asked.adapter))
+    if (merged := artifact.manifest.adapter) and asked.base is None:
+        raise XpucError(
+            f"the artifact has the adapter {merged} merged in already; {adapter.name} would add to that",
+            "leave the adapter out; or to use it instead, also give its base with weights= or --weights",
+        )
     persistent = [weight for weight in artifact.manifest.weights if weight.persistent]
     by_name = {name: weight for weight in persistent for name in (weight.name, *weight.aliases)}
     refuse_changes(persistent, adapter.names)
@@ -225,7 +231,8 @@ def adapted_weights(artifact: Artifact, asked: Adapted) -> WeightStore:
     if asked.base is None:
         base = kept = gather_weights(artifact)
     else:
-        base = with_scales_applied(with_experts_stacked(open_checkpoint(asked.base), by_name), by_name)
+        base = with_model_names(open_checkpoint(asked.base), artifact.manifest)
+        base = with_scales_applied(with_experts_stacked(base, by_name), by_name)
         made = {*changed, *(each.name for each in scales.values())}
         others = [weight for weight in persistent if weight.name not in made]
         kept = WeightStore.of(artifact.weights) | store_weights(others, base)
@@ -285,7 +292,7 @@ def _is_transposed(adapter: Adapter, prefix: str, name: str, weights: Mapping[st
             if flag not in near:
                 raise XpucError(
                     f"the adapter {adapter.name} has fan_in_fan_out={flag}, unlike the layers around {name}",
-                    f"correct that in {CONFIG}, or compile the adapter itself",
+                    f"correct that in {ADAPTER_CONFIG}, or compile the adapter itself",
                 )
             break
     return flag

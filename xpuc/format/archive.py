@@ -175,7 +175,8 @@ def _damaged(path: Path, problem: object) -> XpucError:
 
 def _foreign(path: Path) -> XpucError:
     return XpucError(
-        f"{path} is not an xpuc artifact", "`xpuc compile model.pt` makes one from an exported model"
+        f"{path} is not an xpuc artifact",
+        f"if it is a model, compile it first with `xpuc compile {path}`, and give the .xpu file",
     )
 
 

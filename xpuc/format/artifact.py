@@ -125,7 +125,7 @@ def gather_weights(artifact: Artifact, checkpoint: Checkpoint | None = None) -> 
     inside = WeightStore.of(artifact.weights)
     persistent = [weight for weight in artifact.manifest.weights if weight.persistent]
     if checkpoint is not None:
-        return inside | store_weights(persistent, checkpoint)
+        return inside | store_weights(persistent, checkpoint, artifact.manifest)
     if artifact.weights_file is None:
         return inside
     digest = artifact.manifest.weights_digest

@@ -490,5 +490,11 @@ class Manifest:
     """The weights that its file leaves out because all their bytes are zero, as an empty KV cache's are."""
     main: str = MAIN
     """The entry point that calling the model runs."""
+    adapter: str = ""
+    """The name of the adapter that was merged into its weights when it was compiled."""
+    saved_names: tuple[tuple[str, str], ...] = ()
+    """Pairs of a weight's name, and the other one that `save_pretrained` gives it."""
+    base_prefix: str = ""
+    """What the model's class, or a class with a head, has before the names of the base model's weights."""
     format_version: Int = field(default=FORMAT_VERSION, compare=False)
     """For people: that of the file that it was read from. Saving writes the present one."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,9 @@ from xpuc.format.schema import check_length, check_limits
 from xpuc.support.errors import XpucError
 from xpuc.support.extras import importing_hub
 from xpuc.support.files import PathLike, as_path, hub_name, reading
+from xpuc.support.wording import list_some
+
+ADAPTER_CONFIG = "adapter_config.json"
 
 _INSIDE = "put the file itself into the folder"
 
@@ -53,9 +57,19 @@ class Repository:
 
     def read_json(self, file: str) -> dict[str, Any]:
         if (path := self.find(file)) is None:
-            hint = "check the name and the network" if isinstance(self.place, str) else "check the folder"
+            hint = "check the name and the network"
+            if isinstance(self.place, Path):
+                hint = inner_folders_hint(self.place, [file]) or "check the folder"
             raise XpucError(f"cannot find {file} in {self}", hint)
         return read_json(path)
+
+
+def inner_folders_hint(folder: Path, files: Iterable[str]) -> str | None:
+    """Names its folders that have one of these files, as a trainer's checkpoints do."""
+    found = {
+        str(each.parent) for file in files for step in ("*", "*/*") for each in folder.glob(f"{step}/{file}")
+    }
+    return f"give the folder inside it: {list_some(sorted(found))}" if found else None
 
 
 def file_within(folder: Path, name: object) -> Path:

@@ -16,7 +16,7 @@ from xpuc.format.dtypes import DTYPES, Array, as_bytes
 from xpuc.format.schema import check_length, parse_document
 from xpuc.format.weight_store import FileTensor, Tensor
 from xpuc.support.errors import XpucError
-from xpuc.support.files import reading
+from xpuc.support.files import reading_download
 from xpuc.support.open_files import OpenFile, WatchedFile
 
 ALIGNMENT = 64
@@ -77,7 +77,7 @@ def read_tensors(path: Path) -> Loaded:
 
 def open_tensors(path: Path) -> Header:
     """The tensors stay in the file. Reading one later gives its values of now, or an error."""
-    with reading(path) as stream:
+    with reading_download(path) as stream:
         file = WatchedFile(stream, path)
     try:
         header = read_header(file, range(file.nbytes))

@@ -13,15 +13,16 @@ import numpy as np
 
 from xpuc.format.dtypes import DTYPES, Array, as_bytes, is_bfloat16
 from xpuc.format.experts import with_experts_stacked
-from xpuc.format.manifest import Weight
+from xpuc.format.manifest import Manifest, Weight
 from xpuc.format.quantization import dequantize, quantize
-from xpuc.format.repository import file_within, read_json
+from xpuc.format.repository import ADAPTER_CONFIG, file_within, read_json
 from xpuc.format.safetensors import Header, open_tensors
+from xpuc.format.saved_names import with_model_names
 from xpuc.format.scaled_weights import with_scales_applied
 from xpuc.format.tensors import to_array
 from xpuc.format.weight_store import FileTensor, Tensor, WeightStore
 from xpuc.support.errors import XpucError
-from xpuc.support.files import PathLike, as_path, reading
+from xpuc.support.files import PathLike, as_path
 from xpuc.support.wording import count, list_some
 
 
@@ -67,12 +68,19 @@ def match_weights(wanted: Sequence[Weight], tensors: Mapping[str, Any]) -> dict[
     return {name: np.asarray(each) for name, each in _quantized(wanted, tensors, _GIVEN).items()}
 
 
-def store_weights(wanted: Sequence[Weight], checkpoint: Checkpoint) -> WeightStore:
-    """As `match_weights`, but they do not follow later changes to the checkpoint."""
+def store_weights(
+    wanted: Sequence[Weight], checkpoint: Checkpoint, manifest: Manifest | None = None
+) -> WeightStore:
+    """As `match_weights`, but they do not follow later changes to the checkpoint.
+
+    With `manifest`, it may have the names that transformers saves them under.
+    """
     origin = (
         f"the weights in {os.fspath(checkpoint)}" if isinstance(checkpoint, str | os.PathLike) else _GIVEN
     )
-    return WeightStore.of(_quantized(wanted, open_checkpoint(checkpoint), origin))
+    tensors = open_checkpoint(checkpoint)
+    named = with_model_names(tensors, manifest) if manifest else tensors
+    return WeightStore.of(_quantized(wanted, named, origin))
 
 
 def open_checkpoint(checkpoint: Checkpoint) -> Mapping[str, Any]:
@@ -102,7 +110,7 @@ def _weights_in(folder: Path) -> Path:
                 f"{folder} holds {list_some(names)}, and nothing says which are the model",
                 "give one of the files, or put their model.safetensors.index.json beside them",
             )
-    if (folder / "adapter_config.json").exists():
+    if (folder / ADAPTER_CONFIG).exists():
         raise XpucError(f"{folder} is an adapter, and no whole model", "give it with adapter= or --adapter")
     raise XpucError(f"{folder} holds no safetensors file", "save the model there with save_pretrained")
 
@@ -270,12 +278,6 @@ def digest_of(arrays: Mapping[str, Tensor]) -> str:
 
 def open_weights(path: Path) -> Header:
     """A safetensors file. If xpuc wrote it, it is held to the digest that it carries."""
-    with reading(path) as file:
-        if file.read(32).startswith(b"version https://git-lfs"):
-            raise XpucError(
-                f"{path} is not a whole safetensors file: it is a Git LFS pointer",
-                "run `git lfs pull` in its repository",
-            )
     tensors, metadata = header = open_tensors(path)
     marks = {metadata[key] for key in (DIGEST_KEY, CHECKPOINT_DIGEST_KEY) if key in metadata}
     if marks and marks != {digest_of(tensors)}:

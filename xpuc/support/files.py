@@ -2,13 +2,14 @@
 
 import errno
 import hashlib
+import io
 import os
 import stat
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO, TypeAlias, cast
 
 from xpuc.support import interrupts
 from xpuc.support.errors import XpucError
@@ -49,6 +50,17 @@ def reading(path: Path) -> Iterator[BinaryIO]:
         raise XpucError(f"{path} does not exist", "check the path") from error
     except OSError as error:
         raise XpucError(f"cannot read {path}: {error.strerror or error}") from error
+
+
+@contextmanager
+def reading_download(path: Path) -> Iterator[BinaryIO]:
+    """As `reading`, for a file so large that a clone of its repository may have only a pointer to it."""
+    with reading(path) as file:
+        if cast(io.BufferedReader, file).peek().startswith(b"version https://git-lfs"):
+            raise XpucError(
+                f"{path} is a Git LFS pointer, not the file itself", "run `git lfs pull` in its repository"
+            )
+        yield file
 
 
 def check_readable(path: Path) -> None:

@@ -28,6 +28,7 @@ def summarize(artifact: Artifact) -> dict[str, Any]:
     parts = parts_by_weight(manifest.weights)
     further = len(quantized) + sum(len(each) - 1 for each in parts.values())
     quantized |= {name: "codes" for name, each in parts.items() if any(n.endswith(".codes") for n in each)}
+    state = [weight for weight in manifest.weights if weight.mutable and not weight.persistent]
     return {
         "format_version": manifest.format_version,
         "tools": manifest.tools,
@@ -41,6 +42,9 @@ def summarize(artifact: Artifact) -> dict[str, Any]:
         "weights": {
             "count": len(manifest.weights) - further,
             "bytes": sum(count_bytes(weight.dtype, weight.shape) for weight in manifest.weights),
+            "state_count": len(state),
+            "state_bytes": sum(count_bytes(weight.dtype, weight.shape) for weight in state),
+            "adapter": manifest.adapter or None,
             "mutable": [weight.name for weight in manifest.weights if weight.mutable],
             "quantized": quantized,
             "file": artifact.weights_file and str(artifact.weights_file),
@@ -58,18 +62,21 @@ def describe_origin(summary: dict[str, Any]) -> dict[str, str]:
 
 def describe_weights(summary: dict[str, Any]) -> str:
     weights = summary["weights"]
-    line = f"{count(weights['count'], 'tensor')}, {format_bytes(weights['bytes'])}"
-    line += f", {len(weights['mutable'])} mutable" if weights["mutable"] else ""
+    tensors, nbytes = weights["count"] - weights["state_count"], weights["bytes"] - weights["state_bytes"]
+    mutable = len(weights["mutable"]) - weights["state_count"]
+    line = f"{count(tensors, 'tensor')}, {format_bytes(nbytes)}"
+    line += f", {mutable} mutable" if mutable else ""
     line += "".join(f", {n} as {kind}" for kind, n in sorted(Counter(weights["quantized"].values()).items()))
     line += ", none quantized" if summary["options"].get("quantize") and not weights["quantized"] else ""
-    return line + (f", in {weights['file']}" if weights["file"] else "")
+    line += f", with the adapter {weights['adapter']}" if weights["adapter"] else ""
+    line += f", in {weights['file']}" if weights["file"] else ""
+    return line + (f"; and {format_bytes(weights['state_bytes'])} of state" if weights["state_count"] else "")
 
 
 def format_summary(summary: dict[str, Any]) -> str:
     summary = _printable(summary)
-    rows: list[list[object]] = [
-        ["target", "launches", "kernels", "weights on device", "temporaries", "needs"]
-    ]
+    kept = "weights and state" if summary["weights"]["state_count"] else "weights on device"
+    rows: list[list[object]] = [["target", "launches", "kernels", kept, "temporaries", "needs"]]
     for variant in summary["variants"]:
         memory = variant["memory"]
         temporaries = format_bytes(memory["arena_bytes"]) + ("" if memory["bounded"] else " or more")

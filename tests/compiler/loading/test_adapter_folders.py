@@ -1,16 +1,21 @@
 """An adapter's folder as a source, against peft running it unmerged."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
+import xpuc
 from tests.helpers.adapters import save_adapter
 from tests.pipelines.language.families import build, byte_tokenizer
 from xpuc import XpucError
 from xpuc.compiler.loading.load import load_model
+from xpuc.format.adapters import read_adapter
+from xpuc.format.repository import Repository
+from xpuc.tools.summary import describe_weights, summarize
 
 IDS = torch.arange(3, 15).view(2, 6)
 
@@ -23,6 +28,7 @@ def saved(model, folder, kind=None, **options):
 def assert_merged(folder, adapted):
     loaded = load_model(folder)
     torch.testing.assert_close(loaded.model(IDS).logits, adapted(IDS).logits, atol=1e-4, rtol=1e-4)
+    assert loaded.adapter == folder.name
     return loaded
 
 
@@ -71,3 +77,35 @@ def test_a_missing_base_is_named(tmp_path, name, cause):
     file.write_text(json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": name}))
     with pytest.raises(XpucError, match=cause):
         load_model(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["base", "models/base", "./models/base", "../run/base"])
+def test_a_relative_base_is_found_from_where_the_training_ran(tmp_path, monkeypatch, caplog, name):
+    (run := tmp_path / "run").mkdir()
+    monkeypatch.chdir(run)
+    adapted = save_adapter(saved(build("llama"), name), "out/lora")
+    monkeypatch.chdir(tmp_path)
+    Path("base").mkdir()  # It is no model.
+    assert_merged(Path("run/out/lora"), adapted)
+    assert f"base {name} is taken from {run}" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_merged_adapter_is_not_added_again():
+    base = saved(build("llama", num_hidden_layers=1, use_cache=False), "base")
+    save_adapter(base, "lora")
+    other = save_adapter(base, "other", target_modules=["k_proj"])
+    xpuc.compile("lora", (IDS,), targets=["cpu"]).save("tuned.xpu")
+    assert "with the adapter lora" in describe_weights(summarize(xpuc.Artifact.load("tuned.xpu")))
+    for adapter in "lora", "other":
+        with pytest.raises(XpucError, match="has the adapter lora merged in already"):
+            xpuc.load_compiled("tuned.xpu", "cpu", adapter=adapter)
+    with xpuc.load_compiled("tuned.xpu", "cpu", weights="base", adapter="other") as model:
+        torch.testing.assert_close(model(IDS)["logits"], other(IDS).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_an_adapter_in_a_subfolder_is_pointed_to():
+    save_adapter(build("llama"), "out/checkpoint-5")
+    for read in load_model, lambda folder: read_adapter(Repository.at(folder)):
+        with pytest.raises(XpucError, match=r"give the folder inside it: out.checkpoint-5"):
+            read("out")

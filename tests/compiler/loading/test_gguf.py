@@ -1,5 +1,6 @@
 """GGUF files of small seeded models, against the `gguf` package's values and transformers' logits."""
 
+import re
 import struct
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from xpuc.compiler.loading.gguf.blocks import CODED, coded_weight
 from xpuc.compiler.loading.gguf.reader import open_gguf
 from xpuc.compiler.loading.gguf.tokenizer import Vocabulary
 from xpuc.compiler.loading.load import load_model
+from xpuc.format.dtypes import count_bytes
+from xpuc.support.wording import format_bytes
 
 TOKENS = torch.randint(260, (1, 24), generator=torch.Generator().manual_seed(0))
 K_QUANTS = (Kind.Q6_K, Kind.Q4_K, Kind.Q4_K)
@@ -112,8 +115,26 @@ def test_any_part_of_a_split_file_leads_to_the_others():
     third.write_bytes(second.read_bytes())
     with pytest.raises(XpucError, match="it is not part 3 of 3"):
         load_model(first)
+    third.write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(XpucError, match=r"model-00003-of-00003\.gguf is a Git LFS pointer"):
+        load_model(first)
     with pytest.raises(XpucError, match="is one of 3 parts"):
         load_model(first.rename("renamed.gguf"))
+
+
+@pytest.mark.slow
+def test_the_commands_take_a_split_file(cli):
+    write(Path("small.v1.gguf"), *contents()[:2], split_max_tensors=5)
+    part = "small.v1-00002-of-00003.gguf"
+    assert f"compile it first with `xpuc compile {part}`" in cli(f"chat {part}", 1).output
+    printed = cli(f"compile {part} --target cpu").stdout
+    weights = xpuc.Artifact.load("small.v1.xpu").manifest.weights
+    cache, rest = (
+        format_bytes(sum(count_bytes(w.dtype, w.shape) for w in weights if w.mutable == is_cache))
+        for is_cache in (True, False)
+    )
+    assert re.search(f"^weights .* tensors, {rest}, .*; and {cache} of state$", printed, re.MULTILINE)
+    assert "agrees with eager PyTorch" in cli(f"verify small.v1.xpu {part} --device cpu").stdout
 
 
 def vocabulary_of(**keys):

@@ -132,6 +132,8 @@ def test_rounded_inputs_reach_the_compiled_model():
 
 
 UP = "model.layers.0.mlp.up_proj"
+INT4 = CASES["compressed int4"][1]["config_groups"]["group_0"]
+BAD_PATTERN = {"config_groups": {"group_0": INT4 | {"targets": ["re:(up"]}}}
 
 
 @pytest.mark.parametrize(
@@ -142,6 +144,7 @@ UP = "model.layers.0.mlp.up_proj"
         ("gptq, 3 bits", FROM_GPTQMODEL, {}, "releases of GPTQModel store in different ways"),
         ("awq", {"version": "gemv"}, {}, "awq with version='gemv'"),
         ("compressed int4", {"kv_cache_scheme": {"num_bits": 8}}, {}, "with kv_cache_scheme="),
+        ("compressed int4", BAD_PATTERN, {}, r"'re:\(up' is no regular"),
         ("gptq", {}, {f"{UP}.g_idx": torch.zeros(128).int()}, "its g_idx does not make groups of 64"),
         ("gptq", {}, {f"{UP}.scales": torch.ones(5, 192)}, "up_proj is not stored as gptq has it"),
         ("gptq", {}, {f"{UP}.bias": torch.ones(192)}, f"does not know: {UP}.bias"),

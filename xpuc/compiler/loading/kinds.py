@@ -9,10 +9,12 @@ from typing import BinaryIO
 
 from xpuc.compiler.loading.errors import cut_short, incompatible
 from xpuc.format.arrays import starts_safetensors
+from xpuc.format.repository import ADAPTER_CONFIG, inner_folders_hint
 from xpuc.format.safetensors import read_header
 from xpuc.support.errors import XpucError
-from xpuc.support.files import reading
+from xpuc.support.files import reading_download
 from xpuc.support.open_files import OpenFile
+from xpuc.support.wording import list_some
 
 
 class Kind(Enum):
@@ -24,6 +26,10 @@ class Kind(Enum):
     ONNX = auto()
 
 
+SPLIT_GGUF = re.compile(r"(.*)-(\d{5})-of-\d{5}\.gguf", re.DOTALL)
+"""A part's name: that of the model, and its number."""
+_EXTERNAL_DATA = re.compile(r"(.*\.onnx)[._]data(_\d+)?", re.DOTALL)
+_DESCRIPTIONS = ("config.json", "modules.json", "model_index.json", ADAPTER_CONFIG)
 _GIVE_A_MODEL = (
     "give a file from torch.export.save, torch.jit.save or torch.save, an ONNX or GGUF file, "
     "or a Hugging Face folder"
@@ -31,11 +37,6 @@ _GIVE_A_MODEL = (
 _DOWNLOAD = "download the file itself; on the Hugging Face hub, its address has /resolve/ and not /blob/"
 _FOREIGN = [
     (rb"\Z", "is empty", "download, copy or save it again"),
-    (
-        rb"version https://git-lfs",
-        "is a Git LFS pointer, not the model",
-        "run `git lfs pull` in its repository",
-    ),
     (rb"(?i)\s*<(!doctype|html|head|body|!--|\?xml)", "is an HTML page, not the model", _DOWNLOAD),
     (
         rb'(?i)\s*(\{\s*"(error|message|detail)"|(entry |repository |404:? )?not found|access |invalid user)',
@@ -54,7 +55,13 @@ _FOREIGN = [
 def recognize(path: Path) -> Kind:
     if not os.path.lexists(path) and re.fullmatch(r"[\w-]+/[\w.-]+", str(path)) and not path.parent.exists():
         raise XpucError(f"{path} does not exist", f"check the path; for a model on the hub, write hf:{path}")
-    with reading(path) as file:
+    with reading_download(path) as file:
+        # Raw tensors may start with any bytes.
+        if named := _EXTERNAL_DATA.fullmatch(path.name):
+            raise XpucError(
+                f"{path} holds the weights of an ONNX file, and no graph",
+                f"give {path.with_name(named[1])}, and keep this file beside it",
+            )
         start = file.read(256)
         if starts_safetensors(start):
             try:
@@ -74,6 +81,27 @@ def recognize(path: Path) -> Kind:
     text = start.removeprefix(b"\xef\xbb\xbf")
     problem, hint = next((problem, hint) for pattern, problem, hint in _FOREIGN if re.match(pattern, text))
     raise XpucError(f"{path} {problem}", hint)
+
+
+def check_folder(folder: Path) -> None:
+    """Refuses one that is not from `save_pretrained`, and points to the models inside it."""
+    described = [name for name in _DESCRIPTIONS if (folder / name).exists()]
+    has_weights = any(any(folder.glob(each)) for each in ("*.safetensors*", "pytorch_model*"))
+    if described and (has_weights or described != ["config.json"]):
+        return
+    patterns = "*.onnx", "*.gguf", "*/*.onnx", "*/*.gguf"
+    files = [each for pattern in patterns for each in sorted(folder.glob(pattern))]
+    if firsts := [f for f in files if not (part := SPLIT_GGUF.fullmatch(f.name)) or int(part[2]) == 1]:
+        raise XpucError(
+            f"{folder} is a folder, and an ONNX or GGUF model is given as its file",
+            f"give {'one of ' * (len(firsts) > 1)}{list_some(map(str, firsts))}",
+        )
+    if not described:
+        raise XpucError(
+            f"{folder} is a directory with no config.json",
+            inner_folders_hint(folder, _DESCRIPTIONS)
+            or "give a model file, or a folder from save_pretrained",
+        )
 
 
 def _kind_of_archive(path: Path, members: list[str] | None) -> Kind:

@@ -1,6 +1,7 @@
 """Choosing the loader for a path, and the inputs for what it loaded."""
 
 import re
+import sys
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,13 +18,14 @@ from xpuc.compiler.loading.errors import flags, needs_trust
 from xpuc.compiler.loading.examples import Loaded, float_dtype, lacking_inputs, source_for
 from xpuc.compiler.loading.exported.aliases import checked_program
 from xpuc.compiler.loading.exported.program import load_exported
-from xpuc.compiler.loading.kinds import Kind, recognize
+from xpuc.compiler.loading.kinds import Kind, check_folder, recognize
 from xpuc.compiler.loading.modes import Mode, checked_mode, layers_in_training
 from xpuc.compiler.loading.pickled.checkpoints import module_in
 from xpuc.compiler.loading.pickled.reader import Reader
 from xpuc.compiler.loading.pickled.user_code import find_factory, importing_from
 from xpuc.compiler.loading.shape_syntax import Input
 from xpuc.compiler.loading.torchscript.module import load_torchscript
+from xpuc.format.artifact import Artifact
 from xpuc.format.tensors import to_torch
 from xpuc.format.weights import open_weights
 from xpuc.support.errors import XpucError, warn_once
@@ -46,13 +48,17 @@ def load_model(
     """
     path, asked = as_path(given), checked_mode(mode)
     name = hub_name(given)
+    is_file = name is None and not path.is_dir()
     with quiet():
-        if name is not None or path.is_dir():
+        if is_file:
+            loaded = _load_file(path, factory, trust, asked)
+        else:
             _require_no_factory(given, factory)
-            return _load_pretrained(path if name is None else name, trust, float32, kept)
-        loaded = _load_file(path, factory, trust, asked)
-    if not trust and isinstance(loaded.model, nn.Module):
+            loaded = _load_pretrained(path if name is None else name, trust, float32, kept)
+    if is_file and not trust and isinstance(loaded.model, nn.Module):
         _check_names(loaded.model, path)
+    if loaded.warning:
+        warn_once(loaded.warning)
     return loaded
 
 
@@ -83,6 +89,16 @@ def with_inputs(loaded: Loaded, given: Source, inputs: Sequence[Input]) -> Sourc
     return source
 
 
+def with_origin(artifact: Artifact, loaded: Loaded) -> Artifact:
+    """Records what a load with other weights, or with an adapter, must know of the model."""
+    manifest = replace(artifact.manifest, adapter=loaded.adapter)
+    if "transformers.modeling_utils" in sys.modules:
+        from xpuc.compiler.loading.hugging_face.saved_names import with_saved_names
+
+        manifest = with_saved_names(manifest, loaded.model)
+    return artifact if manifest == artifact.manifest else replace(artifact, manifest=manifest)
+
+
 def _load_file(path: Path, given_factory: object, trust: bool, mode: Mode) -> Loaded:
     kind = recognize(path)
     if kind is Kind.GGUF:
@@ -110,14 +126,8 @@ def _load_file(path: Path, given_factory: object, trust: bool, mode: Mode) -> Lo
 
 
 def _load_pretrained(place: Path | str, trust: bool, float32: bool, kept: Collection[str]) -> Loaded:
-    if isinstance(place, Path) and not any(
-        (place / name).exists()
-        for name in ("config.json", "modules.json", "model_index.json", "adapter_config.json")
-    ):
-        raise XpucError(
-            f"{place} is a directory with no config.json",
-            "give a model file, or a folder from save_pretrained",
-        )
+    if isinstance(place, Path):
+        check_folder(place)
     with importing_hub():
         from xpuc.compiler.loading.hugging_face.adapters import load_adapter
         from xpuc.compiler.loading.hugging_face.diffusion import load_diffusers

@@ -4,7 +4,6 @@
 """
 
 import math
-import re
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,11 +14,12 @@ from typing import Any, BinaryIO
 import msgspec
 from gguf.constants import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
+from xpuc.compiler.loading.kinds import SPLIT_GGUF
 from xpuc.format.dtypes import DTYPES
 from xpuc.format.repository import file_within
 from xpuc.format.weight_store import FileTensor
 from xpuc.support.errors import XpucError
-from xpuc.support.files import reading
+from xpuc.support.files import reading_download
 from xpuc.support.open_files import WatchedFile
 
 _VERSIONS = (2, 3)
@@ -31,7 +31,6 @@ _MOST_VALUES = 2**22
 _MOST_ENTRIES = 2**16
 """Of keys, and of tensors."""
 _MOST_AXES = 4
-_SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf", re.DOTALL)
 _REQUIRED: Any = object()
 
 
@@ -71,7 +70,7 @@ def open_gguf(path: Path) -> GgufFile:
     count = given.get("split.count", int, 1)
     if count <= 1:
         return given
-    if not (named := _SPLIT_NAME.fullmatch(path.name)):
+    if not (named := SPLIT_GGUF.fullmatch(path.name)):
         raise XpucError(
             f"{path} is one of {count} parts, and its name does not lead to the others",
             f"keep them in one folder, named as in model-00001-of-{count:05}.gguf",
@@ -89,7 +88,7 @@ def open_gguf(path: Path) -> GgufFile:
 
 
 def _open_part(path: Path) -> GgufFile:
-    with reading(path) as stream:
+    with reading_download(path) as stream:
         file, header = WatchedFile(stream, path), _Header(stream)
         try:
             metadata, entries = header.read(path)

@@ -17,8 +17,8 @@ from xpuc.compiler.frontend.coded_weights import CodedWeight
 from xpuc.compiler.loading.examples import Loaded, source_for
 from xpuc.compiler.loading.hugging_face.model import default_inputs, load_pretrained
 from xpuc.compiler.loading.pickled.checkpoints import read_state_dict
-from xpuc.format.adapters import CONFIG, MERGE_HINT, WEIGHTS, Adapter, read_adapter
-from xpuc.format.repository import Repository, file_within
+from xpuc.format.adapters import MERGE_HINT, WEIGHTS, Adapter, read_adapter
+from xpuc.format.repository import ADAPTER_CONFIG, Repository, file_within
 from xpuc.format.tensors import to_array, to_torch
 from xpuc.support.errors import XpucError, explaining
 from xpuc.support.wording import list_some
@@ -35,7 +35,7 @@ _HEADS = {
 def load_adapter(place: Path | str, trust: bool, float32: bool, kept: Collection[str]) -> Loaded | None:
     """None for what is no adapter."""
     repository = Repository(place)
-    if repository.find(CONFIG) is None:
+    if repository.find(ADAPTER_CONFIG) is None:
         return None
     if repository.find("modules.json"):
         raise XpucError(f"{repository} is a sentence embedding with an adapter inside it", MERGE_HINT)
@@ -46,15 +46,16 @@ def load_adapter(place: Path | str, trust: bool, float32: bool, kept: Collection
     try:
         loaded = load_pretrained(base.place, trust, float32, kept)
     except XpucError as error:
+        named = base if isinstance(base.place, Path) else f"{base.name}, which is no model's folder here"
         raise XpucError(
-            f"the adapter {repository} names the base {base}: {error.message}",
-            f"{error.hint}; or set base_model_name_or_path in {CONFIG}",
+            f"the adapter {repository} names the base {named}: {error.message}",
+            f"{error.hint}; or set base_model_name_or_path in {ADAPTER_CONFIG} to its folder",
         ) from error
     layers = loaded.model.modules() if isinstance(loaded.model, nn.Module) else ()
     if any(isinstance(each, CodedWeight) for each in layers):
         raise XpucError(
             f"the adapter {repository} names the base {base}, whose quantized weights cannot be changed",
-            f"set base_model_name_or_path in {CONFIG} to the original model, and compile with --quantize",
+            f"set base_model_name_or_path in {ADAPTER_CONFIG} to the original model, and use --quantize",
         )
     with explaining(lambda error: XpucError(f"cannot load {repository}: {summary_of(error)}", MERGE_HINT)):
         if repository.find("tokenizer_config.json"):
@@ -67,22 +68,35 @@ def load_adapter(place: Path | str, trust: bool, float32: bool, kept: Collection
             inputs = default_inputs(model, loaded.tokenizer, {})
             loaded = replace(loaded, model=model, default=source_for(model, inputs) if inputs else None)
         _merge(adapter, loaded.model)
-    return loaded
+    name = Path(os.path.abspath(place)).name if isinstance(place, Path) else ""
+    named = adapter.config["base_model_name_or_path"]
+    is_guess = isinstance(base.place, Path) and base.place != Path(named)
+    warning = f"xpuc: the adapter's base {named} is taken from {base}" if is_guess else ""
+    return replace(loaded, adapter=name or str(repository), warning=warning)
 
 
 def _base_of(adapter: Adapter, repository: Repository) -> Repository:
     """An adapter from the hub cannot name a folder of this machine."""
     name, revision = adapter.config.get("base_model_name_or_path"), adapter.config.get("revision")
-    hint = f"set base_model_name_or_path in {CONFIG} to the base's folder, or to its name on the hub"
+    hint = f"set base_model_name_or_path in {ADAPTER_CONFIG} to the base's folder, or to its name on the hub"
     if not (name and isinstance(name, str)):
         raise XpucError(f"the adapter {repository} does not name its base model", hint)
-    is_folder = os.path.isdir(name)
-    if is_folder and isinstance(repository.place, Path):
-        return Repository(Path(name))
-    if is_folder or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+    if isinstance(repository.place, Path) and (folder := _find_folder(name, repository.place)):
+        return Repository(folder)
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or _is_model(Path(name)):
         problem = "which is not there" if isinstance(repository.place, Path) else "on its author's machine"
         raise XpucError(f"the adapter {repository} names the base {name}, a folder {problem}", hint)
     return Repository(f"{name}@{revision}" if revision else name)
+
+
+def _find_folder(name: str, adapter: Path) -> Path | None:
+    """A relative path starts where the training ran, which is here or else mostly above the adapter."""
+    own = Path(os.path.abspath(adapter))
+    return next(filter(_is_model, (each / name for each in (Path(), own, *own.parents))), None)
+
+
+def _is_model(folder: Path) -> bool:
+    return any(os.path.isfile(folder / each) for each in ("config.json", "modules.json"))
 
 
 def _with_head(model: Any, kind: Any, base: Repository, adapter: Adapter, trust: bool) -> Any:

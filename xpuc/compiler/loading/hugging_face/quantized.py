@@ -305,10 +305,17 @@ def _compressed(layer: _Layer, settings: Settings) -> CodedWeight | None:
 def _scheme_of(name: str, settings: Settings) -> Settings:
     """A target is a layer's name, a pattern for that, or else the name of its class."""
     schemes = {target: each for each in settings["config_groups"].values() for target in each["targets"]}
-    patterns = [each for each in sorted(schemes) if each.startswith("re:") and re.match(each[3:], name)]
+    patterns = [each for each in sorted(schemes) if each.startswith("re:") and _matches(each[3:], name)]
     classes = ["Embedding"] * ("embed" in name.rpartition(".")[2]) + ["Linear"]
     for target in name, *patterns, *classes:
         if target in schemes:
             scheme: Settings = schemes[target]
             return scheme
     raise ValueError("no group of quantization_config has it as a target")
+
+
+def _matches(pattern: str, name: str) -> bool:
+    try:
+        return re.match(pattern, name) is not None
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"the target {'re:' + pattern!r} is no regular expression: {error}") from None

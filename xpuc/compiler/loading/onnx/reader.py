@@ -13,13 +13,12 @@ from xpuc.compiler.loading.onnx.values import is_narrow, torch_dtype, type_name
 from xpuc.format.dtypes import DTYPES, Array
 from xpuc.format.repository import file_within
 from xpuc.support.errors import XpucError, explaining
-from xpuc.support.files import reading
+from xpuc.support.files import reading, reading_download
 
 _LARGEST_MESSAGE = 2**31
 """Bytes. It is Protocol Buffers' limit."""
 _MOST_SPARSE = 2**26
 """Elements. A sparse tensor is made dense, and its file does not bound that size."""
-_LFS = b"version https://git-lfs"
 _BITS = {"int2": 2, "int4": 4, "float4": 4, "float6": 6}
 
 
@@ -75,9 +74,7 @@ def _sparse(proto: SparseTensorProto, path: Path) -> Array:
 def _external(proto: TensorProto, nbytes: int, path: Path) -> Array:
     fields = {entry.key: entry.value for entry in proto.external_data}
     place, offset = file_within(path.parent, fields["location"]), int(fields.get("offset", 0))
-    with reading(place) as file:
-        if file.read(len(_LFS)) == _LFS:
-            raise XpucError(f"{place} is a Git LFS pointer", "run `git lfs pull` in its repository")
+    with reading_download(place) as file:
         length = int(fields.get("length", 0)) or nbytes
         if length != nbytes or not 0 <= offset <= place.stat().st_size - nbytes:
             raise cut_short(place)
