@@ -10,7 +10,6 @@ import click
 import xpuc
 from xpuc.api import fewer_collections
 from xpuc.cli.common import FILE, Command, check_name, check_output, mode_option
-from xpuc.compiler.loading.kinds import SPLIT_GGUF
 from xpuc.format.arrays import split_name
 from xpuc.format.artifact import weights_beside
 from xpuc.support.files import hub_name
@@ -126,6 +125,8 @@ def compile_command(
 
 
 def _default_output(model: Path) -> Path:
+    from xpuc.compiler.loading.kinds import SPLIT_GGUF
+
     if (name := hub_name(model)) is not None:
         return Path(f"{name.partition('@')[0].rpartition('/')[2]}.xpu")
     if model.is_dir():

@@ -37,6 +37,7 @@ def as_path(path: PathLike) -> Path:
 
 def hub_name(model: PathLike) -> str | None:
     """What follows `hf:`, if that is how a model is given."""
+    as_path(model)  # It refuses what is no path.
     text = os.fspath(model)
     return text[3:].lstrip("/") if text[:3].lower() == "hf:" and not os.path.lexists(text) else None
 

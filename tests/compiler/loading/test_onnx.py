@@ -409,8 +409,14 @@ g (int64[batch, length] ids, float[batch, "past_length + length"] mask, float[ba
    float[batch, 2, past_length, 4] v)
 => (float[?, ?] y, float[?, ?, ?, ?] keys)
 <int64[2] rows = {-1, 8}, int64[2] heads = {2, 4}, int64[2] middle = {1, 2}, int64[1] rest = {-1}> {
-    x = Gather(table, ids)
-    leading = Shape(ids)
+    tokens = Reshape(ids, rest)
+    embedded = Gather(table, tokens)
+    batch = Shape<end = 1>(mask)
+    length = Shape<start = 1>(ids)
+    leading = Concat<axis = 0>(batch, length)
+    texts = Concat<axis = 0>(leading, rest)
+    both = Reshape(embedded, texts)
+    x, unused = Split<axis = 2, num_outputs = 2>(both)
     apart = Concat<axis = 0>(leading, heads)
     split = Reshape(x, apart)
     q = Transpose<perm = [0, 2, 1, 3]>(split)
@@ -435,7 +441,7 @@ g (int64[batch, length] ids, float[batch, "past_length + length"] mask, float[ba
 
 
 def test_a_decoder_takes_any_batch_and_steps_of_one_token(cli):
-    path = saved(DECODER, table=floats(9, 8))
+    path = saved(DECODER, table=floats(9, 16))
     cli("compile model.onnx --target cpu")
     with xpuc.load_compiled("model.xpu", "cpu") as model:
         for batch, length, past in (1, 1, 0), (1, 1, 5), (1, 3, 0), (2, 1, 1), (3, 2, 4):
