@@ -25,8 +25,6 @@ from benchmarks.language import (
 )
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.timing import print_row
-from xpuc.compiler.frontend.coded_weights import attach
-from xpuc.compiler.loading.gguf.blocks import coded_weight
 
 KINDS = ("Q4_0", "Q4_K_M")
 TYPES = ("Q8_0", "Q6_K", "Q5_K", "Q4_K", "Q4_0", "Q3_K", "Q2_K")
@@ -84,6 +82,10 @@ class _Layers(torch.nn.Sequential):
     """Too large for a cache. With a `kind`, they have blocks of that type."""
 
     def __init__(self, kind: str | None) -> None:
+        # The machine of the GPU's benchmarks loads this module, and has no compiler.
+        from xpuc.compiler.frontend.coded_weights import attach
+        from xpuc.compiler.loading.gguf.blocks import coded_weight
+
         super().__init__(*(torch.nn.Linear(_WIDTH, _WIDTH, bias=False) for _ in range(_LAYERS)))
         for layer in self if kind else ():
             elements, nbytes = GGML_QUANT_SIZES[own := GGMLQuantizationType[kind]]

@@ -12,6 +12,7 @@ import torch
 import xpuc
 from tests.helpers import level_zero
 from tests.helpers.eager import assert_same
+from tests.helpers.emulator import require_emulator
 from tests.helpers.vulkan import require_vulkan
 from tests.pipelines.language import encoder_decoders
 from tests.pipelines.language.families import CONTEXT, FAMILIES, assert_batch_matches, build, byte_tokenizer
@@ -179,23 +180,25 @@ def test_every_family_splits_between_variants(family):
     "options", [{"precision": "fp16"}, {"precision": "fp16", "quantize": "w4a8"}], ids=str
 )
 def test_arc_a_and_arc_b_share_a_model_in_half_precision(options):
-    level_zero.require_test_driver()
+    """They differ from the CPU by rounding, about as much as one of them does alone."""
+    require_emulator()
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "head_dim": 64, "initializer_range": 0.02}
     model = build("llama", **sizes)
     compiled = xpuc.compile(model, targets=["cpu", "dg2", "bmg"], **options)
     ids, mask = np.arange(20)[None], (np.arange(64) < 20).astype(np.int64)[None]
     found = []
-    for device in ("cpu", "emulator:dg2,emulator:bmg", "emulator:bmg,cpu"):
+    for device in ("cpu", "emulator:bmg", "emulator:dg2,emulator:bmg", "emulator:bmg,cpu"):
         with xpuc.load_compiled(compiled, device) as run:
             found.append([run.entry("prefill")(ids, mask), run.entry("decode")(ids[:, :1], mask)])
-    for each in found[1:]:
-        assert_same(np.array(each), torch.tensor(np.array(found[0])), "logits", 3e-2)
+    whole, *split = (np.linalg.norm(np.subtract(each, found[0])) for each in found[1:])
+    assert max(split) <= 2 * whole < 0.05 * np.linalg.norm(found[0])
 
 
 @pytest.mark.slow
 def test_an_encoder_decoder_splits_by_the_layers_of_its_decoder():
     require_vulkan()
-    compiled = xpuc.compile(encoder_decoders.build("t5"), targets=["cpu", "vulkan"])
+    model = encoder_decoders.build("t5", vocab_size=258)
+    compiled = xpuc.compile(model, tokenizer=byte_tokenizer(), targets=["cpu", "vulkan"])
     source, found = EncoderInput.of_tokens([5, 3, 7, 0], 44), []
     for device in ("cpu", "cpu,cpu", "vulkan,cpu"):
         with xpuc.load_compiled(compiled, device) as run:
