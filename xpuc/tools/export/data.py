@@ -31,6 +31,9 @@ class DataFile:
     def __init__(self) -> None:
         self._code = bytearray(b"xpuc data\n")
         self._offsets: dict[bytes, int] = {}
+        # No list has the offset 0, which stands for none.
+        self._lists = bytearray(2)
+        self._list_offsets: dict[bytes, int] = {}
         self._weights: dict[object, tuple[int, Callable[[], Array]]] = {}
 
     def span(self, content: bytes) -> str:
@@ -41,12 +44,20 @@ class DataFile:
         """The offset of a string in the code."""
         return self._place(text.encode() + b"\0", 1)
 
+    def listed(self, content: bytes) -> int:
+        """The offset of some steps or messages in the lists: the part of the code that a library keeps."""
+        if content not in self._list_offsets:
+            self._list_offsets[content] = len(self._lists)
+            self._lists += content + bytes(len(content) % 2)
+        return self._list_offsets[content]
+
     def weight(self, key: object, read: Callable[[], Array]) -> int:
         """Its place among the weights. It is not read until the file is written."""
         return self._weights.setdefault(key, (len(self._weights), read))[0]
 
     def write(self, file: BinaryIO, source: syntax.Source) -> dict[str, object]:
         """Gives the members of the `Model` that describe the file."""
+        lists = self.span(bytes(self._lists))
         offset, rows = file.write(self._code), []
         with counting("writing weights", len(self._weights), "weight") as advance:
             for _, read in self._weights.values():
@@ -58,6 +69,7 @@ class DataFile:
             "data_bytes": offset,
             "code_bytes": len(self._code),
             "code_checksum": f"{checksum_of(np.frombuffer(self._code, np.uint8)):#x}u",
+            "lists": lists,
             "weights": source.table("Weight", "weights", rows),
         }
 

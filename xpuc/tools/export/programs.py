@@ -23,8 +23,9 @@ from xpuc.format.sizes import INT64, Size, format_size, symbols_in
 from xpuc.format.symbols import find_sources
 from xpuc.runtime.execution.memory import fault_error
 from xpuc.tools.export import syntax
+from xpuc.tools.export.data import DataFile
 from xpuc.tools.export.expressions import Scope, real_symbols, substituted
-from xpuc.tools.export.steps import Steps, sizes_argument
+from xpuc.tools.export.steps import Code, Steps, sizes_argument
 
 _NUMBERS = {"size": ("int64", "integer"), "real": ("float64", "real"), "truth": ("bool", "truth")}
 """For each kind of result that the host computes: its dtype, and its member of a `Tensor`'s `number`."""
@@ -142,17 +143,14 @@ class ProgramWriter:
     def __init__(
         self,
         source: syntax.Source,
+        data: DataFile,
         constants: dict[int, int],
         buffers: Sequence[Buffer],
         state_bytes: dict[int, int],
     ) -> None:
         """`state_bytes` are by the index of the state's buffer."""
-        self._source, self._constants, self._buffers, self._state_bytes = (
-            source,
-            constants,
-            buffers,
-            state_bytes,
-        )
+        self._source, self._data, self._constants = source, data, constants
+        self._buffers, self._state_bytes = buffers, state_bytes
         self.backups: dict[int, int] = {}
         """For a state's buffer, the arena that keeps its old value. Those follow the variant's buffers."""
         self._scope, self._steps = Scope({}, set()), self._new_steps()
@@ -165,13 +163,13 @@ class ProgramWriter:
             body += [*self._flush(), "TRY(submit_part(e));"]
         name = self._source.unique("init")
         self._source.parts.append(_function(f"{name}(Executor *e)", [*body, "return submit_part(e);"]))
-        return self._row(name, program, "NULL")
+        return self._row(name, program, 0)
 
     def entry(self, entry: EntryPoint, program: Program) -> str:
         """Its `Program`."""
         self._scope, signature = entry.scope(real_symbols(program.instructions)), entry.signature
         for index, spec in zip(program.inputs, signature.inputs, strict=True):
-            self._steps.transfer("UPLOAD", index, nbytes=_bytes_of(spec))
+            self._steps.transfer(Code.UPLOAD, index, nbytes=_bytes_of(spec))
         self._steps.barrier()
         body = [f"{entry.symbols} symbols = {{0}}, *s = &symbols;", f"TRY({entry.bind}(e, s));"]
         body += [*self._statements(program.instructions), *self._ending(signature, program)]
@@ -180,20 +178,20 @@ class ProgramWriter:
 
         undo = self._new_steps()
         for state in (each.state for each in program.updates if program.faults and each.source != each.state):
-            undo.transfer("COPY", self.backups[state], state, nbytes=self._state_bytes[state])
-        return self._row(name, program, undo.define(self._source) if undo else "NULL")
+            undo.transfer(Code.COPY, self.backups[state], state, nbytes=self._state_bytes[state])
+        return self._row(name, program, undo.store() if undo else 0)
 
-    def _row(self, function: str, program: Program, undo: str) -> str:
+    def _row(self, function: str, program: Program, undo: int) -> str:
         messages = [str(fault_error(program.faults, 1 + place)) for place in range(len(program.faults))]
-        faults = self._source.table("const char *", "faults", map(syntax.string, messages))
+        faults = self._data.listed(b"".join(syntax.text_bytes(each) + b"\0" for each in messages))
         return syntax.row(function, undo, faults, len(messages), bool(program.updates))
 
     def _new_steps(self) -> Steps:
-        return Steps(self._buffers, self._constants)
+        return Steps(self._data, self._buffers, self._constants)
 
     def _flush(self) -> list[str]:
         steps, self._steps = self._steps, self._new_steps()
-        return [steps.statement(self._source, self._scope)] if steps else []
+        return [steps.statement(self._scope)] if steps else []
 
     def _statements(self, instructions: Sequence[Instruction]) -> Iterator[str]:
         """The last launches stay in `_steps`."""
@@ -213,7 +211,7 @@ class ProgramWriter:
     def _reading(self, reads: Sequence[Read]) -> Iterator[str]:
         self._steps.barrier()
         for read in reads:
-            self._steps.transfer("DOWNLOAD", read.buffer, nbytes=count_bytes(read.dtype, ()))
+            self._steps.transfer(Code.DOWNLOAD, read.buffer, nbytes=count_bytes(read.dtype, ()))
         yield from self._flush()
         yield "TRY(submit(e, false));"
         for place, read in enumerate(reads):
@@ -246,17 +244,17 @@ class ProgramWriter:
         steps.barrier()
         for place, (index, spec) in enumerate(zip(program.outputs, signature.outputs, strict=True)):
             yield f"TRY(set_shape(e, {place}, {sizes_argument(list(map(scope.size, spec.shape)))}));"
-            steps.transfer("DOWNLOAD", index, nbytes=_bytes_of(spec))
+            steps.transfer(Code.DOWNLOAD, index, nbytes=_bytes_of(spec))
         updates = [each for each in program.updates if each.source != each.state]
         sources = {each.source for each in updates}
         saved = [each.state for each in updates if program.faults or each.state in sources]
         for state in saved:
             backup = self.backups.setdefault(state, len(self._buffers) + len(self.backups))
-            steps.transfer("COPY", state, backup, nbytes=self._state_bytes[state])
+            steps.transfer(Code.COPY, state, backup, nbytes=self._state_bytes[state])
         steps.barrier()
         for each in updates:
             source = self.backups[each.source] if each.source in saved else each.source
-            steps.transfer("COPY", source, each.state, nbytes=self._state_bytes[each.state])
+            steps.transfer(Code.COPY, source, each.state, nbytes=self._state_bytes[each.state])
         yield from self._flush()
         yield "TRY(submit(e, true));"
         for place, tree in enumerate(_numbers_in(signature.result), len(signature.outputs)):

@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from xpuc.format.dtypes import DTYPES
 from xpuc.format.sizes import INT64
@@ -32,10 +32,14 @@ def comment(text: str) -> str:
     return re.sub(r"[^ -~]|[\\?]|(?<=\*)/|/(?=\*)", "_", text)
 
 
+def text_bytes(text: str) -> bytes:
+    """Without a zero, which would end it."""
+    return text.replace("\0", " ").encode(errors="backslashreplace")
+
+
 def string(text: str) -> str:
     """A string literal. Escapes are octal, which take no later digit in, and `?` could start a trigraph."""
-    data = text.replace("\0", " ").encode(errors="backslashreplace")
-    escaped = re.sub(rb'[^ -~\n]|["\\?]', lambda match: b"\\%03o" % ord(match[0]), data)
+    escaped = re.sub(rb'[^ -~\n]|["\\?]', lambda match: b"\\%03o" % ord(match[0]), text_bytes(text))
     return '"' + escaped.decode().replace("\n", "\\n") + '"'
 
 
@@ -90,18 +94,14 @@ class Source:
         self.parts: list[str] = []
         self._arrays: dict[tuple[str, str], str] = {}
 
-    def array(self, type: str, stem: str, lines: Sequence[str]) -> str:
-        """The name of a constant array with these lines, which end in commas. C has no empty array."""
-        if not any(lines):
+    def table(self, type: str, stem: str, rows: Iterable[str]) -> str:
+        """The name of a constant array. C has no empty one."""
+        if not (body := indented(filled(rows))):
             return "NULL"
-        body = indented(lines)
         if (type, body) not in self._arrays:
             name = self._arrays[type, body] = f"{stem}_{len(self._arrays)}"
             self.parts.append(f"static {type} const {name}[] = {{\n{body}\n}};")
         return self._arrays[type, body]
-
-    def table(self, type: str, stem: str, rows: Iterable[str]) -> str:
-        return self.array(type, stem, filled(rows))
 
     def unique(self, stem: str) -> str:
         """A name for the next definition."""

@@ -119,7 +119,7 @@ class ModelTables:
         state_bytes = {index: count_bytes(each.dtype, each.shape) for index, each in stored.items()}
 
         parts = list(split_init(variant.init.launches, sizes))
-        writer = ProgramWriter(source, self._constants, variant.buffers, state_bytes)
+        writer = ProgramWriter(source, self._data, self._constants, variant.buffers, state_bytes)
         programs = [writer.init(variant.init, parts)]
         programs += [writer.entry(entry, variant.programs[name]) for name, entry in entries.items()]
 

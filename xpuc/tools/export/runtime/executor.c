@@ -14,10 +14,10 @@ static int begin_stretch(Executor *e) {
     return APPEND(&e->stretch, Size, (intptr_t)e->program);
 }
 
-int add_steps(Executor *e, const Word *steps, Size count, size_t value_count, const Size *values) {
+int add_steps(Executor *e, uint32_t steps, Size count, size_t value_count, const Size *values) {
     TRY(check_defined(e));
     e->stretch_steps += count;
-    TRY(append_items(&e->stretch, (Size[]){(intptr_t)steps, (Size)value_count}, 2, sizeof(Size)));
+    TRY(append_items(&e->stretch, (Size[]){steps, (Size)value_count}, 2, sizeof(Size)));
     return append_items(&e->stretch, values, value_count, sizeof(Size));
 }
 
@@ -41,7 +41,10 @@ int submit(Executor *e, bool is_last) {
     }
     if (fault < 0 || fault > e->program->fault_count)
         return fail(MODEL_FAULT, "a kernel reported the unknown fault %d", (int)fault);
-    return fail(MODEL_FAULT, "%s", e->program->faults[fault - 1]);
+    const char *message = e->data->lists + e->program->faults;
+    while (--fault)
+        message += strlen(message) + 1;
+    return fail(MODEL_FAULT, "%s", message);
 }
 
 int end_iteration(Executor *e) {

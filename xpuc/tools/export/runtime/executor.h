@@ -35,6 +35,7 @@ typedef struct {
 
 typedef struct {
     FILE *file;
+    char *lists;
     char path[MESSAGE_BYTES];
 } DataFile;
 
@@ -58,8 +59,7 @@ struct Executor {
     const Entry *entry;
     Tensor *inputs, *results;
     bool has_staged_inputs;
-    /* The program's address. Then for each list of steps: its address, the number of its values, and those.
-     */
+    /* The program's address. Then for each list of steps: its offset, the number of its values, and those. */
     List stretch;
     Size stretch_steps;
     /* Set once a size has no value: why. */
@@ -80,7 +80,7 @@ int call_entry(Executor *executor, const Entry *entry, const Program *program, c
 int reset_state(Executor *executor);
 
 /* memory.c */
-int read_code(const DataFile *data, char **code);
+int read_code(DataFile *data, char **code);
 int allocate_buffer(Executor *executor, int index, Size nbytes);
 void release_buffer(Executor *executor, int index);
 /* It forgets all recordings if the buffer has to move. */

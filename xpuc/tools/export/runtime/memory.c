@@ -17,12 +17,15 @@ static int refuse_data(const DataFile *data) {
                 data->path);
 }
 
-int read_code(const DataFile *data, char **code) {
-    if (!(*code = malloc((size_t)MODEL.code_bytes)))
+int read_code(DataFile *data, char **code) {
+    if (!(*code = malloc((size_t)MODEL.code_bytes)) || !(data->lists = malloc(MODEL.lists.nbytes)))
         return lack_memory();
     bool is_whole = read_at(data->file, 0, *code, MODEL.code_bytes) &&
                     checksum_of(*code, (size_t)MODEL.code_bytes) == MODEL.code_checksum;
-    return is_whole ? OK : refuse_data(data);
+    if (!is_whole)
+        return refuse_data(data);
+    memcpy(data->lists, *code + MODEL.lists.offset, MODEL.lists.nbytes);
+    return OK;
 }
 
 static Size slack_of(const Executor *e, int index) {

@@ -30,8 +30,6 @@ enum {
 
 /* A size in a step is a small number, one of the model's constants, or a value that the program passes. */
 enum { FIRST_CONSTANT = 0x8000, FIRST_VALUE = 0xC000 };
-#define K(index) (FIRST_CONSTANT + (index))
-#define V(index) (FIRST_VALUE + (index))
 
 /* A part of the code, which is the start of the data file. */
 typedef struct {
@@ -68,10 +66,10 @@ typedef struct {
 
 typedef struct {
     int (*run)(Executor *executor);
-    /* After a fault it puts back the state that the call has updated. */
-    const Word *undo;
-    /* A kernel that meets a condition stores its number here, from 1. */
-    const char *const *faults;
+    /* Both are offsets in the model's `lists`. These steps, unless 0, put the state back after a fault. */
+    uint32_t undo;
+    /* Messages, one after another. A kernel that meets a condition stores the number of its own, from 1. */
+    uint32_t faults;
     int fault_count;
     bool writes_state;
 } Program;
@@ -153,6 +151,8 @@ typedef struct {
     const char *data_name;
     Size data_bytes, code_bytes;
     uint64_t code_checksum;
+    /* The steps and messages, which an open model keeps. */
+    Span lists;
     const Weight *weights;
     const Size *constants;
     const Entry *entries;

@@ -12,8 +12,8 @@
         __VA_ARGS__                                                                                          \
     }
 
-/* Adds `count` steps to the stretch, with the values that they name. */
-int add_steps(Executor *e, const Word *steps, Size count, size_t value_count, const Size *values);
+/* Adds `count` steps at that offset in the model's `lists` to the stretch, with the values that they name. */
+int add_steps(Executor *e, uint32_t steps, Size count, size_t value_count, const Size *values);
 /* Runs the stretch, and waits. The last one of a call updates the state. */
 int submit(Executor *e, bool is_last);
 /* Runs it if a loop has made it long. */

@@ -152,7 +152,7 @@ static int draft_stretch(Draft *draft) {
     const Size *words = e->stretch.items;
     for (size_t at = 1; at < e->stretch.count; at += 2 + (size_t)words[at + 1]) {
         draft->values = &words[at + 2];
-        TRY(draft_steps(draft, (const Word *)(intptr_t)words[at]));
+        TRY(draft_steps(draft, (const Word *)(const void *)(e->data->lists + words[at])));
     }
     draft->wants_barrier = true;
     if (e->program->fault_count)

@@ -192,6 +192,7 @@ void close_session(Session *session) {
     stop_executor(&session->executor);
     if (session->data.file)
         fclose(session->data.file);
+    free(session->data.lists);
     destroy_mutex(session->turn);
     free(session);
 }
