@@ -14,6 +14,8 @@ PRECISIONS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
 """Each with MLIR's name for its type."""
 QUANTIZATIONS = {"int8": (8, False), "int4": (4, False), "w8a8": (8, True), "w4a8": (4, True)}
 """Each with the bits of a weight's codes, and whether activations are quantized too."""
+_LEAST_ALLOCATION = 2**16
+"""The known-answer test of a matrix unit needs that much."""
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,16 @@ class CompileOptions:
     """Whether fp16 must overflow to infinity, which tells a loss scaler that its scale is too high."""
     wide_entries: Sequence[str] = ()
     """The entry points that are known to overflow fp16, and so stay in float32 under it."""
+    max_allocation: int | None = None
+    """Bytes, for a device that allows fewer in one allocation than its target says."""
 
     def __post_init__(self) -> None:
+        limit = self.max_allocation
+        if limit is not None and (not isinstance(limit, int) or limit < _LEAST_ALLOCATION):
+            raise XpucError(
+                f"max_allocation cannot be {limit!r}",
+                f"give a whole number of bytes, {_LEAST_ALLOCATION} or more",
+            )
         if not self.profiles:
             raise XpucError(
                 "the list of targets is empty", "name at least one, or leave it out for the defaults"
@@ -62,6 +72,8 @@ class CompileOptions:
         names = DEFAULT_TARGETS if self.targets is None else self.targets
         listed = names if isinstance(names, Sequence) and not isinstance(names, str) else [names]
         profiles = list(dict.fromkeys(map(find_target, listed)))
+        if limit := self.max_allocation:
+            profiles = [replace(each, max_allocation=min(each.max_allocation, limit)) for each in profiles]
         if self.fp64 in ("emulate", "demote"):
             # Code generation and the final check then treat each as they do a target without float64.
             return [replace(profile, fp64=False) for profile in profiles]

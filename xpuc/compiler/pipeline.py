@@ -40,6 +40,7 @@ from xpuc.passes.order import LEGALIZING, OPTIMIZING, PLACING
 from xpuc.passes.plan_memory import PlanMemory
 from xpuc.passes.quantize import Quantize
 from xpuc.passes.split_k import SplitK
+from xpuc.passes.split_tensors import SplitTensors
 from xpuc.passes.widen_halves import WidenHalves
 from xpuc.support.errors import XpucError
 from xpuc.support.pages import release_pages
@@ -176,7 +177,10 @@ def _generate(builder: VariantBuilder, plan: ir.Module, options: CompileOptions)
 
 
 def _plan_targets(imported: ir.Module, options: CompileOptions, dumps: Dumps) -> dict[Target, ir.Module]:
-    """Targets that are legalized alike and get the same optimizing passes share their result."""
+    """Targets that are legalized alike and get the same optimizing passes share their result.
+
+    They also share the parts of large tensors, which are made for the one that allocates least.
+    """
     start = PassHistory(imported.operation.get_asm(enable_debug_info=True), options)
     with reporting("the front end", partial(start.reproduce, options.profiles[0])):
         WELL_FORMED.check(imported, "the module has")
@@ -184,11 +188,13 @@ def _plan_targets(imported: ir.Module, options: CompileOptions, dumps: Dumps) ->
     for target in options.profiles:
         module = ir.Module.parse(start.source, imported.context)
         history = _run(_passes(LEGALIZING, target, options), module, start, target, dumps)
-        key = module.operation.get_asm(assume_verified=True), tuple(_passes(OPTIMIZING, target, options))
+        passes = [each for each in _passes(OPTIMIZING, target, options) if not isinstance(each, SplitTensors)]
+        key = module.operation.get_asm(assume_verified=True), tuple(passes)
         alike.setdefault(key, (module, history, []))[2].append(target)
     planned: dict[Target, ir.Module] = {}
-    for (_, passes), (module, history, targets) in alike.items():
-        history = _run(passes, module, history, targets[0], dumps)
+    for module, history, targets in alike.values():
+        least = min(targets, key=lambda target: target.max_allocation)
+        history = _run(_passes(OPTIMIZING, least, options), module, history, targets[0], dumps)
         planned |= _place(module, history, targets, dumps)
     return {target: planned[target] for target in options.profiles}
 
@@ -232,6 +238,7 @@ def _passes(stage: Sequence[type[Pass]], target: Target, options: CompileOptions
         LowerPrecision: LowerPrecision(narrow, *lowering) if narrow else None,
         Quantize: Quantize(*QUANTIZATIONS[quantize]) if quantize else None,
         SplitK: SplitK(target.compute_units) if is_cooperative else None,
+        SplitTensors: SplitTensors(target),
         Fuse: Fuse(pairs_gemvs=is_cooperative),
         Layouts: Layouts(target),
         PlanMemory: PlanMemory(on_host=target.family == "cpu"),
@@ -255,7 +262,7 @@ _HALF_TYPES = {"f16": "float16", "bf16": "bfloat16"}
 
 def _stored_weights(imported: ImportedModel, module: ir.Module) -> tuple[tuple[Weight, ...], WeightStore]:
     taken = {
-        each.weight: (element_of(argument), each.quantization)
+        each.part[0] if each.part and each.weight else each.weight: (element_of(argument), each.quantization)
         for program in programs(module)
         for argument, each in program.takes.items()
     }

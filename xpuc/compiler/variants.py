@@ -13,7 +13,19 @@ from xpuc.compiler.debug_info import DebugInfoWriter
 from xpuc.compiler.instructions import InstructionWriter
 from xpuc.compiler.probes import PROBE_SHAPE, KnownAnswerTest
 from xpuc.compiler.steps import Step, steps_of
-from xpuc.format.manifest import MAIN, Buffer, Kernel, Launch, Probe, Program, Trial, Update, Variant
+from xpuc.format.manifest import (
+    MAIN,
+    WEIGHT_PARTS,
+    Buffer,
+    Kernel,
+    Launch,
+    Probe,
+    Program,
+    Trial,
+    Update,
+    Variant,
+    VariantFeature,
+)
 from xpuc.format.spirv import ENTRY
 from xpuc.ir.dialect import BARRIER, BUFFERS, INTO, VARIABLES
 from xpuc.ir.dispatches import Dispatch, dispatches_of
@@ -21,6 +33,7 @@ from xpuc.ir.expr import is_nonnegative, maximum, to_size
 from xpuc.ir.functions import INIT, Function, programs
 from xpuc.ir.ops import data_of, element_bytes, is_tensor
 from xpuc.ir.origin import Refusal, origins_of, refusal_error
+from xpuc.ir.requirements import SMALLER_PIECES, is_beyond_indices
 from xpuc.ir.shapes import Shapes
 from xpuc.runtime.execution.memory import FAULT_BYTES
 from xpuc.support.progress import add_kernels
@@ -73,11 +86,14 @@ class VariantBuilder:
         probes = tuple(self._probe(test, plan(test)) for test in tests)
         if self._refusals:
             raise refusal_error(self._refusals, f"cannot be compiled for {self.target.name}")
+        features: set[VariantFeature] = {each for binary in self._binaries() for each in binary.features}
+        if any(buffer.part for buffer in buffers):
+            features.add(WEIGHT_PARTS)
         return Variant(
             self.target.name,
             self.target.flavour,
             self.target.family,
-            features=tuple(sorted({feature for binary in self._binaries() for feature in binary.features})),
+            features=tuple(sorted(features)),
             subgroup_size=self.target.subgroup_size if used else None,
             matrix=self.target.matrix if used else None,
             kernels=tuple(self._described),
@@ -112,6 +128,8 @@ class VariantBuilder:
     def _program(self, function: Function, shapes: Shapes) -> Program:
         places, variables = self._place(function, shapes)
         dispatches, writer = dispatches_of(function, shapes), InstructionWriter(places, variables, shapes)
+        if oversized := [each for dispatch in dispatches.values() for each in self._oversized(dispatch)]:
+            raise refusal_error(oversized, f"cannot be compiled for {self.target.name}", SMALLER_PIECES)
         faults: list[str] = []
         barrier = False
         for call in function.operations:
@@ -122,7 +140,6 @@ class VariantBuilder:
             if all(shapes.count(result) == 0 for result in dispatch.results):
                 continue
             buffers = [places[value] for value in (*call.operands, *call.results)]
-            self._refusals += self._oversized(dispatch)
             if shared := self._share(dispatch):
                 first, *others = self._launches(function.name, dispatch, shared, buffers, faults)
                 writer.add(replace(first, barrier=barrier), *others)
@@ -169,7 +186,8 @@ class VariantBuilder:
                 places[value] = self._named["derived", each.derived]
             elif name := each.weight or each.state:
                 nbytes = shapes.count(value).offset * element_bytes(value)
-                places[value] = self._buffer(("weight", name), Buffer("weight", nbytes, name))
+                held = Buffer("weight", nbytes, *(each.part or (name, None)))
+                places[value] = self._buffer(("weight", name), held)
         for value, into in numbers.items():
             places[value] = self._named["weight", into] if isinstance(into, str) else planned[into]
         return places, {variable: planned[number] for variable, number in VARIABLES.get(function.op, ())}
@@ -177,10 +195,12 @@ class VariantBuilder:
     def _oversized(self, dispatch: Dispatch) -> list[Refusal]:
         """Its results that no call could allocate. The runtime checks those that depend on the call."""
         limit = self.target.max_allocation
+        reason = f"its result cannot be split into allocations of {limit:,} bytes and 2**31 - 1 elements"
         return [
-            Refusal.of(result.owner, f"its result takes more than the {limit:,} bytes of one allocation")
+            Refusal.of(result.owner, reason)
             for result in dispatch.results
             if is_nonnegative(dispatch.nbytes(result) - limit - 1)
+            or is_beyond_indices(dispatch.nbytes(result) // element_bytes(result))
         ]
 
     def _launches(

@@ -184,7 +184,13 @@ def _validate_buffer(buffer: Buffer, weights: Mapping[str, Weight], symbols: Col
     if buffer.kind == "weight":
         _require(buffer.name in weights, f"a buffer holds the unknown weight {buffer.name!r}")
         weight = weights[buffer.name]
-        _require(nbytes >= count_bytes(weight.dtype, weight.shape), f"{weight.name!r} overflows its buffer")
+        if part := buffer.part:
+            is_inside = (
+                0 <= part.axis < len(weight.shape) and 0 <= part.start < part.stop <= weight.shape[part.axis]
+            )
+            _require(is_inside, f"a part of {weight.name!r} lies outside it")
+        needed = count_bytes(weight.dtype, buffer.held(weight).shape)
+        _require(nbytes >= needed, f"{weight.name!r} overflows its buffer")
 
 
 def _validate_program(program: Program, variant: Variant, symbols: set[str]) -> set[str]:
@@ -302,7 +308,7 @@ def _validate_entry_point(
     for update in program.updates:
         state = variant.buffers[update.state]
         _require(state.kind == "weight" and weights[state.name].mutable, "an update writes what is not state")
-        _require_room(weights[state.name], variant, update.source)
+        _require_room(state.held(weights[state.name]), variant, update.source)
 
 
 def _validate_kernels(variants: Sequence[Variant], modules: Mapping[str, bytes]) -> None:

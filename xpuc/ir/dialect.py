@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar, cast, get_args
 import msgspec
 from torch_mlir import ir
 
-from xpuc.format.manifest import Quantization
+from xpuc.format.manifest import Part, Quantization
 from xpuc.ir.coding import Coding
 from xpuc.ir.layout import Layout
 from xpuc.ir.ops import create, data_of, from_attribute, to_attribute
@@ -114,6 +114,8 @@ CODING = Attribute[Coding]("xpuc.coding", "linalg.generic")
 """It is an expansion, whose first operands are the planes and the parts that this names."""
 PAIRED = Attribute[bool]("xpuc.paired", "linalg.generic")
 """It is a GEMV with the loops of its dispatch's first, and reads nothing that the other computes."""
+PARTS = Attribute[bool]("xpuc.parts", "tensor.concat")
+"""It may be too large to store, so whatever reads it reads its pieces."""
 
 PACKED = Attribute[bool]("xpuc.packed", "linalg.generic")
 """It is a copy that is stored, in the layout that suits its one reader."""
@@ -165,6 +167,8 @@ class ValueAttributes(msgspec.Struct, omit_defaults=True, rename=lambda field: P
     """A weight that `state_dict()` lacks, and so was not learned: a filter bank, or a Fourier basis."""
     quantization: Quantization | None = None
     """The weight holds codes."""
+    part: tuple[str, Part] | None = None
+    """It brings that part of the weight or the state with that name."""
     layout: Layout | None = None
     """Absent for row-major."""
     buffer: int | None = None

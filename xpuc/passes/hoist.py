@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from xpuc.ir.dialect import INLINE, SIZE, ValueAttributes
+from xpuc.ir.dialect import INLINE, PARTS, SIZE, ValueAttributes
 from xpuc.ir.functions import INIT, Function, functions, programs
 from xpuc.ir.generics import make_generic
 from xpuc.ir.host_ops import HOST_OPS, scopes_of
@@ -88,7 +88,7 @@ class _Hoisting:
             needed = dependencies(op)
             # What may fault does so only in the calls that take its branch.
             is_guarded = bool(scope) and any(step.name == "cf.assert" for step in walk(op))
-            stays = op.name in (SIZE, *HOST_OPS) or INLINE.is_on(op) or is_guarded
+            stays = op.name in (SIZE, *HOST_OPS) or INLINE.is_on(op) or PARTS.is_on(op) or is_guarded
             if not stays and all(value in self.fixed for value in needed):
                 behind = frozenset(weight for value in needed for weight in self.fixed[value])
                 self.fixed.update(dict.fromkeys(op.results, behind))

@@ -7,9 +7,11 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith, linalg, tensor
 
 from xpuc.ir.element_types import boundary_values, nested_ops
+from xpuc.ir.functions import programs
 from xpuc.ir.generics import make_generic
-from xpuc.ir.ops import element_type, run_upstream, values_of, with_element_type
+from xpuc.ir.ops import element_bytes, element_type, is_tensor, run_upstream, values_of, with_element_type
 from xpuc.ir.origin import Refusal, refusal_error
+from xpuc.ir.shapes import LARGEST_INDEX
 from xpuc.ir.verifier import WELL_FORMED
 from xpuc.passes.base import Pass
 from xpuc.support.errors import XpucError
@@ -65,21 +67,37 @@ class LegalizeDevice(Pass):
         return f"float{element.width}"
 
     def _check_sizes(self, module: ir.Module) -> None:
-        limit = self.target.max_allocation
-        sizes = {value: (name, _static_bytes(value.type)) for value, name in boundary_values(module)}
-        rows = [f"  {name}: {size:,} bytes" for name, size in sizes.values() if size > limit]
+        """What `split-tensors` cannot mend: the host's own arrays, and an axis that 32 bits cannot count."""
+        name, limit, rows = self.target.name, self.target.max_allocation, []
+        for program in programs(module):
+            given = {
+                f"the input {each.input!r}": value for value, each in program.takes.items() if each.input
+            }
+            given |= {
+                f"result {n}": value for n, (value, each) in enumerate(program.returns) if not each.state
+            }
+            for what, value in given.items():
+                count = _static_count(value)
+                if count > LARGEST_INDEX or (count and count * element_bytes(value) > limit):
+                    rows.append(f"  {what}: {count * element_bytes(value):,} bytes in {count:,} elements")
         if rows:
-            heading = f"{self.target.name} allows {limit:,} bytes in one allocation, and these take more"
+            heading = f"on {name} an input or a result has at most {limit:,} bytes and 2**31 - 1 elements"
             raise XpucError(
-                "\n".join([heading, *rows]), "split them, or use a smaller batch or a narrower dtype"
+                "\n".join([heading, *dict.fromkeys(rows)]),
+                "pass or return it as several tensors, or use a smaller batch or a narrower dtype",
             )
+        for op in (op for program in programs(module) for op in program.operations):
+            if op.name != "tensor.empty" and any(map(_has_long_axis, (*op.operands, *op.results))):
+                refusal = Refusal.of(op, "an axis may have at most 2**31 - 1 elements")
+                raise refusal_error([refusal], hint="give the tensor more axes, and do not flatten it")
 
 
-def _static_bytes(kind: ir.Type) -> int:
-    if not isinstance(kind, ir.RankedTensorType) or not kind.has_static_shape:
-        return 0
-    bits: int = getattr(kind.element_type, "width", 64)
-    return int(math.prod(kind.shape)) * -(-bits // 8)
+def _static_count(value: ir.Value) -> int:
+    return int(math.prod(value.type.shape)) if is_tensor(value) and value.type.has_static_shape else 0
+
+
+def _has_long_axis(value: ir.Value) -> bool:
+    return is_tensor(value) and max(value.type.shape, default=0) > LARGEST_INDEX
 
 
 def _is_half(value: ir.Value) -> bool:

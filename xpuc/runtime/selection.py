@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from xpuc.format.archive import NEWER_XPUC, describe_skipped
-from xpuc.format.manifest import Manifest, Variant
+from xpuc.format.manifest import WEIGHT_PARTS, Manifest, Variant
 from xpuc.format.sizes import evaluate_or_zero
 from xpuc.format.symbols import smallest_symbols
 from xpuc.runtime.devices import Candidate, default_devices, named_devices
@@ -118,7 +118,7 @@ def _fitness(variant: Variant, info: DeviceInfo) -> tuple[int, ...]:
         variant.matrix is not None,
         variant.target in TARGETS and TARGETS[variant.target].vendor_id == info.vendor_id,
         variant.subgroup_size is not None,
-        len(variant.features),
+        len(set(variant.features) - {WEIGHT_PARTS}),
     )
 
 
@@ -152,7 +152,7 @@ def _find_obstacle(variant: Variant, manifest: Manifest, info: DeviceInfo) -> st
         return (
             f"has no native binaries for {info.emulates} that may be run, and the emulator runs nothing else"
         )
-    if lacking := sorted(set(variant.features) - info.features):
+    if lacking := sorted(set(variant.features) - info.features - {WEIGHT_PARTS}):
         return f"needs {', '.join(lacking)}, which the device lacks"
     if variant.subgroup_size is not None and variant.subgroup_size not in info.subgroup_sizes:
         return f"needs sub-groups of {variant.subgroup_size}"

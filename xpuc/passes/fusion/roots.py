@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from xpuc.ir.dialect import BUTTERFLIES, INLINE, PACKED, ROUTINE, RUNS
+from xpuc.ir.dialect import BUTTERFLIES, INLINE, PACKED, PARTS, ROUTINE, RUNS
 from xpuc.ir.element_types import widened_by
 from xpuc.ir.functions import Function
 from xpuc.ir.generics import Generic
@@ -97,7 +97,7 @@ def find_roots(function: Function, shapes: Shapes) -> list[ir.Operation]:
 
 def _is_inline(op: ir.Operation, shapes: Shapes) -> bool:
     """A widened copy, as of a KV cache, takes longer to read than the original takes to convert."""
-    return INLINE.is_on(op) or widened_by(op, shapes) is not None
+    return INLINE.is_on(op) or PARTS.is_on(op) or widened_by(op, shapes) is not None
 
 
 def _paged_caches(ops: list[ir.Operation], shapes: Shapes) -> Iterator[ir.Operation]:

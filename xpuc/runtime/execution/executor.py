@@ -49,8 +49,9 @@ class Executor:
         self._manifest, self._variant = artifact.manifest, variant
 
         weights = {weight.name: weight for weight in artifact.manifest.weights}
-        self._weights = {i: weights[b.name] for i, b in enumerate(variant.buffers) if b.kind == "weight"}
-        self._places = {weight.name: index for index, weight in self._weights.items()}
+        self._weights = {
+            i: b.held(weights[b.name]) for i, b in enumerate(variant.buffers) if b.kind == "weight"
+        }
         # What `reset` and `load_checkpoint` go back to must outlast an overwritten file.
         trains = Training.member in artifact.modules
         self._arrays = WeightStore.of(arrays).detached(
@@ -199,10 +200,14 @@ class Executor:
     def read_weight(self, weight: Weight) -> Array:
         """Its current value, in the stored dtype. One that init consumed is read where it was loaded from."""
         self.state.settle()
-        index = self._places.get(weight.name)
-        if index is not None and index in self.memory:
-            return self.memory.read(index, weight.dtype, weight.shape)
-        return as_stored(self._arrays[weight.name], weight).copy()
+        buffers = self._variant.buffers
+        places = [i for i, each in self._weights.items() if each.name == weight.name and i in self.memory]
+        if places and not buffers[places[0]].part:
+            return self.memory.read(places[0], weight.dtype, weight.shape)
+        array = as_stored(self._arrays[weight.name], weight).copy()
+        for index in places:
+            array[buffers[index].index] = self.memory.read(index, weight.dtype, self._weights[index].shape)
+        return array
 
     def reset(self, seed: int | None = None) -> None:
         if seed is not None:
@@ -214,7 +219,8 @@ class Executor:
         with self.state.writing("a reset"):
             for index, weight in self._weights.items():
                 if weight.mutable and index in self.memory:
-                    self.memory.write(index, as_stored(self._arrays[weight.name], weight))
+                    held = self._arrays[weight.name][self._variant.buffers[index].index]
+                    self.memory.write(index, as_stored(held, weight))
 
     def restart(self, changed: Mapping[str, Array]) -> None:
         """Start as if loaded with these weights. Init runs again, since it folds and packs some."""

@@ -46,7 +46,7 @@ def initialize(
             memory.allocate(index, sizes[index])
             buffer = variant.buffers[index]
             if buffer.kind == "weight":
-                memory.write(index, as_stored(arrays[buffer.name], weights[buffer.name]))
+                memory.write(index, as_stored(arrays[buffer.name][buffer.index], weights[buffer.name]))
 
     lasting = {index for index in variant.entry_buffers() if variant.buffers[index].kind != "arena"}
     check_launches(variant.init.launches, SizeValues({}), device.info)

@@ -88,7 +88,7 @@ def describe_buffer(variant: Variant, manifest: Manifest, index: int) -> str:
     """What a buffer holds, in the model's names. An arena holds several tensors in turn."""
     buffer = variant.buffers[index]
     if buffer.kind == "weight":
-        return f"the weight {buffer.name!r}"
+        return f"{'a part of ' if buffer.part else ''}the weight {buffer.name!r}"
     if buffer.kind == "derived" and (sources := _weights_behind(variant, index)):
         return f"the repacked weight {list_some(map(repr, sources))}"
     for entry, program in variant.programs.items():

@@ -135,7 +135,7 @@ def _copied_weight(variant: Variant, index: int, result: Array) -> str | None:
     """The name of the weight, if all that launch `index` of `init` does is to copy one whole."""
     launch = variant.init.launches[index]
     source = variant.buffers[launch.buffers[0]]
-    is_whole = source.nbytes == result.nbytes and launch.nbytes == 2 * result.nbytes
+    is_whole = not source.part and source.nbytes == result.nbytes and launch.nbytes == 2 * result.nbytes
     only_moves = len(launch.buffers) == 2 and not launch.flops and _MOVING.issuperset(launch.operators)
     return source.name if source.kind == "weight" and is_whole and only_moves else None
 

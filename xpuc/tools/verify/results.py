@@ -220,13 +220,14 @@ class Pair:
             if not _is_alike(ours, theirs, follows_data):
                 problem = f"{name} is {_describe(theirs)} in the model, and {_describe(ours)} in the artifact"
                 raise _other_signature(problem, signature)
-            if buffer is not None or follows_data:
+            if buffer is not None or follows_data or kind == "state":
                 results.append(Result(name, kind, ours, theirs, buffer, place in random))
         return results
 
-    def _written_states(self, program: Program) -> dict[str, int]:
-        """By name, the states that `program` writes, each with the buffer of its new value."""
-        written = {self._variant.buffers[each.state].name: each.source for each in program.updates}
+    def _written_states(self, program: Program) -> dict[str, int | None]:
+        """By name, the states that `program` writes, each with the buffer of its new value if one holds it."""
+        states = ((self._variant.buffers[each.state], each.source) for each in program.updates)
+        written = {state.name: None if state.part else source for state, source in states}
         return {name: buffer for name, buffer in written.items() if name in self._shared}
 
 

@@ -1,0 +1,351 @@
+"""A tensor that is too large for one allocation, or for 32-bit indices, is cut into parts along an axis."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import msgspec
+from torch_mlir import ir
+
+from xpuc.format.manifest import Part
+from xpuc.ir.dialect import CHECKS, INLINE, ValueAttributes
+from xpuc.ir.element_types import widened_by
+from xpuc.ir.expr import Expr, ceil_div, is_nonnegative
+from xpuc.ir.functions import Function, programs
+from xpuc.ir.host_ops import Check, host_op
+from xpuc.ir.ops import element_bytes, erase_unused, is_tensor, producer, walk
+from xpuc.ir.parts import Parts, make_concat, make_lookup, make_range, make_window
+from xpuc.ir.requirements import SMALLER_PIECES, TOO_MANY, Requirements, indexed_results, is_beyond_indices
+from xpuc.ir.root_ops import ATTENTION
+from xpuc.ir.shapes import LARGEST_INDEX, Shapes
+from xpuc.ir.tiling import Loop, loops_of, with_extent
+from xpuc.ir.verifier import GENERICS, RESOLVED_SHAPES, TENSORS_ONLY, UNFUSED
+from xpuc.ir.views import is_view
+from xpuc.passes.base import Pass
+from xpuc.passes.fusion.roots import find_roots
+from xpuc.support.errors import XpucError
+from xpuc.targets.profiles import Target
+
+_MOST_PARTS = 64
+"""A kernel that looks up in a table takes all of its parts, each with its scales, as arguments."""
+_ALIGNMENT = 256
+"""Parts are a multiple of this long where they can be, so that none ends within a panel or a block."""
+_WIDEST_PANEL = 16
+
+
+@dataclass(frozen=True)
+class SplitTensors(Pass):
+    """Weights and state that are too large become an argument for each part, marked `xpuc.part`.
+
+    An op is cut into tiles if its result is too large, or if it reads a tensor in parts. That goes on up
+    to a reduction whose result fits. A size that is too large only in some calls is left to the host's checks.
+    """
+
+    name = "split-tensors"
+    needs = (GENERICS, RESOLVED_SHAPES, UNFUSED, TENSORS_ONLY)
+    target: Target
+
+    def apply(self, module: ir.Module) -> None:
+        found, splitter = programs(module), _Splitter(Shapes(module), self.target.max_allocation)
+        large = [program for program in found if splitter.has_large_tensors(program)]
+        stored = [splitter.stored_in(program) for program in large]
+        cuts = splitter.argument_cuts(large)
+        changed = [each for each, own in zip(large, stored, strict=True) if splitter.run(each, own, cuts)]
+        for program in changed:
+            _clean(program, cuts)
+        shapes = Shapes(module)
+        for program in changed:
+            _check_counts(program, shapes)
+
+
+@dataclass(frozen=True)
+class _Cut:
+    axis: int
+    bounds: Sequence[int]
+
+
+class _Splitter:
+    def __init__(self, shapes: Shapes, limit: int) -> None:
+        self.shapes, self.limit = shapes, limit
+        self._ranges: dict[tuple[ir.Value, int, int, int], ir.Value] = {}
+
+    # What is too large.
+
+    def has_large_tensors(self, program: Function) -> bool:
+        """A quick test, which lets through all that might need splitting."""
+        values = [*program.arguments, *(result for op in program.operations for result in op.results)]
+        return any(self._share(each, self.shapes.count(each).samples[0]) > 0.5 for each in values)
+
+    def _share(self, value: ir.Value, count: float) -> float:
+        """Of what one part may hold."""
+        return (
+            max(count * element_bytes(value) / self.limit, count / LARGEST_INDEX) if is_tensor(value) else 0
+        )
+
+    def _overflows(self, value: ir.Value, count: Expr | None = None) -> bool:
+        """Whether no call could store it."""
+        count = count or self.shapes.count(value)
+        return is_beyond_indices(count) or is_nonnegative(count * element_bytes(value) - self.limit - 1)
+
+    def stored_in(self, program: Function) -> dict[ir.Value, Expr]:
+        """The values that will need a buffer, with the elements in it."""
+        roots = {result for op in find_roots(program, self.shapes) for result in op.results}
+        stored = {
+            each: self.shapes.count(each)
+            for each in roots
+            if is_tensor(each) and not self._is_narrowed(each, roots)
+        }
+        for gemm in filter(None, map(self.shapes.gemm, program.operations)):
+            if self._shows_weight(right := gemm.operands[1], program):
+                stored[right] = self.shapes.count(right)
+                if right.type.rank == 2 and len(columns := self.shapes.roles(gemm).columns) == 1:
+                    width = self.shapes.extents(gemm)[columns[0]]
+                    stored[right] = stored[right] // width * ceil_div(width, _WIDEST_PANEL) * _WIDEST_PANEL
+        return stored
+
+    def _is_narrowed(self, value: ir.Value, roots: set[ir.Value]) -> bool:
+        """Whether it is an accumulator, of which the epilogue stores only something that fits."""
+        uses = list(value.uses)
+        if len(uses) != 1 or (user := uses[0].owner.operation).name != "linalg.generic":
+            return False
+        if self._reduces(user) or self.shapes.count(result := user.results[0]) != self.shapes.count(value):
+            return False
+        return not self._overflows(result) if result in roots else self._is_narrowed(result, roots)
+
+    def _shows_weight(self, value: ir.Value, program: Function) -> bool:
+        """If so, `hoist` gives a GEMM a packed copy of it."""
+        if (op := producer(value)) is None:
+            return bool(program.argument_attributes[value.arg_number].weight)
+        passes_on = is_view(op, self.shapes) or widened_by(op, self.shapes) is not None
+        return passes_on and not INLINE.is_on(op) and self._shows_weight(op.operands[0], program)
+
+    def _reduces(self, op: ir.Operation) -> bool:
+        return op.name == ATTENTION or (op.name == "linalg.generic" and bool(self.shapes.generic(op).reduced))
+
+    # Where to cut.
+
+    def argument_cuts(self, found: Sequence[Function]) -> dict[str, _Cut]:
+        """By name. All entry points get the same parts, since they share the buffers."""
+        arguments: dict[str, list[ir.Value]] = {}
+        for program in found:
+            for argument, name in (program.weights | program.states).items():
+                if self._overflows(argument):
+                    arguments.setdefault(name, []).append(argument)
+        return {name: self._argument_cut(name, values) for name, values in arguments.items()}
+
+    def _argument_cut(self, name: str, values: Sequence[ir.Value]) -> _Cut:
+        first = values[0]
+        cuts = [
+            _Cut(axis, bounds)
+            for axis, extent in enumerate(first.type.shape)
+            if (bounds := self._bounds(first, extent))
+        ]
+        if not cuts:
+            raise XpucError(
+                f"the weight {name!r}, of shape {first.type.shape}, cannot be cut along one axis into "
+                f"{_MOST_PARTS} parts of {self.limit:,} bytes and 2**31 - 1 elements",
+                "make it smaller, with a narrower precision, quantize or a shorter cache, or make it several",
+            )
+        return min(cuts, key=lambda cut: not all(self._is_followed(each, cut.axis, set()) for each in values))
+
+    def _bounds(self, value: ir.Value, steps: int) -> list[int] | None:
+        """Parts suit the largest call if they can, and take half an allocation, which leaves room to pad."""
+        count = self.shapes.count(value)
+        for elements, room in itertools.product((count.interval[1], count.samples[0]), (2, 1)):
+            longest = int(steps / max(self._share(value, elements) * room, 1))
+            if 0 < longest < steps:
+                alignment = min(_ALIGNMENT, 1 << longest.bit_length() - 1)
+                parts = -(-steps // (longest - longest % alignment))
+                if parts <= _MOST_PARTS:
+                    return [*range(0, steps, -(-steps // (parts * alignment)) * alignment), steps]
+        return None
+
+    def _is_followed(self, value: ir.Value, axis: int, seen: set[ir.Value]) -> bool:
+        """Whether all that read it, up to the next reductions, can be cut along with that axis."""
+        if value in seen:
+            return True
+        seen.add(value)
+        for use in value.uses:
+            if (user := use.owner.operation).name in ("tensor.extract", "func.return"):
+                continue
+            slot = (0, use.operand_number)
+            loops = loops_of(user, self.shapes)
+            loop = next(
+                (each for each in loops if slot in each.operands and each.operands[slot].axis == axis), None
+            )
+            if loop is None:
+                return False
+            results = () if self._reduces(user) else zip(user.results, loop.results, strict=False)
+            if not all(self._is_followed(result, span.axis, seen) for result, span in results):
+                return False
+        return True
+
+    def _tiles_for_operands(self, op: ir.Operation) -> Iterator[tuple[Loop, Sequence[int]]]:
+        """The loops that run along an operand's parts, each with the steps at which those meet."""
+        steps = walk(op)
+        if not any(Parts.of(operand) for step in steps for operand in step.operands):
+            return
+        for loop in loops_of(op, self.shapes):
+            for (number, place), span in loop.operands.items():
+                value = steps[number].operands[place]
+                if (parts := Parts.of(value)) and parts.axis == span.axis:
+                    meetings = (round((bound - span.start) / span.scale) for bound in parts.bounds[:-1])
+                    inner = sorted({step for step in meetings if 0 < step < loop.steps})
+                    if inner or span.stop - span.start < parts.bounds[-1]:
+                        yield loop, [0, *inner, loop.steps]
+
+    def _tiles_for_result(self, op: ir.Operation, result: ir.Value) -> Iterator[tuple[Loop, Sequence[int]]]:
+        loops = [loop for loop in loops_of(op, self.shapes) if loop.results]
+        axes = [loop.results[result.result_number].axis for loop in loops]
+        ranks = [(not self._is_followed(result, axis, set()), axis) for axis in axes]
+        for _, loop in sorted(zip(ranks, loops, strict=True), key=lambda pair: pair[0]):
+            if bounds := self._bounds(result, loop.steps):
+                yield loop, bounds
+
+    # Cutting.
+
+    def run(self, program: Function, stored: dict[ir.Value, Expr], cuts: dict[str, _Cut]) -> bool:
+        """Whether anything was too large. What it replaces is left for `_clean`."""
+        ops, before = program.operations, len(program.body.operations)
+        is_beyond = any(is_beyond_indices(self.shapes.count(each)) for op in ops for each in op.results)
+        for argument, attributes in program.takes.items():
+            if cut := cuts.get(attributes.weight or attributes.state or ""):
+                self._split_argument(program, argument, attributes, cut)
+        for op in ops:
+            with ir.InsertionPoint(op), op.location:
+                results = self._tiled(op, [stored.get(result) for result in op.results])
+            for old, new in zip(op.results, results, strict=True):
+                if old != new:
+                    old.replace_all_uses_with(new)
+        self._split_results(program, cuts)
+        return is_beyond or len(program.body.operations) > before
+
+    def _split_argument(
+        self, program: Function, argument: ir.Value, attributes: ValueAttributes, cut: _Cut
+    ) -> None:
+        pieces = [
+            program.add_argument(with_extent(argument.type, cut.axis, part.stop - part.start), own)
+            for part, own in _part_attributes(attributes, cut)
+        ]
+        blamed = next((use.owner.location for use in argument.uses), argument.location)
+        with ir.InsertionPoint.at_block_begin(program.body), blamed:
+            argument.replace_all_uses_with(make_concat(pieces, cut.axis))
+
+    def _split_results(self, program: Function, cuts: dict[str, _Cut]) -> None:
+        returns = []
+        for value, attributes in program.returns:
+            if not (cut := cuts.get(attributes.state or "")):
+                returns.append((value, attributes))
+                continue
+            for part, own in _part_attributes(attributes, cut):
+                with program.end, value.location:
+                    window = make_window(value, cut.axis, part.start, part.stop, self._range)
+                returns.append((window, ValueAttributes(state=own.state)))
+        if len(returns) > len(program.results):
+            program.set_results([value for value, _ in returns], [each for _, each in returns])
+
+    def _tiled(self, op: ir.Operation, stored: Sequence[Expr | None]) -> list[ir.Value]:
+        """What stands for its results. `stored` has the elements of those that need a buffer."""
+        indexed = indexed_results(op, self.shapes)
+        oversized = (
+            result
+            for result, count in zip(op.results, stored, strict=True)
+            if (count and self._overflows(result, count))
+            or (result in indexed and is_beyond_indices(self.shapes.count(result)))
+        )
+        for_results = (tiles for result in oversized for tiles in self._tiles_for_result(op, result))
+        if not (chosen := next(itertools.chain(self._tiles_for_operands(op), for_results), None)):
+            return list(op.results)
+
+        loop, bounds = chosen
+        tiles: list[list[ir.Value]] = []
+        for first, last in itertools.pairwise(bounds):
+            tile = self._tile(op, loop, first, last, tiles[-1] if tiles and not loop.results else [])
+            counts = [
+                count and self.shapes.count(each) for each, count in zip(tile.results, stored, strict=True)
+            ]
+            tiles.append(self._tiled(tile, counts))
+        if not loop.results:
+            return tiles[-1]
+        fits = all(self._share(each, self.shapes.count(each).interval[1]) <= 1 for each in op.results)
+        in_parts = not (self._reduces(op) and fits)
+        return [
+            make_concat(pieces, span.axis, in_parts=in_parts)
+            for span, *pieces in zip(loop.results, *tiles, strict=True)
+        ]
+
+    def _range(self, value: ir.Value, axis: int, start: int, stop: int) -> ir.Value:
+        """What is too large is computed for each range, since fusion would store it for several readers."""
+        key, op = (value, axis, start, stop), producer(value)
+        if key not in self._ranges and op is not None and self._overflows(value):
+            for loop in (each for each in loops_of(op, self.shapes) if each.results):
+                span = loop.results[value.result_number]
+                steps = start // span.scale, -(-stop // span.scale)
+                if span.axis == axis and span.between(*steps, loop.steps) == (start, stop):
+                    with ir.InsertionPoint(op), op.location:
+                        tile = self._tile(op, loop, *steps, [])
+                        self._ranges[key] = self._tiled(tile, [None] * len(op.results))[value.result_number]
+        return self._ranges.get(key) or make_range(value, axis, start, stop, self.shapes)
+
+    def _tile(
+        self, op: ir.Operation, loop: Loop, first: int, last: int, totals: Sequence[ir.Value]
+    ) -> ir.Operation:
+        """`totals` are what a reduction has accumulated in the tiles before."""
+        steps = walk(op)
+        windows = {
+            (number, place): make_window(
+                steps[number].operands[place], span.axis, *span.between(first, last, loop.steps), self._range
+            )
+            for (number, place), span in loop.operands.items()
+        }
+        windows |= {(0, place): total for place, total in enumerate(totals, len(op.operands) - len(totals))}
+        tile = op.clone().operation
+        steps = walk(tile)
+        for (number, place), window in windows.items():
+            steps[number].operands[place] = window
+        for result, span in zip(tile.results, loop.results, strict=False):
+            start, stop = span.between(first, last, loop.steps)
+            result.set_type(with_extent(result.type, span.axis, stop - start))
+        return loop.adjust(tile, first, last)
+
+
+def _part_attributes(whole: ValueAttributes, cut: _Cut) -> Iterator[tuple[Part, ValueAttributes]]:
+    """A part goes by a name that none of PyTorch's can be, so later passes take it for a tensor of its own."""
+    name = whole.weight or whole.state or ""
+    for start, stop in itertools.pairwise(cut.bounds):
+        part, own = Part(cut.axis, start, stop), f"{name}..{start}"
+        renamed = msgspec.structs.replace(whole, weight=whole.weight and own, state=whole.state and own)
+        renamed.part = name, part
+        yield part, renamed
+
+
+def _clean(program: Function, cuts: dict[str, _Cut]) -> None:
+    """Lookups choose among the parts, and what was replaced goes, with the checks of its elements."""
+    erase_unused(program.body)
+    for op in walk(program.op):
+        if op.name == "tensor.extract" and Parts.of(op.operands[0]):
+            with ir.InsertionPoint(op), op.location:
+                op.result.replace_all_uses_with(make_lookup(op.operands[0], list(op.operands)[1:]))
+            op.erase()
+        elif isinstance(check := host_op(op), Check) and check.message.endswith(TOO_MANY):
+            op.erase()
+    erase_unused(program.body)
+    for place, attributes in reversed(list(enumerate(program.argument_attributes))):
+        if (attributes.weight or attributes.state) in cuts:
+            program.body.erase_argument(place)
+            del program.argument_attributes[place]
+    program.commit()
+    CHECKS.set(
+        program.op, tuple(each for each in CHECKS.get(program.op, ()) if not each[1].endswith(TOO_MANY))
+    )
+
+
+def _check_counts(program: Function, shapes: Shapes) -> None:
+    """A tensor that no call could store is never counted through if it is in parts, but each axis is."""
+    requirements = Requirements(program, shapes, SMALLER_PIECES)
+    for op, scope in requirements.scopes.items():
+        for result in indexed_results(op, shapes):
+            count = shapes.count(result)
+            for each in shapes.of(result) if Parts.of(result) and is_beyond_indices(count) else [count]:
+                requirements.add(op, scope, LARGEST_INDEX - each, TOO_MANY)
+    requirements.commit()
