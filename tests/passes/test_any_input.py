@@ -38,8 +38,17 @@ HAND_WRITTEN = {
 }
 
 AFTER_FUSION = ["layouts", "plan-memory"]
-NEED_TENSORS = ["expand-codes", "quantize", "defer-norms", "split-k", "hoist", "pack-filters", "fuse"]
-NEED_SIZES = ["expand-codes", "quantize", "defer-norms", "split-k", "pack-filters", "fuse"]
+NEED_TENSORS = [
+    "expand-codes",
+    "quantize",
+    "defer-norms",
+    "split-k",
+    "split-tensors",
+    "hoist",
+    "pack-filters",
+    "fuse",
+]
+NEED_SIZES = ["expand-codes", "quantize", "defer-norms", "split-k", "split-tensors", "pack-filters", "fuse"]
 READ_SYMBOLS = [
     "choose-scatters",
     "widen-halves",
@@ -100,7 +109,7 @@ def test_all_the_passes_run_in_turn_on_input_without_attributes():
     ("name", "text", "earlier"),
     [
         *((name, dense_layer(), "normalize") for name in ("widen-halves", "split-reductions", "quantize")),
-        *((name, dense_layer(), "normalize") for name in ("split-k", "pack-filters")),
+        *((name, dense_layer(), "normalize") for name in ("split-k", "split-tensors", "pack-filters")),
         ("lower-precision", dense_layer(), "normalize"),
         ("hoist", dense_layer(), "normalize"),
         ("fuse", dense_layer(), "normalize"),

@@ -121,10 +121,8 @@ def test_f64_is_legal_whether_or_not_the_target_has_it():
     assert "f64" in run_pass(LEGALIZE, text)
 
 
-def test_a_weight_beyond_the_largest_allocation_is_named():
-    text = (
-        'func.func @main(%w: tensor<32768x32768xf32> {xpuc.weight = "table"}, %x: tensor<?xf32>) { return }'
-    )
+def test_an_input_beyond_the_largest_allocation_is_named():
+    text = 'func.func @main(%w: tensor<32768x32768xf32> {xpuc.input = "table"}, %x: tensor<?xf32>) { return }'
     assert "table" in run_pass(LegalizeDevice(TARGETS["cpu"]), text)
-    with pytest.raises(XpucError, match="the weight 'table': 4,294,967,296 bytes"):
+    with pytest.raises(XpucError, match="the input 'table': 4,294,967,296 bytes"):
         run_pass(LEGALIZE, text)

@@ -9,7 +9,8 @@ from typing import IO, Any, TypeAlias
 import numpy as np
 
 from xpuc.format.dtypes import Array, as_bytes
-from xpuc.support.open_files import OpenFile, WatchedFile
+from xpuc.format.manifest import Buffer, Part
+from xpuc.support.open_files import PIECE_BYTES, OpenFile, WatchedFile
 
 MOST_IN_MEMORY = 32 * 2**20
 """In bytes. Weights that take more together stay in their file, or are copied to a temporary one."""
@@ -34,6 +35,26 @@ class FileTensor:
 
     def __array__(self, dtype: object = None, copy: object = None) -> Array:
         return self.file.read(self.span).view(self.dtype).reshape(self.shape)
+
+    def read_part(self, part: Part) -> Array:
+        """A run of bytes for each index of the outer axes. Runs that lie close are read together."""
+        count = math.prod(self.shape[: part.axis])
+        pitch = self.nbytes // count
+        start, stop = (end * pitch // self.shape[part.axis] for end in (part.start, part.stop))
+        if count == 1:
+            runs = self._read(start, stop)
+        else:
+            runs, step = np.empty((count, stop - start), np.uint8), max(PIECE_BYTES // pitch, 1)
+            for first in range(0, count, step):
+                block = runs[first : first + step]
+                read = self._read(first * pitch + start, (first + len(block) - 1) * pitch + stop)
+                block[:] = np.ndarray(block.shape, np.uint8, read, strides=(pitch, 1))
+        return runs.view(self.dtype).reshape(*self.shape[: part.axis], -1, *self.shape[part.axis + 1 :])
+
+    def _read(self, start: int, stop: int) -> Array:
+        """In the whole pieces whose CRCs a watched file keeps."""
+        first = start - start % PIECE_BYTES
+        return self.file.read(self.span[first : stop + -stop % PIECE_BYTES])[start - first : stop - first]
 
 
 Tensor: TypeAlias = Array | FileTensor
@@ -79,6 +100,12 @@ class WeightStore(Mapping[str, Array]):
         array = np.asarray(self.tensors[name])
         array.flags.writeable = False
         return array
+
+    def held_by(self, buffer: Buffer) -> Array:
+        """The buffer's weight, or its part of that, for which no more of a file is kept in memory."""
+        if buffer.part and isinstance(tensor := self.tensors[buffer.name], FileTensor):
+            return tensor.read_part(buffer.part)
+        return self[buffer.name][buffer.index]
 
     def __contains__(self, name: object) -> bool:
         return name in self.tensors

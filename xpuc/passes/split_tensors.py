@@ -146,7 +146,12 @@ class _Splitter:
                 f"{_MOST_PARTS} parts of {self.limit:,} bytes and 2**31 - 1 elements",
                 "make it smaller, with a narrower precision, quantize or a shorter cache, or make it several",
             )
-        return min(cuts, key=lambda cut: not all(self._is_followed(each, cut.axis, set()) for each in values))
+
+        def drawbacks(cut: _Cut) -> tuple[bool, bool]:
+            is_padded = first.type.rank == 2 and cut.bounds[1] < _WIDEST_PANEL
+            return not all(self._is_followed(each, cut.axis, set()) for each in values), is_padded
+
+        return min(cuts, key=drawbacks)
 
     def _bounds(self, value: ir.Value, steps: int) -> list[int] | None:
         """Parts suit the largest call if they can, and take half an allocation, which leaves room to pad."""

@@ -219,7 +219,7 @@ class Executor:
         with self.state.writing("a reset"):
             for index, weight in self._weights.items():
                 if weight.mutable and index in self.memory:
-                    held = self._arrays[weight.name][self._variant.buffers[index].index]
+                    held = self._arrays.held_by(self._variant.buffers[index])
                     self.memory.write(index, as_stored(held, weight))
 
     def restart(self, changed: Mapping[str, Array]) -> None:

@@ -4,13 +4,13 @@ Most weights are read once, by the launch that packs them. Uploading each just b
 just after keeps the device's peak near one copy of the model.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 
-from xpuc.format.dtypes import Array
 from xpuc.format.manifest import Launch, Manifest, Variant
 from xpuc.format.sizes import SizeValues, evaluate_or_zero
 from xpuc.format.symbols import smallest_symbols
+from xpuc.format.weight_store import WeightStore
 from xpuc.format.weights import as_stored
 from xpuc.runtime.drivers.protocol import (
     Device,
@@ -30,7 +30,7 @@ def initialize(
     kernels: Sequence[DeviceKernel],
     manifest: Manifest,
     variant: Variant,
-    arrays: Mapping[str, Array],
+    arrays: WeightStore,
 ) -> None:
     """Give an empty `memory` the buffers that entry points name, filled, except for their arenas."""
     if memory.fault is not None:
@@ -46,7 +46,7 @@ def initialize(
             memory.allocate(index, sizes[index])
             buffer = variant.buffers[index]
             if buffer.kind == "weight":
-                memory.write(index, as_stored(arrays[buffer.name][buffer.index], weights[buffer.name]))
+                memory.write(index, as_stored(arrays.held_by(buffer), weights[buffer.name]))
 
     lasting = {index for index in variant.entry_buffers() if variant.buffers[index].kind != "arena"}
     check_launches(variant.init.launches, SizeValues({}), device.info)

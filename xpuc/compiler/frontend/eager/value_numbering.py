@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import re
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
 from numbers import Number
 from typing import Any
 
@@ -187,14 +188,12 @@ class ValueNumbering(TorchDispatchMode):
         return operands
 
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
-        try:
-            if not func.is_view and any(each.numel() >= _MOST_ELEMENTS for each in _tensors(args)):
-                raise MemoryError
-            result = run_operator(func, args, kwargs)
-        except (RuntimeError, IndexError):
-            self.has_values = False
-            return _made_up(func, args, kwargs)
-        return result.zero_() if _UNINITIALIZED.match(func.name()) else result
+        if func.is_view or not any(map(_repeats_vastly, _tensors(args))):
+            with suppress(RuntimeError, IndexError):
+                result = run_operator(func, args, kwargs)
+                return result.zero_() if _UNINITIALIZED.match(func.name()) else result
+        self.has_values = False
+        return _made_up(func, args, kwargs)
 
     def _note(self, tensor: Tensor, number: int) -> None:
         self.memory[tensor.untyped_storage()] = number
@@ -227,9 +226,18 @@ def _made_up(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
         args, kwargs = pytree.tree_map_only(Tensor, mode.from_tensor, (args, kwargs))
         result = func(*args, **kwargs)
-    if any(each.numel() >= _MOST_ELEMENTS for each in _tensors(result)):
-        raise MemoryError
-    return pytree.tree_map_only(Tensor, lambda each: torch.zeros(each.shape, dtype=each.dtype), result)
+    return pytree.tree_map_only(Tensor, _zeros_like, result)
+
+
+def _zeros_like(tensor: Tensor) -> Tensor:
+    if tensor.numel() >= _MOST_ELEMENTS:
+        return torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
+    return torch.zeros(tensor.shape, dtype=tensor.dtype)
+
+
+def _repeats_vastly(tensor: Tensor) -> bool:
+    """Whether it shows a few elements as so many that computing with them could exhaust the machine."""
+    return tensor.numel() >= _MOST_ELEMENTS and tensor.numel() > tensor.untyped_storage().nbytes()
 
 
 def _tensors(values: Any) -> list[Tensor]:
