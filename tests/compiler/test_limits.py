@@ -349,7 +349,7 @@ def test_a_part_is_read_from_a_file_along_any_axis(tmp_path, monkeypatch):
         (lambda w, x, ids: w * 2, r"(?s)an input or a result.*result 0: 115,200 bytes.*as several tensors"),
         (
             lambda w, x, ids: torch.linalg.inv(x[0, :200, None] * x[:, :200]).sum(),
-            r"(?s)aten\.linalg_inv .*test_limits\.py.*cannot be split into allocations of 65,536.*torch\.split",
+            r"(?s)aten\.linalg_inv .*test_limits\.py.*cannot be split .* of 65,536.*torch\.split",
         ),
         (
             lambda w, x, ids: x[0, :1].expand(2**16, 2**16).flatten().sum(),

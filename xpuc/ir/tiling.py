@@ -206,9 +206,8 @@ def _concat(op: ir.Operation, shapes: Shapes) -> Iterator[Loop | None]:
 
 def _insert(op: ir.Operation, shapes: Shapes) -> Iterator[Loop | None]:
     """Where the source does not fill an axis, each tile takes all of it, and leaves out what lies beyond."""
-    offsets, sizes, strides = (
-        shapes.mixed(op, f"static_{name}", getattr(op.opview, name))
-        for name in ("offsets", "sizes", "strides")
+    offsets, strides = (
+        shapes.mixed(op, f"static_{name}", getattr(op.opview, name)) for name in ("offsets", "strides")
     )
 
     def shorten(axis: int, tile: ir.Operation, first: int, last: int) -> ir.Operation:

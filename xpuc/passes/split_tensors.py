@@ -38,7 +38,7 @@ class SplitTensors(Pass):
     """Weights and state that are too large become an argument for each part, marked `xpuc.part`.
 
     An op is cut into tiles if its result is too large, or if it reads a tensor in parts. That goes on up
-    to a reduction whose result fits. A size that is too large only in some calls is left to the host's checks.
+    to a reduction whose result fits. What is too large only in some calls is left to the host's checks.
     """
 
     name = "split-tensors"
@@ -315,7 +315,7 @@ class _Splitter:
 
 
 def _part_attributes(whole: ValueAttributes, cut: _Cut) -> Iterator[tuple[Part, ValueAttributes]]:
-    """A part goes by a name that none of PyTorch's can be, so later passes take it for a tensor of its own."""
+    """A part goes by a name that none of PyTorch's can be, so later passes take it for a whole tensor."""
     name = whole.weight or whole.state or ""
     for start, stop in itertools.pairwise(cut.bounds):
         part, own = Part(cut.axis, start, stop), f"{name}..{start}"

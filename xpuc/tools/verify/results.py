@@ -225,7 +225,7 @@ class Pair:
         return results
 
     def _written_states(self, program: Program) -> dict[str, int | None]:
-        """By name, the states that `program` writes, each with the buffer of its new value if one holds it."""
+        """By name, the states that `program` writes, each with its new value's buffer unless in parts."""
         states = ((self._variant.buffers[each.state], each.source) for each in program.updates)
         written = {state.name: None if state.part else source for state, source in states}
         return {name: buffer for name, buffer in written.items() if name in self._shared}
