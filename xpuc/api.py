@@ -47,6 +47,7 @@ def compile(
     context_length: int | None = None,
     cache_length: int | None = None,
     entries: Mapping[str, Entry] | None = None,
+    max_allocation: int | None = None,
     tunable: bool = False,
     tuning: PathLike | None = None,
     dump_ir: PathLike | None = None,
@@ -76,6 +77,7 @@ def compile(
         cache_length: The tokens that its KV cache holds, for all texts together.
         entries: Further entry points of a module by name, which share its weights and state. Without
             `args` or `kwargs`, `forward` is not compiled and calling the model runs the first of these.
+        max_allocation: Split tensors of more bytes than this, if it is below the target's own limit.
         tunable: Add other tiles for each matmul and convolution, for `xpuc tune` to time.
         tuning: A file from `xpuc tune`, which says which tiles to use.
         dump_ir: A folder to write the IR to after each stage.
@@ -87,14 +89,16 @@ def compile(
 
             folder = None if dump_ir is None else as_path(dump_ir)
             tiles = {} if tuning is None else read_tuning(as_path(tuning))
-            options = CompileOptions(targets, fp64, precision, quantize, folder, tiles, tunable)
+            options = CompileOptions(
+                targets, fp64, precision, quantize, folder, tiles, tunable, max_allocation=max_allocation
+            )
             if isinstance(model, str | os.PathLike):
                 check_model_file(model)
             # After the checks, so that a mistake does not wait for PyTorch to load.
             stage("import PyTorch")
             from xpuc.compiler.frontend import Source, calling
             from xpuc.compiler.loading.examples import Loaded
-            from xpuc.compiler.loading.load import load_model, with_inputs
+            from xpuc.compiler.loading.load import load_model, with_inputs, with_origin
             from xpuc.compiler.loading.shape_syntax import parse_inputs
             from xpuc.compiler.pipeline import compile_model
 
@@ -117,7 +121,7 @@ def compile(
 
             whole = loaded if tokenizer is None else replace(loaded, tokenizer=tokenizer)
             if artifact := compile_for_pipeline(whole, options, context_length, cache_length, report):
-                return artifact
+                return with_origin(artifact, loaded)
         if for_pipeline and tokenizer is not None:
             raise XpucError(
                 "a tokenizer is for a model that generates or transcribes text, "
@@ -141,7 +145,7 @@ def compile(
         for name, entry in _checked_entries(entries, taken=sources).items():
             method = calling(loaded.model, entry.method or ("forward" if name == MAIN else str(name)))
             sources[name] = Source(method, entry.args, entry.kwargs, entry.dynamic_shapes)
-        return compile_model(sources, options, report)
+        return with_origin(compile_model(sources, options, report), loaded)
 
 
 def compile_training(
@@ -158,6 +162,7 @@ def compile_training(
     *,
     max_grad_norm: float | None = None,
     data_parallel: bool = False,
+    max_allocation: int | None = None,
     tunable: bool = False,
     tuning: PathLike | None = None,
     dump_ir: PathLike | None = None,
@@ -175,7 +180,7 @@ def compile_training(
         target: An example of the loss's second argument.
         dynamic_shapes: As for `torch.export.export`, over the inputs and then the target. By default the
             batch varies, and with `{}` nothing does.
-        targets: As for `compile`, and so are `fp64`, `tunable`, `tuning`, `dump_ir` and `progress`.
+        targets: As for `compile`, and so are `fp64` and the arguments from `max_allocation` on.
         precision: `fp16` or `bf16` for the operands of matmuls and convolutions. The weights stay
             in float32, and with `fp16` the loss is scaled.
         quantize: `int8` or `int4` for the frozen weights, as under LoRA. The trained ones stay floats.
@@ -198,6 +203,7 @@ def compile_training(
                 tunable,
                 keeps_weights=True,
                 scales_loss=True,
+                max_allocation=max_allocation,
             )
             # After the options, so that a mistake in them does not wait for PyTorch to load.
             stage("import PyTorch")
@@ -219,11 +225,11 @@ def compile_training(
 
 def check_model_file(model: PathLike) -> None:
     """Refuse a file that is missing or is no model, without importing PyTorch."""
-    from xpuc.compiler.loading.kinds import recognize
+    from xpuc.compiler.loading.kinds import check_folder, recognize
 
     path = as_path(model)
-    if hub_name(model) is None and not path.is_dir():
-        recognize(path)
+    if hub_name(model) is None:
+        (check_folder if path.is_dir() else recognize)(path)
 
 
 @contextmanager

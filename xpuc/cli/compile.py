@@ -61,6 +61,12 @@ from xpuc.tools.summary import format_summary, summarize
 @click.option(
     "--cache-length", type=int, metavar="N", help="The tokens in its KV cache, for all texts together."
 )
+@click.option(
+    "--max-allocation",
+    type=int,
+    metavar="BYTES",
+    help="Split tensors above this size.  [default: the target's limit]",
+)
 @click.option("--external-weights", is_flag=True, help="Put the weights in OUTPUT.safetensors.")
 @click.option("--tunable", is_flag=True, help="Add other tiles, for `xpuc tune` to time.")
 @click.option("--tuning", type=FILE, help="Use the tiles that `xpuc tune` stored in this file.")
@@ -78,12 +84,13 @@ def compile_command(
     quantize: str | None,
     context_length: int | None,
     cache_length: int | None,
+    max_allocation: int | None,
     external_weights: bool,
     tunable: bool,
     tuning: Path | None,
     dump_ir: Path | None,
 ) -> None:
-    """Compile MODEL, a file that PyTorch or safetensors saved, a Hugging Face folder, or hf:NAME."""
+    """Compile MODEL, a file of PyTorch, safetensors, ONNX or GGUF, a Hugging Face folder, or hf:NAME."""
     output = output or _default_output(model)
     sources = [
         model,
@@ -112,6 +119,7 @@ def compile_command(
             mode=mode,
             context_length=context_length,
             cache_length=cache_length,
+            max_allocation=max_allocation,
             tunable=tunable,
             tuning=tuning,
             dump_ir=dump_ir,
@@ -125,8 +133,12 @@ def compile_command(
 
 
 def _default_output(model: Path) -> Path:
+    from xpuc.compiler.loading.kinds import SPLIT_GGUF
+
     if (name := hub_name(model)) is not None:
         return Path(f"{name.partition('@')[0].rpartition('/')[2]}.xpu")
     if model.is_dir():
         return Path(f"{os.path.abspath(model) if model.name in ('', '..') else model}.xpu")
+    if part := SPLIT_GGUF.fullmatch(model.name):
+        return model.with_name(f"{part[1]}.xpu")
     return model.with_suffix(".xpu") if model.exists() else Path("model.xpu")
