@@ -253,11 +253,8 @@ def test_split_parameters_are_trained(target):
         assert_same_state(step, model)
 
 
-def generate(artifact, path, target, **options):
-    artifact.save(path)
-    with load(artifact, target) as placed:
-        device = placed.device
-    with xpuc.load_language_model(path, device, target, **options) as model:
+def generate(source, device, **options):
+    with xpuc.load_language_model(source, device, **options) as model:
         generations = [model.generate("Hello there", max_new_tokens=12, num_beams=n) for n in (1, 2)]
         assert all("".join(each) for each in generations)
     return [each.tokens for each in generations]
@@ -280,7 +277,7 @@ def expected_tokens(model, tokenizer):
         pytest.param("mixtral", {"intermediate_size": 72}, "cpu", marks=pytest.mark.slow),
     ],
 )
-def test_a_language_model_in_parts_gives_the_same_tokens(family, changes, target, tmp_path):
+def test_a_language_model_in_parts_gives_the_same_tokens(family, changes, target):
     model = families.build(family, **{"hidden_size": 64, "num_hidden_layers": 1} | changes)
     tokenizer = families.byte_tokenizer()
     artifact = xpuc.compile(
@@ -289,7 +286,21 @@ def test_a_language_model_in_parts_gives_the_same_tokens(family, changes, target
     assert_fits(artifact)
     split = {each.name for each in artifact.manifest.variants[0].buffers if each.part}
     assert {"kv_cache.0.key_cache", "kv_cache.0.value_cache"} < split
-    assert generate(artifact, tmp_path / "model.xpu", target) == expected_tokens(model, tokenizer)
+    with load(artifact, target) as placed:
+        device = placed.device
+    assert generate(artifact, device, target=target) == expected_tokens(model, tokenizer)
+
+
+@pytest.mark.slow
+def test_layers_in_parts_go_over_devices_of_two_variants():
+    model = families.build("llama", hidden_size=64, intermediate_size=512, tie_word_embeddings=True)
+    tokenizer = families.byte_tokenizer()
+    artifact = xpuc.compile(
+        model, tokenizer=tokenizer, targets=["cpu", "vulkan"], cache_length=1100, max_allocation=LIMIT
+    )
+    with load(artifact, "vulkan") as placed:
+        devices = f"{placed.device},cpu"
+    assert generate(artifact, devices) == expected_tokens(model, tokenizer)
 
 
 @pytest.mark.slow
@@ -299,7 +310,7 @@ def test_an_adapter_is_added_to_a_split_weight(tmp_path):
     adapted = save_adapter(model, tmp_path / "adapter", target_modules=["up_proj", "down_proj"])
     artifact = xpuc.compile(model, tokenizer=tokenizer, targets=["cpu"], max_allocation=LIMIT)
     assert parts_of(artifact, "model.layers.0.mlp.up_proj.weight")
-    found = generate(artifact, tmp_path / "model.xpu", "cpu", adapter=tmp_path / "adapter")
+    found = generate(artifact, "cpu", adapter=tmp_path / "adapter")
     assert found == expected_tokens(adapted, tokenizer) != expected_tokens(model, tokenizer)
 
 

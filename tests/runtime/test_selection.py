@@ -190,6 +190,12 @@ def test_an_input_beyond_the_allocation_limit_is_named(machine):
         load_compiled(echo(vector("small"), vector("image", 2**19)))
 
 
+def test_a_weight_beyond_the_allocation_limit_gets_the_option_that_splits_it(machine):
+    machine.install({"max_allocation": 15})
+    with pytest.raises(XpucError, match=r"(?s)for the weight.*compile it with --max-allocation 15"):
+        load_compiled(affine())
+
+
 def test_a_discrete_gpu_that_is_too_small_is_passed_over_aloud(machine, caplog):
     machine.install({"memory": 40}, INTEGRATED)
     assert load_compiled(affine()).device == "level_zero:1"

@@ -11,6 +11,7 @@ from torch_mlir import ir
 from xpuc.compiler.steps import Step
 from xpuc.format.debug import DebugInfo, LaunchResult, debug_member, encode_debug_info
 from xpuc.format.sizes import Size
+from xpuc.ir.dialect import PARTS, TILE
 from xpuc.ir.dispatches import Dispatch
 from xpuc.ir.expr import Expr, Index, to_size
 from xpuc.ir.functions import callee_of
@@ -75,6 +76,8 @@ def _computing_call(result: ir.Value, shapes: Shapes) -> Origin | None:
     while op is not None and op.name in RESHAPES:
         op = producer(op.operands[0])
     if op is None or op.name in VIEWS or len(op.results) != 1 or len(origins := origins_of(op)) != 1:
+        return None
+    if TILE.is_on(op) or PARTS.is_on(op):
         return None
     if op.name == "linalg.generic":
         generic = shapes.generic(op)

@@ -52,7 +52,7 @@ class Attribute(Generic[T]):
 
     name: str
     place: str
-    """The name of the op that may have it, or one of `PROGRAM`, `DISPATCH` and `ROOT`."""
+    """The name of the op that may have it, or one of `PROGRAM`, `DISPATCH`, `ROOT` and `ANY_OP`."""
 
     def is_on(self, op: ir.Operation) -> bool:
         return self.name in op.attributes
@@ -73,6 +73,7 @@ PROGRAM = "a program"
 DISPATCH = "a dispatch"
 """A private function, which becomes one kernel."""
 ROOT = "an op in a dispatch"
+ANY_OP = "any op"
 
 # From the front end.
 SYMBOLS = Attribute[dict[str, tuple[int, ...]]]("xpuc.symbols", "builtin.module")
@@ -116,6 +117,8 @@ PAIRED = Attribute[bool]("xpuc.paired", "linalg.generic")
 """It is a GEMV with the loops of its dispatch's first, and reads nothing that the other computes."""
 PARTS = Attribute[bool]("xpuc.parts", "tensor.concat")
 """It may be too large to store, so whatever reads it reads its pieces."""
+TILE = Attribute[bool]("xpuc.tile", ANY_OP)
+"""It computes only a share of what its location names."""
 
 PACKED = Attribute[bool]("xpuc.packed", "linalg.generic")
 """It is a copy that is stored, in the layout that suits its one reader."""

@@ -11,7 +11,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith, linalg, tensor
 
 from xpuc.format.sizes import Size, evaluate, symbols_in
-from xpuc.ir.dialect import RUNS
+from xpuc.ir.dialect import RUNS, TILE
 from xpuc.ir.expr import Expr, from_size, product, variable
 from xpuc.ir.generics import Generic, make_generic
 from xpuc.ir.ops import data_of, producer, walk
@@ -272,6 +272,7 @@ def _rebase(column: int, shapes: Shapes, tile: ir.Operation, first: int, last: i
     if first:
         with ir.InsertionPoint(tile):
             tile.operands[2] = make_generic([indices], make_empty(indices.type, shapes.of(indices)), lessened)
+        TILE.set(tile.operands[2].owner.operation, True)
     return tile
 
 

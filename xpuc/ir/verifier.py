@@ -7,7 +7,7 @@ import msgspec
 from torch_mlir import ir
 
 from xpuc.ir import dialect
-from xpuc.ir.dialect import ATTRIBUTES, DISPATCH, PREFIX, PROGRAM, ROOT, VALUE_PLACES, ValueAttributes
+from xpuc.ir.dialect import ANY_OP, ATTRIBUTES, DISPATCH, PREFIX, PROGRAM, ROOT, VALUE_PLACES, ValueAttributes
 from xpuc.ir.functions import callee_of, is_private, programs
 from xpuc.ir.host_ops import HOST_OPS, host_op
 from xpuc.ir.ops import is_tensor, operations, walk
@@ -51,7 +51,9 @@ def _attribute_mistakes(op: ir.Operation, name: str) -> Iterator[str]:
     place = _place_of(op)
     if (attribute := ATTRIBUTES.get(name)) is None:
         yield f"the unknown attribute {name} on {place}"
-    elif attribute.place == place or (attribute.place == ROOT and _place_of(op.parent or op) == DISPATCH):
+    elif attribute.place in (place, ANY_OP) or (
+        attribute.place == ROOT and _place_of(op.parent or op) == DISPATCH
+    ):
         yield from _type_mistakes(name, attribute.of, op)
     else:
         yield f"{name} on {place}, though it belongs on {attribute.place}"

@@ -8,7 +8,7 @@ import msgspec
 from torch_mlir import ir
 
 from xpuc.format.manifest import Part
-from xpuc.ir.dialect import CHECKS, INLINE, ValueAttributes
+from xpuc.ir.dialect import CHECKS, INLINE, TILE, ValueAttributes
 from xpuc.ir.element_types import widened_by
 from xpuc.ir.expr import Expr, ceil_div, is_nonnegative
 from xpuc.ir.functions import Function, programs
@@ -311,7 +311,9 @@ class _Splitter:
         for result, span in zip(tile.results, loop.results, strict=False):
             start, stop = span.between(first, last, loop.steps)
             result.set_type(with_extent(result.type, span.axis, stop - start))
-        return loop.adjust(tile, first, last)
+        tile = loop.adjust(tile, first, last)
+        TILE.set(tile, True)
+        return tile
 
 
 def _part_attributes(whole: ValueAttributes, cut: _Cut) -> Iterator[tuple[Part, ValueAttributes]]:

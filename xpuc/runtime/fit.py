@@ -71,6 +71,17 @@ def working_bytes(variant: Variant, manifest: Manifest) -> int:
     return sum(evaluate_or_zero(each.nbytes, symbols) for each in buffers if each.kind == "arena")
 
 
+def way_to_split(variant: Variant, manifest: Manifest, info: DeviceInfo) -> str | None:
+    """A hint, if a buffer is beyond the device's limit. The compiler splits all but inputs and results."""
+    symbols = smallest_symbols(manifest.signatures)
+    sizes = (evaluate_or_zero(buffer.nbytes, symbols) for buffer in variant.buffers)
+    beyond = {index for index, nbytes in enumerate(sizes) if nbytes > info.max_allocation}
+    whole = (index for each in variant.programs.values() for index in (*each.inputs, *each.outputs))
+    if beyond and beyond.isdisjoint(whole):
+        return f"compile it with --max-allocation {info.max_allocation}, which splits larger tensors"
+    return None
+
+
 def ways_to_fit(variant: Variant, manifest: Manifest, room: int) -> str:
     """A hint: the options of `xpuc compile` with which the model would fit in `room` bytes."""
     ways = list(_Estimate.of(variant, manifest).ways(int(room * USABLE)))

@@ -10,7 +10,7 @@ from xpuc.format.archive import NEWER_XPUC, describe_skipped
 from xpuc.format.manifest import WEIGHT_PARTS, Manifest, Variant
 from xpuc.runtime.devices import Candidate, default_devices, named_devices
 from xpuc.runtime.drivers.protocol import DeviceInfo
-from xpuc.runtime.fit import find_shortage, ways_to_fit
+from xpuc.runtime.fit import find_shortage, way_to_split, ways_to_fit
 from xpuc.support.errors import XpucError, warn_once
 from xpuc.targets.intel_gpus import FAMILIES, NEWER_DRIVER, family_of, family_of_chip, may_be_chip
 from xpuc.targets.profiles import DEFAULT_TARGETS, TARGETS, Target, find_target
@@ -266,7 +266,9 @@ def _memory_advice(device: Candidate, variants: Sequence[Variant], manifest: Man
     info = device.info
     for variant in sorted(variants, key=lambda variant: _fitness(variant, info), reverse=True):
         if find_shortage(variant, manifest, info) and not _find_obstacle(variant, manifest, info):
-            return ways_to_fit(variant, manifest, device.free_memory())
+            return way_to_split(variant, manifest, info) or ways_to_fit(
+                variant, manifest, device.free_memory()
+            )
     return None
 
 
