@@ -191,9 +191,9 @@ def test_an_input_beyond_the_allocation_limit_is_named(machine):
 
 
 def test_a_weight_beyond_the_allocation_limit_gets_the_option_that_splits_it(machine):
-    machine.install({"max_allocation": 15})
-    with pytest.raises(XpucError, match=r"(?s)for the weight.*compile it with --max-allocation 15"):
-        load_compiled(affine())
+    bias, *others = affine().manifest.variants[0].buffers
+    with pytest.raises(XpucError, match=r"(?s)the weight 'bias'.*compile it with --max-allocation 1048576"):
+        load_compiled(with_variants(affine(), {"buffers": (replace(bias, nbytes=2**21), *others)}))
 
 
 def test_a_discrete_gpu_that_is_too_small_is_passed_over_aloud(machine, caplog):
