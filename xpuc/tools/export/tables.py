@@ -10,7 +10,7 @@ import numpy as np
 
 from xpuc.format.artifact import Artifact, gather_weights
 from xpuc.format.dtypes import DTYPES, Array, count_bytes
-from xpuc.format.manifest import MAIN, Kernel, Probe, Variant, Weight
+from xpuc.format.manifest import MAIN, WEIGHT_PARTS, Buffer, Kernel, Probe, Variant, Weight
 from xpuc.format.sizes import evaluate_or_zero
 from xpuc.format.spirv import Op, instructions
 from xpuc.format.symbols import smallest_symbols
@@ -50,7 +50,7 @@ class ModelTables:
         arrays = gather_weights(artifact)
         weights = {weight.name: weight for weight in self._manifest.weights}
         self._variants = [
-            self._variant(self._usable(each), self._entries, weights, arrays.__getitem__) for each in variants
+            self._variant(self._usable(each), self._entries, weights, arrays.held_by) for each in variants
         ]
 
     def write(self, file: BinaryIO, data_name: str) -> str:
@@ -108,14 +108,18 @@ class ModelTables:
         whole: Variant,
         entries: Mapping[str, EntryPoint],
         weights: Mapping[str, Weight],
-        read: Callable[[str], Array],
+        read: Callable[[Buffer], Array],
     ) -> str:
-        """The address of its `Variant`. `read` gives a weight by its name."""
+        """The address of its `Variant`. `read` gives what a weight's buffer holds."""
         source, variant = self._source, with_programs(whole, whole.init, whole.programs)
         probes = [self._probe(whole, probe) for probe in whole.probes]
         symbols = smallest_symbols({name: each.signature for name, each in entries.items()})
         sizes = [max(evaluate_or_zero(buffer.nbytes, symbols), 0) for buffer in variant.buffers]
-        stored = {i: weights[each.name] for i, each in enumerate(variant.buffers) if each.kind == "weight"}
+        stored = {
+            i: each.held(weights[each.name])
+            for i, each in enumerate(variant.buffers)
+            if each.kind == "weight"
+        }
         state_bytes = {index: count_bytes(each.dtype, each.shape) for index, each in stored.items()}
 
         parts = list(split_init(variant.init.launches, sizes))
@@ -133,7 +137,11 @@ class ModelTables:
         lasts = {index: number for index, number in uses if index not in lasting}
         buffers = []
         for index, kind in enumerate(kinds):
-            content = self._content(stored[index], read) if index in stored and index in firsts else None
+            content = (
+                self._content(variant.buffers[index], stored[index], read)
+                if index in stored and index in firsts
+                else None
+            )
             lifetime = firsts.get(index, syntax.NONE), lasts.get(index, syntax.NONE)
             plain = "DERIVED" if kind == "weight" else kind.upper(), syntax.NONE
             buffers.append(syntax.row(sizes[index], *(content or plain), *lifetime))
@@ -173,20 +181,20 @@ class ModelTables:
             "largest_buffer": max(sizes, default=0),
             "memory": sum(sizes[index] for index in variant.entry_buffers()),
             "family": names.index(variant.target) if variant.target in names else syntax.NONE,
-            "feature_count": len(variant.features),
+            "feature_count": len(set(variant.features) - {WEIGHT_PARTS}),
             "vendor_id": (target and target.vendor_id) or 0,
             "has_recent_natives": any(
                 each and not each.xmx_problem("ocloc", self._ocloc) for each in families
             ),
         }
 
-    def _content(self, weight: Weight, read: Callable[[str], Array]) -> tuple[str, object]:
+    def _content(self, buffer: Buffer, weight: Weight, read: Callable[[Buffer], Array]) -> tuple[str, object]:
         """The kind of a weight's buffer, and what fills it."""
         if weight.name == RANDOM_STATE.name:
             return "RANDOM_STATE", syntax.NONE
         if weight.name in self._manifest.zeros:
             return "STATE", syntax.NONE
-        place = self._data.weight((read, weight), lambda: as_stored(read(weight.name), weight))
+        place = self._data.weight((read, weight, buffer.part), lambda: as_stored(read(buffer), weight))
         return "STATE" if weight.mutable else "CONSTANT", place
 
     def _kernel(self, kernel: Kernel, spirv: bytes) -> str:
@@ -213,7 +221,7 @@ class ModelTables:
             variant, buffers=probe.buffers, init=probe.init, programs={MAIN: probe.program}, probes=()
         )
         weight = probe.weight
-        address = self._variant(alone, {MAIN: entry}, {weight.name: weight}, {weight.name: right}.__getitem__)
+        address = self._variant(alone, {MAIN: entry}, {weight.name: weight}, lambda _: right)
         arrays = left.astype(DTYPES[probe.dtype]), (left @ right).astype(np.float32), left.astype(np.float32)
         tables = address, self._source.table("Entry", "entries", [entry.row])
         spans = (self._data.span(each.tobytes()) for each in arrays)
