@@ -7,11 +7,12 @@ kernel's loops, which are called the *domain*.
 from torch_mlir import ir
 
 from xpuc.ir.dialect import ALGORITHM, BUTTERFLIES, CAUSAL, IN_ORDER, ROUTINE, RUN, SCALE
+from xpuc.ir.element_types import FLOAT_CONVERSIONS
 from xpuc.ir.expr import ZERO, Expr, Index, variable
 from xpuc.ir.generics import COMBINERS
 from xpuc.ir.ops import body_of, data_of, is_used, operations, producer
 from xpuc.ir.shapes import Shapes
-from xpuc.ir.views import Read, anywhere, generic_reads, reads
+from xpuc.ir.views import JOINS, VIEWS, Read, anywhere, generic_reads, reads
 
 ATTENTION = "tm_tensor.attention"
 SCATTER = "tensor.scatter"
@@ -66,22 +67,27 @@ class Scatter:
 
     def is_last_user(self) -> bool:
         """Whether all else that reads its destination serves only to compute its `values`."""
-        pending, seen = [self.destination], set()
+        readers = self._other_readers()
+        if self.indices == self.destination or producer(self.indices) in readers:
+            return False
+        return all(op.results and op.name != SCATTER for op in readers)
+
+    def accumulates(self, shapes: Shapes) -> bool:
+        """Whether it computes with its destination's elements, as `+=` does, rather than only moves them."""
+        return bool(self.combiner) or not all(_only_moves(op, shapes) for op in self._other_readers())
+
+    def _other_readers(self) -> set[ir.Operation]:
+        """The ops that depend on its destination, but not through its own result."""
+        pending, found = [self.destination], set()
         while pending:
-            value = pending.pop()
-            for use in value.uses:
+            for use in pending.pop().uses:
                 user = use.owner.operation
                 while user.parent != self.op.parent:
                     user = user.parent
-                if user == self.op:
-                    if use.operand_number == 2:
-                        return False
-                elif not user.results or user.name == SCATTER:
-                    return False
-                elif user not in seen:
-                    seen.add(user)
+                if user != self.op and user not in found:
+                    found.add(user)
                     pending += user.results
-        return True
+        return found
 
     def indices_at(self, loops: Index) -> list[Index]:
         """Where `indices` has the place along each of `dims`."""
@@ -129,6 +135,16 @@ class Routine:
         self.name, self.options = ALGORITHM.of(op)
         self.results: list[ir.Value] = list(op.results)
         self.inputs: list[ir.Value] = list(op.operands)[: -len(self.results)]
+
+
+def _only_moves(op: ir.Operation, shapes: Shapes) -> bool:
+    if op.name != "linalg.generic":
+        return op.name in VIEWS | JOINS
+    generic = shapes.generic(op)
+    step = producer(generic.yielded[0])
+    while step is not None and step.name in FLOAT_CONVERSIONS:
+        step = producer(step.operands[0])
+    return len(generic.yielded) == 1 and (step is None or step.name == "tensor.extract")
 
 
 def is_plain_scan(op: ir.Operation) -> bool:

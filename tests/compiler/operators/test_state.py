@@ -97,7 +97,7 @@ class Moves(nn.Module):
         self.register_buffer("kept", torch.randn(400, 48))
 
     def forward(self, sources, targets):
-        self.moved[targets] = self.moved[sources] + self.moved[:3]
+        self.moved[targets] = torch.cat([self.moved[sources[:2]], self.moved[:1]])
         self.kept[targets] = rows = self.kept[sources]
         return rows, self.moved.sum(1), self.kept.sum(1)
 
@@ -105,6 +105,23 @@ class Moves(nn.Module):
 def test_rows_move_within_a_large_buffer_without_a_copy_of_it():
     artifact = assert_matches_eager(Moves(), torch.tensor([0, 1, 2]), torch.tensor([1, 2, 0]))
     assert len(_copied_states(artifact)) == len(TARGETS)
+
+
+def test_a_call_that_faults_adds_nothing_to_a_large_buffer():
+    class Tally(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("sums", torch.zeros(400, 48))
+
+        def forward(self, rows, shown):
+            self.sums[rows] += 1
+            return self.sums[shown]
+
+    rows = torch.tensor([1, 2])
+    with load(compile_checked(Tally(), rows, rows + 1, targets=["cpu"]), "cpu") as run:
+        with pytest.raises(XpucError, match="out of range"):
+            run(rows, rows + 400)
+        assert_same(run(rows, rows + 0), torch.ones(2, 48))
 
 
 def test_a_large_cache_is_written_in_place_and_a_fault_leaves_it_alone():

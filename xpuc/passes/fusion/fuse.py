@@ -76,7 +76,7 @@ def _fills(generic: Generic, output: int, shapes: Shapes) -> bool:
 
 def _copy_destinations(program: Function, shapes: Shapes) -> None:
     """A scatter writes into a copy, unless the original is expendable. Most of these copies fuse away."""
-    expendable = _expendable_destinations(program)
+    expendable = _expendable_destinations(program, shapes)
     for scatter in [Scatter(op) for op in program.operations if op.name == SCATTER]:
         with ir.InsertionPoint(scatter.op), scatter.op.location:
             if scatter.destination not in expendable:
@@ -85,10 +85,10 @@ def _copy_destinations(program: Function, shapes: Shapes) -> None:
                 scatter.op.operands[0] = make_copy(scatter.values, shapes)
 
 
-def _expendable_destinations(program: Function) -> set[ir.Value]:
+def _expendable_destinations(program: Function, shapes: Shapes) -> set[ir.Value]:
     """Destinations that nothing reads later: a scatter's result, or state or a variable that it renews.
 
-    A scatter that combines gets a copy of state, so that a call that faults can be made again.
+    A scatter that accumulates gets a copy of state, so that a call that faults can be made again.
     """
     scopes = scopes_of(program.operations)
     unshared = {
@@ -104,7 +104,9 @@ def _expendable_destinations(program: Function) -> set[ir.Value]:
         if value in unshared and variable_of(value) == variable:
             found.add(value)
     for value, attributes in program.returns:
-        while (scatter := scatter_of(value)) and scatter.destination in unshared and not scatter.combiner:
+        while (scatter := scatter_of(value)) and scatter.destination in unshared:
+            if scatter.accumulates(shapes):
+                break
             value = scatter.destination
         if value in unshared and program.states.get(value, "") == attributes.state:
             found.add(value)
