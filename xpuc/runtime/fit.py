@@ -102,6 +102,8 @@ class _Estimate:
     """By the option that would make them so. The first is "", for the model as it is."""
     places: int
     """The tokens that its state has room for, if that is a causal model's KV cache."""
+    context: int
+    """The most of those that one text may have."""
 
     @staticmethod
     def of(variant: Variant, manifest: Manifest) -> "_Estimate":
@@ -112,23 +114,29 @@ class _Estimate:
         held = sum(nbytes for _, nbytes in lasting) - state
         stored = _stored_bytes(variant, manifest)
         weights = {option: math.ceil(held * each / (stored[""] or 1)) for option, each in stored.items()}
-        signatures = (manifest.signatures.get(entry) for entry in (PREFILL, COPY_CACHE))
-        places = max((each.upper or 0 for one in signatures if one for each in one.symbols), default=0)
-        return _Estimate(working_bytes(variant, manifest), state, weights, places)
+        context, cache = (_longest_input(manifest, entry) for entry in (PREFILL, COPY_CACHE))
+        return _Estimate(working_bytes(variant, manifest), state, weights, cache or context, context)
 
     def ways(self, room: int) -> Iterator[str]:
         """The longest context that fits with each form of the weights, until the whole context does."""
+        wanted = _SHORTEST_CONTEXT
         for option, weights in self.weights.items():
             left = room - weights - self.working
             if left >= self.state:
                 if option:
                     yield f"{option} (about {format_bytes(weights + self.state + self.working)})"
                 return
-            if self.state and (tokens := left * self.places // self.state) >= _SHORTEST_CONTEXT:
+            if self.state and (tokens := left * self.places // self.state) >= wanted:
                 tokens = 2 ** (tokens.bit_length() - 1)
+                wanted = 2 * tokens  # Coarser weights are named only if they gain something.
                 total = weights + self.working + self.state * tokens // self.places
-                lengths = f"--context-length {tokens} --cache-length {tokens}"
+                lengths = f"--context-length {min(tokens, self.context)} --cache-length {tokens}"
                 yield f"{option} {lengths} (about {format_bytes(total)})".lstrip()
+
+
+def _longest_input(manifest: Manifest, entry: str) -> int:
+    signature = manifest.signatures.get(entry)
+    return max((each.upper or 0 for each in signature.symbols), default=0) if signature else 0
 
 
 def _stored_bytes(variant: Variant, manifest: Manifest) -> dict[str, int]:
