@@ -93,7 +93,7 @@ def test_weights_come_from_a_safetensors_file(tmp_path):
     safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
     assert_array_equal(load_compiled(affine(), weights=str(path))(X), X + 11)
 
-    for content in (path.read_bytes()[:-5], b"", b"version https://git-lfs"):
+    for content in (path.read_bytes()[:-5], b"", b"<!DOCTYPE html>"):
         path.write_bytes(content)
         with pytest.raises(XpucError, match="not a whole safetensors file"):
             load_compiled(affine(), weights=path)

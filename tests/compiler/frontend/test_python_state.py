@@ -4,11 +4,13 @@ import contextvars
 import dataclasses
 import datetime
 import functools
+import gc
 import itertools
 import multiprocessing
 import os
 import random
 import secrets
+import sys
 import time
 import uuid
 import warnings
@@ -217,6 +219,17 @@ def test_state_outside_buffers_is_refused(step, x, name):
     with pytest.raises(xpuc.XpucError, match=rf"(?s)changes 0\.{name} in a call.*{LINE}.*register_buffer"):
         import_model(model, (x,))
     torch.testing.assert_close(seeded(model, x), seeded(Keeper(step), x))
+
+
+def test_what_the_collector_calls_is_not_watched_as_the_model():
+    tracers = set()
+    gc.callbacks.append(note := lambda *_: tracers.add(sys.gettrace()))
+    try:
+        import_model(Keeper(lambda self, x: (gc.collect(0), x + 1)[1]), (X,))
+        gc.collect(0)
+    finally:
+        gc.callbacks.remove(note)
+    assert tracers == {sys.gettrace()}
 
 
 def seeded(model, x):

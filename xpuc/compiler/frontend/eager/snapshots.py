@@ -143,10 +143,13 @@ class Snapshot:
                 elif counts(frame) and _running_imports(frame) == imports:
                     self._enter(frame)
 
+        # The collector's callbacks run in the middle of the model, and would pass for its code.
+        callbacks, gc.callbacks[:] = gc.callbacks[:], []
         try:
             yield functools.partial(sys.settrace, enter)
         finally:
             sys.settrace(outer)
+            gc.callbacks[:0] = callbacks
 
     def with_other_names(self, places: Collection[Place]) -> list[Place]:
         """These, and the other places from which the generators among them are drawn."""
