@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-fast test-slow check-installs lint bench zoo conformance emulate fuzz training simulate tools
+.PHONY: demo test test-fast test-slow check-installs check-windows lint bench zoo conformance emulate fuzz training simulate tools
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -22,6 +22,10 @@ test-slow: $(VENV)/.installed tools
 
 check-installs: $(VENV)/.installed tools
 	VENV=$(VENV) .ci/check-installs
+
+check-windows: $(VENV)/.installed
+	.ci/install-tools wine wine64 gcc-mingw-w64-x86-64-win32 xvfb xauth
+	VENV=$(VENV) .ci/check-windows $(OPTIONS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

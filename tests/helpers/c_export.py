@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import subprocess
+import sys
 import tempfile
 from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 from itertools import takewhile
@@ -12,6 +13,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
+from tests.helpers import wine
 from tests.helpers.tools import require_program
 from xpuc.format.dtypes import DTYPES
 from xpuc.tools import export
@@ -26,6 +28,13 @@ SANITIZED = (*STRICT, "-g", "-fsanitize=address,undefined,float-cast-overflow", 
 _CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
 
 
+def _run_cc(arguments, folder=None):
+    if sys.platform == "win32":
+        wine.run_on_linux([wine.MINGW, *arguments, "-static"], folder)
+    else:
+        subprocess.run([require_program("cc"), *arguments, "-pthread", "-ldl", "-lm"], cwd=folder, check=True)
+
+
 @functools.cache
 def _runtime_objects(flags):
     """The runtime is the same for every model, so a run of the tests compiles it once."""
@@ -33,17 +42,14 @@ def _runtime_objects(flags):
     folder.mkdir(exist_ok=True)
     with FileLock(folder / "lock"):
         if not (folder / "done").exists():
-            subprocess.run(
-                [require_program("cc"), *flags, "-c", *RUNTIME.glob("*.c")], cwd=folder, check=True
-            )
+            _run_cc([*flags, "-c", *RUNTIME.glob("*.c")], folder)
             (folder / "done").touch()
     return sorted(folder.glob("*.o"))
 
 
 def link(folder, name, output, *more, flags=STRICT):
     sources = [folder / f"{name}.c", folder / f"{name}_programs.c", *_runtime_objects(flags)]
-    command = ["cc", *flags, "-iquote", folder, *more, *sources, "-o", output, "-pthread", "-ldl", "-lm"]
-    subprocess.run(command, check=True)
+    _run_cc([*flags, "-iquote", folder, *more, *sources, "-o", output])
     return output
 
 

@@ -7,6 +7,7 @@ import copy
 import functools
 import shutil
 import subprocess
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import xpuc
+from tests.helpers import wine
 from tests.helpers.emulator import EMULATED, require_emulator
 from tests.helpers.level_zero import require_test_driver
 from tests.helpers.tools import require
@@ -154,10 +156,12 @@ _require_vulkan = functools.cache(require_vulkan)
 
 def _validate(name, spirv, flavour):
     if spirv not in _valid_modules:
+        environment = "vulkan1.2" if flavour == "shader" else f"spv1.{spirv[5]}"
+        if sys.platform == "win32":
+            return wine.run_on_linux([_TOOLS / "spirv-val", "--target-env", environment, "-"], stdin=spirv)
         # Debian's is too old for cooperative matrices.
         program = shutil.which("spirv-val", path=_TOOLS) or shutil.which("spirv-val")
         require(program is not None, "spirv-val")
-        environment = "vulkan1.2" if flavour == "shader" else f"spv1.{spirv[5]}"
         done = subprocess.run([program, "--target-env", environment, "-"], input=spirv, capture_output=True)
         assert done.returncode == 0, f"{name}: {done.stderr.decode()}{done.stdout.decode()}"
         _valid_modules.add(spirv)

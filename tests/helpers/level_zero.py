@@ -27,6 +27,8 @@ _HEADERS = {
     "spirv/unified1/spirv.h": "spirv-headers",
 }
 _FLAGS = ["-shared", "-fPIC", "-O1", "-g", "-Wall", "-fvisibility=hidden", "-pthread"]
+_STAND_IN = "ze_loader.dll"
+"""Under Wine the test driver is the loader too: see `wine.py`."""
 _VALIDATION = {"ZE_ENABLE_VALIDATION_LAYER": "1", "ZE_ENABLE_PARAMETER_VALIDATION": "1"}
 
 # Debug keys of Intel's driver, which then records commands for a device that is not there.
@@ -140,6 +142,9 @@ def _variables():
 
 @functools.cache
 def _find_missing():
+    if sys.platform == "win32":
+        is_there = _can_load(_STAND_IN) and hasattr(ctypes.CDLL(_STAND_IN), "test_driver_rejections")
+        return None if is_there else "the test driver of `make check-windows`"
     if not shutil.which("cc"):
         return "cc"
     if not _can_load("libze_loader.so.1"):
@@ -168,6 +173,8 @@ def _library_path():
 
 
 def _build():
+    if sys.platform == "win32":
+        return _STAND_IN
     library = _library_path()
     if library.exists():
         return library

@@ -1,5 +1,10 @@
 """The `xpuc` command."""
 
+import io
+import os
+import sys
+from typing import Any
+
 import click
 
 from xpuc.cli.bench import bench_command
@@ -23,7 +28,19 @@ from xpuc.cli.verify import verify_command
 from xpuc.version import __version__
 
 
+class _Program(click.Group):
+    def main(self, *args: Any, **options: Any) -> Any:
+        # Windows' console is Unicode, but Python gives files and pipes a code page of few characters.
+        if sys.platform == "win32" and not os.environ.get("PYTHONIOENCODING"):
+            for stream in sys.stdin, sys.stdout, sys.stderr:
+                if isinstance(stream, io.TextIOWrapper) and stream.encoding != "utf-8":
+                    stream.reconfigure(encoding="utf-8", errors=stream.errors)
+        # click would else expand *, ~, $NAME and %NAME% in every argument there, a quoted prompt too.
+        return super().main(*args, **options | {"windows_expand_args": False})
+
+
 @click.group(
+    cls=_Program,
     commands=[
         compile_command,
         run_command,

@@ -1,8 +1,5 @@
 """A fault in the compiler itself: saving what it was working on, and the command that repeats the fault."""
 
-import shlex
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +15,7 @@ from xpuc.compiler.options import CompileOptions
 from xpuc.ir.verifier import InvalidModule
 from xpuc.passes.base import Pass
 from xpuc.support.errors import XpucError
+from xpuc.support.wording import command_line
 from xpuc.targets.profiles import Target
 from xpuc.targets.tuning import write_tuning
 
@@ -48,7 +46,7 @@ def internal_error(stage: str, problem: str, reproducer: Reproducer) -> XpucErro
             f"{message}\nIts input could not be saved: {error}",
             "this is a fault in xpuc: report it with the output of --debug and --dump-ir",
         )
-    line = subprocess.list2cmdline(command) if sys.platform == "win32" else shlex.join(command)
+    line = command_line(command)
     return XpucError(
         message, f"this is a fault in xpuc: report it with the files in {folder}. This repeats it:\n  {line}"
     )

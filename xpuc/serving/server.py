@@ -2,6 +2,7 @@
 
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -169,7 +170,8 @@ def _bound_socket(host: str, port: int, has_key: bool) -> socket.socket:
                 "give one with --api-key or XPUC_API_KEY, or leave out --host",
             )
         listener = stack.enter_context(socket.socket(family, kind, protocol))
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if sys.platform != "win32":  # There it would let a second server take the same port.
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
         stack.pop_all()
     return listener
@@ -191,7 +193,7 @@ def _stopping_on_signals(stop: Callable[[], None]) -> Iterator[None]:
     """uvicorn handles them and then raises them again, which would make a clean end a failure."""
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            for number in signal.SIGINT, signal.SIGTERM:
+            for number in uvicorn.server.HANDLED_SIGNALS:
                 stack.callback(
                     signal.signal, number, signal.signal(number, lambda *_: stop()) or signal.SIG_DFL
                 )

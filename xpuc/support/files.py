@@ -13,8 +13,12 @@ from typing import BinaryIO, TypeAlias
 from xpuc.support import interrupts
 from xpuc.support.errors import XpucError
 
-if sys.platform != "win32":
+if sys.platform == "win32":
+    from xpuc.support.windows import check_name, open_shared, replace
+else:
     import fcntl
+    from os import open as open_shared
+    from os import replace
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -43,7 +47,7 @@ def hub_name(model: PathLike) -> str | None:
 @contextmanager
 def reading(path: Path) -> Iterator[BinaryIO]:
     try:
-        with path.open("rb") as file:
+        with open(path, "rb", opener=open_shared) as file:
             yield file
     except FileNotFoundError as error:
         raise XpucError(f"{path} does not exist", "check the path") from error
@@ -97,7 +101,7 @@ def replace_pair(
                 _sync_folder(place.parent)
                 draft.publish(draft.destination)
                 _sync_folder(draft.destination.parent)
-                waiting.replace(place)
+                replace(waiting, place)
                 _sync_folder(place.parent)
 
 
@@ -157,7 +161,7 @@ class _Draft:
             self._link(self._path)
         if sys.platform == "win32":
             self.file.close()  # Windows renames no open file.
-        self._path.replace(path)
+        replace(self._path, path)
 
     def close(self) -> None:
         with suppress(OSError):
@@ -173,6 +177,8 @@ class _Draft:
 
 @contextmanager
 def _drafting(path: Path) -> Iterator[_Draft]:
+    if sys.platform == "win32":
+        check_name(path)
     # Renaming onto a link would replace the link, not the file that it names.
     destination = Path(os.path.realpath(path))
     try:

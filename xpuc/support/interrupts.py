@@ -17,8 +17,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 
-_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)]
-"""Those whose handlers commonly raise: Ctrl-C, a request to end, and a timeout."""
+_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGBREAK", "SIGTERM", "SIGALRM")]
+"""Those whose handlers commonly raise: Ctrl-C, Windows' Ctrl-Break, a request to end, and a timeout."""
 
 
 class _Hold:

@@ -22,6 +22,11 @@ from numpy.typing import NDArray
 from xpuc.support.errors import XpucError
 from xpuc.support.workers import running
 
+if sys.platform == "win32":
+    from xpuc.support.windows import reopen
+else:
+    from os import dup as reopen
+
 PIECE_BYTES = 8 * 2**20
 _MOST_THREADS = 8
 CLOCK_TICK_NS = 2 * 10**9
@@ -49,7 +54,7 @@ class OpenFile:
     """Threads and forked processes may read it at once. It is closed when it is collected."""
 
     def __init__(self, file: IO[bytes], name: object) -> None:
-        self._name, self._descriptor = name, os.dup(file.fileno())
+        self._name, self._descriptor = name, reopen(file.fileno())
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         self._seeking = threading.Lock()
 
@@ -69,11 +74,8 @@ class OpenFile:
         if sys.platform != "win32":
             return os.preadv(self._descriptor, [buffer], offset)
         with self._seeking, open(self._descriptor, "rb", buffering=0, closefd=False) as file:
-            position = file.tell()
             file.seek(offset)
-            count = file.readinto(buffer)
-            file.seek(position)
-            return count
+            return file.readinto(buffer)
 
     def _overwritten(self) -> XpucError:
         return XpucError(
@@ -88,14 +90,16 @@ class WatchedFile(OpenFile):
     def __init__(self, file: IO[bytes], name: object) -> None:
         super().__init__(file, name)
         self._stamp = Stamp.of(self._descriptor)
-        self._is_recent = time.time_ns() - self._stamp.changed_ns < CLOCK_TICK_NS
+        is_recent = time.time_ns() - self._stamp.changed_ns < CLOCK_TICK_NS
+        # Python has no time of change on Windows, and a copy there keeps the time of modification.
+        self._may_change_unseen = is_recent or sys.platform == "win32"
         self._crcs: dict[range, int] = {}
         self.nbytes = self._stamp.nbytes
 
     def read(self, span: range) -> NDArray[np.uint8]:
         content = super().read(span)
         # A new stamp proves nothing: renaming another file onto this one gives it one too.
-        if self._is_recent or Stamp.of(self._descriptor) != self._stamp:
+        if self._may_change_unseen or Stamp.of(self._descriptor) != self._stamp:
             for piece in _pieces(span):
                 self._compare(piece, content[piece.start - span.start :][: len(piece)])
         return content

@@ -1,6 +1,7 @@
 """Small pieces of messages for people."""
 
 import re
+import sys
 from collections.abc import Iterable, Sequence
 
 # Controls, line separators, overrides of the writing direction, and surrogates, which UTF-8 cannot hold.
@@ -10,6 +11,18 @@ _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-
 def printable(text: str) -> str:
     """With Python's escapes for the characters that a terminal or a browser would act on, or drop."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def per_system(*, linux: str, windows: str) -> str:
+    return windows if sys.platform == "win32" else linux
+
+
+def command_line(words: Iterable[str]) -> str:
+    """As it is typed in this system's shell."""
+    import shlex
+    import subprocess  # It is slow to import, and few processes get here.
+
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
 def count(number: int, noun: str, plural: str | None = None) -> str:

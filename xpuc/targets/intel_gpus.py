@@ -8,8 +8,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from xpuc.support.wording import per_system
+
 RELEASES_URL = "https://github.com/intel/compute-runtime/releases"
-NEWER_DRIVER = f"install a newer driver from {RELEASES_URL}"
+NEWER_DRIVER = f"install a newer driver from {per_system(linux=RELEASES_URL, windows='intel.com')}"
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Bad input, damaged data and a failing device give a code and a message."""
 
+import os
 import shutil
 import subprocess
 from ctypes import byref, c_void_p
@@ -11,6 +12,7 @@ import pytest
 from tests.helpers import c_export, level_zero
 from tests.helpers.c_export import CError, DLTensor, assert_same_bits
 from xpuc.runtime.drivers.level_zero.abi import FUNCTIONS, Result
+from xpuc.support import cache
 
 IDS = np.array([[1, 2, 3], [4, 5, 6]])
 
@@ -105,11 +107,31 @@ def test_a_damaged_cache_only_costs_time(released, empty_cache):
     for _ in range(2):
         with released("stateful").open("cpu") as model:
             results.append(model(x))
-        entries = list(empty_cache.glob("c/*"))
+        entries = list(empty_cache.glob("*/*.xpuc"))
         assert entries
         for entry in entries:
             entry.write_bytes(entry.read_bytes()[:200].ljust(entry.stat().st_size, b"x"))
     assert_same_bits(*results)
+
+
+def test_the_cache_drops_what_was_used_longest_ago(released, empty_cache):
+    """Python's entries are on the same shelves, and count against the same limit."""
+    old, recent, foreign = f"{'0' * 64}.{'0' * 16}.draft", f"{'1' * 64}.xpuc", f"{'2' * 64}.mine"
+    for shelf in range(cache._SHELVES):
+        (folder := empty_cache / f"{shelf:02x}").mkdir(parents=True)
+        for age, name in enumerate((recent, old, foreign)):
+            with open(folder / name, "wb") as file:
+                file.seek(cache._LIMIT // cache._SHELVES // 2 - 1)
+                file.write(b"\0")
+            os.utime(folder / name, (10**9 - 100 * age,) * 2)
+    released("stateful").open("cpu").close()
+    entries = [each for each in empty_cache.glob("*/*") if each.name not in (old, recent, foreign)]
+    assert entries and all(cache._OUR_FILES.fullmatch(each.name) for each in entries)
+    for entry in entries:
+        assert [entry.with_name(name).exists() for name in (old, recent, foreign)] == [False, True, True]
+        os.utime(entry, (10**9, 10**9))
+    released("stateful").open("cpu").close()
+    assert all(entry.stat().st_mtime > 10**9 for entry in entries)
 
 
 def test_a_lost_device(released):

@@ -107,7 +107,7 @@ def test_intels_driver_takes_the_native_binaries(released, tmp_path):
     environment["XPUC_CACHE_DIR"] = str(tmp_path / "cache")
     done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
     assert "ran dg2 on level_zero:0" in done.stdout and "DO NOT TRUST" in done.stderr, done.stderr
-    assert not list(tmp_path.glob("cache/c/*"))
+    assert not list(tmp_path.glob("cache/*/*.xpuc"))
 
 
 @pytest.mark.slow

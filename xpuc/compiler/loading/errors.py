@@ -1,15 +1,15 @@
 """What the loaders of several kinds of file share: their errors, and which operators need trust."""
 
-import shlex
 from collections.abc import Iterable
 from importlib.metadata import version
 
 from xpuc.support.errors import XpucError
+from xpuc.support.wording import command_line
 
 
 def flags(flag: str, values: Iterable[object]) -> str:
     """As they are typed in a shell."""
-    return shlex.join(word for value in values for word in (flag, str(value)))
+    return command_line(word for value in values for word in (flag, str(value)))
 
 
 def needs_trust(file: object, reason: str, otherwise: str = "") -> XpucError:

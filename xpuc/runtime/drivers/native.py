@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import sys
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from xpuc.format.spirv import EXECUTION_MODELS, Op, boundaries, has_header, lite
 from xpuc.runtime.drivers.protocol import DeviceInfo, KernelSource
 from xpuc.support.errors import XpucError
 from xpuc.support.progress import add_kernels, building_kernels
+from xpuc.support.wording import per_system
 from xpuc.support.workers import run_together
 from xpuc.targets.profiles import Flavour
 
@@ -27,8 +27,8 @@ _ENTRY_POINT = int(Op.EntryPoint)
 
 DEVICE_LOST_HINT = (
     "a likely cause is the operating system's watchdog, which resets a GPU that is busy for too long "
-    "(`dmesg` then shows a GPU hang or reset); load the model again, in a new process if need be, and try "
-    "smaller inputs"
+    f"({per_system(linux='`dmesg`', windows='the Event Viewer')} then shows a GPU hang or reset); "
+    "load the model again, in a new process if need be, and try smaller inputs"
 )
 
 _Resource = TypeVar("_Resource", bound="Resource")
@@ -36,7 +36,7 @@ _Resource = TypeVar("_Resource", bound="Resource")
 
 def load_library(*, linux: str, windows: str, hint: str) -> ctypes.CDLL:
     """A system library, by the name that it has on this platform."""
-    name = windows if sys.platform == "win32" else linux
+    name = per_system(linux=linux, windows=windows)
     try:
         return ctypes.CDLL(name)
     except OSError as error:

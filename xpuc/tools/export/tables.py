@@ -70,6 +70,7 @@ class ModelTables:
             for pattern in (
                 RUNTIME_FILES[release],
                 f"python*/*-packages/intel_opencl_rt-{release}.*dist-info",
+                f"../../Lib/site-packages/intel_opencl_rt-{release}.*dist-info",
             )
             for option in options
         ]

@@ -23,7 +23,10 @@ from xpuc.compiler.frontend.capture.interception import is_library, replacing
 from xpuc.compiler.frontend.capture.sources import current_site
 from xpuc.support.sites import Site
 
-_CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
+_CLOCKS = vars(time).keys() & {
+    *("time", "monotonic", "perf_counter", "process_time", "thread_time"),
+    "clock_gettime",  # Windows lacks it.
+}
 _ALWAYS = [
     *(getattr(time, clock + unit) for clock in _CLOCKS for unit in ("", "_ns")),
     *(getattr(secrets, name) for name in secrets.__all__ if name != "compare_digest"),

@@ -7,13 +7,15 @@ from xpuc.runtime.drivers.level_zero import abi
 from xpuc.runtime.drivers.level_zero.abi import Result
 from xpuc.runtime.drivers.native import DEVICE_LOST_HINT, declare, load_library
 from xpuc.support.errors import XpucError
-from xpuc.targets.intel_gpus import RELEASES_URL
+from xpuc.support.wording import per_system
+from xpuc.targets.intel_gpus import NEWER_DRIVER, RELEASES_URL
 
 T = TypeVar("T", bound=abi.Chained)
 
-INSTALL_DRIVER = (
-    "install Intel's GPU driver and its compiler: the packages libze-intel-gpu1 and intel-opencl-icd, from "
-    f"your distribution if it has both or else from {RELEASES_URL}; on Windows, the graphics driver"
+INSTALL_DRIVER = per_system(
+    linux="install Intel's GPU driver and its compiler: the packages libze-intel-gpu1 and intel-opencl-icd, "
+    f"from your distribution if it has both or else from {RELEASES_URL}",
+    windows="install Intel's graphics driver from intel.com",
 )
 UPDATE_DRIVER = "update the GPU driver, or choose another target or device"
 FREE_DEVICE_MEMORY = "close other programs and models on this GPU, or use a smaller batch or precision='fp16'"
@@ -30,7 +32,7 @@ _EXPLANATIONS: dict[int, tuple[str, str]] = {
     Result.ERROR_MODULE_BUILD_FAILURE: ("the GPU's compiler refused it", UPDATE_DRIVER),
     Result.ERROR_INSUFFICIENT_PERMISSIONS: (
         "access to the GPU was denied",
-        "add your user to the group `render`",
+        per_system(linux="add your user to the group `render`", windows=UPDATE_DRIVER),
     ),
     Result.ERROR_DEPENDENCY_UNAVAILABLE: ("a part of the GPU driver is missing", INSTALL_DRIVER),
 }
@@ -53,7 +55,7 @@ def failure(function: str, result: int) -> XpucError:
 
 class Loader:
     def __init__(self) -> None:
-        hint = f"install the loader (the package libze1), and {INSTALL_DRIVER}"
+        hint = per_system(linux="install the loader (the package libze1), and ", windows="") + INSTALL_DRIVER
         try:
             library = load_library(linux="libze_loader.so.1", windows="ze_loader.dll", hint=hint)
         except XpucError as error:
@@ -65,7 +67,7 @@ class Loader:
         except XpucError as error:
             raise XpucError(
                 f"the Level Zero loader is too old: {error.message}",
-                "install version 1.8 or later (the package libze1)",
+                per_system(linux="install version 1.8 or later (the package libze1)", windows=NEWER_DRIVER),
             ) from None
 
     def attempt(self, function: str, *arguments: Any) -> int:

@@ -19,10 +19,14 @@ from xpuc.runtime.drivers.vulkan.structs import (
     ref,
 )
 from xpuc.support.errors import XpucError
+from xpuc.support.wording import per_system
 from xpuc.targets.matrices import MatrixShape
 from xpuc.targets.profiles import Feature
 
-INSTALL_HINT = "install the GPU's Vulkan driver (on Debian, for Intel and AMD: mesa-vulkan-drivers)"
+INSTALL_HINT = per_system(
+    linux="install the GPU's Vulkan driver (on Debian, for Intel and AMD: mesa-vulkan-drivers)",
+    windows="install the graphics driver of the GPU's maker",
+)
 
 
 class Instance(Resource):

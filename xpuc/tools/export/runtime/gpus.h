@@ -3,7 +3,11 @@
 
 #include "driver.h"
 
+#ifdef _WIN32
+#define NEWER_DRIVER "install a newer driver from intel.com"
+#else
 #define NEWER_DRIVER "install a newer driver from https://github.com/intel/compute-runtime/releases"
+#endif
 
 /* Its place among the model's families, or NONE. */
 int family_of(const DeviceInfo *info);

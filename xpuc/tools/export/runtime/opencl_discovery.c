@@ -11,10 +11,15 @@ enum { MOST_HANDLES = 64 };
 /* Intel's CPU runtime. A wheel's `.icd` file holds a dead path, so the system's loader does not find it. */
 
 static bool take_folder(const char *folder, void *found) {
-    if (!folder || !has_match(folder, CPU_RUNTIME))
+    if (!has_match(folder, CPU_RUNTIME))
         return false;
     append_text(found, "%s", folder);
     return true;
+}
+
+/* The working directory is no place to take code from, and nor is a path of another operating system. */
+static bool take_absolute(const char *folder, void *found) {
+    return folder && is_absolute(folder) && take_folder(folder, found);
 }
 
 static bool knows_cpu_runtime;
@@ -25,21 +30,22 @@ static void apply_workarounds(const char *folder) {
         if (!has_match(folder, MODEL.workarounds[i].pattern))
             continue;
         knows_cpu_runtime = true;
-        const char *given = read_variable("CL_CONFIG_LLVM_OPTIONS"), *option = MODEL.workarounds[i].option;
-        if (given && strstr(given, option))
-            continue;
         char options[MESSAGE_BYTES] = "";
-        append_text(options, "%s%s%s", given ? given : "", given ? " " : "", option);
+        const char *option = MODEL.workarounds[i].option;
+        if (read_variable("CL_CONFIG_LLVM_OPTIONS", options) && strstr(options, option))
+            continue;
+        append_text(options, "%s%s", *options ? " " : "", option);
         set_variable("CL_CONFIG_LLVM_OPTIONS", options);
     }
 }
 
 static int load_cpu_runtime(void **library) {
-    char path[MESSAGE_BYTES] = "";
-    const char *chosen = read_variable("XPUC_CPU_RUNTIME");
+    char path[MESSAGE_BYTES] = "", value[MESSAGE_BYTES];
+    const char *chosen = read_variable("XPUC_CPU_RUNTIME", value);
     if (chosen && !take_folder(chosen, path))
         return fail(NO_DEVICE, "XPUC_CPU_RUNTIME is %s, which is no folder with %s", chosen, CPU_RUNTIME);
-    if (!chosen && !take_folder(MODEL.cpu_runtime_folder, path) && !search_library_folders(take_folder, path))
+    if (!chosen && !take_absolute(MODEL.cpu_runtime_folder, path) &&
+        !search_library_folders(take_absolute, path))
         return fail(NO_DEVICE,
                     "Intel's CPU runtime for OpenCL is not installed (`pip install intel-opencl-rt`, "
                     "or set XPUC_CPU_RUNTIME to its folder)");

@@ -178,8 +178,8 @@ static const Variant *choose_device(const List *devices, const Request *request,
 }
 
 static int limit_threads(DeviceInfo *info, const Variant *variant) {
-    const char *asked = read_variable("XPUC_THREADS");
-    if (!asked)
+    char asked[MESSAGE_BYTES];
+    if (!read_variable("XPUC_THREADS", asked))
         return OK;
     Size limit = asked[strspn(asked, "0123456789")] ? 0 : strtoll(asked, NULL, 10);
     if (!limit)
@@ -195,7 +195,8 @@ static int limit_threads(DeviceInfo *info, const Variant *variant) {
 
 int select_device(const char *name, DeviceInfo *device, const Variant **variant) {
     Request request = {0};
-    if ((name = name ? name : read_variable("XPUC_DEVICE")))
+    char chosen[MESSAGE_BYTES];
+    if ((name = name ? name : read_variable("XPUC_DEVICE", chosen)))
         TRY(parse_name(name, &request));
     char reasons[MESSAGE_BYTES] = "";
     const Driver *const drivers[] = {&LEVEL_ZERO, &OPENCL};

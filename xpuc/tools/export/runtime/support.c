@@ -42,11 +42,6 @@ void print_warning(const char *format, ...) {
     fprintf(stderr, "xpuc: %s\n", text);
 }
 
-const char *read_variable(const char *name) {
-    const char *value = getenv(name);
-    return value && *value ? value : NULL;
-}
-
 int append_items(List *list, const void *items, size_t count, size_t item_bytes) {
     if (list->count + count > list->capacity) {
         size_t capacity = 2 * (list->count + count);

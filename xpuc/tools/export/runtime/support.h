@@ -21,7 +21,9 @@ enum { ALIGNMENT = 64, MESSAGE_BYTES = 4096 };
             return tried;                                                                                    \
     } while (0)
 
-#ifdef __GNUC__
+#ifdef __MINGW32__
+#define PRINTS(place) __attribute__((format(gnu_printf, place, place + 1)))
+#elif defined __GNUC__
 #define PRINTS(place) __attribute__((format(printf, place, place + 1)))
 #else
 #define PRINTS(place)
@@ -35,9 +37,6 @@ int lack_memory(void);
 /* Adds to a text of MESSAGE_BYTES, and drops what does not fit. */
 PRINTS(2) void append_text(char *text, const char *format, ...);
 PRINTS(1) void print_warning(const char *format, ...);
-
-/* NULL if the variable is not set, or empty. */
-const char *read_variable(const char *name);
 
 /* An array that grows. It starts as zeros, and its owner frees `items`. */
 typedef struct {

@@ -12,7 +12,13 @@
 #include <level_zero/ze_ddi.h>
 #include <stdbool.h>
 
+#ifdef _WIN32
+#include "windows_names.h"
+#define EXPORT __declspec(dllexport)
+#else
+#include <dlfcn.h>
 #define EXPORT __attribute__((visibility("default")))
+#endif
 
 /* The limits that every GPU has. */
 #define MAX_ALLOCATION ((4ull << 30) - (8 << 10))

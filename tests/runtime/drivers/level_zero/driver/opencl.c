@@ -2,7 +2,6 @@
  */
 #include "driver.h"
 
-#include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
