@@ -30,7 +30,7 @@ _CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
 
 def _run_cc(arguments, folder=None):
     if sys.platform == "win32":
-        wine.run_on_linux([wine.MINGW, *arguments, "-static"], folder)
+        wine.run_on_linux([wine.MINGW, *arguments, "-static"], cwd=folder)
     else:
         subprocess.run([require_program("cc"), *arguments, "-pthread", "-ldl", "-lm"], cwd=folder, check=True)
 

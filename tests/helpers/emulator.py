@@ -2,14 +2,19 @@
 
 import functools
 import subprocess
+import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 from tests.helpers.tools import require_program
 from xpuc.compiler.native.zebin import read_kernels
-from xpuc.tools.emulator import driver
-from xpuc.tools.emulator.decoder import GPUS, disassemble
+
+if sys.platform == "win32":
+    GPUS = ()
+else:
+    from xpuc.tools.emulator import driver
+    from xpuc.tools.emulator.decoder import GPUS, disassemble
 
 EMULATED = {gpu.family: gpu for gpu in GPUS}
 

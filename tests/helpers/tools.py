@@ -2,8 +2,12 @@
 
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
+
+from tests.helpers import wine
 
 
 def require(available: bool, what: str) -> None:
@@ -21,3 +25,11 @@ def require_program(name: str) -> str:
     path = shutil.which(name)
     require(path is not None, name)
     return str(path)
+
+
+def run_tool(name: str, *arguments, stdin: bytes = b"") -> bytes:
+    """The output of a program that must succeed."""
+    if sys.platform == "win32":
+        return wine.run_on_linux([name, *arguments], stdin)
+    command = [require_program(name), *arguments]
+    return subprocess.run(command, input=stdin, stdout=subprocess.PIPE, check=True).stdout

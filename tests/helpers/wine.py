@@ -1,4 +1,4 @@
-"""C for Windows, from the Linux that Wine runs on. `.ci/check-windows` runs this module to get the loader."""
+"""C for Windows, from the Linux that Wine runs on. `.ci/check-windows` runs this module to get two DLLs."""
 
 import re
 import subprocess
@@ -13,19 +13,21 @@ MINGW = "x86_64-w64-mingw32-gcc"
 TEST_DRIVER = Path(__file__).resolve().parents[1] / "runtime" / "drivers" / "level_zero" / "driver"
 
 
-def run_on_linux(command, cwd=None, stdin=b""):
-    """Under Wine, which starts a Linux program but can neither wait for it nor read its output."""
-    with tempfile.TemporaryDirectory() as folder:
-        status, log = Path(folder, "status"), Path(folder, "log")
-        Path(folder, "input").write_bytes(stdin)
-        script = 'cd "$1"; shift; "$@" <"$0/input" >"$0/log" 2>&1; echo $? >"$0/x"; mv "$0/x" "$0/status"'
-        words = map(_on_linux, (Path(folder), Path(cwd or folder), *command))
-        subprocess.Popen(["Z:/bin/sh", "-c", script, *words])
+def run_on_linux(command, stdin=b"", cwd=None):
+    """Its output. Wine starts a Linux program, but can neither wait for it nor give it pipes."""
+    import _winapi  # `Popen` needs the handle of a process, and there is none.
+
+    with tempfile.TemporaryDirectory() as name:
+        folder, script = Path(name), 'cd "$0"; (cd "$1"; shift; "$@") <in >out 2>err; echo $? >x; mv x status'
+        (folder / "in").write_bytes(stdin)
+        words = ["Z:/bin/sh", "-c", script, *map(_on_linux, (folder, cwd or folder, *command))]
+        _winapi.CreateProcess(None, subprocess.list2cmdline(words), None, None, False, 0, None, None, None)
         deadline = time.monotonic() + 600
-        while not status.exists():
+        while not (folder / "status").exists():
             assert time.monotonic() < deadline, f"{command} did not end"
             time.sleep(0.02)
-        assert status.read_text() == "0\n", log.read_text("utf-8")
+        assert (folder / "status").read_text() == "0\n", (folder / "err").read_text("utf-8")
+        return (folder / "out").read_bytes()
 
 
 def _on_linux(word):
@@ -65,5 +67,15 @@ def _export(name, tables):
     return f'{head} __asm__("{name}");\n{head} {{ {body} }}\n'
 
 
+def build_random_bytes(library):
+    """Wine 8 lacks the function that every wheel written in Rust imports."""
+    source = b"""
+        unsigned char SystemFunction036(void *, unsigned long); /* RtlGenRandom */
+        int ProcessPrng(void *bytes, unsigned long long count) { return SystemFunction036(bytes, count); }
+    """
+    subprocess.run([MINGW, "-shared", "-x", "c", "-", "-o", library], input=source, check=True)
+
+
 if __name__ == "__main__":
-    build_loader(sys.argv[1])
+    build_loader(Path(sys.argv[1], "ze_loader.dll"))
+    build_random_bytes(Path(sys.argv[1], "bcryptprimitives.dll"))

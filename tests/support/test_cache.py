@@ -45,7 +45,9 @@ def test_an_entry_under_the_name_of_another_is_a_miss(empty_cache):
     assert (CacheEntry("a").read(), CacheEntry("b").read()) == (None, None)
 
 
-@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, lambda path: os.symlink(path, path)])
+@pytest.mark.parametrize(
+    "make", [lambda path: os.mkfifo(path), os.mkdir, lambda path: os.symlink(path, path)]
+)
 def test_anything_else_in_place_of_an_entry_is_a_miss(empty_cache, make):
     entry = CacheEntry("a")
     entry.write(b"binary")

@@ -48,8 +48,11 @@ def _descriptor(handle: int) -> int:
 
 def replace(source: Path, destination: Path) -> None:
     """A file that is open or read-only cannot be replaced, but it can be moved out of the way."""
-    with suppress(PermissionError):
+    try:
         return os.replace(source, destination)
+    except PermissionError:
+        if not destination.is_file():
+            raise
     aside = destination.with_name(f"xpuc-{os.urandom(8).hex()}.old")
     with interrupts.held():
         destination.rename(aside)

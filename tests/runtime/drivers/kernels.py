@@ -6,18 +6,16 @@ A body sees its arguments as `%buffer0`, ... (pointers to 32-bit words) and `%sc
 
 import functools
 import re
-import subprocess
 
-from tests.helpers.tools import require_program
+from tests.helpers.tools import run_tool
 from xpuc.format.spirv import PUSH_CONSTANT_BYTES
 from xpuc.runtime.drivers.protocol import KernelSource
 
 
 @functools.cache
 def assemble(text, environment):
-    command = [require_program("spirv-as"), "--target-env", environment, "-o", "-", "-"]
-    module = subprocess.run(command, input=text.encode(), stdout=subprocess.PIPE, check=True).stdout
-    subprocess.run([require_program("spirv-val"), "--target-env", environment, "-"], input=module, check=True)
+    module = run_tool("spirv-as", "--target-env", environment, "-o", "-", "-", stdin=text.encode())
+    run_tool("spirv-val", "--target-env", environment, "-", stdin=module)
     return module
 
 

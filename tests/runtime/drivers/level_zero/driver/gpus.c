@@ -48,9 +48,9 @@ bool knows_usable_memory(void) {
 }
 
 /* Takes the next number from a list with commas. */
-static bool next_number(const char **list, int base, unsigned long *number) {
+static bool next_number(const char **list, int base, uint64_t *number) {
     char *end;
-    *number = strtoul(*list, &end, base);
+    *number = strtoull(*list, &end, base);
     if (end == *list)
         return false;
     *list = *end == ',' ? end + 1 : end;
@@ -61,7 +61,7 @@ static bool is_in_mask(unsigned long place) {
     const char *mask = setting("ZE_AFFINITY_MASK", NULL);
     if (!mask)
         return true;
-    for (unsigned long shown; next_number(&mask, 10, &shown);)
+    for (uint64_t shown; next_number(&mask, 10, &shown);)
         if (shown == place)
             return true;
     return false;
@@ -77,7 +77,7 @@ static Profile find_profile(unsigned long id) {
 
 static void read_settings(void) {
     const char *ids = setting("XPUC_TEST_GPUS", "56a0"), *taken = setting("XPUC_TEST_TAKEN_MEMORY", "");
-    unsigned long id, nbytes;
+    uint64_t id, nbytes;
     for (unsigned long place = 0; place < MAX_GPUS && next_number(&ids, 16, &id); place++) {
         if (!is_in_mask(place))
             continue;
