@@ -21,7 +21,7 @@ def test_an_entry_is_found_by_all_of_its_inputs(empty_cache):
     assert CacheEntry("driver", 1, b"module").read() == b"binary"
     for inputs in [("driver", 2, b"module"), ("driver", 1, b"mod", b"ule"), ("driver", 1)]:
         assert CacheEntry(*inputs).read() is None
-    assert empty_cache.stat().st_mode & 0o077 == 0
+    assert empty_cache.stat().st_mode & 0o077 == 0 or sys.platform == "win32"
 
 
 def test_every_damaged_byte_and_every_cut_is_a_miss(empty_cache):
@@ -46,7 +46,7 @@ def test_an_entry_under_the_name_of_another_is_a_miss(empty_cache):
 
 
 @pytest.mark.parametrize(
-    "make", [lambda path: os.mkfifo(path), os.mkdir, lambda path: os.symlink(path, path)]
+    "make", [getattr(os, "mkfifo", os.mkdir), os.mkdir, lambda path: os.symlink(path, path)]
 )
 def test_anything_else_in_place_of_an_entry_is_a_miss(empty_cache, make):
     entry = CacheEntry("a")
@@ -59,6 +59,7 @@ def test_anything_else_in_place_of_an_entry_is_a_miss(empty_cache, make):
     assert entry.read() == (None if path.is_dir() else b"binary")
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="there `truncate` writes all the zeros")
 def test_an_entry_larger_than_memory_is_not_read(empty_cache):
     CacheEntry("a").write(b"binary")
     os.truncate(files_in(empty_cache)[0], 2**38)

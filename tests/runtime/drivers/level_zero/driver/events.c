@@ -11,7 +11,7 @@ struct _ze_event_pool_handle_t {
 uint64_t read_clock(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
-    uint64_t ticks = now.tv_sec * TICKS_PER_SECOND + now.tv_nsec * TICKS_PER_SECOND / 1000000000;
+    uint64_t ticks = now.tv_sec * TICKS_PER_SECOND + (uint64_t)now.tv_nsec * TICKS_PER_SECOND / 1000000000;
     return ticks % (1ull << TIMESTAMP_BITS);
 }
 
