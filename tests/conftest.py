@@ -20,7 +20,8 @@ _FAST_FOLDERS = ("ir", "passes", "support", "targets")
 # It leaves these out: even their first tests take whole models or new processes.
 _LONG_FOLDERS = ("compiler/reproducible", "conformance", "deployment", "models", "runtime/endurance")
 
-_SCRATCH = tempfile.TemporaryDirectory(prefix="xpuc-test-")
+# Windows does not delete a library that is loaded.
+_SCRATCH = tempfile.TemporaryDirectory(prefix="xpuc-test-", ignore_cleanup_errors=True)
 # A cache for each test process and its children, so that no test reads or fills the user's own.
 os.environ["XPUC_CACHE_DIR"] = os.path.join(_SCRATCH.name, "cache")
 # xdist's workers inherit this from the process that starts them.

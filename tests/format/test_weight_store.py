@@ -20,7 +20,7 @@ from tests.runtime.models import accumulator, affine, dynamic_echo
 from xpuc import Artifact, XpucError, load_compiled
 from xpuc.format import weight_store
 from xpuc.format.manifest import Weight
-from xpuc.support import open_files
+from xpuc.support import files, open_files
 
 RELEASED = Path(__file__).parents[1] / "released" / "0.1.0"
 IDS = np.array([0, 1])
@@ -90,7 +90,7 @@ def test_a_file_may_be_touched_rewritten_alike_or_renamed_over(machine, is_large
     run, live, other = load_from(source, affine())
     before = run.state_dict()
     live.write_bytes(live.read_bytes())
-    other.replace(live)
+    files.replace(other, live)
     assert_equal(run.state_dict(), before)
 
 

@@ -50,6 +50,9 @@ def validated():
     The layers follow copies only: they cannot see what a kernel reaches through a device address.
     """
     require_vulkan()
+    if sys.platform == "win32":  # Wine passes on no layers.
+        yield
+        return
     require(_layers_work(), "Vulkan's validation layer")
     with _layer_messages() as messages:
         yield

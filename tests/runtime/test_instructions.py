@@ -1,6 +1,7 @@
 """Programs with reads, branches and loops, assembled by hand from fake kernels and from compiled ones."""
 
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -202,13 +203,9 @@ def test_a_fault_or_a_check_in_the_middle_changes_no_state(machine):
 def test_ctrl_c_ends_an_endless_loop(machine, body, on_device):
     run = load_compiled(accumulating(While(("+", "n", -1), body)))
     run(IDS)
-    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_REAL, 0.05)
-            run.entry(on_device=on_device)(np.array([0, 1]))
-    finally:
-        signal.signal(signal.SIGALRM, before)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
+        run.entry(on_device=on_device)(np.array([0, 1]))
     assert_array_equal(run(IDS)[1], [20.5, 200.25])
 
 

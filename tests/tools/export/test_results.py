@@ -197,7 +197,7 @@ def test_shapes_checks_and_hostile_names(tmp_path):
         symbols=(Symbol("n", 0, None),),
     )
     artifact = host_only(**{HOSTILE: (odd, (*loop, Check("int", "<", 7, HOSTILE))), "linear": (linear, ())})
-    artifact.save(path := tmp_path / "3d * modèle.v2.xpu")
+    artifact.save(path := tmp_path / "3d & modèle.v2.xpu")
     library = Library(path, tmp_path / "a [folder]")
     assert library.name == "model_3d_mod_le_v2"
 

@@ -35,7 +35,8 @@ static bool is_ours(const char *name) {
     if (strspn(name, digits) != 64 || name[64] != '.')
         return false;
     const char *suffix = name + 65;
-    return strcmp(suffix, "xpuc") == 0 || (strspn(suffix, digits) == 16 && strcmp(suffix + 16, ".draft") == 0);
+    return strcmp(suffix, "xpuc") == 0 ||
+           (strspn(suffix, digits) == 16 && strcmp(suffix + 16, ".draft") == 0);
 }
 
 static int newest_first(const void *a, const void *b) {

@@ -6,7 +6,7 @@
 #include "support.h"
 
 extern const char LEVEL_ZERO_LOADER[], OPENCL_LOADER[], CPU_RUNTIME[];
-/* Of the parts of a path. */
+/* Of the parts of a path, the usual one first. */
 extern const char SEPARATORS[];
 
 /* It stays loaded, since a driver's threads outlive its contexts. */
@@ -76,6 +76,13 @@ void run_on_threads(Work *work, Size most);
 int run_together(int (*job)(void *context, size_t number), void *context, size_t count);
 /* The system's function that offers a thread's core to others. */
 intptr_t yield_address(void);
+
+/* The one that Python calls. Others round differently. */
+#ifdef _WIN32
+double system_pow(double base, double exponent);
+#else
+#define system_pow pow
+#endif
 
 /* A program that was linked with -ffast-math flushes denormals, and kernels on its threads must not. */
 unsigned use_default_floats(void);

@@ -10,13 +10,14 @@
 #include <fcntl.h>
 #include <io.h>
 #include <malloc.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/utime.h>
 #include <windows.h>
 
 const char LEVEL_ZERO_LOADER[] = "ze_loader.dll", OPENCL_LOADER[] = "OpenCL.dll",
-           CPU_RUNTIME[] = "intelocl64.dll", SEPARATORS[] = "/\\";
+           CPU_RUNTIME[] = "intelocl64.dll", SEPARATORS[] = "\\/";
 
 /* A text that is not UTF-8 is taken to be in the system's code page, as `main` gets its arguments. */
 static wchar_t *widen(const char *text, wchar_t *wide) {
@@ -243,13 +244,24 @@ void run_on_threads(Work *work, Size most) {
     Size wanted = smaller(GetActiveProcessorCount(ALL_PROCESSOR_GROUPS), most) - 1, started = 0;
     /* Drivers compile on these threads, and the program's own size of a stack may be as small as 1 MiB. */
     DWORD flags = STACK_SIZE_PARAM_IS_A_RESERVATION;
-    while (started < wanted && (helpers[started] = CreateThread(NULL, 8 << 20, start_work, work, flags, NULL)))
+    while (started < wanted &&
+           (helpers[started] = CreateThread(NULL, 8 << 20, start_work, work, flags, NULL)))
         started++;
     start_work(work);
     while (started--) {
         WaitForSingleObject(helpers[started], INFINITE);
         CloseHandle(helpers[started]);
     }
+}
+
+/* MinGW has its own. Microsoft's comes with Windows 10. */
+double system_pow(double base, double exponent) {
+    static _Atomic intptr_t address;
+    void *library;
+    if (!address)
+        address =
+            load_library("ucrtbase.dll", &library) ? (intptr_t)pow : (intptr_t)find_symbol(library, "pow");
+    return ((double (*)(double, double))address)(base, exponent);
 }
 
 intptr_t yield_address(void) {

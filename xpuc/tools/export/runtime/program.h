@@ -5,6 +5,7 @@
 #include <math.h>
 
 #include "executor.h"
+#include "platform.h"
 
 /* A list of sizes as two arguments: their number, and their address. */
 #define SIZES(...)                                                                                           \
@@ -103,7 +104,7 @@ static inline double real_divide(Executor *e, double a, double b) {
 }
 
 static inline double real_power(Executor *e, double a, double b) {
-    double power = pow(a, b);
+    double power = system_pow(a, b);
     if (!isfinite(power) && isfinite(a) && isfinite(b))
         leave_undefined(e, "is too large, or not a number");
     return power;

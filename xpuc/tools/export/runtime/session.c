@@ -18,7 +18,7 @@ struct Session {
 
 static int open_data(const char *folder, DataFile *data) {
     Size nbytes;
-    append_text(data->path, "%s/%s", *folder ? folder : ".", MODEL.data_name);
+    append_text(data->path, "%s%c%s", *folder ? folder : ".", *SEPARATORS, MODEL.data_name);
     if (open_file(data->path, &data->file, &nbytes))
         return fail(BAD_DATA, "%s\nhint: pass the folder that `xpuc export` wrote, or a copy of it",
                     last_message());
