@@ -11,8 +11,10 @@ import click
 from xpuc.cli.common import FILE, Command, printable_lines
 from xpuc.cli.generate import generating, generating_options, print_pieces
 from xpuc.support.errors import XpucError
+from xpuc.support.wording import per_system
 
 _NEW, _EXIT = "/new", "/exit"
+_END = per_system(linux="Ctrl-D", windows="Ctrl-Z and Enter")
 
 
 @click.command("chat", cls=Command)
@@ -31,7 +33,7 @@ def chat_command(system: str | None, max_new_tokens: int | None, **options: Any)
         # It starts no work, but finds a bad option or a missing template before anything is typed.
         generate([*start, {"role": "user", "content": "."}], max_new_tokens=limit)
         if is_terminal:
-            click.echo(f"{_NEW} starts again, Ctrl-C stops an answer, and {_EXIT} or Ctrl-D ends.", err=True)
+            click.echo(f"{_NEW} starts again, Ctrl-C stops an answer, and {_EXIT} or {_END} ends.", err=True)
         for line in takewhile(_EXIT.__ne__, _lines(is_terminal)):
             if line == _NEW:
                 messages = start
