@@ -36,7 +36,8 @@ class _Program(click.Group):
                 if isinstance(stream, io.TextIOWrapper) and stream.encoding != "utf-8":
                     stream.reconfigure(encoding="utf-8", errors=stream.errors)
         # click would else expand *, ~, $NAME and %NAME% in every argument there, a quoted prompt too.
-        return super().main(*args, **options | {"windows_expand_args": False})
+        options["windows_expand_args"] = False
+        return super().main(*args, **options)
 
 
 @click.group(
