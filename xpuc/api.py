@@ -47,6 +47,7 @@ def compile(
     context_length: int | None = None,
     cache_length: int | None = None,
     entries: Mapping[str, Entry] | None = None,
+    max_allocation: int | None = None,
     tunable: bool = False,
     tuning: PathLike | None = None,
     dump_ir: PathLike | None = None,
@@ -76,6 +77,7 @@ def compile(
         cache_length: The tokens that its KV cache holds, for all texts together.
         entries: Further entry points of a module by name, which share its weights and state. Without
             `args` or `kwargs`, `forward` is not compiled and calling the model runs the first of these.
+        max_allocation: Split tensors of more bytes than this, if it is below the target's own limit.
         tunable: Add other tiles for each matmul and convolution, for `xpuc tune` to time.
         tuning: A file from `xpuc tune`, which says which tiles to use.
         dump_ir: A folder to write the IR to after each stage.
@@ -87,7 +89,9 @@ def compile(
 
             folder = None if dump_ir is None else as_path(dump_ir)
             tiles = {} if tuning is None else read_tuning(as_path(tuning))
-            options = CompileOptions(targets, fp64, precision, quantize, folder, tiles, tunable)
+            options = CompileOptions(
+                targets, fp64, precision, quantize, folder, tiles, tunable, max_allocation=max_allocation
+            )
             if isinstance(model, str | os.PathLike):
                 check_model_file(model)
             # After the checks, so that a mistake does not wait for PyTorch to load.
@@ -158,6 +162,7 @@ def compile_training(
     *,
     max_grad_norm: float | None = None,
     data_parallel: bool = False,
+    max_allocation: int | None = None,
     tunable: bool = False,
     tuning: PathLike | None = None,
     dump_ir: PathLike | None = None,
@@ -175,7 +180,7 @@ def compile_training(
         target: An example of the loss's second argument.
         dynamic_shapes: As for `torch.export.export`, over the inputs and then the target. By default the
             batch varies, and with `{}` nothing does.
-        targets: As for `compile`, and so are `fp64`, `tunable`, `tuning`, `dump_ir` and `progress`.
+        targets: As for `compile`, and so are `fp64` and the arguments from `max_allocation` on.
         precision: `fp16` or `bf16` for the operands of matmuls and convolutions. The weights stay
             in float32, and with `fp16` the loss is scaled.
         quantize: `int8` or `int4` for the frozen weights, as under LoRA. The trained ones stay floats.
@@ -198,6 +203,7 @@ def compile_training(
                 tunable,
                 keeps_weights=True,
                 scales_loss=True,
+                max_allocation=max_allocation,
             )
             # After the options, so that a mistake in them does not wait for PyTorch to load.
             stage("import PyTorch")

@@ -61,6 +61,12 @@ from xpuc.tools.summary import format_summary, summarize
 @click.option(
     "--cache-length", type=int, metavar="N", help="The tokens in its KV cache, for all texts together."
 )
+@click.option(
+    "--max-allocation",
+    type=int,
+    metavar="BYTES",
+    help="Split tensors above this size.  [default: the target's limit]",
+)
 @click.option("--external-weights", is_flag=True, help="Put the weights in OUTPUT.safetensors.")
 @click.option("--tunable", is_flag=True, help="Add other tiles, for `xpuc tune` to time.")
 @click.option("--tuning", type=FILE, help="Use the tiles that `xpuc tune` stored in this file.")
@@ -78,6 +84,7 @@ def compile_command(
     quantize: str | None,
     context_length: int | None,
     cache_length: int | None,
+    max_allocation: int | None,
     external_weights: bool,
     tunable: bool,
     tuning: Path | None,
@@ -112,6 +119,7 @@ def compile_command(
             mode=mode,
             context_length=context_length,
             cache_length=cache_length,
+            max_allocation=max_allocation,
             tunable=tunable,
             tuning=tuning,
             dump_ir=dump_ir,

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, get_args
 
 from xpuc.format import safetensors
-from xpuc.format.manifest import FORMAT_VERSION, Manifest
+from xpuc.format.manifest import FORMAT_VERSION, Manifest, VariantFeature
 from xpuc.format.members import (
     CHECKSUMS,
     LOCAL_HEADER,
@@ -29,7 +29,7 @@ from xpuc.format.weight_store import FileTensor, Tensor
 from xpuc.support.errors import XpucError
 from xpuc.support.files import reading
 from xpuc.support.open_files import WatchedFile
-from xpuc.targets.profiles import Family, Feature, Flavour
+from xpuc.targets.profiles import Family, Flavour
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, RuntimeError, ValueError, OverflowError)
 """What reading a damaged archive may raise."""
@@ -213,7 +213,10 @@ def _unknown_needs(variant: Any) -> list[str]:
     needs: list[tuple[str, Any, Any]] = [
         ("flavour", variant.get("flavour"), Flavour),
         ("family", variant.get("family"), Family),
-        *(("feature", feature, Feature) for feature in (features if isinstance(features, list) else ())),
+        *(
+            ("feature", feature, VariantFeature)
+            for feature in (features if isinstance(features, list) else ())
+        ),
     ]
     return [
         f"the {what} {value!r}"

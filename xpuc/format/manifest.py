@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar, Literal, TypeAlias
+from types import EllipsisType
+from typing import TYPE_CHECKING, ClassVar, Final, Literal, TypeAlias
 
 from xpuc.format.schema import Constant, Int, tagged_union
 from xpuc.format.sizes import DEVICE_LANES, Number, Size, format_size, symbols_in
@@ -11,6 +12,11 @@ from xpuc.targets.matrices import MatrixShape
 from xpuc.targets.profiles import Family, Feature, Flavour
 
 FORMAT_VERSION = 2
+
+VariantFeature: TypeAlias = Literal[Feature, "weight-parts"]
+"""A scalar type that it needs of a device, or `WEIGHT_PARTS`."""
+WEIGHT_PARTS: Final = "weight-parts"
+"""Some buffer holds a `Part`. As a feature, it makes a reader that knows of no parts skip the variant."""
 
 MAIN = "main"
 """The name of the entry point that a module's `forward` becomes."""
@@ -180,6 +186,15 @@ class Weight:
 
 
 @dataclass(frozen=True)
+class Part:
+    """The elements of a stored weight from `start` up to `stop` along one axis."""
+
+    axis: Int
+    start: Int
+    stop: Int
+
+
+@dataclass(frozen=True)
 class Buffer:
     """One device allocation.
 
@@ -191,6 +206,20 @@ class Buffer:
     kind: Literal["weight", "derived", "arena", "fault"]
     nbytes: Size
     name: str = ""
+    part: Part | None = None
+    """Set if it holds only so much of its weight, which is too large for one allocation."""
+
+    @property
+    def index(self) -> tuple[slice, ...] | EllipsisType:
+        """What it holds of its weight, as an index of NumPy's."""
+        return (*[slice(None)] * self.part.axis, slice(self.part.start, self.part.stop)) if self.part else ...
+
+    def held(self, weight: Weight) -> Weight:
+        """Its weight, with the shape of what it holds."""
+        if not (part := self.part):
+            return weight
+        shape = (*weight.shape[: part.axis], part.stop - part.start, *weight.shape[part.axis + 1 :])
+        return replace(weight, shape=shape)
 
 
 @dataclass(frozen=True)
@@ -447,7 +476,7 @@ class Variant:
     target: str
     flavour: Flavour
     family: Family
-    features: tuple[Feature, ...]
+    features: tuple[VariantFeature, ...]
     subgroup_size: Int | None
     matrix: MatrixShape | None
     kernels: tuple[Kernel, ...]

@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from xpuc.format.archive import NEWER_XPUC, describe_skipped
-from xpuc.format.manifest import Manifest, Variant
+from xpuc.format.manifest import WEIGHT_PARTS, Manifest, Variant
 from xpuc.runtime.devices import Candidate, default_devices, named_devices
 from xpuc.runtime.drivers.protocol import DeviceInfo
-from xpuc.runtime.fit import find_shortage, ways_to_fit
+from xpuc.runtime.fit import find_shortage, way_to_split, ways_to_fit
 from xpuc.support.errors import XpucError, warn_once
 from xpuc.targets.intel_gpus import FAMILIES, NEWER_DRIVER, family_of, family_of_chip, may_be_chip
 from xpuc.targets.profiles import DEFAULT_TARGETS, TARGETS, Target, find_target
@@ -122,7 +122,7 @@ def _fitness(variant: Variant, info: DeviceInfo) -> tuple[int, ...]:
         variant.matrix is not None,
         variant.target in TARGETS and TARGETS[variant.target].vendor_id == info.vendor_id,
         variant.subgroup_size is not None,
-        len(variant.features),
+        len(set(variant.features) - {WEIGHT_PARTS}),
     )
 
 
@@ -156,7 +156,7 @@ def _find_obstacle(variant: Variant, manifest: Manifest, info: DeviceInfo) -> st
         return (
             f"has no native binaries for {info.emulates} that may be run, and the emulator runs nothing else"
         )
-    if lacking := sorted(set(variant.features) - info.features):
+    if lacking := sorted(set(variant.features) - info.features - {WEIGHT_PARTS}):
         return f"needs {', '.join(lacking)}, which the device lacks"
     if variant.subgroup_size is not None and variant.subgroup_size not in info.subgroup_sizes:
         return f"needs sub-groups of {variant.subgroup_size}"
@@ -266,7 +266,9 @@ def _memory_advice(device: Candidate, variants: Sequence[Variant], manifest: Man
     info = device.info
     for variant in sorted(variants, key=lambda variant: _fitness(variant, info), reverse=True):
         if find_shortage(variant, manifest, info) and not _find_obstacle(variant, manifest, info):
-            return ways_to_fit(variant, manifest, device.free_memory())
+            return way_to_split(variant, manifest, info) or ways_to_fit(
+                variant, manifest, device.free_memory()
+            )
     return None
 
 
