@@ -142,6 +142,22 @@ def test_a_fault_in_init_fails_the_load(machine):
     assert machine.device.closed
 
 
+def test_init_packs_the_largest_weight_first_but_nothing_before_its_operand(machine, monkeypatch):
+    monkeypatch.setattr("xpuc.runtime.execution.initialization.CHUNK_BYTES", 1)
+    arrays = {f"w{i}": np.full(n, i, "f4") for i, n in enumerate([*[256] * 8, 1024])}
+    weights = [Weight(name, "float32", each.shape, "float32") for name, each in arrays.items()]
+    buffers = [Buffer("weight", each.nbytes, name) for name, each in arrays.items()]
+    buffers += [Buffer("derived", each.nbytes) for each in arrays.values()]
+    packs = [launch("copy", (i, 9 + i), each.nbytes) for i, each in enumerate(arrays.values())]
+    init = Program((*packs, launch("add", (16, 17, 17), 256)))
+    program = Program((), outputs=tuple(range(9, 18)))
+    sign = signature([], [vector(name, each.size) for name, each in arrays.items()])
+
+    run = load_compiled(assemble(sign, buffers, program, weights, arrays, init))
+    assert machine.device.peak <= machine.device.used + 1024 + READ_SLACK
+    assert_array_equal(run()[-1], [7 + 8] * 256 + [8] * 768)
+
+
 def test_init_keeps_the_peak_near_one_copy_of_the_weights(machine, monkeypatch):
     layers, n = 40, 256
     nbytes = 4 * n

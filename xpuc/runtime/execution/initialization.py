@@ -50,7 +50,7 @@ def initialize(
 
     lasting = {index for index in variant.entry_buffers() if variant.buffers[index].kind != "arena"}
     check_launches(variant.init.launches, SizeValues({}), device.info)
-    chunks = list(split_init(variant.init.launches, sizes))
+    chunks = split_init(variant.init.launches, sizes)
     last_use = {index: chunk for chunk in chunks for launch in chunk for index in launch.buffers}
     for chunk in chunks:
         used = {index for launch in chunk for index in launch.buffers}
@@ -66,8 +66,21 @@ def initialize(
         raise fault_error(variant.init.faults, code)
 
 
-def split_init(launches: Sequence[Launch], sizes: Sequence[int]) -> Iterator[list[Launch]]:
-    """The launches of each submission. `sizes` are the buffers' bytes."""
+def split_init(launches: Sequence[Launch], sizes: Sequence[int]) -> list[list[Launch]]:
+    """The launches of each submission. `sizes` are the buffers' bytes.
+
+    A weight is there twice while it is packed, so the largest go first, onto a device that is still empty.
+    """
+    seen: set[int] = set()
+    ranked = []
+    for chunk in _chunks(launches, sizes):
+        used = {index for launch in chunk for index in launch.buffers}
+        ranked.append((sum(sizes[index] for index in used) if seen.isdisjoint(used) else 0, chunk))
+        seen |= used
+    return [chunk for _, chunk in sorted(ranked, key=lambda each: -each[0])]
+
+
+def _chunks(launches: Sequence[Launch], sizes: Sequence[int]) -> Iterator[list[Launch]]:
     chunk: list[Launch] = []
     seen: set[int] = set()
     total = 0
