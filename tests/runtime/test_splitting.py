@@ -1,5 +1,6 @@
 """A language model's layers over several devices, and what a model that does not fit is told."""
 
+import json
 import re
 import subprocess
 import sys
@@ -109,6 +110,16 @@ def test_variants_that_name_no_tensors_need_a_common_target(model, artifact):
 def test_a_list_that_cannot_serve_is_refused(artifact, device, message):
     with pytest.raises(xpuc.XpucError, match=message):
         xpuc.load_language_model(artifact, device)
+
+
+def test_bench_measures_a_list_and_profile_says_why_not(cli, artifact):
+    artifact.save("model.xpu")
+    command = "bench model.xpu --json --seconds 0 --calls 1 --prompt-tokens 4 --new-tokens 2 --device "
+    whole, split = (json.loads(cli(command + device).stdout) for device in ("cpu", "cpu,cpu"))
+    assert (split["device"], split["target"]) == ("cpu,cpu", "cpu")
+    assert split["generation"]["new_tokens"] == 2
+    assert split["peak_device_bytes"] == pytest.approx(whole["peak_device_bytes"], rel=0.3)
+    assert "timed on one device" in cli("profile model.xpu --device cpu,cpu", status=1).stderr
 
 
 def test_only_a_language_model_is_split():

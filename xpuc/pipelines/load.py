@@ -1,14 +1,13 @@
 """Loading an artifact onto a device."""
 
 from xpuc.format.artifact import Artifact
-from xpuc.format.manifest import DECODE
 from xpuc.format.pipelines import Diffusion, Embedding, Language, PipelineSettings, Speech, Training
 from xpuc.format.weights import Checkpoint, with_adapter
 from xpuc.pipelines.training import TrainingModel
 from xpuc.runtime.model import CompiledModel, device_of
 from xpuc.runtime.placement import place
 from xpuc.runtime.selection import requested_device
-from xpuc.runtime.splitting.model import SplitModel, place_layers
+from xpuc.runtime.splitting.model import SplitModel, listed_devices, place_layers
 from xpuc.support.errors import HostMemoryError, XpucError
 from xpuc.support.files import PathLike, hub_name
 
@@ -71,8 +70,8 @@ def load_compiled(
     try:
         artifact, _ = open_artifact(path)
         checkpoint = with_adapter(weights, adapter)
-        if name and "," in name and DECODE in artifact.manifest.signatures:
-            stages = place_layers(artifact, name.split(","), target, checkpoint, seed, threads)
+        if devices := listed_devices(name, artifact.manifest):
+            stages = place_layers(artifact, devices, target, checkpoint, seed, threads)
             return SplitModel(artifact.manifest, stages)
         placement = place(artifact, name, target, checkpoint, seed, threads)
     except MemoryError as error:

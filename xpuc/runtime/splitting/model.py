@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import accumulate, pairwise
@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 from xpuc.format.artifact import Artifact
 from xpuc.format.dtypes import Array
-from xpuc.format.manifest import Manifest, Weight
+from xpuc.format.manifest import DECODE, Manifest, Weight
 from xpuc.format.weights import Checkpoint, as_state_dict
 from xpuc.runtime.execution.executor import Executor
 from xpuc.runtime.fit import USABLE, lack_of_room, ways_to_fit, working_bytes
+from xpuc.runtime.leases import SharedDevice
 from xpuc.runtime.model import CompiledModel, with_executor
 from xpuc.runtime.placement import Placement, choose, weights_for
 from xpuc.runtime.splitting.stages import cut, find_layers, layer_bytes
@@ -29,6 +30,11 @@ class Room(NamedTuple):
     is_processor: bool
     layers: Sequence[int]
     """The bytes that each of the model's layers would take there."""
+
+
+def listed_devices(name: str | None, manifest: Manifest) -> list[str]:
+    """Those of a list, if `name` is one and the model has layers to share among them."""
+    return name.split(",") if name and "," in name and DECODE in manifest.signatures else []
 
 
 def place_layers(
@@ -106,10 +112,16 @@ def share_layers(rooms: Sequence[Room]) -> list[range]:
 class SplitModel(CompiledModel):
     """It is the last stage, and calls the earlier ones first. Its turn covers theirs."""
 
-    def __init__(self, manifest: Manifest, stages: Sequence[Placement]) -> None:
+    def __init__(
+        self,
+        manifest: Manifest,
+        stages: Sequence[Placement],
+        open_device: Callable[[Placement], SharedDevice | None] = lambda _: None,
+    ) -> None:
+        """`open_device` gives each stage what `CompiledModel` takes as `shared`."""
         with ExitStack() as loaded:
-            self._earlier = [loaded.enter_context(CompiledModel(stage)) for stage in stages[:-1]]
-            super().__init__(stages[-1])
+            self._earlier = [loaded.enter_context(CompiledModel(s, open_device(s))) for s in stages[:-1]]
+            super().__init__(stages[-1], open_device(stages[-1]))
             loaded.pop_all()
         self._stage_signatures, self._signatures = self._signatures, manifest.signatures
         self._dtypes = {

@@ -28,7 +28,10 @@ from xpuc.runtime.drivers.protocol import (
 )
 from xpuc.runtime.leases import SharedDevice
 from xpuc.runtime.model import CompiledModel
-from xpuc.runtime.placement import place
+from xpuc.runtime.placement import Placement, place
+from xpuc.runtime.selection import requested_device
+from xpuc.runtime.splitting.model import SplitModel, listed_devices, place_layers
+from xpuc.support.errors import XpucError
 from xpuc.tools.sample_inputs import sample_inputs
 
 
@@ -138,19 +141,35 @@ class Request:
 
 
 class Subject:
-    """A model that is loaded as by `load_compiled`, but on a `WatchedDevice`."""
+    """A model that is loaded as by `load_compiled`, but on a `WatchedDevice`.
+
+    Unless it is `timed`, it may have several `devices`. `candidate`, `variant` and `device` are the first's.
+    """
 
     def __init__(self, request: Request, *, timed: bool) -> None:
         start = time.perf_counter()
         self.artifact = Artifact.load(request.path)
-        placement = place(
-            self.artifact, request.device, request.target, request.weights, request.seed, request.threads
-        )
-        self.candidate, self.variant = placement.candidate, placement.variant
-        opened = self.candidate.open()
-        self.counter = opened if isinstance(opened, CountingDevice) else None
-        self.device = WatchedDevice(opened, timed=timed and not self.counter)
-        self.model = CompiledModel(placement, SharedDevice(self.device))
+        self.counter: CountingDevice | None = None
+        self.devices: list[WatchedDevice] = []
+
+        def watch(placement: Placement) -> SharedDevice:
+            opened = placement.candidate.open()
+            if isinstance(opened, CountingDevice):
+                self.counter = opened
+            self.devices.append(WatchedDevice(opened, timed=timed and not self.counter))
+            return SharedDevice(self.devices[-1])
+
+        options = request.target, request.weights, request.seed, request.threads
+        self.model: CompiledModel
+        if names := listed_devices(requested_device(request.device), self.artifact.manifest):
+            if timed:
+                raise XpucError("kernels are timed on one device, not on a list", "choose one")
+            stages = place_layers(self.artifact, names, *options)
+            self.model = SplitModel(self.artifact.manifest, stages, watch)
+        else:
+            stages = [place(self.artifact, request.device, *options)]
+            self.model = CompiledModel(stages[0], watch(stages[0]))
+        self.candidate, self.variant, self.device = stages[0].candidate, stages[0].variant, self.devices[0]
         self.load_seconds = time.perf_counter() - start
         try:
             self._choose_inputs(request)
@@ -182,9 +201,9 @@ class Subject:
     def describe(self) -> dict[str, Any]:
         """The keys that the reports of `bench` and `profile` begin with."""
         return {
-            "device": self.candidate.name,
-            "device_name": self.candidate.info.name,
-            "target": self.variant.target,
+            "device": self.model.device,
+            "device_name": ", ".join(each.info.name for each in self.devices),
+            "target": self.model.target,
             "entry": self.entry,
             "inputs": [
                 {"name": spec.name, "dtype": spec.dtype, "shape": list(array.shape)}

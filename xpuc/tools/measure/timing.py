@@ -171,7 +171,7 @@ def bench(
         **({"generation": generation} if generation else {}),
         "load_ms": 1e3 * subject.load_seconds,
         "peak_host_bytes": peak_host_bytes(),
-        "peak_device_bytes": subject.device.peak_bytes,
+        "peak_device_bytes": sum(each.peak_bytes for each in subject.devices),
     }
 
 
