@@ -1,9 +1,11 @@
 """A language model's layers over several devices, and what a model that does not fit is told."""
 
+import itertools
 import json
 import re
 import subprocess
 import sys
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -23,6 +25,8 @@ from xpuc.pipelines.decoding.encoder_decoder import EncoderInput, SourceDecoder
 from xpuc.pipelines.decoding.stepper import Query
 from xpuc.runtime import devices
 from xpuc.runtime.splitting.model import Room, share_layers
+from xpuc.tools.measure.generation import Workload, time_generation
+from xpuc.tools.measure.subject import Request, Subject
 
 LAYERS = 4
 
@@ -154,28 +158,65 @@ def test_a_model_too_large_for_one_card_goes_over_three_by_their_free_memory(art
     assert re.findall(r"takes (\d) layers? of 4", done.stdout) == ["1", "2", "1"]
 
 
+def refusal_on(memory, artifact, device="cpu"):
+    """Each `cpu` is then a processor of its own, which has only so many bytes."""
+    [cpu] = devices.named_devices("cpu")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(xpuc.XpucError) as refusal:
+        small = (replace(cpu.info, name=f"processor {n}", memory=memory) for n in itertools.count())
+        patch.setattr(devices, "find_cpu", lambda _: devices.Candidate("cpu", next(small)))
+        xpuc.load_compiled(artifact, device)
+    return refusal.value
+
+
+def needed_bytes(artifact):
+    return int(
+        re.search(r"\(([\d,]+) bytes\) of memory", refusal_on(1, artifact).message)[1].replace(",", "")
+    )
+
+
+def test_the_need_covers_loading_and_a_full_context(cli, artifact):
+    artifact.save("model.xpu")
+    command = f"bench model.xpu --device cpu --json --seconds 0 --calls 1 --prompt-tokens {CONTEXT - 1}"
+    peak = json.loads(cli(command + " --new-tokens 1").stdout)["peak_device_bytes"]
+    assert 0.95 * peak < needed_bytes(artifact)
+
+
+def test_the_need_covers_a_weight_and_its_repacked_copy():
+    layer = xpuc.compile(torch.nn.Linear(512, 512, bias=False), (torch.ones(1, 512),), targets=["cpu"])
+    assert needed_bytes(layer) >= 2 * 512 * 512 * 4
+
+
+def test_a_hint_names_no_context_beyond_the_models(artifact):
+    need = needed_bytes(artifact)
+    hints = " ".join(refusal_on(need * tenths // 10, artifact).hint for tenths in range(5, 10))
+    found = re.findall(r"context-length (\d+) --cache-length (\d+)", hints)
+    lengths = [(int(context), int(cache)) for context, cache in found]
+    assert max(lengths)[1] > CONTEXT
+    assert all(context == min(cache, CONTEXT) for context, cache in lengths)
+
+
+def test_a_list_that_is_too_small_is_not_told_to_be_a_list(artifact):
+    assert refusal_on(1, artifact, "cpu,cpu").hint == "list more devices"
+
+
 @pytest.mark.slow
-def test_every_way_that_the_message_names_does_fit(monkeypatch):
+@pytest.mark.parametrize(("device", "room"), [("cpu", 20 * 2**20), ("cpu,cpu", 12 * 2**20)])
+def test_every_way_that_the_message_names_does_fit(device, room, tmp_path):
     model = build(
         "llama", hidden_size=512, intermediate_size=2048, head_dim=128, max_position_embeddings=4096
     )
     compiled = xpuc.compile(model, targets=["cpu"], cache_length=4096)
-    [cpu] = devices.named_devices("cpu")
-    small = replace(cpu.info, memory=20 * 2**20)
-    monkeypatch.setattr(devices, "find_cpu", lambda _: devices.Candidate("cpu", small))
-    with pytest.raises(xpuc.XpucError, match=r"needs 4\d\.\d MiB") as refusal:
-        xpuc.load_compiled(compiled, "cpu")
-    monkeypatch.undo()
-    ways = re.findall(r"(--.*?) \(about ([\d.]+) MiB\)", refusal.value.hint)
+    ways = re.findall(r"(--.*?) \(about ([\d.]+) MiB\)", refusal_on(room, compiled, device).hint)
     assert "--quantize" in ways[-1][0] and any("--context-length" in way for way, _ in ways)
     for way, estimate in ways:
         pairs = re.findall(r"--(\S+) (\S+)", way)
         options = {name.replace("-", "_"): int(each) if each.isdigit() else each for name, each in pairs}
-        smaller = xpuc.compile(model, targets=["cpu"], **{"cache_length": 4096} | options)
-        with xpuc.load_compiled(smaller, "cpu") as run:
-            Decoder(run, options.get("context_length", 4096)).logits_after([1] * 256)
-            held = sum(run._executor.memory.capacities.values())
-        assert held < min(small.memory, 1.05 * float(estimate) * 2**20)
+        options = {"tokenizer": byte_tokenizer(), "targets": ["cpu"], "cache_length": 4096} | options
+        xpuc.compile(model, **options).save(tmp_path / "model.xpu")
+        with closing(Subject(Request(tmp_path / "model.xpu", device), timed=False)) as subject:
+            time_generation(subject, Workload(options.get("context_length", 4096) - 1, 1), 0)
+        peaks = [each.peak_bytes for each in subject.devices]
+        assert max(peaks) < room and sum(peaks) < 1.05 * float(estimate) * 2**20, way
 
 
 @pytest.mark.slow

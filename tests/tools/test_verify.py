@@ -206,8 +206,9 @@ def test_debug_information_is_kept_by_loading_and_saving(net, tmp_path):
     xpuc.Artifact.load(tmp_path / "first.xpu").save(tmp_path / "second.xpu")
     member = xpuc.Artifact.load(tmp_path / "second.xpu").modules[debug_member("cpu")]
     [image], *_, [logits] = decode_debug_info(member).results["main"][1:]
-    assert image == LaunchResult("float32", (2, 8, 6, 6), order=(0, 2, 3, 1))
-    assert logits == LaunchResult("float32", (2, 5), order=(0, 1))
+    assert image == LaunchResult("float32", (2, 8, 6, 6), order=(0, 2, 3, 1), value=image.value)
+    assert logits == LaunchResult("float32", (2, 5), order=(0, 1), value=logits.value)
+    assert image.value != logits.value
 
 
 def test_a_kernel_that_prepares_weights_is_named(net, verify):

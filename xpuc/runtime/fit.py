@@ -1,17 +1,19 @@
 """Whether a variant fits a device's memory, and what would if it does not. Nothing is allocated here."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+import operator
+from collections.abc import Sequence
+from itertools import accumulate
 
 from xpuc.format.dtypes import count_bytes
 from xpuc.format.manifest import DECODE, PREFILL, Manifest, Variant, Weight
-from xpuc.format.pipelines import COPY_CACHE
+from xpuc.format.pipelines import COPY_CACHE, DECODE_BATCH
 from xpuc.format.quantization import GROUPS
 from xpuc.format.sizes import evaluate_or_zero
 from xpuc.format.symbols import smallest_symbols
 from xpuc.runtime.devices import Candidate
 from xpuc.runtime.drivers.protocol import DeviceInfo
+from xpuc.runtime.execution.initialization import CHUNK_BYTES, split_init
 from xpuc.runtime.execution.memory import describe_buffer, weights_behind
 from xpuc.support.errors import XpucError
 from xpuc.support.wording import format_bytes
@@ -24,11 +26,14 @@ PREFILL_CHUNK = 256
 
 _SHORTEST_CONTEXT = 64
 
+_BITS = {"": 64, "--precision fp16": 16, "--quantize int8": 8, "--quantize int4": 4}
+"""The most bits that an option leaves a weight. The first is for the model as it is."""
+
 
 def find_shortage(
     variant: Variant, manifest: Manifest, info: DeviceInfo, free: int | None = None
 ) -> str | None:
-    """The memory that the device lacks even for the smallest inputs: of all its own, or of what is `free`."""
+    """The memory that the device lacks to load the model or to run it: of its own, or of what is `free`."""
     symbols = smallest_symbols(manifest.signatures)
     sizes = [evaluate_or_zero(buffer.nbytes, symbols) for buffer in variant.buffers]
     if (largest := max(sizes, default=0)) > info.max_allocation:
@@ -37,10 +42,9 @@ def find_shortage(
             f"needs an allocation of {_exactly(largest)} for {name}, "
             f"and the device allows {_exactly(info.max_allocation)}"
         )
-    needed, room = (
-        sum(sizes[index] for index in variant.entry_buffers()),
-        info.memory if free is None else free,
-    )
+    lasting = {index for index in variant.entry_buffers() if variant.buffers[index].kind != "arena"}
+    running = sum(sizes[index] for index in lasting) + working_bytes(variant, manifest)
+    needed, room = max(running, _loading_bytes(variant, manifest)), info.memory if free is None else free
     if needed > room:
         has = _exactly(room) + " free" * (room < info.memory)
         return f"needs {_exactly(needed)} of memory, and the device has {has}"
@@ -61,14 +65,48 @@ def check_free_memory(variant: Variant, manifest: Manifest, device: Candidate) -
         )
 
 
-def working_bytes(variant: Variant, manifest: Manifest) -> int:
-    """Of the temporaries: for a language model's chunk of a prompt, or another's smallest inputs."""
+def working_bytes(variant: Variant, manifest: Manifest, context: int | None = None) -> int:
+    """Of the temporaries: for a language model's chunk of a prompt, or another's smallest inputs.
+
+    The chunk ends a text that fills the `context`, which by default is the model's own.
+    """
     symbols = smallest_symbols(manifest.signatures)
     if DECODE in manifest.signatures:
-        bounded = (each for signature in manifest.signatures.values() for each in signature.symbols)
-        symbols |= {each.name: max(min(each.upper or 0, PREFILL_CHUNK), each.lower) for each in bounded}
+        longest = context or _bound(manifest, PREFILL) or PREFILL_CHUNK
+        # A batch that runs out of memory is taken apart, so one text is all that must fit.
+        limits = {
+            name: limit
+            for entry, limit in ((PREFILL, min(longest, PREFILL_CHUNK)), (DECODE_BATCH, 1))
+            if entry in manifest.signatures
+            for name in manifest.signatures[entry].inputs[0].shape
+        }
+        for each in (each for signature in manifest.signatures.values() for each in signature.symbols):
+            symbols[each.name] = max(min(each.upper or 0, limits.get(each.name, longest)), each.lower)
     buffers = (variant.buffers[index] for index in variant.entry_buffers())
     return sum(evaluate_or_zero(each.nbytes, symbols) for each in buffers if each.kind == "arena")
+
+
+def _loading_bytes(variant: Variant, manifest: Manifest) -> int:
+    """The most that `initialize` holds while it packs weights."""
+    symbols = smallest_symbols(manifest.signatures)
+    sizes = [evaluate_or_zero(buffer.nbytes, symbols) for buffer in variant.buffers]
+    chunks = split_init(variant.init.launches, sizes)
+    uses = [{index for launch in chunk for index in launch.buffers} for chunk in chunks]
+    lasting = {index for index in variant.entry_buffers() if variant.buffers[index].kind != "arena"}
+    last_use = {index: used for used in uses for index in used}
+    held: set[int] = set()
+    peak = 0
+    for used in uses:
+        held |= used
+        peak = max(peak, sum(sizes[index] for index in held))
+        held -= {index for index in used - lasting if last_use[index] is used}
+    return peak
+
+
+def _bound(manifest: Manifest, entry: str) -> int:
+    """The greatest size that the entry point takes, or 0."""
+    signature = manifest.signatures.get(entry)
+    return max((each.upper or 0 for each in signature.symbols), default=0) if signature else 0
 
 
 def way_to_split(variant: Variant, manifest: Manifest, info: DeviceInfo) -> str | None:
@@ -84,63 +122,71 @@ def way_to_split(variant: Variant, manifest: Manifest, info: DeviceInfo) -> str 
 
 def ways_to_fit(variant: Variant, manifest: Manifest, room: int) -> str:
     """A hint: the options of `xpuc compile` with which the model would fit in `room` bytes."""
-    ways = list(_Estimate.of(variant, manifest).ways(int(room * USABLE)))
     if DECODE in manifest.signatures:
         otherwise = "split its layers over more devices, as with --device xpu:0,xpu:1"
     else:
         otherwise = "compile it for smaller inputs, or choose a device with more memory"
+    return ways_to_fit_all([(variant, manifest, room)], otherwise)
+
+
+def ways_to_fit_all(stages: Sequence[tuple[Variant, Manifest, int]], otherwise: str) -> str:
+    """The same for the stages of a model, each of which must fit a room of its own."""
+    estimates = [_Estimate(variant, manifest) for variant, manifest, _ in stages]
+    rooms = [room * USABLE for _, _, room in stages]
+    context, places = estimates[0].context, estimates[0].places
+    shorter = [2**n for n in reversed(range(places.bit_length())) if _SHORTEST_CONTEXT <= 2**n < places]
+
+    ways, least = [], math.inf
+    for option in _BITS:
+        if (stored := sum(sum(each.stored[option]) for each in estimates)) >= least:
+            continue
+        least = stored
+        for tokens in ([None] if option else []) + shorter:
+            needs = [each.nbytes(option, tokens) for each in estimates]
+            if all(map(operator.le, needs, rooms)):
+                lengths = f"--context-length {min(tokens, context)} --cache-length {tokens}" if tokens else ""
+                ways.append(f"{option} {lengths}".strip() + f" (about {format_bytes(sum(needs))})")
+                # Coarser weights are named only if they gain something.
+                if tokens:
+                    shorter = shorter[: shorter.index(tokens)]
+                else:
+                    least = 0
+                break
     return f"compile it with {', or '.join(ways)}; or {otherwise}" if ways else otherwise
 
 
-@dataclass(frozen=True)
 class _Estimate:
-    """What a model takes on the device, in bytes."""
+    """What a model would take on the device with other options."""
 
-    working: int
-    state: int
-    weights: dict[str, int]
-    """By the option that would make them so. The first is "", for the model as it is."""
-    places: int
-    """The tokens that its state has room for, if that is a causal model's KV cache."""
-    context: int
-    """The most of those that one text may have."""
-
-    @staticmethod
-    def of(variant: Variant, manifest: Manifest) -> "_Estimate":
+    def __init__(self, variant: Variant, manifest: Manifest) -> None:
+        self._variant, self._manifest = variant, manifest
         states = {weight.name for weight in manifest.weights if weight.mutable}
         buffers = (variant.buffers[index] for index in variant.entry_buffers())
         lasting = [(each.name, evaluate_or_zero(each.nbytes, {})) for each in buffers if each.kind != "arena"]
-        state = sum(nbytes for name, nbytes in lasting if name in states)
-        held = sum(nbytes for _, nbytes in lasting) - state
-        stored = _stored_bytes(variant, manifest)
-        weights = {option: math.ceil(held * each / (stored[""] or 1)) for option, each in stored.items()}
-        context, cache = (_longest_input(manifest, entry) for entry in (PREFILL, COPY_CACHE))
-        return _Estimate(working_bytes(variant, manifest), state, weights, cache or context, context)
+        self._state = sum(nbytes for name, nbytes in lasting if name in states)
+        self._held = sum(nbytes for _, nbytes in lasting) - self._state
+        self._loading = _loading_bytes(variant, manifest)
+        self.stored = _stored_bytes(variant, manifest)
+        self.context = _bound(manifest, PREFILL)
+        self.places = max(self.context, _bound(manifest, COPY_CACHE))
+        """The tokens that its state has room for, if that is a causal model's KV cache."""
 
-    def ways(self, room: int) -> Iterator[str]:
-        """The longest context that fits with each form of the weights, until the whole context does."""
-        wanted = _SHORTEST_CONTEXT
-        for option, weights in self.weights.items():
-            left = room - weights - self.working
-            if left >= self.state:
-                if option:
-                    yield f"{option} (about {format_bytes(weights + self.state + self.working)})"
-                return
-            if self.state and (tokens := left * self.places // self.state) >= wanted:
-                tokens = 2 ** (tokens.bit_length() - 1)
-                wanted = 2 * tokens  # Coarser weights are named only if they gain something.
-                total = weights + self.working + self.state * tokens // self.places
-                lengths = f"--context-length {min(tokens, self.context)} --cache-length {tokens}"
-                yield f"{option} {lengths} (about {format_bytes(total)})".lstrip()
+    def nbytes(self, option: str, tokens: int | None) -> int:
+        """With a KV cache of `tokens`, or with the state as it is."""
+        sizes = sorted(self.stored[option], reverse=True)
+        weights = math.ceil(self._held * sum(sizes) / (sum(self.stored[""]) or 1))
+        state = self._state * tokens // self.places if tokens else self._state
+        working = working_bytes(self._variant, self._manifest, tokens and min(tokens, self.context))
+        loading = self._loading
+        if option and loading:
+            # The largest are packed first, and small ones many at a time.
+            held = zip(accumulate(sizes), sizes, strict=True)
+            loading = min(loading, max(so_far + min(so_far, max(n, CHUNK_BYTES // 2)) for so_far, n in held))
+        return max(weights + state + working, loading)
 
 
-def _longest_input(manifest: Manifest, entry: str) -> int:
-    signature = manifest.signatures.get(entry)
-    return max((each.upper or 0 for each in signature.symbols), default=0) if signature else 0
-
-
-def _stored_bytes(variant: Variant, manifest: Manifest) -> dict[str, int]:
-    """Of all weights but the state: as they are, and with each option that makes them smaller."""
+def _stored_bytes(variant: Variant, manifest: Manifest) -> dict[str, list[int]]:
+    """Of each weight but the state, by the option of `_BITS`."""
     scales = {weight.quantization.scales for weight in manifest.weights if weight.quantization}
     weights = [each for each in manifest.weights if not each.mutable and each.name not in scales]
     launches = (launch for program in variant.programs.values() for launch in program.launches)
@@ -157,11 +203,7 @@ def _stored_bytes(variant: Variant, manifest: Manifest) -> dict[str, int]:
         elements = math.prod(form.shape if form else weight.shape)
         return elements * bits // 8 + (2 * elements // GROUPS[bits] if bits in GROUPS else 0)
 
-    found: dict[str, int] = {}
-    for option, bits in ("", 64), ("--precision fp16", 16), ("--quantize int8", 8), ("--quantize int4", 4):
-        if (total := sum(nbytes(weight, bits) for weight in weights)) < min(found.values(), default=math.inf):
-            found[option] = total
-    return found
+    return {option: [nbytes(weight, bits) for weight in weights] for option, bits in _BITS.items()}
 
 
 def _exactly(nbytes: int) -> str:

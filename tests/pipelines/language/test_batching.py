@@ -161,7 +161,7 @@ TEXTS = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=24), min_size=
 @given(st.lists(TEXTS, max_size=6), st.sampled_from([28, 40, 300]), st.booleans(), st.booleans())
 def test_any_texts_find_their_own_keys_in_a_small_cache(rounds, capacity, batches, is_invariant):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("xpuc.pipelines.decoding.stepper.with_executor", lambda *_: "")
+        patch.setattr("xpuc.pipelines.decoding.stepper.is_torn", lambda _: False)
         patch.setattr(decoding, "PREFILL_CHUNK", 9)
         patch.setattr("xpuc.pipelines.decoding.cache._SLACK", 3)
         decoder = Decoder(Ledger(capacity, batches), 28, is_invariant=is_invariant)

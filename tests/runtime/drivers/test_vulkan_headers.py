@@ -12,7 +12,7 @@ HEADER = "vulkan/vulkan_core.h"
 
 def type_name(struct_name):
     """VkPhysicalDeviceVulkan11Features has the type VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_FEATURES."""
-    words = re.findall(r"KHR|[A-Z][a-z]+|\d", struct_name.removeprefix("Vk"))
+    words = re.findall(r"KHR|EXT|[A-Z][a-z]+|\d", struct_name.removeprefix("Vk"))
     return "VK_STRUCTURE_TYPE_" + "_".join(words).upper()
 
 

@@ -31,7 +31,9 @@ def render_conversation(
             'for example [{"role": "user", "content": "Hello"}]',
         )
     if not language.chat_template:
-        raise XpucError("the model has no chat template", "give it plain text to continue")
+        raise XpucError(
+            "the model has no chat template", "give it plain text to continue, as `xpuc generate` does"
+        )
     if not isinstance(arguments, Mapping | None) or "messages" in (arguments or ()):
         raise XpucError(
             "template_args must be a dict of variables other than messages",

@@ -14,7 +14,7 @@ from xpuc.format.dtypes import Array
 from xpuc.format.manifest import DECODE, Manifest, Weight
 from xpuc.format.weights import Checkpoint, as_state_dict
 from xpuc.runtime.execution.executor import Executor
-from xpuc.runtime.fit import USABLE, lack_of_room, ways_to_fit, working_bytes
+from xpuc.runtime.fit import USABLE, lack_of_room, way_to_split, ways_to_fit_all, working_bytes
 from xpuc.runtime.leases import SharedDevice
 from xpuc.runtime.model import CompiledModel, with_executor
 from xpuc.runtime.placement import Placement, choose, weights_for
@@ -67,16 +67,16 @@ def place_layers(
     spans = share_layers(rooms)
     owners = {state: number for number, span in enumerate(spans) for i in span for state in layers[i]}
 
-    placements = []
-    for candidate, span, stage in zip(candidates, spans, cut(artifact, variants, owners), strict=True):
+    stages, placements = cut(artifact, variants, owners), []
+    for candidate, span, stage in zip(candidates, spans, stages, strict=True):
         share = f"{count(len(span), 'layer')} of {len(layers)}"
         logging.getLogger("xpuc").info("xpuc: %s takes %s", candidate, share)
         if shortage := lack_of_room(stage.variant, stage.manifest, candidate):
-            # Each device has temporaries of its own, and layers come whole.
-            spare = (len(rooms) - 1) * (working_bytes(variants[0], manifest) + min(rooms[0].layers))
+            shares = [(each.variant, each.manifest, room) for each, room in zip(stages, free, strict=True)]
             raise XpucError(
                 f"the model does not fit these devices: with {share}, {candidate} {shortage}",
-                ways_to_fit(variants[0], manifest, sum(free) - spare),
+                way_to_split(stage.variant, stage.manifest, candidate.info)
+                or ways_to_fit_all(shares, "list more devices"),
             )
         placements.append(
             Placement(replace(artifact, manifest=stage.manifest), candidate, stage.variant, arrays)
