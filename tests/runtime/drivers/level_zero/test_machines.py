@@ -110,7 +110,7 @@ def test_the_affinity_mask_is_respected(run, mask, target):
 @pytest.mark.parametrize(
     ("memory", "message"),
     [
-        (17_000, r"needs 17.0 KiB \(17,408 bytes\) of memory, and the device has 16.6 KiB \(17,000 bytes\)"),
+        (17_000, r"needs 32.0 KiB \(32,768 bytes\) of memory, and the device has 16.6 KiB \(17,000 bytes\)"),
         (10_000, r"16,384 bytes\) for the (repacked )?weight 'weight', and the device allows"),
     ],
 )
