@@ -192,6 +192,7 @@ def test_page_deployment(run_page):
     assert_close(compiled("model.xpu", np.load("x.npy")), eager(model, np.load("x.npy")))
 
 
+@pytest.mark.slow
 def test_page_training(run_page, tmp_path):
     require_test_driver()
     for each in (build("llama", num_hidden_layers=1), byte_tokenizer()):

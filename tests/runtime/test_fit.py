@@ -5,6 +5,7 @@ from tests.pipelines.language.families import CONTEXT, build
 from xpuc.runtime.fit import ways_to_fit
 
 
+@pytest.mark.slow
 def test_a_cache_for_many_texts_is_shortened_without_lengthening_the_context():
     model = build("llama", num_hidden_layers=1)
     manifest = xpuc.compile(model, targets=["cpu"], cache_length=2**16).manifest

@@ -139,6 +139,7 @@ def test_scan_and_recurrent_layers_take_any_length():
     check(path, *({"x": floats(n, 2, 3), "lengths": np.int32([n, n // 2 + 1])} for n in (1, 19)))
 
 
+@pytest.mark.slow
 def test_functions_quantization_and_suppression():
     text = """
     g (float[1, n, 4] boxes, float[1, 2, n] scores) => (int64[?, 3] kept, float[?, ?, ?] y)
@@ -161,6 +162,7 @@ def test_functions_quantization_and_suppression():
     check(path, *calls)
 
 
+@pytest.mark.slow
 def test_a_loop_that_the_example_never_ends_is_compiled():
     text = """
     g (int64 x) => (int64 y) <bool yes = {1}, int64 zero = {0}, int64 two = {2}> {
@@ -230,6 +232,7 @@ def test_a_shape_from_data_is_checked_in_each_call():
             model(floats(2, 6), np.array([5, 2]))
 
 
+@pytest.mark.slow
 def test_a_size_from_data_may_be_rounded():
     text = """
     g (int64[n] x) => (int64[?] y) <float two = {2}, int64[1] zero = {0}, int64[1] flat = {-1}> {
