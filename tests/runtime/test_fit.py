@@ -1,5 +1,7 @@
 """The options that a model which does not fit is told to compile with."""
 
+import pytest
+
 import xpuc
 from tests.pipelines.language.families import CONTEXT, build
 from xpuc.runtime.fit import ways_to_fit
