@@ -13,7 +13,7 @@ from xpuc.format.sizes import evaluate_or_zero
 from xpuc.format.symbols import smallest_symbols
 from xpuc.runtime.devices import Candidate
 from xpuc.runtime.drivers.protocol import DeviceInfo
-from xpuc.runtime.execution.initialization import CHUNK_BYTES, split_init
+from xpuc.runtime.execution.initialization import CHUNK_BYTES, lasting_buffers, smallest_sizes, split_init
 from xpuc.runtime.execution.memory import describe_buffer, weights_behind
 from xpuc.support.errors import XpucError
 from xpuc.support.wording import format_bytes
@@ -34,17 +34,15 @@ def find_shortage(
     variant: Variant, manifest: Manifest, info: DeviceInfo, free: int | None = None
 ) -> str | None:
     """The memory that the device lacks to load the model or to run it: of its own, or of what is `free`."""
-    symbols = smallest_symbols(manifest.signatures)
-    sizes = [evaluate_or_zero(buffer.nbytes, symbols) for buffer in variant.buffers]
+    sizes = smallest_sizes(variant, manifest)
     if (largest := max(sizes, default=0)) > info.max_allocation:
         name = describe_buffer(variant, manifest, sizes.index(largest))
         return (
             f"needs an allocation of {_exactly(largest)} for {name}, "
             f"and the device allows {_exactly(info.max_allocation)}"
         )
-    lasting = {index for index in variant.entry_buffers() if variant.buffers[index].kind != "arena"}
-    running = sum(sizes[index] for index in lasting) + working_bytes(variant, manifest)
-    needed, room = max(running, _loading_bytes(variant, manifest)), info.memory if free is None else free
+    running = sum(sizes[index] for index in lasting_buffers(variant)) + working_bytes(variant, manifest)
+    needed, room = max(running, _loading_bytes(variant, sizes)), info.memory if free is None else free
     if needed > room:
         has = _exactly(room) + " free" * (room < info.memory)
         return f"needs {_exactly(needed)} of memory, and the device has {has}"
@@ -86,13 +84,11 @@ def working_bytes(variant: Variant, manifest: Manifest, context: int | None = No
     return sum(evaluate_or_zero(each.nbytes, symbols) for each in buffers if each.kind == "arena")
 
 
-def _loading_bytes(variant: Variant, manifest: Manifest) -> int:
+def _loading_bytes(variant: Variant, sizes: Sequence[int]) -> int:
     """The most that `initialize` holds while it packs weights."""
-    symbols = smallest_symbols(manifest.signatures)
-    sizes = [evaluate_or_zero(buffer.nbytes, symbols) for buffer in variant.buffers]
     chunks = split_init(variant.init.launches, sizes)
     uses = [{index for launch in chunk for index in launch.buffers} for chunk in chunks]
-    lasting = {index for index in variant.entry_buffers() if variant.buffers[index].kind != "arena"}
+    lasting = lasting_buffers(variant)
     last_use = {index: used for used in uses for index in used}
     held: set[int] = set()
     peak = 0
@@ -111,8 +107,7 @@ def _bound(manifest: Manifest, entry: str) -> int:
 
 def way_to_split(variant: Variant, manifest: Manifest, info: DeviceInfo) -> str | None:
     """A hint, if a buffer is beyond the device's limit. The compiler splits all but inputs and results."""
-    symbols = smallest_symbols(manifest.signatures)
-    sizes = (evaluate_or_zero(buffer.nbytes, symbols) for buffer in variant.buffers)
+    sizes = smallest_sizes(variant, manifest)
     beyond = {index for index, nbytes in enumerate(sizes) if nbytes > info.max_allocation}
     whole = (index for each in variant.programs.values() for index in (*each.inputs, *each.outputs))
     if beyond and beyond.isdisjoint(whole):
@@ -161,11 +156,10 @@ class _Estimate:
     def __init__(self, variant: Variant, manifest: Manifest) -> None:
         self._variant, self._manifest = variant, manifest
         states = {weight.name for weight in manifest.weights if weight.mutable}
-        buffers = (variant.buffers[index] for index in variant.entry_buffers())
-        lasting = [(each.name, evaluate_or_zero(each.nbytes, {})) for each in buffers if each.kind != "arena"]
-        self._state = sum(nbytes for name, nbytes in lasting if name in states)
-        self._held = sum(nbytes for _, nbytes in lasting) - self._state
-        self._loading = _loading_bytes(variant, manifest)
+        sizes, lasting = smallest_sizes(variant, manifest), lasting_buffers(variant)
+        self._state = sum(sizes[index] for index in lasting if variant.buffers[index].name in states)
+        self._held = sum(sizes[index] for index in lasting) - self._state
+        self._loading = _loading_bytes(variant, sizes)
         self.stored = _stored_bytes(variant, manifest)
         self.context = _bound(manifest, PREFILL)
         self.places = max(self.context, _bound(manifest, COPY_CACHE))

@@ -100,10 +100,9 @@ def _trusted_variant(artifact: Artifact, candidate: Candidate, variant: Variant,
 
 def _portable_variant(artifact: Artifact, candidate: Candidate) -> Variant | None:
     others = tuple(variant for variant in artifact.manifest.variants if not variant.probes)
+    manifest = replace(artifact.manifest, variants=others)
     try:
-        return select(replace(artifact.manifest, variants=others), candidate.name, None, {}, is_whole=False)[
-            1
-        ]
+        return select(manifest, candidate.name, None, {}, is_whole=False)[1]
     except XpucError:
         return None
 

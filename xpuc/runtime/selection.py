@@ -44,8 +44,10 @@ def select(
         obstacles = {}
         for variant in sorted(variants, key=lambda variant: _fitness(variant, info), reverse=True):
             misfit = _other_family(variant, info) if target is None else None
-            shortage = find_shortage(variant, manifest, info) if is_whole else None
-            obstacle = _find_obstacle(variant, manifest, info) or shortage or misfit
+            obstacle = _find_obstacle(variant, manifest, info)
+            if obstacle is None and is_whole:
+                obstacle = find_shortage(variant, manifest, info)
+            obstacle = obstacle or misfit
             if obstacle is None:
                 _announce(candidate, refused, variants, manifest, is_default=device is None)
                 tried = [*(each.device for each in refused), candidate]

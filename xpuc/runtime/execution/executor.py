@@ -52,6 +52,9 @@ class Executor:
         self._weights = {
             i: b.held(weights[b.name]) for i, b in enumerate(variant.buffers) if b.kind == "weight"
         }
+        self._places: dict[str, list[int]] = {}
+        for index, weight in self._weights.items():
+            self._places.setdefault(weight.name, []).append(index)
         # What `reset` and `load_checkpoint` go back to must outlast an overwritten file.
         trains = Training.member in artifact.modules
         self._arrays = WeightStore.of(arrays).detached(
@@ -201,7 +204,7 @@ class Executor:
         """Its current value, in the stored dtype. One that init consumed is read where it was loaded from."""
         self.state.settle()
         buffers = self._variant.buffers
-        places = [i for i, each in self._weights.items() if each.name == weight.name and i in self.memory]
+        places = [index for index in self._places.get(weight.name, ()) if index in self.memory]
         if places and not buffers[places[0]].part:
             return self.memory.read(places[0], weight.dtype, weight.shape)
         array = as_stored(self._arrays[weight.name], weight).copy()

@@ -37,8 +37,7 @@ def initialize(
         memory.allocate(memory.fault, FAULT_BYTES)
         memory.clear_fault()
     weights = {weight.name: weight for weight in manifest.weights}
-    symbols = smallest_symbols(manifest.signatures)
-    sizes = [evaluate_or_zero(buffer.nbytes, symbols) for buffer in variant.buffers]
+    sizes = smallest_sizes(variant, manifest)
 
     def bring(indices: set[int]) -> None:
         for index in sorted(index for index in indices if index not in memory):
@@ -48,7 +47,7 @@ def initialize(
             if buffer.kind == "weight":
                 memory.write(index, as_stored(arrays.held_by(buffer), weights[buffer.name]))
 
-    lasting = {index for index in variant.entry_buffers() if variant.buffers[index].kind != "arena"}
+    lasting = lasting_buffers(variant)
     check_launches(variant.init.launches, SizeValues({}), device.info)
     chunks = split_init(variant.init.launches, sizes)
     last_use = {index: chunk for chunk in chunks for launch in chunk for index in launch.buffers}
@@ -64,6 +63,17 @@ def initialize(
 
     if variant.init.faults and (code := memory.read_fault()):
         raise fault_error(variant.init.faults, code)
+
+
+def smallest_sizes(variant: Variant, manifest: Manifest) -> list[int]:
+    """The bytes of each buffer, for the smallest inputs."""
+    symbols = smallest_symbols(manifest.signatures)
+    return [evaluate_or_zero(buffer.nbytes, symbols) for buffer in variant.buffers]
+
+
+def lasting_buffers(variant: Variant) -> set[int]:
+    """Those that init leaves on the device."""
+    return {index for index in variant.entry_buffers() if variant.buffers[index].kind != "arena"}
 
 
 def split_init(launches: Sequence[Launch], sizes: Sequence[int]) -> list[list[Launch]]:
