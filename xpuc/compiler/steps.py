@@ -7,7 +7,7 @@ from functools import cached_property
 from torch_mlir import ir
 
 from xpuc.compiler.codegen.generate import Generated, work_of
-from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import RowSpan
+from xpuc.compiler.codegen.schedules.common.row_spans import RowSpan
 from xpuc.format.manifest import Launch
 from xpuc.format.sizes import Size
 from xpuc.ir.dispatches import Dispatch

@@ -7,7 +7,7 @@ from torch_mlir import ir
 
 from xpuc.compiler.codegen.cache import KernelCache, generate_with
 from xpuc.compiler.codegen.generate import Generated, refusals_of
-from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import RowSpan, row_spans
+from xpuc.compiler.codegen.schedules.common.row_spans import RowSpan, row_spans
 from xpuc.compiler.codegen.spirv.kernel import Binary
 from xpuc.compiler.debug_info import DebugInfoWriter
 from xpuc.compiler.instructions import InstructionWriter

@@ -134,7 +134,7 @@ class Dispatch:
         (left, right), roles = self.expansions(self.products[0]), Roles.of(self.products[0], self.extents)
         codes = (
             (f"i{right.coding.word_bits}",)
-            if right and roles.columns and (left or roles.has_few_rows(self.extents))
+            if right and roles.columns and (left or self.shapes.has_few_rows(self.products[0]))
             else ()
         )
         return codes + (_common_half(self.reductions[0].operands[:2]) if self.roles else ())

@@ -32,7 +32,6 @@ _AFFINE_OPERATORS = {
     ir.AffineModExpr: "%",
 }
 
-_FEW_ROWS = 4
 
 Maps: TypeAlias = tuple[tuple[Size, ...], ...]
 """For each operand of a generic, its index in terms of the loops."""
@@ -213,10 +212,6 @@ class Roles:
         One with experts never is, since that would pass over all of them.
         """
         return bool(self.experts or (self.rows and self.columns))
-
-    def has_few_rows(self, extents: Index) -> bool:
-        """Whether it is a GEMV or nearly so, as in decoding, and so bound by reading the right operand."""
-        return math.prod(extents[loop].interval[1] for loop in self.rows) <= _FEW_ROWS
 
 
 def make_scan(source: ir.Value, dim: int, combiner: str, output: ir.Value, last: ir.Value) -> ir.Value:

@@ -6,7 +6,17 @@ from functools import cache
 from torch_mlir import ir
 
 from xpuc.format.sizes import Size, symbols_in
-from xpuc.ir.dialect import BUTTERFLIES, FENCE, ROUTINE, SIZE, SYMBOLS, ValueAttributes, make_size_op, size_of
+from xpuc.ir.dialect import (
+    BUTTERFLIES,
+    FENCE,
+    INVARIANT,
+    ROUTINE,
+    SIZE,
+    SYMBOLS,
+    ValueAttributes,
+    make_size_op,
+    size_of,
+)
 from xpuc.ir.expr import (
     ZERO,
     Expr,
@@ -30,6 +40,10 @@ from xpuc.support.errors import XpucError
 
 LARGEST_INDEX = 2**31 - 1
 """Kernels compute indices in 32 bits."""
+FEW_ROWS = 4
+"""A GEMV multiplies up to so many at once."""
+DECODED_ROWS = 32
+"""The most texts in a batch that decodes."""
 
 
 class Shapes:
@@ -43,6 +57,7 @@ class Shapes:
             if bounds
         }
         """The integers."""
+        self._invariant = set(INVARIANT.get(module.operation, ()))
         self.functions: dict[str, Function] = functions(module)
         self._shapes: dict[ir.Value, Index] = {}
         self._sizes: dict[ir.Value, Expr | None] = {}
@@ -81,6 +96,18 @@ class Shapes:
 
     def roles(self, gemm: Generic) -> Roles:
         return Roles.of(gemm, self.extents(gemm))
+
+    def is_invariant(self, rows: Expr) -> bool:
+        """Whether a row's bits must not depend on this number."""
+        return any(each.name in self._invariant for each in rows.variables)
+
+    def has_few_rows(self, gemm: Generic) -> bool:
+        """Whether it is a GEMV or nearly so, as in decoding, and so bound by reading the right operand.
+
+        A batch of invariant rows counts, since it must sum as its lone row does.
+        """
+        rows = product(self.extents(gemm)[loop] for loop in self.roles(gemm).rows)
+        return rows.interval[1] <= (DECODED_ROWS if self.is_invariant(rows) else FEW_ROWS)
 
     def is_contraction(self, generic: Generic) -> bool:
         """Whether it is a GEMM that is worth tiling: not empty, and with both rows and columns."""

@@ -7,7 +7,7 @@ from torch_mlir import ir
 
 from xpuc.ir.element_types import FLOAT_CONVERSIONS, convert, convert_scalar, view_again
 from xpuc.ir.expansions import make_inline
-from xpuc.ir.generics import Generic, Roles
+from xpuc.ir.generics import Generic
 from xpuc.ir.ops import element_of, producer
 from xpuc.ir.shapes import Shapes
 from xpuc.ir.views import is_view
@@ -99,8 +99,7 @@ def feed_gemm(gemm: Generic, place: int, wide: ir.Value, shapes: Shapes) -> None
     op.operands[place] = wide
     if element_of(factor) == "f32":
         return
-    extents = shapes.extents(gemm)
-    if (roles := Roles.of(gemm, extents)).is_contraction and not roles.has_few_rows(extents):
+    if shapes.roles(gemm).is_contraction and not shapes.has_few_rows(gemm):
         with ir.InsertionPoint(op), op.location:
             op.operands[place] = make_inline(convert(wide, factor.type, shapes))
     else:

@@ -17,7 +17,7 @@ from xpuc.passes.base import ProgramPass
 
 @dataclass(frozen=True)
 class DeferNorms(ProgramPass):
-    """`(x * s * w) @ m` becomes `((x * w) @ m) * s`, for one row `x` that an earlier GEMV gives.
+    """`(x * s * w) @ m` becomes `((x * w) @ m) * s`, for a row `x` that an earlier GEMV gives.
 
     That GEMV's epilogue then computes `x * w`, and the sum of squares behind `s` runs beside the next one.
     It saves a barrier. `x * w` has no bound, so it stays in f32.
@@ -31,10 +31,22 @@ class DeferNorms(ProgramPass):
         for gemv in shapes.generics(program):
             if gemv.is_product and not gemv.is_windowed(0):
                 roles = shapes.roles(gemv)
-                if roles.columns and roles.depth and not (roles.rows or roles.batch or roles.experts):
+                if (
+                    roles.columns
+                    and roles.depth
+                    and not (roles.batch or roles.experts)
+                    and _has_whole_rows(gemv, shapes)
+                ):
                     with ir.InsertionPoint(gemv.op), gemv.op.location:
                         if found := norms.split(gemv.op.operands[0]):
                             gemv.op.result.replace_all_uses_with(_scaled_after(gemv, *found, shapes))
+
+
+def _has_whole_rows(gemv: Generic, shapes: Shapes) -> bool:
+    """Whether it has one row, or few whose elements are the last axis of its operand."""
+    roles = shapes.roles(gemv)
+    is_last = roles.depth == tuple(gemv.plain_loops(0)[-1:])
+    return not roles.rows or (len(roles.rows) == 1 and is_last and shapes.has_few_rows(gemv))
 
 
 class _Norms:
@@ -52,7 +64,9 @@ class _Norms:
         op, shapes = producer(row), self._shapes
         if op is not None and op.name in RESHAPES:
             found = self.split(op.operands[0])
-            return found and (view_again(op, found[0], shapes), found[1])
+            if not found or (shapes.count(found[1]) != 1 and shapes.of(row)[-1:] != shapes.of(found[0])[-1:]):
+                return None
+            return view_again(op, found[0], shapes), found[1]
         if op is None or op.name != "linalg.generic" or (generic := shapes.generic(op)).reduced:
             return None
         inputs, factors = list(op.operands)[: generic.inputs], _factors(generic.yielded[0])
@@ -65,7 +79,7 @@ class _Norms:
             if not inputs[1:]:
                 return self.split(own)
             other = inputs[1 - place]
-            if self._is_scale(other) and self._follows_gemm(own):
+            if self._is_scale(other, row) and self._follows_gemm(own):
                 return own if element_of(own) == "f32" else convert(own, ir.F32Type.get(), shapes), other
             if found := self.split(own):
                 inputs[place] = found[0]
@@ -79,9 +93,12 @@ class _Norms:
         is_whole = self._shapes.of(generic.op.operands[place]) == shape
         return is_whole and all(read == written or extent == 1 for read, written, extent in axes)
 
-    def _is_scale(self, value: ir.Value) -> bool:
-        op = producer(value)
-        if op is None or op.name != "linalg.generic" or self._shapes.count(value) != 1:
+    def _is_scale(self, value: ir.Value, row: ir.Value) -> bool:
+        """Of all that `row` holds, or of each line along its last axis."""
+        op, shapes = producer(value), self._shapes
+        if op is None or op.name != "linalg.generic":
+            return False
+        if shapes.count(value) != 1 and shapes.of(value) != (*shapes.of(row)[:-1], 1):
             return False
         return element_of(value) == "f32" and any(
             s.name == "math.rsqrt" for s in self._shapes.generic(op).steps
@@ -119,11 +136,15 @@ def _scaled_after(gemv: Generic, row: ir.Value, scale: ir.Value, shapes: Shapes)
         op.attributes["indexing_maps"],
         op.attributes["iterator_types"],
     )
-    scalar = tensor.collapse_shape(tensor_type((), f32), scale, []) if scale.type.rank else scale
-    same, nowhere = ir.AffineMap.get_identity(len(shape)), ir.AffineMap.get(len(shape), 0, [])
+    rows = shapes.roles(gemv).rows if shapes.count(scale) != 1 else ()
+    axes = [ir.AffineDimExpr.get(gemv.plain_loops(2).index(loop)) for loop in rows]
+    if scale.type.rank > len(rows):
+        flat = tensor_type([shapes.count(scale)] * len(rows), f32)
+        scale = tensor.collapse_shape(flat, scale, [list(range(scale.type.rank))] * len(rows))
+    same, by_row = ir.AffineMap.get_identity(len(shape)), ir.AffineMap.get(len(shape), 0, axes)
     return make_generic(
-        [product, scalar, op.operands[2]],
+        [product, scale, op.operands[2]],
         make_empty(op.result.type, shape),
         lambda total, factor, start, _: arith.addf(arith.mulf(total, factor), start),
-        [same, nowhere, same, same],
+        [same, by_row, same, same],
     )

@@ -117,6 +117,7 @@ def assert_batch_matches(model, decoder, tolerance):
     wanted = model(texts).logits
     for step in range(3):
         lengths = [CONTEXT - 2 + step, 12 + step, 1 + step]
-        answers = decoder.answer([Query(text[:n].tolist()) for text, n in zip(texts, lengths, strict=True)])
+        pairs = zip(texts, lengths, strict=True)
+        answers = decoder.answer([Query(text[:n].tolist(), prompt_length=n - step) for text, n in pairs])
         for row, (found, length) in enumerate(zip(answers, lengths, strict=True)):
             assert_same(found, wanted[row, length - 1], f"row {row} after {length} tokens", tolerance)

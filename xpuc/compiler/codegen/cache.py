@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from xpuc.compiler.codegen.generate import Generated, generate
-from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import RowSpan
+from xpuc.compiler.codegen.schedules.common.row_spans import RowSpan
 from xpuc.ir.dispatches import Dispatch
 from xpuc.ir.ops import element_of, values_of, walk
 from xpuc.targets.profiles import Target

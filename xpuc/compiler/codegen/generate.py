@@ -10,15 +10,16 @@ from xpuc.compiler.codegen.math import arithmetic
 from xpuc.compiler.codegen.math.emulation import emulation_work
 from xpuc.compiler.codegen.schedules.common.butterflies import emit_butterflies
 from xpuc.compiler.codegen.schedules.common.gemm import is_gemv
+from xpuc.compiler.codegen.schedules.common.row_spans import RowSpan
 from xpuc.compiler.codegen.schedules.cpu.attention import emit_cpu_attention
 from xpuc.compiler.codegen.schedules.cpu.decode_attention import CpuDecoding
 from xpuc.compiler.codegen.schedules.cpu.gemm import emit_cpu_gemm
+from xpuc.compiler.codegen.schedules.cpu.gemv import emit_cpu_gemv
 from xpuc.compiler.codegen.schedules.cpu.rows import emit_cpu_rows
 from xpuc.compiler.codegen.schedules.cpu.vectors import REGISTER_LANES
 from xpuc.compiler.codegen.schedules.gpu.attention import emit_gpu_attention
 from xpuc.compiler.codegen.schedules.gpu.decode_attention import GpuDecoding
 from xpuc.compiler.codegen.schedules.gpu.gemm import emit_gpu_gemm
-from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import RowSpan
 from xpuc.compiler.codegen.schedules.gpu.gemv import emit_gpu_gemv
 from xpuc.compiler.codegen.schedules.gpu.rows import emit_gpu_rows
 from xpuc.compiler.codegen.schedules.intel.gemv import emit_xmx_gemv
@@ -94,10 +95,8 @@ def generate(
     keep_text: bool = False,
 ) -> Generated:
     write = partial(_write_kernel, dispatch, target, prefer, keep_text=keep_text)
-    if span:
-        return write(partial(emit_gpu_gemm, span=span))
     if not (dispatch.attention and dispatch.attention.has_few_rows(dispatch.shapes)):
-        return write(_schedule_for(dispatch, target))
+        return write(_schedule_for(dispatch, target, span))
     plan = (CpuDecoding if target.family == "cpu" else GpuDecoding)(dispatch, target)
     if plan.is_split == 0:
         return write(plan.attend)
@@ -133,7 +132,7 @@ def _write_kernel(
     return Generated(kernel.finish(keep_text=keep_text), schedule, tuple(symbols), kernel.choice)
 
 
-def _schedule_for(dispatch: Dispatch, target: Target) -> Schedule:
+def _schedule_for(dispatch: Dispatch, target: Target, span: RowSpan | None) -> Schedule:
     on_cpu = target.family == "cpu"
     if dispatch.attention:
         return emit_cpu_attention if on_cpu else emit_gpu_attention
@@ -141,12 +140,12 @@ def _schedule_for(dispatch: Dispatch, target: Target) -> Schedule:
         return emit_butterflies
     if dispatch.roots[0].name == ROUTINE:
         return emit_routine
-    if is_gemv(dispatch):
-        return emit_cpu_gemm if on_cpu else emit_xmx_gemv if target.instruction("i8", "i8") else emit_gpu_gemv
-    if is_gemv(dispatch, products=2) and not on_cpu:
-        return emit_gpu_gemv
-    if dispatch.roles:
-        return emit_cpu_gemm if on_cpu else emit_gpu_gemm
+    if is_gemv(dispatch) or (is_gemv(dispatch, products=2) and not on_cpu):
+        is_xmx = target.instruction("i8", "i8") and not dispatch.products[1:]
+        emit = emit_cpu_gemv if on_cpu else emit_xmx_gemv if is_xmx else emit_gpu_gemv
+        return partial(emit, strip=span.likely[0] if span else None)
+    if dispatch.roles and not dispatch.products[1:]:
+        return emit_cpu_gemm if on_cpu else partial(emit_gpu_gemm, span=span)
     return emit_cpu_rows if on_cpu else emit_gpu_rows
 
 

@@ -22,7 +22,7 @@ from xpuc.compiler.frontend.sizes.strides import ignoring_strides
 from xpuc.format.dtypes import Array
 from xpuc.format.manifest import MAIN, Weight
 from xpuc.format.weights import same_values
-from xpuc.ir.dialect import SYMBOLS
+from xpuc.ir.dialect import INVARIANT, SYMBOLS
 from xpuc.ir.functions import INIT, Function, programs
 from xpuc.ir.ops import new_context, to_attribute
 from xpuc.support.errors import XpucError
@@ -79,6 +79,8 @@ def import_entries(
             module.body.append(function.op)
         bounds = _widest_bounds([SYMBOLS.of(part.module.operation) for part in parts.values()])
         SYMBOLS.set(module.operation, bounds)
+        if invariant := tuple(name for each in sources.values() for name in each.invariant):
+            INVARIANT.set(module.operation, invariant)
     signatures = {entry: part.signatures[MAIN] for entry, part in parts.items()}
     exported = {entry: part.programs[MAIN] for entry, part in parts.items()}
     examples = {entry: part.examples[MAIN] for entry, part in parts.items()}

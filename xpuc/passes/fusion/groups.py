@@ -63,11 +63,13 @@ class Group:
         return wider if wider.is_open and all(map(wider.add, [*self.positions, root])) else None
 
     def paired_with(self, other: "Group") -> "Group | None":
-        """A new group with the roots of both, if each is one row's GEMV and they have the same loops."""
+        """A new group with the roots of both, if each is a GEMV and they have the same loops."""
         lead, *rest = roots = [*self.positions, *other.positions]
         reductions = sum(bool(_reduction(root, self.shapes)) for root in roots)
         first, second = (self.shapes.gemm(next(iter(each.positions))) for each in (self, other))
-        if not (first and second and reductions == 2 and self.is_open and first.expert is None):
+        if not (first and second and reductions == 2 and first.expert is None):
+            return None
+        if not (self.is_open or _is_decoded_batch(first, self.shapes)):
             return None
         if (first.maps, self.extents, self.reduced) != (second.maps, other.extents, other.reduced):
             return None
@@ -93,7 +95,10 @@ class Group:
         if generic := _reduction(root, self.shapes):
             rows = self._in_order(parallel, tuple(extents[loop] for loop in generic.parallel))
             steps = self._in_order(self.reduced, tuple(extents[loop] for loop in generic.reduced))
-            if self.is_open and _is_plain(generic, self.shapes) and rows is not None and steps is not None:
+            is_welcome = (self.paired and root == self.paired) or (
+                self.is_open and _is_plain(generic, self.shapes)
+            )
+            if is_welcome and rows is not None and steps is not None:
                 loops = dict(zip(generic.parallel + generic.reduced, rows + steps, strict=True))
                 yield tuple(loops[loop] for loop in range(generic.rank))
             return
@@ -154,6 +159,11 @@ class Group:
 def _reduction(root: ir.Operation, shapes: Shapes) -> Generic | None:
     generic = shapes.generic(root) if root.name == "linalg.generic" else None
     return generic if generic and generic.reduced else None
+
+
+def _is_decoded_batch(gemm: Generic, shapes: Shapes) -> bool:
+    """Whether it has a kernel for one row, and another that keeps its order."""
+    return shapes.has_few_rows(gemm) and shapes.is_invariant(shapes.count(gemm.op.result))
 
 
 def _is_plain(generic: Generic, shapes: Shapes) -> bool:

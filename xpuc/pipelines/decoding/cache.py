@@ -2,8 +2,11 @@
 
 The cache is paged with one token to a page. Its tokens form a prefix tree, so texts that begin alike share
 their beginning, and a beam or a rejected draft is only one more branch.
+
+Prefilling and decoding round differently, so a token of a prompt and a generated one have different nodes.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,6 +17,8 @@ _ROOT = -1
 _FREE = np.iinfo(np.int64).max
 _RUN = 16
 """A text that cannot go on in the next place starts so many free ones, which keeps its keys together."""
+_LONG_ANSWER = 32
+"""A prompt that repeats so many generated tokens goes on with that conversation, and takes their nodes."""
 _SLACK = 256
 """Places that are cleared at once, so that few steps have to."""
 
@@ -51,20 +56,32 @@ class PrefixTree:
         """Lets go of all that is held."""
         self._step += 1
 
-    def find(self, tokens: list[int], near: Path) -> Path:
-        """The longest beginning of `tokens` that is cached. `near` saves walking the part that it shares."""
+    def find(self, tokens: list[int], prompt_length: int, near: Path) -> Path:
+        """The longest beginning of `tokens` that is cached. `near`, of the same prompt, saves the walk."""
         known, back = min(len(near), len(tokens)), 1
         while near.tokens[:known] != tokens[:known]:
             known, back = max(known - back, 0), 4 * back
         # Leaves are evicted first, so a node that is still there vouches for all before it.
         if known and self._serials[near.nodes[known - 1]] > near.serial:
             known = 0
-        nodes, node = [], int(near.nodes[known - 1]) if known else _ROOT
-        for token in tokens[known:]:
-            if (node, token) not in self._children:
+        nodes = [int(near.nodes[known - 1]) if known else _ROOT]
+        while True:
+            nodes += self._walk(nodes[-1], _labels(tokens, known + len(nodes) - 1, prompt_length))
+            # A prompt's last two tokens may be prefilled again, which must not overwrite a generated one.
+            rest = tokens[known + len(nodes) - 1 : max(prompt_length - 2, 0)]
+            answer = self._walk(nodes[-1], _labels(rest, 0, 0))
+            if len(answer) < _LONG_ANSWER:
+                return self._path(tokens, near.nodes[:known], nodes[1:])
+            nodes += answer
+
+    def _walk(self, node: int, labels: Iterable[int]) -> list[int]:
+        """The nodes that follow one, as far as there are any."""
+        nodes = []
+        for label in labels:
+            if (node, label) not in self._children:
                 break
-            nodes.append(node := self._children[node, token])
-        return self._path(tokens, near.nodes[:known], nodes)
+            nodes.append(node := self._children[node, label])
+        return nodes
 
     def count_unheld(self, path: Path) -> int:
         return int(np.count_nonzero(self._last_used[path.nodes] != self._step))
@@ -85,11 +102,11 @@ class PrefixTree:
         for node in evicted.tolist():
             del self._children[self._keys[node]]
 
-    def extend(self, path: Path, tokens: list[int]) -> Path:
+    def extend(self, path: Path, tokens: list[int], prompt_length: int) -> Path:
         """Give nodes to the rest of `tokens`, which begin with the path's. They are held."""
         nodes, node = [], int(path.nodes[-1]) if path else _ROOT
-        for token in tokens[len(path) :]:
-            if (key := (node, token)) not in self._children:
+        for label in _labels(tokens, len(path), prompt_length):
+            if (key := (node, label)) not in self._children:
                 self._children[key] = new = self._free_node_after(node)
                 self._serial += 1
                 self._keys[new], self._serials[new], self._last_used[new] = key, self._serial, self._step
@@ -130,3 +147,8 @@ class PrefixTree:
             runs = is_free[: self.capacity // _RUN * _RUN].reshape(-1, _RUN).all(1)
             place = runs.argmax() * _RUN if runs.any() else is_free.argmax()
         return int(self._node_at[place])
+
+
+def _labels(tokens: list[int], start: int, prompt_length: int) -> Iterator[int]:
+    """On the tree's edges, for the tokens from `start`. That of a generated one is negative."""
+    return (tokens[at] if at < prompt_length else ~tokens[at] for at in range(start, len(tokens)))

@@ -4,18 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from xpuc.format.artifact import Artifact
 from xpuc.format.dtypes import Array
 from xpuc.format.manifest import DECODE, PREFILL
 from xpuc.format.pipelines import COPY_CACHE, DECODE_BATCH
-from xpuc.pipelines.decoding.cache import Path, PrefixTree
+from xpuc.pipelines.decoding.cache import PrefixTree
 from xpuc.pipelines.decoding.stepper import Query, Stepper, finite
 from xpuc.runtime.fit import PREFILL_CHUNK
 from xpuc.runtime.model import CompiledModel
 from xpuc.support.errors import XpucError
 
-_FEW_TOKENS = 4
-"""So many new tokens of a text go into a batch as rows, which is cheaper than a prefill."""
+_SHORTEST_PREFILL = 2
 
 _WINDOW_STEP = 64
 """Attention reads the KV cache up to a multiple of this, so one recording serves that many tokens."""
@@ -24,25 +22,29 @@ _WINDOW_STEP = 64
 class Decoder(Stepper):
     """For a causal model.
 
-    `prefill` and `decode` take one text, which must lie in order at the front of the cache. `decode_batch`
-    takes a token each of many texts, wherever they lie. Without it, the cache holds one text.
+    `prefill` takes a prompt, which must lie in order at the front of the cache. `decode_batch` takes a
+    generated token each of many texts, wherever they lie. A token takes the same one when its text is alone,
+    and neither depends on how many others it runs, so no text changes a bit of another's logits.
+
+    Without `decode_batch`, the cache holds one text, whose single tokens take `decode`.
     """
 
-    def __init__(self, model: CompiledModel, context_length: int, *, is_invariant: bool = False) -> None:
-        """If it `is_invariant`, prompts always take `prefill` and new tokens `decode_batch`, even alone."""
+    def __init__(self, model: CompiledModel, context_length: int) -> None:
         super().__init__(model)
         self._context_length = context_length
         self.batches = DECODE_BATCH in model.entries
-        self._is_invariant = is_invariant and self.batches
         self._most_rows = _upper_bound(model, DECODE_BATCH) if self.batches else 1
         self._tree = PrefixTree(_upper_bound(model, COPY_CACHE) if self.batches else context_length)
-        self._last = Path()
+        self._last = Query([])
 
     def logits_after(self, tokens: Sequence[int]) -> Array:
-        query = Query(list(tokens), self._last)
-        (logits,) = self.answer([query])
-        self._last = query.path
-        return logits
+        """They are a new prompt, unless they add one token to the last, or to what followed that."""
+        text, last = list(tokens), self._last
+        if 0 < last.prompt_length < len(text) and text[:-1] == last.tokens[: len(text) - 1]:
+            self._last = Query(text, last.path, prompt_length=last.prompt_length)
+        else:
+            self._last = Query(text, prompt_length=len(text))
+        return self.answer([self._last])[0]
 
     def answer(self, queries: Sequence[Query]) -> list[Array]:
         """All of them, in as many steps as that takes."""
@@ -78,7 +80,7 @@ class Decoder(Stepper):
         tree, admitted, held, new = self._tree, [], 0, 0
         tree.begin_step()
         for query in queries:
-            query.path = tree.find(query.tokens, query.path)
+            self._find(query)
             unheld, missing = tree.count_unheld(query.path), query.missing
             if held + new + unheld + missing > tree.capacity:
                 break
@@ -88,35 +90,45 @@ class Decoder(Stepper):
         tree.make_room(new if self.batches else tree.capacity)
         return admitted
 
+    def _prefilled(self, query: Query) -> int:
+        """How many of its first tokens do not take `decode_batch`."""
+        if not self.batches:
+            return len(query.tokens)
+        return query.prompt_length if query.prompt_length >= _SHORTEST_PREFILL else 0
+
+    def _find(self, query: Query) -> None:
+        query.path = self._tree.find(query.tokens, self._prefilled(query), query.path)
+
+    def _extend(self, query: Query, end: int) -> None:
+        query.path = self._tree.extend(query.path, query.tokens[:end], self._prefilled(query))
+
     def _run(self, queries: list[Query]) -> None:
-        if len(queries) == 1 and not self._is_invariant:
-            self._run_in_front(queries[0], PREFILL_CHUNK)
-            return
         rows: list[tuple[Query, int]] = []
         prompts = []
         for query in queries:
             if query.missing > 1:
                 # An earlier one may have added a part of it, as the tokens of a draft do for each other.
-                query.path = self._tree.find(query.tokens, query.path)
-            if query.missing > _FEW_TOKENS or (self._is_invariant and query.is_prompt):
+                self._find(query)
+            if (start := _first_to_run(query)) < self._prefilled(query):
                 prompts.append(query)
                 continue
-            rows += [(query, end + 1) for end in range(_first_to_run(query), len(query.tokens))]
-            query.path = self._tree.extend(query.path, query.tokens)
+            end = min(start + self._most_rows, len(query.tokens))
+            rows += [(query, at + 1) for at in range(start, end)]
+            self._extend(query, end)
         for start in range(0, len(rows), self._most_rows):
             self._run_batch(rows[start : start + self._most_rows])
         left = PREFILL_CHUNK
         for query in sorted(prompts, key=lambda each: each.missing > PREFILL_CHUNK):
-            if left > _FEW_TOKENS:
-                query.path = self._tree.find(query.tokens, query.path)
+            self._find(query)
+            if left >= _SHORTEST_PREFILL and _first_to_run(query) < self._prefilled(query):
                 left -= self._run_in_front(query, left)
 
     def _run_in_front(self, query: Query, most: int) -> int:
         """Gives the number of tokens that it ran."""
         start, filled = _first_to_run(query), len(query.path)
-        end = min(start + most, len(query.tokens))
-        start = min(start, max(end - 2, 0)) if self._is_invariant else start
-        query.path = self._tree.extend(query.path, query.tokens[:end])
+        end = min(start + most, self._prefilled(query))
+        start = min(start, end - _SHORTEST_PREFILL) if self.batches else start
+        self._extend(query, end)
         self._copy(*self._tree.bring_to_front(query.path, filled))
         mask = (np.arange(_rounded(end, self._context_length)) < end).astype(np.int64)
         entry = DECODE if end - start == 1 else PREFILL
@@ -141,17 +153,6 @@ class Decoder(Stepper):
         if count := len(sources):
             padding = 0, _rounded(count, self._tree.capacity) - count
             self._call(COPY_CACHE, *(np.pad(each, padding, "edge") for each in (sources, targets)))
-
-
-def decoder_for(model: CompiledModel, artifact: Artifact, context_length: int) -> Decoder:
-    """In half precision the order of a sum can decide a token, so it is invariant where that costs nothing.
-
-    A CPU's batch kernels keep one order, and are as fast as its GEMVs unless the weights are quantized.
-    """
-    weights = artifact.manifest.weights
-    is_half = any(each.dtype in ("float16", "bfloat16") for each in weights)
-    is_free = model.target == "cpu" and not any(each.quantization for each in weights)
-    return Decoder(model, context_length, is_invariant=is_half and is_free)
 
 
 def _upper_bound(model: CompiledModel, entry: str) -> int:

@@ -25,8 +25,12 @@ _MOST_UNREAD = 64
 class ActiveSearch(Generic[_Result]):
     """A search, and the queue into which it puts what it finds."""
 
-    def __init__(self, search: Search[None], found: deque[_Result], source: object = None) -> None:
+    def __init__(
+        self, search: Search[None], found: deque[_Result], source: object = None, prompt_length: int = 0
+    ) -> None:
+        """The prompt is by default the first text that it yields."""
         self._coroutine, self.found, self._source = search, found, source
+        self._prompt_length = prompt_length
         self.queries: list[Query] = []
         self.is_over = False
         self.error: Exception | None = None
@@ -39,7 +43,8 @@ class ActiveSearch(Generic[_Result]):
             near = self.queries[-1].path if answers else Path()
             try:
                 texts = self._coroutine.send(answers or None)  # type: ignore[arg-type]
-                self.queries = [Query(text, near, self._source, is_prompt=not answers) for text in texts]
+                self._prompt_length = self._prompt_length or len(texts[0])
+                self.queries = [Query(text, near, self._source, self._prompt_length) for text in texts]
             except StopIteration:
                 self.is_over = True
             except Exception as error:
@@ -48,9 +53,9 @@ class ActiveSearch(Generic[_Result]):
 
 
 class Engine:
-    def __init__(self, decoder: Stepper, *, in_turn: bool = False) -> None:
-        """With `in_turn` each search ends before the next starts, for caches that hold only one."""
-        self._decoder, self._in_turn = decoder, in_turn
+    def __init__(self, decoder: Stepper) -> None:
+        """Unless the decoder batches, each search ends before the next starts."""
+        self._decoder = decoder
         self._searches: list[ActiveSearch[object]] = []
         self._changed = threading.Condition()
         self._is_stepping = False
@@ -80,7 +85,7 @@ class Engine:
                 has_turn = self._is_stepping = True
                 self._searches = [each for each in self._searches if not each.is_over]
                 ready = [each for each in self._searches if len(each.found) < _MOST_UNREAD]
-                searches = self._searches[:1] if self._in_turn else ready
+                searches = ready if self._decoder.batches else self._searches[:1]
             self._step(searches)
         finally:
             if has_turn:

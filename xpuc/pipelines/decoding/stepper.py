@@ -23,7 +23,8 @@ class Query:
     """What is cached of it, or at first of a text that begins alike."""
     source: Any = None
     """What the encoder reads, in a model that has one."""
-    is_prompt: bool = False
+    prompt_length: int = 0
+    """Its other tokens were generated."""
     answer: Array | XpucError | None = None
 
     @property

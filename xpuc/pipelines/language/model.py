@@ -13,7 +13,7 @@ from xpuc.format.weights import Checkpoint
 from xpuc.pipelines.base import Pipeline
 from xpuc.pipelines.checks import check_count, check_number
 from xpuc.pipelines.decoding.beams import beam_search
-from xpuc.pipelines.decoding.decoder import decoder_for
+from xpuc.pipelines.decoding.decoder import Decoder
 from xpuc.pipelines.decoding.encoder_decoder import EncoderInput, SourceDecoder
 from xpuc.pipelines.decoding.engine import ActiveSearch, Engine
 from xpuc.pipelines.decoding.logits import LogitsProcessor, Preferences, Sampler
@@ -68,9 +68,7 @@ def load_language_model(
         settings.clean_up_tokenization_spaces,
     )
     model = load_compiled(artifact, device, target, weights, adapter=adapter, threads=threads)
-    decoder = (
-        SourceDecoder(model, decoding) if decoding else decoder_for(model, artifact, language.context_length)
-    )
+    decoder = SourceDecoder(model, decoding) if decoding else Decoder(model, language.context_length)
     return LanguageModel(model, decoder, tokenizer, language, settings, decoding)
 
 
@@ -92,7 +90,7 @@ class LanguageModel(Pipeline):
         super().__init__(model)
         self._tokenizer, self._language, self._settings = tokenizer, language, settings
         self._decoding = decoding
-        self._engine, self._batches = Engine(decoder, in_turn=bool(decoding)), decoder.batches
+        self._engine, self._batches = Engine(decoder), decoder.batches
         self._vocabulary_size = model.entries[DECODE].outputs[0].shape[-1]
 
     @property
@@ -180,7 +178,12 @@ class LanguageModel(Pipeline):
         needs_one_text = bool(temperature or choose.constraint)
         if settings.num_beams == 1 or (needs_one_text and num_beams is None):
             search = continuation(
-                context, min(limit, room), choose, found.append, self._drafter(draft), draft_tokens
+                context,
+                min(limit, room),
+                choose,
+                found.append,
+                self._drafter(draft, len(context)),
+                draft_tokens,
             )
         elif needs_one_text or draft is not None:
             raise XpucError(
@@ -262,7 +265,7 @@ class LanguageModel(Pipeline):
         calls = [self._call_syntax.rule(tool, tokenizer) for tool in tools]
         return Grammar(calls if must_call else [*calls, json_rule(schema)], tokenizer)
 
-    def _drafter(self, draft: object) -> Drafter | None:
+    def _drafter(self, draft: object, prompt_length: int) -> Drafter | None:
         if draft is None:
             return None
         if not self._batches:
@@ -276,14 +279,16 @@ class LanguageModel(Pipeline):
             raise XpucError(f"the draft cannot be {draft!r}", 'give "prompt", or a smaller language model')
         if draft._tokenizer.vocabulary != self._tokenizer.vocabulary:
             raise XpucError("the draft model has another vocabulary", "take one with the same tokenizer")
-        return draft._guess
+        return partial(draft._guess, prompt_length)
 
-    def _guess(self, text: list[int], count: int) -> list[int]:
+    def _guess(self, prompt_length: int, text: list[int], count: int) -> list[int]:
         """As another model's draft."""
         found: deque[Choice] = deque()
         limit = min(count, self.context_length - len(text))
         search = continuation(text, limit, lambda _, logits: Choice(int(logits.argmax())), found.append)
-        return [choice.token for choice in self._engine.results(ActiveSearch(search, found))]
+        return [
+            choice.token for choice in self._engine.results(ActiveSearch(search, found, None, prompt_length))
+        ]
 
 
 def _stop_strings(stop: object) -> Sequence[str]:

@@ -10,7 +10,7 @@ import numpy as np
 from xpuc.format.manifest import DECODE, PREFILL
 from xpuc.format.pipelines import Language
 from xpuc.format.sizes import evaluate
-from xpuc.pipelines.decoding.decoder import Decoder, decoder_for
+from xpuc.pipelines.decoding.decoder import Decoder
 from xpuc.pipelines.decoding.stepper import Query
 from xpuc.support.errors import XpucError
 from xpuc.support.progress import stage
@@ -42,7 +42,7 @@ def time_generation(subject: Subject, workload: Workload, seed: int) -> dict[str
     if prompt + new > context:
         raise XpucError(f"{prompt} and {new} tokens do not fit a context of {context}", "ask for fewer")
     stage("generate", is_timed=True)
-    decoder, random = decoder_for(subject.model, subject.artifact, context), np.random.default_rng(seed)
+    decoder, random = Decoder(subject.model, context), np.random.default_rng(seed)
     vocabulary = evaluate(signatures[DECODE].outputs[0].shape[-1], {})
     prompts = (
         random.integers(vocabulary, size=(workload.users, prompt)).tolist() for _ in range(_ROUNDS + 1)
@@ -61,7 +61,7 @@ def time_generation(subject: Subject, workload: Workload, seed: int) -> dict[str
 
 def _time_round(decoder: Decoder, prompts: list[list[int]], new_tokens: int) -> tuple[float, float, float]:
     """The seconds until the first user's first token, until all have theirs, and for the rest."""
-    queries = [Query(each, is_prompt=True) for each in prompts]
+    queries = [Query(each, prompt_length=len(each)) for each in prompts]
     start = time.perf_counter()
     _following(decoder, queries[:1])
     first = time.perf_counter()
@@ -76,6 +76,6 @@ def _following(decoder: Decoder, queries: list[Query]) -> list[Query]:
     """Each text with its likeliest next token."""
     answers = decoder.answer(queries)
     return [
-        Query([*each.tokens, int(own.argmax())], each.path)
+        Query([*each.tokens, int(own.argmax())], each.path, prompt_length=each.prompt_length)
         for each, own in zip(queries, answers, strict=True)
     ]

@@ -79,6 +79,8 @@ class Source:
     args: Sequence[Any] | None = None
     kwargs: Mapping[str, Any] | None = None
     dynamic_shapes: Any = None
+    invariant: tuple[str, ...] = ()
+    """The dimensions that count rows whose bits must not depend on their number."""
 
 
 @contextlib.contextmanager

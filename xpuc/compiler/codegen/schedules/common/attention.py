@@ -26,7 +26,9 @@ LOWEST = float(np.finfo(np.float32).min)
 class Heads:
     """A head is one step of the batch axes."""
 
-    def __init__(self, evaluator: Evaluator) -> None:
+    def __init__(self, evaluator: Evaluator, *, backwards: bool = False) -> None:
+        """`backwards`, key 0 is the last."""
+        self._backwards = backwards
         self.evaluator, self.k, dispatch = evaluator, evaluator.k, evaluator.dispatch
         assert dispatch.attention is not None
         self.op = dispatch.attention
@@ -41,10 +43,14 @@ class Heads:
         return self.evaluator.element(self.op.query, self._index(head, row, step))
 
     def key(self, head: Expr, key: Expr, step: Expr) -> Value:
-        return self.evaluator.element(self.op.key, self._index(head, key, step))
+        return self.evaluator.element(self.op.key, self._index(head, self.place(key), step))
 
     def value(self, head: Expr, key: Expr, column: Expr) -> Value:
-        return self.evaluator.element(self.op.value, self._index(head, key, column))
+        return self.evaluator.element(self.op.value, self._index(head, self.place(key), column))
+
+    def place(self, key: Expr) -> Expr:
+        """Its index in the tensors."""
+        return self.keys - 1 - key if self._backwards else key
 
     def read(self, tensor: ir.Value, head: Expr, *within: Expr) -> Read:
         return Read(tensor, self._index(head, *within))
@@ -63,7 +69,7 @@ class Heads:
 
     def bias_reads(self, head: Expr, row: Expr, key: Expr) -> list[Read]:
         """One, or none without a bias."""
-        index = self._index(head, confine(row, self.rows)[0], confine(key, self.keys)[0])
+        index = self._index(head, confine(row, self.rows)[0], self.place(confine(key, self.keys)[0]))
         return [] if self.op.bias is None else [Read(self.op.bias, index)]
 
     def write(self, head: Expr, row: Expr, column: Expr, total: Value, weights: Value) -> None:

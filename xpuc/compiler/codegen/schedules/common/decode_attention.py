@@ -19,11 +19,13 @@ from xpuc.compiler.codegen.spirv.builder import Value
 from xpuc.compiler.codegen.spirv.kernel import Kernel
 from xpuc.compiler.codegen.spirv.memory import Memory
 from xpuc.ir.dispatches import Dispatch
-from xpuc.ir.expr import Expr, Index, ceil_div, delinearize, linearize, minimum, product, variable
+from xpuc.ir.expr import Expr, Index, ceil_div, delinearize, linearize, maximum, minimum, product, variable
 from xpuc.ir.ops import producer
 from xpuc.ir.views import RESHAPES, Read, anywhere, confine, trace
 
 _LARGEST_GROUP = 128
+_PAGED_TURN = 4
+"""Going through so many blocks takes no longer than a barrier and the second kernel."""
 _TRAILER = 4
 """Floats after the columns of a partial result: its largest score, the sum of its weights, and padding."""
 
@@ -34,11 +36,9 @@ class Decoding(ABC):
     rows: int
     """In a tile."""
     block: int
-    """The keys that are weighed at once. The splits take the blocks in turn."""
+    """The keys that are weighed at once."""
     splits: Expr
-    """At least one, and at most one for each block."""
-    runs_backwards = False
-    """Whether the splits start from the last block."""
+    """At least one. They take the blocks in turn, `turn` at a time, and each gets some."""
 
     def __init__(self, dispatch: Dispatch) -> None:
         assert dispatch.attention is not None
@@ -49,6 +49,10 @@ class Decoding(ABC):
         """Those that any row sees."""
         self.group = _group_size(dispatch, dispatch.attention.factors[1:])
         self.group_rows = self.group * int(self.head_rows.interval[1])
+        self.is_paged = _is_paged(dispatch)
+        """Then each text of a batch sums in one order, whatever the others are. Its keys are counted from
+        the last, since the padding comes first, and its splits do not depend on the number of texts."""
+        self.turn = _PAGED_TURN if self.is_paged else 1
 
     @abstractmethod
     def attend(self, kernel: Kernel, evaluator: Evaluator) -> str: ...
@@ -68,6 +72,11 @@ class Decoding(ABC):
     def blocks(self) -> Expr:
         return ceil_div(self.keys, self.block)
 
+    def split_paged(self, groups: int, most: int) -> Expr:
+        """The splits with which a lone text gets so many work-groups."""
+        wanted = min(max(groups // max(int(self.tiles.interval[0]), 1), 1), most)
+        return maximum(minimum(ceil_div(self.blocks, self.turn), wanted), 1)
+
     @property
     def is_split(self) -> Expr:
         """1 or 0."""
@@ -82,6 +91,15 @@ class Decoding(ABC):
     def describe(self) -> str:
         rows = f"{self.rows} row{'s' * (self.rows > 1)}"
         return f"attention, {rows} by {self.block} keys" + ", split" * (self.is_split != 0)
+
+
+def _is_paged(dispatch: Dispatch) -> bool:
+    """Whether it finds its keys through a table of places."""
+    assert dispatch.attention is not None
+    key = dispatch.attention.key
+    loads = dispatch.loads([Read(key, anywhere(key, dispatch.shapes))])
+    has_table = any(isinstance(load.tensor.type.element_type, ir.IntegerType) for load in loads)
+    return has_table and not dispatch.attention.is_causal
 
 
 def _group_size(dispatch: Dispatch, tensors: Sequence[ir.Value]) -> int:
@@ -109,7 +127,12 @@ class Share:
     """The work of one work-group: a tile's rows, and the keys of one split."""
 
     def __init__(self, plan: Decoding, kernel: Kernel, evaluator: Evaluator, group_size: int = 1) -> None:
-        self.plan, self.k, self.heads, self._kernel = plan, kernel.k, Heads(evaluator), kernel
+        self.plan, self.k, self.heads, self._kernel = (
+            plan,
+            kernel.k,
+            Heads(evaluator, backwards=plan.is_paged),
+            kernel,
+        )
         number, self.item = kernel.grid(plan.tiles * plan.splits, group_size)
         counts = [plan.heads // plan.group, plan.splits, Expr.of(-(-plan.group_rows // plan.rows))]
         group, self.split, self._tile = (
@@ -118,14 +141,15 @@ class Share:
         )
         self.head = group * plan.group
         """The first of its group, which stands for all where keys and values are read."""
-        self.blocks = ceil_div(plan.blocks - self.split, plan.splits)
+        left, lap = plan.blocks - self.split * plan.turn, plan.splits * plan.turn
+        whole = left // lap * plan.turn + minimum(left % lap, plan.turn)
+        self.blocks = ceil_div(left, lap) if plan.turn == 1 else whole
 
     def first_key(self, block: Expr) -> Expr:
         """Of one of its own blocks."""
         plan = self.plan
-        turn = block * plan.splits + self.split
-        number = self.k.index(plan.blocks - 1 - turn if plan.runs_backwards else turn)
-        return self.k.bind(number, plan.blocks - 1) * plan.block
+        number = (block // plan.turn * plan.splits + self.split) * plan.turn + block % plan.turn
+        return self.k.bind(self.k.index(number), plan.blocks - 1) * plan.block
 
     def locate(self, row: Expr) -> tuple[Expr, Expr]:
         """The head, and the row there. A spare row of the tile repeats a real one."""

@@ -29,8 +29,8 @@ Corner: TypeAlias = tuple[Expr, Expr, Expr]
 
 
 class Gemm:
-    def __init__(self, evaluator: Evaluator, number: int = 0) -> None:
-        """`number` tells the products of a pair of GEMVs apart."""
+    def __init__(self, evaluator: Evaluator, number: int = 0, strip: int | None = None) -> None:
+        """`number` tells the products of a pair of GEMVs apart. A GEMV may take its rows by the `strip`."""
         self.evaluator, self.dispatch = evaluator, evaluator.dispatch
         self.generic = self.dispatch.products[number]
         roles = Roles.of(self.generic, self.dispatch.extents)
@@ -46,6 +46,9 @@ class Gemm:
         self.elements = [element_of(operand) for operand in self.generic.operands[:2]]
         self.panel = _panel_width(self.dispatch, self.generic, roles)
         """The width of the panels in which the right operand is packed, or 0 if it is not."""
+        self.strip = strip or self.most_rows
+        self.strips = ONE if self.strip in (1, self.most_rows) else ceil_div(self.rows.size, self.strip)
+        """Only a call with one row has strips of one."""
 
     @cached_property
     def packed(self) -> "Words | None":
@@ -102,6 +105,19 @@ class Gemm:
         if self.sorted:
             return self.sorted.count_tiles(rows), ONE, ceil_div(self.columns.size, columns)
         return self.batch.size, ceil_div(self.rows.size, rows), ceil_div(self.columns.size, columns)
+
+    def enter_strip(self, group: Expr, across: Expr) -> Corner:
+        """For a GEMV's work-group: its batch, its first row, and which it is of so many `across`.
+
+        Neighbours take the same columns, so that all but one find the weights in a cache.
+        """
+        batch, place, strip = (
+            group // self.strips // across,
+            group // self.strips % across,
+            group % self.strips,
+        )
+        self.enter(batch)
+        return batch, strip * self.strip, place
 
     def enter(self, batch: Expr, rows: int = 1) -> None:
         """Before a kernel loads anything: its work-group's batch, and how many rows a tile has."""
@@ -196,7 +212,7 @@ class Words:
 
     def lie_in_words(self) -> bool:
         batch, along, word = (variable(name, 0, None) for name in ("batch", "along", "word"))
-        ends = (self._accesses(batch, along, word * self.per_word + at) for at in (0, self.per_word - 1))
+        ends = (self.accesses(batch, along, word * self.per_word + at) for at in (0, self.per_word - 1))
 
         def is_word(first: Access, last: Access) -> bool:
             count = 4 // element_bytes(first.tensor)
@@ -225,10 +241,10 @@ class Words:
         return [vector([pair.lane(step) for pair in pairs]) for step in range(self.per_word)]
 
     def _access(self, batch: Expr, along: Expr, depth: Expr) -> Access:
-        (access,) = self._accesses(batch, along, depth)
+        (access,) = self.accesses(batch, along, depth)
         return access
 
-    def _accesses(self, batch: Expr, along: Expr, depth: Expr) -> list[Access]:
+    def accesses(self, batch: Expr, along: Expr, depth: Expr) -> list[Access]:
         return self.gemm.accesses(self.operand, batch, along, depth)
 
 
@@ -321,7 +337,7 @@ class Codes(Words):
         assert found is not None
         return found
 
-    def _accesses(self, batch: Expr, along: Expr, depth: Expr) -> list[Access]:
+    def accesses(self, batch: Expr, along: Expr, depth: Expr) -> list[Access]:
         planes = self._element(batch, along, depth).planes
         return [access for plane in planes for access in self.gemm.dispatch.loads([plane])]
 
@@ -347,7 +363,10 @@ def is_gemv(dispatch: Dispatch, products: int = 1) -> bool:
     if not len(dispatch.reductions) == len(dispatch.products) == products or ZERO in dispatch.extents:
         return False
     roles = Roles.of(dispatch.products[0], dispatch.extents)
-    if not roles.has_few_rows(dispatch.extents) or Space(dispatch, roles.depth).size.constant is None:
+    if (
+        not dispatch.shapes.has_few_rows(dispatch.products[0])
+        or Space(dispatch, roles.depth).size.constant is None
+    ):
         return False
     if dispatch.reductions[0].has_sorted_rows or any(map(dispatch.spans_reduction, dispatch.results)):
         return False

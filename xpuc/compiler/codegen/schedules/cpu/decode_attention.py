@@ -7,7 +7,15 @@ from torch_mlir import ir
 from xpuc.compiler.codegen.evaluator import Evaluator, Locator
 from xpuc.compiler.codegen.schedules.common.attention import LOWEST, Heads, larger, weight
 from xpuc.compiler.codegen.schedules.common.decode_attention import Decoding, Merger, Partial, Share
-from xpuc.compiler.codegen.schedules.cpu.vectors import LANES, VECTOR, RegisterTile, chunk, share, vectors
+from xpuc.compiler.codegen.schedules.cpu.vectors import (
+    LANES,
+    LINE_BYTES,
+    VECTOR,
+    RegisterTile,
+    chunk,
+    share,
+    vectors,
+)
 from xpuc.compiler.codegen.spirv.builder import Variable
 from xpuc.compiler.codegen.spirv.kernel import Kernel
 from xpuc.compiler.codegen.spirv.memory import private_memory, rebased
@@ -15,7 +23,6 @@ from xpuc.compiler.codegen.spirv.types import F32
 from xpuc.ir.dispatches import Dispatch
 from xpuc.ir.expr import ZERO, Expr, ceil_div, maximum, minimum
 from xpuc.ir.ops import element_bytes
-from xpuc.ir.views import Read, anywhere
 from xpuc.targets.profiles import Target
 
 _KEYS = 64
@@ -23,10 +30,9 @@ _MOST_ROWS = 16
 _ACCUMULATORS = 6
 """Vectors. They take twelve of AVX2's registers."""
 _ITEMS_PER_UNIT = 4
-_MOST_SPLITS, _PAGED_SPLITS = 8, 4
+_MOST_SPLITS = 8
 _LEAST_BLOCKS = 4
 """In a split. Nothing prefetches its first."""
-_LINE_BYTES = 64
 
 
 class CpuDecoding(Decoding):
@@ -39,9 +45,8 @@ class CpuDecoding(Decoding):
         self.rows, self.block = strips * self.strip, _KEYS
         wanted = ceil_div(Expr.of(_ITEMS_PER_UNIT * target.compute_units), maximum(self.tiles, 1))
         self.splits = maximum(minimum(minimum(wanted, _MOST_SPLITS), self.blocks // _LEAST_BLOCKS), 1)
-        if _is_paged(dispatch):
-            # A text's sums then have one order, however many others the batch has, and however they pad it.
-            self.splits, self.runs_backwards = maximum(minimum(self.blocks, _PAGED_SPLITS), 1), True
+        if self.is_paged:
+            self.splits = self.split_paged(_ITEMS_PER_UNIT * target.compute_units, _MOST_SPLITS)
 
     def attend(self, kernel: Kernel, evaluator: Evaluator) -> str:
         _Item(self, Share(self, kernel, evaluator)).emit()
@@ -59,14 +64,6 @@ class CpuDecoding(Decoding):
                 column = start + k.lane(width)
                 heads.write(head, row, column, merger.add([each.total(column) for each in partials]), weights)
         return "attention, merging splits"
-
-
-def _is_paged(dispatch: Dispatch) -> bool:
-    """Whether it finds its keys through a table of places."""
-    assert dispatch.attention is not None
-    key = dispatch.attention.key
-    loads = dispatch.loads([Read(key, anywhere(key, dispatch.shapes))])
-    return any(isinstance(load.tensor.type.element_type, ir.IntegerType) for load in loads)
 
 
 class _Item:
@@ -105,12 +102,15 @@ class _Item:
 
     def _prefetch(self, tensor: ir.Value, key: Expr, first: Expr, length: int) -> None:
         """Request so many elements of a key or a value. Weights have pushed them out of the caches."""
-        evaluator, read = self.heads.evaluator, self.heads.read(tensor, self.share.head, key, first)
+        evaluator, read = (
+            self.heads.evaluator,
+            self.heads.read(tensor, self.share.head, self.heads.place(key), first),
+        )
         for load in evaluator.dispatch.loads([read])[:1]:
             is_plain = self.k.can_compute(load.index)
             offset = load.offset if is_plain else Locator(evaluator, load.tensor).offset_of(read)
             line = rebased(evaluator.buffers[load.tensor], offset)
-            for step in range(0, length, _LINE_BYTES // element_bytes(load.tensor)):
+            for step in range(0, length, LINE_BYTES // element_bytes(load.tensor)):
                 line.prefetch(Expr.of(step))
 
     def _multiply(self, rows: list[Expr], first: Expr, count: Expr) -> None:

@@ -3,18 +3,17 @@
 from dataclasses import replace
 
 from xpuc.compiler.codegen.evaluator import Evaluator
-from xpuc.compiler.codegen.schedules.common.gemm import Gemm, is_gemv
+from xpuc.compiler.codegen.schedules.common.gemm import Gemm
 from xpuc.compiler.codegen.schedules.common.windows import Convolution
 from xpuc.compiler.codegen.schedules.cpu.blocks import Block, StoredRows
 from xpuc.compiler.codegen.schedules.cpu.direct_convolution import DirectTile
 from xpuc.compiler.codegen.schedules.cpu.dot_products import DotProduct
-from xpuc.compiler.codegen.schedules.cpu.gemv import GemvBlock, IntegerGemvBlock
 from xpuc.compiler.codegen.schedules.cpu.integer_blocks import IntegerBlock
 from xpuc.compiler.codegen.schedules.cpu.tiles import CpuTile
 from xpuc.compiler.codegen.schedules.cpu.vectors import LANES, PAIR, chunk
 from xpuc.compiler.codegen.schedules.cpu.winograd import WinogradTile
 from xpuc.compiler.codegen.spirv.kernel import Kernel
-from xpuc.ir.expr import ZERO, Expr, ceil_div, maximum, minimum
+from xpuc.ir.expr import Expr, ceil_div, maximum, minimum
 from xpuc.targets.profiles import Target
 
 _FEW_WEIGHTS = 2**14
@@ -22,24 +21,15 @@ _FEW_WEIGHTS = 2**14
 
 def emit_cpu_gemm(kernel: Kernel, evaluator: Evaluator) -> str:
     gemm = Gemm(evaluator)
-    gemv, k = is_gemv(evaluator.dispatch), kernel.k
+    k = kernel.k
     tiles: list[WinogradTile | DirectTile | CpuTile] = []
-    if convolution := None if gemv else Convolution.of(gemm):
+    if convolution := Convolution.of(gemm):
         tiles += [*WinogradTile.ranked(convolution, k.target), *DirectTile.ranked(convolution, k.target)]
     tile = kernel.choose(gemm.problem, tiles + CpuTile.ranked(gemm, k.target))
     if not isinstance(tile, CpuTile):
         assert convolution
         tile.emit(kernel, convolution)
         return f"GEMM {tile}"
-
-    is_integer = DotProduct.of(gemm) is not None
-    if gemv:
-        items = ceil_div(gemm.columns.size, tile.columns)
-        item, _ = kernel.grid(gemm.batch.size * items)
-        gemm.enter(item // items)
-        block = IntegerGemvBlock if is_integer else GemvBlock
-        block(gemm, tile, (item // items, ZERO, item % items * LANES), Expr.of(tile.columns)).emit()
-        return f"GEMV {tile.rows}x{tile.columns}" + ", in int8" * is_integer
 
     batches, row_blocks, _ = gemm.count_tiles(tile.rows, tile.columns)
     pairs = _pairs_at_run_time(gemm, tile, row_blocks, k.target)
@@ -56,7 +46,7 @@ def emit_cpu_gemm(kernel: Kernel, evaluator: Evaluator) -> str:
         row, column = k.bind(k.index(row), row_blocks - 1), k.bind(k.index(across * pairs), last_pair) * PAIR
         columns = minimum(gemm.columns.size - column, k.bind(k.index(pairs), tile.columns // PAIR) * PAIR)
     row *= tile.rows
-    if is_integer:
+    if DotProduct.of(gemm):
         IntegerBlock(gemm, tile, (batch, row, column), columns).emit()
         return f"GEMM {tile}, in int8"
     band, stored = _band_of(gemm, tile), StoredRows.of(gemm, kernel)

@@ -1,19 +1,43 @@
-"""A work-item's part of a GEMV on a CPU: its accumulators stay in registers while the weights stream past."""
+"""GEMV on a CPU: a work-item's accumulators stay in registers while the weights stream past."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import product
 from operator import add
 
-from xpuc.compiler.codegen.schedules.common.gemm import Codes
+from xpuc.compiler.codegen.evaluator import Evaluator
+from xpuc.compiler.codegen.schedules.common.gemm import Codes, Gemm
 from xpuc.compiler.codegen.schedules.cpu.blocks import Block, Stretch
+from xpuc.compiler.codegen.schedules.cpu.dot_products import DotProduct
 from xpuc.compiler.codegen.schedules.cpu.integer_blocks import IntegerBlock
-from xpuc.compiler.codegen.schedules.cpu.vectors import LANES, VECTOR, RegisterTile, chunk, staggered
+from xpuc.compiler.codegen.schedules.cpu.tiles import CpuTile
+from xpuc.compiler.codegen.schedules.cpu.vectors import (
+    LANES,
+    LINE_BYTES,
+    VECTOR,
+    RegisterTile,
+    chunk,
+    staggered,
+)
 from xpuc.compiler.codegen.spirv.builder import Value, Variable
+from xpuc.compiler.codegen.spirv.kernel import Kernel
+from xpuc.compiler.codegen.spirv.memory import rebased
 from xpuc.ir.expr import ZERO, Expr, ceil_div, minimum
+from xpuc.ir.ops import element_bytes
 
 _RUN = 16
 """Steps that are summed apart, as a group of codes is. That keeps the rounding error of a long sum small."""
+
+
+def emit_cpu_gemv(kernel: Kernel, evaluator: Evaluator, strip: int | None) -> str:
+    gemm = Gemm(evaluator, strip=strip)
+    tile, is_integer = CpuTile.choose(gemm, kernel.k.target), DotProduct.of(gemm) is not None
+    across = ceil_div(gemm.columns.size, tile.columns)
+    item, _ = kernel.grid(gemm.batch.size * across * gemm.strips)
+    batch, row, place = gemm.enter_strip(item, across)
+    block = IntegerGemvBlock if is_integer else GemvBlock
+    block(gemm, tile, (batch, row, place * LANES), Expr.of(tile.columns)).emit()
+    return f"GEMV {tile.rows}x{tile.columns}" + ", in int8" * is_integer
 
 
 class GemvBlock(Block):
@@ -68,6 +92,8 @@ class GemvBlock(Block):
         count: int,
     ) -> None:
         """`count` steps of the weights, or with `codes`, one word of them without its scale."""
+        for each in columns.values():
+            self._prefetch_next(each, stretch.first + start, count)
         words = {
             panel: codes.words(self.batch, at, stretch.first + start)
             for panel, at in columns.items()
@@ -84,6 +110,21 @@ class GemvBlock(Block):
 
         run.add([Expr.of(step) for step in range(count)], left, right)
 
+    def _prefetch_next(self, columns: Expr, first: Expr, count: int) -> None:
+        """While it multiplies so many steps. Each strip of rows sends for its share of the next panel."""
+        k, gemm, codes = self.k, self.gemm, self.gemm.codes[1]
+        if gemm.strips == 1 or count == 1 or (codes.coding.has_planes if codes else not gemm.is_stored):
+            return
+        column = minimum(columns - k.lane(LANES) + LANES, gemm.readable(1) - LANES)
+        (load,) = (codes.accesses if codes else partial(gemm.accesses, 1))(self.batch, column, ZERO)
+        size = element_bytes(load.tensor)
+        length = count * LANES * (codes.bits if codes else 8 * size) // (8 * size)
+        pace = k.bind(k.index(ceil_div(Expr.of(length), gemm.strips)), length)
+        turn = self.row // self.tile.rows * (gemm.depth.size // count) + first // count
+        panel = rebased(gemm.evaluator.buffers[load.tensor], load.offset)
+        for line in range(0, length, LINE_BYTES // size):
+            panel.prefetch(turn * pace + line)
+
     def _write(self) -> None:
         k, size = self.k, self.gemm.columns.size
         with k.loop(self.tile.columns // LANES) as panel, k.when(k.below(self._start_of(panel), size)):
@@ -93,3 +134,8 @@ class GemvBlock(Block):
 
 class IntegerGemvBlock(IntegerBlock, GemvBlock):
     """A GEMV's panels, multiplied in integers."""
+
+    def _weights(self, columns: Expr, stretch: Stretch, word: Expr) -> list[Value]:
+        count = self.dot.right.per_word
+        self._prefetch_next(columns, stretch.first + word * count, count)
+        return super()._weights(columns, stretch, word)

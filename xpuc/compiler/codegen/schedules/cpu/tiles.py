@@ -39,8 +39,6 @@ class CpuTile:
     def ranked(gemm: Gemm, target: Target) -> list["CpuTile"]:
         """The one that suits most caches, and its neighbours."""
         first = CpuTile.choose(gemm, target)
-        if is_gemv(gemm.dispatch):
-            return [first]
         units = {"rows": first.strip, "columns": PAIR, "depth": first.run}
         return [first] + [
             replace(first, **{side: share(2 * getattr(first, side), parts, unit)})
@@ -59,7 +57,7 @@ class CpuTile:
         if (codes := gemm.codes[1]) and (dot or is_gemv(gemm.dispatch)):
             run = codes.group
         if is_gemv(gemm.dispatch):
-            strip = gemm.most_rows
+            strip = gemm.strip
             panels = max(_GEMV_ACCUMULATORS // strip, 2)
             while panels > 2 and is_too_coarse(batch * -(-columns // (panels * LANES)), target):
                 panels -= 1

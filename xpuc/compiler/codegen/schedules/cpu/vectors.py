@@ -20,6 +20,7 @@ REGISTER_LANES = variable(DEVICE_LANES, 1, None)
 """Known only on the machine that runs the kernel, which picks its register tile by it."""
 
 LANES = 16
+LINE_BYTES = 64
 PAIR = 2 * LANES
 VECTOR = F32.with_lanes(LANES)
 UNROLL = 4

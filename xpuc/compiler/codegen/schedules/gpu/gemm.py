@@ -9,9 +9,10 @@ from itertools import islice
 
 from xpuc.compiler.codegen.evaluator import Evaluator
 from xpuc.compiler.codegen.schedules.common.gemm import Codes, Corner, Gemm
+from xpuc.compiler.codegen.schedules.common.row_spans import RowSpan
 from xpuc.compiler.codegen.schedules.common.space import divides
 from xpuc.compiler.codegen.schedules.gpu.epilogue import Epilogue, write_from_registers
-from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import ROW_SCALES, GpuTile, Planner, RowSpan
+from xpuc.compiler.codegen.schedules.gpu.gemm_tiles import ROW_SCALES, GpuTile, Planner
 from xpuc.compiler.codegen.schedules.intel.surfaces import FromSurface
 from xpuc.compiler.codegen.schedules.matrix.local_tiles import (
     PADDING_BYTES,

@@ -7,14 +7,13 @@ from itertools import product
 from math import ceil, prod
 
 from xpuc.compiler.codegen.schedules.common.gemm import Gemm, steadiest_first
-from xpuc.compiler.codegen.schedules.common.space import Space
+from xpuc.compiler.codegen.schedules.common.row_spans import RowSpan
 from xpuc.compiler.codegen.schedules.intel.surfaces import LINE, has_surface
 from xpuc.compiler.codegen.schedules.matrix.local_tiles import PADDING_BYTES, Operand, TileShape
 from xpuc.compiler.codegen.schedules.matrix.rates import RATES, XMX_REGISTERS, Load
 from xpuc.compiler.codegen.schedules.matrix.sources import Expanded
 from xpuc.compiler.codegen.spirv.types import Type
-from xpuc.ir.dispatches import Dispatch
-from xpuc.ir.expr import ZERO, Expr, delinearize, maximum, minimum
+from xpuc.ir.expr import ZERO, Expr, delinearize
 from xpuc.ir.layout import WORDS_PER_STEP
 from xpuc.targets.matrices import LEFT, RIGHT, MatrixInstruction, fma
 from xpuc.targets.profiles import Target
@@ -27,7 +26,6 @@ _EXPANSION_INSTRUCTIONS = 5
 """From a code to a weight that is staged. In registers, all but one hide behind the products."""
 _SECTION_CYCLES = 200
 _LARGE_PATCH = 64 * 32
-_FEW_ROWS = 192
 _MOST_SUBGROUPS = 32
 _ROUND_INSTRUCTIONS = 40
 """What staging a round on XMX costs each work-item for its barrier and its addresses. A window doubles it."""
@@ -224,30 +222,6 @@ def _xmx_tiles(instruction: MatrixInstruction, least: int, direct: tuple[bool, b
     for (rows, columns), (down, across, split_k), share in product(patches, grids, shares):
         extents = down * rows, across * columns, split_k * share
         yield GpuTile(*extents, split_k, rows, columns, buffers=buffers, direct=direct)
-
-
-@dataclass(frozen=True)
-class RowSpan:
-    """The calls that one of a GEMM's two kernels takes."""
-
-    name: str
-    likely: tuple[int, ...]
-    """Numbers of rows to plan for."""
-    is_taken: Expr
-    """1 or 0."""
-
-
-def row_spans(dispatch: Dispatch, target: Target) -> tuple[RowSpan, ...]:
-    """Two, if its rows range so widely that no one tile would keep a matrix unit busy. Otherwise none."""
-    if not (dispatch.roles and any(each.right in dispatch.matrix_elements for each in target.matrices)):
-        return ()
-    rows, columns = (Space(dispatch, dims).size for dims in (dispatch.roles.rows, dispatch.roles.columns))
-    if dispatch.expert is not None and dispatch.reductions[0].has_sorted_rows:
-        rows //= dispatch.extents[dispatch.expert]
-    if columns.constant is None or rows.interval[0] > _FEW_ROWS or rows.interval[1] < 2 * _FEW_ROWS:
-        return ()
-    are_many = minimum(maximum(rows - _FEW_ROWS, 0), 1)
-    return RowSpan("", (16, 128), 1 - are_many), RowSpan(" many rows", (512, 4096), are_many)
 
 
 class Planner:

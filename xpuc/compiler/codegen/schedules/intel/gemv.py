@@ -7,7 +7,7 @@ The integers' four bytes are the instruction's rows. Activations that are alread
 
 from xpuc.compiler.codegen.evaluator import Evaluator
 from xpuc.compiler.codegen.math import integers
-from xpuc.compiler.codegen.schedules.common.gemm import Codes, Gemm
+from xpuc.compiler.codegen.schedules.common.gemm import Codes, Corner, Gemm
 from xpuc.compiler.codegen.schedules.common.space import divides
 from xpuc.compiler.codegen.schedules.gpu.epilogue import Epilogue
 from xpuc.compiler.codegen.schedules.gpu.gemv import emit_gpu_gemv
@@ -18,7 +18,7 @@ from xpuc.compiler.codegen.schedules.matrix.unit import Fragment
 from xpuc.compiler.codegen.spirv.builder import Value, Variable, enum, vector
 from xpuc.compiler.codegen.spirv.kernel import Kernel
 from xpuc.compiler.codegen.spirv.types import F32, I32
-from xpuc.ir.expr import ZERO, Expr, ceil_div
+from xpuc.ir.expr import Expr, ceil_div
 from xpuc.ir.layout import WORDS_PER_STEP
 from xpuc.targets.matrices import LEFT
 
@@ -34,42 +34,43 @@ _BALANCE = 0x00808080
 """Added to an integer and then flipped, it makes the three low bytes signed digits."""
 
 
-def emit_xmx_gemv(kernel: Kernel, evaluator: Evaluator) -> str:
-    k, gemm = kernel.k, Gemm(evaluator)
+def emit_xmx_gemv(kernel: Kernel, evaluator: Evaluator, strip: int | None) -> str:
+    k, gemm = kernel.k, Gemm(evaluator, strip=strip)
     codes = gemm.codes[1]
     if (
         not (codes and (instruction := k.target.instruction("i8", f"i{codes.bits}")))
         or codes.coding.float_type
     ):
-        return emit_gpu_gemv(kernel, evaluator)
-    rows, count = gemm.most_rows, (gemm.batch.size * gemm.columns.size).typical
+        return emit_gpu_gemv(kernel, evaluator, strip)
+    rows, count = gemm.strip, (gemm.batch.size * gemm.columns.size).typical
     most = min(count // (instruction.width * k.target.compute_units), 2 * _PANELS[0] // rows)
     width = next((each for each in _PANELS if each <= most), _PANELS[-1]) * instruction.width
     runs = ceil_div(gemm.depth.size, _RUN).offset
     parts = -(-runs // -(-runs // _MOST_SUBGROUPS))
-    strips, group_size = ceil_div(gemm.columns.size, width), parts * instruction.width
+    across, group_size = ceil_div(gemm.columns.size, width), parts * instruction.width
 
-    group, item = kernel.grid(gemm.batch.size * strips, group_size)
-    batch, first_column = group // strips, group % strips * width
-    gemm.enter(batch)
+    group, item = kernel.grid(gemm.batch.size * across * gemm.strips, group_size)
+    batch, first_row, place = gemm.enter_strip(group, across)
+    corner = batch, first_row, place * width
     unit = XmxUnit(kernel, instruction, item, parts)
-    strip = _Strip(unit, codes, batch, first_column, width)
+    own = _Strip(unit, codes, corner, width)
     # All sub-groups take as many turns: a dpas under a branch that parts two of them halves Arc A's threads.
     with k.loop(-(-runs // parts), is_tight=True) as turn:
-        strip.accumulate((turn * parts + unit.team) * _RUN, parts * _RUN)
+        own.accumulate((turn * parts + unit.team) * _RUN, parts * _RUN)
 
     epilogue = Epilogue(gemm, rows, width, parts)
-    for (row, column), total in strip.totals.items():
+    for (row, column), total in own.totals.items():
         epilogue.memory.store(epilogue.offset(unit.team, Expr.of(row), column + unit.item), total.get())
-    epilogue.write((batch, ZERO, first_column), item, group_size)
+    epilogue.write(corner, item, group_size)
     return f"GEMV {rows}x{width}, split-K {parts}, matrix unit"
 
 
 class _Strip:
     """A sub-group's accumulators: for each row, a work-item has one column of each panel."""
 
-    def __init__(self, unit: XmxUnit, codes: Codes, batch: Expr, first_column: Expr, width: int) -> None:
-        self.unit, self.k, self.codes, self.gemm, self.batch = unit, unit.k, codes, codes.gemm, batch
+    def __init__(self, unit: XmxUnit, codes: Codes, corner: Corner, width: int) -> None:
+        self.unit, self.k, self.codes, self.gemm = unit, unit.k, codes, codes.gemm
+        self.batch, self.first_row, first_column = corner
         self.columns = {
             at: within(first_column + at + unit.item, width, self.gemm.readable(1))[0]
             for at in range(0, width, unit.n)
@@ -77,7 +78,7 @@ class _Strip:
         self.span = max(codes.group, unit.depth)
         """The steps of the left operand that share a scale: a group, or an instruction if that is longer."""
         zero = self.k.constant(0, F32)
-        self.totals = {(row, at): Variable(zero) for row in range(self.gemm.most_rows) for at in self.columns}
+        self.totals = {(row, at): Variable(zero) for row in range(self.gemm.strip) for at in self.columns}
 
     def accumulate(self, first: Expr, stride: int) -> None:
         """One run. Those of all sub-groups together are `stride` steps."""
@@ -85,11 +86,11 @@ class _Strip:
         groups, per_step = range(0, _RUN, codes.group), unit.depth // codes.per_word
         lefts = {
             (row, at): self._left(row, first + at, stride)
-            for row in range(self.gemm.most_rows)
+            for row in range(self.gemm.strip)
             for at in range(0, _RUN, self.span)
         }
         pairs = [
-            (row, at, *lefts[row, at - at % self.span]) for row in range(self.gemm.most_rows) for at in groups
+            (row, at, *lefts[row, at - at % self.span]) for row in range(self.gemm.strip) for at in groups
         ]
         sums = {}
         for row, at, steps, scale in pairs if codes.coding.is_shifted else ():
@@ -152,7 +153,7 @@ class _Strip:
     def _left(self, row: int, first: Expr, stride: int) -> tuple[list[Value], Value]:
         """A group's fragments and its scale. Past the end of the depth it is zero."""
         k, gemm, unit, own = self.k, self.gemm, self.unit, self.gemm.codes[LEFT]
-        along, lanes = within(Expr.of(row), gemm.most_rows, gemm.rows.size)[0], unit.depth // unit.n
+        along, lanes = within(self.first_row + row, gemm.strip, gemm.rows.size)[0], unit.depth // unit.n
         steps = [first + at + unit.item * lanes + k.lane(lanes) for at in range(0, self.span, unit.depth)]
         values = []
         for step, conditions in (within(each, stride, gemm.depth.size) for each in steps):
