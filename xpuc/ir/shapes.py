@@ -101,6 +101,12 @@ class Shapes:
         """Whether a row's bits must not depend on this number."""
         return any(each.name in self._invariant for each in rows.variables)
 
+    def is_decoded(self, size: Expr) -> bool:
+        """Whether it grows with the texts of a batch that decodes. Those are padded on the left."""
+        return any(
+            each.name in self._invariant and each.interval[1] <= DECODED_ROWS for each in size.variables
+        )
+
     def has_few_rows(self, gemm: Generic) -> bool:
         """Whether it is a GEMV or nearly so, as in decoding, and so bound by reading the right operand.
 

@@ -69,7 +69,8 @@ class Group:
         first, second = (self.shapes.gemm(next(iter(each.positions))) for each in (self, other))
         if not (first and second and reductions == 2 and first.expert is None):
             return None
-        if not (self.is_open or _is_decoded_batch(first, self.shapes)):
+        is_batch = self.shapes.is_decoded(product(self.extents)) and self.shapes.has_few_rows(first)
+        if not (self.is_open or is_batch):
             return None
         if (first.maps, self.extents, self.reduced) != (second.maps, other.extents, other.reduced):
             return None
@@ -159,11 +160,6 @@ class Group:
 def _reduction(root: ir.Operation, shapes: Shapes) -> Generic | None:
     generic = shapes.generic(root) if root.name == "linalg.generic" else None
     return generic if generic and generic.reduced else None
-
-
-def _is_decoded_batch(gemm: Generic, shapes: Shapes) -> bool:
-    """Whether it has a kernel for one row, and another that keeps its order."""
-    return shapes.has_few_rows(gemm) and shapes.is_invariant(shapes.count(gemm.op.result))
 
 
 def _is_plain(generic: Generic, shapes: Shapes) -> bool:

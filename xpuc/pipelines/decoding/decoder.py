@@ -16,7 +16,7 @@ from xpuc.support.errors import XpucError
 _SHORTEST_PREFILL = 2
 
 _WINDOW_STEP = 64
-"""Attention reads the KV cache up to a multiple of this, so one recording serves that many tokens."""
+"""A batch reads the KV cache up to a multiple of this, so one recording serves that many tokens."""
 
 
 class Decoder(Stepper):
@@ -91,10 +91,10 @@ class Decoder(Stepper):
         return admitted
 
     def _prefilled(self, query: Query) -> int:
-        """How many of its first tokens do not take `decode_batch`."""
+        """How many of its first tokens do not take `decode_batch`. One is too few for a chunk."""
         if not self.batches:
             return len(query.tokens)
-        return query.prompt_length if query.prompt_length >= _SHORTEST_PREFILL else 0
+        return query.prompt_length - (query.prompt_length % PREFILL_CHUNK == 1)
 
     def _find(self, query: Query) -> None:
         query.path = self._tree.find(query.tokens, self._prefilled(query), query.path)
@@ -124,13 +124,14 @@ class Decoder(Stepper):
                 left -= self._run_in_front(query, left)
 
     def _run_in_front(self, query: Query, most: int) -> int:
-        """Gives the number of tokens that it ran."""
+        """Gives the number of tokens that it ran. They lie in one chunk, so a token always has one window."""
         start, filled = _first_to_run(query), len(query.path)
-        end = min(start + most, self._prefilled(query))
+        window = _rounded(start + 1, PREFILL_CHUNK, self._context_length)
+        end = min(start + most, window, self._prefilled(query))
         start = min(start, end - _SHORTEST_PREFILL) if self.batches else start
         self._extend(query, end)
         self._copy(*self._tree.bring_to_front(query.path, filled))
-        mask = (np.arange(_rounded(end, self._context_length)) < end).astype(np.int64)
+        mask = (np.arange(window) < end).astype(np.int64)
         entry = DECODE if end - start == 1 else PREFILL
         logits = finite(self._call(entry, np.array([query.tokens[start:end]], np.int64), mask[None]))
         if end == len(query.tokens):
@@ -139,7 +140,7 @@ class Decoder(Stepper):
 
     def _run_batch(self, rows: list[tuple[Query, int]]) -> None:
         """A row is the last of a query's first so many tokens."""
-        window = _rounded(max(end for _, end in rows), self._context_length)
+        window = _rounded(max(end for _, end in rows), _WINDOW_STEP, self._context_length)
         places = np.full((len(rows), window), -1, np.int32)
         for row, (query, end) in zip(places, rows, strict=True):
             row[-end:] = self._tree.places(query.path)[:end]
@@ -151,7 +152,7 @@ class Decoder(Stepper):
 
     def _copy(self, sources: Array, targets: Array) -> None:
         if count := len(sources):
-            padding = 0, _rounded(count, self._tree.capacity) - count
+            padding = 0, _rounded(count, _WINDOW_STEP, self._tree.capacity) - count
             self._call(COPY_CACHE, *(np.pad(each, padding, "edge") for each in (sources, targets)))
 
 
@@ -171,5 +172,5 @@ def _first_to_run(query: Query) -> int:
     return min(len(query.path), len(query.tokens) - 1)
 
 
-def _rounded(length: int, most: int) -> int:
-    return min(length + -length % _WINDOW_STEP, most)
+def _rounded(length: int, step: int, most: int) -> int:
+    return min(length + -length % step, most)

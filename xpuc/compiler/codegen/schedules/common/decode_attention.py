@@ -24,7 +24,7 @@ from xpuc.ir.ops import producer
 from xpuc.ir.views import RESHAPES, Read, anywhere, confine, trace
 
 _LARGEST_GROUP = 128
-_PAGED_TURN = 4
+_BATCH_TURN = 4
 """Going through so many blocks takes no longer than a barrier and the second kernel."""
 _TRAILER = 4
 """Floats after the columns of a partial result: its largest score, the sum of its weights, and padding."""
@@ -49,10 +49,10 @@ class Decoding(ABC):
         """Those that any row sees."""
         self.group = _group_size(dispatch, dispatch.attention.factors[1:])
         self.group_rows = self.group * int(self.head_rows.interval[1])
-        self.is_paged = _is_paged(dispatch)
-        """Then each text of a batch sums in one order, whatever the others are. Its keys are counted from
+        self.is_batch = dispatch.shapes.is_decoded(self.heads) and not dispatch.attention.is_causal
+        """Then each text sums in one order, whatever the others are. Its keys are counted from
         the last, since the padding comes first, and its splits do not depend on the number of texts."""
-        self.turn = _PAGED_TURN if self.is_paged else 1
+        self.turn = _BATCH_TURN if self.is_batch else 1
 
     @abstractmethod
     def attend(self, kernel: Kernel, evaluator: Evaluator) -> str: ...
@@ -72,7 +72,7 @@ class Decoding(ABC):
     def blocks(self) -> Expr:
         return ceil_div(self.keys, self.block)
 
-    def split_paged(self, groups: int, most: int) -> Expr:
+    def split_batch(self, groups: int, most: int) -> Expr:
         """The splits with which a lone text gets so many work-groups."""
         wanted = min(max(groups // max(int(self.tiles.interval[0]), 1), 1), most)
         return maximum(minimum(ceil_div(self.blocks, self.turn), wanted), 1)
@@ -91,15 +91,6 @@ class Decoding(ABC):
     def describe(self) -> str:
         rows = f"{self.rows} row{'s' * (self.rows > 1)}"
         return f"attention, {rows} by {self.block} keys" + ", split" * (self.is_split != 0)
-
-
-def _is_paged(dispatch: Dispatch) -> bool:
-    """Whether it finds its keys through a table of places."""
-    assert dispatch.attention is not None
-    key = dispatch.attention.key
-    loads = dispatch.loads([Read(key, anywhere(key, dispatch.shapes))])
-    has_table = any(isinstance(load.tensor.type.element_type, ir.IntegerType) for load in loads)
-    return has_table and not dispatch.attention.is_causal
 
 
 def _group_size(dispatch: Dispatch, tensors: Sequence[ir.Value]) -> int:
@@ -130,7 +121,7 @@ class Share:
         self.plan, self.k, self.heads, self._kernel = (
             plan,
             kernel.k,
-            Heads(evaluator, backwards=plan.is_paged),
+            Heads(evaluator, backwards=plan.is_batch),
             kernel,
         )
         number, self.item = kernel.grid(plan.tiles * plan.splits, group_size)

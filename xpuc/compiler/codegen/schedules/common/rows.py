@@ -72,6 +72,12 @@ class Walk:
             rows, steps, any_order and bool(steps.dims) and (is_long or not rows.dims), any_order, offsets
         )
 
+    @property
+    def is_backwards(self) -> bool:
+        """Whether to count the steps from the last, so that a text's padding does not reorder its sums."""
+        is_padded = self.steps.size.constant is None and self.rows.dispatch.shapes.is_decoded(self.rows.size)
+        return is_padded and self.any_order
+
     def transposed_line(self) -> int | None:
         """If it is elementwise and transposes its largest operand: the steps between neighbours in that."""
         dispatch, dims = self.rows.dispatch, self.rows.dims

@@ -45,8 +45,8 @@ class CpuDecoding(Decoding):
         self.rows, self.block = strips * self.strip, _KEYS
         wanted = ceil_div(Expr.of(_ITEMS_PER_UNIT * target.compute_units), maximum(self.tiles, 1))
         self.splits = maximum(minimum(minimum(wanted, _MOST_SPLITS), self.blocks // _LEAST_BLOCKS), 1)
-        if self.is_paged:
-            self.splits = self.split_paged(_ITEMS_PER_UNIT * target.compute_units, _MOST_SPLITS)
+        if self.is_batch:
+            self.splits = self.split_batch(_ITEMS_PER_UNIT * target.compute_units, _MOST_SPLITS)
 
     def attend(self, kernel: Kernel, evaluator: Evaluator) -> str:
         _Item(self, Share(self, kernel, evaluator)).emit()

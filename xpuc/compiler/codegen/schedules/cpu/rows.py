@@ -82,7 +82,7 @@ def _vectors_together(dispatch: Dispatch, width: Expr, lanes: int) -> int:
 class _CpuRow(Row):
     def __init__(self, evaluator: Evaluator, place: Place, lanes: int, walk: Walk) -> None:
         super().__init__(evaluator, place, lanes, along_row=walk.along_row)
-        self.width = lanes if walk.along_row else 1
+        self.width, self.is_backwards = lanes if walk.along_row else 1, walk.is_backwards
         self.outer, self.inner = (
             walk.steps.split(walk.offsets) if walk.along_row else (Space(self.dispatch, ()), walk.steps)
         )
@@ -103,6 +103,9 @@ class _CpuRow(Row):
     def _block(self, line: Place, first: Expr, count: Expr) -> Iterator[Visit]:
         k = self.k
         for start, width in k.strips(count, self.width):
-            # A leftover element would otherwise count once for each lane of the accumulator.
-            counts = None if width == self.width else k.index(k.lane(self.width)).equals(0)
-            yield Visit(line | self.inner.at(first + start + k.lane(width)), counts)
+            # A leftover element counts in one lane of the accumulator: the one that it has in a longer row.
+            step, lane = first + start, start % self.width
+            if self.is_backwards:
+                step, lane = self.inner.size - width - step, self.width - 1 - lane
+            counts = None if width == self.width else k.index(k.lane(self.width)).equals(k.index(lane))
+            yield Visit(line | self.inner.at(step + k.lane(width)), counts)

@@ -61,8 +61,8 @@ class GpuDecoding(Decoding):
         wanted = Expr.of(resident) // maximum(self.tiles, 1)
         allowed = minimum(maximum(self.blocks - _UNSPLIT_BLOCKS, 0), 1) * _MOST_SPLITS
         self.splits = maximum(minimum(minimum(wanted, allowed), self.blocks), 1)
-        if self.is_paged:
-            self.splits = self.split_paged(resident, _MOST_SPLITS)
+        if self.is_batch:
+            self.splits = self.split_batch(resident, _MOST_SPLITS)
 
     def attend(self, kernel: Kernel, evaluator: Evaluator) -> str:
         _Group(self, Share(self, kernel, evaluator, self.across * self.parts)).emit()

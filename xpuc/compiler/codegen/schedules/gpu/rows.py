@@ -136,7 +136,7 @@ class _GpuRow(Row):
         super().__init__(evaluator, place, tile.lanes, along_row=walk.along_row)
         self.space, self.tile, self.slot, self.part = walk.steps, tile, slot, part
         self.width = tile.lanes if walk.along_row else 1
-        self.steps = walk.steps.size // self.width
+        self.steps, self.is_backwards = walk.steps.size // self.width, walk.is_backwards
 
     def prefetch(self) -> None:
         """Start the loads of every sweep at once, if the sweeps are unrolled."""
@@ -161,6 +161,7 @@ class _GpuRow(Row):
         step, counts = turn * self.tile.parts + self.part, None
         if not divides(self.tile.parts, self.steps):
             step, counts = minimum(step, self.steps - 1), self.k.below(step, self.steps)
+        step = self.steps - 1 - step if self.is_backwards else step
         return Visit(self.space.at(step * self.width + self.k.lane(self.width)), counts, stores=counts)
 
     def join(self, partial: Value, combine: Callable[[Value, Value], Value]) -> Value:
