@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import xpuc
-from tests.pipelines.language.families import CONTEXT, build, byte_tokenizer
+from tests.pipelines.language.families import CONTEXT
 from xpuc.format.pipelines import COPY_CACHE, DECODE_BATCH
 from xpuc.pipelines.decoding import decoder as decoding
 from xpuc.pipelines.decoding.decoder import Decoder
@@ -68,6 +68,17 @@ def test_a_shared_beginning_is_prefilled_once(speaker, calls):
     assert [shape[1] for entry, shape in calls if entry == "prefill"] == [64, 14, 7]
 
 
+def test_a_conversation_goes_on_from_its_last_answer(llama_artifact, calls):
+    """A short answer is prefilled again, since another text may have generated it by chance."""
+    with xpuc.load_compiled(llama_artifact, "cpu") as model:
+        for answer, prefilled in (40, 5), (8, 13):
+            decoder, text = Decoder(model, CONTEXT), list(range(10 + answer))
+            decoder.answer([Query(text, prompt_length=10)])
+            calls.clear()
+            decoder.logits_after(text + [7] * 5)
+            assert [shape[1] for entry, shape in calls if entry != COPY_CACHE] == [prefilled]
+
+
 def test_a_long_prompt_is_prefilled_between_steps(speaker, calls, monkeypatch):
     monkeypatch.setattr(decoding, "PREFILL_CHUNK", 16)
     running = speaker.generate("a", max_new_tokens=60)
@@ -89,7 +100,7 @@ def test_a_generation_that_is_left_takes_no_more_steps(speaker, calls, leave):
         del left
         gc.enable()
     tokens_of(speaker, "other")
-    assert DECODE_BATCH not in [entry for entry, _ in calls]
+    assert {shape for entry, shape in calls if entry == DECODE_BATCH} == {(1, 1)}
 
 
 def test_a_text_that_fails_harms_no_other(llama_artifact):
@@ -158,19 +169,23 @@ TEXTS = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=24), min_size=
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)
-@given(st.lists(TEXTS, max_size=6), st.sampled_from([28, 40, 300]), st.booleans(), st.booleans())
-def test_any_texts_find_their_own_keys_in_a_small_cache(rounds, capacity, batches, is_invariant):
+@given(st.lists(TEXTS, max_size=6), st.sampled_from([28, 40, 300]), st.booleans())
+def test_any_texts_find_their_own_keys_in_a_small_cache(rounds, capacity, batches):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("xpuc.pipelines.decoding.stepper.is_torn", lambda _: False)
         patch.setattr(decoding, "PREFILL_CHUNK", 9)
         patch.setattr("xpuc.pipelines.decoding.cache._SLACK", 3)
-        decoder = Decoder(Ledger(capacity, batches), 28, is_invariant=is_invariant)
+        patch.setattr("xpuc.pipelines.decoding.cache._LONG_ANSWER", 2)
+        decoder = Decoder(Ledger(capacity, batches), 28)
         for texts in rounds:
-            queries = [Query(text, is_prompt=True) for text in texts]
+            queries = [Query(text, prompt_length=len(text)) for text in texts]
             for _ in range(4):
                 answers = decoder.answer(queries)
                 assert [each[0] for each in answers] == [hash(tuple(q.tokens)) % 2**20 for q in queries]
-                queries = [Query([*query.tokens, n % 2], queries[-1].path) for n, query in enumerate(queries)]
+                queries = [
+                    replace(query, tokens=[*query.tokens, n % 2], answer=None)
+                    for n, query in enumerate(queries)
+                ]
 
 
 def test_an_artifact_without_the_batch_entries_takes_turns(llama_artifact, speaker, monkeypatch):
@@ -210,22 +225,3 @@ def test_prompt_lookup_takes_the_longest_and_latest_match():
     assert look_up([1, 2, 3, 7, 8, 0, 2, 3, 9, 1, 2, 3], 2) == [7, 8]
     assert look_up([2, 3, 7, 2, 3, 9, 2, 3], 4) == [9, 2, 3]
     assert look_up([1, 2, 3], 4) == []
-
-
-@pytest.mark.slow
-def test_in_half_precision_a_batch_has_the_bits_of_a_lone_text():
-    model = build("llama", max_position_embeddings=512, hidden_size=64, head_dim=16).bfloat16()
-    artifact = xpuc.compile(model, tokenizer=byte_tokenizer(), targets=["cpu"])
-    prompts = ["", "ab" * 40, "ab" * 200, "c" * 300, "ab" * 41]
-
-    def logprobs(speaker, prompt):
-        generation = speaker.generate(f"{prompt}?", max_new_tokens=70, logprobs=2)
-        list(generation)
-        return generation.logprobs
-
-    alone = []
-    for prompt in prompts:
-        with xpuc.load_language_model(artifact, "cpu") as speaker:
-            alone.append(logprobs(speaker, prompt))
-    with xpuc.load_language_model(artifact, "cpu") as speaker, ThreadPoolExecutor(5) as pool:
-        assert list(pool.map(lambda prompt: logprobs(speaker, prompt), prompts)) == alone
