@@ -65,14 +65,14 @@ class PrefixTree:
         if known and self._serials[near.nodes[known - 1]] > near.serial:
             known = 0
         nodes = [int(near.nodes[known - 1]) if known else _ROOT]
-        while True:
-            nodes += self._walk(nodes[-1], _labels(tokens, known + len(nodes) - 1, prompt_length))
-            # A prompt's last two tokens may be prefilled again, which must not overwrite a generated one.
-            rest = tokens[known + len(nodes) - 1 : max(prompt_length - 2, 0)]
-            answer = self._walk(nodes[-1], _labels(rest, 0, 0))
+        nodes += self._walk(nodes[-1], _labels(tokens, known, prompt_length))
+        # A prompt's last two tokens may be prefilled again, which must not overwrite a generated one.
+        while (start := known + len(nodes) - 1) < prompt_length - 2:
+            answer = self._walk(nodes[-1], (~token for token in tokens[start : prompt_length - 2]))
             if len(answer) < _LONG_ANSWER:
-                return self._path(tokens, near.nodes[:known], nodes[1:])
-            nodes += answer
+                break
+            nodes += answer + self._walk(answer[-1], _labels(tokens, start + len(answer), prompt_length))
+        return self._path(tokens, near.nodes[:known], nodes[1:])
 
     def _walk(self, node: int, labels: Iterable[int]) -> list[int]:
         """The nodes that follow one, as far as there are any."""

@@ -40,8 +40,6 @@ _SQUARE = 8
 """The side of what is transposed in registers."""
 _CONFLICTING_STRIDE = 2048
 """Rows that lie a multiple of this apart evict one another from the second cache."""
-_FEW_ROWS = 64
-"""As in a batch that decodes, where prefetching must keep pace with each call's own number of rows."""
 
 
 @dataclass(frozen=True)
@@ -254,7 +252,7 @@ class Block:
         own = (self.column, self.columns)
         start, number = following(gemm, own, column // PAIR, stretch.number, self.stretches)
         columns, pace = [start + panel * LANES for panel in panels], pace_for(tile.rows // tile.strip)
-        if gemm.rows.size.constant is None and gemm.rows.size.interval[1] <= _FEW_ROWS:
+        if gemm.rows.size.constant is None:
             pace = self.k.bind(self.k.index(pace_for(maximum(self.strips, 1))), pace_for(1))
         return Prefetcher.of(gemm, self.batch, columns, number * tile.depth, pace)
 

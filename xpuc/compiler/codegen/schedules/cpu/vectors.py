@@ -208,9 +208,14 @@ class Prefetcher:
         return Prefetcher([rebased(each, turns * self.pace) for each in self.streams], self.pace)
 
     def request(self, turn: Expr) -> None:
+        """A dynamic pace is seldom over a line, so one branch skips the others."""
+        lines = range(0, int(self.pace.interval[1]), LANES)
         for stream in self.streams:
-            for line in range(0, int(self.pace.interval[1]), LANES):
-                stream.prefetch(turn * self.pace + minimum(self.pace - 1, line))
+            stream.prefetch(turn * self.pace)
+        for stream in self.streams if lines[1:] else ():
+            with stream.k.when(stream.k.holds([self.pace - LANES - 1])):
+                for line in lines[1:]:
+                    stream.prefetch(turn * self.pace + minimum(self.pace - 1, line))
 
 
 def pace_for(passes: Expr | int) -> Expr:
