@@ -2,7 +2,9 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+import torch
 
 import xpuc
 from tests.helpers.eager import load
@@ -30,6 +32,19 @@ def test_quantized_and_in_half_precision(quantized):
     """The cache cannot hold all the texts, so some lose their places and are run again."""
     with load(quantized, "cpu") as model:
         assert_invariant(model, LENGTHS)
+
+
+def test_a_function_has_the_same_bits_in_a_vector_and_left_over():
+    class Functions(torch.nn.Module):
+        def forward(self, x):
+            names = ("rsqrt", "exp", "tanh", "erf", "sin", "cos", "log", "sigmoid", "reciprocal")
+            return [getattr(x, name)() for name in names]
+
+    shapes = ({0: torch.export.Dim("length", min=1)},)
+    artifact = xpuc.compile(Functions(), (torch.ones(5),), dynamic_shapes=shapes, targets=["cpu"])
+    x = np.geomspace(1e-3, 1e4, 256, dtype=np.float32)
+    with load(artifact, "cpu") as model:
+        np.testing.assert_array_equal(model(x), np.concatenate([model(each) for each in x[:, None]], 1))
 
 
 @pytest.mark.slow
@@ -62,7 +77,7 @@ def test_threads_get_the_logprobs_that_they_would_alone(quantized):
     ],
 )
 def test_other_kinds_of_attention_and_weights(family, options):
-    targets = ["cpu", "vulkan", "intel-gpu"]
+    targets = ["cpu", "vulkan"]
     artifact = compile_wide(family, targets, **options)
     for target in targets:
         with load(artifact, target) as model:

@@ -99,6 +99,9 @@ def sqrt(x: Value) -> Value:
 
 
 def reciprocal_sqrt(x: Value) -> Value:
+    """A CPU's built-in has other bits in a vector than alone, so a row's would depend on its place."""
+    if x.k.target.family == "cpu" and x.type.element == "f32":
+        return x.like(1) / sqrt(x)
     return x.extended("rsqrt", "InverseSqrt")
 
 
