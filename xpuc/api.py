@@ -145,7 +145,7 @@ def compile(
         for name, entry in _checked_entries(entries, taken=sources).items():
             method = calling(loaded.model, entry.method or ("forward" if name == MAIN else str(name)))
             sources[name] = Source(method, entry.args, entry.kwargs, entry.dynamic_shapes)
-        return with_origin(compile_model(sources, options, report), loaded)
+        return with_origin(compile_model(sources, replace(options, covers_bounds=True), report), loaded)
 
 
 def compile_training(

@@ -18,7 +18,7 @@ from tests.helpers.eager import TARGETS, assert_matches_eager, load
 from tests.helpers.training import assert_same_state, eager_step
 from tests.pipelines.language import families
 from xpuc.format import weight_store
-from xpuc.format.manifest import Buffer, Part
+from xpuc.format.manifest import Buffer, Part, Program
 from xpuc.format.sizes import evaluate, symbols_in
 from xpuc.support import open_files
 from xpuc.tools.verify import VerifyOptions, verify
@@ -30,10 +30,20 @@ def parts_of(artifact, name):
     return [each.part for each in artifact.manifest.variants[0].buffers if each.name == name and each.part]
 
 
-def assert_fits(artifact, limit=LIMIT):
+def assert_fits(artifact, limit=LIMIT, **symbols):
+    """Of the buffers whose sizes `symbols` decide, and that a call with those uses."""
     for variant in artifact.manifest.variants:
-        sizes = [evaluate(each.nbytes, {}) for each in variant.buffers if not symbols_in(each.nbytes)]
-        assert max(sizes) <= limit
+        unused = set()
+        for program in variant.programs.values():
+            if program.splits[1:]:
+                (branch,), (own, _) = program.instructions, program.splits
+                unused |= Program(branch.then, splits=(own,)).named_buffers()
+        used = (each for n, each in enumerate(variant.buffers) if n not in unused or each.kind != "arena")
+        assert all(
+            evaluate(each.nbytes, symbols) <= limit
+            for each in used
+            if symbols_in(each.nbytes) <= set(symbols)
+        )
 
 
 def assert_splits(model, *inputs, targets=("cpu",), **options):

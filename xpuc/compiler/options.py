@@ -35,6 +35,8 @@ class CompileOptions:
     """The entry points that are known to overflow fp16, and so stay in float32 under it."""
     max_allocation: int | None = None
     """Bytes, for a device that allows fewer in one allocation than its target says."""
+    covers_bounds: bool = False
+    """Whether the user gave the bounds of the sizes, so that tensors are split for the calls that need it."""
 
     def __post_init__(self) -> None:
         limit = self.max_allocation

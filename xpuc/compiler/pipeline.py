@@ -40,7 +40,7 @@ from xpuc.passes.order import LEGALIZING, OPTIMIZING, PLACING
 from xpuc.passes.plan_memory import PlanMemory
 from xpuc.passes.quantize import Quantize
 from xpuc.passes.split_k import SplitK
-from xpuc.passes.split_tensors import SplitTensors
+from xpuc.passes.splitting.split_tensors import SplitTensors
 from xpuc.passes.widen_halves import WidenHalves
 from xpuc.support.errors import XpucError
 from xpuc.support.pages import release_pages
@@ -102,7 +102,7 @@ def compile_model(
     any_module = next(iter(planned.values()))
     weights, values = _stored_weights(imported, any_module)
     signatures = {
-        entry: replace(signature, checks=signature.checks + _host_checks(any_module, entry))
+        entry: replace(signature, checks=signature.checks + _host_checks(planned, entry))
         for entry, signature in imported.signatures.items()
     }
     tools = {"xpuc": __version__, "torch": version("torch"), "torch-mlir": version("torch-mlir")}
@@ -163,8 +163,10 @@ def kernel_texts(planned: ir.Module, target: Target, options: CompileOptions) ->
     return texts
 
 
-def _host_checks(planned: ir.Module, entry: str) -> tuple[Check, ...]:
-    listed = CHECKS.get(functions(planned)[entry].op, ())
+def _host_checks(planned: Mapping[Target, ir.Module], entry: str) -> tuple[Check, ...]:
+    """Those of all targets, which share the signature."""
+    found = (functions(module)[entry].op for module in dict.fromkeys(planned.values()))
+    listed = dict.fromkeys(check for op in found for check in CHECKS.get(op, ()))
     return tuple(Check(0, "<=", slack, message) for slack, message in listed)
 
 
@@ -238,7 +240,7 @@ def _passes(stage: Sequence[type[Pass]], target: Target, options: CompileOptions
         LowerPrecision: LowerPrecision(narrow, *lowering) if narrow else None,
         Quantize: Quantize(*QUANTIZATIONS[quantize]) if quantize else None,
         SplitK: SplitK(target.compute_units) if is_cooperative else None,
-        SplitTensors: SplitTensors(target),
+        SplitTensors: SplitTensors(target, options.covers_bounds),
         Fuse: Fuse(pairs_gemvs=is_cooperative),
         Layouts: Layouts(target),
         PlanMemory: PlanMemory(on_host=target.family == "cpu"),

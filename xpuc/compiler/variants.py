@@ -12,9 +12,11 @@ from xpuc.compiler.codegen.spirv.kernel import Binary
 from xpuc.compiler.debug_info import DebugInfoWriter
 from xpuc.compiler.instructions import InstructionWriter
 from xpuc.compiler.probes import PROBE_SHAPE, KnownAnswerTest
+from xpuc.compiler.splits import call_fits, either, with_buffers
 from xpuc.compiler.steps import Step, steps_of
 from xpuc.format.manifest import (
     MAIN,
+    SPLITS,
     WEIGHT_PARTS,
     Buffer,
     Kernel,
@@ -27,7 +29,7 @@ from xpuc.format.manifest import (
     VariantFeature,
 )
 from xpuc.format.spirv import ENTRY
-from xpuc.ir.dialect import BARRIER, BUFFERS, INTO, VARIABLES
+from xpuc.ir.dialect import BARRIER, BUFFERS, INTO, LARGER_CALLS, VARIABLES
 from xpuc.ir.dispatches import Dispatch, dispatches_of
 from xpuc.ir.expr import is_nonnegative, maximum, to_size
 from xpuc.ir.functions import INIT, Function, programs
@@ -89,6 +91,8 @@ class VariantBuilder:
         features: set[VariantFeature] = {each for binary in self._binaries() for each in binary.features}
         if any(buffer.part for buffer in buffers):
             features.add(WEIGHT_PARTS)
+        if any(program.splits for program in built.values()):
+            features.add(SPLITS)
         return Variant(
             self.target.name,
             self.target.flavour,
@@ -112,7 +116,8 @@ class VariantBuilder:
         with module.context, ir.Location.unknown():
             shapes = Shapes(module)
             ordered = sorted(programs(module), key=lambda function: function.name != INIT)
-            built = {function.name: self._program(function, shapes) for function in ordered}
+            copies = {LARGER_CALLS.of(each.op)[0] for each in ordered if LARGER_CALLS.is_on(each.op)}
+            built = {each.name: self._entry(each, shapes) for each in ordered if each.name not in copies}
         return tuple(self._buffers), built
 
     def _probe(self, test: KnownAnswerTest, module: ir.Module) -> Probe:
@@ -125,12 +130,20 @@ class VariantBuilder:
             self._buffers.append(buffer)
         return self._named[key]
 
-    def _program(self, function: Function, shapes: Shapes) -> Program:
+    def _entry(self, function: Function, shapes: Shapes) -> Program:
+        program = self._program(function.name, function, shapes, [])
+        if not LARGER_CALLS.is_on(function.op):
+            return program
+        copy = shapes.functions[LARGER_CALLS.of(function.op)[0]]
+        larger = self._program(function.name, copy, shapes, list(program.faults))
+        return either(call_fits(function, shapes, self.target.max_allocation), program, larger)
+
+    def _program(self, entry: str, function: Function, shapes: Shapes, faults: list[str]) -> Program:
+        """Its own `faults` follow those given."""
         places, variables = self._place(function, shapes)
         dispatches, writer = dispatches_of(function, shapes), InstructionWriter(places, variables, shapes)
         if oversized := [each for dispatch in dispatches.values() for each in self._oversized(dispatch)]:
             raise refusal_error(oversized, f"cannot be compiled for {self.target.name}", SMALLER_PIECES)
-        faults: list[str] = []
         barrier = False
         for call in function.operations:
             if (dispatch := dispatches.get(call)) is None:
@@ -143,22 +156,17 @@ class VariantBuilder:
             if shared := self._share(dispatch):
                 first, *others = self._launches(function.name, dispatch, shared, buffers, faults)
                 writer.add(replace(first, barrier=barrier), *others)
-                self._debug.add_launches(function.name, call, dispatch, shared.steps)
+                self._debug.add_launches(entry, call, dispatch, shared.steps)
                 barrier = shared.steps[-1].merges  # The next launch may write the same partial results.
 
         returns = function.returns
-        return Program(
-            writer.finish(),
-            inputs=tuple(places[value] for value, each in function.takes.items() if each.input is not None),
-            outputs=tuple(
-                places[value] for value, each in returns if not each.state and each.derived is None
-            ),
-            updates=tuple(
-                Update(self._named["weight", each.state], places[value])
-                for value, each in returns
-                if each.state
-            ),
-            faults=tuple(faults),
+        updates = (
+            Update(self._named["weight", each.state], places[value]) for value, each in returns if each.state
+        )
+        return with_buffers(
+            Program(writer.finish(), updates=tuple(updates), faults=tuple(faults)),
+            [(places[value], each) for value, each in function.takes.items() if each.input is not None],
+            [(places[value], each) for value, each in returns if not each.state and each.derived is None],
         )
 
     def _place(self, function: Function, shapes: Shapes) -> tuple[dict[ir.Value, int], dict[int, int]]:

@@ -1,22 +1,29 @@
 """What an artifact says about itself. docs/reference/artifact-format.md describes the stored form."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from types import EllipsisType
-from typing import TYPE_CHECKING, ClassVar, Final, Literal, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, Final, Literal, TypeAlias, TypeVar
 
 from xpuc.format.schema import Constant, Int, tagged_union
-from xpuc.format.sizes import DEVICE_LANES, Number, Size, format_size, symbols_in
+from xpuc.format.sizes import DEVICE_LANES, Number, Size, evaluate, format_size, symbols_in
 from xpuc.targets.matrices import MatrixShape
 from xpuc.targets.profiles import Family, Feature, Flavour
 
 FORMAT_VERSION = 2
 
-VariantFeature: TypeAlias = Literal[Feature, "weight-parts"]
-"""A scalar type that it needs of a device, or `WEIGHT_PARTS`."""
+_Extent = TypeVar("_Extent", bound=Size)
+
+VariantFeature: TypeAlias = Literal[Feature, "weight-parts", "splits"]
+"""A scalar type that it needs of a device, or one of `READER_FEATURES`."""
 WEIGHT_PARTS: Final = "weight-parts"
-"""Some buffer holds a `Part`. As a feature, it makes a reader that knows of no parts skip the variant."""
+"""Some buffer holds a `Part`."""
+SPLITS: Final = "splits"
+"""Some program has a `Split`."""
+READER_FEATURES = frozenset([WEIGHT_PARTS, SPLITS])
+"""They ask nothing of a device, and make a reader that does not know them skip the variant."""
 
 MAIN = "main"
 """The name of the entry point that a module's `forward` becomes."""
@@ -388,6 +395,42 @@ class Update:
 
 
 @dataclass(frozen=True)
+class Cut:
+    """Where an input or an output lies: a part in each buffer, dense and row-major."""
+
+    buffers: tuple[Int, ...]
+    axis: Int = 0
+    bounds: tuple[Int, ...] = ()
+    """Where each part starts along the axis, and where the last one ends. A whole tensor has none."""
+
+    def shapes(self, whole: tuple[_Extent, ...]) -> list[tuple[_Extent | int, ...]]:
+        """Of the parts."""
+        before, after = whole[: self.axis], whole[self.axis + 1 :]
+        return [(*before, stop - start, *after) for start, stop in pairwise(self.bounds)] or [whole]
+
+
+@dataclass(frozen=True)
+class Split:
+    """Where the signature's tensors lie in a call for which `condition` is not 0."""
+
+    condition: Size
+    inputs: tuple[Cut, ...]
+    outputs: tuple[Cut, ...]
+
+    @cached_property
+    def input_buffers(self) -> tuple[int, ...]:
+        return tuple(index for cut in self.inputs for index in cut.buffers)
+
+    @cached_property
+    def output_buffers(self) -> tuple[int, ...]:
+        return tuple(index for cut in self.outputs for index in cut.buffers)
+
+    @cached_property
+    def has_parts(self) -> bool:
+        return any(cut.bounds for cut in self.inputs + self.outputs)
+
+
+@dataclass(frozen=True)
 class Program:
     """The instructions of one entry point, or of `init`, which has only launches."""
 
@@ -398,6 +441,17 @@ class Program:
     updates: tuple[Update, ...] = ()
     faults: tuple[str, ...] = ()
     """A value n in the fault buffer raises `faults[n - 1]`."""
+    splits: tuple[Split, ...] = ()
+    """If it has any, the first that holds stands for `inputs` and `outputs`. The last always holds."""
+
+    @cached_property
+    def cases(self) -> tuple[Split, ...]:
+        """Its `splits`, or else the one that says what `inputs` and `outputs` do."""
+        inputs, outputs = (tuple(Cut((index,)) for index in each) for each in (self.inputs, self.outputs))
+        return self.splits or (Split(1, inputs, outputs),)
+
+    def split_at(self, symbols: Mapping[str, int]) -> Split:
+        return next(each for each in self.cases if evaluate(each.condition, symbols))
 
     @cached_property
     def launches(self) -> tuple[Launch, ...]:
@@ -423,7 +477,8 @@ class Program:
         users = (each for each in walk(self.instructions) if isinstance(each, Launch | Copy | Read))
         used = (index for each in users for index in each.buffers)
         updated = (index for update in self.updates for index in (update.state, update.source))
-        return {*self.inputs, *self.outputs, *used, *updated}
+        ends = (index for each in self.cases for index in each.input_buffers + each.output_buffers)
+        return {*ends, *used, *updated}
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
+from itertools import pairwise
 
 from xpuc.format.dtypes import DTYPES, count_bytes
 from xpuc.format.manifest import (
@@ -15,6 +16,7 @@ from xpuc.format.manifest import (
     Buffer,
     Check,
     Copy,
+    Cut,
     If,
     Instruction,
     Kernel,
@@ -25,6 +27,7 @@ from xpuc.format.manifest import (
     Program,
     Read,
     Signature,
+    Split,
     TensorSpec,
     Tree,
     Variant,
@@ -147,7 +150,10 @@ def _validate_variant(
     _require(sum(buffer.kind == "fault" for buffer in variant.buffers) <= 1, "there are two fault buffers")
 
     init = variant.init
-    _require(not (init.inputs or init.outputs or init.updates), "init has inputs, outputs or updates")
+    _require(
+        not (init.inputs or init.outputs or init.splits or init.updates),
+        "init has inputs, outputs or updates",
+    )
     _require(init.is_straight, "init has other instructions than launches")
     _validate_program(init, variant, set())
     _require(variant.programs.keys() == signatures.keys(), "the programs and signatures differ")
@@ -291,15 +297,11 @@ def _validate_entry_point(
     _require_bound((variant.buffers[index].nbytes for index in program.named_buffers()), symbols, "a buffer")
     if setters:
         _validate_setters(program, signature, variant)
-    _require(len(program.inputs) == len(signature.inputs), "a program's inputs are not its signature's")
-    _require(len(program.outputs) == len(signature.outputs), "a program's outputs are not its signature's")
-    _require(all(variant.buffers[i].kind == "arena" for i in program.inputs), "an input is not in an arena")
-    _require(
-        all(variant.buffers[i].kind != "fault" for i in program.outputs), "an output is the fault buffer"
-    )
-    places = zip(signature.inputs + signature.outputs, program.inputs + program.outputs, strict=True)
-    for spec, index in places:
-        _require_room(spec, variant, index)
+    _require(not (program.splits and program.inputs + program.outputs), "a program has splits and buffers")
+    _require(program.cases[-1].condition == 1, "a program's last split does not always hold")
+    for split in program.cases:
+        _require_bound((split.condition,), given, "a split")
+        _validate_split(split, signature, variant)
     _require_distinct([update.state for update in program.updates], "updates")
     in_place = {update.state for update in program.updates if update.source == update.state}
     for each in walk(program.instructions):
@@ -309,6 +311,30 @@ def _validate_entry_point(
         state = variant.buffers[update.state]
         _require(state.kind == "weight" and weights[state.name].mutable, "an update writes what is not state")
         _require_room(state.held(weights[state.name]), variant, update.source)
+
+
+def _validate_split(split: Split, signature: Signature, variant: Variant) -> None:
+    _require(len(split.inputs) == len(signature.inputs), "a program's inputs are not its signature's")
+    _require(len(split.outputs) == len(signature.outputs), "a program's outputs are not its signature's")
+    buffers = variant.buffers
+    _require(all(buffers[i].kind == "arena" for i in split.input_buffers), "an input is not in an arena")
+    _require(all(buffers[i].kind != "fault" for i in split.output_buffers), "an output is the fault buffer")
+    for spec, cut in zip(signature.inputs + signature.outputs, split.inputs + split.outputs, strict=True):
+        _require(_covers(cut, spec), f"the parts of {spec.name!r} do not make it up")
+        for index, shape in zip(cut.buffers, cut.shapes(spec.shape), strict=True):
+            _require(not cut.bounds or buffers[index].kind == "arena", "a part is not in an arena")
+            _require_room(replace(spec, shape=shape), variant, index)
+
+
+def _covers(cut: Cut, spec: TensorSpec) -> bool:
+    if not cut.bounds:
+        return len(cut.buffers) == 1
+    rises = all(start < stop for start, stop in pairwise(cut.bounds))
+    spans = cut.axis in range(len(spec.shape)) and (cut.bounds[0], cut.bounds[-1]) == (
+        0,
+        spec.shape[cut.axis],
+    )
+    return rises and spans and len(cut.bounds) - 1 == len(cut.buffers) > 0
 
 
 def _validate_kernels(variants: Sequence[Variant], modules: Mapping[str, bytes]) -> None:

@@ -109,6 +109,8 @@ element of a third input up to that of a fourth.
 RUN = Attribute[int]("xpuc.run", BUTTERFLIES)
 CHECKS = Attribute[tuple[tuple[Size, str], ...]]("xpuc.checks", PROGRAM)
 """Sizes that must not be negative in a call, each with the message of the host's check."""
+LARGER_CALLS = Attribute[tuple[str, tuple[Size, ...]]]("xpuc.larger_calls", PROGRAM)
+"""The program that takes a call instead if one of these sizes is negative, or a buffer would be too large."""
 INLINE = Attribute[bool]("xpuc.inline", "linalg.generic")
 """It is computed wherever it is read: neither hoisting nor fusion stores its result."""
 CODING = Attribute[Coding]("xpuc.coding", "linalg.generic")
@@ -171,7 +173,7 @@ class ValueAttributes(msgspec.Struct, omit_defaults=True, rename=lambda field: P
     quantization: Quantization | None = None
     """The weight holds codes."""
     part: tuple[str, Part] | None = None
-    """It brings that part of the weight or the state with that name."""
+    """It is that part of the weight, the state or the input with that name. A result's name is empty."""
     layout: Layout | None = None
     """Absent for row-major."""
     buffer: int | None = None
@@ -184,7 +186,7 @@ class ValueAttributes(msgspec.Struct, omit_defaults=True, rename=lambda field: P
 
 VALUE_PLACES = {
     ("argument", PROGRAM): set(ValueAttributes.__struct_fields__) - {"layout"},
-    ("result", PROGRAM): {"state", "derived"},
+    ("result", PROGRAM): {"state", "derived", "part"},
     ("argument", DISPATCH): {"shape", "layout"},
     ("result", DISPATCH): {"layout"},
 }

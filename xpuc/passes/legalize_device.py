@@ -1,6 +1,5 @@
 """Makes half types storage types, then checks that the target can hold what is left."""
 
-import math
 from dataclasses import dataclass
 
 from torch_mlir import ir
@@ -9,9 +8,10 @@ from torch_mlir.dialects import arith, linalg, tensor
 from xpuc.ir.element_types import boundary_values, nested_ops
 from xpuc.ir.functions import programs
 from xpuc.ir.generics import make_generic
-from xpuc.ir.ops import element_bytes, element_type, is_tensor, run_upstream, values_of, with_element_type
+from xpuc.ir.limits import has_long_axis
+from xpuc.ir.ops import element_of, element_type, run_upstream, values_of, walk, with_element_type
 from xpuc.ir.origin import Refusal, refusal_error
-from xpuc.ir.shapes import LARGEST_INDEX
+from xpuc.ir.root_ops import SCAN
 from xpuc.ir.verifier import WELL_FORMED
 from xpuc.passes.base import Pass
 from xpuc.support.errors import XpucError
@@ -38,7 +38,7 @@ class LegalizeDevice(Pass):
             run_upstream(module, "func.func(linalg-generalize-named-ops)")
             _compute_in_f32(module)
         self._check_types(module)
-        self._check_sizes(module)
+        _check_long_axes(module)
 
     def _check_types(self, module: ir.Module) -> None:
         hint = "use floats of 16 bits or more, integers and bool; keep a complex number as its two parts"
@@ -66,38 +66,21 @@ class LegalizeDevice(Pass):
             return None
         return f"float{element.width}"
 
-    def _check_sizes(self, module: ir.Module) -> None:
-        """What `split-tensors` cannot mend: the host's own arrays, and an axis that 32 bits cannot count."""
-        name, limit, rows = self.target.name, self.target.max_allocation, []
-        for program in programs(module):
-            given = {
-                f"the input {each.input!r}": value for value, each in program.takes.items() if each.input
-            }
-            given |= {
-                f"result {n}": value for n, (value, each) in enumerate(program.returns) if not each.state
-            }
-            for what, value in given.items():
-                count = _static_count(value)
-                if count > LARGEST_INDEX or (count and count * element_bytes(value) > limit):
-                    rows.append(f"  {what}: {count * element_bytes(value):,} bytes in {count:,} elements")
-        if rows:
-            heading = f"on {name} an input or a result has at most {limit:,} bytes and 2**31 - 1 elements"
-            raise XpucError(
-                "\n".join([heading, *dict.fromkeys(rows)]),
-                "pass or return it as several tensors, or use a smaller batch or a narrower dtype",
-            )
-        for op in (op for program in programs(module) for op in program.operations):
-            if op.name != "tensor.empty" and any(map(_has_long_axis, (*op.operands, *op.results))):
-                refusal = Refusal.of(op, "an axis may have at most 2**31 - 1 elements")
-                raise refusal_error([refusal], hint="give the tensor more axes, and do not flatten it")
+
+def _check_long_axes(module: ir.Module) -> None:
+    """Sorting, searching, scatters and random numbers keep places and counts along an axis in 32 bits."""
+    for op in (op for program in programs(module) for op in program.operations if has_long_axis(op)):
+        if any(_may_wrap(step, op) for step in walk(op)[1:]):
+            refusal = Refusal.of(op, "it counts in 32 bits along an axis of 2**31 elements or more")
+            raise refusal_error([refusal], hint="give the tensor more axes, and do not flatten it")
 
 
-def _static_count(value: ir.Value) -> int:
-    return int(math.prod(value.type.shape)) if is_tensor(value) and value.type.has_static_shape else 0
-
-
-def _has_long_axis(value: ir.Value) -> bool:
-    return is_tensor(value) and max(value.type.shape, default=0) > LARGEST_INDEX
+def _may_wrap(step: ir.Operation, op: ir.Operation) -> bool:
+    """Whether it narrows a wider integer to 32 bits, or adds to a total of 32."""
+    if [element_of(result) for result in step.results] != ["i32"]:
+        return False
+    accumulates = op.name == SCAN or "reduction" in str(op.attributes.get("iterator_types"))
+    return step.name in ("arith.trunci", "arith.index_cast") or (accumulates and step.name == "arith.addi")
 
 
 def _is_half(value: ir.Value) -> bool:

@@ -23,7 +23,7 @@ from xpuc.passes.resolve_shapes import ResolveShapes
 from xpuc.passes.share_indices import ShareIndices
 from xpuc.passes.split_k import SplitK
 from xpuc.passes.split_reductions import SplitReductions
-from xpuc.passes.split_tensors import SplitTensors
+from xpuc.passes.splitting.split_tensors import SplitTensors
 from xpuc.passes.widen_halves import WidenHalves
 
 LEGALIZING = (Normalize, ChooseScatters, WidenHalves, EliminateFp64, LegalizeDevice)

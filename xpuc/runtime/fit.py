@@ -106,11 +106,8 @@ def _bound(manifest: Manifest, entry: str) -> int:
 
 
 def way_to_split(variant: Variant, manifest: Manifest, info: DeviceInfo) -> str | None:
-    """A hint, if a buffer is beyond the device's limit. The compiler splits all but inputs and results."""
-    sizes = smallest_sizes(variant, manifest)
-    beyond = {index for index, nbytes in enumerate(sizes) if nbytes > info.max_allocation}
-    whole = (index for each in variant.programs.values() for index in (*each.inputs, *each.outputs))
-    if beyond and beyond.isdisjoint(whole):
+    """A hint, if a buffer is beyond the device's limit."""
+    if max(smallest_sizes(variant, manifest), default=0) > info.max_allocation:
         return f"compile it with --max-allocation {info.max_allocation}, which splits larger tensors"
     return None
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from xpuc.format.archive import NEWER_XPUC, describe_skipped
-from xpuc.format.manifest import WEIGHT_PARTS, Manifest, Variant
+from xpuc.format.manifest import READER_FEATURES, Manifest, Variant
 from xpuc.runtime.devices import Candidate, default_devices, named_devices
 from xpuc.runtime.drivers.protocol import DeviceInfo
 from xpuc.runtime.fit import find_shortage, way_to_split, ways_to_fit
@@ -124,7 +124,7 @@ def _fitness(variant: Variant, info: DeviceInfo) -> tuple[int, ...]:
         variant.matrix is not None,
         variant.target in TARGETS and TARGETS[variant.target].vendor_id == info.vendor_id,
         variant.subgroup_size is not None,
-        len(set(variant.features) - {WEIGHT_PARTS}),
+        len(set(variant.features) - READER_FEATURES),
     )
 
 
@@ -158,7 +158,7 @@ def _find_obstacle(variant: Variant, manifest: Manifest, info: DeviceInfo) -> st
         return (
             f"has no native binaries for {info.emulates} that may be run, and the emulator runs nothing else"
         )
-    if lacking := sorted(set(variant.features) - info.features - {WEIGHT_PARTS}):
+    if lacking := sorted(set(variant.features) - info.features - READER_FEATURES):
         return f"needs {', '.join(lacking)}, which the device lacks"
     if variant.subgroup_size is not None and variant.subgroup_size not in info.subgroup_sizes:
         return f"needs sub-groups of {variant.subgroup_size}"

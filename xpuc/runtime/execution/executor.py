@@ -25,6 +25,7 @@ from xpuc.runtime.execution.initialization import initialize
 from xpuc.runtime.execution.interpreter import Blocks
 from xpuc.runtime.execution.loans import lend_input, lend_new
 from xpuc.runtime.execution.memory import Memory, fault_error
+from xpuc.runtime.execution.parts import on_host, put_together, take_apart
 from xpuc.runtime.execution.recorder import Outputs, Plan, Recorded, Recorder
 from xpuc.runtime.execution.state import State
 from xpuc.runtime.execution.submissions import run_copies
@@ -81,6 +82,8 @@ class Executor:
 
         `prepare` learns the shapes of all outputs before the last stretch, and so before state is updated.
         """
+        if plan.split.has_parts:
+            inputs = take_apart(inputs, on_host(plan.split.inputs, plan.residence.inputs))
         dense, uploads = list(map(as_bytes, inputs)), []
         for data, loan in zip(dense, plan.uploads, strict=True):
             if loan:
@@ -97,6 +100,8 @@ class Executor:
         It is for one graph among several, and so keeps no large temporary afterwards.
         """
         plan = self.plan(entry, shapes)
+        if plan.split.has_parts:
+            return None
         for loan, address, shape in zip(plan.uploads, addresses, shapes, strict=True):
             if loan:
                 loan.address = address
@@ -118,6 +123,8 @@ class Executor:
         else:
             symbols = dict(symbols)
             outputs, fault = self._submit_each(plan, uploads, symbols, prepare)
+        if plan.split.has_parts and outputs:
+            outputs = put_together(outputs, on_host(plan.split.outputs, plan.residence.outputs))
         if fault:
             state.settle()
             raise fault_error(program.faults, fault, outputs)
@@ -179,7 +186,7 @@ class Executor:
         No state is updated but what kernels write in place, and no fault is raised.
         """
         plan = self.plan(entry, tuple(array.shape for array in inputs))
-        for index, array in zip(plan.program.inputs, inputs, strict=True):
+        for index, array in zip(plan.split.input_buffers, take_apart(inputs, plan.split.inputs), strict=True):
             self.memory.write(index, array.astype(array.dtype.newbyteorder("=")))
         stretch, place, symbols = plan.first.stretch, plan.place, dict(plan.symbols)
         yield stretch.blocks()
@@ -190,14 +197,14 @@ class Executor:
 
     def copy_in(self, plan: Plan, inputs: Mapping[int, DeviceBuffer], nbytes: Sequence[int]) -> None:
         """Before `run`: the inputs that are on the device."""
-        places = plan.program.inputs
+        places = [cut.buffers[0] for cut in plan.split.inputs]
         run_copies(
             self._device, [Copy(buffer, self.memory[places[i]], nbytes[i]) for i, buffer in inputs.items()]
         )
 
     def copy_out(self, plan: Plan, outputs: Mapping[int, tuple[DeviceBuffer, int]]) -> None:
         """After `run`: the outputs that stay, each with its bytes."""
-        places = plan.program.outputs
+        places = [cut.buffers[0] for cut in plan.split.outputs]
         run_copies(self._device, [Copy(self.memory[places[i]], *each) for i, each in outputs.items()])
 
     def read_weight(self, weight: Weight) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from xpuc.format.dtypes import Array, HostBytes
-from xpuc.format.manifest import Program
+from xpuc.format.manifest import Program, Split
 from xpuc.format.symbols import Shape
 from xpuc.runtime.drivers.native import address_of
 from xpuc.runtime.drivers.protocol import BUFFER_ALIGNMENT, Loan
@@ -16,29 +16,33 @@ _LARGE = 16 * 2**20
 
 
 def lendable(
-    program: Program, written: Set[int], arenas: Mapping[int, int], transfers: Sequence[tuple[int, int]]
+    program: Program,
+    split: Split,
+    written: Set[int],
+    arenas: Mapping[int, int],
+    transfers: Sequence[tuple[int, int]],
 ) -> set[int]:
     """The buffers of those `transfers` whose array can serve for the whole call.
 
     It must be as large as the buffer, and an input's must not be written.
     """
-    roles = Counter(_boundary(program))
+    roles = Counter(_boundary(program, split))
     return {
         index
         for index, nbytes in transfers
         if roles[index] == 1
         and 0 < nbytes == arenas.get(index)
-        and (index in written) != (index in program.inputs)
+        and (index in written) != (index in split.input_buffers)
     }
 
 
-def large_temporaries(program: Program, arenas: Mapping[int, int]) -> set[int]:
+def large_temporaries(program: Program, split: Split, arenas: Mapping[int, int]) -> set[int]:
     """The buffers that a call may make for itself, so that they take no memory between calls."""
-    return {index for index, nbytes in arenas.items() if nbytes >= _LARGE} - set(_boundary(program))
+    return {index for index, nbytes in arenas.items() if nbytes >= _LARGE} - set(_boundary(program, split))
 
 
-def _boundary(program: Program) -> tuple[int, ...]:
-    return (*program.inputs, *program.outputs, *(update.source for update in program.updates))
+def _boundary(program: Program, split: Split) -> tuple[int, ...]:
+    return (*split.input_buffers, *split.output_buffers, *(update.source for update in program.updates))
 
 
 def lend_input(loan: Loan, data: HostBytes) -> None:

@@ -93,10 +93,12 @@ def describe_buffer(variant: Variant, manifest: Manifest, index: int) -> str:
         return f"the repacked weight {list_some(map(repr, sources))}"
     for entry, program in variant.programs.items():
         signature = manifest.signatures[entry]
-        if index in program.inputs:
-            return f"the input {signature.inputs[program.inputs.index(index)].name!r}"
-        if index in program.outputs:
-            return f"the result {signature.outputs[program.outputs.index(index)].name!r}"
+        for split in program.cases:
+            ends = ("input", signature.inputs, split.inputs), ("result", signature.outputs, split.outputs)
+            for role, specs, cuts in ends:
+                for spec, cut in zip(specs, cuts, strict=True):
+                    if index in cut.buffers:
+                        return f"{'a part of ' if cut.bounds else ''}the {role} {spec.name!r}"
     launches = [
         launch for program in (variant.init, *variant.programs.values()) for launch in program.launches
     ]

@@ -4,12 +4,12 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from xpuc.format.dtypes import DTYPES, count_bytes
-from xpuc.format.manifest import Launch, Manifest, Program, Variant
+from xpuc.format.dtypes import DTYPES
+from xpuc.format.manifest import Launch, Manifest, Program, Split, Variant
 from xpuc.format.sizes import SizeValues, Symbols, evaluate
 from xpuc.format.symbols import Shape, bind_symbols, too_large
 from xpuc.runtime.drivers.protocol import (
@@ -24,6 +24,7 @@ from xpuc.runtime.execution.footprint import Footprint
 from xpuc.runtime.execution.interpreter import Blocks, Interpreter, Stretch
 from xpuc.runtime.execution.loans import large_temporaries, lendable
 from xpuc.runtime.execution.memory import FAULT_BYTES, Memory, describe_buffer
+from xpuc.runtime.execution.parts import Transfer, transfers_of
 from xpuc.runtime.execution.state import State
 from xpuc.runtime.execution.submissions import Submissions, check_launches, dispatches
 from xpuc.support import interrupts
@@ -37,7 +38,6 @@ _MOST_HELD = 128 * 2**20
 """The bytes that the recordings of later stretches may hold: for their commands, and to stage downloads."""
 _STEP_BYTES = 1024
 
-_Item = TypeVar("_Item")
 _Transfers: TypeAlias = list[tuple[int, int]]
 """The index of a buffer, and how many of its bytes."""
 Outputs: TypeAlias = tuple[tuple[Shape, str], ...]
@@ -64,7 +64,7 @@ class Recorded(NamedTuple):
     outputs: Outputs | None
     """Set if it is a call's last."""
     downloads: tuple[tuple[Shape, np.dtype[Any], int, Loan | None], ...]
-    """For each read, or each output that goes to the host, with its bytes."""
+    """For each read, or each output or part of one that goes to the host, with its bytes."""
     fetches_fault: bool
     writes_state: bool
     is_fragile: bool
@@ -81,9 +81,11 @@ class Plan(NamedTuple):
 
     entry: str
     program: Program
+    split: Split
+    """Where the inputs and the outputs lie."""
     residence: Residence
     uploads: tuple[Loan | None, ...]
-    """For each input that comes from the host."""
+    """For each input or part of one that comes from the host."""
     first: Recorded
     """The whole call, unless the program reads a scalar or has a long loop."""
     symbols: Symbols
@@ -109,7 +111,7 @@ class Recorder:
             for entry, program in variant.programs.items()
         }
         self._plans: OrderedDict[tuple[str, tuple[Shape, ...], Residence], Plan] = OrderedDict()
-        self._later: OrderedDict[tuple[str, Stretch, Outputs | None, Residence], Recorded] = OrderedDict()
+        self._later: OrderedDict[tuple[int, Stretch, Outputs | None, Residence], Recorded] = OrderedDict()
 
     def plan(self, entry: str, shapes: tuple[Shape, ...], residence: Residence = _ALL_ON_HOST) -> Plan:
         """The recorded call for these shapes, valid until another is asked for. Wrong shapes are refused."""
@@ -129,12 +131,12 @@ class Recorder:
         """In the middle of a call: the stretch at `start`, and where the next is. It updates `symbols`."""
         stretch, place = self._interpreters[plan.entry].follow(start, symbols)
         outputs = self._outputs(plan.entry, symbols) if place is None else None
-        key = (plan.entry, stretch, outputs, plan.residence)
+        key = (id(plan.split), stretch, outputs, plan.residence)  # A split is of one entry point.
         if recorded := self._later.get(key):
             self._later.move_to_end(key)
             return recorded, place
         with interrupts.held():
-            recorded = self._record(plan.entry, stretch, symbols, None, outputs, plan.residence)
+            recorded = self._record(plan.entry, plan.split, stretch, symbols, None, outputs, plan.residence)
             held = recorded.held_bytes + sum(each.held_bytes for each in self._later.values())
             while self._later and (held > _MOST_HELD or len(self._later) >= LATER_RECORDINGS_KEPT):
                 _, oldest = self._later.popitem(last=False)
@@ -152,11 +154,11 @@ class Recorder:
     def _make_plan(self, entry: str, shapes: Sequence[Shape], residence: Residence) -> Plan:
         signature, program = self._manifest.signatures[entry], self._variant.programs[entry]
         symbols: Symbols = bind_symbols(signature, shapes)
-        input_bytes = [count_bytes(spec.dtype, shapes[i]) for i, spec in enumerate(signature.inputs)]
-        inputs = list(zip(program.inputs, input_bytes, strict=True))
+        split = program.split_at(symbols)
+        inputs = list(transfers_of(signature.inputs, split.inputs, shapes, residence.inputs))
         stretch, place = self._interpreters[entry].follow(0, symbols)
         outputs = self._outputs(entry, symbols) if place is None else None
-        record = partial(self._record, entry, stretch, symbols, inputs, outputs, residence)
+        record = partial(self._record, entry, split, stretch, symbols, inputs, outputs, residence)
         had_others = bool(self._plans or self._later)
         try:
             first = record()
@@ -167,8 +169,8 @@ class Recorder:
             first = record()
         while len(self._plans) >= RECORDINGS_KEPT:
             self._plans.popitem(last=False)[1].first.submissions.close()
-        uploads = tuple(first.loans.get(index) for index in _without(program.inputs, residence.inputs))
-        return Plan(entry, program, residence, uploads, first, symbols, place)
+        uploads = tuple(first.loans.get(each.buffer) for each in inputs if not each.stays)
+        return Plan(entry, program, split, residence, uploads, first, symbols, place)
 
     def _outputs(self, entry: str, symbols: Symbols) -> Outputs:
         specs = self._manifest.signatures[entry].outputs
@@ -181,9 +183,10 @@ class Recorder:
     def _record(
         self,
         entry: str,
+        split: Split,
         stretch: Stretch,
         symbols: Symbols,
-        inputs: _Transfers | None,
+        inputs: Sequence[Transfer] | None,
         outputs: Outputs | None,
         residence: Residence,
     ) -> Recorded:
@@ -193,19 +196,24 @@ class Recorder:
         """
         program, memory, state = self._variant.programs[entry], self._memory, self._state
         is_first, is_last, blocks = inputs is not None, outputs is not None, stretch.blocks()
-        sources = program.outputs if is_last else [read.buffer for read in stretch.reads]
-        arrays = [((), read.dtype) for read in stretch.reads] if outputs is None else list(outputs)
-        results = [(i, count_bytes(dtype, shape)) for i, (shape, dtype) in zip(sources, arrays, strict=True)]
+        if outputs is None:
+            results = [Transfer(read.buffer, (), read.dtype) for read in stretch.reads]
+        else:
+            specs, shapes = self._manifest.signatures[entry].outputs, [shape for shape, _ in outputs]
+            results = list(transfers_of(specs, split.outputs, shapes, residence.outputs))
+        ends = [(each.buffer, each.nbytes) for each in (*(inputs or ()), *results)]
         updates = [(each.source, state.nbytes(each.state)) for each in program.updates if is_last]
-        footprint = self._footprint(program, blocks, [*(inputs or ()), *results, *updates], symbols)
+        footprint = self._footprint(program, blocks, ends + updates, symbols)
         arenas = footprint.arenas
 
-        staying = residence.outputs if is_last else ()
-        uploads, downloads = _without(inputs or (), residence.inputs), _without(results, staying)
+        fetched = [each for each in results if not each.stays]
+        uploads = [(each.buffer, each.nbytes) for each in inputs or () if not each.stays]
+        downloads = [(each.buffer, each.nbytes) for each in fetched]
         large, lent = set[int](), set[int]()
         if self._borrows and is_first and is_last:
-            large = large_temporaries(program, arenas) - footprint.unlendable
-            lent = lendable(program, footprint.written, arenas, uploads + downloads) - footprint.unlendable
+            large = large_temporaries(program, split, arenas) - footprint.unlendable
+            lent = lendable(program, split, footprint.written, arenas, uploads + downloads)
+            lent -= footprint.unlendable
         fetches_fault = bool(program.faults) and (is_last or bool(stretch.reads))
         flag = [(memory.fault, FAULT_BYTES)] if fetches_fault and memory.fault is not None else []
         try:
@@ -233,13 +241,14 @@ class Recorder:
         in_place = any(
             each.source == each.state for each in program.updates if each.state in footprint.written
         )
-        fetched = zip(_without(arrays, staying), downloads, strict=True)
         return Recorded(
             submissions,
             frozenset(arenas),
             stretch,
             outputs,
-            downloads=tuple((shape, DTYPES[dtype], n, loans.get(i)) for (shape, dtype), (i, n) in fetched),
+            downloads=tuple(
+                (each.shape, DTYPES[each.dtype], each.nbytes, loans.get(each.buffer)) for each in fetched
+            ),
             fetches_fault=fetches_fault,
             writes_state=in_place or bool(updates),
             is_fragile=in_place and (submissions.is_split or not is_last),
@@ -284,7 +293,3 @@ class Recorder:
             self._plans.pop(shapes).first.submissions.close()
         for stretch in [key for key, recorded in self._later.items() if is_stale(recorded)]:
             self._later.pop(stretch).submissions.close()
-
-
-def _without(items: Sequence[_Item], places: Sequence[int]) -> list[_Item]:
-    return [item for place, item in enumerate(items) if place not in places]

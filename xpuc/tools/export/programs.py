@@ -1,12 +1,15 @@
 """An entry point as C functions: one that holds a call to its signature, and one for each variant."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import pairwise
 
 from xpuc.format.dtypes import count_bytes
 from xpuc.format.manifest import (
     Buffer,
     Check,
     Copy,
+    Cut,
     If,
     Instruction,
     Launch,
@@ -14,6 +17,7 @@ from xpuc.format.manifest import (
     Program,
     Read,
     Signature,
+    Split,
     TensorSpec,
     Tree,
     While,
@@ -54,6 +58,12 @@ def _bytes_of(spec: TensorSpec) -> Size:
 
 def _function(head: str, body: Iterable[str]) -> str:
     return f"static int {head} {{\n{syntax.indented(body)}\n}}"
+
+
+def _part_calls(function: str, cuts: Sequence[Cut]) -> Iterator[str]:
+    for place, cut in enumerate(cuts):
+        for buffer, bounds in zip(cut.buffers, pairwise(cut.bounds), strict=False):
+            yield f"TRY({function}(e, {place}, {buffer}, (Part){syntax.row(cut.axis, *bounds)}));"
 
 
 class EntryPoint:
@@ -168,10 +178,9 @@ class ProgramWriter:
     def entry(self, entry: EntryPoint, program: Program) -> str:
         """Its `Program`."""
         self._scope, signature = entry.scope(real_symbols(program.instructions)), entry.signature
-        for index, spec in zip(program.inputs, signature.inputs, strict=True):
-            self._steps.transfer(Code.UPLOAD, index, nbytes=_bytes_of(spec))
-        self._steps.barrier()
         body = [f"{entry.symbols} symbols = {{0}}, *s = &symbols;", f"TRY({entry.bind}(e, s));"]
+        body += self._by_split(program.cases, partial(self._uploads, signature))
+        self._steps.barrier()
         body += [*self._statements(program.instructions), *self._ending(signature, program)]
         name = self._source.unique(f"run_{entry.stem}")
         self._source.parts.append(_function(f"{name}(Executor *e)", body))
@@ -192,6 +201,28 @@ class ProgramWriter:
     def _flush(self) -> list[str]:
         steps, self._steps = self._steps, self._new_steps()
         return [steps.statement(self._scope)] if steps else []
+
+    def _by_split(self, splits: Sequence[Split], write: Callable[[Split], Iterable[str]]) -> list[str]:
+        """The statements for the first that holds. If there is only one, its steps stay in `_steps`."""
+        if not splits[1:]:
+            return list(write(splits[0]))
+        before = self._flush()
+        blocks = [f"{{\n{syntax.indented([*write(each), *self._flush()])}\n}}" for each in splits]
+        tests = [f"if ({self._scope.size(each.condition)}) " for each in splits[:-1]]
+        return [*before, " else ".join(map(str.__add__, [*tests, ""], blocks))]
+
+    def _uploads(self, signature: Signature, split: Split) -> Iterator[str]:
+        self._transfer_whole(Code.UPLOAD, split.inputs, signature.inputs)
+        return _part_calls("upload_part", split.inputs)
+
+    def _downloads(self, signature: Signature, split: Split) -> list[str]:
+        self._transfer_whole(Code.DOWNLOAD, split.outputs, signature.outputs)
+        return []
+
+    def _transfer_whole(self, code: Code, cuts: Sequence[Cut], specs: Sequence[TensorSpec]) -> None:
+        for cut, spec in zip(cuts, specs, strict=True):
+            if not cut.bounds:
+                self._steps.transfer(code, *cut.buffers, nbytes=_bytes_of(spec))
 
     def _statements(self, instructions: Sequence[Instruction]) -> Iterator[str]:
         """The last launches stay in `_steps`."""
@@ -240,11 +271,12 @@ class ProgramWriter:
 
     def _ending(self, signature: Signature, program: Program) -> Iterator[str]:
         """The outputs are read before the state is updated, since either may name a state's old value."""
-        scope, steps = self._scope, self._steps
-        steps.barrier()
-        for place, (index, spec) in enumerate(zip(program.outputs, signature.outputs, strict=True)):
+        scope = self._scope
+        self._steps.barrier()
+        for place, spec in enumerate(signature.outputs):
             yield f"TRY(set_shape(e, {place}, {sizes_argument(list(map(scope.size, spec.shape)))}));"
-            steps.transfer(Code.DOWNLOAD, index, nbytes=_bytes_of(spec))
+        yield from self._by_split(program.cases, partial(self._downloads, signature))
+        steps = self._steps
         updates = [each for each in program.updates if each.source != each.state]
         sources = {each.source for each in updates}
         saved = [each.state for each in updates if program.faults or each.state in sources]
@@ -257,6 +289,10 @@ class ProgramWriter:
             steps.transfer(Code.COPY, source, each.state, nbytes=self._state_bytes[each.state])
         yield from self._flush()
         yield "TRY(submit(e, true));"
+        if any(cut.bounds for split in program.cases for cut in split.outputs):
+            yield from self._by_split(
+                program.cases, lambda split: _part_calls("download_part", split.outputs)
+            )
         for place, tree in enumerate(_numbers_in(signature.result), len(signature.outputs)):
             value = scope.real(tree.size) if tree.kind == "real" else scope.size(tree.size)
             value = f"compare({value}, 0) != 0" if tree.kind == "truth" else value

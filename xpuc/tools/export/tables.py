@@ -10,7 +10,7 @@ import numpy as np
 
 from xpuc.format.artifact import Artifact, gather_weights
 from xpuc.format.dtypes import DTYPES, Array, count_bytes
-from xpuc.format.manifest import MAIN, WEIGHT_PARTS, Buffer, Kernel, Probe, Variant, Weight
+from xpuc.format.manifest import MAIN, READER_FEATURES, Buffer, Kernel, Probe, Variant, Weight
 from xpuc.format.sizes import evaluate_or_zero
 from xpuc.format.spirv import Op, instructions
 from xpuc.format.symbols import smallest_symbols
@@ -182,7 +182,7 @@ class ModelTables:
             "largest_buffer": max(sizes, default=0),
             "memory": sum(sizes[index] for index in variant.entry_buffers()),
             "family": names.index(variant.target) if variant.target in names else syntax.NONE,
-            "feature_count": len(set(variant.features) - {WEIGHT_PARTS}),
+            "feature_count": len(set(variant.features) - READER_FEATURES),
             "vendor_id": (target and target.vendor_id) or 0,
             "has_recent_natives": any(
                 each and not each.xmx_problem("ocloc", self._ocloc) for each in families

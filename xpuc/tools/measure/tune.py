@@ -13,6 +13,7 @@ from xpuc.format.manifest import Copy, Launch, Trial
 from xpuc.runtime.drivers.protocol import Command, DeviceKernel, Upload, timing_error
 from xpuc.runtime.execution.executor import Executor, kernel_source
 from xpuc.runtime.execution.interpreter import Blocks
+from xpuc.runtime.execution.parts import take_apart
 from xpuc.runtime.execution.submissions import Submissions, dispatches, has_groups
 from xpuc.runtime.model import with_executor
 from xpuc.support.errors import XpucError, warn_once
@@ -147,8 +148,9 @@ class _TrialCall:
             return step
 
         blocks = [(list(map(tried, steps)), symbols) for steps, symbols in blocks]
-        places = subject.variant.programs[subject.entry].inputs
-        inputs = [pair for pair in zip(places, subject.arrays, strict=True) if pair[1].nbytes]
+        split = executor.plan(subject.entry, tuple(array.shape for array in subject.arrays)).split
+        parts = zip(split.input_buffers, take_apart(subject.arrays, split.inputs), strict=True)
+        inputs = [(index, array) for index, array in parts if array.nbytes]
         self._inputs = [as_bytes(array) for _, array in inputs]
         self._submissions = Submissions(
             self._device,

@@ -75,9 +75,11 @@ def trace_plan(
         lifetime.last = step
         return lifetime
 
-    for buffer, spec in zip(program.inputs, signature.inputs, strict=True):
-        lifetime = begin(buffer, count_bytes(spec.dtype, [measure(n) for n in spec.shape]), UPLOAD)
-        lifetime.role, lifetime.name = "input", spec.name
+    split = program.split_at(symbols)
+    for cut, spec in zip(split.inputs, signature.inputs, strict=True):
+        for buffer, shape in zip(cut.buffers, cut.shapes(spec.shape), strict=True):
+            lifetime = begin(buffer, count_bytes(spec.dtype, [measure(n) for n in shape]), UPLOAD)
+            lifetime.role, lifetime.name = "input", spec.name
 
     for step, launch in enumerate(program.launches):
         writes = launch.writes if is_exact else ()
@@ -92,7 +94,8 @@ def trace_plan(
     kept: list[tuple[int, Role, str]] = [
         (update.source, "state", variant.buffers[update.state].name) for update in program.updates
     ]
-    kept += [(at, "output", spec.name) for at, spec in zip(program.outputs, signature.outputs, strict=True)]
+    for cut, spec in zip(split.outputs, signature.outputs, strict=True):
+        kept += [(buffer, "output", spec.name) for buffer in cut.buffers]
     for buffer, role, name in kept:
         if buffer in capacities:
             lifetime = use(buffer, len(program.launches))

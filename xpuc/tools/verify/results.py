@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from xpuc.compiler.loading.shape_syntax import Input
 from xpuc.format.artifact import Artifact
 from xpuc.format.dtypes import Array
-from xpuc.format.manifest import DECODE, PREFILL, Program, Signature, Tree
+from xpuc.format.manifest import DECODE, PREFILL, Program, Signature, Split, Tree
 from xpuc.format.sizes import Size, symbols_in
 from xpuc.format.symbols import bind_symbols
 from xpuc.format.weights import RANDOM_STATE
@@ -150,7 +150,7 @@ class Result:
     actual: Array
     expected: Array
     buffer: int | None
-    """Where it is after the last launch. A number that the host makes from the data is in none."""
+    """Where it is after the last launch. A tensor in parts, or a number that the host makes, is in none."""
     is_random: bool
 
 
@@ -210,17 +210,18 @@ class Pair:
             given = count(len(expected) - len(actual) + len(leaves), "result")
             raise _other_signature(f"the model gives {given}, and the artifact {len(leaves)}", signature)
 
-        labels = [*_labels(signature, program)]
+        split = program.split_at(bind_symbols(signature, [array.shape for array in inputs]))
+        labels = [*_labels(signature, split)]
         labels += (_Label(name, "state", buffer) for name, buffer in states.items())
         results = []
         for place, (label, ours, theirs) in enumerate(zip(labels, actual, expected, strict=True)):
-            name, kind, buffer, follows_data = label
-            if follows_data and buffer is None:
+            name, kind, buffer, follows_data, is_tensor = label
+            if follows_data and not is_tensor:
                 ours, theirs = np.asarray(ours), np.asarray(theirs)
             if not _is_alike(ours, theirs, follows_data):
                 problem = f"{name} is {_describe(theirs)} in the model, and {_describe(ours)} in the artifact"
                 raise _other_signature(problem, signature)
-            if buffer is not None or follows_data or kind == "state":
+            if is_tensor or follows_data:
                 results.append(Result(name, kind, ours, theirs, buffer, place in random))
         return results
 
@@ -237,20 +238,23 @@ class _Label(NamedTuple):
     buffer: int | None
     follows_data: bool = False
     """Whether the data decide the tensor's shape, or the value of the number."""
+    is_tensor: bool = True
 
 
-def _labels(signature: Signature, program: Program) -> Iterator[_Label]:
+def _labels(signature: Signature, split: Split) -> Iterator[_Label]:
+    buffers = [None if cut.bounds else cut.buffers[0] for cut in split.outputs]
+
     def follow_data(*sizes: Size) -> bool:
         return any(symbol.name in symbols_in(size) for size in sizes for symbol in signature.data_symbols)
 
     for place, leaf in enumerate(_leaves(signature.result)):
         if leaf.kind == "tensor":
             spec = signature.outputs[leaf.index]
-            yield _Label(spec.name, "output", program.outputs[leaf.index], follow_data(*spec.shape))
+            yield _Label(spec.name, "output", buffers[leaf.index], follow_data(*spec.shape))
         else:
-            yield _Label(f"result {place}", "output", None, follow_data(leaf.size))
+            yield _Label(f"result {place}", "output", None, follow_data(leaf.size), is_tensor=False)
     for written, output in signature.mutations:
-        yield _Label(signature.inputs[written].name, "input", program.outputs[output])
+        yield _Label(signature.inputs[written].name, "input", buffers[output])
 
 
 def _is_alike(ours: Any, theirs: Any, follows_data: bool) -> bool:

@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as F
 import torch.nn.modules.linear_cross_entropy
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from xpuc.compiler.frontend.decompositions.linear_algebra import wide_matmul
 from xpuc.compiler.frontend.decompositions.rules import Rule, aten, composite_rule, is_integral, rule, widen
+from xpuc.ir.shapes import LARGEST_INDEX
 
 _NONE, _MEAN, _SUM = range(3)
 
@@ -64,10 +66,11 @@ def _find(x: Tensor, extremum: Tensor, dim: int, keepdim: bool) -> tuple[Tensor,
     if x.ndim == 0:
         return extremum, x.new_zeros((), dtype=torch.int64)
     extent = x.shape[dim]
-    places = torch.arange(extent, dtype=torch.int32, device=x.device)
+    dtype = torch.int64 if statically_known_true(extent > LARGEST_INDEX) else torch.int32
+    places = torch.arange(extent, dtype=dtype, device=x.device)
     places = places.reshape(extent, *[1] * (x.ndim - 1 - dim % x.ndim))
     found = (x == extremum) | x.isnan() if x.is_floating_point() else x == extremum
-    first = torch.where(found, places, torch.iinfo(torch.int32).max).amin(dim, keepdim).long()
+    first = torch.where(found, places, torch.iinfo(dtype).max).amin(dim, keepdim).long()
     return extremum if keepdim else extremum.squeeze(dim), first
 
 

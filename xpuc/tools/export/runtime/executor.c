@@ -28,6 +28,8 @@ static int undo_updates(Executor *e) {
 
 int submit(Executor *e, bool is_last) {
     TRY(run_stretch(e));
+    /* No sooner, since an input may lie in them. */
+    release_joined(e);
     int32_t fault;
     memcpy(&fault, e->memory[e->outbox].host, sizeof fault);
     TRY(begin_stretch(e));
@@ -134,6 +136,8 @@ void stop_executor(Executor *e) {
             release_buffer(e, i);
         e->info.driver->close(e->device);
     }
+    release_joined(e);
+    free(e->joined.items);
     free(e->memory);
     free(e->inputs);
     free(e->results);
@@ -160,7 +164,7 @@ int call_entry(Executor *e, const Entry *entry, const Program *program, const DL
         TRY(fill_buffer(e, e->variant->fault));
     e->may_hold_fault = false;
     e->entry = entry;
-    e->has_staged_inputs = false;
+    e->has_staged_inputs = e->has_uploaded_parts = false;
     TRY(begin_program(e, program));
     TRY(take_inputs(e, inputs));
     int status = program->run(e);

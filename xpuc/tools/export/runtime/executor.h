@@ -16,6 +16,8 @@ typedef struct {
     char *data;
     int64_t shape[MOST_AXES], strides[MOST_AXES];
     Size nbytes, offset;
+    /* It lies in parts on the device, which are copied one at a time, and not with the stretch. */
+    bool is_in_parts;
     /* The element of a result that the host computes. */
     union {
         int64_t integer;
@@ -58,7 +60,9 @@ struct Executor {
     const Program *program;
     const Entry *entry;
     Tensor *inputs, *results;
-    bool has_staged_inputs;
+    bool has_staged_inputs, has_uploaded_parts;
+    /* A Memory from `malloc` for each of the last call's results that came in parts. */
+    List joined;
     /* The program's address. Then for each list of steps: its offset, the number of its values, and those. */
     List stretch;
     Size stretch_steps;
@@ -89,6 +93,7 @@ int grow_buffer(Executor *executor, int index, Size nbytes, bool keeps_contents)
 int fill_buffer(Executor *executor, int index);
 
 /* recorder.c */
+int check_allocation(const Executor *executor, Size nbytes);
 int run_stretch(Executor *executor);
 int run_copy(Executor *executor, Memory source, Memory destination, Size nbytes, Size destination_offset);
 void forget_recordings(Executor *executor);
@@ -97,4 +102,5 @@ void forget_recordings(Executor *executor);
 int take_inputs(Executor *executor, const DLTensor *inputs);
 /* Copies them to the inbox, unless this call has done so. */
 void stage_inputs(Executor *executor);
+void release_joined(Executor *executor);
 void give_results(Executor *executor, DLTensor *results);

@@ -32,6 +32,16 @@ int refuse_shape(const Executor *e, int input, const char *detail);
 int check_layout(const Executor *e, int input, Size offset, size_t rank, const Size *strides);
 int set_shape(Executor *e, int result, size_t rank, const Size *shape);
 
+/* The elements of an input or a result from `start` up to `stop` along one axis. */
+typedef struct {
+    int axis;
+    Size start, stop;
+} Part;
+
+/* Before the first stretch, and after the last. The parts of a tensor come in their order. */
+int upload_part(Executor *e, int input, int buffer, Part part);
+int download_part(Executor *e, int result, int buffer, Part part);
+
 /* Arithmetic never wraps. A result without a value is noted in the executor, and this then fails. */
 int check_defined(const Executor *e);
 

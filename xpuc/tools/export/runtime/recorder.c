@@ -32,13 +32,18 @@ static Size size_at(const Draft *draft, Word word) {
                                     : word;
 }
 
-static int need(Draft *draft, int buffer, Size nbytes) {
-    const Executor *e = draft->executor;
-    if (buffer < e->inbox && nbytes > e->info.max_allocation)
+int check_allocation(const Executor *e, Size nbytes) {
+    if (nbytes > e->info.max_allocation)
         return fail(BAD_ARGUMENT,
                     "the inputs are too large: a tensor would take %lld bytes, and the device allows "
                     "%lld\nhint: split them over several calls",
                     nbytes, e->info.max_allocation);
+    return OK;
+}
+
+static int need(Draft *draft, int buffer, Size nbytes) {
+    if (buffer < draft->executor->inbox)
+        TRY(check_allocation(draft->executor, nbytes));
     draft->needs[buffer] = larger(draft->needs[buffer], larger(nbytes, 0));
     return OK;
 }
@@ -161,13 +166,13 @@ static int draft_stretch(Draft *draft) {
 }
 
 static int make_room(Executor *e, const Size *needs) {
-    /* Before a call's first stretch no arena holds anything. Inputs may lie where the last results do. */
-    bool is_first = !e->has_staged_inputs;
+    /* Before a call's first stretch arenas hold only parts. Inputs may lie where the last results do. */
+    bool keeps_contents = e->has_staged_inputs || e->has_uploaded_parts;
     TRY(grow_buffer(e, e->inbox, needs[e->inbox], false));
     stage_inputs(e);
     for (int i = 0; i < e->inbox; i++)
         if (needs[i] >= 0 && e->variant->buffers[i].kind == ARENA)
-            TRY(grow_buffer(e, i, needs[i], !is_first));
+            TRY(grow_buffer(e, i, needs[i], keeps_contents));
         else if (needs[i] > e->memory[i].nbytes)
             return fail(BAD_DATA, "the model is damaged: %lld bytes do not fit buffer %d", needs[i], i);
     return grow_buffer(e, e->outbox, needs[e->outbox], false);

@@ -1,4 +1,5 @@
 /* A call's inputs and results: checking them, and copying them between the caller and the library. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "program.h"
@@ -22,6 +23,7 @@ int refuse_shape(const Executor *e, int input, const char *detail) {
 static bool lay_out(Executor *e, const TensorSpec *spec, Tensor *tensor) {
     Size elements = 1;
     bool is_empty = false;
+    tensor->is_in_parts = false;
     for (int axis = spec->rank; axis--;) {
         if (tensor->shape[axis] < 0)
             return false;
@@ -81,13 +83,17 @@ static bool overlap(Reach a, Reach b) {
     return a.start < b.end && b.start < a.end;
 }
 
+static Reach reach_of_memory(const Memory *memory) {
+    return (Reach){(uintptr_t)memory->host, (uintptr_t)memory->host + (uintptr_t)memory->nbytes};
+}
+
 /* The model was traced with separate inputs, so one would not see a write to another. */
 static int check_writable(const Executor *e, int place) {
     const TensorSpec *specs = e->entry->inputs;
-    const Memory *outbox = &e->memory[e->outbox];
     Reach own = reach_of(&specs[place], &e->inputs[place]);
-    bool is_shared =
-        overlap(own, (Reach){(uintptr_t)outbox->host, (uintptr_t)outbox->host + (uintptr_t)outbox->nbytes});
+    bool is_shared = overlap(own, reach_of_memory(&e->memory[e->outbox]));
+    for (size_t i = 0; i < e->joined.count; i++)
+        is_shared |= overlap(own, reach_of_memory((Memory *)e->joined.items + i));
     for (int other = 0; other < e->entry->input_count; other++)
         is_shared |= other != place && overlap(own, reach_of(&specs[other], &e->inputs[other]));
     if (is_shared)
@@ -155,10 +161,65 @@ static void copy_tensor(const TensorSpec *spec, const Tensor *tensor, char *dens
 void stage_inputs(Executor *e) {
     Size offset = 0;
     for (int i = 0; !e->has_staged_inputs && i < e->entry->input_count; i++) {
+        if (e->inputs[i].is_in_parts)
+            continue;
         copy_tensor(&e->entry->inputs[i], &e->inputs[i], e->memory[e->inbox].host + offset, true);
         offset += align_size(e->inputs[i].nbytes);
     }
     e->has_staged_inputs = true;
+}
+
+static Tensor view_of_part(const TensorSpec *spec, Tensor tensor, Part part) {
+    tensor.nbytes = tensor.nbytes / tensor.shape[part.axis] * (part.stop - part.start);
+    tensor.shape[part.axis] = part.stop - part.start;
+    if (tensor.nbytes)
+        tensor.data += part.start * tensor.strides[part.axis] * (spec->dtype.bits / 8);
+    return tensor;
+}
+
+/* Straight to or from its buffer if the host can reach that, and else through the inbox. */
+static int copy_part(Executor *e, const TensorSpec *spec, const Tensor *part, int buffer, bool is_upload) {
+    const Memory *own = &e->memory[buffer], *inbox = &e->memory[e->inbox];
+    if (part->nbytes > own->nbytes)
+        return fail(BAD_DATA, "the model is damaged: %lld bytes do not fit buffer %d", part->nbytes, buffer);
+    if (own->host || !part->nbytes) {
+        copy_tensor(spec, part, own->host, is_upload);
+        return OK;
+    }
+    TRY(grow_buffer(e, e->inbox, part->nbytes, false));
+    if (!is_upload)
+        TRY(run_copy(e, *own, *inbox, part->nbytes, 0));
+    copy_tensor(spec, part, inbox->host, is_upload);
+    return is_upload ? run_copy(e, *inbox, *own, part->nbytes, 0) : OK;
+}
+
+int upload_part(Executor *e, int place, int buffer, Part part) {
+    const TensorSpec *spec = &e->entry->inputs[place];
+    Tensor view = view_of_part(spec, e->inputs[place], part);
+    e->inputs[place].is_in_parts = e->has_uploaded_parts = true;
+    TRY(check_allocation(e, view.nbytes));
+    TRY(grow_buffer(e, buffer, view.nbytes, false));
+    return copy_part(e, spec, &view, buffer, true);
+}
+
+int download_part(Executor *e, int place, int buffer, Part part) {
+    const TensorSpec *spec = &e->entry->results[place];
+    Tensor *result = &e->results[place];
+    if (!result->is_in_parts) {
+        TRY(APPEND(&e->joined, Memory, .nbytes = result->nbytes + ALIGNMENT));
+        Memory *room = (Memory *)e->joined.items + e->joined.count - 1;
+        if (!(room->host = malloc((size_t)room->nbytes)))
+            return lack_memory();
+        result->data = room->host + (ALIGNMENT - (uintptr_t)room->host % ALIGNMENT);
+        result->is_in_parts = true;
+    }
+    Tensor view = view_of_part(spec, *result, part);
+    return copy_part(e, spec, &view, buffer, false);
+}
+
+void release_joined(Executor *e) {
+    while (e->joined.count)
+        free(((Memory *)e->joined.items)[--e->joined.count].host);
 }
 
 int set_shape(Executor *e, int place, size_t rank, const Size *shape) {
@@ -180,8 +241,12 @@ void give_results(Executor *e, DLTensor *results) {
     char *next = e->memory[e->outbox].host + ALIGNMENT;
     for (int i = 0; i < entry->result_count; i++) {
         Tensor *result = &e->results[i];
-        result->data = i < entry->tensor_count ? next : (char *)&result->number;
-        next += i < entry->tensor_count ? align_size(result->nbytes) : 0;
+        if (i >= entry->tensor_count) {
+            result->data = (char *)&result->number;
+        } else if (!result->is_in_parts) {
+            result->data = next;
+            next += align_size(result->nbytes);
+        }
         results[i] = (DLTensor){result->data,
                                 {kDLCPU, 0},
                                 entry->results[i].rank,

@@ -1,30 +1,27 @@
-"""A tensor that is too large for one allocation, or for 32-bit indices, is cut into parts along an axis."""
+"""Where tensors that are too large are cut, and how the ops on them become tiles."""
 
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NoReturn
 
 import msgspec
 from torch_mlir import ir
 
 from xpuc.format.manifest import Part
-from xpuc.ir.dialect import CHECKS, INLINE, TILE, ValueAttributes
+from xpuc.ir.dialect import INLINE, PARTS, TILE, ValueAttributes
 from xpuc.ir.element_types import widened_by
-from xpuc.ir.expr import Expr, ceil_div, is_nonnegative
-from xpuc.ir.functions import Function, programs
-from xpuc.ir.host_ops import Check, host_op
-from xpuc.ir.ops import element_bytes, erase_unused, is_tensor, producer, walk
-from xpuc.ir.parts import Parts, make_concat, make_lookup, make_range, make_window
-from xpuc.ir.requirements import SMALLER_PIECES, TOO_MANY, Requirements, indexed_results, is_beyond_indices
+from xpuc.ir.expr import Expr, ceil_div
+from xpuc.ir.functions import Function
+from xpuc.ir.limits import Limits
+from xpuc.ir.ops import data_of, is_tensor, producer, walk
+from xpuc.ir.parts import Parts, make_concat, make_range, make_window
+from xpuc.ir.requirements import indexed_results
 from xpuc.ir.root_ops import ATTENTION
-from xpuc.ir.shapes import LARGEST_INDEX, Shapes
 from xpuc.ir.tiling import Loop, loops_of, with_extent
-from xpuc.ir.verifier import GENERICS, RESOLVED_SHAPES, TENSORS_ONLY, UNFUSED
 from xpuc.ir.views import is_view
-from xpuc.passes.base import Pass
 from xpuc.passes.fusion.roots import find_roots
 from xpuc.support.errors import XpucError
-from xpuc.targets.profiles import Target
 
 _MOST_PARTS = 64
 """A kernel that looks up in a table takes all of its parts, each with its scales, as arguments."""
@@ -34,39 +31,14 @@ _WIDEST_PANEL = 16
 
 
 @dataclass(frozen=True)
-class SplitTensors(Pass):
-    """Weights and state that are too large become an argument for each part, marked `xpuc.part`.
-
-    An op is cut into tiles if its result is too large, or if it reads a tensor in parts. That goes on up
-    to a reduction whose result fits. What is too large only in some calls is left to the host's checks.
-    """
-
-    name = "split-tensors"
-    needs = (GENERICS, RESOLVED_SHAPES, UNFUSED, TENSORS_ONLY)
-    target: Target
-
-    def apply(self, module: ir.Module) -> None:
-        found, splitter = programs(module), _Splitter(Shapes(module), self.target.max_allocation)
-        large = [program for program in found if splitter.has_large_tensors(program)]
-        stored = [splitter.stored_in(program) for program in large]
-        cuts = splitter.argument_cuts(large)
-        changed = [each for each, own in zip(large, stored, strict=True) if splitter.run(each, own, cuts)]
-        for program in changed:
-            _clean(program, cuts)
-        shapes = Shapes(module)
-        for program in changed:
-            _check_counts(program, shapes)
-
-
-@dataclass(frozen=True)
 class _Cut:
     axis: int
     bounds: Sequence[int]
 
 
-class _Splitter:
-    def __init__(self, shapes: Shapes, limit: int) -> None:
-        self.shapes, self.limit = shapes, limit
+class Splitter:
+    def __init__(self, limits: Limits) -> None:
+        self.limits, self.shapes = limits, limits.shapes
         self._ranges: dict[tuple[ir.Value, int, int, int], ir.Value] = {}
 
     # What is too large.
@@ -74,18 +46,7 @@ class _Splitter:
     def has_large_tensors(self, program: Function) -> bool:
         """A quick test, which lets through all that might need splitting."""
         values = [*program.arguments, *(result for op in program.operations for result in op.results)]
-        return any(self._share(each, self.shapes.count(each).samples[0]) > 0.5 for each in values)
-
-    def _share(self, value: ir.Value, count: float) -> float:
-        """Of what one part may hold."""
-        return (
-            max(count * element_bytes(value) / self.limit, count / LARGEST_INDEX) if is_tensor(value) else 0
-        )
-
-    def _overflows(self, value: ir.Value, count: Expr | None = None) -> bool:
-        """Whether no call could store it."""
-        count = count or self.shapes.count(value)
-        return is_beyond_indices(count) or is_nonnegative(count * element_bytes(value) - self.limit - 1)
+        return any(self.limits.share(each, self.shapes.count(each).samples[0]) > 0.5 for each in values)
 
     def stored_in(self, program: Function) -> dict[ir.Value, Expr]:
         """The values that will need a buffer, with the elements in it."""
@@ -110,7 +71,7 @@ class _Splitter:
             return False
         if self._reduces(user) or self.shapes.count(result := user.results[0]) != self.shapes.count(value):
             return False
-        return not self._overflows(result) if result in roots else self._is_narrowed(result, roots)
+        return not self.limits.overflows(result) if result in roots else self._is_narrowed(result, roots)
 
     def _shows_weight(self, value: ir.Value, program: Function) -> bool:
         """If so, `hoist` gives a GEMM a packed copy of it."""
@@ -124,40 +85,56 @@ class _Splitter:
 
     # Where to cut.
 
-    def argument_cuts(self, found: Sequence[Function]) -> dict[str, _Cut]:
+    def weight_cuts(self, found: Sequence[Function]) -> dict[str, _Cut]:
         """By name. All entry points get the same parts, since they share the buffers."""
         arguments: dict[str, list[ir.Value]] = {}
         for program in found:
             for argument, name in (program.weights | program.states).items():
-                if self._overflows(argument):
+                if self.limits.overflows(argument):
                     arguments.setdefault(name, []).append(argument)
-        return {name: self._argument_cut(name, values) for name, values in arguments.items()}
+        hint = "make it smaller, with a narrower precision, quantize or a shorter cache, or make it several"
+        return {
+            name: self._cut(values) or self._refuse(f"the weight {name!r}", values[0], hint)
+            for name, values in arguments.items()
+        }
 
-    def _argument_cut(self, name: str, values: Sequence[ir.Value]) -> _Cut:
+    def _call_cut(self, what: str, value: ir.Value) -> _Cut | None:
+        """For an input or a result. If it has none and only some calls need one, the host refuses those."""
+        if not self.limits.overflows(value):
+            return None
+        if (parts := Parts.of(value)) and not any(map(self.limits.overflows, parts.pieces)):
+            return _Cut(parts.axis, sorted(set(parts.bounds)))
+        if (cut := self._cut([value])) or self.limits.symbols:
+            return cut
+        self._refuse(what, value, "make it several tensors, or use a smaller batch or a narrower dtype")
+
+    def _refuse(self, what: str, value: ir.Value, hint: str) -> NoReturn:
+        raise XpucError(
+            f"{what}, of shape {list(self.shapes.of(value))}, cannot be cut along one static axis into "
+            f"{_MOST_PARTS} parts of {self.limits.allocation:,} bytes and 2**31 - 1 elements",
+            hint,
+        )
+
+    def _cut(self, values: Sequence[ir.Value]) -> _Cut | None:
+        """`values` are one tensor, as several programs have it."""
         first = values[0]
         cuts = [
             _Cut(axis, bounds)
             for axis, extent in enumerate(first.type.shape)
-            if (bounds := self._bounds(first, extent))
+            if extent > 0 and (bounds := self._bounds(first, extent))
         ]
-        if not cuts:
-            raise XpucError(
-                f"the weight {name!r}, of shape {first.type.shape}, cannot be cut along one axis into "
-                f"{_MOST_PARTS} parts of {self.limit:,} bytes and 2**31 - 1 elements",
-                "make it smaller, with a narrower precision, quantize or a shorter cache, or make it several",
-            )
 
         def drawbacks(cut: _Cut) -> tuple[bool, bool]:
             is_padded = first.type.rank == 2 and cut.bounds[1] < _WIDEST_PANEL
             return not all(self._is_followed(each, cut.axis, set()) for each in values), is_padded
 
-        return min(cuts, key=drawbacks)
+        return min(cuts, key=drawbacks, default=None)
 
     def _bounds(self, value: ir.Value, steps: int) -> list[int] | None:
         """Parts suit the largest call if they can, and take half an allocation, which leaves room to pad."""
         count = self.shapes.count(value)
         for elements, room in itertools.product((count.interval[1], count.samples[0]), (2, 1)):
-            longest = int(steps / max(self._share(value, elements) * room, 1))
+            longest = int(steps / max(self.limits.share(value, elements) * room, 1))
             if 0 < longest < steps:
                 alignment = min(_ALIGNMENT, 1 << longest.bit_length() - 1)
                 parts = -(-steps // (longest - longest % alignment))
@@ -210,9 +187,9 @@ class _Splitter:
     # Cutting.
 
     def run(self, program: Function, stored: dict[ir.Value, Expr], cuts: dict[str, _Cut]) -> bool:
-        """Whether anything was too large. What it replaces is left for `_clean`."""
+        """Whether anything was too large. What it replaces is left in the program."""
         ops, before = program.operations, len(program.body.operations)
-        is_beyond = any(is_beyond_indices(self.shapes.count(each)) for op in ops for each in op.results)
+        is_beyond = any(self.limits.is_beyond_indices(each) for op in ops for each in op.results)
         for argument, attributes in program.takes.items():
             if cut := cuts.get(attributes.weight or attributes.state or ""):
                 self._split_argument(program, argument, attributes, cut)
@@ -223,7 +200,23 @@ class _Splitter:
                 if old != new:
                     old.replace_all_uses_with(new)
         self._split_results(program, cuts)
-        return is_beyond or len(program.body.operations) > before
+        return is_beyond or any(map(PARTS.is_on, ops)) or len(program.body.operations) > before
+
+    def split_inputs(self, program: Function) -> None:
+        """New arguments come last. So all inputs are made anew, which keeps them in the signature's order."""
+        inputs = {value: each for value, each in program.takes.items() if each.input is not None}
+        cuts = {value: self._call_cut(f"the input {each.input!r}", value) for value, each in inputs.items()}
+        if not any(cuts.values()):
+            return
+        for value, attributes in inputs.items():
+            if cut := cuts[value]:
+                self._split_argument(program, value, attributes, cut)
+            else:
+                value.replace_all_uses_with(program.add_argument(value.type, attributes))
+        for place in reversed([value.arg_number for value in inputs]):
+            program.body.erase_argument(place)
+            del program.argument_attributes[place]
+        program.commit()
 
     def _split_argument(
         self, program: Function, argument: ir.Value, attributes: ValueAttributes, cut: _Cut
@@ -238,28 +231,31 @@ class _Splitter:
 
     def _split_results(self, program: Function, cuts: dict[str, _Cut]) -> None:
         returns = []
-        for value, attributes in program.returns:
-            if not (cut := cuts.get(attributes.state or "")):
+        for place, (value, attributes) in enumerate(program.returns):
+            cut = cuts.get(attributes.state) if attributes.state else self._call_cut(f"result {place}", value)
+            if cut is None:
                 returns.append((value, attributes))
                 continue
             for part, own in _part_attributes(attributes, cut):
                 with program.end, value.location:
                     window = make_window(value, cut.axis, part.start, part.stop, self._range)
-                returns.append((window, ValueAttributes(state=own.state)))
+                returns.append((window, ValueAttributes(state=own.state) if own.state else own))
         if len(returns) > len(program.results):
             program.set_results([value for value, _ in returns], [each for _, each in returns])
 
     def _tiled(self, op: ir.Operation, stored: Sequence[Expr | None]) -> list[ir.Value]:
         """What stands for its results. `stored` has the elements of those that need a buffer."""
         indexed = indexed_results(op, self.shapes)
-        oversized = (
+        oversized = [
             result
             for result, count in zip(op.results, stored, strict=True)
-            if (count and self._overflows(result, count))
-            or (result in indexed and is_beyond_indices(self.shapes.count(result)))
-        )
+            if (count and self.limits.overflows(result, count))
+            or (result in indexed and self.limits.is_beyond_indices(result))
+        ]
         for_results = (tiles for result in oversized for tiles in self._tiles_for_result(op, result))
         if not (chosen := next(itertools.chain(self._tiles_for_operands(op), for_results), None)):
+            if op.name == "tensor.concat" and op.result.type.shape[data_of(op, "dim", int)] > 0 and oversized:
+                PARTS.set(op, True)  # Its pieces are the only parts that it can have.
             return list(op.results)
 
         loop, bounds = chosen
@@ -272,7 +268,7 @@ class _Splitter:
             tiles.append(self._tiled(tile, counts))
         if not loop.results:
             return tiles[-1]
-        fits = all(self._share(each, self.shapes.count(each).interval[1]) <= 1 for each in op.results)
+        fits = all(self.limits.share(each, self.shapes.count(each).interval[1]) <= 1 for each in op.results)
         in_parts = not (self._reduces(op) and fits)
         return [
             make_concat(pieces, span.axis, in_parts=in_parts)
@@ -282,7 +278,7 @@ class _Splitter:
     def _range(self, value: ir.Value, axis: int, start: int, stop: int) -> ir.Value:
         """What is too large is computed for each range, since fusion would store it for several readers."""
         key, op = (value, axis, start, stop), producer(value)
-        if key not in self._ranges and op is not None and self._overflows(value):
+        if key not in self._ranges and op is not None and self.limits.overflows(value):
             for loop in (each for each in loops_of(op, self.shapes) if each.results):
                 span = loop.results[value.result_number]
                 steps = start // span.scale, -(-stop // span.scale)
@@ -318,41 +314,11 @@ class _Splitter:
 
 def _part_attributes(whole: ValueAttributes, cut: _Cut) -> Iterator[tuple[Part, ValueAttributes]]:
     """A part goes by a name that none of PyTorch's can be, so later passes take it for a whole tensor."""
-    name = whole.weight or whole.state or ""
+    name = whole.weight or whole.state or whole.input or ""
     for start, stop in itertools.pairwise(cut.bounds):
         part, own = Part(cut.axis, start, stop), f"{name}..{start}"
         renamed = msgspec.structs.replace(whole, weight=whole.weight and own, state=whole.state and own)
         renamed.part = name, part
+        if whole.shape:
+            renamed.shape = (*whole.shape[: cut.axis], stop - start, *whole.shape[cut.axis + 1 :])
         yield part, renamed
-
-
-def _clean(program: Function, cuts: dict[str, _Cut]) -> None:
-    """Lookups choose among the parts, and what was replaced goes, with the checks of its elements."""
-    erase_unused(program.body)
-    for op in walk(program.op):
-        if op.name == "tensor.extract" and Parts.of(op.operands[0]):
-            with ir.InsertionPoint(op), op.location:
-                op.result.replace_all_uses_with(make_lookup(op.operands[0], list(op.operands)[1:]))
-            op.erase()
-        elif isinstance(check := host_op(op), Check) and check.message.endswith(TOO_MANY):
-            op.erase()
-    erase_unused(program.body)
-    for place, attributes in reversed(list(enumerate(program.argument_attributes))):
-        if (attributes.weight or attributes.state) in cuts:
-            program.body.erase_argument(place)
-            del program.argument_attributes[place]
-    program.commit()
-    CHECKS.set(
-        program.op, tuple(each for each in CHECKS.get(program.op, ()) if not each[1].endswith(TOO_MANY))
-    )
-
-
-def _check_counts(program: Function, shapes: Shapes) -> None:
-    """A tensor that no call could store is never counted through if it is in parts, but each axis is."""
-    requirements = Requirements(program, shapes, SMALLER_PIECES)
-    for op, scope in requirements.scopes.items():
-        for result in indexed_results(op, shapes):
-            count = shapes.count(result)
-            for each in shapes.of(result) if Parts.of(result) and is_beyond_indices(count) else [count]:
-                requirements.add(op, scope, LARGEST_INDEX - each, TOO_MANY)
-    requirements.commit()

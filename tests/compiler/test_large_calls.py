@@ -1,0 +1,174 @@
+"""Inputs and results beyond one allocation, calls that outgrow it, and axes beyond 32 bits."""
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+import xpuc
+from tests.compiler.test_limits import LIMIT, assert_fits, assert_splits
+from tests.helpers.archives import set_in_manifest
+from tests.helpers.c_twins import compared, twinning
+from tests.helpers.eager import TARGETS, assert_matches_eager, compile_checked, load
+from tests.pipelines.language import families
+
+
+def axes_of(cuts):
+    return [cut.axis if cut.bounds else None for cut in cuts]
+
+
+def mixed(scale, x, w, rows):
+    x.add_(1)
+    return (x * scale).T, x @ w, rows @ x, x[rows.argmax(1)], x
+
+
+def mixed_inputs():
+    return torch.randn(48), torch.randn(600, 48), torch.randn(48, 5), torch.randn(3, 600)
+
+
+def test_inputs_and_results_in_parts_stay_one_array(tmp_path):
+    inputs = mixed_inputs()
+    strided = (inputs[0], torch.randn(48, 1200).T[::2], *inputs[2:])
+    artifact = assert_splits(mixed, *inputs, further_inputs=[strided])
+    (variant,) = artifact.manifest.variants
+    (split,) = variant.programs["main"].splits
+    assert axes_of(split.inputs) == [None, 0, None, None]
+    assert axes_of(split.outputs) == [1, None, None, None, 0, 0]
+    # By this an earlier reader skips the variant.
+    assert "splits" in variant.features
+
+    with load(artifact, "cpu") as run:
+        kept = run.entry(on_device=[2])(*inputs)
+        torch.testing.assert_close(
+            torch.from_numpy(kept[2].numpy()), inputs[3] @ inputs[1], atol=1e-4, rtol=1e-4
+        )
+        with pytest.raises(xpuc.XpucError, match=r"'output0' is in parts.*DeviceTensor"):
+            run.entry(on_device=True)(*inputs)
+
+    for field, value in ("axis", 2), ("bounds.0", 1), ("bounds.1", 0), ("bounds.1", 601), ("buffers", [0]):
+        artifact.save(tmp_path / "damaged.xpu")
+        set_in_manifest(
+            tmp_path / "damaged.xpu", f"variants.0.programs.main.splits.0.inputs.1.{field}", value
+        )
+        with pytest.raises(xpuc.XpucError, match="do not make it up"):
+            xpuc.Artifact.load(tmp_path / "damaged.xpu")
+
+
+class Logits(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(50, 8), nn.Linear(8, 700)
+
+    def forward(self, ids):
+        hidden = self.table(ids).cumsum(1)
+        return hidden, self.head(hidden).log_softmax(-1)
+
+
+def ids_of(*shape):
+    return torch.randint(50, shape)
+
+
+def bounded(most):
+    return ({0: Dim("batch", max=3), 1: Dim("tokens", max=most)},)
+
+
+def kernels_of(artifact, launches):
+    kernels = artifact.manifest.variants[0].kernels
+    return [
+        (bytes(artifact.modules[kernels[each.kernel].module]), each.groups, each.barrier) for each in launches
+    ]
+
+
+def test_only_the_calls_that_need_it_run_in_parts():
+    # 23 rows of logits fit, and 24 do not.
+    model, calls = Logits(), [(ids_of(*shape),) for shape in ((3, 40), (1, 23), (1, 24), (2, 2))]
+    options = {"targets": ["cpu"], "dynamic_shapes": bounded(40)}
+    artifact = assert_matches_eager(
+        model, ids_of(2, 5), further_inputs=calls, max_allocation=LIMIT, **options
+    )
+    program = artifact.manifest.variants[0].programs["main"]
+    assert [axes_of(program.split_at({"batch": 1, "tokens": n}).outputs) for n in (23, 24)] == [
+        [None, None],
+        [None, 2],
+    ]
+    whole = compile_checked(model, ids_of(2, 5), **options)
+    (branch,), plain = program.instructions, whole.manifest.variants[0].programs["main"]
+    assert kernels_of(artifact, branch.then) == kernels_of(whole, plain.instructions)
+    assert artifact.manifest.signatures == whole.manifest.signatures
+    with load(artifact, "cpu") as run:
+        for ids in ids_of(2, 2), ids_of(3, 40):
+            with pytest.raises(xpuc.XpucError, match=r"aten\.embedding.*out of range"):
+                run(ids + 50)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("most", [None, 2**24], ids=["absent", "generous"])
+def test_bounds_that_no_device_could_reach_change_nothing(most, tmp_path):
+    model = Logits()
+    for name, limit in ("a", None), ("b", LIMIT):
+        options = {"targets": ["cpu"], "dynamic_shapes": bounded(most), "max_allocation": limit}
+        (artifact := xpuc.compile(model, (ids_of(2, 5),), **options)).save(tmp_path / name)
+    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
+    assert artifact.manifest.variants[0].programs["main"].is_straight
+
+
+def rows(n):
+    return torch.randn(n, 64)
+
+
+def attention(x):
+    heads = x.view(-1, 8, 8).transpose(0, 1)
+    return ((heads @ heads.mT).softmax(-1) @ heads).sum(0)
+
+
+def selected(x):
+    chosen = torch.cond(x.sum() > 0, lambda x: x.amax(1), lambda x: x.amin(1), (x,))
+    return chosen[chosen.abs() > 2], x.tanh()
+
+
+CALLS = {
+    "an input": (lambda x: (x.sum(0), x.argmax(1), x @ x[:5].T), 1000),
+    "an intermediate": (attention, 100),
+    "a written input": (lambda x: x.mul_(2).flip(0), 1000),
+    "branches and sizes from data": (selected, 1000),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CALLS)
+def test_larger_calls_through_every_driver_and_in_c(name):
+    (function, most), before = CALLS[name], compared.total()
+    calls = [(rows(most).abs(),), (-rows(most - 1).abs(),), (rows(7),)]
+    shapes = [{0: Dim("n", min=6, max=most)}]
+    with twinning():
+        artifact = assert_splits(
+            function, rows(9), targets=TARGETS, dynamic_shapes=shapes, further_inputs=calls, tolerance=1e-4
+        )
+    assert compared.total() == before + 10
+    assert_fits(artifact, n=most)
+
+
+@pytest.mark.slow
+def test_parts_through_every_driver_and_in_c():
+    inputs, before = mixed_inputs(), compared.total()
+    strided = (inputs[0], torch.randn(48, 1200).T[::2], *inputs[2:])
+    with twinning():
+        assert_splits(mixed, *inputs, targets=TARGETS, further_inputs=[strided])
+    assert compared.total() == before + 6
+
+
+@pytest.mark.slow
+def test_all_logits_of_a_language_model():
+    class AllLogits(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = families.build(
+                "llama", hidden_size=64, num_hidden_layers=1, tie_word_embeddings=True
+            )
+
+        def forward(self, ids):
+            return self.model(ids, use_cache=False).logits
+
+    calls = [(ids_of(3, 40),), (ids_of(2, 39),)]
+    artifact = assert_splits(AllLogits(), ids_of(2, 5), dynamic_shapes=bounded(40), further_inputs=calls)
+    assert_fits(artifact, batch=3, tokens=40)
