@@ -102,8 +102,9 @@ def _copy(program: Function, module: ir.Module) -> Function:
 
 
 def _link(program: Function, copy: Function) -> None:
-    """What the program's checks would have refused as too many elements goes to the copy, if that was cut."""
-    if len(copy.operations) <= len(program.operations):
+    """What the program's checks would have refused as too many elements goes to the copy, unless it is alike."""
+    own, others = ((len(each.arguments), len(each.operations), len(each.results)) for each in (program, copy))
+    if own == others:
         copy.op.erase()
         return
     counts = tuple(slack for slack, message in CHECKS.get(program.op, ()) if message.endswith(TOO_MANY))
