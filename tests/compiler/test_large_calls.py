@@ -1,5 +1,9 @@
 """Inputs and results beyond one allocation, calls that outgrow it, and axes beyond 32 bits."""
 
+import subprocess
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -7,6 +11,7 @@ from torch.export import Dim
 
 import xpuc
 from tests.compiler.test_limits import LIMIT, assert_fits, assert_splits
+from tests.helpers import c_export, level_zero
 from tests.helpers.archives import set_in_manifest
 from tests.helpers.c_twins import compared, twinning
 from tests.helpers.eager import TARGETS, assert_matches_eager, compile_checked, load
@@ -172,3 +177,114 @@ def test_all_logits_of_a_language_model():
     calls = [(ids_of(3, 40),), (ids_of(2, 39),)]
     artifact = assert_splits(AllLogits(), ids_of(2, 5), dynamic_shapes=bounded(40), further_inputs=calls)
     assert_fits(artifact, batch=3, tokens=40)
+
+
+class Doubling(nn.Module):
+    def forward(self, x):
+        return x * 2, x.sum(1)
+
+
+@pytest.fixture(scope="module")
+def doubling():
+    shapes = ({0: Dim("n", max=1000)},)
+    return xpuc.compile(
+        Doubling(), (rows(9),), dynamic_shapes=shapes, targets=TARGETS[:2], max_allocation=LIMIT
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", "xpu"])
+def test_sanitizers_find_nothing_in_calls_with_parts(doubling, device, tmp_path):
+    doubling.save(tmp_path / "doubling.xpu")
+    folder, source = (
+        c_export.Library(tmp_path / "doubling.xpu").folder,
+        Path(__file__).with_name("large_calls.c"),
+    )
+    program = c_export.link(folder, "doubling", folder / "program", source, flags=c_export.SANITIZED)
+    # The drivers keep memory until the process ends, so the program counts the heap's bytes itself.
+    environment = level_zero.environment() | {"ASAN_OPTIONS": "detect_leaks=0"}
+    done = subprocess.run([program, folder, device], env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", ["1000x64", "n:..1000x64"])
+def test_the_commands_take_parts(cli, shape):
+    torch.save(Doubling(), "model.pt")
+    np.save("x.npy", x := rows(1000).numpy())
+    cli(f"compile model.pt --input {shape} --target cpu --trust --max-allocation {LIMIT} -o model.xpu")
+    cli("run model.xpu x.npy -o out.npz --device cpu")
+    np.testing.assert_array_equal(np.load("out.npz")["output0"], x * 2)
+    assert "output0" in cli("verify model.xpu model.pt --trust --input x.npy --device cpu").stdout
+    assert "float32[" in cli("inspect model.xpu").stdout
+    cli("inspect model.xpu --html page.html")
+    assert "output0" in Path("page.html").read_text(encoding="utf-8")
+    assert "aten.mul" in cli("profile model.xpu x.npy --device cpu").stdout
+
+
+# At full size.
+
+
+def exported(function, *inputs, **options):
+    """Compiling a module would first run it, with whatever memory eager takes."""
+
+    class Function(nn.Module):
+        def forward(self, x):
+            return function(x)
+
+    return torch.export.export(Function(), inputs, **options)
+
+
+def assert_all_equal(actual, expected):
+    """`expected` gives a range of the first axis, so that no whole copy is made."""
+    step = max(2**26 // (actual.size // len(actual)), 1)
+    assert all(
+        np.array_equal(actual[n : n + step], expected(slice(n, n + step)))
+        for n in range(0, len(actual), step)
+    )
+
+
+def noise(count):
+    return np.resize(np.random.default_rng(0).integers(-3, 4, 1_000_003, np.int8), count)
+
+
+@pytest.mark.slow
+def test_an_axis_of_more_elements_than_32_bits_count():
+    def uses(x):
+        written = x.slice_scatter(x[:3] + 50, 0, 2**31, 2**31 + 3)
+        return written * 2, x.sum(), x.argmax(), x[-3], x[x[:2].long() + 2**31]
+
+    x = noise(2**31 + 1000)
+    x[:3], x[2**31 + 77], x[-1] = (77, 5, -9), 100, 100
+    with load(xpuc.compile(exported(uses, torch.from_numpy(x)), targets=["cpu"]), "cpu") as run:
+        doubled, *others = run(x)
+    assert [each.tolist() for each in others] == [
+        x.sum(dtype=np.int64),
+        2**31 + 77,
+        x[-3],
+        [100, x[2**31 + 5]],
+    ]
+    x[2**31 : 2**31 + 3] = x[:3] + 50
+    assert doubled.shape == x.shape
+    assert_all_equal(doubled, lambda part: x[part] * 2)
+
+
+@pytest.mark.slow
+def test_a_call_with_a_result_of_over_4_gib(tmp_path):
+    def outer(x):
+        return x * (torch.arange(2**15) % 251).half()
+
+    x = torch.from_numpy(noise(2**16 + 10)).half()[:, None]
+    program = exported(outer, x[:4], dynamic_shapes=({0: Dim("n", max=len(x))},))
+    artifact, x = xpuc.compile(program, targets=["cpu", "dg2"]), x.numpy()
+    assert_fits(artifact, 2**32 - 2**13, n=len(x))
+
+    def check(result):
+        assert result.shape == (len(x), 2**15)
+        table = outer(torch.arange(-3, 4).half()[:, None]).numpy().view(np.int16)
+        assert_all_equal(result.view(np.int16), lambda part: table[x[part, 0].astype(int) + 3])
+
+    with load(artifact, "cpu") as run:
+        check(run(x))
+    with c_export.Library(artifact, tmp_path, targets=["cpu"]).open("cpu") as model:
+        check(model.call_raw(x)[0].view())

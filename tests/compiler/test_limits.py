@@ -367,25 +367,34 @@ def test_a_part_is_read_from_a_file_along_any_axis(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("uses", "message"),
     [
-        (lambda w, x, ids: w * 2, r"(?s)an input or a result.*result 0: 115,200 bytes.*as several tensors"),
+        (
+            lambda w, x, ids: x[0, :1].expand([4] * 9) * 2,
+            r"(?s)result 0, of shape \[4, 4, .* cannot be cut along one static axis.*several tensors",
+        ),
         (
             lambda w, x, ids: torch.linalg.inv(x[0, :200, None] * x[:, :200]).sum(),
             r"(?s)aten\.linalg_inv .*test_limits\.py.*cannot be split .* of 65,536.*torch\.split",
         ),
         (
-            lambda w, x, ids: x[0, :1].expand(2**16, 2**16).flatten().sum(),
-            r"(?s)aten\.flatten .*test_limits\.py.*an axis may have at most 2\*\*31 - 1",
+            lambda w, x, ids: x[0, :1].expand(2**16, 2**16).flatten()[::2].amax(),
+            r"(?s)aten\.\w+ .*test_limits\.py.*cannot be cut along an axis of 2\*\*31.*more axes",
+        ),
+        (
+            lambda w, x, ids: x[0, :1].expand(2**16, 2**16).flatten().histc(4, 0, 1),
+            r"(?s)aten\.histc .*test_limits\.py.*counts in 32 bits along an axis of 2\*\*31",
         ),
         (
             lambda w, x, ids: x[0, :1].expand(2**20, 2**20).exp().amax(),
             r"(?s)aten\.exp .*test_limits\.py.*a tensor may have at most 2\*\*31 - 1.*torch\.split",
         ),
     ],
-    ids=["result", "routine", "axis", "too many parts"],
+    ids=["result", "routine", "axis", "count", "too many parts"],
 )
 def test_what_cannot_be_split_is_refused_by_name(uses, message):
+    # Exported here, since compiling a module would first run it.
+    program = torch.export.export(Uses(uses), (torch.randn(1, 600), IDS))
     with pytest.raises(xpuc.XpucError, match=message):
-        xpuc.compile(Uses(uses), (torch.randn(1, 600), IDS), targets=["cpu"], max_allocation=LIMIT)
+        xpuc.compile(program, targets=["cpu"], max_allocation=LIMIT)
 
 
 def test_a_weight_of_too_many_parts_is_refused_by_name():

@@ -119,10 +119,3 @@ def test_f64_is_legal_whether_or_not_the_target_has_it():
     text = 'func.func @main(%x: tensor<f64> {xpuc.input = "x"}) -> tensor<f64> { return %x : tensor<f64> }'
     assert "f64" in run_pass(LegalizeDevice(TARGETS["cpu"]), text)
     assert "f64" in run_pass(LEGALIZE, text)
-
-
-def test_an_input_beyond_the_largest_allocation_is_named():
-    text = 'func.func @main(%w: tensor<32768x32768xf32> {xpuc.input = "table"}, %x: tensor<?xf32>) { return }'
-    assert "table" in run_pass(LegalizeDevice(TARGETS["cpu"]), text)
-    with pytest.raises(XpucError, match="the input 'table': 4,294,967,296 bytes"):
-        run_pass(LEGALIZE, text)

@@ -158,6 +158,24 @@ def test_a_model_too_large_for_one_card_goes_over_three_by_their_free_memory(art
     assert re.findall(r"takes (\d) layers? of 4", done.stdout) == ["1", "2", "1"]
 
 
+@pytest.mark.slow
+def test_chat_over_a_list_of_cards_says_what_it_does_on_one(artifact, tmp_path):
+    artifact.save(tmp_path / "model.xpu")
+
+    def chat(device):
+        command = [sys.executable, "-m", "xpuc", "chat", "model.xpu", "-n", "6", "--device", device]
+        turns, environment = "Hello\nAnd then?\n/new\nHello\n", level_zero.environment("56a0,e20b")
+        done = subprocess.run(
+            command, input=turns.encode(), env=environment, cwd=tmp_path, capture_output=True
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    said = chat("xpu:0,xpu:1")
+    assert said == chat("xpu:0")
+    assert said.count(b"\n") >= 3 and said.strip()
+
+
 def refusal_on(memory, artifact, device="cpu"):
     """Each `cpu` is then a processor of its own, which has only so many bytes."""
     [cpu] = devices.named_devices("cpu")

@@ -12,7 +12,7 @@ from torch_mlir.dialects import arith, linalg, tensor
 
 from xpuc.format.sizes import Size, evaluate, symbols_in
 from xpuc.ir.dialect import RUNS, TILE
-from xpuc.ir.expr import Expr, from_size, product, variable
+from xpuc.ir.expr import Expr, from_size, is_nonnegative, product, variable
 from xpuc.ir.generics import Generic, make_generic
 from xpuc.ir.ops import data_of, producer, walk
 from xpuc.ir.root_ops import ATTENTION, SCAN, SCATTER, Attention, Scan, Scatter
@@ -206,9 +206,16 @@ def _concat(op: ir.Operation, shapes: Shapes) -> Iterator[Loop | None]:
 
 def _insert(op: ir.Operation, shapes: Shapes) -> Iterator[Loop | None]:
     """Where the source does not fill an axis, each tile takes all of it, and leaves out what lies beyond."""
-    offsets, strides = (
-        shapes.mixed(op, f"static_{name}", getattr(op.opview, name)) for name in ("offsets", "strides")
+    offsets, sizes, strides = (
+        shapes.mixed(op, f"static_{name}", getattr(op.opview, name))
+        for name in ("offsets", "sizes", "strides")
     )
+
+    def is_countable(axis: int) -> bool:
+        """Whether 32 bits hold the distance from the source's start to all of a tile that it meets."""
+        reach = (sizes[axis] * strides[axis]).constant
+        is_known = offsets[axis].constant is not None and reach is not None and reach <= LARGEST_INDEX // 2
+        return is_known or op.result.type.shape[axis] <= LARGEST_INDEX
 
     def shorten(axis: int, tile: ir.Operation, first: int, last: int) -> ir.Operation:
         _set_entry(tile, "static_sizes", axis, last - first)
@@ -216,7 +223,10 @@ def _insert(op: ir.Operation, shapes: Shapes) -> Iterator[Loop | None]:
 
     def move(axis: int, tile: ir.Operation, first: int, last: int) -> ir.Operation:
         # As operands, since MLIR would reject static offsets that reach outside.
-        starts = [make_size(at - first * (dim == axis)) for dim, at in enumerate(offsets)]
+        start = offsets[axis] - first
+        if is_nonnegative(start - (last - first)) or is_nonnegative(-start - sizes[axis] * strides[axis]):
+            start = Expr.of(last - first)  # It misses the tile, perhaps by more than 32 bits count.
+        starts = [make_size(start if dim == axis else at) for dim, at in enumerate(offsets)]
         unknown = [ir.ShapedType.get_dynamic_size()] * len(starts)
         steps, static_steps = split_sizes(strides)
         lists = starts, list(tile.opview.sizes), steps, unknown, tile.attributes["static_sizes"], static_steps
@@ -225,7 +235,7 @@ def _insert(op: ir.Operation, shapes: Shapes) -> Iterator[Loop | None]:
     kept = kept_dims(op, op.operands[0])
     for axis in range(op.result.type.rank):
         fills = _along(op, {0: kept.index(axis), 1: axis}, axis) if axis in kept else None
-        if loop := fills or _along(op, {1: axis}, axis):
+        if loop := fills or (_along(op, {1: axis}, axis) if is_countable(axis) else None):
             yield Loop(loop.steps, loop.operands, loop.results, partial(shorten if fills else move, axis))
 
 

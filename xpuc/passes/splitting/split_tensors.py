@@ -58,10 +58,10 @@ class SplitTensors(Pass):
             _clean(program, cuts)
 
         shapes = Shapes(module)
-        for program in found:
-            _refuse_long_axes(program)
         for program in changed:
             _check_counts(program, replace(splitters[program].limits, shapes=shapes))
+        for program in found:
+            _refuse_long_axes(program)
         for program, copy in copies.items():
             _link(program, copy)
 
@@ -102,7 +102,7 @@ def _copy(program: Function, module: ir.Module) -> Function:
 
 
 def _link(program: Function, copy: Function) -> None:
-    """What the program's checks would have refused as too many elements goes to the copy, unless it is alike."""
+    """The copy takes the calls that have too many elements for the program, unless the two are alike."""
     own, others = ((len(each.arguments), len(each.operations), len(each.results)) for each in (program, copy))
     if own == others:
         copy.op.erase()
@@ -145,11 +145,14 @@ def _refuse_long_axes(program: Function) -> None:
 
 
 def _check_counts(program: Function, limits: Limits) -> None:
-    """A tensor that is in parts for its count is never counted through, unless it is stored. Each axis is."""
+    """A tensor that is in parts for its count is never counted through, unless it is stored. Each axis is.
+
+    An op with a static axis that is too long has a refusal of its own.
+    """
     shapes = limits.shapes
     requirements, roots = Requirements(program, shapes, SMALLER_PIECES), set(find_roots(program, shapes))
     for op, scope in requirements.scopes.items():
-        for result in indexed_results(op, shapes):
+        for result in () if has_long_axis(op) else indexed_results(op, shapes):
             is_uncounted = Parts.of(result) and op not in roots and limits.is_beyond_indices(result)
             for each in shapes.of(result) if is_uncounted else [shapes.count(result)]:
                 requirements.add(op, scope, LARGEST_INDEX - each, TOO_MANY)

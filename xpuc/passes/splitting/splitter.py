@@ -27,6 +27,8 @@ _MOST_PARTS = 64
 """A kernel that looks up in a table takes all of its parts, each with its scales, as arguments."""
 _ALIGNMENT = 256
 """Parts are a multiple of this long where they can be, so that none ends within a panel or a block."""
+_FINEST_SHARE = 2**12
+"""Very long parts are aligned to so small a share of them, and so hold whole chunks of `split-reductions`."""
 _WIDEST_PANEL = 16
 
 
@@ -136,7 +138,8 @@ class Splitter:
         for elements, room in itertools.product((count.interval[1], count.samples[0]), (2, 1)):
             longest = int(steps / max(self.limits.share(value, elements) * room, 1))
             if 0 < longest < steps:
-                alignment = min(_ALIGNMENT, 1 << longest.bit_length() - 1)
+                power = 1 << longest.bit_length() - 1
+                alignment = max(min(_ALIGNMENT, power), power // _FINEST_SHARE)
                 parts = -(-steps // (longest - longest % alignment))
                 if parts <= _MOST_PARTS:
                     return [*range(0, steps, -(-steps // (parts * alignment)) * alignment), steps]
