@@ -219,7 +219,7 @@ def test_the_commands_take_parts(cli, shape):
     assert "float32[" in cli("inspect model.xpu").stdout
     cli("inspect model.xpu --html page.html")
     assert "output0" in Path("page.html").read_text(encoding="utf-8")
-    assert "aten.mul" in cli("profile model.xpu x.npy --device cpu").stdout
+    assert " mul\n" in cli("profile model.xpu x.npy --device cpu").stdout
 
 
 # At full size.
