@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.nn import functional
 
 import xpuc
 from tests.compiler.test_limits import LIMIT, assert_fits, assert_splits
@@ -15,6 +16,7 @@ from tests.helpers import c_export, level_zero
 from tests.helpers.archives import set_in_manifest
 from tests.helpers.c_twins import compared, twinning
 from tests.helpers.eager import TARGETS, assert_matches_eager, compile_checked, load
+from tests.helpers.training import eager_step
 from tests.pipelines.language import families
 
 
@@ -177,6 +179,42 @@ def test_all_logits_of_a_language_model():
     calls = [(ids_of(3, 40),), (ids_of(2, 39),)]
     artifact = assert_splits(AllLogits(), ids_of(2, 5), dynamic_shapes=bounded(40), further_inputs=calls)
     assert_fits(artifact, batch=3, tokens=40)
+
+
+@pytest.mark.slow
+def test_parts_of_every_type():
+    def uses(z, flags, halves, nothing):
+        return z * z, z.abs().sum(), ~flags, halves + 1, nothing * 2, torch.cat([flags, flags[:9]])
+
+    inputs = (
+        torch.randn(10_000, dtype=torch.complex64),
+        torch.rand(70_000) > 0.5,
+        torch.randn(40_000).bfloat16(),
+    )
+    with twinning():
+        assert_splits(uses, *inputs, torch.ones(0, 3))
+
+
+@pytest.mark.slow
+def test_a_complex_number_is_never_cut_in_two():
+    z, shapes = torch.randn(12_000, dtype=torch.complex64), [{0: Dim("n", max=12_000)}]
+    artifact = assert_matches_eager(
+        lambda z: z * 2, z[:9], targets=["cpu"], dynamic_shapes=shapes, max_allocation=LIMIT
+    )
+    assert not any(each.has_parts for each in artifact.manifest.variants[0].programs["main"].splits)
+
+
+@pytest.mark.slow
+def test_a_batch_in_parts_is_trained_on():
+    model, loss, batch = nn.Linear(48, 40), functional.mse_loss, (torch.randn(600, 48), torch.randn(600, 40))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    artifact = xpuc.compile_training(
+        model, loss, optimizer, batch[:1], batch[1], dynamic_shapes={}, targets=["cpu"], max_allocation=LIMIT
+    )
+    assert artifact.manifest.variants[0].programs["step"].splits
+    with load(artifact, "cpu") as step:
+        for _ in range(2):
+            torch.testing.assert_close(step(*batch), eager_step(model, loss, optimizer, *batch))
 
 
 class Doubling(nn.Module):

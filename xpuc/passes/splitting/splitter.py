@@ -104,7 +104,8 @@ class Splitter:
         """For an input or a result. If it has none and only some calls need one, the host refuses those."""
         if not self.limits.overflows(value):
             return None
-        if (parts := Parts.of(value)) and not any(map(self.limits.overflows, parts.pieces)):
+        parts = Parts.of(value)
+        if parts and parts.axis in _outer_axes(value) and not any(map(self.limits.overflows, parts.pieces)):
             return _Cut(parts.axis, sorted(set(parts.bounds)))
         if (cut := self._cut([value])) or self.limits.symbols:
             return cut
@@ -122,8 +123,8 @@ class Splitter:
         first = values[0]
         cuts = [
             _Cut(axis, bounds)
-            for axis, extent in enumerate(first.type.shape)
-            if extent > 0 and (bounds := self._bounds(first, extent))
+            for axis in _outer_axes(first)
+            if (bounds := self._bounds(first, first.type.shape[axis]))
         ]
 
         def drawbacks(cut: _Cut) -> tuple[bool, bool]:
@@ -313,6 +314,12 @@ class Splitter:
         tile = loop.adjust(tile, first, last)
         TILE.set(tile, True)
         return tile
+
+
+def _outer_axes(value: ir.Value) -> list[int]:
+    """The static ones that the host's array surely has. A last axis of 2 may be a complex number's parts."""
+    shape = value.type.shape
+    return [axis for axis, extent in enumerate(shape) if extent > 0 and shape[axis:] != [2]]
 
 
 def _part_attributes(whole: ValueAttributes, cut: _Cut) -> Iterator[tuple[Part, ValueAttributes]]:
