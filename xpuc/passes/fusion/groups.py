@@ -63,11 +63,14 @@ class Group:
         return wider if wider.is_open and all(map(wider.add, [*self.positions, root])) else None
 
     def paired_with(self, other: "Group") -> "Group | None":
-        """A new group with the roots of both, if each is one row's GEMV and they have the same loops."""
+        """A new group with the roots of both, if each is a GEMV and they have the same loops."""
         lead, *rest = roots = [*self.positions, *other.positions]
         reductions = sum(bool(_reduction(root, self.shapes)) for root in roots)
         first, second = (self.shapes.gemm(next(iter(each.positions))) for each in (self, other))
-        if not (first and second and reductions == 2 and self.is_open and first.expert is None):
+        if not (first and second and reductions == 2 and first.expert is None):
+            return None
+        is_batch = self.shapes.is_decoded(product(self.extents)) and self.shapes.has_few_rows(first)
+        if not (self.is_open or is_batch):
             return None
         if (first.maps, self.extents, self.reduced) != (second.maps, other.extents, other.reduced):
             return None
@@ -93,7 +96,10 @@ class Group:
         if generic := _reduction(root, self.shapes):
             rows = self._in_order(parallel, tuple(extents[loop] for loop in generic.parallel))
             steps = self._in_order(self.reduced, tuple(extents[loop] for loop in generic.reduced))
-            if self.is_open and _is_plain(generic, self.shapes) and rows is not None and steps is not None:
+            is_welcome = (self.paired and root == self.paired) or (
+                self.is_open and _is_plain(generic, self.shapes)
+            )
+            if is_welcome and rows is not None and steps is not None:
                 loops = dict(zip(generic.parallel + generic.reduced, rows + steps, strict=True))
                 yield tuple(loops[loop] for loop in range(generic.rank))
             return
