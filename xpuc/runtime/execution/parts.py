@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from itertools import pairwise
+from types import EllipsisType
 from typing import NamedTuple
 
 import numpy as np
@@ -46,7 +47,7 @@ def on_host(cuts: Sequence[Cut], staying: Collection[int]) -> list[Cut]:
 
 def take_apart(arrays: Sequence[Array], cuts: Sequence[Cut]) -> list[Array]:
     """Views of the parts of each in turn."""
-    return [array[index] for array, cut in zip(arrays, cuts, strict=True) for index in _indices(cut) or [...]]
+    return [array[index] for array, cut in zip(arrays, cuts, strict=True) for index in _indices(cut)]
 
 
 def put_together(parts: list[Array], cuts: Sequence[Cut]) -> list[Array]:
@@ -64,5 +65,7 @@ def put_together(parts: list[Array], cuts: Sequence[Cut]) -> list[Array]:
     return arrays
 
 
-def _indices(cut: Cut) -> list[tuple[slice, ...]]:
+def _indices(cut: Cut) -> list[tuple[slice, ...] | EllipsisType]:
+    if not cut.bounds:
+        return [...]
     return [(*[slice(None)] * cut.axis, slice(start, stop)) for start, stop in pairwise(cut.bounds)]
