@@ -408,7 +408,7 @@ def test_a_language_model_is_verified_through_its_cache(cli):
     artifact = xpuc.compile("gpt", targets=["cpu"])
     artifact.save("right.xpu")
     report = json.loads(cli("verify right.xpu gpt --device cpu --json").stdout)
-    assert [call["entry"] for call in report["calls"]] == ["prefill", "decode", "decode"]
+    assert [call["entry"] for call in report["calls"]] == ["prefill", "decode", "decode", "decode_batch"]
 
     variant = variant_of(artifact)
     module = module_with(variant, "aten.tanh", "decode")

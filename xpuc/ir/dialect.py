@@ -80,6 +80,8 @@ SYMBOLS = Attribute[dict[str, tuple[int, ...]]]("xpuc.symbols", "builtin.module"
 """Each symbol's lower bound and, if it has one, its upper bound. A float has neither."""
 INVARIANT = Attribute[tuple[str, ...]]("xpuc.invariant", "builtin.module")
 """The symbols that count independent rows, each of which must have the same bits however many there are."""
+DECODED = Attribute[str]("xpuc.decoded", "builtin.module")
+"""The one of those that counts the texts of a batch that decodes. They are padded on the left."""
 REPORTED = Attribute[tuple[str, ...]]("xpuc.reported", PROGRAM)
 """The symbols from data that the host needs for the results."""
 ALGORITHM = Attribute[tuple[str, tuple[int, ...]]]("xpuc.algorithm", ROUTINE)

@@ -11,7 +11,7 @@ from xpuc.ir.element_types import FLOAT_CONVERSIONS
 from xpuc.ir.expr import ZERO, Expr, Index, variable
 from xpuc.ir.generics import COMBINERS
 from xpuc.ir.ops import body_of, data_of, is_used, operations, producer
-from xpuc.ir.shapes import Shapes
+from xpuc.ir.shapes import FEW_ROWS, Shapes
 from xpuc.ir.views import JOINS, VIEWS, Read, anywhere, generic_reads, reads
 
 ATTENTION = "tm_tensor.attention"
@@ -19,8 +19,6 @@ SCATTER = "tensor.scatter"
 SCAN = "tm_tensor.scan"
 SOLITARY = (SCATTER, SCAN, BUTTERFLIES, ROUTINE)
 """Roots that share their kernel with no other."""
-
-_FEW_ROWS = 4
 
 
 class Attention:
@@ -41,7 +39,7 @@ class Attention:
 
     def has_few_rows(self, shapes: Shapes) -> bool:
         """As in decoding. A tile of rows would then be nearly empty."""
-        return bool(shapes.of(self.query)[-2].interval[1] <= _FEW_ROWS)
+        return bool(shapes.of(self.query)[-2].interval[1] <= FEW_ROWS)
 
 
 class Scatter:

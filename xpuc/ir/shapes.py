@@ -8,6 +8,7 @@ from torch_mlir import ir
 from xpuc.format.sizes import Size, symbols_in
 from xpuc.ir.dialect import (
     BUTTERFLIES,
+    DECODED,
     FENCE,
     INVARIANT,
     ROUTINE,
@@ -18,6 +19,7 @@ from xpuc.ir.dialect import (
     size_of,
 )
 from xpuc.ir.expr import (
+    ONE,
     ZERO,
     Expr,
     Index,
@@ -42,8 +44,6 @@ LARGEST_INDEX = 2**31 - 1
 """Kernels compute indices in 32 bits."""
 FEW_ROWS = 4
 """A GEMV multiplies up to so many at once."""
-DECODED_ROWS = 32
-"""The most texts in a batch that decodes."""
 
 
 class Shapes:
@@ -58,6 +58,7 @@ class Shapes:
         }
         """The integers."""
         self._invariant = set(INVARIANT.get(module.operation, ()))
+        self._decoded = DECODED.get(module.operation, "")
         self.functions: dict[str, Function] = functions(module)
         self._shapes: dict[ir.Value, Index] = {}
         self._sizes: dict[ir.Value, Expr | None] = {}
@@ -102,18 +103,17 @@ class Shapes:
         return any(each.name in self._invariant for each in rows.variables)
 
     def is_decoded(self, size: Expr) -> bool:
-        """Whether it grows with the texts of a batch that decodes. Those are padded on the left."""
-        return any(
-            each.name in self._invariant and each.interval[1] <= DECODED_ROWS for each in size.variables
-        )
+        """Whether it grows with the texts of a batch that decodes."""
+        return any(each.name == self._decoded for each in size.variables)
+
+    def for_one_text(self, size: Expr) -> Expr:
+        """A batch that decodes must sum as a lone text does, so its kernels are planned for that."""
+        return size.substitute({each: ONE for each in size.variables if each.name == self._decoded})
 
     def has_few_rows(self, gemm: Generic) -> bool:
-        """Whether it is a GEMV or nearly so, as in decoding, and so bound by reading the right operand.
-
-        A batch of invariant rows counts, since it must sum as its lone row does.
-        """
+        """Whether it is a GEMV or nearly so, as in decoding, and so bound by reading the right operand."""
         rows = product(self.extents(gemm)[loop] for loop in self.roles(gemm).rows)
-        return rows.interval[1] <= (DECODED_ROWS if self.is_invariant(rows) else FEW_ROWS)
+        return self.for_one_text(rows).interval[1] <= FEW_ROWS
 
     def is_contraction(self, generic: Generic) -> bool:
         """Whether it is a GEMM that is worth tiling: not empty, and with both rows and columns."""

@@ -139,7 +139,7 @@ def _scaled_after(gemv: Generic, row: ir.Value, scale: ir.Value, shapes: Shapes)
     rows = shapes.roles(gemv).rows if shapes.count(scale) != 1 else ()
     axes = [ir.AffineDimExpr.get(gemv.plain_loops(2).index(loop)) for loop in rows]
     if scale.type.rank > len(rows):
-        flat = tensor_type([shapes.count(scale)] * len(rows), f32)
+        flat = tensor_type((shapes.count(scale),) * len(rows), f32)
         scale = tensor.collapse_shape(flat, scale, [list(range(scale.type.rank))] * len(rows))
     same, by_row = ir.AffineMap.get_identity(len(shape)), ir.AffineMap.get(len(shape), 0, axes)
     return make_generic(

@@ -15,6 +15,7 @@ from xpuc.runtime.devices import Candidate
 from xpuc.runtime.drivers.protocol import DeviceInfo
 from xpuc.runtime.execution.initialization import CHUNK_BYTES, lasting_buffers, smallest_sizes, split_init
 from xpuc.runtime.execution.memory import describe_buffer, weights_behind
+from xpuc.runtime.execution.state import backed_up
 from xpuc.support.errors import XpucError
 from xpuc.support.wording import format_bytes
 
@@ -64,7 +65,7 @@ def check_free_memory(variant: Variant, manifest: Manifest, device: Candidate) -
 
 
 def working_bytes(variant: Variant, manifest: Manifest, context: int | None = None) -> int:
-    """Of the temporaries: for a language model's chunk of a prompt, or another's smallest inputs.
+    """Of the temporaries and backups: for a language model's chunk of a prompt, or another's smallest inputs.
 
     The chunk ends a text that fills the `context`, which by default is the model's own.
     """
@@ -80,8 +81,9 @@ def working_bytes(variant: Variant, manifest: Manifest, context: int | None = No
         }
         for each in (each for signature in manifest.signatures.values() for each in signature.symbols):
             symbols[each.name] = max(min(each.upper or 0, limits.get(each.name, longest)), each.lower)
-    buffers = (variant.buffers[index] for index in variant.entry_buffers())
-    return sum(evaluate_or_zero(each.nbytes, symbols) for each in buffers if each.kind == "arena")
+    arenas = {index for index in variant.entry_buffers() if variant.buffers[index].kind == "arena"}
+    held = arenas.union(*map(backed_up, variant.programs.values()))
+    return sum(evaluate_or_zero(variant.buffers[index].nbytes, symbols) for index in held)
 
 
 def _loading_bytes(variant: Variant, sizes: Sequence[int]) -> int:

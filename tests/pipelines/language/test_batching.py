@@ -68,15 +68,13 @@ def test_a_shared_beginning_is_prefilled_once(speaker, calls):
     assert [shape[1] for entry, shape in calls if entry == "prefill"] == [64, 14, 7]
 
 
-def test_a_conversation_goes_on_from_its_last_answer(llama_artifact, calls):
-    """A short answer is prefilled again, since another text may have generated it by chance."""
+def test_a_conversation_prefills_only_its_last_answer_again(llama_artifact, calls):
     with xpuc.load_compiled(llama_artifact, "cpu") as model:
-        for answer, prefilled in (40, 5), (8, 13):
-            decoder, text = Decoder(model, CONTEXT), list(range(10 + answer))
-            decoder.answer([Query(text, prompt_length=10)])
-            calls.clear()
-            decoder.logits_after(text + [7] * 5)
-            assert [shape[1] for entry, shape in calls if entry != COPY_CACHE] == [prefilled]
+        decoder, text = Decoder(model, CONTEXT), list(range(50))
+        decoder.answer([Query(text, prompt_length=30)])
+        calls.clear()
+        decoder.logits_after(text + [7] * 5)
+    assert [shape[1] for entry, shape in calls if entry != COPY_CACHE] == [25]
 
 
 def test_a_long_prompt_is_prefilled_between_steps(speaker, calls, monkeypatch):
@@ -129,7 +127,10 @@ def test_ctrl_c_in_a_step_loses_nothing(speaker, monkeypatch):
 
 
 class Ledger:
-    """Stands for a model. A place holds the text up to its token, and each read checks that."""
+    """Stands for a model. A place holds the text up to its token, and how each of that was run.
+
+    Each read checks that, and the logits are its hash.
+    """
 
     def __init__(self, capacity, batches):
         def bounded(upper):
@@ -143,21 +144,24 @@ class Ledger:
     def entry(self, name):
         return {DECODE_BATCH: self.batch, COPY_CACHE: self.copy}.get(name, self.extend)
 
-    def write(self, token, places):
+    def write(self, token, places, how):
         before = self.places[places[-2]] if len(places) > 1 else ()
-        self.places[places[-1]] = text = (*before, token)
+        self.places[places[-1]] = text = (*before, (token, how))
         assert [self.places[place] for place in places] == [text[: n + 1] for n in range(len(text))]
         return [hash(text) % 2**20]
 
     def extend(self, tokens, mask):
-        start = mask.sum() - tokens.size
+        start, how = mask.sum() - tokens.size, mask.size * (tokens.size > 1)
         return np.array(
-            [self.write(token, range(start + n + 1)) for n, token in enumerate(tokens[0].tolist())][-1:]
+            [self.write(token, range(start + n + 1), how) for n, token in enumerate(tokens[0].tolist())][-1:]
         )
 
     def batch(self, tokens, places):
         return np.array(
-            [self.write(token, row[row >= 0]) for (token,), row in zip(tokens.tolist(), places, strict=True)]
+            [
+                self.write(token, row[row >= 0], 0)
+                for (token,), row in zip(tokens.tolist(), places, strict=True)
+            ]
         )
 
     def copy(self, sources, targets):
@@ -165,23 +169,29 @@ class Ledger:
             self.places[target] = text
 
 
+def alone(query):
+    """With chunks of 9 in a context of 28. A prefilled token has its window, and any other 0."""
+    prefilled = query.prompt_length - (query.prompt_length % 9 == 1)
+    hows = [min(at // 9 * 9 + 9, 28) * (at < prefilled) for at in range(len(query.tokens))]
+    return hash(tuple(zip(query.tokens, hows, strict=True))) % 2**20
+
+
 TEXTS = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=24), min_size=1, max_size=6)
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(st.lists(TEXTS, max_size=6), st.sampled_from([28, 40, 300]), st.booleans())
-def test_any_texts_find_their_own_keys_in_a_small_cache(rounds, capacity, batches):
+def test_any_texts_find_the_keys_that_they_would_alone(rounds, capacity, batches):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("xpuc.pipelines.decoding.stepper.is_torn", lambda _: False)
         patch.setattr(decoding, "PREFILL_CHUNK", 9)
         patch.setattr("xpuc.pipelines.decoding.cache._SLACK", 3)
-        patch.setattr("xpuc.pipelines.decoding.cache._LONG_ANSWER", 2)
         decoder = Decoder(Ledger(capacity, batches), 28)
         for texts in rounds:
             queries = [Query(text, prompt_length=len(text)) for text in texts]
             for _ in range(4):
                 answers = decoder.answer(queries)
-                assert [each[0] for each in answers] == [hash(tuple(q.tokens)) % 2**20 for q in queries]
+                assert [each[0] for each in answers] == list(map(alone, queries))
                 queries = [
                     replace(query, tokens=[*query.tokens, n % 2], answer=None)
                     for n, query in enumerate(queries)

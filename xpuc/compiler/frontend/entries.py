@@ -15,6 +15,7 @@ from torch_mlir import ir
 from xpuc.compiler.frontend.capture.assignments import registered_slots
 from xpuc.compiler.frontend.capture.export import Source, example_arguments
 from xpuc.compiler.frontend.capture.shared_memory import shared_memory_error, shares_memory
+from xpuc.compiler.frontend.decompositions.experts import reading_own_experts
 from xpuc.compiler.frontend.eager.dry_run import DryRun, EagerCall
 from xpuc.compiler.frontend.eager.python_state import refuse_kept_sizes, refuse_python_state
 from xpuc.compiler.frontend.model import ImportedModel, import_entry
@@ -22,7 +23,7 @@ from xpuc.compiler.frontend.sizes.strides import ignoring_strides
 from xpuc.format.dtypes import Array
 from xpuc.format.manifest import MAIN, Weight
 from xpuc.format.weights import same_values
-from xpuc.ir.dialect import INVARIANT, SYMBOLS
+from xpuc.ir.dialect import DECODED, INVARIANT, SYMBOLS
 from xpuc.ir.functions import INIT, Function, programs
 from xpuc.ir.ops import new_context, to_attribute
 from xpuc.support.errors import XpucError
@@ -63,7 +64,10 @@ def import_entries(
     dry_run = dry_run_of(sources)
     parts = {}
     for name, each in sources.items():
-        with nullcontext() if getattr(each.model, "sees_strides", True) else ignoring_strides():
+        with (
+            nullcontext() if getattr(each.model, "sees_strides", True) else ignoring_strides(),
+            reading_own_experts() if each.decodes else nullcontext(),
+        ):
             parts[name] = import_entry(each, name, dry_run, context, report)
     refuse_kept_sizes(dry_run)
     _refuse_shared_state(list(parts.values()))
@@ -79,8 +83,10 @@ def import_entries(
             module.body.append(function.op)
         bounds = _widest_bounds([SYMBOLS.of(part.module.operation) for part in parts.values()])
         SYMBOLS.set(module.operation, bounds)
-        if invariant := tuple(name for each in sources.values() for name in each.invariant):
+        if invariant := tuple(each.invariant for each in sources.values() if each.invariant):
             INVARIANT.set(module.operation, invariant)
+        for each in (source for source in sources.values() if source.decodes):
+            DECODED.set(module.operation, each.invariant)
     signatures = {entry: part.signatures[MAIN] for entry, part in parts.items()}
     exported = {entry: part.programs[MAIN] for entry, part in parts.items()}
     examples = {entry: part.examples[MAIN] for entry, part in parts.items()}

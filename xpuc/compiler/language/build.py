@@ -18,11 +18,11 @@ from xpuc.format.artifact import Artifact
 from xpuc.format.manifest import DECODE, PREFILL
 from xpuc.format.pipelines import COPY_CACHE, DECODE_BATCH, TOKENIZER, Language
 from xpuc.format.schema import decode, encode
-from xpuc.ir.shapes import DECODED_ROWS
 from xpuc.pipelines.decoding.settings import SETTINGS, Settings
 from xpuc.support.errors import XpucError
 from xpuc.support.wording import list_some
 
+_MOST_ROWS = 32
 _SHORTEST_CONTEXT = 8
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -65,19 +65,20 @@ def compile_language_model(
             step,
             step_inputs([0] * count, count + 1, count + 2),
             dynamic_shapes=({1: tokens}, {1: window}),
-            invariant=("tokens",),
+            invariant="tokens",
         ),
         DECODE: Source(step, step_inputs([0], 4, 5), dynamic_shapes=(None, {1: window})),
     }
     if step.batches:
-        rows, moved = Dim("rows", min=1, max=DECODED_ROWS), Dim("places", min=2, max=cache_length)
+        rows, moved = Dim("rows", min=1, max=_MOST_ROWS), Dim("places", min=2, max=cache_length)
         batch = batch_inputs([0] * 3, [range(2), range(3), range(4)], 5)
         sources |= {
             DECODE_BATCH: Source(
                 calling(step, DECODE_BATCH),
                 batch,
                 dynamic_shapes=({0: rows}, {0: rows, 1: window}),
-                invariant=("rows",),
+                invariant="rows",
+                decodes=True,
             ),
             COPY_CACHE: Source(
                 calling(step, COPY_CACHE),

@@ -6,7 +6,7 @@ their beginning, and a beam or a rejected draft is only one more branch.
 Prefilling and decoding round differently, so a token of a prompt and a generated one have different nodes.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,8 +17,6 @@ _ROOT = -1
 _FREE = np.iinfo(np.int64).max
 _RUN = 16
 """A text that cannot go on in the next place starts so many free ones, which keeps its keys together."""
-_LONG_ANSWER = 32
-"""A prompt that repeats so many generated tokens goes on with that conversation, and takes their nodes."""
 _SLACK = 256
 """Places that are cleared at once, so that few steps have to."""
 
@@ -64,24 +62,12 @@ class PrefixTree:
         # Leaves are evicted first, so a node that is still there vouches for all before it.
         if known and self._serials[near.nodes[known - 1]] > near.serial:
             known = 0
-        nodes = [int(near.nodes[known - 1]) if known else _ROOT]
-        nodes += self._walk(nodes[-1], _labels(tokens, known, prompt_length))
-        # A prompt's last two tokens may be prefilled again, which must not overwrite a generated one.
-        while (start := known + len(nodes) - 1) < prompt_length - 2:
-            answer = self._walk(nodes[-1], (~token for token in tokens[start : prompt_length - 2]))
-            if len(answer) < _LONG_ANSWER:
-                break
-            nodes += answer + self._walk(answer[-1], _labels(tokens, start + len(answer), prompt_length))
-        return self._path(tokens, near.nodes[:known], nodes[1:])
-
-    def _walk(self, node: int, labels: Iterable[int]) -> list[int]:
-        """The nodes that follow one, as far as there are any."""
-        nodes = []
-        for label in labels:
+        nodes, node = [], int(near.nodes[known - 1]) if known else _ROOT
+        for label in _labels(tokens, known, prompt_length):
             if (node, label) not in self._children:
                 break
             nodes.append(node := self._children[node, label])
-        return nodes
+        return self._path(tokens, near.nodes[:known], nodes)
 
     def count_unheld(self, path: Path) -> int:
         return int(np.count_nonzero(self._last_used[path.nodes] != self._step))

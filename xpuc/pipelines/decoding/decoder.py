@@ -16,7 +16,7 @@ from xpuc.support.errors import XpucError
 _SHORTEST_PREFILL = 2
 
 _WINDOW_STEP = 64
-"""A batch reads the KV cache up to a multiple of this, so one recording serves that many tokens."""
+"""Decoding reads the KV cache up to a multiple of this, so one recording serves that many tokens."""
 
 
 class Decoder(Stepper):
@@ -26,7 +26,7 @@ class Decoder(Stepper):
     generated token each of many texts, wherever they lie. A token takes the same one when its text is alone,
     and neither depends on how many others it runs, so no text changes a bit of another's logits.
 
-    Without `decode_batch`, the cache holds one text, whose single tokens take `decode`.
+    Without `decode_batch`, the cache holds one text, whose generated tokens take `decode`.
     """
 
     def __init__(self, model: CompiledModel, context_length: int) -> None:
@@ -34,7 +34,8 @@ class Decoder(Stepper):
         self._context_length = context_length
         self.batches = DECODE_BATCH in model.entries
         self._most_rows = _upper_bound(model, DECODE_BATCH) if self.batches else 1
-        self._tree = PrefixTree(_upper_bound(model, COPY_CACHE) if self.batches else context_length)
+        self.capacity = _upper_bound(model, COPY_CACHE) if self.batches else context_length
+        self._tree = PrefixTree(self.capacity)
         self._last = Query([])
 
     def logits_after(self, tokens: Sequence[int]) -> Array:
@@ -76,7 +77,7 @@ class Decoder(Stepper):
         self._tree.clear()
 
     def _admit(self, queries: Sequence[Query]) -> list[Query]:
-        """Those that wait may lose their places, and are then prefilled again."""
+        """Those that wait may lose their places, and are then run again."""
         tree, admitted, held, new = self._tree, [], 0, 0
         tree.begin_step()
         for query in queries:
@@ -90,17 +91,11 @@ class Decoder(Stepper):
         tree.make_room(new if self.batches else tree.capacity)
         return admitted
 
-    def _prefilled(self, query: Query) -> int:
-        """How many of its first tokens do not take `decode_batch`. One is too few for a chunk."""
-        if not self.batches:
-            return len(query.tokens)
-        return query.prompt_length - (query.prompt_length % PREFILL_CHUNK == 1)
-
     def _find(self, query: Query) -> None:
-        query.path = self._tree.find(query.tokens, self._prefilled(query), query.path)
+        query.path = self._tree.find(query.tokens, _prefilled(query), query.path)
 
     def _extend(self, query: Query, end: int) -> None:
-        query.path = self._tree.extend(query.path, query.tokens[:end], self._prefilled(query))
+        query.path = self._tree.extend(query.path, query.tokens[:end], _prefilled(query))
 
     def _run(self, queries: list[Query]) -> None:
         rows: list[tuple[Query, int]] = []
@@ -109,34 +104,38 @@ class Decoder(Stepper):
             if query.missing > 1:
                 # An earlier one may have added a part of it, as the tokens of a draft do for each other.
                 self._find(query)
-            if (start := _first_to_run(query)) < self._prefilled(query):
+            if (start := _first_to_run(query)) < _prefilled(query):
                 prompts.append(query)
-                continue
-            end = min(start + self._most_rows, len(query.tokens))
-            rows += [(query, at + 1) for at in range(start, end)]
-            self._extend(query, end)
+            elif self.batches:
+                end = min(start + self._most_rows, len(query.tokens))
+                rows += [(query, at + 1) for at in range(start, end)]
+                self._extend(query, end)
+            else:
+                self._run_in_front(DECODE, query, start, start + 1, _WINDOW_STEP)
         for start in range(0, len(rows), self._most_rows):
             self._run_batch(rows[start : start + self._most_rows])
         left = PREFILL_CHUNK
         for query in sorted(prompts, key=lambda each: each.missing > PREFILL_CHUNK):
             self._find(query)
-            if left >= _SHORTEST_PREFILL and _first_to_run(query) < self._prefilled(query):
-                left -= self._run_in_front(query, left)
+            if left >= _SHORTEST_PREFILL and _first_to_run(query) < _prefilled(query):
+                left -= self._prefill(query, left)
 
-    def _run_in_front(self, query: Query, most: int) -> int:
+    def _prefill(self, query: Query, most: int) -> int:
         """Gives the number of tokens that it ran. They lie in one chunk, so a token always has one window."""
-        start, filled = _first_to_run(query), len(query.path)
-        window = _rounded(start + 1, PREFILL_CHUNK, self._context_length)
-        end = min(start + most, window, self._prefilled(query))
-        start = min(start, end - _SHORTEST_PREFILL) if self.batches else start
+        start = _first_to_run(query)
+        end = min(start + most, _rounded(start + 1, PREFILL_CHUNK, _prefilled(query)))
+        start = min(start, end - _SHORTEST_PREFILL)
+        self._run_in_front(PREFILL, query, start, end, PREFILL_CHUNK)
+        return end - start
+
+    def _run_in_front(self, entry: str, query: Query, start: int, end: int, window_step: int) -> None:
+        filled = len(query.path)
         self._extend(query, end)
         self._copy(*self._tree.bring_to_front(query.path, filled))
-        mask = (np.arange(window) < end).astype(np.int64)
-        entry = DECODE if end - start == 1 else PREFILL
+        mask = (np.arange(_rounded(end, window_step, self._context_length)) < end).astype(np.int64)
         logits = finite(self._call(entry, np.array([query.tokens[start:end]], np.int64), mask[None]))
         if end == len(query.tokens):
             query.answer = logits[0]
-        return end - start
 
     def _run_batch(self, rows: list[tuple[Query, int]]) -> None:
         """A row is the last of a query's first so many tokens."""
@@ -152,7 +151,7 @@ class Decoder(Stepper):
 
     def _copy(self, sources: Array, targets: Array) -> None:
         if count := len(sources):
-            padding = 0, _rounded(count, _WINDOW_STEP, self._tree.capacity) - count
+            padding = 0, _rounded(count, _WINDOW_STEP, self.capacity) - count
             self._call(COPY_CACHE, *(np.pad(each, padding, "edge") for each in (sources, targets)))
 
 
@@ -165,6 +164,11 @@ def _upper_bound(model: CompiledModel, entry: str) -> int:
     if upper is None:
         raise XpucError(f"the artifact is damaged: {entry} takes any size", "compile the model again")
     return upper
+
+
+def _prefilled(query: Query) -> int:
+    """How many of its first tokens take `prefill`: the prompt's, unless one is left over for a last chunk."""
+    return query.prompt_length - (query.prompt_length % PREFILL_CHUNK == 1)
 
 
 def _first_to_run(query: Query) -> int:

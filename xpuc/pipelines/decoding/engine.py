@@ -53,9 +53,9 @@ class ActiveSearch(Generic[_Result]):
 
 
 class Engine:
-    def __init__(self, decoder: Stepper) -> None:
-        """Unless the decoder batches, each search ends before the next starts."""
-        self._decoder = decoder
+    def __init__(self, decoder: Stepper, *, in_turn: bool = False) -> None:
+        """With `in_turn` each search ends before the next starts, for caches that hold only one."""
+        self._decoder, self._in_turn = decoder, in_turn
         self._searches: list[ActiveSearch[object]] = []
         self._changed = threading.Condition()
         self._is_stepping = False
@@ -85,7 +85,7 @@ class Engine:
                 has_turn = self._is_stepping = True
                 self._searches = [each for each in self._searches if not each.is_over]
                 ready = [each for each in self._searches if len(each.found) < _MOST_UNREAD]
-                searches = ready if self._decoder.batches else self._searches[:1]
+                searches = self._searches[:1] if self._in_turn else ready
             self._step(searches)
         finally:
             if has_turn:

@@ -90,7 +90,7 @@ class LanguageModel(Pipeline):
         super().__init__(model)
         self._tokenizer, self._language, self._settings = tokenizer, language, settings
         self._decoding = decoding
-        self._engine, self._batches = Engine(decoder), decoder.batches
+        self._engine, self._batches = Engine(decoder, in_turn=bool(decoding)), decoder.batches
         self._vocabulary_size = model.entries[DECODE].outputs[0].shape[-1]
 
     @property

@@ -76,7 +76,7 @@ class SpeechRecognizer(Pipeline):
         super().__init__(model)
         self._tokenizer, self._speech = tokenizer, speech
         self._decoding, self._settings = decoding, settings
-        self._engine = Engine(SourceDecoder(model, decoding))
+        self._engine = Engine(SourceDecoder(model, decoding), in_turn=True)
 
     @property
     def languages(self) -> list[str]:

@@ -37,8 +37,7 @@ class State:
 
         The old value is set aside where another update needs it.
         """
-        updates = _copied(program)
-        saved = {update.state for update in updates} & {update.source for update in updates}
+        updates, saved = _copied(program), _swapped(program)
         yield from map(self._back_up, sorted(saved))
         yield Barrier()
         for update in updates:
@@ -72,6 +71,16 @@ class State:
         if index not in self._backups:
             self._backups[index] = self._device.allocate(self._memory.capacities[index])
         return Copy(self._memory[index], self._backups[index], self.nbytes(index))
+
+
+def backed_up(program: Program) -> set[int]:
+    """The states of which a call keeps a second copy."""
+    return {update.state for update in _copied(program)} if program.faults else _swapped(program)
+
+
+def _swapped(program: Program) -> set[int]:
+    updates = _copied(program)
+    return {update.state for update in updates} & {update.source for update in updates}
 
 
 def _copied(program: Program) -> list[Update]:

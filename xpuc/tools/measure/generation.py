@@ -41,8 +41,13 @@ def time_generation(subject: Subject, workload: Workload, seed: int) -> dict[str
     prompt = workload.prompt_tokens or min(_PROMPT_TOKENS, max(context - new, 1))
     if prompt + new > context:
         raise XpucError(f"{prompt} and {new} tokens do not fit a context of {context}", "ask for fewer")
-    stage("generate", is_timed=True)
     decoder, random = Decoder(subject.model, context), np.random.default_rng(seed)
+    if workload.users * (prompt + new) > decoder.capacity:
+        raise XpucError(
+            f"{workload.users} texts of {prompt + new} tokens do not fit a KV cache of {decoder.capacity}",
+            "ask for fewer, or compile with a greater --cache-length",
+        )
+    stage("generate", is_timed=True)
     vocabulary = evaluate(signatures[DECODE].outputs[0].shape[-1], {})
     prompts = (
         random.integers(vocabulary, size=(workload.users, prompt)).tolist() for _ in range(_ROUNDS + 1)

@@ -31,7 +31,7 @@ def format_bench(report: dict[str, Any]) -> str:
 
 
 def _generation(report: dict[str, Any]) -> list[tuple[str, str]]:
-    users = f", for each of {report['users']} users" * (report["users"] > 1)
+    users = f" of each of {report['users']} users together" * (report["users"] > 1)
     prompt, new = (count(report[key], "token") + users for key in ("prompt_tokens", "new_tokens"))
     return [
         ("prefill", f"{report['prefill_tokens_per_second']:,.1f} tokens/s, over {prompt}"),

@@ -163,6 +163,18 @@ def text_context(manifest: Manifest, model: Any) -> int | None:
     return manifest.signatures[DECODE].symbols[0].upper
 
 
+def _as_any_entry(step: Any) -> nn.Module:
+    """A language model's step, whose `forward` takes the arguments of `decode_batch` too."""
+    one_text = step.forward
+
+    def forward(input_ids: torch.Tensor, attention_mask: Any = None, places: Any = None) -> Any:
+        return one_text(input_ids, attention_mask) if places is None else step.decode_batch(input_ids, places)
+
+    module: nn.Module = step
+    module.forward = forward
+    return module
+
+
 def choose_entry(artifact: Artifact, asked: str | None) -> str:
     if Training.member not in artifact.modules:
         return artifact.manifest.main if asked is None else asked
@@ -181,8 +193,7 @@ def reference_for(entry: str, artifact: Artifact, model: Model) -> Model:
         from xpuc.compiler.language.step import with_cache
 
         cache = next(weight for weight in manifest.weights if weight.mutable)
-        step: nn.Module = with_cache(model, context, getattr(torch, cache.dtype), cache.shape[2] - 1)
-        return step
+        return _as_any_entry(with_cache(model, context, getattr(torch, cache.dtype), cache.shape[2] - 1))
     if Language.member in artifact.modules and entry != MAIN:
         raise XpucError(
             "the artifact generates text, and the model is not a causal language model",

@@ -9,7 +9,7 @@ from xpuc.compiler.frontend.capture.export import quiet
 from xpuc.compiler.loading.shape_syntax import parse_inputs
 from xpuc.format.artifact import Artifact
 from xpuc.format.dtypes import Array
-from xpuc.format.pipelines import Training
+from xpuc.format.pipelines import DECODE_BATCH, Training
 from xpuc.format.symbols import bind_symbols
 from xpuc.format.weights import as_state_dict, as_stored
 from xpuc.runtime.model import CompiledModel
@@ -69,7 +69,8 @@ def verify(artifact: Artifact, path: Path, options: VerifyOptions) -> Report:
         differing = differing_weights(manifest, placement.arrays, eager)
         pair = Pair(compiled, placement, eager)
         if context := text_context(manifest, model):
-            calls = text_calls(model, context, inputs, options.sizes, options.seed)
+            batches = DECODE_BATCH in manifest.signatures
+            calls = text_calls(model, context, inputs, options.sizes, options.seed, batches=batches)
         else:
             least = options.calls or (STATEFUL_CALLS if pair.has_state(entry) else 1)
             calls = plain_calls(compiled, artifact, entry, inputs, options.sizes, options.seed, least)

@@ -13,6 +13,7 @@ from xpuc.compiler.loading.shape_syntax import Input
 from xpuc.format.artifact import Artifact
 from xpuc.format.dtypes import Array
 from xpuc.format.manifest import DECODE, PREFILL, Program, Signature, Split, Tree
+from xpuc.format.pipelines import DECODE_BATCH
 from xpuc.format.sizes import Size, symbols_in
 from xpuc.format.symbols import bind_symbols
 from xpuc.format.weights import RANDOM_STATE
@@ -65,9 +66,12 @@ def plain_calls(
 
 
 def text_calls(
-    model: Any, context: int, inputs: Sequence[Input], sizes: Mapping[str, int], seed: int
+    model: Any, context: int, inputs: Sequence[Input], sizes: Mapping[str, int], seed: int, *, batches: bool
 ) -> list[Call]:
-    """A prefill of most of a text, then a decode step for each of its last tokens."""
+    """A prefill of most of a text, then a decode step for each of its last tokens.
+
+    If the model `batches`, those then run again as the rows of a batch, which is how `generate` decodes.
+    """
     given = [each.values for each in inputs if each.values is not None and each.name in (None, "input_ids")]
     if len(inputs) > min(len(given), 1) or sizes.keys() - {"tokens"}:
         raise XpucError(
@@ -80,13 +84,15 @@ def text_calls(
         raise XpucError(f"the text must be {_DECODED + 2} to {context} token ids")
     ends = range(tokens.size - _DECODED, tokens.size + 1)
     window = np.arange(min(2 * tokens.size, context))
-    return [
+    calls = [
         Call(
             DECODE if start else PREFILL,
             [each[None].astype(np.int64) for each in (tokens[start:end], window < end)],
         )
         for start, end in zip((0, *ends), ends, strict=False)
     ]
+    places = np.array([np.maximum(window + end - len(window), -1) for end in ends[1:]], np.int32)
+    return calls + [Call(DECODE_BATCH, [tokens[-_DECODED:, None].astype(np.int64), places])] * batches
 
 
 def _by_name(signature: Signature, inputs: Sequence[Input]) -> dict[str, Input]:

@@ -79,8 +79,10 @@ class Source:
     args: Sequence[Any] | None = None
     kwargs: Mapping[str, Any] | None = None
     dynamic_shapes: Any = None
-    invariant: tuple[str, ...] = ()
-    """The dimensions that count rows whose bits must not depend on their number."""
+    invariant: str = ""
+    """A dimension that counts rows whose bits must not depend on their number."""
+    decodes: bool = False
+    """Whether those are the texts of a batch that decodes."""
 
 
 @contextlib.contextmanager

@@ -1,25 +1,30 @@
 """Matmuls in which the data says which of several matrices a row meets, as in a mixture of experts."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from xpuc.compiler.frontend.decompositions.linear_algebra import matmul
-from xpuc.compiler.frontend.decompositions.rules import (
-    HALVES,
-    Rule,
-    Unsupported,
-    aten,
-    largest_value,
-    rule,
-    smallest_value,
-)
+from xpuc.compiler.frontend.decompositions.rules import HALVES, Rule, Unsupported, aten, largest_value, rule
 from xpuc.compiler.frontend.decompositions.sorting import places_along
 from xpuc.compiler.frontend.primitives import checked, chosen_mm, count_below, count_true, place_of, sorted_mm
-from xpuc.ir.shapes import DECODED_ROWS
 
 EXPERT_DTYPES = (torch.float32, *HALVES)
+_READS_OWN = ContextVar("reads_own", default=False)
+
+
+@contextmanager
+def reading_own_experts() -> Iterator[None]:
+    """Rows are not sorted, however many: a batch that decodes takes the form that suits its lone text."""
+    token = _READS_OWN.set(True)
+    try:
+        yield
+    finally:
+        _READS_OWN.reset(token)
 
 
 def multiply_by_chosen(x: Tensor, weights: Tensor, choices: Tensor, from_end: bool) -> Tensor:
@@ -37,14 +42,8 @@ def multiply_by_chosen(x: Tensor, weights: Tensor, choices: Tensor, from_end: bo
 
 
 def _are_few(rows: int, experts: int) -> bool:
-    """Whether few rows would share an expert, so that each may as well read its own.
-
-    A batch that decodes counts if its lone text does.
-    """
-    least, most = smallest_value(rows), largest_value(rows)
-    return least <= largest_value(experts) and most <= max(
-        largest_value(experts), DECODED_ROWS * least * (least < most)
-    )
+    """Whether few rows would share an expert, so that each may as well read its own."""
+    return _READS_OWN.get() or largest_value(rows) <= largest_value(experts)
 
 
 def _starts(ends: Tensor) -> Tensor:

@@ -73,10 +73,6 @@ def is_integral(dtype: torch.dtype) -> bool:
     return not dtype.is_floating_point and not dtype.is_complex
 
 
-def smallest_value(size: int | torch.SymInt) -> int:
-    return size if isinstance(size, int) else int(size.node.shape_env.bound_sympy(size.node.expr).lower)
-
-
 def largest_value(size: int | torch.SymInt) -> int:
     if isinstance(size, int):
         return size

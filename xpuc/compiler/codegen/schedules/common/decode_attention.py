@@ -24,7 +24,7 @@ from xpuc.ir.ops import producer
 from xpuc.ir.views import RESHAPES, Read, anywhere, confine, trace
 
 _LARGEST_GROUP = 128
-_BATCH_TURN = 4
+UNSPLIT_BLOCKS = 4
 """Going through so many blocks takes no longer than a barrier and the second kernel."""
 _TRAILER = 4
 """Floats after the columns of a partial result: its largest score, the sum of its weights, and padding."""
@@ -49,10 +49,11 @@ class Decoding(ABC):
         """Those that any row sees."""
         self.group = _group_size(dispatch, dispatch.attention.factors[1:])
         self.group_rows = self.group * int(self.head_rows.interval[1])
+        self._shapes = dispatch.shapes
         self.is_batch = dispatch.shapes.is_decoded(self.heads) and not dispatch.attention.is_causal
         """Then each text sums in one order, whatever the others are. Its keys are counted from
         the last, since the padding comes first, and its splits do not depend on the number of texts."""
-        self.turn = _BATCH_TURN if self.is_batch else 1
+        self.turn = UNSPLIT_BLOCKS if self.is_batch else 1
 
     @abstractmethod
     def attend(self, kernel: Kernel, evaluator: Evaluator) -> str: ...
@@ -74,7 +75,7 @@ class Decoding(ABC):
 
     def split_batch(self, groups: int, most: int) -> Expr:
         """The splits with which a lone text gets so many work-groups."""
-        wanted = min(max(groups // max(int(self.tiles.interval[0]), 1), 1), most)
+        wanted = min(max(groups // max(self._shapes.for_one_text(self.tiles).typical, 1), 1), most)
         return maximum(minimum(ceil_div(self.blocks, self.turn), wanted), 1)
 
     @property
@@ -118,12 +119,8 @@ class Share:
     """The work of one work-group: a tile's rows, and the keys of one split."""
 
     def __init__(self, plan: Decoding, kernel: Kernel, evaluator: Evaluator, group_size: int = 1) -> None:
-        self.plan, self.k, self.heads, self._kernel = (
-            plan,
-            kernel.k,
-            Heads(evaluator, backwards=plan.is_batch),
-            kernel,
-        )
+        self.plan, self.k, self._kernel = plan, kernel.k, kernel
+        self.heads = Heads(evaluator, backwards=plan.is_batch)
         number, self.item = kernel.grid(plan.tiles * plan.splits, group_size)
         counts = [plan.heads // plan.group, plan.splits, Expr.of(-(-plan.group_rows // plan.rows))]
         group, self.split, self._tile = (

@@ -48,7 +48,7 @@ class Gemm:
         """The width of the panels in which the right operand is packed, or 0 if it is not."""
         self.strip = strip or self.most_rows
         self.strips = ONE if self.strip in (1, self.most_rows) else ceil_div(self.rows.size, self.strip)
-        """Only a call with one row has strips of one."""
+        """How many cover the rows. Only a call with one row takes a strip of one."""
 
     @cached_property
     def packed(self) -> "Words | None":

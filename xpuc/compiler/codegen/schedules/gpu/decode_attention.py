@@ -13,7 +13,13 @@ from typing import TypeAlias
 
 from xpuc.compiler.codegen.evaluator import Evaluator
 from xpuc.compiler.codegen.schedules.common.attention import LOWEST, Heads, larger, weight
-from xpuc.compiler.codegen.schedules.common.decode_attention import Decoding, Merger, Partial, Share
+from xpuc.compiler.codegen.schedules.common.decode_attention import (
+    UNSPLIT_BLOCKS,
+    Decoding,
+    Merger,
+    Partial,
+    Share,
+)
 from xpuc.compiler.codegen.spirv.builder import Value, Variable, vector
 from xpuc.compiler.codegen.spirv.kernel import Kernel
 from xpuc.compiler.codegen.spirv.memory import LocalMemory
@@ -34,8 +40,6 @@ _LONG_RUN = 8
 _REGISTER_FILE = 2**16
 """Of a compute unit, in 32-bit values. There are as many work-groups as can run at once."""
 _MOST_SPLITS = 128
-_UNSPLIT_BLOCKS = 4
-"""Going through this many takes no longer than a barrier and the second kernel."""
 _MERGE_ACROSS = 8
 
 _Load: TypeAlias = Callable[[Expr, Expr, Expr], Value]
@@ -59,7 +63,7 @@ class GpuDecoding(Decoding):
 
         resident = target.compute_units * _REGISTER_FILE // (_GROUP_SIZE * target.registers)
         wanted = Expr.of(resident) // maximum(self.tiles, 1)
-        allowed = minimum(maximum(self.blocks - _UNSPLIT_BLOCKS, 0), 1) * _MOST_SPLITS
+        allowed = minimum(maximum(self.blocks - UNSPLIT_BLOCKS, 0), 1) * _MOST_SPLITS
         self.splits = maximum(minimum(minimum(wanted, allowed), self.blocks), 1)
         if self.is_batch:
             self.splits = self.split_batch(resident, _MOST_SPLITS)

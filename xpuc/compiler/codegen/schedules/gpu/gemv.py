@@ -34,14 +34,13 @@ _PIECES = 8
 
 def emit_gpu_gemv(kernel: Kernel, evaluator: Evaluator, strip: int | None) -> str:
     """With a `strip` of any height, the depth is shared out as for one row, so the sums have one order."""
-    k, gemms = (
-        kernel.k,
-        [Gemm(evaluator, number, strip) for number in range(len(evaluator.dispatch.products))],
-    )
+    k, dispatch = kernel.k, evaluator.dispatch
+    gemms = [Gemm(evaluator, number, strip) for number in range(len(dispatch.products))]
     gemm = gemms[0]
     rows, planned, width, depth = gemm.strip, 1 if strip else gemm.strip, gemm.panel, gemm.depth.size.offset
     run, across, panels = _run_of(gemms, planned), width // _LANES, ceil_div(gemm.columns.size, width)
-    room = k.target.compute_units * _RESIDENT_WORK_ITEMS // max((gemm.batch.size * panels).typical, 1)
+    groups = dispatch.shapes.for_one_text(gemm.batch.size * panels).typical
+    room = k.target.compute_units * _RESIDENT_WORK_ITEMS // max(groups, 1)
     room = min(room, _room_for_vectors(k.target) // planned)
     most = min(room // len(gemms), max(k.target.max_group_size, _PORTABLE_GROUP_SIZE))
     items = max((size for size in _GROUP_SIZES if size <= most), default=_GROUP_SIZES[0])

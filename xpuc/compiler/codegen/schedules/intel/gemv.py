@@ -42,7 +42,7 @@ def emit_xmx_gemv(kernel: Kernel, evaluator: Evaluator, strip: int | None) -> st
         or codes.coding.float_type
     ):
         return emit_gpu_gemv(kernel, evaluator, strip)
-    rows, count = gemm.strip, (gemm.batch.size * gemm.columns.size).typical
+    rows, count = gemm.strip, gemm.dispatch.shapes.for_one_text(gemm.batch.size * gemm.columns.size).typical
     most = min(count // (instruction.width * k.target.compute_units), 2 * _PANELS[0] // rows)
     width = next((each for each in _PANELS if each <= most), _PANELS[-1]) * instruction.width
     runs = ceil_div(gemm.depth.size, _RUN).offset
