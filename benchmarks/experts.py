@@ -1,13 +1,14 @@
 """A mixture of experts against a dense model of its active size: tokens a second on the CPU device."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 
 import xpuc
-from benchmarks.language import _compile, _decoding, _in_turn, _rates
+from benchmarks.language import _compile, _decoding, _in_turn, _prefill, _rates
 from benchmarks.models import relative_error
 from benchmarks.timing import print_row
 from xpuc.pipelines.decoding.decoder import Decoder
@@ -63,7 +64,7 @@ def compare(kind: str, dense: Any, mixture: Any) -> None:
     with xpuc.load_compiled(dense, "cpu") as first, xpuc.load_compiled(mixture, "cpu") as second:
         prompts = _prompts()
         decoding = _rates(*(_decoding(each, prompts[0]) for each in (first, second)), _STEPS, repeats=1)
-        fills = (_in_turn(Decoder(each, _PROMPT).logits_after, prompts) for each in (first, second))
+        fills = (_in_turn(partial(_prefill, each, _PROMPT), prompts) for each in (first, second))
         print_row(kind, *decoding, *_rates(*fills, _PROMPT, repeats=1))
 
 

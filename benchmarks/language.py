@@ -116,13 +116,16 @@ def _print_speeds(
                     lambda tokens: module(torch.tensor([tokens]), logits_to_keep=1)
                 )
             decoding = _rates(decode, _decoding(model, windows[0]), _STEPS, rounds=7)
-            # Prompts take turns, so that nothing is left in the KV cache for the next.
-            fills = (_in_turn(each, windows[:2]) for each in (prefill, Decoder(model, _CONTEXT).logits_after))
+            fills = (_in_turn(each, windows[:2]) for each in (prefill, partial(_prefill, model, _CONTEXT)))
             print_row(kind, name, *decoding, *_rates(*fills, _WINDOW, repeats=1))
 
 
+def _prefill(model: xpuc.CompiledModel, context: int, tokens: list[int]) -> np.ndarray:
+    """A new decoder knows of nothing in the KV cache."""
+    return Decoder(model, context).logits_after(tokens)
+
+
 def _in_turn(prefill: Callable[[list[int]], object], prompts: list[list[int]]) -> Callable[[], object]:
-    assert len({prompt[0] for prompt in prompts}) == len(prompts)
     return partial(next, map(prefill, cycle(prompts)))
 
 

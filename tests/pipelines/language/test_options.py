@@ -153,3 +153,4 @@ def test_bench_gives_the_rates(cli, llama_artifact):
         row in cli("bench model.xpu --calls 1").stdout for row in ("prefill ", "first token", "decoding")
     )
     assert "do not fit" in cli("bench model.xpu --prompt-tokens 80", status=1).stderr
+    assert "--cache-length" in cli("bench model.xpu --users 9", status=1).stderr
