@@ -18,6 +18,8 @@ from tests.helpers.c_twins import compared, twinning
 from tests.helpers.eager import TARGETS, assert_matches_eager, compile_checked, load
 from tests.helpers.training import eager_step
 from tests.pipelines.language import families
+from xpuc.passes.splitting import split_tensors
+from xpuc.runtime.execution.initialization import lasting_buffers
 
 
 def axes_of(cuts):
@@ -117,6 +119,22 @@ def test_bounds_that_no_device_could_reach_change_nothing(most, tmp_path):
         (artifact := xpuc.compile(model, (ids_of(2, 5),), **options)).save(tmp_path / name)
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
     assert artifact.manifest.variants[0].programs["main"].is_straight
+
+
+@pytest.mark.parametrize(("words", "has_second_form"), [(50, False), (2500, True)])
+def test_a_second_form_never_doubles_the_weights(monkeypatch, words, has_second_form):
+    monkeypatch.setattr(split_tensors, "_MOST_COPIED", 0)
+    model, options = Logits(), {"targets": ["cpu"], "dynamic_shapes": bounded(40)}
+    model.table = nn.Embedding(words, 8)
+    whole, limited = (
+        xpuc.compile(model, (ids_of(2, 5),), max_allocation=limit, **options).manifest.variants[0]
+        for limit in (None, 2 * LIMIT)
+    )
+    assert bool(limited.programs["main"].splits) == has_second_form
+    own, held = (
+        sum(each.buffers[index].nbytes for index in lasting_buffers(each)) for each in (whole, limited)
+    )
+    assert own <= held <= own * 1.25
 
 
 def rows(n):

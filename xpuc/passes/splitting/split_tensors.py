@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 from torch_mlir import ir
 
-from xpuc.ir.dialect import CHECKS, LARGER_CALLS, PARTS
+from xpuc.ir.dialect import CHECKS, INLINE, LARGER_CALLS, PARTS, SIZE, TILE
 from xpuc.ir.functions import Function, functions, programs
 from xpuc.ir.host_ops import Check, host_op
 from xpuc.ir.limits import Limits, has_long_axis, input_symbols
-from xpuc.ir.ops import element_bytes, erase_unused, is_tensor, to_attribute, walk
+from xpuc.ir.ops import dependencies, element_bytes, erase_unused, is_tensor, to_attribute, walk
 from xpuc.ir.origin import Refusal, refusal_error
 from xpuc.ir.parts import Parts, make_lookup
 from xpuc.ir.requirements import SMALLER_PIECES, TOO_MANY, Requirements, indexed_results
@@ -22,6 +22,8 @@ from xpuc.targets.profiles import Target
 
 _LARGEST_AT_BOUNDS = 16 * 2**30
 """Bytes. Bounds that allow a larger tensor are taken for none: no Arc holds an op between two such."""
+_MOST_COPIED, _COPIED_SHARE = 2**30, 1 / 4
+"""The larger of these bounds the weights that a copy keeps on the device again: bytes, and a share of all."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class SplitTensors(Pass):
         for program in found:
             _refuse_long_axes(program)
         for program, copy in copies.items():
-            _link(program, copy)
+            _link(program, copy, shapes)
 
 
 # The copy for larger calls.
@@ -101,15 +103,35 @@ def _copy(program: Function, module: ir.Module) -> Function:
     return Function(op)
 
 
-def _link(program: Function, copy: Function) -> None:
-    """The copy takes the calls that have too many elements for the program, unless the two are alike."""
+def _link(program: Function, copy: Function, shapes: Shapes) -> None:
+    """The copy takes the calls that are too large for the program, unless it is alike or costs too much."""
     own, others = ((len(each.arguments), len(each.operations), len(each.results)) for each in (program, copy))
-    if own == others:
+    if own == others or _copies_too_much(program, copy, shapes):
         copy.op.erase()
         return
     counts = tuple(slack for slack, message in CHECKS.get(program.op, ()) if message.endswith(TOO_MANY))
     LARGER_CALLS.set(program.op, (copy.name, counts))
     CHECKS.set(program.op, CHECKS.get(copy.op, ()))
+
+
+def _copies_too_much(program: Function, copy: Function, shapes: Shapes) -> bool:
+    """Its tiles get packed weights of their own, which every load pays for, whatever its calls are."""
+    sizes = {name: shapes.count(each).offset * element_bytes(each) for each, name in copy.weights.items()}
+    copied = sum(sizes[name] for name in _sliced_weights(copy) - _sliced_weights(program))
+    return copied > max(_MOST_COPIED, sum(sizes.values()) * _COPIED_SHARE)
+
+
+def _sliced_weights(program: Function) -> set[str]:
+    """The names of those that are cut in the work that `hoist` may take."""
+    behind, sliced = {each: {name} for each, name in program.weights.items()}, set[str]()
+    for op in program.operations:
+        needed = dependencies(op)
+        if op.name != SIZE and not INLINE.is_on(op) and all(each in behind for each in needed):
+            names = {name for each in needed for name in behind[each]}
+            behind |= dict.fromkeys(op.results, names)
+            if op.name == "tensor.extract_slice" or TILE.is_on(op):
+                sliced |= names
+    return sliced
 
 
 # After cutting.
