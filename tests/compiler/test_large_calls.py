@@ -20,6 +20,7 @@ from tests.helpers.training import eager_step
 from tests.pipelines.language import families
 from xpuc.passes.splitting import split_tensors
 from xpuc.runtime.execution.initialization import lasting_buffers
+from xpuc.runtime.fit import working_bytes
 
 
 def axes_of(cuts):
@@ -101,8 +102,10 @@ def test_only_the_calls_that_need_it_run_in_parts():
         [None, 2],
     ]
     whole = compile_checked(model, ids_of(2, 5), **options)
-    (branch,), plain = program.instructions, whole.manifest.variants[0].programs["main"]
-    assert kernels_of(artifact, branch.then) == kernels_of(whole, plain.instructions)
+    (own,), (plain,) = artifact.manifest.variants, whole.manifest.variants
+    first_form = program.at({"batch": 1, "tokens": 23}).instructions
+    assert kernels_of(artifact, first_form) == kernels_of(whole, plain.programs["main"].instructions)
+    assert working_bytes(own, artifact.manifest) == working_bytes(plain, whole.manifest)
     assert artifact.manifest.signatures == whole.manifest.signatures
     with load(artifact, "cpu") as run:
         for ids in ids_of(2, 2), ids_of(3, 40):

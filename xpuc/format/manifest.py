@@ -453,6 +453,17 @@ class Program:
     def split_at(self, symbols: Mapping[str, int]) -> Split:
         return next(each for each in self.cases if evaluate(each.condition, symbols))
 
+    def at(self, symbols: Mapping[str, int]) -> "Program":
+        """The form that a call takes, if it has a second one for larger calls, and else itself."""
+        match self.instructions:
+            case (If(condition, then, otherwise),) if (
+                self.splits[1:] and condition == self.splits[0].condition
+            ):
+                split = self.split_at(symbols)
+                side = then if split is self.splits[0] else otherwise
+                return replace(self, instructions=side, splits=(replace(split, condition=1),))
+        return self
+
     @cached_property
     def launches(self) -> tuple[Launch, ...]:
         """In the order of the text, the nested ones too."""

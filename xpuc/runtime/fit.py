@@ -81,7 +81,8 @@ def working_bytes(variant: Variant, manifest: Manifest, context: int | None = No
         }
         for each in (each for signature in manifest.signatures.values() for each in signature.symbols):
             symbols[each.name] = max(min(each.upper or 0, limits.get(each.name, longest)), each.lower)
-    arenas = {index for index in variant.entry_buffers() if variant.buffers[index].kind == "arena"}
+    named = (index for program in variant.programs.values() for index in program.at(symbols).named_buffers())
+    arenas = {index for index in named if variant.buffers[index].kind == "arena"}
     held = arenas.union(*map(backed_up, variant.programs.values()))
     return sum(evaluate_or_zero(variant.buffers[index].nbytes, symbols) for index in held)
 

@@ -105,14 +105,14 @@ def _leaves(specs: Sequence[TensorSpec]) -> tuple[Tree, ...]:
 
 def _require_dataflow(variant: Variant) -> None:
     programs = (variant.init, *variant.programs.values())
-    if not all(program.is_straight for program in programs):
-        raise XpucError(
-            "the model's layers cannot be split, since its data decides what runs", "use one device"
-        )
     if any(program.splits for program in programs):
         raise XpucError(
             "the model's layers cannot be split, since an input or a result is too large for one allocation",
             "use one device",
+        )
+    if not all(program.is_straight for program in programs):
+        raise XpucError(
+            "the model's layers cannot be split, since its data decides what runs", "use one device"
         )
     if not all(launch.writes for program in programs for launch in program.launches):
         raise XpucError("the artifact is too old for its layers to be split", "compile the model again")

@@ -78,14 +78,14 @@ def hot_loops(
         each.name for each in artifact.manifest.signatures[entry].symbols if each.name not in sizes
     ]:
         raise XpucError(f"the loops depend on {', '.join(missing)}", "give each a value in `sizes`")
-    if not variant.programs[entry].is_straight:
+    if not (program := variant.programs[entry].at(sizes)).is_straight:
         raise XpucError(
             f"what {entry!r} launches depends on more than its sizes", "count a call with `xpuc profile`"
         )
 
     kernels_of = cache(lambda member: read_kernels(bytes(artifact.modules[member])))
     loops = []
-    for launch in variant.programs[entry].launches:
+    for launch in program.launches:
         native = variant.kernels[launch.kernel].native
         if native and all(evaluate(count, sizes) for count in launch.groups):
             loops.append(_count(variant, launch, kernels_of(native.member)[native.entry], gpu, sizes))

@@ -89,7 +89,7 @@ def _trials_by_problem(subject: Subject, blocks: Blocks) -> dict[str, list[Trial
     for trial in variant.trials:
         if trial.instead_of in launched:
             offered[trial.problem].append(trial)
-    program = variant.programs[subject.entry]
+    program = variant.programs[subject.entry].at(subject.symbols)
     skipped = {variant.kernels[launch.kernel].module for launch in program.launches} - launched
     if not program.is_straight and (
         missed := {each.problem for each in variant.trials if each.instead_of in skipped}

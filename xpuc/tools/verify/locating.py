@@ -9,6 +9,7 @@ import numpy as np
 
 from xpuc.format.dtypes import DTYPES, Array, is_bfloat16
 from xpuc.format.manifest import If, Launch, Variant, While
+from xpuc.format.symbols import bind_symbols
 from xpuc.format.weights import as_stored
 from xpuc.ir.functions import INIT
 from xpuc.runtime.placement import Placement
@@ -53,7 +54,10 @@ def locate(
 ) -> Finding:
     """Both sides must be in the state from before the call. `precision` is the coarsest float type."""
     variant = placement.variant
-    if any(isinstance(each, If | While) for each in variant.programs[call.entry].instructions):
+    program, signature = variant.programs[call.entry], placement.artifact.manifest.signatures[call.entry]
+    symbols = bind_symbols(signature, [each.shape for each in call.inputs])
+    is_second_form = program.split_at(symbols) is not program.cases[0]
+    if is_second_form or any(isinstance(each, If | While) for each in program.at(symbols).instructions):
         return {
             "cause": "unknown",
             "reason": "launches cannot be matched with eager through a branch or a loop",
