@@ -335,6 +335,16 @@ def test_seeding_within_a_call_is_refused():
         import_model(model, (X,))
 
 
+@pytest.mark.parametrize("rewind", [lambda g, _: g.manual_seed(1), torch.Generator.set_state])
+def test_so_is_seeding_a_generator_that_already_has_that_seed(rewind):
+    generator = torch.Generator().manual_seed(1)
+    state = generator.get_state()
+    model = Keeper(lambda self, x: x + torch.randn(4, generator=rewind(generator, state)))
+    with pytest.raises(xpuc.XpucError, match=f"seeds a generator before it draws {LINE}"):
+        import_model(model, (X,))
+    assert torch.equal(generator.get_state(), state)
+
+
 def test_it_is_refused_in_an_entry_point_too():
     model = Keeper(counts)
     with pytest.raises(xpuc.XpucError, match="Keeper changes count in a call"):

@@ -22,7 +22,7 @@ from xpuc.compiler.frontend.capture.shared_memory import shares_memory
 from xpuc.compiler.frontend.eager.comparison import Expected, saved
 from xpuc.compiler.frontend.eager.snapshots import Changes, Place, Snapshot
 from xpuc.compiler.frontend.eager.stand_ins import Needed, slowed
-from xpuc.compiler.frontend.eager.value_numbering import ValueNumbering
+from xpuc.compiler.frontend.eager.value_numbering import SEED, ValueNumbering
 from xpuc.support.errors import XpucError
 from xpuc.support.sites import Site
 
@@ -97,15 +97,7 @@ class DryRun:
             return False
         if self.numbering.differentiates:
             self.differentiating.add(entry)
-        generators = {each.first for each in self.snapshot.holders_of(torch.Generator)}
-        if sites := [site for state, site in self.numbering.seeds.items() if state not in generators]:
-            raise XpucError(
-                f"{call.culprit} seeds a generator before it draws{sites[0].at}, "
-                "and a compiled model draws other numbers in each call",
-                sites[0].hint(
-                    "draw them once in __init__ and give them to register_buffer, or leave the seed out"
-                ),
-            )
+        self._refuse_seeding(call)
         self._refuse_numpy_writes(call, outcome)
         held = set(self._tensors.values())
         for tensor in (each.subject for each in self.snapshot.holders_of(Tensor)):
@@ -126,6 +118,25 @@ class DryRun:
         self._changing.update(stale, (tensors[name] for name in names if name in tensors))
         self.unchanged.read -= stale
         return stale
+
+    def _refuse_seeding(self, call: EagerCall) -> None:
+        """A generator that the model keeps may be in the very state that the call's seed gives it."""
+
+        def move_generators() -> None:
+            for each in self.snapshot.holders_of(torch.Generator):
+                each.subject.manual_seed(SEED)
+
+        if self.numbering.seeds:
+            self.run(call, prepare=move_generators)
+        if self.numbering.seeds:
+            site, *_ = self.numbering.seeds.values()
+            raise XpucError(
+                f"{call.culprit} seeds a generator before it draws{site.at}, "
+                "and a compiled model draws other numbers in each call",
+                site.hint(
+                    "draw them once in __init__ and give them to register_buffer, or leave the seed out"
+                ),
+            )
 
     def _refuse_numpy_writes(self, call: EagerCall, outcome: CallRecord) -> None:
         """Export does not see a write to an array that shares a tensor's memory."""

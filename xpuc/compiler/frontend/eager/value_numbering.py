@@ -28,7 +28,7 @@ from xpuc.support.sites import Site
 
 aten = torch.ops.aten
 
-_SEED = 0x5EED_F00D
+SEED = 0x5EED_F00D
 """One that no model is likely to set itself."""
 _MOST_ELEMENTS = 2**31
 _SAMPLE = 2**14
@@ -77,7 +77,7 @@ class ValueNumbering(TorchDispatchMode):
     def call(self, turn: int = 0) -> Iterator[None]:
         """The inputs and the random numbers of calls with the same `turn` get the same numbers."""
         with torch.no_grad(), torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(_SEED)
+            torch.default_generator.manual_seed(SEED)
             self._begin(turn)
             try:
                 yield
