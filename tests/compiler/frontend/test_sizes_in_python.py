@@ -35,6 +35,7 @@ def names_the_shape(x):
         (catches_the_error, "used as a key"),
         (names_the_shape, "used as a key"),
         (lambda x: x / np.sqrt(x.shape[0]), "gives a dynamic size to NumPy"),
+        (lambda x: x * np.exp(x[0, 0].item()), "needs a value from a tensor as a plain number"),
     ],
 )
 def test_what_is_refused(function, message):

@@ -117,6 +117,16 @@ def test_weights_state_and_written_inputs_keep_their_dtype(tmp_path):
         assert_same(run.state_dict()["memory"], model.memory.detach())
 
 
+def test_a_factorization_is_refused_with_one_reason():
+    def solve(z):
+        return torch.linalg.inv(z), torch.linalg.lstsq(z, z).solution
+
+    with pytest.raises(xpuc.XpucError) as caught:
+        compile_checked(solve, normal(3, 3), targets=CPU)
+    _, *rows = caught.value.message.splitlines()
+    assert [row.endswith("(it is not supported for complex numbers)") for row in rows] == [True, True]
+
+
 def test_complex128_follows_the_fp64_mode():
     z = normal(5, dtype=torch.complex128)
     options = {"dynamic_shapes": [{0: Dim.DYNAMIC}], "further_inputs": [(z[:3],)], "targets": CPU}

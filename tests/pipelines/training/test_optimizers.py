@@ -123,7 +123,7 @@ def test_a_call_must_give_what_a_scheduler_moves(make, schedule, lr, stale, is_l
     ("param_groups", "message"),
     [
         ([{"momentum": 0.9}], "momentum=0 is compiled in"),
-        ([{"maximize": True}], "maximize=0 is compiled in"),
+        ([{"maximize": True}], "maximize=False is compiled in"),
         ([{"betas": (0.9, 0.99)}], "does not take beta1, beta2"),
         ([{"betas": (0.9, 1)}], "beta2 cannot be 1"),
         ([{"weight_decay": "0.1"}], "weight_decay cannot be '0.1'"),

@@ -85,6 +85,7 @@ def test_a_profile_has_counts_and_no_times(folder, family, columns):
     assert "_us" not in json.dumps(report) and "gflops" not in json.dumps(report)
     table = invoke(*arguments).stdout
     assert f"{product['instructions']:,}" in table and blocks in table and " us" not in table
+    assert "global atomic" not in table
 
 
 @pytest.mark.parametrize("command", [["bench"], ["tune"], ["profile", "--trace=trace.json"]])

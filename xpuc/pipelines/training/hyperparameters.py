@@ -183,8 +183,11 @@ def _check_group(
         raise XpucError(f"group {number} has dampening, so its momentum cannot be 0", "pass a small momentum")
     for name in fixed.keys() & given.keys():
         if given[name] != fixed[name]:
+            new, old = (
+                bool(each[name]) if name in _SWITCHES else f"{each[name]:g}" for each in (given, fixed)
+            )
             raise XpucError(
-                f"group {number} has {name}={given[name]:g}, and {name}={fixed[name]:g} is compiled in",
+                f"group {number} has {name}={new}, and {name}={old} is compiled in",
                 "set it, and make the scheduler, before compiling",
             )
 

@@ -66,7 +66,7 @@ def _format_times(report: dict[str, Any]) -> str:
 
 def _format_counts(report: dict[str, Any]) -> str:
     kernels = report["kernels"]
-    kinds = sorted({kind for row in kernels for kind in row["bytes"]})
+    kinds = sorted({kind for row in kernels for kind, nbytes in row["bytes"].items() if nbytes})
     instructions, dpas = (sum(row[key] for row in kernels) for key in ("instructions", "dpas"))
     summary = [
         *_heading(report),

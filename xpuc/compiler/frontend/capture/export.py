@@ -16,7 +16,7 @@ from torch import Tensor
 from torch._dynamo.exc import UserError, UserErrorType
 from torch.export import ExportedProgram
 from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
 from torch.nn.modules import transformer
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
@@ -187,17 +187,23 @@ def _export(module: torch.nn.Module, source: Source) -> ExportedProgram:
 
 
 def _problem(error: Exception) -> str:
-    if isinstance(error, GuardOnDataDependentSymNode):
+    if _needs_value(error):
         return "its Python code needs a value from a tensor as a plain number"
-    if _is_size_for_numpy(error):
+    if _given_to_numpy(error) is not None:
         return "it gives a dynamic size to NumPy"
     return summary_of(error)
 
 
-def _is_size_for_numpy(error: Exception) -> bool:
+def _needs_value(error: Exception) -> bool:
+    number = _given_to_numpy(error)
+    is_from_data = number is not None and bool(free_unbacked_symbols(number))
+    return is_from_data or isinstance(error, GuardOnDataDependentSymNode)
+
+
+def _given_to_numpy(error: Exception) -> torch.SymInt | torch.SymFloat | None:
     """A ufunc looks for a method of its own name on what is no number."""
-    cause = error.__cause__
-    return isinstance(cause, AttributeError) and isinstance(cause.obj, torch.SymInt | torch.SymFloat)
+    operand = error.__cause__.obj if isinstance(error.__cause__, AttributeError) else None
+    return operand if isinstance(operand, torch.SymInt | torch.SymFloat) else None
 
 
 def _hint_for(error: Exception, module: torch.nn.Module, has_ranges: bool) -> str | None:
@@ -208,9 +214,9 @@ def _hint_for(error: Exception, module: torch.nn.Module, has_ranges: bool) -> st
         return error.hint
     if isinstance(module, torch.jit.ScriptModule):
         return _SCRIPT_HINT
-    if isinstance(error, GuardOnDataDependentSymNode):
+    if _needs_value(error):
         return site_of_exception(error).hint(_VALUE_HINT)
-    if _is_size_for_numpy(error):
+    if _given_to_numpy(error) is not None:
         return site_of_exception(error).hint(_NUMPY_HINT, "make that dimension static")
     if kind == UserErrorType.CONSTRAINT_VIOLATION or raiser == "make_constraints":
         return _RANGE_HINT if has_ranges else _DYNAMIC_HINT

@@ -5,9 +5,14 @@ each join cancels against the next rule's taking apart. Those that remain, and t
 real tensors with a last axis of 2, which have the same bytes.
 """
 
-from xpuc.compiler.frontend.complex_numbers.rules import involves_complex, make_real, with_complex_rules
+from xpuc.compiler.frontend.complex_numbers.rules import (
+    NOT_FOR_COMPLEX,
+    involves_complex,
+    make_real,
+    with_complex_rules,
+)
 from xpuc.compiler.frontend.registering import import_submodules
 
-__all__ = ["involves_complex", "make_real", "with_complex_rules"]
+__all__ = ["NOT_FOR_COMPLEX", "involves_complex", "make_real", "with_complex_rules"]
 
 import_submodules(__name__)

@@ -16,6 +16,7 @@ from xpuc.ir.origin import Refusal
 
 Parts: TypeAlias = tuple[Tensor, Tensor]
 
+NOT_FOR_COMPLEX = "it is not supported for complex numbers"
 _RULES: dict[Any, Rule] = {}
 
 
@@ -105,7 +106,7 @@ def _obstacle(node: fx.Node) -> str | None:
     if dtypes - {torch.complex64, torch.complex128}:
         return "it needs complex32; use complex64"
     if dtypes and node.target not in (part, join, aten.view_as_real.default):
-        return "it is not supported for complex numbers"
+        return NOT_FOR_COMPLEX
     return None
 
 

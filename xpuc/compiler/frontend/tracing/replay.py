@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from xpuc.compiler.frontend.capture.sources import origin_of_node
-from xpuc.compiler.frontend.complex_numbers import involves_complex
+from xpuc.compiler.frontend.complex_numbers import NOT_FOR_COMPLEX, involves_complex
 from xpuc.compiler.frontend.decompositions import Unsupported, composite_rule_of
 from xpuc.compiler.frontend.decompositions.strides import BY_LAYOUT
 from xpuc.compiler.frontend.graphs import tensors_in
@@ -148,7 +148,8 @@ class Replay(fx.Interpreter):
         except Unsupported as error:
             return self._refuse(node, origin, str(error))
         except Exception as error:
-            return self._refuse(node, origin, f"PyTorch cannot decompose it: {type(error).__name__}")
+            reason = f"PyTorch cannot decompose it: {type(error).__name__}"
+            return self._refuse(node, origin, NOT_FOR_COMPLEX if involves_complex(args) else reason)
 
     def _assert(self, condition: Any, message: str) -> None:
         if isinstance(condition, torch.SymBool) and not (
