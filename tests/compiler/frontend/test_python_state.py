@@ -26,6 +26,8 @@ from torch import nn
 import xpuc
 from tests.compiler.frontend.compiled import assert_imports, import_model, load_imported
 from xpuc.compiler.frontend import Source, import_entries
+from xpuc.compiler.frontend.eager.comparison import saved
+from xpuc.compiler.frontend.eager.value_numbering import ValueNumbering
 
 X = torch.ones(1, 4)
 LINE = r"at test_python_state.py:\d+"
@@ -612,6 +614,14 @@ def forgets_a_write(self, x):
 def test_a_graph_that_differs_from_eager_is_refused(step, what):
     with pytest.raises(xpuc.XpucError, match=f"differs from PyTorch on the example, in {what}"):
         import_model(Keeper(step), (X,))
+
+
+@pytest.mark.parametrize(("dtype", "is_sparse"), [(torch.float16, True), (torch.uint32, False)])
+def test_the_comparison_keeps_no_copy_of_a_layers_empty_kv_cache(dtype, is_sparse):
+    """Each entry point has its own until it is compared, so those of all layers add up."""
+    cache = torch.zeros(2, 1024, 64).index_fill(1, torch.arange(4), 3).to(dtype)
+    values = saved(cache, ValueNumbering()).values
+    assert values.is_sparse == is_sparse and torch.equal(values.to_dense(), cache.flatten())
 
 
 def test_the_comparison_raises_no_false_alarm():

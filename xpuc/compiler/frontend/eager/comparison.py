@@ -5,6 +5,7 @@ may be a faster way to the same result, which rounds differently.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,8 @@ _SPREAD = 32
 """How many times the median error the largest may be, if both come from rounding."""
 _BLOCK = 2**22
 """So many elements are compared at a time, which bounds the memory that it takes."""
+_SMALL = 2**14
+"""Up to so many elements, a copy costs too little to look for zeros."""
 
 
 @dataclass(frozen=True)
@@ -57,8 +60,11 @@ def saved(value: Any, numbering: ValueNumbering) -> Any:
     if numbering.is_random(value):
         return SavedTensor(value.shape, value.dtype, None)
     flat = value.detach().flatten()
-    is_sparse = len(flat) > _BLOCK and flat.bool().count_nonzero() < len(flat) // 8
-    return SavedTensor(value.shape, value.dtype, flat.to_sparse() if is_sparse else flat.clone())
+    if len(flat) > _SMALL and flat.bool().count_nonzero() < len(flat) // 8:
+        # PyTorch has no sparse tensors of float8, or of the wider unsigned integers.
+        with suppress(NotImplementedError):
+            return SavedTensor(value.shape, value.dtype, flat.to_sparse())
+    return SavedTensor(value.shape, value.dtype, flat.clone())
 
 
 def compare_with_eager(
