@@ -26,6 +26,8 @@ from torch import nn
 import xpuc
 from tests.compiler.frontend.compiled import assert_imports, import_model, load_imported
 from xpuc.compiler.frontend import Source, import_entries
+from xpuc.compiler.frontend.eager.comparison import saved
+from xpuc.compiler.frontend.eager.value_numbering import ValueNumbering
 
 X = torch.ones(1, 4)
 LINE = r"at test_python_state.py:\d+"
@@ -335,6 +337,16 @@ def test_seeding_within_a_call_is_refused():
         import_model(model, (X,))
 
 
+@pytest.mark.parametrize("rewind", [lambda g, _: g.manual_seed(1), torch.Generator.set_state])
+def test_so_is_seeding_a_generator_that_already_has_that_seed(rewind):
+    generator = torch.Generator().manual_seed(1)
+    state = generator.get_state()
+    model = Keeper(lambda self, x: x + torch.randn(4, generator=rewind(generator, state)))
+    with pytest.raises(xpuc.XpucError, match=f"seeds a generator before it draws {LINE}"):
+        import_model(model, (X,))
+    assert torch.equal(generator.get_state(), state)
+
+
 def test_it_is_refused_in_an_entry_point_too():
     model = Keeper(counts)
     with pytest.raises(xpuc.XpucError, match="Keeper changes count in a call"):
@@ -602,6 +614,14 @@ def forgets_a_write(self, x):
 def test_a_graph_that_differs_from_eager_is_refused(step, what):
     with pytest.raises(xpuc.XpucError, match=f"differs from PyTorch on the example, in {what}"):
         import_model(Keeper(step), (X,))
+
+
+@pytest.mark.parametrize(("dtype", "is_sparse"), [(torch.float16, True), (torch.uint32, False)])
+def test_the_comparison_keeps_no_copy_of_a_layers_empty_kv_cache(dtype, is_sparse):
+    """Each entry point has its own until it is compared, so those of all layers add up."""
+    cache = torch.zeros(2, 1024, 64).index_fill(1, torch.arange(4), 3).to(dtype)
+    values = saved(cache, ValueNumbering()).values
+    assert values.is_sparse == is_sparse and torch.equal(values.to_dense(), cache.flatten())
 
 
 def test_the_comparison_raises_no_false_alarm():
