@@ -90,3 +90,18 @@ def test_arcs_machine_code(target, quantize):
     model = build("llama", hidden_size=64, intermediate_size=64, head_dim=16, num_hidden_layers=1)
     with load(xpuc.compile(model, targets=[target], precision="fp16", quantize=quantize), target) as run:
         assert_invariant(run, [20, 70, 3, 4, 12], steps=2)
+
+
+@pytest.mark.slow
+def test_strips_of_rows_do_not_spill():
+    sizes = {
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+    }
+    (variant,) = xpuc.compile(
+        build("llama", head_dim=64, **sizes).bfloat16(), targets=["bmg"]
+    ).manifest.variants
+    strips = [each for each in variant.kernels if each.schedule.startswith("GEMV 4x")]
+    assert {each.native.spill_bytes for each in strips} == {0}

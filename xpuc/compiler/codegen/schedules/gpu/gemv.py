@@ -104,7 +104,9 @@ def _multiply(strips: list["_Strip"], first: Expr, stride: int, turns: int) -> N
     loaded = load(ZERO)
     if turns > 1:
         held = [(Variable(_as_words(each)), each.type.element) for each in loaded]
-        with k.loop(turns - 1, is_rolled=strips[0].has_nibbles and k.target.flavour == "shader") as turn:
+        # Intel's compiler would unroll a few turns of several rows, and spill.
+        is_rolled = strips[0].has_nibbles if k.target.flavour == "shader" else not strips[0].fetches_rows
+        with k.loop(turns - 1, is_rolled=is_rolled) as turn:
             present = [own.get().reinterpret(element) for own, element in held]
             for (own, _), each in zip(held, load(turn + 1), strict=True):
                 own.set(_as_words(each))
