@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 import xpuc
 from benchmarks.language import (
@@ -82,7 +81,9 @@ class _Layers(torch.nn.Sequential):
     """Too large for a cache. With a `kind`, they have blocks of that type."""
 
     def __init__(self, kind: str | None) -> None:
-        # The machine of the GPU's benchmarks loads this module, and has no compiler.
+        # The machine of the GPU's benchmarks loads this module, and has neither gguf nor the compiler.
+        from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
         from xpuc.compiler.frontend.coded_weights import attach
         from xpuc.compiler.loading.gguf.blocks import coded_weight
 
