@@ -91,6 +91,8 @@ def launches_alone(
 
 def capture(work: Callable[[], object]) -> tuple[torch.cuda.CUDAGraph, object]:
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    # Or it would write to memory that was freed while the default stream still uses it.
+    stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         for _ in range(3):
             work()
