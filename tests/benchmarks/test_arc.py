@@ -41,6 +41,7 @@ def test_a_peers_inner_loop_is_counted_without_its_prefetches():
     assert peer_loop(DECODING, kernel, EMULATED["bmg"]) == Loop(5, 1, 1, 2048, 32, 16 * 32, 0)
 
 
+@pytest.mark.slow
 def test_both_tables_do_without_openvino(monkeypatch, capsys):
     require_emulator()
     monkeypatch.setattr(openvino_graphs, "import_openvino", lambda: None)

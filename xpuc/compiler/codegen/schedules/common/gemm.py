@@ -111,11 +111,8 @@ class Gemm:
 
         Neighbours take the same columns, so that all but one find the weights in a cache.
         """
-        batch, place, strip = (
-            group // self.strips // across,
-            group // self.strips % across,
-            group % self.strips,
-        )
+        block, strip = group // self.strips, group % self.strips
+        batch, place = block // across, block % across
         self.enter(batch)
         return batch, strip * self.strip, place
 
@@ -363,10 +360,8 @@ def is_gemv(dispatch: Dispatch, products: int = 1) -> bool:
     if not len(dispatch.reductions) == len(dispatch.products) == products or ZERO in dispatch.extents:
         return False
     roles = Roles.of(dispatch.products[0], dispatch.extents)
-    if (
-        not dispatch.shapes.has_few_rows(dispatch.products[0])
-        or Space(dispatch, roles.depth).size.constant is None
-    ):
+    has_static_depth = Space(dispatch, roles.depth).size.constant is not None
+    if not (dispatch.shapes.has_few_rows(dispatch.products[0]) and has_static_depth):
         return False
     if dispatch.reductions[0].has_sorted_rows or any(map(dispatch.spans_reduction, dispatch.results)):
         return False

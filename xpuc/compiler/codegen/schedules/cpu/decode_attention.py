@@ -102,10 +102,8 @@ class _Item:
 
     def _prefetch(self, tensor: ir.Value, key: Expr, first: Expr, length: int) -> None:
         """Request so many elements of a key or a value. Weights have pushed them out of the caches."""
-        evaluator, read = (
-            self.heads.evaluator,
-            self.heads.read(tensor, self.share.head, self.heads.place(key), first),
-        )
+        evaluator = self.heads.evaluator
+        read = self.heads.read(tensor, self.share.head, self.heads.place(key), first)
         for load in evaluator.dispatch.loads([read])[:1]:
             is_plain = self.k.can_compute(load.index)
             offset = load.offset if is_plain else Locator(evaluator, load.tensor).offset_of(read)

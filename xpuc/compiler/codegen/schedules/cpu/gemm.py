@@ -20,8 +20,7 @@ _FEW_WEIGHTS = 2**14
 
 
 def emit_cpu_gemm(kernel: Kernel, evaluator: Evaluator) -> str:
-    gemm = Gemm(evaluator)
-    k = kernel.k
+    k, gemm = kernel.k, Gemm(evaluator)
     tiles: list[WinogradTile | DirectTile | CpuTile] = []
     if convolution := Convolution.of(gemm):
         tiles += [*WinogradTile.ranked(convolution, k.target), *DirectTile.ranked(convolution, k.target)]
