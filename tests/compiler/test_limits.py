@@ -276,15 +276,14 @@ def expected_tokens(model, tokenizer):
     return [each[0, ids.shape[1] :].tolist() for each in found]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "changes", "target"),
     [
         ("llama", {"tie_word_embeddings": True}, "cpu"),
-        pytest.param(
-            "llama", {"num_key_value_heads": 1, "head_dim": 16}, "intel-gpu", marks=pytest.mark.slow
-        ),
-        pytest.param("gpt2", {"hidden_size": 80}, "vulkan", marks=pytest.mark.slow),
-        pytest.param("mixtral", {"intermediate_size": 72}, "cpu", marks=pytest.mark.slow),
+        ("llama", {"num_key_value_heads": 1, "head_dim": 16}, "intel-gpu"),
+        ("gpt2", {"hidden_size": 80}, "vulkan"),
+        ("mixtral", {"intermediate_size": 72}, "cpu"),
     ],
 )
 def test_a_language_model_in_parts_gives_the_same_tokens(family, changes, target):

@@ -34,7 +34,7 @@ MOST_LAUNCHES = {"resnet-50": 70, "minilm": 80, "distilgpt2": 70, "whisper-tiny-
 GEMMS = {"resnet-50": 53, "minilm": 36}
 
 # What `make test` compiles, and the devices that it runs each on. All else is slow.
-EVERY_RUN = {("minilm", "fp16"): ("level_zero", "emulator:dg2"), ("resnet-50", "fp32"): ("cpu",)}
+EVERY_RUN = {("minilm", "fp16"): ("level_zero", "emulator:dg2")}
 
 
 def builds(names=CHECKPOINTS, precisions=TOLERANCES):

@@ -321,6 +321,7 @@ def node_tests():
     return onnx_nodes.cases()
 
 
+@pytest.mark.slow
 def test_no_node_test_is_translated_wrongly(node_tests):
     found = onnx_nodes.run_cases(node_tests, "eager")
     assert {name: each.reason for name, each in found.items() if each.outcome.is_fault} == {}

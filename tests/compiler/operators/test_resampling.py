@@ -32,6 +32,7 @@ def test_antialiased_interpolation_from_a_dynamic_size():
     )
 
 
+@pytest.mark.slow
 def test_sampling_a_volume():
     def model(x, grid):
         settings = itertools.product(("border", "reflection"), (False, True))

@@ -43,6 +43,7 @@ def assert_trains_alike(model, loss_fn, step, batches, tolerance):
     assert_same_state(step, twin, 10 * tolerance)
 
 
+@pytest.mark.slow
 def test_a_frozen_layer_is_quantized_and_training_resumes(tmp_path):
     torch.manual_seed(0)
     model, batch = Adapted(), (torch.randn(20, 12), torch.randn(20, 9))
