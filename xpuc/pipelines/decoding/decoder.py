@@ -34,9 +34,13 @@ class Decoder(Stepper):
         self._context_length = context_length
         self.batches = DECODE_BATCH in model.entries
         self._most_rows = _upper_bound(model, DECODE_BATCH) if self.batches else 1
-        self.capacity = _upper_bound(model, COPY_CACHE) if self.batches else context_length
-        self._tree = PrefixTree(self.capacity)
+        self._tree = PrefixTree(_upper_bound(model, COPY_CACHE) if self.batches else context_length)
         self._last = Query([])
+
+    @property
+    def capacity(self) -> int:
+        """The tokens that the KV cache holds."""
+        return self._tree.capacity
 
     def logits_after(self, tokens: Sequence[int]) -> Array:
         """They are a new prompt, unless they add one token to the last, or to what followed that."""
@@ -116,8 +120,10 @@ class Decoder(Stepper):
             self._run_batch(rows[start : start + self._most_rows])
         left = PREFILL_CHUNK
         for query in sorted(prompts, key=lambda each: each.missing > PREFILL_CHUNK):
+            if left < _SHORTEST_PREFILL:
+                break
             self._find(query)
-            if left >= _SHORTEST_PREFILL and _first_to_run(query) < _prefilled(query):
+            if _first_to_run(query) < _prefilled(query):
                 left -= self._prefill(query, left)
 
     def _prefill(self, query: Query, most: int) -> int:

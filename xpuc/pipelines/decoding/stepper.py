@@ -20,7 +20,7 @@ class Query:
 
     tokens: list[int]
     path: Path = field(default_factory=Path)
-    """What is cached of it, or at first of a text that begins alike."""
+    """What is cached of it, or at first of another text with the same prompt."""
     source: Any = None
     """What the encoder reads, in a model that has one."""
     prompt_length: int = 0

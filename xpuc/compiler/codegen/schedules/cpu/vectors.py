@@ -208,7 +208,7 @@ class Prefetcher:
         return Prefetcher([rebased(each, turns * self.pace) for each in self.streams], self.pace)
 
     def request(self, turn: Expr) -> None:
-        """A dynamic pace is seldom over a line, so one branch skips the others."""
+        """A dynamic pace is seldom over a line, so a branch skips a stream's others."""
         lines = range(0, int(self.pace.interval[1]), LANES)
         for stream in self.streams:
             stream.prefetch(turn * self.pace)
